@@ -16,10 +16,10 @@ from google.rpc import error_details_pb2, status_pb2
 
 from sandmesh.v1.permissions_pb2 import Scope
 from sandmesh_common.settings.gateway import GatewaySettings
-from sandmesh_gateway.http_routes import VARIABLE, Route, routes_of
+from sandmesh_gateway.http.routes import VARIABLE, Route, routes_of
+from sandmesh_gateway.http.strict_json import is_textual
 from sandmesh_gateway.methods import Descriptor, Method, Plane, load_methods, public_files
-from sandmesh_gateway.strict_binary import is_map
-from sandmesh_gateway.strict_json import is_textual
+from sandmesh_gateway.rpc.strict_binary import is_map
 from scripts.generate_stubs import PROTOS, ROOT, copy_google_protos
 
 Json = dict[str, Any]

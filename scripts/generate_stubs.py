@@ -10,7 +10,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PROTOS = ROOT / "protos"
 # Each generated package, and the source folder that it belongs in.
-PACKAGES = {"sandmesh/v1": "sdk", "sandmesh/internal/v1": "sdk", "sandmesh_guest/v1": "guest"}
+PACKAGES = {
+    "sandmesh/v1": "sdk",
+    "sandmesh_common/internal/v1": "services/common",
+    "sandmesh_guest/v1": "guest",
+}
 GOOGLE_PROTOS = {
     "google/api/annotations.proto": "google/api/annotations.proto",
     "google/api/field_behavior.proto": "google/api/field_behavior.proto",

@@ -5,7 +5,7 @@ import sys
 import pytest
 import structlog
 
-from sandmesh_checks.sealing import seal_the_network
+from sandmesh_checks.harness.isolation import seal_the_network
 
 # At import, before any thread starts.
 seal_the_network()
@@ -31,7 +31,7 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.failed and (support := sys.modules.get("sandmesh_checks.stack")):
+    if report.failed and (support := sys.modules.get("sandmesh_checks.harness.stack")):
         for live in support.live_stacks:
             report.sections.append((f"logs of the stack in {live.home}", live.log_tails()))
     return report
@@ -40,7 +40,7 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session")
 def stack():
     """One real `sandmesh up`. A test that breaks or stops it must leave it healthy again."""
-    from sandmesh_checks.stack import start_stack
+    from sandmesh_checks.harness.stack import start_stack
     from tests.templates.registry import ADDRESS
 
     settings = {

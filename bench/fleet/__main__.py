@@ -18,8 +18,8 @@ from typing import Any
 
 from sandmesh_bench.figures import Row, Series, Target
 from sandmesh_bench.machine import hardware
-from sandmesh_checks.failure import expect
-from sandmesh_checks.sealing import seal_the_network
+from sandmesh_checks.harness.failure import expect
+from sandmesh_checks.harness.isolation import seal_the_network
 from tests.support.postgres import start_postgres
 
 from .simulation import RARE, WORKERS, Fleet, simulated_fleet

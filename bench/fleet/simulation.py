@@ -13,18 +13,20 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from sandmesh.internal.v1 import worker_pb2, worker_pb2_grpc
-from sandmesh.internal.v1.authority_pb2 import Principal
 from sandmesh.v1 import permissions_pb2
 from sandmesh.v1.quotas_pb2 import QuotaAmounts
-from sandmesh_checks.failure import expect
+from sandmesh_checks.harness.failure import expect
 from sandmesh_common import rpc
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1 import worker_pb2, worker_pb2_grpc
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.settings import Settings
-from sandmesh_controller import quotas, views
-from sandmesh_controller.models import Event, IdleAction, Operation, Sandbox, SandboxLabel, State
-from sandmesh_controller.store import open_store
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.db.models import Event, IdleAction, Operation, Sandbox, SandboxLabel, State
+from sandmesh_controller.db.runner import open_store
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import views
+from sandmesh_controller.sandboxes.lifecycle import settle
+from sandmesh_controller.scheduling import quotas
 from tests.controller.fake_worker import FakeMachine, FakeWorker
 from tests.controller.world import Caller
 from tests.support.postgres import shared_settings
@@ -123,7 +125,7 @@ async def _serve_workers(undo: contextlib.AsyncExitStack, fleet: Fleet, home: Pa
 async def _seed(fleet: Fleet, size: int) -> None:
     """Creates one sandbox through the API, and copies its rows. All have a VM."""
     fleet.ids.append(await fleet.api.create())
-    async with open_store(fleet.settings, time.time) as store:
+    async with open_store(fleet.settings, time.time, settle) as store:
         for start in range(1, size, _SEED_BATCH):
             numbers = range(start, min(start + _SEED_BATCH, size))
             copy = functools.partial(_copy_rows, fleet=fleet, numbers=numbers, size=size)

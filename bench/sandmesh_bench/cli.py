@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     if sys.platform != "linux" or os.geteuid():
         print("sandmesh: `bench` starts VMs, so it needs root on Linux", file=sys.stderr)
         return EXIT_FAILURE
-    from sandmesh_checks.sealing import seal_the_network
+    from sandmesh_checks.harness.isolation import seal_the_network
 
     # So that a run which is told to stop removes its stack.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -7,8 +7,8 @@ from sandmesh_bench import machine
 from sandmesh_bench.figures import Laps, Row, Series, Target
 from sandmesh_bench.floor import Bare
 from sandmesh_bench.rig import UNPOOLED, Rig, first_output
-from sandmesh_checks.failure import expect
-from sandmesh_worker.capacity import available_memory_mib
+from sandmesh_checks.harness.failure import expect
+from sandmesh_worker.vm.capacity import available_memory_mib
 
 TRUE = ("true",)
 # A command is short, so it can afford more samples than a create.

@@ -6,7 +6,7 @@ import time
 from sandmesh import SandmeshError
 from sandmesh_bench.figures import Laps, Row, Series, Target
 from sandmesh_bench.rig import UNPOOLED, Rig, first_output
-from sandmesh_checks.failure import expect
+from sandmesh_checks.harness.failure import expect
 
 RESTORE = "bare restore to first output"
 # One create in this many floors: a load that a single core could carry with room to spare.

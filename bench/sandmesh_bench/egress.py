@@ -17,22 +17,22 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sandmesh.internal.v1 import egress_pb2, egress_pb2_grpc
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh_bench import machine
 from sandmesh_bench.egress_baseline import baseline_config
 from sandmesh_bench.figures import A_SECOND, MIB_A_SECOND, Row, Series, Target
 from sandmesh_bench.plan import Plan
-from sandmesh_checks.failure import expect
-from sandmesh_checks.internet import layout
-from sandmesh_checks.internet.sealed import Internet, open_internet
+from sandmesh_checks.harness.failure import expect
+from sandmesh_checks.harness.internet import layout
+from sandmesh_checks.harness.internet.namespace import Internet, open_internet
 from sandmesh_common import rpc
 from sandmesh_common.envoy import keep_envoy_running
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
 from sandmesh_common.settings import load_settings
 from sandmesh_egress.proxy import limits
 from sandmesh_egress.proxy.service import envoy_threads, envoy_uid, wait_until_listening
-from sandmesh_worker import slots
+from sandmesh_worker.network import slots
 
 # With no VM in the way, a download must be this many streams long to be worth timing.
 DOWNLOAD_STREAMS = 8

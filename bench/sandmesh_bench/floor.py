@@ -13,19 +13,19 @@ from pathlib import Path
 
 from sandmesh.v1.processes_pb2 import OutputEvent, Process
 from sandmesh_bench.figures import Laps
-from sandmesh_checks.failure import Failure, expect
+from sandmesh_checks.harness.failure import Failure, expect
 from sandmesh_common.ids import new_id
 from sandmesh_common.settings import Settings
 from sandmesh_guest.assets import ensure_assets, make_writable_disk
 from sandmesh_worker.drivers.choice import choose_driver
 from sandmesh_worker.drivers.interface import Driver, Rates, Vm
 from sandmesh_worker.guest import Guest, Processes
-from sandmesh_worker.machine import vm_spec
+from sandmesh_worker.network.slots import Slots, open_slots
 from sandmesh_worker.service import keep_assets
-from sandmesh_worker.slots import Slots, open_slots
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import AssetLibrary, Build
-from sandmesh_worker.storage.bases import Base, BaseLibrary
+from sandmesh_worker.storage.boot_snapshots import Base, BaseLibrary
+from sandmesh_worker.vm.machine import vm_spec
 
 ECHO = ("echo", "hello")
 

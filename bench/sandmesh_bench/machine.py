@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sandmesh_checks.stack import SERVICES, Stack
+from sandmesh_checks.harness.stack import SERVICES, Stack
 
 _CPUCLOCK_SCHED = 2
 

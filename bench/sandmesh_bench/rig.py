@@ -12,9 +12,10 @@ from sandmesh_bench import machine
 from sandmesh_bench.figures import Laps
 from sandmesh_bench.floor import ECHO, Floor, open_floor
 from sandmesh_bench.plan import Plan
-from sandmesh_checks.failure import Failure, expect
-from sandmesh_checks.stack import Stack
-from sandmesh_worker import limits, pool
+from sandmesh_checks.harness.failure import Failure, expect
+from sandmesh_checks.harness.stack import Stack
+from sandmesh_worker import limits
+from sandmesh_worker.vm import pool
 
 # One more MiB of sparse disk makes a shape that the pool does not hold, and changes nothing else.
 UNPOOLED = {"disk_mib": limits.DEFAULT_DISK_MIB + 1}

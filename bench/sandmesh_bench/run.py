@@ -17,8 +17,8 @@ from sandmesh_bench.figures import Row
 from sandmesh_bench.plan import Plan
 from sandmesh_bench.rig import Rig, open_rig
 from sandmesh_bench.settings import host_settings, room_for
-from sandmesh_checks.stack import Stack, start_stack
-from sandmesh_local.layout import search_path
+from sandmesh_checks.harness.stack import Stack, start_stack
+from sandmesh_local.stack.layout import search_path
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The settings of a benchmark's temporary stack."""
 
 from sandmesh_bench.plan import Plan
-from sandmesh_checks.failure import expect
+from sandmesh_checks.harness.failure import expect
 from sandmesh_common.settings import PREFIX, load_settings
 from sandmesh_worker import limits
 

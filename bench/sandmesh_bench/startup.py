@@ -7,7 +7,7 @@ import sys
 from sandmesh_bench.figures import Laps, Row, Series, Target
 from sandmesh_bench.rig import Rig
 from sandmesh_bench.settings import host_settings
-from sandmesh_checks.stack import start_stack
+from sandmesh_checks.harness.stack import start_stack
 
 
 async def up(rig: Rig) -> list[Row]:

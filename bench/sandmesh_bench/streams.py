@@ -11,10 +11,10 @@ from sandmesh import AsyncSandbox
 from sandmesh_bench.figures import MIB_A_SECOND, Laps, Row, Series, Target
 from sandmesh_bench.floor import Bare
 from sandmesh_bench.rig import Rig
-from sandmesh_checks.failure import expect
+from sandmesh_checks.harness.failure import expect
 from sandmesh_guest.v1.agent_pb2 import Open
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
-from sandmesh_worker.files.exchange import Exchange
+from sandmesh_worker.api.files.exchange import Exchange
 
 _PATH = "/tmp/stream"
 

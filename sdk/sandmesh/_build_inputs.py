@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from sandmesh._text import decode_saved
-from sandmesh.dockerfile.patterns import IGNORE_FILE, Ignore
+from sandmesh.dockerignore import IGNORE_FILE, Ignore
 from sandmesh.errors import InvalidArgumentError
 
 DOCKERFILE = "Dockerfile"

@@ -12,13 +12,13 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from sandmesh import Client
-from sandmesh_checks import leaks
-from sandmesh_checks.stack import MACHINE_SETTINGS
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.stack import MACHINE_SETTINGS
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common import pki
 from sandmesh_common.host.facts import kvm_absence
 from sandmesh_common.settings import load_settings
-from sandmesh_worker.records import WorkerRecord
+from sandmesh_worker.storage.records import WorkerRecord
 from tests.cluster.hosts import Host, open_host, open_router
 from tests.support.postgres import shared_settings, start_postgres
 from tests.support.s3 import start_s3

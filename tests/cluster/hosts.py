@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 from pathlib import Path
 
-from sandmesh_checks.internet import layout
+from sandmesh_checks.harness.internet import layout
 
 NETWORK, ROUTER = "192.0.2.0/24", "192.0.2.254"
 TABLE = "test_cluster"

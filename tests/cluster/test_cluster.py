@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandmesh.errors import SandmeshError, UnavailableError
-from sandmesh_checks import leaks
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.waiting import wait_until
 from tests.cluster.cluster import STATELESS, URL, metric, open_cluster, scrape
 from tests.cluster.collector import open_collector
 from tests.cluster.hosts import ROUTER

@@ -7,13 +7,6 @@ from dataclasses import dataclass, field
 
 from google.protobuf.empty_pb2 import Empty
 
-from sandmesh.internal.v1 import (
-    authority_pb2,
-    authority_pb2_grpc,
-    controller_pb2,
-    egress_pb2,
-    worker_pb2,
-)
 from sandmesh.v1 import processes_pb2, sandboxes_pb2, templates_pb2, workers_pb2
 from sandmesh.v1.sandboxes_pb2 import (
     STATE_FAILED,
@@ -24,7 +17,14 @@ from sandmesh.v1.sandboxes_pb2 import (
 )
 from sandmesh_common.compatibility import obstacle_to_restore
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.views import time_of, timestamp
+from sandmesh_common.internal.v1 import (
+    authority_pb2,
+    authority_pb2_grpc,
+    controller_pb2,
+    egress_pb2,
+    worker_pb2,
+)
+from sandmesh_controller.resources.views import time_of, timestamp
 
 BASE_DIGEST = "sha256:" + "a" * 64
 

@@ -50,7 +50,7 @@ async def test_a_sandbox_can_be_read_at_once_and_shows_its_effective_values(api,
 
 
 async def test_a_wait_is_pushed_and_does_not_rest_on_the_backstop(world, api, worker, monkeypatch):
-    monkeypatch.setattr("sandmesh_controller.signals.BACKSTOP_SECONDS", 3600)
+    monkeypatch.setattr("sandmesh_controller.db.signals.BACKSTOP_SECONDS", 3600)
     worker.hold("StartSandbox")
     operation = await api.CreateSandbox()
     waiting = asyncio.create_task(api.WaitOperation(name=operation.name, timeout={"seconds": 600}))

@@ -1,8 +1,8 @@
 """What a worker says must not get it the keys to what is not its own."""
 
-from sandmesh.internal.v1.worker_pb2 import StoredSnapshot
 from sandmesh.v1.sandboxes_pb2 import STATE_SUSPENDED
 from sandmesh.v1.templates_pb2 import Template
+from sandmesh_common.internal.v1.worker_pb2 import StoredSnapshot
 from tests.controller.fake_worker import BASE_DIGEST
 
 

@@ -111,7 +111,7 @@ async def test_the_workers_refusal_of_a_process_reaches_the_caller_whole(api, wo
 
 
 async def test_no_process_starts_while_no_token_can_be_given(world, api, worker, monkeypatch):
-    monkeypatch.setattr("sandmesh_controller.peers.RESTART_SECONDS", 0.05)
+    monkeypatch.setattr("sandmesh_controller.clients.RESTART_SECONDS", 0.05)
     box = await api.create()
     world.tokens.down = True
     assert (await refusal(api.run(box))).retry_after

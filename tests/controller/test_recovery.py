@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from sandmesh.internal.v1.worker_pb2 import Observation
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.worker_pb2 import Observation
 from sandmesh_controller import limits
 from tests.controller.fake_worker import FakeMachine
 from tests.controller.world import metadata, refusal, until

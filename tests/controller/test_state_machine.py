@@ -15,8 +15,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
-from sandmesh_controller.models import Project, Sandbox, Snapshot, State
-from sandmesh_controller.rooms import load_rooms
+from sandmesh_controller.db.models import Project, Sandbox, Snapshot, State
+from sandmesh_controller.scheduling.capacity import load_rooms
 from tests.controller.fleets import share_a_store
 from tests.controller.world import World, metadata, until
 from tests.support import databases

@@ -5,7 +5,7 @@ import pytest
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
-from sandmesh_controller.views import time_of
+from sandmesh_controller.resources.views import time_of
 from tests.controller.world import metadata, refusal, until
 
 

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from sandmesh.internal.v1.controller_pb2 import ParkResponse
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.controller_pb2 import ParkResponse
 from sandmesh_controller import limits
-from sandmesh_local import wakes
-from sandmesh_local.state import DriverChoice
+from sandmesh_local.commands import wakes
+from sandmesh_local.stack.state import DriverChoice
 from tests.controller.fleets import NEW, OLD_VMM, RELEASED, run_on
 from tests.controller.world import until
 

@@ -11,12 +11,12 @@ import grpc
 import pytest
 from google.protobuf import descriptor_pool, message_factory
 
-from sandmesh.internal.v1 import authority_pb2_grpc, worker_pb2_grpc
-from sandmesh.internal.v1.authority_pb2 import Principal
 from sandmesh.v1 import permissions_pb2, sandboxes_pb2
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh_common import rpc
 from sandmesh_common.errors import ServiceError
+from sandmesh_common.internal.v1 import authority_pb2_grpc, worker_pb2_grpc
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.settings import Settings
 from sandmesh_controller import limits
 from sandmesh_controller.service import run_controller

@@ -11,7 +11,8 @@ import pytest
 
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller import limits, signals
+from sandmesh_controller import limits
+from sandmesh_controller.db import signals
 from tests.controller.world import World, metadata, refusal, until
 from tests.support.postgres import NOBODY, UNPRIVILEGED, shared_settings
 

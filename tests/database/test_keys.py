@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from sandmesh_common import sealing
+from sandmesh_common import encrypted_columns
+from sandmesh_common.db_admin import change_keys
 from sandmesh_common.errors import ServiceError, StartupError
 from sandmesh_common.keyring import Keyring, Keys
-from sandmesh_common.upkeep import change_keys
-from sandmesh_controller.store import sealed_columns
+from sandmesh_controller.db.runner import sealed_columns
 from tests.controller.world import World, until
 from tests.support import databases
 
@@ -86,10 +86,10 @@ def test_the_commands_make_a_private_key_file_and_reseal_with_it(tmp_path):
 
 @databases.on_both
 async def test_after_a_rotation_the_old_key_is_not_needed(tmp_path, backend, monkeypatch):
-    monkeypatch.setattr(sealing, "RESEAL_BATCH", 1)
+    monkeypatch.setattr(encrypted_columns, "RESEAL_BATCH", 1)
     async with World(tmp_path, backend) as world:
         api, store = world.api, world.controller.store
-        path = sealing.key_file(world.settings, "controller")
+        path = encrypted_columns.key_file(world.settings, "controller")
         await api.CreateSecret(secret=SECRET)
         request = {"sandbox": {"env": {"A": "hunter2-env"}}, "request_id": "one"}
         box = (await api.result(api.CreateSandbox(**request))).id
@@ -106,8 +106,8 @@ async def test_after_a_rotation_the_old_key_is_not_needed(tmp_path, backend, mon
         change_keys("promote", path)
         keyring = Keyring(path)
         await until(lambda: store.vault.seal(b"", "").startswith(keyring.header))
-        assert await sealing.reseal(store.database, keyring, sealed_columns()) >= 7
-        assert await sealing.reseal(store.database, keyring, sealed_columns()) == 0
+        assert await encrypted_columns.reseal(store.database, keyring, sealed_columns()) >= 7
+        assert await encrypted_columns.reseal(store.database, keyring, sealed_columns()) == 0
         change_keys("retire", path)
         await world.restart()
 

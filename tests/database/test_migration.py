@@ -6,8 +6,8 @@ from alembic.config import Config
 
 from sandmesh.v1.sandboxes_pb2 import RateLimits
 from sandmesh_common.database import schema_differences
-from sandmesh_controller.models import Base
-from sandmesh_controller.store import MIGRATIONS
+from sandmesh_controller.db.models import Base
+from sandmesh_controller.db.runner import MIGRATIONS
 from tests.controller.fleets import NEW, OLD_VMM, RELEASED, run_on, snapshot_of
 from tests.controller.world import World
 from tests.support.databases import on_both

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jwt
 import pytest
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.keyring import Keyring
 from sandmesh_common.rpc import Service
 from sandmesh_tokens import limits

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest_asyncio
 
-from sandmesh_checks import leaks
-from sandmesh_checks.waiting import async_wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.waiting import async_wait_until
 from tests.drivers.machines import Host, Saved, open_host
 from tests.drivers.shell import run
 

@@ -24,7 +24,7 @@ from sandmesh_guest.assets import Assets, ensure_assets, make_writable_disk
 from sandmesh_worker.drivers.choice import choose_driver
 from sandmesh_worker.drivers.interface import Driver, Extent, MemoryImage, Rates, Vm, VmSpec
 from sandmesh_worker.drivers.tap import TUNSETPERSIST, attach
-from sandmesh_worker.drivers.threads import enter_network_namespace, in_own_thread
+from sandmesh_worker.threads import enter_network_namespace, in_own_thread
 
 TAP = "tap0"
 MAC = "06:00:00:00:00:02"

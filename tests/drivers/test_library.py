@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from sandmesh_common.compatibility import Compatibility, name_processor, obstacle_to_restore
+from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.drivers.library import MANIFEST, MachineDefinition, VmmFiles, VmmLibrary
-from sandmesh_worker.storage.documents import DamagedError
 
 MACHINE = MachineDefinition(revision=2)
 CURRENT = f"firecracker-1.18.0/machine-2/Amd-25-1/sha256:{'a' * 64}"

@@ -11,16 +11,16 @@ from urllib.parse import urlsplit
 import pytest
 from google.longrunning.operations_pb2 import Operation
 
-from sandmesh.internal.v1.sandbox_tokens_pb2 import RedeemSandboxTokenResponse
 from sandmesh.v1 import sandboxes_pb2
 from sandmesh.v1.operations_pb2 import OperationMetadata
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.sandbox_tokens_pb2 import RedeemSandboxTokenResponse
 from sandmesh_common.rpc import Service
 from sandmesh_gateway.e2b import limits
 from sandmesh_gateway.methods import Plane
-from sandmesh_worker.files import limits as file_limits
-from sandmesh_worker.files import transfers as file_transfers
+from sandmesh_worker.api.files import limits as file_limits
+from sandmesh_worker.api.files import transfers as file_transfers
 from tests.e2b.wire import Box, Key, envelope, last_message, next_message, send, signed_url
 from tests.files.rig import open_rig
 from tests.gateway.deployment import deploy

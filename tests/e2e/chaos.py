@@ -20,10 +20,10 @@ from pathlib import Path
 
 from sandmesh import Client, SandmeshError
 from sandmesh_bench.machine import hardware
-from sandmesh_checks.counter import Counter
-from sandmesh_checks.sealing import seal_the_network
-from sandmesh_checks.stack import SERVICES, Stack, start_stack
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.counter import Counter
+from sandmesh_checks.harness.isolation import seal_the_network
+from sandmesh_checks.harness.stack import SERVICES, Stack, start_stack
+from sandmesh_checks.harness.waiting import wait_until
 from tests.e2e.holdings import holdings, wait_for_holdings
 
 ENVOYS = {"the gateway's Envoy": "gateway", "the egress Envoy": "egress"}

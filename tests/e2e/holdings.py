@@ -3,9 +3,9 @@
 from collections.abc import Callable, Set
 from pathlib import Path
 
-from sandmesh_checks import leaks
-from sandmesh_checks.stack import Stack
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.stack import Stack
+from sandmesh_checks.harness.waiting import wait_until
 
 
 def holdings(stack: Stack) -> set[str]:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from sandmesh import SandmeshError
-from sandmesh_checks.counter import Counter
-from sandmesh_checks.housing import vmm_pid
+from sandmesh_checks.harness.counter import Counter
+from sandmesh_checks.harness.vm_location import vmm_pid
 
 
 def host_interfaces(stack, box):

@@ -11,9 +11,9 @@ import pytest
 
 import sandmesh_guest
 from sandmesh import CapacityError, Client
-from sandmesh_checks.counter import Counter
-from sandmesh_checks.stack import start_stack
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.counter import Counter
+from sandmesh_checks.harness.stack import start_stack
+from sandmesh_checks.harness.waiting import wait_until
 from tests.e2e.holdings import vmm_pids, wait_for_holdings
 
 ROOM = 3

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandmesh import ForkChild, NotFoundError, SandmeshError, StateError
-from sandmesh_checks.counter import Counter
-from sandmesh_checks.waiting import wait_until
-from sandmesh_local.users import uid_of
+from sandmesh_checks.harness.counter import Counter
+from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_local.stack.users import uid_of
 from tests.e2e.holdings import vmm_pids
 
 

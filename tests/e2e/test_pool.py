@@ -4,10 +4,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from sandmesh_checks.counter import Counter
-from sandmesh_checks.waiting import wait_until
-from sandmesh_worker.records import SandboxRecord
-from sandmesh_worker.slots.layout import interface_name
+from sandmesh_checks.harness.counter import Counter
+from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_worker.network.slots.layout import interface_name
+from sandmesh_worker.storage.records import SandboxRecord
 from tests.e2e.holdings import pooled, vmm_pids
 
 IDENTITY = "hostname; cat /etc/machine-id; head -c 16 /dev/urandom | od -An -tx8; echo $MINE"

@@ -11,7 +11,14 @@ import threading
 import dns.message
 import dns.rcode
 
-from sandmesh_worker.slots import GUEST_ADDRESS, GUEST_GATEWAY, GUEST_MAC, GUEST_PREFIX, TAP, Slot
+from sandmesh_worker.network.slots import (
+    GUEST_ADDRESS,
+    GUEST_GATEWAY,
+    GUEST_MAC,
+    GUEST_PREFIX,
+    TAP,
+    Slot,
+)
 from tests.egress.namespaces import Namespace
 
 # For what must get no answer. The far end's record is the judge, not this.

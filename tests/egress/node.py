@@ -12,13 +12,13 @@ from pathlib import Path
 
 import grpc
 
-from sandmesh.internal.v1 import egress_pb2, egress_pb2_grpc
 from sandmesh.v1.network_pb2 import NetworkPolicy
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common import rpc
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
 from sandmesh_common.settings import load_settings
-from sandmesh_worker.slots import open_slots, remove_all
+from sandmesh_worker.network.slots import open_slots, remove_all
 from tests.egress.guest import FakeGuest
 from tests.egress.namespaces import Namespace
 

@@ -9,11 +9,11 @@ import subprocess
 import grpc
 import pytest
 
-from sandmesh.internal.v1 import egress_pb2
 from sandmesh.v1.network_pb2 import SecretAttachment
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_common.internal.v1 import egress_pb2
 from sandmesh_egress.kernel.ruleset import table_name
-from sandmesh_egress.state import node_folder
+from sandmesh_egress.sandboxes.state import node_folder
 from tests.egress.far_end import ALLOWED, BLOCKED, NODE, SECOND
 from tests.egress.guest import echoes
 

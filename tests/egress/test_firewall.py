@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from sandmesh.v1.network_pb2 import EgressLogEntry
-from sandmesh_checks.waiting import wait_until
-from sandmesh_worker.slots import GUEST_GATEWAY
+from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_worker.network.slots import GUEST_GATEWAY
 from tests.egress.far_end import ALLOWED, BLOCKED, LISTED, NODE, RESOLVER, SECOND, UNLISTED
 from tests.egress.guest import BRIEFLY_SECONDS, echoes
 

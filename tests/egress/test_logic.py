@@ -9,24 +9,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandmesh.internal.v1.egress_pb2 import EnforceRequest
 from sandmesh.policy import Protocol, compile_policy
 from sandmesh.v1.network_pb2 import EgressLogEntry, NetworkPolicy
 from sandmesh_common.errors import StartupError
+from sandmesh_common.internal.v1.egress_pb2 import EnforceRequest
 from sandmesh_common.settings import load_settings
 from sandmesh_egress import limits
-from sandmesh_egress.egress_log import EgressLog
-from sandmesh_egress.grants import TRANSPORTS, may_reach, range_rules
-from sandmesh_egress.journal import NewerFormatError
 from sandmesh_egress.kernel.routes import Place
 from sandmesh_egress.kernel.ruleset import Endpoint, Grants, Link
-from sandmesh_egress.pins import Pins
 from sandmesh_egress.resolver import upstream
 from sandmesh_egress.resolver.answers import reply_to
 from sandmesh_egress.resolver.lookups import Lookups
-from sandmesh_egress.roster import Roster
-from sandmesh_egress.sandbox import Answer, Sandbox
-from sandmesh_egress.state import Exported
+from sandmesh_egress.sandboxes.egress_log import EgressLog
+from sandmesh_egress.sandboxes.grants import TRANSPORTS, may_reach, range_rules
+from sandmesh_egress.sandboxes.journal import NewerFormatError
+from sandmesh_egress.sandboxes.pins import Pins
+from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.sandbox import Answer, Sandbox
+from sandmesh_egress.sandboxes.state import Exported
 
 FIRST, SECOND = IPv4Address("44.0.0.1"), IPv4Address("44.0.0.2")
 _RANGES = ["0.0.0.0/0", "44.0.0.0/8", "44.0.0.1/32", "10.0.0.0/8", "10.9.0.0/24", "169.254.0.0/16"]

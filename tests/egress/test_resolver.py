@@ -8,9 +8,9 @@ import dns.message
 import dns.rrset
 import pytest
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_egress import limits
-from sandmesh_worker.slots import GUEST_GATEWAY
+from sandmesh_worker.network.slots import GUEST_GATEWAY
 from tests.egress.far_end import ALLOWED, BLOCKED, LISTED, NODE, RESOLVER, SECOND, UNLISTED
 
 UDP = socket.SOCK_DGRAM

@@ -9,11 +9,11 @@ from ipaddress import IPv4Network
 
 import pytest
 
-from sandmesh_checks import leaks
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import Reason, ServiceError, StartupError
-from sandmesh_common.process import EXIT_CONFIGURATION
-from sandmesh_worker.slots.layout import candidate_ranges
+from sandmesh_common.service_main import EXIT_CONFIGURATION
+from sandmesh_worker.network.slots.layout import candidate_ranges
 from tests.egress.far_end import ALLOWED
 
 _SNAPSHOT = (
@@ -60,7 +60,7 @@ def test_a_later_worker_adopts_the_slots_in_use_and_removes_the_rest(make_node):
     assert orphan.interface not in node.namespace.run("ip link")
     node.close_slots()
 
-    assert node.spawn("sandmesh_worker.slots", "--remove-all").wait() == 0
+    assert node.spawn("sandmesh_worker.network.slots", "--remove-all").wait() == 0
     assert leaks.mounts(node.settings) == []
     assert node.namespace.run(*_SNAPSHOT) == untouched
 

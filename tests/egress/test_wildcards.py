@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh.internal.v1.egress_pb2 import EgressConfig, ForgetRequest
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh_common.errors import ServiceError
+from sandmesh_common.internal.v1.egress_pb2 import EgressConfig, ForgetRequest
 from sandmesh_common.settings import load_settings
 from sandmesh_egress.limits import MAX_WILDCARD_NAMES, WILDCARD_WINDOW_SECONDS
-from sandmesh_egress.roster import Roster
-from sandmesh_egress.state import Exported, SlotStore, node_folder
-from sandmesh_egress.wildcards import NameBudget
+from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.state import Exported, SlotStore, node_folder
+from sandmesh_egress.sandboxes.wildcards import NameBudget
 from sandmesh_worker import limits as worker_limits
-from sandmesh_worker.network import Network, connect_to_egress
+from sandmesh_worker.network.egress import Network, connect_to_egress
 from tests.egress.far_end import ALLOWED
 
 RULE = "*.wild.test"

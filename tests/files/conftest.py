@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sandmesh import Client
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.files.rig import open_rig
 from tests.sdk.blocking import KINDS, open_client
 

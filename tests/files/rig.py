@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
-from sandmesh.internal.v1.controller_pb2 import RouteSandboxRequest, RouteSandboxResponse
 from sandmesh.v1 import files_pb2_grpc, sandboxes_pb2, sessions_pb2
 from sandmesh_common import rpc
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1.controller_pb2 import RouteSandboxRequest, RouteSandboxResponse
 from sandmesh_common.rpc import Service
-from sandmesh_worker.files import FileServicer
-from sandmesh_worker.records import State
+from sandmesh_worker.api.files import FileServicer
+from sandmesh_worker.storage.records import State
 from tests.files.local_agent import local_agent
 from tests.gateway.deployment import deploy
 from tests.gateway.fake_service import FakeService

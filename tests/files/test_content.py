@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_guest.agent.files.content import Draft
 from tests.files.trees import NAMES, noise, refusal
 

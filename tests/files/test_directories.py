@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandmesh import FileChange, Transfer
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.files.test_content import MIB, NOBODY, once
 from tests.files.trees import describe, make_tree, noise, refusal
 

@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from sandmesh.v1 import files_pb2, files_pb2_grpc
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.files.trees import NAMES, describe, make_tree, noise
 
 MIB = 1 << 20

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.files.test_content import MIB, once
 from tests.files.test_directories import until
 from tests.files.trees import describe, make_tree, noise, refusal

@@ -15,14 +15,14 @@ import sqlalchemy as sa
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from sandmesh.internal.v1 import authority_pb2, authority_pb2_grpc
-from sandmesh_checks.stack import free_ports
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.stack import free_ports
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common import rpc
+from sandmesh_common.encrypted_columns import key_file
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1 import authority_pb2, authority_pb2_grpc
 from sandmesh_common.keyring import Keyring
 from sandmesh_common.rpc import Service
-from sandmesh_common.sealing import key_file
 from sandmesh_common.settings import load_settings
 from tests.gateway.api import TIMEOUT_SECONDS, Api, Tenant
 from tests.support import databases

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import grpc
 
-from sandmesh.internal.v1 import controller_pb2
 from sandmesh.v1.processes_pb2 import OutputChunk, OutputEvent
 from sandmesh_common import rpc
 from sandmesh_common.errors import STATUS_DETAILS_KEY, ServiceError
+from sandmesh_common.internal.v1 import controller_pb2
 from sandmesh_common.rpc import Service
 
 

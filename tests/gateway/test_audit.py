@@ -12,16 +12,16 @@ from google.longrunning.operations_pb2 import Operation
 from sandmesh.cli.access import Login, save_login
 from sandmesh.v1.audit_pb2 import AuditEntry
 from sandmesh.v1.operations_pb2 import OperationMetadata
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.rpc import Service
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.trail import Trail
-from sandmesh_gateway.callers import Caller
-from sandmesh_gateway.gate import Gate
-from sandmesh_gateway.rates import RateLimiter
-from sandmesh_tokens import audit, schema
+from sandmesh_gateway.auth.callers import Caller
+from sandmesh_gateway.auth.rate_limits import RateLimiter
+from sandmesh_gateway.rpc.admission import Gate
+from sandmesh_tokens.db import audit_log, schema
 from tests.gateway.api import METHODS, PASSWORD, kill
 from tests.gateway.deployment import claims_of, deploy
 from tests.sdk.command_line import InProcess
@@ -197,9 +197,9 @@ def test_a_repeated_batch_adds_nothing_and_only_old_entries_are_forgotten():
     engine = sa.create_engine("sqlite://")
     with engine.begin() as sql:
         schema.metadata.create_all(sql)
-        audit.append(sql, [old])
-        audit.append(sql, [old, new])
+        audit_log.append(sql, [old])
+        audit_log.append(sql, [old, new])
 
-        assert audit.forget_some(sql, now - 50) == 1
+        assert audit_log.forget_some(sql, now - 50) == 1
         assert sql.scalars(sa.select(schema.audit_entries.c.id)).all() == [new.id]
     engine.dispose()

@@ -11,13 +11,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 from openapi_spec_validator import validate
 
-import sandmesh.internal.v1
+import sandmesh_common.internal.v1
 from sandmesh_gateway.methods import Plane
 from tests.gateway.api import METHODS
 
 INTERNAL_FILES = [
-    importlib.import_module(f"sandmesh.internal.v1.{module.name}").DESCRIPTOR
-    for module in pkgutil.iter_modules(sandmesh.internal.v1.__path__)
+    importlib.import_module(f"sandmesh_common.internal.v1.{module.name}").DESCRIPTOR
+    for module in pkgutil.iter_modules(sandmesh_common.internal.v1.__path__)
     if module.name.endswith("_pb2")
 ]
 INTERNAL_SERVICES = [s for file in INTERNAL_FILES for s in file.services_by_name.values()]

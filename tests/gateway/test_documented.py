@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from sandmesh_common.errors import CODES
-from sandmesh_gateway.http_errors import HTTP_STATUSES
+from sandmesh_gateway.http.errors import HTTP_STATUSES
 from tests.gateway.api import TIMEOUT_SECONDS
 from tests.support.programs import ROOT, program
 

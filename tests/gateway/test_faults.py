@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from sandmesh_checks.stack import is_alive
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.stack import is_alive
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import StartupError
-from sandmesh_common.process import EXIT_CONFIGURATION
 from sandmesh_common.rpc import Service
+from sandmesh_common.service_main import EXIT_CONFIGURATION
 from sandmesh_common.settings import load_settings
 from sandmesh_common.settings.gateway import split_listen
-from sandmesh_gateway import envoy_config
+from sandmesh_gateway.auth.rate_limits import RateLimiter
+from sandmesh_gateway.envoy import config
 from sandmesh_gateway.methods import Plane
-from sandmesh_gateway.rates import RateLimiter
 from sandmesh_tokens.limits import REVOCATIONS_PER_MESSAGE
 from tests.gateway.api import METHODS, failure, kill, open_output
 from tests.gateway.deployment import deploy
@@ -128,7 +128,7 @@ def test_a_gateway_is_healthy_only_once_it_knows_every_revocation():
         assert api.get("/v1/identity", tenant.admin).reason == "OK"
 
         # Envoy has no connection to the data plane's proxy yet, and now cannot make one.
-        envoy_config.grpc_socket(deployment.settings.run_dir / "gateway", Plane.DATA).unlink()
+        config.grpc_socket(deployment.settings.run_dir / "gateway", Plane.DATA).unlink()
         session = deployment.attach(tenant.admin)
         over_grpc = api.grpc(METHODS["KillProcess"], session[1], {"session_id": session[0]})
         for reply in (kill(api, session), over_grpc):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sandmesh_gateway.http_routes import routes_of
+from sandmesh_gateway.http.routes import routes_of
 from tests.gateway.api import METHODS
 from tests.gateway.test_documented import ROOT
 

@@ -8,12 +8,12 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from google.protobuf import descriptor_pb2, descriptor_pool
 
-from sandmesh.internal.v1.authority_pb2 import Attachment, Principal
 from sandmesh.v1 import permissions_pb2
 from sandmesh.v1.permissions_pb2 import Scope, SessionKind
 from sandmesh_common.errors import Reason, ServiceError, StartupError
+from sandmesh_common.internal.v1.authority_pb2 import Attachment, Principal
 from sandmesh_common.rpc import ATTACHMENT_KEY, PRINCIPAL_KEY, Service
-from sandmesh_gateway.http_routes import VARIABLE, routes_of
+from sandmesh_gateway.http.routes import VARIABLE, routes_of
 from sandmesh_gateway.methods import descriptor_set, load_methods, public_files
 from tests.gateway.api import ALL_SCOPES, METHODS
 from tests.gateway.deployment import claims_of

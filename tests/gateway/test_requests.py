@@ -16,8 +16,10 @@ from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh.v1.sandboxes_pb2 import CreateSandboxRequest, Sandbox
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings.gateway import split_listen
-from sandmesh_gateway import http_errors, limits, strict_binary, strict_json
-from sandmesh_gateway.http_routes import routes_of
+from sandmesh_gateway import limits
+from sandmesh_gateway.http import errors, strict_json
+from sandmesh_gateway.http.routes import routes_of
+from sandmesh_gateway.rpc import strict_binary
 from tests.gateway.api import METHODS, failure
 
 CREATE = METHODS["CreateSandbox"]
@@ -258,7 +260,7 @@ def test_every_reason_reaches_both_kinds_of_client_whole(api, controller, token)
         controller.answer("GetSandbox", error)
         over_http = api.get("/v1/sandboxes/a", token)
 
-        assert over_http.status == http_errors.HTTP_STATUSES[error.code]
+        assert over_http.status == errors.HTTP_STATUSES[error.code]
         for reply in (over_http, api.grpc(METHODS["GetSandbox"], token, {})):
             assert (reply.reason, reply.field) == (reason.name, "a.b")
             assert reply.body["message"] == error.message

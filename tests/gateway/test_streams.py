@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandmesh.internal.v1.controller_pb2 import RouteSandboxRequest
 from sandmesh.v1.events_pb2 import WatchEventsResponse
 from sandmesh.v1.processes_pb2 import OutputEvent
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.controller_pb2 import RouteSandboxRequest
 from tests.gateway.api import METHODS, PASSWORD, failure, kill, open_output
 from tests.gateway.deployment import claims_of
 from tests.gateway.fake_service import FakeService, chunk, route_to, stay_open

@@ -8,7 +8,7 @@ from contextlib import aclosing
 import pytest
 
 from sandmesh.v1.processes_pb2 import Outcome, Terminal
-from sandmesh_checks.waiting import async_wait_until
+from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest.framing import MARKER
 from sandmesh_worker.guest import limits

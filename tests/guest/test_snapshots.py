@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from sandmesh.v1.processes_pb2 import Outcome
-from sandmesh_checks.waiting import async_wait_until
+from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_worker.guest import Processes

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from sandmesh.v1.processes_pb2 import Outcome
-from sandmesh_checks.waiting import async_wait_until
+from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_guest.assets import make_read_only_disk
 from sandmesh_worker.guest import Identity
 from tests.guest.boxes import make_certificate, open_box

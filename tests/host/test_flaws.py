@@ -12,7 +12,7 @@ from sandmesh_common.host.fitness import require_fit_host, review_host
 from sandmesh_common.host.flaws import FLAWS, TABLE_DATE, Verdict, check_flaws, judge
 from sandmesh_common.host.kernel import running_kernel
 from sandmesh_common.settings import Settings
-from sandmesh_local.layout import freeze_settings
+from sandmesh_local.stack.layout import freeze_settings
 from tests.host.trees import DEBIAN_12_FIXED, DEBIAN_12_OLD, INTEL, UBUNTU_RECENT, fake_host, kernel
 
 VULNERABLE, FIXED, UNKNOWN = Verdict.VULNERABLE, Verdict.FIXED, Verdict.UNKNOWN

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandmesh_checks.internet.sealed import open_internet
+from sandmesh_checks.harness.internet.namespace import open_internet
 from tests.support.programs import ROOT
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import grpc
 from websockets.sync.server import serve as serve_websockets
 
-from sandmesh_checks.internet import layout
-from sandmesh_checks.internet.journal import Journal, Seen
-from sandmesh_checks.internet.servers import in_background, serve, server_tls
-from sandmesh_checks.internet.web import Site
+from sandmesh_checks.harness.internet import layout
+from sandmesh_checks.harness.internet.journal import Journal, Seen
+from sandmesh_checks.harness.internet.servers import in_background, serve, server_tls
+from sandmesh_checks.harness.internet.web import Site
 from tests.internet.packages import GIT_TOKEN, GIT_USER, build_all
 
 

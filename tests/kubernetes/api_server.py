@@ -9,8 +9,8 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from sandmesh_checks.stack import free_ports
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.stack import free_ports
+from sandmesh_checks.harness.waiting import wait_until
 from tests.support.programs import program
 
 

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.kubernetes import oci, prepare
 from tests.kubernetes.manifests import Manifests, environment_of, secret_files
 from tests.support.programs import program

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from sandmesh import Client
-from sandmesh_checks import leaks
-from sandmesh_checks.counter import Counter
-from sandmesh_checks.internet import layout
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.counter import Counter
+from sandmesh_checks.harness.internet import layout
 from sandmesh_common.settings import load_settings
 from tests.kubernetes.images import build_images
 from tests.kubernetes.manifests import K8S, Manifests, render
@@ -245,7 +245,7 @@ def test_the_doctor_refuses_a_pod_whose_end_would_take_its_vms(cluster):
 def test_the_workers_pod_can_confine_the_tools_that_import_images(cluster):
     script = """if True:
         import asyncio, pathlib
-        from sandmesh_worker.templates.tools import Confinement, run_confined
+        from sandmesh_worker.templates.confined_tools import Confinement, run_confined
         for tool in ("skopeo", "umoci"):
             print(asyncio.run(run_confined(Confinement(pathlib.Path("/tmp")), tool, "--version")))
     """

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sandmesh_checks.boundaries import network
-from sandmesh_checks.counter import Counter
-from sandmesh_checks.subject import Subject
+from sandmesh_checks.harness.counter import Counter
+from sandmesh_checks.verify.boundaries import network
+from sandmesh_checks.verify.subject import Subject
 from tests.e2e.holdings import holdings, wait_for_holdings
 from tests.ports.visitor import Visitor
 from tests.proxy.conftest import (  # noqa: F401

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks import leaks
+from sandmesh_checks.harness import leaks
 from sandmesh_worker.drivers import probe
 from sandmesh_worker.drivers.choice import choose_driver
 from sandmesh_worker.drivers.firecracker import api

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import grpc
 
-from sandmesh.internal.v1 import (
+from sandmesh.v1 import sandboxes_pb2, tokens_pb2, tokens_pb2_grpc, workers_pb2, workers_pb2_grpc
+from sandmesh_common import rpc
+from sandmesh_common.errors import StartupError
+from sandmesh_common.internal.v1 import (
     authority_pb2,
     authority_pb2_grpc,
     controller_pb2,
     controller_pb2_grpc,
 )
-from sandmesh.v1 import sandboxes_pb2, tokens_pb2, tokens_pb2_grpc, workers_pb2, workers_pb2_grpc
-from sandmesh_common import rpc
-from sandmesh_common.errors import StartupError
-from sandmesh_common.process import run_service
+from sandmesh_common.service_main import run_service
 
 FOLDER = Path(__file__).parent
 

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from sandmesh_checks.stack import SERVICES
+from sandmesh_checks.harness.stack import SERVICES
 
 
 class FakeServices:

@@ -14,11 +14,11 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from sandmesh_checks.stack import HOMES, Stack, start_stack
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.stack import HOMES, Stack, start_stack
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common import pki
 from sandmesh_common.keyring import Keys
-from sandmesh_local.users import UNPRIVILEGED
+from sandmesh_local.stack.users import UNPRIVILEGED
 from tests.local.commands import user_of
 from tests.support.programs import ROOT
 

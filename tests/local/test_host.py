@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from sandmesh_checks import leaks
-from sandmesh_checks.stack import Stack, start_stack
-from sandmesh_local import firewall, host
-from sandmesh_local.state import DriverChoice, write_driver
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.stack import Stack, start_stack
+from sandmesh_local.host import firewall, requirements
+from sandmesh_local.stack.state import DriverChoice, write_driver
 from tests.host.trees import DEBIAN_12_FIXED, DEBIAN_12_OLD, UBUNTU_RECENT, fake_host, pose_as
 from tests.local.commands import NOBODY, run_after, run_as_nobody
 
@@ -74,10 +74,10 @@ def test_a_bad_setting_is_named_but_does_not_stop_down(unborn):
 def test_a_home_that_another_user_can_write_in_is_refused(tmp_path, monkeypatch, owner, mode):
     monkeypatch.delenv("SUDO_UID", raising=False)
     settings = Stack(tmp_path, {}).settings
-    assert host.check_home(settings).result == "ok"
+    assert requirements.check_home(settings).result == "ok"
     os.chown(tmp_path, owner, 0)
     tmp_path.chmod(mode)
-    assert host.check_home(settings).result == "failed"
+    assert requirements.check_home(settings).result == "failed"
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_home_that_another_user_can_write_in_is_refused(tmp_path, monkeypatch,
     ],
 )
 def test_the_platform_is_judged(machine, release, result):
-    assert host.check_platform(machine, release).result == result
+    assert requirements.check_platform(machine, release).result == result
 
 
 def test_a_vulnerable_kernel_stops_up_and_fails_doctor_but_never_stops_down(unborn, tmp_path):
@@ -140,13 +140,13 @@ def test_emulation_that_nobody_chose_does_not_listen_beyond_loopback(unborn, tmp
 
 
 def test_a_host_with_kvm_is_held_to_loopback_while_its_vms_are_emulated(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "may_use_kvm", lambda _: True)
+    monkeypatch.setattr(requirements, "may_use_kvm", lambda _: True)
     public = {"SANDMESH_LISTEN": "0.0.0.0:7000"}
     settings = Stack(tmp_path, AUTO | public).settings.model_copy(update={"run_folder": tmp_path})
-    assert host.check_listeners(settings) == []
+    assert requirements.check_listeners(settings) == []
     settings.run_dir.mkdir()
     write_driver(settings, DriverChoice(name="qemu", version="7", isolation="EMULATED", reason=""))
-    assert [finding.result for finding in host.check_listeners(settings)] == ["failed"]
+    assert [finding.result for finding in requirements.check_listeners(settings)] == ["failed"]
 
 
 def test_doctor_fails_a_node_that_would_emulate_unasked(unborn, tmp_path):

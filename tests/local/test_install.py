@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks.stack import start_stack
+from sandmesh_checks.harness.stack import start_stack
 
 CHECKOUT = Path(__file__).parents[2]
 VENV = CHECKOUT / ".venv"

@@ -14,10 +14,10 @@ from sandmesh_common.confinement.ownership import MAX_DEPTH, SERVICE_UIDS, hand_
 from sandmesh_common.errors import StartupError
 from sandmesh_common.rpc import Service, socket_path
 from sandmesh_common.settings import Settings, load_settings
-from sandmesh_local import logs, users
-from sandmesh_local.inputs import Inputs
-from sandmesh_local.layout import private_folder
-from sandmesh_local.sockets import share_sockets
+from sandmesh_local.stack import logs, users
+from sandmesh_local.stack.inputs import Inputs
+from sandmesh_local.stack.layout import private_folder
+from sandmesh_local.stack.sockets import share_sockets
 
 UID, OTHER_UID = SERVICE_UIDS[:2]
 
@@ -207,7 +207,7 @@ from pathlib import Path
 from sandmesh_common.confinement.view import Confinement, confine
 from sandmesh_common.database.sqlite import open_sqlite
 from sandmesh_common.errors import ServiceError
-from sandmesh_tokens.schema import MIGRATIONS
+from sandmesh_tokens.db.schema import MIGRATIONS
 
 async def main():
     async with open_sqlite(Path("/state/test.db"), MIGRATIONS) as database:

@@ -10,7 +10,7 @@ import pytest
 from sandmesh.profile import Profile, load_profile
 from sandmesh_common.errors import StartupError
 from sandmesh_common.settings import load_settings
-from sandmesh_local.credentials import write_profile
+from sandmesh_local.stack.credentials import write_profile
 from tests.local.commands import NOBODY
 
 PROFILE = Profile("http://127.0.0.1:7070", "http://127.0.0.1:7071", "key")

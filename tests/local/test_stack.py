@@ -9,9 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sandmesh import Client
-from sandmesh_checks import leaks
-from sandmesh_checks.stack import SERVICES
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.stack import SERVICES
+from sandmesh_checks.harness.waiting import wait_until
 from tests.support.programs import ROOT
 
 # It lives in the guest's memory alone, so it is proof that the same VM went on.

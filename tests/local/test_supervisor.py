@@ -8,13 +8,14 @@ import subprocess
 
 import pytest
 
-from sandmesh_checks import leaks
-from sandmesh_checks.stack import SERVICES, is_alive, start_stack
-from sandmesh_checks.waiting import wait_until
-from sandmesh_local import limits, processes
-from sandmesh_local.layout import freeze_settings
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.stack import SERVICES, is_alive, start_stack
+from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_local import limits
+from sandmesh_local.stack import processes
+from sandmesh_local.stack.layout import freeze_settings
+from sandmesh_local.stack.users import uid_of
 from sandmesh_local.supervisor import restart_delay
-from sandmesh_local.users import uid_of
 from tests.local.commands import run_as_nobody, user_of
 from tests.local.fakes import FakeServices
 

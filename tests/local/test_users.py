@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_local.users import UNPRIVILEGED
+from sandmesh_local.stack.users import UNPRIVILEGED
 from tests.local.commands import status_of, user_of
 
 # Prints which of the paths a user can read, write or connect to, from a given root folder.

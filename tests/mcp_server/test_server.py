@@ -17,7 +17,7 @@ from sandmesh import Client
 from sandmesh.cli import main
 from sandmesh.mcp import limits, text, tools
 from sandmesh.records import Chunk
-from sandmesh_checks.waiting import async_wait_until, wait_until
+from sandmesh_checks.harness.waiting import async_wait_until, wait_until
 
 COMMAND = [sys.executable, "-m", "sandmesh", "mcp"]
 PAGE = 1000

@@ -10,14 +10,14 @@ import time
 from concurrent.futures import Future
 
 from sandmesh import Client
-from sandmesh.internal.v1 import controller_pb2_grpc, worker_pb2_grpc
 from sandmesh.v1 import ports_pb2_grpc
 from sandmesh.v1.sandboxes_pb2 import STATE_RUNNING
-from sandmesh_checks.stack import free_ports
+from sandmesh_checks.harness.stack import free_ports
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import controller_pb2_grpc, worker_pb2_grpc
 from sandmesh_common.rpc import Service
-from sandmesh_worker.ports import PortSessionServicer
+from sandmesh_worker.api.ports import PortSessionServicer
 from tests.controller.fake_worker import FakeWorker
 from tests.files.local_agent import local_agent
 from tests.gateway.deployment import deploy

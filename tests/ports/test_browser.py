@@ -3,7 +3,7 @@
 import json
 from urllib.parse import unquote
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.ports.browser import browse
 from tests.ports.servers import web_site, websocket_echo
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from sandmesh import Client
-from sandmesh_checks.stack import start_stack
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.stack import start_stack
+from sandmesh_checks.harness.waiting import wait_until
 from tests.internet.fixtures import internet, sealed_internet
 from tests.internet.packages import PACKAGE
 from tests.ports.browser import browse

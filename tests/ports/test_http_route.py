@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from sandmesh_checks.stack import free_ports
+from sandmesh_checks.harness.stack import free_ports
 from tests.ports.servers import websocket_echo
 from tests.ports.visitor import TIMEOUT_SECONDS, Visitor, refusal
 

@@ -9,8 +9,8 @@ from urllib.parse import urlencode
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from sandmesh_checks.stack import free_ports
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.stack import free_ports
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import StartupError
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import load_settings

@@ -3,7 +3,7 @@
 import pytest
 
 from sandmesh import SandmeshError
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.ports.visitor import Visitor, refusal
 
 SERVER = """

@@ -16,8 +16,8 @@ import pytest
 from sandmesh import AsyncClient, InvalidArgumentError, SandmeshError, StateError
 from sandmesh.v1.ports_pb2 import ConnectPortRequest
 from sandmesh.v1.ports_pb2_grpc import PortSessionServiceStub
-from sandmesh_checks.stack import free_ports
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.stack import free_ports
+from sandmesh_checks.harness.waiting import wait_until
 from tests.ports.servers import LARGE, tcp_server
 from tests.ports.visitor import TIMEOUT_SECONDS, Visitor
 from tests.sdk.command_line import InProcess, spawn

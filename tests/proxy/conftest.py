@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from sandmesh import Client
-from sandmesh.internal.v1.egress_pb2 import GetTrustRootRequest
-from sandmesh_checks.stack import start_stack
+from sandmesh_checks.harness.stack import start_stack
+from sandmesh_common.internal.v1.egress_pb2 import GetTrustRootRequest
 from tests.egress.namespaces import Namespace
 from tests.egress.node import Node
 from tests.internet.fixtures import internet, sealed_internet

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from sandmesh import InvalidArgumentError
-from sandmesh_checks.guests import (
+from sandmesh_checks.harness.guests import (
     COMMAND_SECONDS,
     CURL,
     attempt,
@@ -16,7 +16,7 @@ from sandmesh_checks.guests import (
     run,
     wait_for_output,
 )
-from sandmesh_checks.internet.layout import (
+from sandmesh_checks.harness.internet.layout import (
     BANNER,
     BLOCKED_ORIGIN,
     CDN,
@@ -24,7 +24,7 @@ from sandmesh_checks.internet.layout import (
     SECOND_CDN,
     SPEAKER,
 )
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 
 ALLOWED = "site allowed.test\n"
 

@@ -11,7 +11,7 @@ import pytest
 import zstandard
 
 from sandmesh import SecretAttachment
-from sandmesh_checks.guests import CURL, attempt, denials, run
+from sandmesh_checks.harness.guests import CURL, attempt, denials, run
 from tests.internet.packages import GIT_TOKEN, GIT_USER, PACKAGE
 
 APT = (

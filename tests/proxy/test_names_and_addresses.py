@@ -6,8 +6,8 @@ import ssl
 
 import pytest
 
-from sandmesh_checks.internet.layout import BLOCKED_ORIGIN, CDN, INTERNAL, SECOND_CDN
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.internet.layout import BLOCKED_ORIGIN, CDN, INTERNAL, SECOND_CDN
+from sandmesh_checks.harness.waiting import wait_until
 from tests.proxy.visitor import Http1, strict_context
 
 

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from sandmesh_checks.internet.layout import SPEAKER
-from sandmesh_checks.waiting import wait_until
-from sandmesh_worker.slots import GUEST_GATEWAY
+from sandmesh_checks.harness.internet.layout import SPEAKER
+from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_worker.network.slots import GUEST_GATEWAY
 from tests.support.postgres import start_postgres
 from tests.support.programs import program
 

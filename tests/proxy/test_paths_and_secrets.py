@@ -2,8 +2,8 @@ import base64
 
 import pytest
 
-from sandmesh.internal.v1.egress_pb2 import Credential
 from sandmesh.v1.network_pb2 import SecretAttachment
+from sandmesh_common.internal.v1.egress_pb2 import Credential
 
 VALUE = "sk-live-4f9a2c"
 

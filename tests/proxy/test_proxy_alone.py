@@ -11,17 +11,17 @@ from ipaddress import IPv4Address
 import pytest
 from envoy_data_plane.envoy.service.auth import v3 as auth
 
-from sandmesh.internal.v1.proxy_wire_pb2 import ProxyCheck
 from sandmesh.policy import Decision, Why
-from sandmesh_checks.internet.layout import CDN
-from sandmesh_checks.waiting import async_wait_until
+from sandmesh_checks.harness.internet.layout import CDN
+from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_common import pki
 from sandmesh_common.certificates import SERVER, Signer, chain_pem, requested_key
 from sandmesh_common.errors import StartupError
+from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck
 from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import read_material
 from sandmesh_egress.proxy import limits, verdicts
-from sandmesh_egress.proxy.authority import Authority
+from sandmesh_egress.proxy.ca import Authority
 from sandmesh_egress.proxy.interface import Flow
 from sandmesh_egress.proxy.sandboxes import Grant, Sandboxes, assign_listeners
 from sandmesh_egress.proxy.service import open_proxy, read_upstream_roots

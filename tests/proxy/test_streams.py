@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from websockets.sync.client import connect
 
-from sandmesh_checks.internet.layout import BANNER, CDN, SPEAKER
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.internet.layout import BANNER, CDN, SPEAKER
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_egress.proxy import limits
 from tests.egress.guest import echoes
 from tests.proxy.test_paths_and_secrets import VALUE, credential

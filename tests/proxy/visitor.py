@@ -11,7 +11,7 @@ import h2.config
 import h2.connection
 import h2.events
 
-from sandmesh_checks.internet.layout import CDN
+from sandmesh_checks.harness.internet.layout import CDN
 
 PLAIN_PORTS = (80, 8080)
 

@@ -15,7 +15,7 @@ from google.longrunning.operations_pb2 import Operation
 import sandmesh
 from sandmesh import _limits
 from sandmesh.v1 import events_pb2, processes_pb2
-from sandmesh_checks.waiting import async_wait_until, wait_until
+from sandmesh_checks.harness.waiting import async_wait_until, wait_until
 from sandmesh_common.errors import Reason, ServiceError
 from tests.sdk.blocking import open_client
 from tests.sdk.fake_gateway import (

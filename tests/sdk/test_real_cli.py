@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandmesh.cli import access
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.sdk.command_line import spawn
 
 pytestmark = pytest.mark.usefixtures("on_stack")

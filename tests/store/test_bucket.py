@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from sandmesh_common.errors import Reason, ServiceError, StartupError
 from sandmesh_common.settings import load_settings
 from sandmesh_worker.storage import bucket as buckets
-from sandmesh_worker.storage.sealing import read_up_to
+from sandmesh_worker.storage.encryption import read_up_to
 
 
 def start(env, **changes):

@@ -3,8 +3,8 @@
 import pytest
 from google.protobuf.empty_pb2 import Empty
 
-from sandmesh.internal.v1 import worker_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import worker_pb2 as pb
 from sandmesh_common.stored_names import name_of
 from tests.controller.world import refusal, until
 from tests.templates.test_controller import backend, build, world  # noqa: F401

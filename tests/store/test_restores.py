@@ -11,10 +11,10 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.rpc import Service
 from sandmesh_common.stored_names import name_of
 from sandmesh_controller import limits
-from sandmesh_controller.models import LedgerEntry
+from sandmesh_controller.db.models import LedgerEntry
+from sandmesh_worker.documents import digest_of
 from sandmesh_worker.reporter import Reporter
-from sandmesh_worker.storage.documents import digest_of
-from sandmesh_worker.templates.builds import Builds
+from sandmesh_worker.templates.builder import Builds
 from tests.controller.fleets import create_on, share_a_store
 from tests.controller.world import until
 from tests.store.test_controller import bucket as bucket

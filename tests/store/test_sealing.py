@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from sandmesh_worker.storage import sealing
-from sandmesh_worker.storage.documents import DamagedError, NewerFormatError
-from sandmesh_worker.storage.sealing import HEADER_BYTES, TAG_BYTES, Opener, read_up_to
+from sandmesh_worker.documents import DamagedError, NewerFormatError
+from sandmesh_worker.storage import encryption
+from sandmesh_worker.storage.encryption import HEADER_BYTES, TAG_BYTES, Opener, read_up_to
 
 KEY = bytes(range(32))
 CHUNK = 16
@@ -16,11 +16,11 @@ TEXT = b"the same sixteen" * 3 + b"and a rest"
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(sealing, "CHUNK_BYTES", CHUNK)
+    monkeypatch.setattr(encryption, "CHUNK_BYTES", CHUNK)
 
 
 def seal(data, key=KEY, label="a"):
-    with sealing.sealing(target := io.BytesIO(), key, label) as writer:
+    with encryption.sealing(target := io.BytesIO(), key, label) as writer:
         for start in range(0, len(data), 7):
             writer.write(data[start : start + 7])
     return target.getvalue()

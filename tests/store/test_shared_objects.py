@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 import pytest
 
 from sandmesh_common.stored_names import key_of, name_of
+from sandmesh_worker.documents import DamagedError, digest_of
 from sandmesh_worker.storage import bucket as buckets
 from sandmesh_worker.storage import parts
 from sandmesh_worker.storage.bucket import Bucket
 from sandmesh_worker.storage.bundles import MAX_FILE_BYTES, read_bundle
-from sandmesh_worker.storage.documents import DamagedError, digest_of
+from sandmesh_worker.storage.encryption import Opener, read_up_to
 from sandmesh_worker.storage.eviction import Cached, surplus
-from sandmesh_worker.storage.sealing import Opener, read_up_to
-from sandmesh_worker.storage.shared import SharedObjects
+from sandmesh_worker.storage.shared_objects import SharedObjects
 from tests.worker.fake_host import STORE_SECRET
 
 CONTENT = b"a kernel"

@@ -7,18 +7,19 @@ from collections import Counter
 
 import pytest
 
-from sandmesh.internal.v1 import worker_pb2 as pb
 from sandmesh_common.errors import Reason, StartupError
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1 import worker_pb2 as pb
 from sandmesh_common.settings import load_settings
 from sandmesh_common.stored_names import folder_of, name_of
-from sandmesh_worker import machine, stores
+from sandmesh_worker.documents import digest_of
+from sandmesh_worker.snapshots import stores
 from sandmesh_worker.storage import bucket as buckets
 from sandmesh_worker.storage.assets import Template
-from sandmesh_worker.storage.documents import digest_of
-from sandmesh_worker.storage.sealing import read_up_to, sealing
-from sandmesh_worker.storage.shared import SharedObjects
+from sandmesh_worker.storage.encryption import read_up_to, sealing
+from sandmesh_worker.storage.shared_objects import SharedObjects
 from sandmesh_worker.storage.snapshots import Manifest
+from sandmesh_worker.vm import machine
 from tests.controller.world import refusal, until
 from tests.worker.fake_host import STORE_SECRET, FakeGuest, FakeHost
 

@@ -34,7 +34,7 @@ def server():
 def _migrate(**settings) -> None:
     from sandmesh_common.database import open_database
     from sandmesh_common.settings import Settings
-    from sandmesh_controller.store import MIGRATIONS
+    from sandmesh_controller.db.runner import MIGRATIONS
 
     async def migrate():
         async with open_database(Settings(**settings), "controller", MIGRATIONS):

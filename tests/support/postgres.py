@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.keyring import Keys
 from tests.support.programs import program
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.support.programs import program
 from tests.templates.images import MANIFEST_TYPE, Image, busybox_image, digest_of
 

@@ -19,11 +19,16 @@ import zstandard
 
 import sandmesh
 import sandmesh_worker
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_guest.assets import make_read_only_disk
 from sandmesh_worker.templates import limits, tar_jobs, unpacking
+from sandmesh_worker.templates.confined_tools import (
+    TOOL_ID,
+    Confinement,
+    make_tool_folder,
+    run_confined,
+)
 from sandmesh_worker.templates.tars import Budget
-from sandmesh_worker.templates.tools import TOOL_ID, Confinement, make_tool_folder, run_confined
 from tests.templates.images import Image, entry, folder, link, tar_of
 from tests.templates.test_images import RAW_SOCKETS, as_saved, budget, import_archive
 

@@ -6,13 +6,13 @@ from collections import defaultdict
 import pytest
 from google.protobuf.empty_pb2 import Empty
 
-from sandmesh.internal.v1 import builds_pb2, builds_pb2_grpc
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import builds_pb2, builds_pb2_grpc
+from sandmesh_controller.builds.upload_storage import shelf_of
+from sandmesh_controller.db.template_models import Build
 from sandmesh_controller.templates import limits
-from sandmesh_controller.templates.models import Build
-from sandmesh_controller.templates.shelves import shelf_of
 from tests.controller.fake_worker import BASE_DIGEST
 from tests.controller.fleets import share_a_store
 from tests.controller.world import World, metadata, refusal, until

@@ -6,11 +6,11 @@ import tarfile
 import pytest
 
 from sandmesh._build_inputs import open_packed, read_dockerfile
-from sandmesh.dockerfile.parser import DockerfileError, parse
-from sandmesh.dockerfile.patterns import Ignore
-from sandmesh.dockerfile.references import parse_reference
-from sandmesh.dockerfile.stages import make_plan
-from sandmesh.dockerfile.words import expand
+from sandmesh.dockerignore import Ignore
+from sandmesh_common.dockerfile.parser import DockerfileError, parse
+from sandmesh_common.dockerfile.references import parse_reference
+from sandmesh_common.dockerfile.stages import make_plan
+from sandmesh_common.dockerfile.words import expand
 from sandmesh_worker.templates import defaults, limits
 from sandmesh_worker.templates.context import Placing, load_context
 from sandmesh_worker.templates.copying import read_copy

@@ -13,8 +13,8 @@ import threading
 import pytest
 import zstandard
 
-from sandmesh.dockerfile.references import parse_reference
 from sandmesh.v1.templates_pb2 import RegistryLogin
+from sandmesh_common.dockerfile.references import parse_reference
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings import load_settings
 from sandmesh_worker.templates import fetching, unpacking

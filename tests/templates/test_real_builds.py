@@ -9,7 +9,7 @@ from base64 import b64encode
 import pytest
 
 from sandmesh import InvalidArgumentError, NotFoundError, SandmeshError, StateError
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from tests.e2e.holdings import holdings, wait_for_holdings
 from tests.templates.images import Image, busybox_image, debian_image, digest_of, entry, tar_of
 from tests.templates.registry import ADDRESS

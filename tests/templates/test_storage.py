@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandmesh.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import AssetLibrary, Template
 from sandmesh_worker.templates import layers
+from sandmesh_worker.templates.build_env import Holdings, Workshop
 from sandmesh_worker.templates.cache import Cache, Entry, key_of, surplus
-from sandmesh_worker.templates.workshop import Holdings, Workshop
 
 MIB = 1 << 20
 

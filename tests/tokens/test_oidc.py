@@ -13,7 +13,7 @@ import pytest
 from sandmesh_common.errors import StartupError
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import load_settings
-from sandmesh_tokens.oidc import Provider
+from sandmesh_tokens.accounts.oidc import Provider
 from tests.gateway.api import PASSWORD, TIMEOUT_SECONDS
 from tests.tokens.fake_provider import CLIENT_SECRET, challenge_of, new_key
 

@@ -9,9 +9,9 @@ from sandmesh_common.database import open_database
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings import Settings
 from sandmesh_tokens import limits
-from sandmesh_tokens.passwords import Passwords
-from sandmesh_tokens.schema import MIGRATIONS, failures
-from sandmesh_tokens.throttle import LoginThrottle, prune
+from sandmesh_tokens.accounts.passwords import Passwords
+from sandmesh_tokens.accounts.throttle import LoginThrottle, prune
+from sandmesh_tokens.db.schema import MIGRATIONS, failures
 from tests.support import databases
 
 

@@ -10,11 +10,12 @@ import grpc
 import jwt
 import pytest
 
-from sandmesh.internal.v1.authority_pb2 import BootstrapRequest
 from sandmesh_common.database import schema_differences
+from sandmesh_common.internal.v1.authority_pb2 import BootstrapRequest
 from sandmesh_common.rpc import Service
-from sandmesh_tokens import limits, schema
-from sandmesh_tokens.authority import prune
+from sandmesh_tokens import limits
+from sandmesh_tokens.api.base import prune
+from sandmesh_tokens.db import schema
 from tests.gateway.api import ALL_SCOPES, PASSWORD, failure, open_output
 from tests.gateway.deployment import claims_of
 from tests.gateway.fake_service import fake_controller_and_worker, stay_open

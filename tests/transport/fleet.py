@@ -11,7 +11,7 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common import pki
 from sandmesh_common.settings import load_settings
 from tests.support.postgres import NOBODY, UNPRIVILEGED

@@ -7,12 +7,12 @@ import time
 
 import grpc
 
-from sandmesh.internal.v1 import controller_pb2_grpc, egress_pb2_grpc, worker_pb2_grpc
 from sandmesh_common import rpc
+from sandmesh_common.internal.v1 import controller_pb2_grpc, egress_pb2_grpc, worker_pb2_grpc
 from sandmesh_common.rpc.names import Service, worker_address
-from sandmesh_egress.proxy.authority import Authority
+from sandmesh_egress.api import EgressServicer
+from sandmesh_egress.proxy.ca import Authority
 from sandmesh_egress.proxy.delegation import Issuer
-from sandmesh_egress.servicer import EgressServicer
 from sandmesh_worker.enrolment import enrolled, node_identity
 from tests.controller.fake_worker import FakeWorker
 from tests.transport.wires import offer

@@ -14,17 +14,17 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509 import verification
 from prometheus_client import REGISTRY
 
-from sandmesh.internal.v1 import controller_pb2, controller_pb2_grpc, enrolment_pb2_grpc
-from sandmesh.internal.v1.enrolment_pb2 import DelegateRequest, EnrolRequest
 from sandmesh_common import certificates, pki, rpc
 from sandmesh_common.errors import ServiceError, StartupError
+from sandmesh_common.internal.v1 import controller_pb2, controller_pb2_grpc, enrolment_pb2_grpc
+from sandmesh_common.internal.v1.enrolment_pb2 import DelegateRequest, EnrolRequest
 from sandmesh_common.pki import Root, Step
 from sandmesh_common.rpc import Service
 from sandmesh_common.tls_folder import read_material
 from sandmesh_controller.api.enrolment import EnrolmentApi
 from sandmesh_controller.service import run_controller
 from sandmesh_worker import enrolment
-from sandmesh_worker.records import WorkerRecord
+from sandmesh_worker.storage.records import WorkerRecord
 from tests.controller.world import World
 from tests.transport.fleet import new_host
 from tests.transport.node import FakeNode

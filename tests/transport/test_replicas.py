@@ -15,7 +15,7 @@ import pytest
 
 from sandmesh import AsyncClient, Client
 from sandmesh.errors import ConfigurationError, UnavailableError
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common import pki
 from sandmesh_common.settings import load_settings
 from tests.support.postgres import shared_settings, start_postgres

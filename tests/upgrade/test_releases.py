@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from sandmesh import Client
-from sandmesh_checks.stack import SERVICES, is_alive, start_stack
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness.stack import SERVICES, is_alive, start_stack
+from sandmesh_checks.harness.waiting import wait_until
 from tests.drivers.programs import another_vmm
 from tests.internet.fixtures import sealed_internet  # noqa: F401
 from tests.upgrade import program

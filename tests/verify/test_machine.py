@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandmesh_checks.boundaries import machine, network, services
-from sandmesh_checks.running import run_check
-from sandmesh_checks.subject import Subject
+from sandmesh_checks.verify.boundaries import machine, network, services
+from sandmesh_checks.verify.runner import run_check
+from sandmesh_checks.verify.subject import Subject
 
 USUAL = ["sse2", "lm"]
 

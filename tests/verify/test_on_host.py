@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks import leaks
-from sandmesh_checks.boundaries.catalog import boundaries
-from sandmesh_checks.counter import Counter
-from sandmesh_checks.housing import digest
-from sandmesh_checks.stack import HOMES, SERVICES, Stack
-from sandmesh_checks.waiting import wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.counter import Counter
+from sandmesh_checks.harness.stack import HOMES, SERVICES, Stack
+from sandmesh_checks.harness.vm_location import digest
+from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_checks.verify.boundaries.catalog import boundaries
 from tests.verify.commands import VERIFY_SECONDS, only, verify, with_outcome
 
 pytestmark = pytest.mark.timeout(VERIFY_SECONDS)
@@ -31,11 +31,11 @@ intact = tables
 def tables(*arguments):
     return [t.replace("chain direct {", "chain direct {\\naccept") for t in intact(*arguments)]
 """,
-    "sandmesh_gateway/callers.py": """
+    "sandmesh_gateway/auth/callers.py": """
 decode = jwt.decode
 jwt.decode = lambda token, *_, **__: decode(token, options={"verify_signature": False})
 """,
-    "sandmesh_worker/sandbox.py": """
+    "sandmesh_worker/sandbox/lifecycle.py": """
 intact = Sandbox.pause
 async def only_say_so(self):
     await intact(self)

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandmesh_checks.boundaries.named_sites import parse_site
-from sandmesh_checks.cli import main
-from sandmesh_checks.failure import control, expect
-from sandmesh_checks.report import Report, print_report
-from sandmesh_checks.running import MAX_DETAIL_CHARACTERS, run_check
-from sandmesh_checks.subject import Check
+from sandmesh_checks.harness.failure import control, expect
+from sandmesh_checks.verify.boundaries.named_sites import parse_site
+from sandmesh_checks.verify.cli import main
+from sandmesh_checks.verify.report import Report, print_report
+from sandmesh_checks.verify.runner import MAX_DETAIL_CHARACTERS, run_check
+from sandmesh_checks.verify.subject import Check
 from sandmesh_common.host.findings import Finding
 
 

@@ -12,24 +12,24 @@ from pathlib import Path
 
 import grpc
 
-from sandmesh.internal.v1 import egress_pb2, worker_pb2
 from sandmesh.v1 import processes_pb2, sandboxes_pb2
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1 import egress_pb2, worker_pb2
 from sandmesh_common.settings import Settings
-from sandmesh_worker.capacity import Room
-from sandmesh_worker.collector import collect
-from sandmesh_worker.control import MachineServicer
+from sandmesh_worker.api.control import MachineServicer
 from sandmesh_worker.drivers.interface import Extent, Rates, VmUsage
 from sandmesh_worker.drivers.library import MachineDefinition, VmmFiles, VmmLibrary
-from sandmesh_worker.machine import Launcher
-from sandmesh_worker.network import Network
-from sandmesh_worker.node import Node
-from sandmesh_worker.pool import Pool
-from sandmesh_worker.roster import Roster, find_survivors
-from sandmesh_worker.slots.layout import slot_at
+from sandmesh_worker.gc import collect
+from sandmesh_worker.network.egress import Network
+from sandmesh_worker.network.slots.layout import slot_at
+from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.registry import Roster, find_survivors
+from sandmesh_worker.snapshots.stores import open_storage
 from sandmesh_worker.storage.assets import AssetLibrary, Build, Platform, Shape, Template
-from sandmesh_worker.stores import open_storage
+from sandmesh_worker.vm.capacity import Room
+from sandmesh_worker.vm.machine import Launcher
+from sandmesh_worker.vm.pool import Pool
 
 SHAPE = Shape(vcpus=1, memory_mib=1, disk_mib=64)
 PAGE = 4096

@@ -9,16 +9,16 @@ import threading
 
 import pytest
 
-from sandmesh.internal.v1.authority_pb2 import Attachment
 from sandmesh.v1.processes_pb2 import ReadOutputRequest
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.rpc import ATTACHMENT_KEY
-from sandmesh_worker import machine
+from sandmesh_worker.api.processes import ProcessSessionServicer
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.drivers.interface import DriverError
-from sandmesh_worker.records import SandboxRecord
-from sandmesh_worker.sessions import ProcessSessionServicer
+from sandmesh_worker.storage.records import SandboxRecord
+from sandmesh_worker.vm import machine
 from tests.controller.world import refusal, until
 from tests.worker.fake_host import FakeGuest, FakeHost, policy, unreachable
 

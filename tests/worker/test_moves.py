@@ -2,10 +2,10 @@
 
 import pytest
 
-from sandmesh.internal.v1 import worker_pb2
 from sandmesh.v1 import processes_pb2
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_worker import machine
+from sandmesh_common.internal.v1 import worker_pb2
+from sandmesh_worker.vm import machine
 from tests.controller.world import refusal
 from tests.worker.fake_host import FakeGuest, FakeHost
 

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandmesh_common.settings import Settings
-from sandmesh_worker import capacity, limits
-from sandmesh_worker.capacity import MIB, Room, memory_offer
+from sandmesh_worker import limits
+from sandmesh_worker.vm import capacity
+from sandmesh_worker.vm.capacity import MIB, Room, memory_offer
 
 PLENTY = 1 << 30
 amounts = st.integers(0, 1 << 20)

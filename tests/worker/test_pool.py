@@ -8,10 +8,11 @@ import pytest
 
 from sandmesh_common.errors import Reason
 from sandmesh_common.ids import new_id
-from sandmesh_worker import limits, machine
-from sandmesh_worker.collector import collect
+from sandmesh_worker import limits
 from sandmesh_worker.drivers.interface import DriverError
+from sandmesh_worker.gc import collect
 from sandmesh_worker.storage.assets import Template
+from sandmesh_worker.vm import machine
 from tests.controller.world import refusal, until
 from tests.worker.fake_host import FakeGuest, FakeHost, unreachable
 

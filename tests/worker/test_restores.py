@@ -4,11 +4,11 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from sandmesh.internal.v1.worker_pb2 import DeleteSnapshotRequest
 from sandmesh_common.errors import Reason
-from sandmesh_worker import machine
+from sandmesh_common.internal.v1.worker_pb2 import DeleteSnapshotRequest
 from sandmesh_worker.drivers.interface import DriverError, MissingVmmError, Rates
-from sandmesh_worker.network import Network
+from sandmesh_worker.network.egress import Network
+from sandmesh_worker.vm import machine
 from tests.controller.world import refusal
 from tests.worker.fake_host import FakeGuest, FakeHost
 

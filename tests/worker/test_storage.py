@@ -14,16 +14,16 @@ from hypothesis import strategies as st
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
-from sandmesh_worker.collector import unwanted_bases
+from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.drivers.interface import Extent, MemoryImage
+from sandmesh_worker.gc import unwanted_bases
 from sandmesh_worker.limits import MAX_SPARE_BASES, RECENT_SECONDS
-from sandmesh_worker.records import WorkerRecord
 from sandmesh_worker.storage import parts, sparse
 from sandmesh_worker.storage.assets import Build, Platform, Shape
-from sandmesh_worker.storage.bases import Base, BaseLibrary, BaseManifest
-from sandmesh_worker.storage.documents import DamagedError, NewerFormatError
+from sandmesh_worker.storage.boot_snapshots import Base, BaseLibrary, BaseManifest
+from sandmesh_worker.storage.folder_store import FolderStore
+from sandmesh_worker.storage.records import WorkerRecord
 from sandmesh_worker.storage.snapshots import Capture, Manifest, Origin, Snapshots
-from sandmesh_worker.storage.store import FolderStore
 
 PAGE = 4096
 PAGES = 256

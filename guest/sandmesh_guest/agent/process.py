@@ -13,9 +13,9 @@ from functools import partial
 
 from sandmesh_guest.agent import limits
 from sandmesh_guest.agent.cgroups import Cgroup
+from sandmesh_guest.agent.idempotency import Recent
 from sandmesh_guest.agent.link import Link
 from sandmesh_guest.agent.loop import Loop
-from sandmesh_guest.agent.recent import Recent
 from sandmesh_guest.agent.spawn import Child, set_terminal_size
 from sandmesh_guest.agent.stdin import Stdin
 from sandmesh_guest.framing import MAX_CHUNK_BYTES

@@ -11,11 +11,11 @@ from sandmesh_guest import framing
 from sandmesh_guest.agent import limits
 from sandmesh_guest.agent.cgroups import Cgroups
 from sandmesh_guest.agent.files import FileOperations
+from sandmesh_guest.agent.idempotency import Recent
 from sandmesh_guest.agent.identity import Identity, set_clock
 from sandmesh_guest.agent.link import Link
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.agent.process import Process
-from sandmesh_guest.agent.recent import Recent
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.agent.spawn import spawn
 from sandmesh_guest.agent.stdin import Answer

@@ -6,8 +6,8 @@ import termios
 from collections.abc import Callable
 
 from sandmesh_guest.agent import limits
+from sandmesh_guest.agent.idempotency import Recent
 from sandmesh_guest.agent.loop import Loop
-from sandmesh_guest.agent.recent import Recent
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.v1 import agent_pb2 as wire
 

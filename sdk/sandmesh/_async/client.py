@@ -11,7 +11,7 @@ from google.protobuf.empty_pb2 import Empty
 from sandmesh import _limits, _requests, records
 from sandmesh._async import accounts, catalog, runtime
 from sandmesh._async.connection import Connection
-from sandmesh._async.making import making
+from sandmesh._async.creation import making
 from sandmesh._async.sandbox import AsyncSandbox
 from sandmesh._async.templates import AsyncTemplates
 from sandmesh._config import resolve_config

@@ -9,7 +9,7 @@ from google.protobuf.empty_pb2 import Empty
 from sandmesh import _limits
 from sandmesh._async import runtime
 from sandmesh._async.connection import Connection
-from sandmesh._async.making import may_have_arrived
+from sandmesh._async.creation import may_have_arrived
 from sandmesh._async.session import Session
 from sandmesh._convert import build, read
 from sandmesh._output import Cursor, Tail

@@ -11,8 +11,8 @@ from google.protobuf.message import Message
 from sandmesh import _limits, _requests, _sockets, records
 from sandmesh._async import ports, runtime
 from sandmesh._async.connection import Connection
+from sandmesh._async.creation import making
 from sandmesh._async.files import AsyncFiles
-from sandmesh._async.making import making
 from sandmesh._async.process import AsyncProcess, start_process
 from sandmesh._async.session import Session
 from sandmesh._convert import build, read

@@ -15,7 +15,7 @@ from sandmesh._convert import build, read
 from sandmesh._requests import LabelFilter, Rules, Seconds, Secrets
 from sandmesh._sync import accounts, catalog, runtime
 from sandmesh._sync.connection import Connection
-from sandmesh._sync.making import making
+from sandmesh._sync.creation import making
 from sandmesh._sync.sandbox import Sandbox
 from sandmesh._sync.templates import Templates
 from sandmesh.v1 import events_pb2, sandboxes_pb2, tokens_pb2

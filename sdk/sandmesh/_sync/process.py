@@ -12,7 +12,7 @@ from sandmesh._convert import build, read
 from sandmesh._output import Cursor, Tail
 from sandmesh._sync import runtime
 from sandmesh._sync.connection import Connection
-from sandmesh._sync.making import may_have_arrived
+from sandmesh._sync.creation import may_have_arrived
 from sandmesh._sync.session import Session
 from sandmesh.errors import (
     NotFoundError,

@@ -15,8 +15,8 @@ from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh._sync import ports, runtime
 from sandmesh._sync.connection import Connection
+from sandmesh._sync.creation import making
 from sandmesh._sync.files import Files
-from sandmesh._sync.making import making
 from sandmesh._sync.process import Process, start_process
 from sandmesh._sync.session import Session
 from sandmesh.errors import NotFoundError, ProcessStartError, SandmeshError, StateError

@@ -2,7 +2,7 @@
 
 SERVER = "sandmesh_local.cli"
 BENCH = "sandmesh_bench.cli"
-VERIFY = "sandmesh_checks.cli"
+VERIFY = "sandmesh_checks.verify.cli"
 # Modules outside the client. Each has a `main`, which reads its own options.
 STANDALONE = (SERVER, BENCH, VERIFY)
 

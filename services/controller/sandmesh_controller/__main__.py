@@ -6,11 +6,11 @@ import gc
 from sandmesh_common.imports import quick_imports
 
 with quick_imports():
-    from sandmesh_common import upkeep
-    from sandmesh_common.process import run_service
+    from sandmesh_common import db_admin
+    from sandmesh_common.service_main import run_service
     from sandmesh_common.settings import Settings
+    from sandmesh_controller.db.runner import MIGRATIONS, sealed_columns
     from sandmesh_controller.service import run_controller
-    from sandmesh_controller.store import MIGRATIONS, sealed_columns
 
 
 async def main(settings: Settings) -> None:
@@ -21,6 +21,6 @@ async def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    given = upkeep.new_parser("controller").parse_args()
-    upkeep.exit_after_job(given, "controller", MIGRATIONS, sealed_columns())
+    given = db_admin.new_parser("controller").parse_args()
+    db_admin.exit_after_job(given, "controller", MIGRATIONS, sealed_columns())
     run_service("controller", main)

@@ -7,10 +7,10 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import Metric
 
 from sandmesh_common.telemetry.metrics import SECONDS_BUCKETS, gauges
-from sandmesh_controller import views
-from sandmesh_controller.models import Operation, Sandbox, State
-from sandmesh_controller.rooms import fleet_use
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.db.models import Operation, Sandbox, State
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import views
+from sandmesh_controller.scheduling.capacity import fleet_use
 
 _OPERATIONS = Counter("sandmesh_operations", "Operations that have ended.", ["verb", "reason"])
 _SECONDS = Histogram(

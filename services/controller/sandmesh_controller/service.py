@@ -8,12 +8,6 @@ from dataclasses import dataclass
 
 import grpc
 
-from sandmesh.internal.v1 import (
-    controller_pb2_grpc,
-    enrolment_pb2_grpc,
-    previews_pb2_grpc,
-    sandbox_tokens_pb2_grpc,
-)
 from sandmesh.v1 import (
     events_pb2_grpc,
     operations_pb2_grpc,
@@ -30,11 +24,16 @@ from sandmesh.v1 import (
     workers_pb2_grpc,
 )
 from sandmesh_common import rpc
+from sandmesh_common.internal.v1 import (
+    controller_pb2_grpc,
+    enrolment_pb2_grpc,
+    previews_pb2_grpc,
+    sandbox_tokens_pb2_grpc,
+)
 from sandmesh_common.settings import Settings
 from sandmesh_common.telemetry import metrics
 from sandmesh_controller.api.enrolment import EnrolmentApi
 from sandmesh_controller.api.events import EventApi
-from sandmesh_controller.api.fleet import FleetApi
 from sandmesh_controller.api.internal import ReportApi, RouteApi, StackApi
 from sandmesh_controller.api.operations import OperationApi
 from sandmesh_controller.api.policies import PolicyApi
@@ -47,13 +46,15 @@ from sandmesh_controller.api.secrets import SecretApi
 from sandmesh_controller.api.snapshots import SnapshotApi
 from sandmesh_controller.api.templates import TemplateApi
 from sandmesh_controller.api.vmms import VmmApi
-from sandmesh_controller.collector import Collector
-from sandmesh_controller.metrics import read_fleet
-from sandmesh_controller.peers import Peers
-from sandmesh_controller.reconciler import Reconciler
-from sandmesh_controller.store import Store, open_store
-from sandmesh_controller.templates.builder import Builder
+from sandmesh_controller.api.workers import FleetApi
+from sandmesh_controller.builds.builder import Builder
+from sandmesh_controller.clients import Peers
+from sandmesh_controller.db.runner import Store, open_store
+from sandmesh_controller.gc.worker_gc import Collector
+from sandmesh_controller.metrics import count_ended, read_fleet
+from sandmesh_controller.sandboxes.lifecycle import settle
 from sandmesh_controller.timers import Timers
+from sandmesh_controller.workers.reconciler import Reconciler
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ async def run_controller(
 ) -> AsyncIterator[Controller]:
     enrolment = EnrolmentApi(settings) if settings.tls_folder else None
     async with contextlib.AsyncExitStack() as undo:
-        store = await undo.enter_async_context(open_store(settings, clock))
+        store = await undo.enter_async_context(open_store(settings, clock, settle))
         peers = Peers(settings)
         undo.push_async_callback(peers.close)
         tasks = await undo.enter_async_context(asyncio.TaskGroup())
@@ -76,7 +77,8 @@ async def run_controller(
         undo.callback(reconciler.close)
         undo.callback(collector.close)
         undo.enter_context(metrics.reading(lambda: store.read(read_fleet)))
-        store.on_change = reconciler.notice
+        store.after_commit.append(lambda tx: reconciler.notice(tx.changed.values()))
+        store.after_commit.append(lambda tx: count_ended(tx.ended, tx.now))
         timers = Timers(store, peers, reconciler)
         undo.callback(tasks.create_task(timers.run()).cancel)
         undo.callback(tasks.create_task(Builder(store, peers).run()).cancel)

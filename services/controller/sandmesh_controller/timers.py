@@ -7,24 +7,19 @@ import sqlalchemy as sa
 import structlog
 from sqlalchemy import orm
 
-from sandmesh.internal.v1.authority_pb2 import RevokeSessionRequest
 from sandmesh_common.errors import ServiceError
-from sandmesh_controller import drains, ledger, limits, observations
-from sandmesh_controller.models import (
-    Event,
-    Operation,
-    Request,
-    Sandbox,
-    Session,
-    State,
-    Worker,
-)
-from sandmesh_controller.peers import Peers, answer_of
-from sandmesh_controller.preview_model import Preview
-from sandmesh_controller.reconciler import Reconciler
-from sandmesh_controller.store import Store
-from sandmesh_controller.transaction import Transaction
-from sandmesh_controller.wakefulness import Wakefulness
+from sandmesh_common.internal.v1.authority_pb2 import RevokeSessionRequest
+from sandmesh_controller import limits
+from sandmesh_controller.clients import Peers, answer_of
+from sandmesh_controller.db import known_ids
+from sandmesh_controller.db.models import Event, Operation, Request, Sandbox, Session, State, Worker
+from sandmesh_controller.db.preview_model import Preview
+from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.scheduling import drains
+from sandmesh_controller.workers import observations
+from sandmesh_controller.workers.reconciler import Reconciler
+from sandmesh_controller.workers.uptime import Wakefulness
 
 log = structlog.get_logger()
 
@@ -99,7 +94,7 @@ def _fire(tx: Transaction, times: dict[str, float]) -> None:
 
 def _prune(tx: Transaction) -> bool:
     """Forgets one batch of what is past its retention, and says whether there may be more."""
-    more = ledger.review(tx)
+    more = known_ids.review(tx)
     for table, time, seconds in (
         (Request, Request.create_time, limits.RETENTION_SECONDS),
         # Later than the requests that refer to them.

@@ -5,7 +5,7 @@ import argparse
 from sandmesh_common.imports import quick_imports
 
 with quick_imports():
-    from sandmesh_common.process import run_service
+    from sandmesh_common.service_main import run_service
     from sandmesh_egress.service import main, remove_all
 
 if __name__ == "__main__":

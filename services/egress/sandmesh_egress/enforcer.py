@@ -10,23 +10,23 @@ from ipaddress import IPv4Address
 
 import structlog
 
-from sandmesh.internal.v1 import egress_pb2
 from sandmesh.policy import RuleError, compile_policy
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import egress_pb2
 from sandmesh_common.settings import Settings
 from sandmesh_common.settings.egress import DNS_PORT, SLOT_INTERFACE_PREFIX
 from sandmesh_egress import limits
-from sandmesh_egress.grants import allows_anything, may_reach, range_rules
 from sandmesh_egress.kernel.firewall import Firewall
 from sandmesh_egress.kernel.flows import Flow, Flows
 from sandmesh_egress.kernel.packets import PacketReports
 from sandmesh_egress.kernel.routes import Routes, interface_index
 from sandmesh_egress.kernel.ruleset import Grants, Link
-from sandmesh_egress.pins import Pins, Record
 from sandmesh_egress.proxy import interface
-from sandmesh_egress.roster import Roster
-from sandmesh_egress.sandbox import Sandbox, describe_packet
-from sandmesh_egress.state import Exported, SlotStore
+from sandmesh_egress.sandboxes.grants import allows_anything, may_reach, range_rules
+from sandmesh_egress.sandboxes.pins import Pins, Record
+from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.sandbox import Sandbox, describe_packet
+from sandmesh_egress.sandboxes.state import Exported, SlotStore
 
 log = structlog.get_logger()
 

@@ -10,12 +10,13 @@ from functools import partial
 
 import structlog
 
-from sandmesh.internal.v1.egress_pb2_grpc import add_EgressServiceServicer_to_server
 from sandmesh.policy import RuleError, parse_rule
 from sandmesh_common.errors import StartupError
+from sandmesh_common.internal.v1.egress_pb2_grpc import add_EgressServiceServicer_to_server
 from sandmesh_common.rpc import Service, serve
 from sandmesh_common.settings import Settings
 from sandmesh_egress import limits
+from sandmesh_egress.api import EgressServicer
 from sandmesh_egress.enforcer import Enforcer, Kernel
 from sandmesh_egress.kernel.firewall import Firewall, remove_firewall
 from sandmesh_egress.kernel.flows import Flows
@@ -27,9 +28,8 @@ from sandmesh_egress.proxy.service import envoy_uid, open_proxy
 from sandmesh_egress.resolver.lookups import Lookups
 from sandmesh_egress.resolver.server import serve_dns
 from sandmesh_egress.resolver.upstream import Upstream
-from sandmesh_egress.roster import Roster
-from sandmesh_egress.servicer import EgressServicer
-from sandmesh_egress.state import node_folder
+from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.state import node_folder
 
 log = structlog.get_logger()
 

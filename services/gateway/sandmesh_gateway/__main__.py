@@ -1,7 +1,7 @@
 from sandmesh_common.imports import quick_imports
 
 with quick_imports():
-    from sandmesh_common.process import run_service
+    from sandmesh_common.service_main import run_service
     from sandmesh_gateway.service import main
 
 run_service("gateway", main)

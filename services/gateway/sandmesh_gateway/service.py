@@ -10,24 +10,26 @@ import structlog
 from sandmesh_common import rpc
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
-from sandmesh_gateway import envoy_config, limits, unix_server
+from sandmesh_gateway import limits
 from sandmesh_gateway.audit.trail import Trail
-from sandmesh_gateway.backends import Backends
-from sandmesh_gateway.discovery import Discovery
+from sandmesh_gateway.auth.open_calls import OpenCalls
+from sandmesh_gateway.auth.rate_limits import RateLimiter
+from sandmesh_gateway.auth.verifier import Verifier
 from sandmesh_gateway.e2b.server import E2b
-from sandmesh_gateway.file_routes import FileRoutes
-from sandmesh_gateway.front import Front
-from sandmesh_gateway.gate import Gate
-from sandmesh_gateway.http_routes import Router
+from sandmesh_gateway.envoy import config
+from sandmesh_gateway.envoy.ports import tunnel_socket
+from sandmesh_gateway.envoy.process import Front
+from sandmesh_gateway.http import unix_server
+from sandmesh_gateway.http.files import FileRoutes
+from sandmesh_gateway.http.routes import Router
 from sandmesh_gateway.methods import Plane, load_methods, public_files, service_names
-from sandmesh_gateway.open_calls import OpenCalls
-from sandmesh_gateway.ports.door import Door
-from sandmesh_gateway.ports.envoy import tunnel_socket
+from sandmesh_gateway.ports.authorize import Door
 from sandmesh_gateway.ports.previews import Previews
 from sandmesh_gateway.ports.tunnels import Tunnels
-from sandmesh_gateway.proxy import PlaneHandler, Proxy
-from sandmesh_gateway.rates import RateLimiter
-from sandmesh_gateway.verifier import Verifier
+from sandmesh_gateway.rpc.admission import Gate
+from sandmesh_gateway.rpc.backends import Backends
+from sandmesh_gateway.rpc.discovery import Discovery
+from sandmesh_gateway.rpc.proxy import PlaneHandler, Proxy
 from sandmesh_gateway.web import Web
 
 log = structlog.get_logger()
@@ -76,14 +78,14 @@ async def main(settings: Settings) -> None:
         await running.enter_async_context(trail.sending(backends.channel(Service.TOKENS)))
         for plane in Plane:
             handler = PlaneHandler(proxy, methods, plane)
-            socket = envoy_config.grpc_socket(front.folder, plane)
+            socket = config.grpc_socket(front.folder, plane)
             await running.enter_async_context(_serve_grpc(socket, discoveries[plane], handler))
-            socket = envoy_config.web_socket(front.folder, plane)
+            socket = config.web_socket(front.folder, plane)
             await running.enter_async_context(web.serve(plane, socket))
             await running.enter_async_context(e2b.serve(plane, front.folder))
         socket = tunnel_socket(front.folder)
         await running.enter_async_context(unix_server.serve(socket, tunnels.converse))
-        socket = envoy_config.files_socket(front.folder)
+        socket = config.files_socket(front.folder)
         await running.enter_async_context(unix_server.serve(socket, file_routes.converse))
         tasks = await running.enter_async_context(asyncio.TaskGroup())
         tasks.create_task(verifier.follow(backends.channel(Service.TOKENS)))

@@ -12,13 +12,14 @@ import h11
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import as_service_error
-from sandmesh_gateway import limits, strict_json, unix_server
-from sandmesh_gateway.gate import Gate, run_check
-from sandmesh_gateway.http_routes import Router
+from sandmesh_gateway import limits
+from sandmesh_gateway.auth.verifier import Verifier
+from sandmesh_gateway.http import strict_json, unix_server
+from sandmesh_gateway.http.replies import Reply
+from sandmesh_gateway.http.routes import Router
 from sandmesh_gateway.methods import Plane
-from sandmesh_gateway.ports.door import DOOR_PREFIX, Door
-from sandmesh_gateway.replies import Reply
-from sandmesh_gateway.verifier import Verifier
+from sandmesh_gateway.ports.authorize import DOOR_PREFIX, Door
+from sandmesh_gateway.rpc.admission import Gate, run_check
 
 # Envoy puts this before the path of a request that it wants checked. A 200 lets it through.
 CHECK_PREFIX = "/check"

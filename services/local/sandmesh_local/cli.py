@@ -17,7 +17,7 @@ _SERVICES = ("gateway", "tokens", "controller", "worker", "egress")
 def main(argv: list[str]) -> int:
     if argv[:1] == ["pki"]:
         # It has commands of its own, and runs on any system.
-        from sandmesh_local import pki
+        from sandmesh_local.commands import pki
 
         return pki.main(argv[1:])
     arguments = _parser().parse_args(argv)
@@ -41,7 +41,8 @@ def _run(arguments: argparse.Namespace) -> int:
     with quick_imports():
         from sandmesh_common.errors import StartupError
         from sandmesh_common.settings import load_settings
-        from sandmesh_local import doctor, down, fleet, layout, status, up
+        from sandmesh_local.commands import doctor, down, fleet, status, up
+        from sandmesh_local.stack import layout
 
     # So that a start which is told to stop undoes itself.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

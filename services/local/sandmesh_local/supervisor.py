@@ -17,19 +17,20 @@ import structlog
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.logs import configure_logs
-from sandmesh_common.process import EXIT_CONFIGURATION
 from sandmesh_common.rpc import Service
+from sandmesh_common.service_main import EXIT_CONFIGURATION
 from sandmesh_common.settings import Settings, load_settings
-from sandmesh_local import limits, logs, processes, unprivileged
-from sandmesh_local.calls import is_healthy
-from sandmesh_local.inputs import Inputs
-from sandmesh_local.layout import log_path
-from sandmesh_local.pace import Pace
-from sandmesh_local.processes import SERVICES, SUPERVISOR, Process
-from sandmesh_local.removal import STOP_SIGNAL, remove_stack, stop_root_services
-from sandmesh_local.sockets import share_sockets
-from sandmesh_local.state import ProcessState, StackState, write_state
-from sandmesh_local.users import UNPRIVILEGED, claim_users
+from sandmesh_local import limits
+from sandmesh_local.stack import logs, processes, unprivileged
+from sandmesh_local.stack.channels import is_healthy
+from sandmesh_local.stack.inputs import Inputs
+from sandmesh_local.stack.layout import log_path
+from sandmesh_local.stack.polling import Pace
+from sandmesh_local.stack.processes import SERVICES, SUPERVISOR, Process
+from sandmesh_local.stack.removal import STOP_SIGNAL, remove_stack, stop_root_services
+from sandmesh_local.stack.sockets import share_sockets
+from sandmesh_local.stack.state import ProcessState, StackState, write_state
+from sandmesh_local.stack.users import UNPRIVILEGED, claim_users
 
 log = structlog.get_logger()
 

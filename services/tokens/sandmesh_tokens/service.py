@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from sandmesh.internal.v1 import audit_trail_pb2_grpc, authority_pb2_grpc
 from sandmesh.v1 import (
     api_keys_pb2_grpc,
     audit_pb2_grpc,
@@ -15,39 +14,42 @@ from sandmesh.v1 import (
     tokens_pb2_grpc,
     users_pb2_grpc,
 )
-from sandmesh_common import rpc, sealing
+from sandmesh_common import encrypted_columns, rpc
 from sandmesh_common.database import open_database
+from sandmesh_common.internal.v1 import audit_trail_pb2_grpc, authority_pb2_grpc
 from sandmesh_common.keyring import derive
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
-from sandmesh_tokens import audit, limits, signing_keys
-from sandmesh_tokens.authority import ROTATED, Authority
-from sandmesh_tokens.feed import Feed
-from sandmesh_tokens.issuer import Issuer
-from sandmesh_tokens.oidc import Provider
-from sandmesh_tokens.passwords import Passwords
-from sandmesh_tokens.replicas import Replicas
-from sandmesh_tokens.schema import MIGRATIONS
-from sandmesh_tokens.servicers import accounts, internal, tokens
-from sandmesh_tokens.servicers.audit import AuditService
-from sandmesh_tokens.throttle import LoginThrottle
+from sandmesh_tokens import limits
+from sandmesh_tokens.accounts.oidc import Provider
+from sandmesh_tokens.accounts.passwords import Passwords
+from sandmesh_tokens.accounts.throttle import LoginThrottle
+from sandmesh_tokens.api import accounts, internal, tokens
+from sandmesh_tokens.api.audit import AuditService
+from sandmesh_tokens.api.base import ROTATED, Authority
+from sandmesh_tokens.db import audit_log
+from sandmesh_tokens.db.replicas import Replicas
+from sandmesh_tokens.db.schema import MIGRATIONS
+from sandmesh_tokens.signing import signing_keys
+from sandmesh_tokens.signing.feed import Feed
+from sandmesh_tokens.signing.issuer import Issuer
 
 
 async def main(settings: Settings) -> None:
     async with serve(settings) as authority, asyncio.TaskGroup() as chores:
-        chores.create_task(audit.keep_pruning(authority.database, settings.audit_days))
+        chores.create_task(audit_log.keep_pruning(authority.database, settings.audit_days))
         await authority.keep_house()
 
 
 @contextlib.asynccontextmanager
 async def serve(settings: Settings) -> AsyncIterator[Authority]:
-    sealing.key_file(settings, Service.TOKENS)
+    encrypted_columns.key_file(settings, Service.TOKENS)
     with ThreadPoolExecutor(limits.HASHING_THREADS, "passwords") as threads:
         async with (
             open_database(settings, Service.TOKENS, MIGRATIONS) as database,
             contextlib.aclosing(Replicas(database)) as replicas,
         ):
-            keyring, root = await sealing.unlock(settings, Service.TOKENS, database)
+            keyring, root = await encrypted_columns.unlock(settings, Service.TOKENS, database)
             key = await database.write(lambda sql: signing_keys.ensure(sql, keyring), urgent=True)
             feed, issuer = Feed(database, replicas), Issuer(settings, keyring, key)
             replicas.answer(ROTATED, lambda: issuer.follow_rotation(database, feed))

@@ -3,7 +3,7 @@ import argparse
 from sandmesh_common.imports import quick_imports
 
 with quick_imports():
-    from sandmesh_common.process import run_service
+    from sandmesh_common.service_main import run_service
     from sandmesh_worker.service import serve, tear_down
 
 if __name__ == "__main__":

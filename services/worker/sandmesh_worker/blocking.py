@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from sandmesh_worker.drivers.threads import in_own_thread
+from sandmesh_worker.threads import in_own_thread
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

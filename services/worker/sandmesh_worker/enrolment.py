@@ -14,15 +14,20 @@ from typing import NoReturn
 import grpc
 import structlog
 
-from sandmesh.internal.v1 import egress_pb2, egress_pb2_grpc, enrolment_pb2, enrolment_pb2_grpc
 from sandmesh_common import certificates, rpc
 from sandmesh_common.errors import ServiceError, StartupError
 from sandmesh_common.files import write_atomically
+from sandmesh_common.internal.v1 import (
+    egress_pb2,
+    egress_pb2_grpc,
+    enrolment_pb2,
+    enrolment_pb2_grpc,
+)
 from sandmesh_common.rpc.identities import load_identity, worker_id_of
 from sandmesh_common.rpc.names import Service, worker_address
 from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import Material, TlsFolder, watch_expiry
-from sandmesh_worker.network import connect_to_egress
+from sandmesh_worker.network.egress import connect_to_egress
 
 log = structlog.get_logger()
 

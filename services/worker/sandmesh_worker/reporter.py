@@ -10,19 +10,19 @@ import grpc
 import structlog
 from prometheus_client.core import Metric
 
-from sandmesh.internal.v1 import controller_pb2, controller_pb2_grpc
 from sandmesh.v1 import sandboxes_pb2, templates_pb2
+from sandmesh_common.internal.v1 import controller_pb2, controller_pb2_grpc
 from sandmesh_common.rpc.names import Service, worker_address
 from sandmesh_common.settings import Settings
 from sandmesh_common.telemetry.metrics import gauge
 from sandmesh_worker import limits
-from sandmesh_worker.activity import Activity
-from sandmesh_worker.collector import collect
-from sandmesh_worker.node import Node
-from sandmesh_worker.roster import Roster
+from sandmesh_worker.gc import collect
+from sandmesh_worker.sandbox.activity import Activity
+from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.registry import Roster
 from sandmesh_worker.storage.assets import Build
-from sandmesh_worker.templates.builds import Builds
-from sandmesh_worker.templates.making import describe
+from sandmesh_worker.templates.build import describe
+from sandmesh_worker.templates.builder import Builds
 
 log = structlog.get_logger()
 

@@ -8,37 +8,38 @@ from pathlib import Path
 import grpc
 import structlog
 
-from sandmesh.internal.v1 import builds_pb2_grpc, worker_pb2_grpc
 from sandmesh.v1 import files_pb2_grpc, ports_pb2_grpc, processes_pb2_grpc
 from sandmesh_common import rpc
 from sandmesh_common.errors import StartupError
 from sandmesh_common.host.fitness import require_fit_host
+from sandmesh_common.internal.v1 import builds_pb2_grpc, worker_pb2_grpc
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_common.telemetry import metrics
 from sandmesh_guest.assets import AssetError, Assets, ensure_assets
-from sandmesh_worker import limits, pool
-from sandmesh_worker.capacity import Room
-from sandmesh_worker.control import MachineServicer
+from sandmesh_worker import limits
+from sandmesh_worker.api.control import MachineServicer
+from sandmesh_worker.api.files import FileServicer
+from sandmesh_worker.api.ports import PortSessionServicer
+from sandmesh_worker.api.processes import ProcessSessionServicer
+from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.drivers.choice import choose_driver
 from sandmesh_worker.drivers.interface import Driver, Rates
 from sandmesh_worker.drivers.jails import Jails
 from sandmesh_worker.enrolment import NodeIdentity, enrolled, node_identity
 from sandmesh_worker.failures import explain
-from sandmesh_worker.files import FileServicer
-from sandmesh_worker.machine import Launcher
-from sandmesh_worker.network import Network, connect_to_egress
-from sandmesh_worker.node import Node
-from sandmesh_worker.ports import PortSessionServicer
-from sandmesh_worker.records import WorkerRecord
+from sandmesh_worker.network.egress import Network, connect_to_egress
+from sandmesh_worker.network.slots import open_slots
 from sandmesh_worker.reporter import Reporter
-from sandmesh_worker.roster import Roster, Survivors, find_survivors
-from sandmesh_worker.sessions import ProcessSessionServicer
-from sandmesh_worker.slots import open_slots
+from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.registry import Roster, Survivors, find_survivors
+from sandmesh_worker.snapshots.stores import open_storage
 from sandmesh_worker.storage.assets import AssetLibrary, Build, Platform, Shape, Template
-from sandmesh_worker.storage.documents import DamagedError, NewerFormatError
-from sandmesh_worker.stores import open_storage
-from sandmesh_worker.templates.builds import Builds
+from sandmesh_worker.storage.records import WorkerRecord
+from sandmesh_worker.templates.builder import Builds
+from sandmesh_worker.vm import pool
+from sandmesh_worker.vm.capacity import Room
+from sandmesh_worker.vm.machine import Launcher
 
 log = structlog.get_logger()
 

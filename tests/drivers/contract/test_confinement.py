@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks import leaks
-from sandmesh_checks.boundaries import vmm
-from sandmesh_checks.waiting import async_wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.waiting import async_wait_until
+from sandmesh_checks.verify.boundaries import vmm
 from sandmesh_worker.drivers import limits
 from tests.drivers.fixtures import MEMORY_MIB, MIB, status_of
 from tests.drivers.machines import Host, Machine

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks import leaks
-from sandmesh_checks.waiting import async_wait_until
+from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_worker.drivers.choice import choose_driver
 from sandmesh_worker.drivers.interface import DriverError, MemoryImage
 from tests.drivers.fixtures import status_of, traces

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from sandmesh_checks.waiting import async_wait_until
+from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_worker.drivers.interface import DriverError
-from sandmesh_worker.drivers.threads import enter_network_namespace, in_own_thread
 from sandmesh_worker.guest import Identity
+from sandmesh_worker.threads import enter_network_namespace, in_own_thread
 from tests.drivers.fixtures import MEMORY_MIB, MIB, status_of, traces
 from tests.drivers.machines import MAC, TAP, Saved
 from tests.drivers.shell import open_shell, run

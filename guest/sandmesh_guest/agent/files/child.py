@@ -9,7 +9,7 @@ from contextlib import suppress
 from sandmesh_guest.agent import accounts
 from sandmesh_guest.agent.cgroups import Cgroups
 from sandmesh_guest.agent.files import archives, content, entries, watching
-from sandmesh_guest.agent.files.ledger import Ledger, turn
+from sandmesh_guest.agent.files.idempotency import Ledger, turn
 from sandmesh_guest.agent.files.peer import Failed, Peer
 from sandmesh_guest.agent.identity import Identity
 from sandmesh_guest.agent.linux import read_file

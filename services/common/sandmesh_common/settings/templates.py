@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field, field_validator
 
-from sandmesh.dockerfile.references import parse_registry
+from sandmesh_common.dockerfile.references import parse_registry
 
 
 class TemplateSettings(BaseModel):

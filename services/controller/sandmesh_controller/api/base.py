@@ -7,18 +7,18 @@ import sqlalchemy as sa
 from google.protobuf.message import Message
 from sqlalchemy.orm import InstrumentedAttribute
 
-from sandmesh.internal.v1.authority_pb2 import Principal
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
-from sandmesh_controller import hosting
+from sandmesh_controller.clients import Peers
+from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import MAX_PAGE_BYTES
-from sandmesh_controller.models import Sandbox
-from sandmesh_controller.peers import Peers
-from sandmesh_controller.store import Store
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.workers import locate
 
 if TYPE_CHECKING:
-    from sandmesh.internal.v1.worker_pb2_grpc import MachineServiceAsyncStub as Machines
+    from sandmesh_common.internal.v1.worker_pb2_grpc import MachineServiceAsyncStub as Machines
 
 Row = TypeVar("Row")
 M = TypeVar("M", bound=Message)
@@ -31,7 +31,7 @@ class Api:
 
     async def _locate(self, caller: Principal, name: str) -> "tuple[Sandbox, Machines | None]":
         """A sandbox, and its worker if that is known to have had anything of it."""
-        found = await hosting.locate(self._store, self._peers, caller, name)
+        found = await locate.locate(self._store, self._peers, caller, name)
         worker = found.worker if found.sandbox.observed_generation else None
         return found.sandbox, self._peers.worker(worker) if worker else None
 

@@ -3,27 +3,21 @@
 import asyncio
 import contextlib
 
-from sandmesh.internal.v1 import controller_pb2 as pb
-from sandmesh.internal.v1 import controller_pb2_grpc
-from sandmesh.internal.v1.authority_pb2 import Principal
+from sandmesh_common.internal.v1 import controller_pb2 as pb
+from sandmesh_common.internal.v1 import controller_pb2_grpc
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.rpc import Context
 from sandmesh_common.rpc.names import split_worker_address
-from sandmesh_controller import (
-    fields,
-    hosting,
-    limits,
-    parking,
-    readiness,
-    reports,
-    steps,
-    stored,
-    views,
-)
+from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
-from sandmesh_controller.collector import Collector
-from sandmesh_controller.models import Operation, Sandbox, State
-from sandmesh_controller.store import Store
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.db import stored_snapshots
+from sandmesh_controller.db.models import Operation, Sandbox, State
+from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.gc.worker_gc import Collector
+from sandmesh_controller.resources import fields, views
+from sandmesh_controller.sandboxes import readiness, shutdown, state_machine
+from sandmesh_controller.workers import locate, reports
 
 
 class ReportApi(controller_pb2_grpc.ReportServiceServicer):
@@ -50,7 +44,9 @@ class ReportApi(controller_pb2_grpc.ReportServiceServicer):
         return pb.ReportResponse(
             next_report=views.duration(self._store.settings.worker_report_seconds),
             wanted_template_digests=sorted(findings.wanted_digests),
-            store_secret=stored.secret(self._store.vault) if request.store_shared else b"",
+            store_secret=stored_snapshots.secret(self._store.vault)
+            if request.store_shared
+            else b"",
             open_build_ids=findings.open_builds,
         )
 
@@ -75,9 +71,9 @@ class RouteApi(Api, controller_pb2_grpc.RouteServiceServicer):
         if request.wake:
             worker = await readiness.until_ready(self._store, project, request.sandbox_id)
         else:
-            found = await hosting.locate(self._store, self._peers, project, request.sandbox_id)
+            found = await locate.locate(self._store, self._peers, project, request.sandbox_id)
             if found.worker is None:
-                raise steps.wrong_state(found.sandbox, found.sandbox.state, "use it")
+                raise state_machine.wrong_state(found.sandbox, found.sandbox.state, "use it")
             worker = found.worker
         return pb.RouteSandboxResponse(data_address=worker.data_address)
 
@@ -86,14 +82,14 @@ class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
     async def Park(self, request: pb.ParkRequest, context: Context) -> pb.ParkResponse:
         self._store.parked = True
         response = pb.ParkResponse()
-        for operation_id in await self._store.write(parking.park, urgent=True):
+        for operation_id in await self._store.write(shutdown.park, urgent=True):
             suspend, sandbox = await self._ended(operation_id)
             if sandbox is not None and sandbox.state is State.SUSPENDED:
                 response.suspended += 1
             elif sandbox is not None and sandbox.has_vm and suspend.error:
                 why = views.stored_error(suspend.error).message
                 response.failures.append(f"{sandbox.id}: {why}")
-        response.forecast.CopyFrom(await self._store.read(parking.forecast))
+        response.forecast.CopyFrom(await self._store.read(shutdown.forecast))
         return response
 
     async def _ended(self, operation_id: str) -> tuple[Operation, Sandbox | None]:
@@ -108,7 +104,7 @@ class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
 
     async def Unpark(self, request: pb.UnparkRequest, context: Context) -> pb.UnparkResponse:
         self._store.parked = False
-        return await self._store.write(parking.unpark, urgent=True)
+        return await self._store.write(shutdown.unpark, urgent=True)
 
     async def WaitForWakes(
         self, request: pb.WaitForWakesRequest, context: Context
@@ -117,4 +113,4 @@ class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
             async with asyncio.timeout(request.timeout.ToTimedelta().total_seconds()):
                 for operation_id in request.operation_ids:
                     await self._ended(operation_id)
-        return await self._store.read(lambda tx: parking.outcome(tx, request.operation_ids))
+        return await self._store.read(lambda tx: shutdown.outcome(tx, request.operation_ids))

@@ -5,11 +5,13 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from sandmesh.internal.v1.authority_pb2 import Principal
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller import access, egress, fields, quotas, steps
-from sandmesh_controller.models import Operation, Policy, Sandbox, Secret, Verb
-from sandmesh_controller.transaction import Transaction
+from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_controller.db.models import Operation, Policy, Sandbox, Secret, Verb
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields
+from sandmesh_controller.sandboxes import network_policy, state_machine
+from sandmesh_controller.scheduling import quotas
 
 Named = TypeVar("Named", Policy, Secret)
 
@@ -37,10 +39,10 @@ def admit(tx: Transaction, table: type[Named], caller: Principal, name: str, mos
 
 def spread(tx: Transaction, verb: Verb, sandbox: Sandbox, whole: Operation) -> None:
     """Takes a change to one of its users. Only one that may be running has to be waited for."""
-    if steps.is_enforced(sandbox, sandbox.egress_revision + 1):
+    if state_machine.is_enforced(sandbox, sandbox.egress_revision + 1):
         sandbox.egress_revision += 1
     else:
-        egress.begin_change(tx, verb, sandbox, whole)
+        network_policy.begin_change(tx, verb, sandbox, whole)
 
 
 def out_of_sight(kind: str, name: str) -> ServiceError:

@@ -5,17 +5,18 @@ import asyncio
 import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
 
-from sandmesh.internal.v1.authority_pb2 import Principal
 from sandmesh.v1 import operations_pb2 as pb
 from sandmesh.v1.operations_pb2_grpc import OperationServiceServicer
 from sandmesh.v1.permissions_pb2 import SCOPE_READ
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, fields, limits, views
+from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.models import Operation
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.db.models import Operation
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields, views
 
 _PREFIX = "operations/"
 _BY_ID = sa.select(Operation).where(Operation.id == sa.bindparam("id"))

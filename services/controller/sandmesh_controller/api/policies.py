@@ -7,18 +7,20 @@ import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.empty_pb2 import Empty
 
-from sandmesh.internal.v1.authority_pb2 import Principal
 from sandmesh.v1 import policies_pb2 as pb
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.policies_pb2_grpc import PolicyServiceServicer
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, egress, fields, limits, operations, views
+from sandmesh_controller import limits
 from sandmesh_controller.api import named
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.idempotency import mutate, operate
-from sandmesh_controller.models import Operation, Policy, Sandbox, Verb
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.db.models import Operation, Policy, Sandbox, Verb
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields, operations, views
+from sandmesh_controller.sandboxes import network_policy
 
 _CHANGEABLE = ("description", "network_policy")
 
@@ -82,7 +84,7 @@ class PolicyApi(Api, PolicyServiceServicer):
             policy.etag, policy.update_time = secrets.token_hex(8), tx.now
             operation = operations.begin_many(tx, Verb.UPDATE_POLICY, caller, _view(policy))
             for sandbox in followers if "network_policy" in paths else ():
-                egress.set_policy(sandbox, egress.followed_policy(policy))
+                network_policy.set_policy(sandbox, network_policy.followed_policy(policy))
                 named.spread(tx, Verb.SET_NETWORK_POLICY, sandbox, operation)
             operations.finish_if_whole(tx, operation)
             return operation
@@ -124,7 +126,9 @@ def _description(spec: pb.Policy) -> str:
 def _rules(spec: pb.Policy) -> bytes:
     if spec.network_policy.name:
         raise fields.invalid("policy.network_policy.name", "cannot be set: give the rules here")
-    return egress.checked_rules(spec.network_policy, "policy.network_policy").SerializeToString()
+    return network_policy.checked_rules(
+        spec.network_policy, "policy.network_policy"
+    ).SerializeToString()
 
 
 def _view(policy: Policy) -> pb.Policy:

@@ -6,24 +6,29 @@ from urllib.parse import quote
 
 import sqlalchemy as sa
 
-from sandmesh.internal.v1 import previews_pb2 as internal
-from sandmesh.internal.v1.authority_pb2 import Attachment, MintAttachmentTokenRequest, Principal
-from sandmesh.internal.v1.previews_pb2_grpc import PreviewAccessServiceServicer
 from sandmesh.v1 import ports_pb2 as pb
 from sandmesh.v1.permissions_pb2 import SESSION_KIND_PORT
 from sandmesh.v1.ports_pb2_grpc import PreviewServiceServicer
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import previews_pb2 as internal
+from sandmesh_common.internal.v1.authority_pb2 import (
+    Attachment,
+    MintAttachmentTokenRequest,
+    Principal,
+)
+from sandmesh_common.internal.v1.previews_pb2_grpc import PreviewAccessServiceServicer
 from sandmesh_common.paging import Page
 from sandmesh_common.previews import PreviewSite, digest, new_label
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, fields, limits, views
+from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.idempotency import mutate
-from sandmesh_controller.models import Sandbox, Session, State
-from sandmesh_controller.peers import patiently
-from sandmesh_controller.preview_model import Preview
-from sandmesh_controller.sessions import open_session
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.api.idempotency import mutate
+from sandmesh_controller.clients import patiently
+from sandmesh_controller.db.models import Sandbox, Session, State
+from sandmesh_controller.db.preview_model import Preview
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields, views
+from sandmesh_controller.sandboxes.sessions import open_session
 
 
 class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):

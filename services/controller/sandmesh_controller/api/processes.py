@@ -6,9 +6,6 @@ import contextlib
 import sqlalchemy as sa
 from google.protobuf.empty_pb2 import Empty
 
-from sandmesh.internal.v1 import authority_pb2, worker_pb2
-from sandmesh.internal.v1.authority_pb2 import Principal
-from sandmesh.internal.v1.controller_pb2 import ReportRequest
 from sandmesh.v1 import processes_pb2 as pb
 from sandmesh.v1 import sessions_pb2
 from sandmesh.v1.permissions_pb2 import (
@@ -21,16 +18,21 @@ from sandmesh.v1.processes_pb2_grpc import ProcessServiceServicer
 from sandmesh.v1.sessions_pb2_grpc import SessionServiceServicer
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id, new_id
+from sandmesh_common.internal.v1 import authority_pb2, worker_pb2
+from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, fields, limits, readiness
+from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, if_kept
-from sandmesh_controller.idempotency import amend, once
-from sandmesh_controller.models import Session
-from sandmesh_controller.peers import backoff, patiently
-from sandmesh_controller.reports import mark_active
-from sandmesh_controller.sessions import open_session
+from sandmesh_controller.api.idempotency import amend, once
+from sandmesh_controller.clients import backoff, patiently
+from sandmesh_controller.db.models import Session
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields
+from sandmesh_controller.sandboxes import readiness
+from sandmesh_controller.sandboxes.sessions import open_session
 from sandmesh_controller.timers import revoke_session
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.workers.reports import mark_active
 
 # Follows the session's id in what is remembered of a request, once its process has started.
 _STARTED = " started"

@@ -7,19 +7,20 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from sandmesh.internal.v1 import sandbox_tokens_pb2 as pb
-from sandmesh.internal.v1.authority_pb2 import MintKeyTokenRequest
-from sandmesh.internal.v1.sandbox_tokens_pb2_grpc import SandboxTokenServiceServicer
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
+from sandmesh_common.internal.v1 import sandbox_tokens_pb2 as pb
+from sandmesh_common.internal.v1.authority_pb2 import MintKeyTokenRequest
+from sandmesh_common.internal.v1.sandbox_tokens_pb2_grpc import SandboxTokenServiceServicer
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, limits
+from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
-from sandmesh_controller.peers import patiently
-from sandmesh_controller.sandbox_token_model import SandboxToken
-from sandmesh_controller.transaction import Transaction
-from sandmesh_controller.vault import Vault
+from sandmesh_controller.clients import patiently
+from sandmesh_controller.db.sandbox_token_model import SandboxToken
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.vault import Vault
+from sandmesh_controller.resources import access
 
 _NEWEST = (
     sa.select(SandboxToken.sandbox_id, SandboxToken.api_key_id)

@@ -4,31 +4,23 @@ import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.duration_pb2 import Duration
 
-from sandmesh.internal.v1 import egress_pb2, worker_pb2
-from sandmesh.internal.v1.authority_pb2 import Principal
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.sandboxes_pb2_grpc import SandboxServiceServicer
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import egress_pb2, worker_pb2
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page, bad_page_token
 from sandmesh_common.rpc import Context
-from sandmesh_controller import (
-    access,
-    creation,
-    egress,
-    fields,
-    label_index,
-    lifecycle,
-    limits,
-    operations,
-    specs,
-    views,
-)
+from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, if_kept, read_page
-from sandmesh_controller.idempotency import mutate, operate
-from sandmesh_controller.models import Operation, Sandbox, State, Verb
-from sandmesh_controller.peers import patiently
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.clients import patiently
+from sandmesh_controller.db import label_index
+from sandmesh_controller.db.models import Operation, Sandbox, State, Verb
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields, operations, views
+from sandmesh_controller.sandboxes import creation, lifecycle, network_policy, specs
 
 _CHANGEABLE = ("alias", "labels", *specs.LIFECYCLE_PATHS)
 _FIXED = (
@@ -169,9 +161,9 @@ class SandboxApi(Api, SandboxServiceServicer):
         def work(tx: Transaction) -> Operation:
             sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
             access.check_etag(views.sandbox_etag(sandbox), request.etag)
-            policy = egress.checked_policy(caller, request.network_policy, "network_policy")
-            egress.choose_policy(tx, sandbox, policy, "network_policy")
-            return egress.begin_change(tx, Verb.SET_NETWORK_POLICY, sandbox, caller)
+            policy = network_policy.checked_policy(caller, request.network_policy, "network_policy")
+            network_policy.choose_policy(tx, sandbox, policy, "network_policy")
+            return network_policy.begin_change(tx, Verb.SET_NETWORK_POLICY, sandbox, caller)
 
         return await operate(self._store, caller, request, work)
 
@@ -185,22 +177,24 @@ class SandboxApi(Api, SandboxServiceServicer):
         def work(tx: Transaction) -> Operation:
             sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
             if request.allow:
-                egress.require_network(sandbox, "allow")
+                network_policy.require_network(sandbox, "allow")
             policy = NetworkPolicy.FromString(sandbox.network_policy)
-            egress.set_policy(sandbox, egress.edited_policy(policy, request.allow, request.revoke))
-            return egress.begin_change(tx, Verb.SET_NETWORK_POLICY, sandbox, caller)
+            network_policy.set_policy(
+                sandbox, network_policy.edited_policy(policy, request.allow, request.revoke)
+            )
+            return network_policy.begin_change(tx, Verb.SET_NETWORK_POLICY, sandbox, caller)
 
         return await operate(self._store, caller, request, work)
 
     async def SetSecrets(self, request: pb.SetSecretsRequest, context: Context) -> OperationView:
         caller = access.caller_of(context)
-        egress.check_attachments(request.secrets, "secrets")
+        network_policy.check_attachments(request.secrets, "secrets")
 
         def work(tx: Transaction) -> Operation:
             sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
             access.check_etag(views.sandbox_etag(sandbox), request.etag)
-            egress.attach_secrets(tx, sandbox, request.secrets, "secrets")
-            return egress.begin_change(tx, Verb.SET_SECRETS, sandbox, caller)
+            network_policy.attach_secrets(tx, sandbox, request.secrets, "secrets")
+            return network_policy.begin_change(tx, Verb.SET_SECRETS, sandbox, caller)
 
         return await operate(self._store, caller, request, work)
 

@@ -13,12 +13,14 @@ from sandmesh.v1.secrets_pb2_grpc import SecretServiceServicer
 from sandmesh_common.errors import Reason
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, egress, limits, operations, views
+from sandmesh_controller import limits
 from sandmesh_controller.api import named
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.idempotency import mutate, operate
-from sandmesh_controller.models import Operation, Sandbox, Secret, SecretUse, Verb
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.db.models import Operation, Sandbox, Secret, SecretUse, Verb
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, operations, views
+from sandmesh_controller.sandboxes import network_policy
 
 
 class SecretApi(Api, SecretServiceServicer):
@@ -29,7 +31,7 @@ class SecretApi(Api, SecretServiceServicer):
             named.admit(tx, Secret, caller, spec.name, limits.MAX_SECRETS_PER_PROJECT)
             secret = _checked(spec, "secret", 1, tx.now)
             secret.create_time.CopyFrom(secret.update_time)
-            sealed = egress.seal_secret(tx, caller.project_id, secret)
+            sealed = network_policy.seal_secret(tx, caller.project_id, secret)
             row = Secret(project_id=caller.project_id, name=spec.name, sealed_secret=sealed)
             tx.sql.add(row)
             return _view(tx, row)
@@ -62,13 +64,13 @@ class SecretApi(Api, SecretServiceServicer):
             row = named.find(tx, Secret, caller, request.name, lock=True)
             users = _users(tx, row)
             named.check_all_in_sight(caller, "secret", row.name, users)
-            old = egress.open_secret(tx, row)
+            old = network_policy.open_secret(tx, row)
             old.value = request.value
             if request.hosts:
                 old.hosts[:] = request.hosts
             new = _checked(old, "", old.version + 1, tx.now)
             new.create_time.CopyFrom(old.create_time)
-            row.sealed_secret = egress.seal_secret(tx, caller.project_id, new)
+            row.sealed_secret = network_policy.seal_secret(tx, caller.project_id, new)
             operation = operations.begin_many(tx, Verb.ROTATE_SECRET, caller, _view(tx, row))
             for sandbox in users:
                 named.spread(tx, Verb.SET_SECRETS, sandbox, operation)
@@ -90,7 +92,7 @@ class SecretApi(Api, SecretServiceServicer):
 
 
 def _checked(spec: pb.Secret, field: str, version: int, now: float) -> pb.Secret:
-    with egress.rule_errors(field, Reason.INVALID_FIELD):
+    with network_policy.rule_errors(field, Reason.INVALID_FIELD):
         rules.check_secret(spec)
     return pb.Secret(
         name=spec.name,
@@ -112,6 +114,6 @@ def _users(tx: Transaction, row: Secret) -> Sequence[Sandbox]:
 
 
 def _view(tx: Transaction, row: Secret) -> pb.Secret:
-    secret = egress.open_secret(tx, row)
+    secret = network_policy.open_secret(tx, row)
     secret.ClearField("value")
     return secret

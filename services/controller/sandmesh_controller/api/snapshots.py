@@ -3,17 +3,19 @@
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.empty_pb2 import Empty
 
-from sandmesh.internal.v1.authority_pb2 import Principal
 from sandmesh.v1 import snapshots_pb2 as pb
 from sandmesh.v1.snapshots_pb2_grpc import SnapshotServiceServicer
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, creation, fields, operations, quotas, specs, views
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.idempotency import mutate, operate
-from sandmesh_controller.models import Operation, Snapshot, Verb
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.db.models import Operation, Snapshot, Verb
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields, operations, views
+from sandmesh_controller.sandboxes import creation, specs
+from sandmesh_controller.scheduling import quotas
 
 
 class SnapshotApi(Api, SnapshotServiceServicer):

@@ -8,22 +8,23 @@ from collections.abc import AsyncIterator
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.empty_pb2 import Empty
 
-from sandmesh.internal.v1.builds_pb2 import FetchLogRequest
-from sandmesh.internal.v1.controller_pb2 import ReportRequest
 from sandmesh.v1 import templates_pb2 as pb
 from sandmesh.v1.templates_pb2_grpc import TemplateServiceServicer
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.builds_pb2 import FetchLogRequest
+from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, fields
 from sandmesh_controller.api.base import Api
-from sandmesh_controller.idempotency import mutate, operate
+from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.builds import lifecycle, specs, uploads
+from sandmesh_controller.builds.upload_storage import shelf_of
+from sandmesh_controller.clients import load_worker, patiently
+from sandmesh_controller.db.template_models import Restriction, Upload
+from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import MAX_PAGE_BYTES, WATCH_HEARTBEAT_SECONDS
-from sandmesh_controller.peers import load_worker, patiently
-from sandmesh_controller.templates import builds, catalog, limits, specs, uploads
-from sandmesh_controller.templates.models import Restriction, Upload
-from sandmesh_controller.templates.shelves import shelf_of
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.resources import access, fields
+from sandmesh_controller.templates import catalog, limits
 
 
 class TemplateApi(Api, TemplateServiceServicer):
@@ -63,7 +64,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             with contextlib.suppress(ServiceError):
                 await self._locate(caller, spec.sandbox_id)
         return await operate(
-            self._store, caller, request, lambda tx: builds.begin(tx, caller, spec, names)
+            self._store, caller, request, lambda tx: lifecycle.begin(tx, caller, spec, names)
         )
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:
@@ -83,7 +84,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             raise fields.invalid("offset", "must not be negative")
 
         def read(tx: Transaction) -> tuple[bool, ReportRequest]:
-            build = builds.find(tx, project_id, request.build_id)
+            build = lifecycle.find(tx, project_id, request.build_id)
             return build.end_time is None, load_worker(tx, build.worker_id)[0]
 
         fetch = FetchLogRequest(build_id=request.build_id, offset=request.offset)
@@ -108,8 +109,8 @@ class TemplateApi(Api, TemplateServiceServicer):
         caller = access.caller_of(context)
 
         def work(tx: Transaction) -> Empty:
-            build = builds.find(tx, caller.project_id, request.build_id)
-            builds.end(tx, build.id, ServiceError(Reason.OPERATION_ABORTED, "it was cancelled"))
+            build = lifecycle.find(tx, caller.project_id, request.build_id)
+            lifecycle.end(tx, build.id, ServiceError(Reason.OPERATION_ABORTED, "it was cancelled"))
             return Empty()
 
         return await mutate(self._store, caller, request, Empty, work, urgent=True)

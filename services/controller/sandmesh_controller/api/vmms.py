@@ -4,10 +4,11 @@ from sandmesh.v1 import vmms_pb2 as pb
 from sandmesh.v1.vmms_pb2_grpc import VmmServiceServicer
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
-from sandmesh_controller import access, vmms
 from sandmesh_controller.api.base import Api
-from sandmesh_controller.idempotency import mutate
-from sandmesh_controller.transaction import Transaction
+from sandmesh_controller.api.idempotency import mutate
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access
+from sandmesh_controller.workers import vmms
 
 
 class VmmApi(Api, VmmServiceServicer):

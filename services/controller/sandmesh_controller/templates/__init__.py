@@ -1,1 +1,1 @@
-"""A project's own templates: their names, their builds, and the uploads that those use."""
+"""The templates that a project can create sandboxes from."""

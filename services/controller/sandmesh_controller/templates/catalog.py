@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from sandmesh.dockerfile.references import DIGEST
-from sandmesh.dockerfile.stages import SCRATCH
 from sandmesh.v1.templates_pb2 import Template
+from sandmesh_common.dockerfile.references import DIGEST
+from sandmesh_common.dockerfile.stages import SCRATCH
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller import fields, placement, views
+from sandmesh_controller.clients import load_worker
+from sandmesh_controller.db.models import Sandbox, Snapshot
+from sandmesh_controller.db.template_models import Build, BuiltTemplate, Restriction, TemplateName
+from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import DEFAULT_TEMPLATE
-from sandmesh_controller.models import Sandbox, Snapshot
-from sandmesh_controller.peers import load_worker
+from sandmesh_controller.resources import fields, views
+from sandmesh_controller.scheduling import placement
 from sandmesh_controller.templates import limits
-from sandmesh_controller.templates.models import Build, BuiltTemplate, Restriction, TemplateName
-from sandmesh_controller.transaction import Transaction
 
 _TAG = re.compile(rf"\w[\w.-]{{0,{limits.MAX_TAG_LENGTH - 1}}}", re.ASCII)
 _RESERVED = (DEFAULT_TEMPLATE, SCRATCH, "sha256")

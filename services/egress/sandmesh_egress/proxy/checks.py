@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Address
 from urllib.parse import quote
 
-from sandmesh.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyVerdict
 from sandmesh.policy import Decision, InvalidNameError, Mode, Why, parse_authority, parse_name
 from sandmesh.policy.paths import RequestPath
 from sandmesh.policy.secrets import ROUTING_HEADERS
 from sandmesh.v1.network_pb2 import EgressLogEntry
+from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyVerdict
 from sandmesh_egress.proxy import verdicts
 from sandmesh_egress.proxy.interface import Flow, Node
 from sandmesh_egress.proxy.sandboxes import Connection, Grant, Sandboxes, refuse_pin

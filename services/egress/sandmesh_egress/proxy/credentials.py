@@ -4,13 +4,13 @@ import base64
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from sandmesh.internal.v1.egress_pb2 import Credential
 from sandmesh.policy import DEFAULT_SECRET_HEADER, check_secret, parse_secret_hosts
 from sandmesh.policy.paths import RequestPath, parse_path_prefix
 from sandmesh.policy.rules import parse_methods
 from sandmesh.policy.secrets import SecretHost
 from sandmesh.v1.network_pb2 import SecretFormat
 from sandmesh.v1.secrets_pb2 import Secret
+from sandmesh_common.internal.v1.egress_pb2 import Credential
 
 # Both answer with the request that they received.
 _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})

@@ -11,7 +11,7 @@ from sandmesh_common import certificates
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.files import write_atomically
 from sandmesh_common.tls_folder import EXPIRY
-from sandmesh_egress.proxy.authority import Authority, Leaf
+from sandmesh_egress.proxy.ca import Authority, Leaf
 
 log = structlog.get_logger()
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address
 from typing import Protocol
 
-from sandmesh.internal.v1.egress_pb2 import Credential
 from sandmesh.policy import CompiledPolicy, Why
 from sandmesh.v1.network_pb2 import EgressLogEntry
+from sandmesh_common.internal.v1.egress_pb2 import Credential
 from sandmesh_egress.proxy.delegation import Issuer
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network
 
-from sandmesh.internal.v1.egress_pb2 import Credential
 from sandmesh.policy import (
     WEB_PORTS,
     AddressClass,
@@ -19,6 +18,7 @@ from sandmesh.policy import (
     Why,
     classify_address,
 )
+from sandmesh_common.internal.v1.egress_pb2 import Credential
 from sandmesh_egress.proxy import limits
 from sandmesh_egress.proxy.credentials import SecretHeader
 from sandmesh_egress.proxy.interface import Change, Flow

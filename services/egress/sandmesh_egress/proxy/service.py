@@ -12,23 +12,23 @@ from pathlib import Path
 
 import grpc
 
-from sandmesh.internal.v1.egress_pb2 import Credential
-from sandmesh.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyLogBatch
 from sandmesh.policy import CompiledPolicy
 from sandmesh.policy.limits import MAX_PROXIED_PORTS
 from sandmesh_common.envoy import keep_envoy_running
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
+from sandmesh_common.internal.v1.egress_pb2 import Credential
+from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyLogBatch
 from sandmesh_common.rpc import Context, serve_socket
 from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import read_extra_roots
 from sandmesh_egress.proxy import limits, verdicts
-from sandmesh_egress.proxy.authority import Authority
 from sandmesh_egress.proxy.bootstrap import build_bootstrap
+from sandmesh_egress.proxy.ca import Authority
+from sandmesh_egress.proxy.certificates import Leaves
 from sandmesh_egress.proxy.checks import Checks
 from sandmesh_egress.proxy.delegation import Issuer
 from sandmesh_egress.proxy.interface import Change, Flow, Node, Proxy
-from sandmesh_egress.proxy.leaves import Leaves
 from sandmesh_egress.proxy.listeners import PLAIN_CONNECTION, SUBJECT_METADATA, TLS_CONNECTION
 from sandmesh_egress.proxy.sandboxes import Sandboxes
 

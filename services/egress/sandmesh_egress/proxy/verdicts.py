@@ -5,8 +5,8 @@ from http import HTTPStatus
 
 from google.rpc import code_pb2
 
-from sandmesh.internal.v1.proxy_wire_pb2 import ProxyVerdict
 from sandmesh.policy import Decision, Why, describe
+from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyVerdict
 
 # The connection's token, its slot's address, the cluster that carries it and `address:port`.
 CONNECTION_KEY = "connection"

@@ -16,7 +16,7 @@ from dns.rdatatype import RdataType
 from sandmesh.policy import Decision, InvalidNameError, Why, parse_labels
 from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_egress import limits
-from sandmesh_egress.sandbox import Answer, Sandbox
+from sandmesh_egress.sandboxes.sandbox import Answer, Sandbox
 
 Resolve = Callable[[Sandbox, str], Awaitable[Answer]]
 

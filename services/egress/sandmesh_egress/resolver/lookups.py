@@ -14,8 +14,8 @@ from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_egress import limits
 from sandmesh_egress.enforcer import Enforcer
 from sandmesh_egress.resolver.upstream import Upstream, UpstreamError
-from sandmesh_egress.roster import Roster
-from sandmesh_egress.sandbox import Answer, Sandbox
+from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.sandbox import Answer, Sandbox
 
 log = structlog.get_logger()
 

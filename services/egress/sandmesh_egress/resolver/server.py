@@ -12,8 +12,8 @@ import structlog
 from sandmesh_egress import limits
 from sandmesh_egress.kernel.packets import enlarge_buffer
 from sandmesh_egress.resolver.answers import Resolve, reply_to
-from sandmesh_egress.roster import Roster
-from sandmesh_egress.sandbox import Sandbox
+from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.sandbox import Sandbox
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from sandmesh_common.telemetry.calls import Call
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit import resources
 from sandmesh_gateway.audit.trail import Trail
-from sandmesh_gateway.callers import Caller
+from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.methods import Method, Plane
 
 

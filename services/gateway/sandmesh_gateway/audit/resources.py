@@ -7,8 +7,8 @@ from typing import Any
 from google.longrunning.operations_pb2 import Operation
 from google.protobuf.message import Message
 
-from sandmesh.internal.v1.authority_pb2 import Attachment
 from sandmesh.v1.operations_pb2 import OperationMetadata
+from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_gateway.methods import Descriptor
 
 _ID = re.compile(r"(?:operations/)?[a-z]{2,8}_[0-9a-hjkmnp-tv-z]{26}")

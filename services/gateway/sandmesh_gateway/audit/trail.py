@@ -12,16 +12,16 @@ import grpc
 import structlog
 from prometheus_client import Counter, Gauge
 
-from sandmesh.internal.v1.audit_trail_pb2 import AppendAuditEntriesRequest
-from sandmesh.internal.v1.audit_trail_pb2_grpc import AuditTrailServiceStub
-from sandmesh.internal.v1.authority_pb2 import Attachment
 from sandmesh.v1.audit_pb2 import AuditEntry
 from sandmesh_common.errors import ServiceError
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1.audit_trail_pb2 import AppendAuditEntriesRequest
+from sandmesh_common.internal.v1.audit_trail_pb2_grpc import AuditTrailServiceStub
+from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.resources import Resources, of_attachment
-from sandmesh_gateway.callers import Caller
-from sandmesh_gateway.recent import Recent
+from sandmesh_gateway.auth.callers import Caller
+from sandmesh_gateway.lru import Recent
 
 log = structlog.get_logger()
 

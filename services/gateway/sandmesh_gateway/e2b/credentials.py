@@ -12,20 +12,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sandmesh.internal.v1 import sandbox_tokens_pb2 as pb
-from sandmesh.internal.v1.authority_pb2 import Principal
-from sandmesh.internal.v1.sandbox_tokens_pb2_grpc import SandboxTokenServiceStub
 from sandmesh.v1.permissions_pb2 import Scope
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import sandbox_tokens_pb2 as pb
+from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_common.internal.v1.sandbox_tokens_pb2_grpc import SandboxTokenServiceStub
 from sandmesh_common.rpc import Service
 from sandmesh_common.telemetry import calls
-from sandmesh_gateway.callers import Caller
+from sandmesh_gateway.auth.callers import Caller
+from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.e2b import limits
 from sandmesh_gateway.e2b.native import Native, Origin
 from sandmesh_gateway.limits import MAX_CACHED_TOKENS, REQUEST_SECONDS
-from sandmesh_gateway.proxy import Proxy
-from sandmesh_gateway.rates import RateLimiter
-from sandmesh_gateway.recent import Recent
+from sandmesh_gateway.lru import Recent
+from sandmesh_gateway.rpc.proxy import Proxy
 
 
 @dataclass(frozen=True)

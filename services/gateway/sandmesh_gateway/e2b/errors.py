@@ -4,7 +4,7 @@ from grpc import StatusCode
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway.e2b.exchange import json_reply
-from sandmesh_gateway.replies import Reply
+from sandmesh_gateway.http.replies import Reply
 
 _CALLERS_MISTAKES = (Reason.WRONG_FILE_TYPE, Reason.DIRECTORY_NOT_EMPTY)
 

@@ -10,8 +10,8 @@ import h11
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway.e2b import limits
+from sandmesh_gateway.http.replies import Reply
 from sandmesh_gateway.limits import MAX_HEADER_KIB, MAX_REQUEST_BYTES
-from sandmesh_gateway.replies import Reply
 
 
 def json_reply(status: int, body: object, *headers: tuple[str, str]) -> Reply:

@@ -15,7 +15,7 @@ from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import invalid, unsupported
 from sandmesh_gateway.e2b.exchange import Exchange, json_reply
 from sandmesh_gateway.e2b.sandboxes import usable
-from sandmesh_gateway.replies import Reply
+from sandmesh_gateway.http.replies import Reply
 
 
 class Paged(Body):

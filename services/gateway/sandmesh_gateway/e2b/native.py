@@ -15,9 +15,9 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import Context
 from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
 from sandmesh_gateway.e2b import limits
-from sandmesh_gateway.gate import ADDRESS_HEADER
 from sandmesh_gateway.methods import Method
-from sandmesh_gateway.proxy import Proxy
+from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
+from sandmesh_gateway.rpc.proxy import Proxy
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)

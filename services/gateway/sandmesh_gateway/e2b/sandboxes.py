@@ -18,7 +18,7 @@ from sandmesh_gateway.e2b.bodies import Body, Count, parse
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import unsupported
 from sandmesh_gateway.e2b.exchange import Exchange, json_reply
-from sandmesh_gateway.replies import Reply
+from sandmesh_gateway.http.replies import Reply
 
 DONE = Reply(204)
 

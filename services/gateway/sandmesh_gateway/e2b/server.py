@@ -13,9 +13,9 @@ import h11
 from sandmesh.v1.sandboxes_pb2 import State
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import as_service_error
-from sandmesh_gateway import unix_server
+from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.e2b import (
-    envoy,
+    endpoints,
     errors,
     filesystem,
     limits,
@@ -29,10 +29,10 @@ from sandmesh_gateway.e2b.bodies import parse_query
 from sandmesh_gateway.e2b.credentials import Account, Credentials, Guest
 from sandmesh_gateway.e2b.exchange import Exchange
 from sandmesh_gateway.e2b.native import Origin
+from sandmesh_gateway.http import unix_server
+from sandmesh_gateway.http.replies import Reply
 from sandmesh_gateway.methods import Method, Plane
-from sandmesh_gateway.proxy import Proxy
-from sandmesh_gateway.rates import RateLimiter
-from sandmesh_gateway.replies import Reply
+from sandmesh_gateway.rpc.proxy import Proxy
 
 # Each is given the id in its path, if it has one.
 _ROUTES: dict[str, Callable[[Account, Exchange, str], Awaitable[Reply]]] = {
@@ -62,7 +62,7 @@ class E2b:
 
     def serve(self, plane: Plane, folder: Path) -> contextlib.AbstractAsyncContextManager[None]:
         converse = functools.partial(self._converse, plane)
-        return unix_server.serve(envoy.socket(folder, plane), converse)
+        return unix_server.serve(endpoints.socket(folder, plane), converse)
 
     async def _converse(
         self, plane: Plane, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -92,7 +92,7 @@ class E2b:
                     exchange.answer((errors.api_reply if manages else errors.guest_reply)(error))
 
     async def _manage(self, origin: Origin, exchange: Exchange) -> None:
-        asked = f"{exchange.verb} {exchange.path.removeprefix(envoy.PREFIX)}"
+        asked = f"{exchange.verb} {exchange.path.removeprefix(endpoints.PREFIX)}"
         account = await self._credentials.account(origin, exchange.headers.get("x-api-key", ""))
         for pattern, route in _ROUTES.items():
             if found := re.fullmatch(pattern, asked):
@@ -102,7 +102,10 @@ class E2b:
 
     async def _reach(self, origin: Origin, exchange: Exchange) -> None:
         headers, asked = exchange.headers, f"{exchange.verb} {exchange.path}"
-        sandbox_id, token = headers.get(envoy.SANDBOX_HEADER, ""), headers.get("x-access-token", "")
+        sandbox_id, token = (
+            headers.get(endpoints.SANDBOX_HEADER, ""),
+            headers.get("x-access-token", ""),
+        )
         if headers.get("e2b-sandbox-port", limits.AGENT_PORT) != limits.AGENT_PORT:
             raise errors.unsupported("reaching a port this way", "use a preview or a port session")
         authenticate = functools.partial(self._credentials.guest, origin, sandbox_id, token)

@@ -11,7 +11,7 @@ from sandmesh_gateway.e2b.errors import unsupported
 from sandmesh_gateway.e2b.exchange import Exchange, json_reply
 from sandmesh_gateway.e2b.listings import Paged, page
 from sandmesh_gateway.e2b.sandboxes import DONE
-from sandmesh_gateway.replies import Reply
+from sandmesh_gateway.http.replies import Reply
 
 
 class _New(Body):

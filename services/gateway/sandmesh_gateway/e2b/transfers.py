@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 
 from pydantic import Field
 
-from sandmesh.internal.v1.sandbox_tokens_pb2 import TokenSignature
 from sandmesh.v1.files_pb2 import ReadEvent, WriteEvent
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.sandbox_tokens_pb2 import TokenSignature
 from sandmesh_gateway.e2b import limits, uploads
 from sandmesh_gateway.e2b.bodies import Body
 from sandmesh_gateway.e2b.credentials import Guest

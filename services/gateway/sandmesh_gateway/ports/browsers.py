@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from sandmesh_common.errors import ServiceError
 from sandmesh_common.previews import PreviewSite
-from sandmesh_gateway import callers
+from sandmesh_gateway.auth import callers
 
 COOKIE_STEM = "sandmesh-preview"
 

@@ -3,7 +3,7 @@
 from html import escape
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_gateway.replies import Reply
+from sandmesh_gateway.http.replies import Reply
 
 HTML = "text/html; charset=utf-8"
 ERROR_HEADER = "sandmesh-error"

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from sandmesh.internal.v1 import previews_pb2 as pb
-from sandmesh.internal.v1.previews_pb2_grpc import PreviewAccessServiceStub
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import previews_pb2 as pb
+from sandmesh_common.internal.v1.previews_pb2_grpc import PreviewAccessServiceStub
 from sandmesh_common.previews import digest
 from sandmesh_common.rpc import Service
-from sandmesh_gateway.backends import Backends
-from sandmesh_gateway.callers import Caller
+from sandmesh_gateway.auth.callers import Caller
+from sandmesh_gateway.auth.rate_limits import RateLimiter
+from sandmesh_gateway.auth.verifier import Verifier
 from sandmesh_gateway.limits import REQUEST_SECONDS
+from sandmesh_gateway.lru import Recent
 from sandmesh_gateway.ports import limits
-from sandmesh_gateway.rates import RateLimiter
-from sandmesh_gateway.recent import Recent
-from sandmesh_gateway.verifier import Verifier
+from sandmesh_gateway.rpc.backends import Backends
 
 
 @dataclass(frozen=True)

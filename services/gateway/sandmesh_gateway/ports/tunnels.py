@@ -18,17 +18,17 @@ from typing import Any
 
 import grpc
 
-from sandmesh.internal.v1.authority_pb2 import Attachment
 from sandmesh.v1.ports_pb2 import ConnectPortRequest, PortEvent
 from sandmesh.v1.ports_pb2_grpc import PortSessionServiceStub
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.rpc import as_service_error
-from sandmesh_gateway.backends import Backends
-from sandmesh_gateway.callers import Caller
-from sandmesh_gateway.open_calls import OpenCalls
+from sandmesh_gateway.auth.callers import Caller
+from sandmesh_gateway.auth.open_calls import OpenCalls
+from sandmesh_gateway.auth.verifier import Verifier
+from sandmesh_gateway.lru import Recent
 from sandmesh_gateway.ports import limits, pages
-from sandmesh_gateway.recent import Recent
-from sandmesh_gateway.verifier import Verifier
+from sandmesh_gateway.rpc.backends import Backends
 
 _CONNECT = re.compile(rb"CONNECT (\w+):")
 _CALL_ENDED = (asyncio.InvalidStateError, grpc.aio.AioRpcError, grpc.aio.BaseError)

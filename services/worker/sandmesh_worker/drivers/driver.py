@@ -19,10 +19,10 @@ from sandmesh_worker.drivers.library import KeptVmm, VmmFiles, VmmLibrary
 from sandmesh_worker.drivers.migration import FIRST_MACHINES, inherit_vmms
 from sandmesh_worker.drivers.process import Identity, Process, spawn
 from sandmesh_worker.drivers.record import Record, read_record
-from sandmesh_worker.drivers.threads import enter_network_namespace, in_own_thread, to_completion
 from sandmesh_worker.drivers.uids import noted_uid
 from sandmesh_worker.drivers.vm import JailedVm
 from sandmesh_worker.drivers.vmm import Vmm
+from sandmesh_worker.threads import enter_network_namespace, in_own_thread, to_completion
 
 _MAC = re.compile(r"[0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5}")
 

@@ -15,8 +15,8 @@ from typing import BinaryIO
 
 from sandmesh_worker.drivers import limits
 from sandmesh_worker.drivers.interface import MemoryImage, VmSpec
-from sandmesh_worker.drivers.threads import in_own_thread
 from sandmesh_worker.drivers.uids import noted_uid
+from sandmesh_worker.threads import in_own_thread
 
 # Names inside the jail. Saved device state refers to them, so they are permanent.
 KERNEL = "kernel"

@@ -19,9 +19,9 @@ from sandmesh_worker.drivers.interface import DriverError
 from sandmesh_worker.drivers.jail import clear
 from sandmesh_worker.drivers.process import Process, still_exists
 from sandmesh_worker.drivers.record import read_record
-from sandmesh_worker.drivers.threads import to_completion
 from sandmesh_worker.drivers.uids import Uids
 from sandmesh_worker.drivers.vm import JailedVm
+from sandmesh_worker.threads import to_completion
 
 JAILS = "jails"
 # An id names a folder and a cgroup.

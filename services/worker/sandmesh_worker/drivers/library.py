@@ -22,8 +22,8 @@ from pydantic import Field, StringConstraints
 from sandmesh_common.compatibility import Compatibility
 from sandmesh_common.files import sync_path
 from sandmesh_common.ids import new_id
+from sandmesh_worker.documents import DamagedError, Document, NewerFormatError, Value
 from sandmesh_worker.drivers import limits
-from sandmesh_worker.storage.documents import DamagedError, Document, NewerFormatError, Value
 
 # No program or library has a name that starts with an underscore.
 MANIFEST = "_manifest.json"

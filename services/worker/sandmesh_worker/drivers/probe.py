@@ -11,7 +11,7 @@ from sandmesh_common.files import write_atomically
 from sandmesh_guest.assets import Assets, make_writable_disk
 from sandmesh_worker.drivers import limits
 from sandmesh_worker.drivers.interface import Driver, DriverError, MemoryImage, Rates, Vm, VmSpec
-from sandmesh_worker.drivers.threads import in_own_thread
+from sandmesh_worker.threads import in_own_thread
 
 ANSWER_FILE = "probe.json"
 VM_ID = "probe"

@@ -16,8 +16,8 @@ from sandmesh_worker.drivers.jail import MEMORY, Jail, Streams
 from sandmesh_worker.drivers.library import KeptVmm, VmmFiles
 from sandmesh_worker.drivers.process import Identity, Process
 from sandmesh_worker.drivers.record import Record, write_record
-from sandmesh_worker.drivers.threads import in_own_thread
 from sandmesh_worker.drivers.vmm import Vmm, VmmError
+from sandmesh_worker.threads import in_own_thread
 
 T = TypeVar("T")
 

@@ -32,6 +32,10 @@ MAX_FRAMES_PER_SECOND = 5000
 MAX_BYTES_PER_SECOND = 256 << 20
 # A guest's text ends up in errors and records. A path is the longest that is of use.
 MAX_GUEST_TEXT = 4096
+# Of a failed command's output, in its error.
+ERROR_TAIL_BYTES = 600
+# A guest must take each piece of input within the time of one call.
+INPUT_PIECE_BYTES = 256 << 10
 
 # Proxies drop a stream that is quiet for a minute or so.
 HEARTBEAT_SECONDS = 10.0

@@ -17,8 +17,8 @@ from pydantic import Field
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.files import sync_path
+from sandmesh_worker.documents import Document, Value
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.storage.documents import Document, Value
 
 
 class Start(Value):

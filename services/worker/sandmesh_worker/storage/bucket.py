@@ -19,7 +19,7 @@ from prometheus_client import Counter
 
 from sandmesh_common.errors import Reason, ServiceError, StartupError
 from sandmesh_common.settings import Settings
-from sandmesh_worker.storage.sealing import Reader, Writer
+from sandmesh_worker.storage.encryption import Reader, Writer
 
 if TYPE_CHECKING:
     import botocore.session

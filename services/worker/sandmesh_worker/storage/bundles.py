@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 
+from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.storage import parts, sparse
-from sandmesh_worker.storage.documents import DamagedError
-from sandmesh_worker.storage.sealing import Reader, Writer
+from sandmesh_worker.storage.encryption import Reader, Writer
 
 # Beyond any disk or memory that a sandbox may have.
 MAX_FILE_BYTES = 1 << 41

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import zstandard
 
+from sandmesh_worker.documents import DamagedError, Value
 from sandmesh_worker.drivers.interface import Extent
-from sandmesh_worker.storage.documents import DamagedError, Value
-from sandmesh_worker.storage.sealing import Reader, Writer
+from sandmesh_worker.storage.encryption import Reader, Writer
 from sandmesh_worker.storage.sparse import CHUNK_BYTES, read_chunks, write_at
 
 _HEADER = struct.Struct(">QHI")

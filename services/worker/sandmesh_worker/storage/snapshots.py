@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_worker.documents import DamagedError, Document, NewerFormatError, Value
 from sandmesh_worker.drivers.interface import Extent, MemoryImage
 from sandmesh_worker.storage import parts, sparse
 from sandmesh_worker.storage.assets import Build
-from sandmesh_worker.storage.bases import DEVICES, DISK, MEMORY, Base
-from sandmesh_worker.storage.documents import DamagedError, Document, NewerFormatError, Value
-from sandmesh_worker.storage.sealing import read_up_to
-from sandmesh_worker.storage.store import FolderStore, Objects
+from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY, Base
+from sandmesh_worker.storage.encryption import read_up_to
+from sandmesh_worker.storage.folder_store import FolderStore, Objects
 
 MANIFEST = "manifest.json"
 OUTPUT = "output"

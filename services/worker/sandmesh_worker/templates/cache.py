@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sandmesh_common.files import sync_path
 from sandmesh_worker.blocking import in_thread
-from sandmesh_worker.storage.documents import DamagedError, Document, NewerFormatError, digest_of
+from sandmesh_worker.documents import DamagedError, Document, NewerFormatError, digest_of
 
 _ENTRY, _DISK = "entry.json", "disk"
 

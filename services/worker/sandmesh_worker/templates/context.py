@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
-from sandmesh.dockerfile.patterns import (
+from sandmesh.dockerignore import (
     IGNORE_FILE,
     MAX_IGNORE_BYTES,
     Ignore,

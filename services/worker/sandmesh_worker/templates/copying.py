@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sandmesh.dockerfile.parser import Instruction
-from sandmesh.dockerfile.patterns import Pattern, clean
+from sandmesh.dockerignore import Pattern, clean
+from sandmesh_common.dockerfile.parser import Instruction
 from sandmesh_guest.agent import accounts
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_worker.blocking import in_thread
+from sandmesh_worker.guest.commands import Commands, Sink, tool
 from sandmesh_worker.storage.assets import Template
 from sandmesh_worker.templates import defaults, limits, tar_jobs
-from sandmesh_worker.templates.commands import Commands, Sink, tool
+from sandmesh_worker.templates.build_env import State, Workshop
 from sandmesh_worker.templates.context import Context, Placing, Source, fixed_part, load_context
-from sandmesh_worker.templates.workshop import State, Workshop
 
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://|git@")
 # By the kernel, and so no part of a stage.

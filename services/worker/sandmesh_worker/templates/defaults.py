@@ -4,8 +4,8 @@ import posixpath
 import re
 from collections.abc import Mapping
 
-from sandmesh.dockerfile.parser import Instruction
-from sandmesh.dockerfile.patterns import clean
+from sandmesh.dockerignore import clean
+from sandmesh_common.dockerfile.parser import Instruction
 from sandmesh_worker.storage.assets import Template
 from sandmesh_worker.templates import limits
 

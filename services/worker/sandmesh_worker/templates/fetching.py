@@ -7,16 +7,21 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sandmesh.dockerfile.references import Reference, parse_registry
 from sandmesh.v1.templates_pb2 import RegistryLogin
+from sandmesh_common.dockerfile.references import Reference, parse_registry
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import read_extra_roots
-from sandmesh_worker.storage.documents import digest_of
-from sandmesh_worker.templates import gate as gates
+from sandmesh_worker.documents import digest_of
 from sandmesh_worker.templates import limits, tar_jobs, tars
+from sandmesh_worker.templates import registry_proxy as gates
+from sandmesh_worker.templates.confined_tools import (
+    INSIDE,
+    Confinement,
+    make_tool_folder,
+    run_confined,
+)
 from sandmesh_worker.templates.tar_check import TRANSPORTS
-from sandmesh_worker.templates.tools import INSIDE, Confinement, make_tool_folder, run_confined
 from sandmesh_worker.templates.unpacking import BLOBS
 
 _SKOPEO = ("skopeo", "--insecure-policy", f"--tmpdir={INSIDE}", "--override-os=linux")

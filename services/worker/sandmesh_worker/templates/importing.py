@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandmesh.dockerfile.references import parse_reference
-from sandmesh.dockerfile.stages import SCRATCH
 from sandmesh.v1.templates_pb2 import BuildStep
+from sandmesh_common.dockerfile.references import parse_reference
+from sandmesh_common.dockerfile.stages import SCRATCH
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import Template, file_digest
 from sandmesh_worker.templates import defaults, fetching, limits, unpacking
-from sandmesh_worker.templates.workshop import State, Workshop
+from sandmesh_worker.templates.build_env import State, Workshop
 
 
 async def from_registry(shop: Workshop, name: str, step: BuildStep) -> State:

@@ -27,17 +27,11 @@ LOG_PIECE_BYTES = 256 << 10
 LOG_WAIT_SECONDS = 2.0
 LOG_SECONDS = 7 * 24 * 3600.0
 MAX_KEPT_LOGS = 1000
-# Of a failed command's output, in its error.
-ERROR_TAIL_BYTES = 600
 MAX_SUGGESTED_RULES = 8
 
 # A build that its worker dies in again and again may be the cause.
 MAX_ATTEMPTS = 3
-# A guest must take each piece of input within the time of one call.
-INPUT_PIECE_BYTES = 256 << 10
 DISK_CHECK_BYTES = 32 << 20
-PROBE_EVERY_SECONDS = 0.2
-PROBE_SECONDS = 20
 
 # For each run of a confined program. The memory is several times what the most files need.
 TOOL_MEMORY_BYTES = 1 << 30
@@ -47,6 +41,7 @@ GO_TOOL_MEMORY_BYTES = 4 << 30
 # Of all tools on a host together, since they share a user.
 TOOL_THREADS = 4096
 TOOL_WATCH_SECONDS = 0.02
+TOOL_READ_BYTES = 256 << 10
 # A header that fits one block can take three once it is rewritten.
 TAR_GROWTH = 3
 

@@ -16,7 +16,7 @@ import sandmesh
 import sandmesh_worker
 from sandmesh_worker.guest.faults import printable
 from sandmesh_worker.templates import limits, tar_check, tars
-from sandmesh_worker.templates.tools import TOOL_ID, Confinement, User, run_confined
+from sandmesh_worker.templates.confined_tools import TOOL_ID, Confinement, User, run_confined
 
 # An `attachment` is a file for `ADD`, which is rewritten as a context if it is a tar at all.
 Kind = Literal["archive", "layer", "context", "attachment"]

@@ -17,7 +17,7 @@ from typing import IO, Any, NoReturn
 
 import zstandard
 
-from sandmesh.dockerfile.patterns import clean
+from sandmesh.dockerignore import clean
 from sandmesh_worker.templates import limits
 
 _EXTENSIONS = (b"x", b"g", b"X", b"L", b"K")

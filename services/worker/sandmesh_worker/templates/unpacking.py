@@ -12,14 +12,20 @@ from typing import TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sandmesh.dockerfile.patterns import clean
-from sandmesh.dockerfile.references import DIGEST
-from sandmesh.dockerfile.stages import PLATFORM
+from sandmesh.dockerignore import clean
+from sandmesh_common.dockerfile.references import DIGEST
+from sandmesh_common.dockerfile.stages import PLATFORM
 from sandmesh_guest.assets import prepare_read_only_disk
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.storage.assets import Template, file_digest
 from sandmesh_worker.templates import limits, tar_jobs, tars
-from sandmesh_worker.templates.tools import INSIDE, Confinement, User, remove_tree, run_confined
+from sandmesh_worker.templates.confined_tools import (
+    INSIDE,
+    Confinement,
+    User,
+    remove_tree,
+    run_confined,
+)
 
 BLOBS = "blobs"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

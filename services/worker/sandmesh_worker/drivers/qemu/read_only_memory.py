@@ -10,7 +10,7 @@ import ctypes
 import os
 import struct
 
-from sandmesh_worker.drivers.threads import call_libc
+from sandmesh_worker.threads import call_libc
 
 _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06

@@ -1,0 +1,1 @@
+"""`sandmesh verify`: checks that a stack's boundaries hold."""

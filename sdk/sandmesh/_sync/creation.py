@@ -1,0 +1,62 @@
+# Generated from sandmesh/_async/creation.py by scripts/generate. DO NOT EDIT.
+"""Operations that make sandboxes, which must not outlive a caller who never got them."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from google.longrunning.operations_pb2 import Operation
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import Message
+
+from sandmesh import _limits
+from sandmesh._sync import runtime
+from sandmesh._sync.connection import Connection
+from sandmesh.errors import NotFoundError, SandmeshError, UnavailableError
+from sandmesh.v1 import operations_pb2, sandboxes_pb2
+
+
+@contextlib.contextmanager
+def making(connection: Connection, request: Message) -> Iterator[Operation]:
+    """Begins a create or a fork, and deletes what it made if the block does not finish."""
+    operation = None
+    try:
+        operation = connection.call(request, Operation)
+        yield operation
+    except BaseException as error:
+        if operation is not None or may_have_arrived(connection, error):
+            runtime.finish(partial(_unmake, connection, request, operation, error))
+        raise
+
+
+def may_have_arrived(connection: Connection, error: BaseException) -> bool:
+    """Whether a request that ended in `error`, with no answer, can have taken effect."""
+    if isinstance(error, SandmeshError):
+        return isinstance(error, UnavailableError) and connection.management.was_reached
+    # With a key, nothing else is sent before the exchange has been answered.
+    return connection.management.was_reached or not connection.config.api_key
+
+
+def _unmake(
+    connection: Connection, request: Message, operation: Operation | None, cause: BaseException
+) -> None:
+    deadline = time.monotonic() + min(_limits.CLEAN_UP_SECONDS, max(connection.retry_timeout, 1))
+    try:
+        if operation is None:
+            # The request id is the same, so this only asks what the first attempt made.
+            operation = connection.call(request, Operation, deadline=deadline)
+        made = operations_pb2.OperationMetadata.FromString(operation.metadata.value)
+        is_fork = isinstance(request, sandboxes_pb2.ForkSandboxRequest)
+        deletions = []
+        for sandbox_id in made.child_ids if is_fork else [made.sandbox_id]:
+            delete = sandboxes_pb2.DeleteSandboxRequest(sandbox_id=sandbox_id)
+            with contextlib.suppress(NotFoundError):
+                deletions.append(connection.call(delete, Operation, deadline=deadline))
+    except SandmeshError as error:
+        cause.add_note(f"a sandbox may be left behind: {error}")
+        return
+    # Accepted is enough for them to go. Waiting frees their aliases for the caller's next try.
+    with contextlib.suppress(SandmeshError):
+        for deletion in deletions:
+            connection.result_of(deletion, Empty, deadline=deadline)

@@ -1,0 +1,70 @@
+"""`WorkerService`."""
+
+import sqlalchemy as sa
+from google.longrunning.operations_pb2 import Operation as OperationView
+from google.protobuf.empty_pb2 import Empty
+
+from sandmesh.v1 import workers_pb2 as pb
+from sandmesh.v1.workers_pb2_grpc import WorkerServiceServicer
+from sandmesh_common.paging import Page
+from sandmesh_common.rpc import Context
+from sandmesh_controller.api.base import Api
+from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.db.models import Operation, Sandbox
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields
+from sandmesh_controller.scheduling import capacity, cordons, drains
+from sandmesh_controller.workers import observations
+
+
+class FleetApi(Api, WorkerServiceServicer):
+    async def ListWorkers(
+        self, request: pb.ListWorkersRequest, context: Context
+    ) -> pb.ListWorkersResponse:
+        access.caller_of(context)
+        page = Page.of(request.page_size, request.page_token, "workers")
+        every = [cordons.view(room) for room in await self._store.read(capacity.load_rooms)]
+        rest = sorted((each for each in every if each.id > page.after), key=lambda each: each.id)
+        found, token = page.cut(rest, key=lambda worker: worker.id)
+        return pb.ListWorkersResponse(workers=found, next_page_token=token)
+
+    async def CordonWorker(self, request: pb.CordonWorkerRequest, context: Context) -> pb.Worker:
+        def work(tx: Transaction) -> pb.Worker:
+            worker_id = cordons.find(tx, request.worker_id).id
+            cordons.set_cordon(tx, worker_id, cordoned=True)
+            return cordons.view(cordons.find(tx, worker_id))
+
+        return await mutate(self._store, access.caller_of(context), request, pb.Worker, work)
+
+    async def UncordonWorker(
+        self, request: pb.UncordonWorkerRequest, context: Context
+    ) -> pb.Worker:
+        def work(tx: Transaction) -> pb.Worker:
+            worker_id = cordons.find(tx, request.worker_id).id
+            drains.abort(tx, worker_id, "uncordoned")
+            cordons.set_cordon(tx, worker_id, cordoned=False)
+            return cordons.view(cordons.find(tx, worker_id))
+
+        return await mutate(self._store, access.caller_of(context), request, pb.Worker, work)
+
+    async def DrainWorker(self, request: pb.DrainWorkerRequest, context: Context) -> OperationView:
+        caller = access.caller_of(context)
+        seconds = fields.capacity_seconds(request.capacity_timeout)
+
+        def work(tx: Transaction) -> Operation:
+            return drains.begin(tx, caller, cordons.find(tx, request.worker_id), seconds)
+
+        return await operate(self._store, caller, request, work)
+
+    async def DeleteWorker(self, request: pb.DeleteWorkerRequest, context: Context) -> Empty:
+        def work(tx: Transaction) -> Empty:
+            room = cordons.find(tx, request.worker_id)
+            cordons.remove(tx, room)
+            drains.abort(tx, room.id, "removed")
+            busy = Sandbox.reserved | Sandbox.command.is_not(None)
+            stranded = sa.select(Sandbox).where(Sandbox.worker_id == room.id, busy)
+            for sandbox in tx.sql.scalars(stranded).all():
+                observations.lose(tx, sandbox)
+            return Empty()
+
+        return await mutate(self._store, access.caller_of(context), request, Empty, work)

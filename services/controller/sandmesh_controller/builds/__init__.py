@@ -1,0 +1,1 @@
+"""Template builds, and the uploads that they use."""

@@ -1,0 +1,151 @@
+"""Begins and ends builds."""
+
+import sqlalchemy as sa
+
+from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
+from sandmesh.v1.templates_pb2 import BuildTemplateRequest, Template
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
+from sandmesh_controller.builds import specs, uploads
+from sandmesh_controller.db import known_ids
+from sandmesh_controller.db.models import Operation, Verb
+from sandmesh_controller.db.template_models import Build, Upload
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, operations, views
+from sandmesh_controller.sandboxes import network_policy, state_machine
+from sandmesh_controller.scheduling import placement, quotas
+from sandmesh_controller.scheduling.capacity import load_rooms
+from sandmesh_controller.templates import catalog, limits
+
+OPEN = sa.select(Build).where(Build.end_time.is_(None))
+
+
+def begin(
+    tx: Transaction, caller: Principal, spec: BuildTemplateRequest, names: dict[str, int]
+) -> Operation:
+    """`spec` has been checked, and `names` are those that its Dockerfile uses."""
+    project_id = tx.project(caller.project_id).id
+    order = RunBuildRequest(build_id=new_id("bld"), project_id=project_id, spec=spec)
+    policy = None
+    if spec.HasField("network_policy"):
+        policy = network_policy.checked_policy(caller, spec.network_policy, "network_policy")
+    policy = network_policy.resolved_policy(tx, project_id, policy, "network_policy")
+    order.spec.network_policy.CopyFrom(policy)
+    _admit(tx, project_id, spec.name)
+    keeper = _take_sandbox(tx, caller, order) if spec.sandbox_id else ""
+    stores: set[str] = set()
+    for name, line in names.items():
+        if name.startswith("sha256:"):
+            catalog.find(tx, project_id, name, "dockerfile")
+        if found := catalog.look_up(tx, project_id, name):
+            order.templates[name] = found.template.digest
+            stores.update(filter(None, [found.store_id]))
+        else:
+            specs.check_image_name(name, line)
+    field = "archive_upload_id" if spec.archive_upload_id else "context_upload_id"
+    if upload_id := getattr(spec, field):
+        uploads.take(tx, project_id, upload_id, field)
+    resources = order.spec.resources
+    quotas.admit_build(tx, project_id, resources.vcpus, resources.memory_mib)
+    worker_id = _place(tx, order, keeper, stores)
+
+    operation = operations.begin_many(tx, Verb.BUILD, caller, Template())
+    operation.build_id = order.build_id
+    operation.deadline_time = tx.now + spec.timeout.ToMilliseconds() / 1000
+    order.deadline_time.CopyFrom(views.timestamp(operation.deadline_time))
+    build = Build(
+        id=order.build_id,
+        project_id=project_id,
+        operation_id=operation.id,
+        name=spec.name,
+        builder=caller.subject,
+        worker_id=worker_id,
+        vcpus=resources.vcpus,
+        memory_mib=resources.memory_mib,
+        upload_id=upload_id,
+        sealed_order=tx.vault.seal(order.SerializeToString(), order.build_id),
+        deadline_time=operation.deadline_time,
+    )
+    tx.sql.add(build)
+    tx.signals.add(Build.__tablename__)
+    return operation
+
+
+def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> None:
+    """Does nothing to a build that has ended, so a late result never moves a name."""
+    build = tx.sql.get_one(Build, build_id)
+    if build.end_time is not None:
+        return
+    if isinstance(result, Template):
+        result = catalog.record(tx, build, result)
+    operations.finish(tx, tx.sql.get_one(Operation, build.operation_id), result)
+    build.end_time, build.sealed_order = tx.now, b""
+    known_ids.enter(tx, build_id, result.digest if isinstance(result, Template) else "")
+    tx.sql.execute(sa.delete(Upload).where(Upload.id == build.upload_id))
+    tx.room_changed = True
+    tx.signals.add(Build.__tablename__)
+
+
+def find(tx: Transaction, project_id: str, build_id: str) -> Build:
+    build = tx.sql.get(Build, build_id)
+    if build is None or build.project_id != project_id:
+        raise access.not_found("build", build_id, "build_id")
+    return build
+
+
+def forget_old(tx: Transaction) -> None:
+    oldest = tx.now - limits.BUILD_RETENTION_SECONDS
+    tx.sql.execute(sa.delete(Build).where(Build.end_time < oldest))
+
+
+def _admit(tx: Transaction, project_id: str, name: str) -> None:
+    if tx.parked:
+        raise ServiceError(Reason.UNAVAILABLE, "the stack is going down")
+    catalog.admit(tx, project_id, name)
+    running = tx.sql.scalars(OPEN.where(Build.project_id == project_id)).all()
+    if len(running) >= limits.MAX_OPEN_BUILDS_PER_PROJECT:
+        raise ServiceError(
+            Reason.QUOTA_EXCEEDED,
+            f"a project runs at most {len(running)} builds at once; wait for one, or cancel one",
+        )
+
+
+def _take_sandbox(tx: Transaction, caller: Principal, order: RunBuildRequest) -> str:
+    """Returns its worker."""
+    if SCOPE_EXEC not in caller.scopes:
+        message = "a template of a sandbox shows its files, so this needs the exec scope"
+        raise ServiceError(Reason.MISSING_SCOPE, message, field="sandbox_id")
+    sandbox = access.find_sandbox(tx, caller, order.spec.sandbox_id)
+    if not sandbox.has_run or sandbox.worker_id is None:
+        raise state_machine.wrong_state(sandbox, sandbox.state, "make a template of it")
+    order.spec.sandbox_id = sandbox.id
+    return sandbox.worker_id
+
+
+def _place(tx: Transaction, order: RunBuildRequest, keeper: str, stores: set[str]) -> str:
+    """A worker that can read what the build starts from: if it can be, the project's last one."""
+    if len(stores) > 1:
+        message = "the templates that it uses are on different workers"
+        raise ServiceError(Reason.NO_SUITABLE_WORKER, message, field="dockerfile")
+    resources = order.spec.resources
+    own = sa.select(Build.worker_id).where(Build.project_id == order.project_id)
+    need = placement.Need(
+        vcpus=resources.vcpus,
+        memory_mib=resources.memory_mib,
+        disk_mib=resources.disk_mib,
+        only=keeper,
+        store_id=next(iter(stores), ""),
+        near=tx.sql.scalar(own.order_by(Build.id.desc()).limit(1)) or "",
+    )
+    try:
+        return placement.choose(need, load_rooms(tx)).id
+    except ServiceError as error:
+        message = error.message.replace("set capacity_timeout to wait, ", "")
+        raise ServiceError(
+            error.reason,
+            message.removeprefix("sandbox."),
+            field=error.field.removeprefix("sandbox."),
+            retry_after=error.retry_after,
+        ) from None

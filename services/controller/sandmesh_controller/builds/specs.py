@@ -1,0 +1,97 @@
+"""Checks a request to build, and fills in its effective values."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from sandmesh.v1.templates_pb2 import BuildTemplateRequest, StartCommand
+from sandmesh_common.dockerfile.parser import MAX_DOCKERFILE_BYTES, DockerfileError
+from sandmesh_common.dockerfile.references import parse_reference, parse_registry
+from sandmesh_common.dockerfile.stages import make_plan
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_controller.resources import fields, views
+from sandmesh_controller.sandboxes import specs
+from sandmesh_controller.templates import catalog, limits
+
+_READY_PATH = re.compile(rf"/[!-~]{{0,{limits.MAX_READY_PATH_LENGTH}}}")
+
+
+def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
+    spec = BuildTemplateRequest()
+    spec.CopyFrom(request)
+    spec.name = catalog.checked_name(spec.name, "name")
+    source = spec.WhichOneof("source")
+    if source is None or not getattr(spec, source):
+        problem = "is required, unless image, archive_upload_id or sandbox_id is given"
+        raise fields.invalid(source or "dockerfile", "is empty" if source else problem)
+    for field in ("context_upload_id", "build_args", "target"):
+        if getattr(spec, field) and source != "dockerfile":
+            raise fields.invalid(field, "is only for a Dockerfile")
+    fields.check_size(spec.dockerfile.encode(), MAX_DOCKERFILE_BYTES, "bytes", "dockerfile")
+    fields.check_env(spec.build_args, "build_args")
+    with _as_field("image"):
+        own_registry = parse_reference(spec.image).registry if spec.image else ""
+    _check_logins(spec, own_registry)
+    for name, (least, default, most) in specs.RESOURCES.items():
+        given = any(field.name == name for field, _ in spec.resources.ListFields())
+        amount = getattr(spec.resources, name) if given else default
+        setattr(spec.resources, name, fields.check_range(amount, least, most, f"resources.{name}"))
+    if spec.HasField("start"):
+        _check_start(spec.start)
+    if not spec.HasField("timeout"):
+        spec.timeout.CopyFrom(views.duration(limits.DEFAULT_BUILD_SECONDS))
+    fields.seconds(spec.timeout, 1, limits.MAX_BUILD_SECONDS, "timeout")
+    return spec
+
+
+def outside_names(spec: BuildTemplateRequest) -> dict[str, int]:
+    """The templates and images that the Dockerfile uses, each with its line."""
+    if not spec.dockerfile:
+        return {}
+    try:
+        return make_plan(spec.dockerfile, spec.build_args, spec.target).outside_names
+    except DockerfileError as error:
+        raise ServiceError(Reason.INVALID_DOCKERFILE, str(error), field="dockerfile") from None
+
+
+def check_image_name(name: str, line: int) -> None:
+    try:
+        parse_reference(name)
+    except ValueError as error:
+        message = str(DockerfileError(line, f"there is no such template, and {error}"))
+        raise ServiceError(Reason.INVALID_DOCKERFILE, message, field="dockerfile") from None
+
+
+def _check_logins(spec: BuildTemplateRequest, own_registry: str) -> None:
+    fields.check_size(spec.registry_logins, limits.MAX_REGISTRY_LOGINS, "logins", "registry_logins")
+    for index, login in enumerate(spec.registry_logins):
+        field = f"registry_logins[{index}]"
+        with _as_field(f"{field}.registry"):
+            login.registry = parse_registry(login.registry or own_registry)
+        if not login.username or ":" in login.username:
+            raise fields.invalid(f"{field}.username", "is required, and must have no ':'")
+        for name in ("username", "password"):
+            text = getattr(login, name)
+            fields.check_size(text, limits.MAX_LOGIN_LENGTH, "characters", f"{field}.{name}")
+
+
+def _check_start(start: StartCommand) -> None:
+    fields.check_size(start.SerializeToString(), limits.MAX_START_BYTES, "bytes", "start")
+    for name in ("argv", "ready_argv"):
+        argv = getattr(start, name)
+        if argv and (not argv[0] or any("\0" in word for word in argv)):
+            raise fields.invalid(f"start.{name}", "must name a program, and have no NUL")
+    fields.check_range(start.ready_port, 1 if start.ready_path else 0, 65535, "start.ready_port")
+    if start.ready_path and not _READY_PATH.fullmatch(start.ready_path):
+        raise fields.invalid("start.ready_path", "must be a URL's path, such as /health")
+    if not start.HasField("ready_timeout"):
+        start.ready_timeout.CopyFrom(views.duration(limits.DEFAULT_READY_SECONDS))
+    fields.seconds(start.ready_timeout, 1, limits.MAX_READY_SECONDS, "start.ready_timeout")
+
+
+@contextlib.contextmanager
+def _as_field(field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise fields.invalid(field, f"is not valid: {error}") from None

@@ -1,0 +1,50 @@
+"""Build contexts and image archives, held until their build ends."""
+
+import sqlalchemy as sa
+
+from sandmesh.v1 import templates_pb2
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import is_id, new_id
+from sandmesh_controller.builds.upload_storage import shelf_of
+from sandmesh_controller.db.template_models import Upload
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields
+from sandmesh_controller.templates import limits
+
+
+def create(tx: Transaction, project_id: str, size_bytes: int) -> templates_pb2.Upload:
+    fields.check_range(size_bytes, 1, tx.settings.template_max_mib << 20, "size_bytes")
+    count = sa.select(sa.func.count()).where(Upload.project_id == project_id)
+    if (tx.sql.scalar(count) or 0) >= limits.MAX_UPLOADS_PER_PROJECT:
+        raise ServiceError(
+            Reason.QUOTA_EXCEEDED,
+            f"a project has at most {limits.MAX_UPLOADS_PER_PROJECT} uploads; delete one, or wait",
+        )
+    shelf_of(tx.settings).require_room(size_bytes)
+    upload = Upload(
+        id=new_id("upl"), project_id=project_id, size_bytes=size_bytes, write_time=tx.now
+    )
+    tx.sql.add(upload)
+    return templates_pb2.Upload(id=upload.id, size_bytes=size_bytes)
+
+
+def find(tx: Transaction, project_id: str, upload_id: str, field: str) -> Upload:
+    upload = tx.sql.get(Upload, upload_id) if is_id(upload_id, "upl") else None
+    if upload is None or upload.project_id != project_id:
+        raise access.not_found("upload", upload_id, field)
+    if upload.taken:
+        raise ServiceError(Reason.IN_USE, f"a build is using upload {upload_id}", field=field)
+    return upload
+
+
+def take(tx: Transaction, project_id: str, upload_id: str, field: str) -> None:
+    upload = find(tx, project_id, upload_id, field)
+    received = shelf_of(tx.settings).received(tx, upload_id)
+    if received != upload.size_bytes:
+        raise fields.invalid(field, f"has only {received} of its {upload.size_bytes} bytes")
+    upload.taken = True
+
+
+def forget_stale(tx: Transaction) -> None:
+    stale = (Upload.write_time < tx.now - limits.UPLOAD_SECONDS) & ~Upload.taken
+    tx.sql.execute(sa.delete(Upload).where(stale))

@@ -1,0 +1,434 @@
+"""The tables. Times are seconds since the epoch, and a `sealed_` column is encrypted."""
+
+from enum import StrEnum
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column
+
+from sandmesh_common.encrypted_columns import root_table
+
+Labels = dict[str, str]
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    PAUSED = "paused"
+    SUSPENDED = "suspended"
+    FAILED = "failed"
+    DELETED = "deleted"
+
+
+class Verb(StrEnum):
+    """`OperationMetadata.verb`. The values are public and permanent."""
+
+    CREATE = "create"
+    DELETE = "delete"
+    PAUSE = "pause"
+    SUSPEND = "suspend"
+    WAKE = "wake"
+    RESTART = "restart"
+    FORK = "fork"
+    SNAPSHOT = "snapshot"
+    PURGE = "purge"
+    SET_NETWORK_POLICY = "set_network_policy"
+    SET_SECRETS = "set_secrets"
+    UPDATE_POLICY = "update_policy"
+    ROTATE_SECRET = "rotate_secret"
+    BUILD = "build"
+    DRAIN = "drain"
+
+
+class Command(StrEnum):
+    """What a sandbox's worker is being asked to do."""
+
+    # Only to answer. A start that gets no answer may have run, and so cannot go to another worker.
+    PROBE = "probe"
+    START = "start"
+    RESTART = "restart"
+    PAUSE = "pause"
+    RESUME = "resume"
+    SUSPEND = "suspend"
+    SNAPSHOT = "snapshot"
+    STOP = "stop"
+    OBSERVE = "observe"
+    DELETE = "delete"
+
+
+class Cause(StrEnum):
+    """`Event.cause`, unless the sandbox failed."""
+
+    REQUESTED = "requested"
+    IDLE = "idle"
+    EXPIRED = "expired"
+    RUN_TIMEOUT = "run_timeout"
+    USED = "used"
+    SHUTDOWN = "shutdown"
+    STARTUP = "startup"
+    DRAIN = "drain"
+
+
+class IdleAction(StrEnum):
+    NONE = "none"
+    PAUSE = "pause"
+    SUSPEND = "suspend"
+    DELETE = "delete"
+
+
+class Base(MappedAsDataclass, DeclarativeBase, kw_only=True, eq=False):
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        int: sa.BigInteger,
+        float: sa.Double,
+        Labels: sa.JSON,
+        list[str]: sa.JSON,
+        # Plain text, so that a new member needs no migration.
+        StrEnum: sa.Enum(StrEnum, native_enum=False, length=32),
+    }
+
+
+root_table(Base.metadata)
+
+
+class Project(Base, kw_only=True):
+    __tablename__ = "projects"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    event_sequence: Mapped[int] = mapped_column(default=0)
+    # A `QuotaAmounts`.
+    limits: Mapped[bytes] = mapped_column(default=b"")
+    limits_version: Mapped[int] = mapped_column(default=1)
+    # What its sandboxes use. See `quotas.account`.
+    sandboxes: Mapped[int] = mapped_column(default=0, server_default="0")
+    disk_mib: Mapped[int] = mapped_column(default=0, server_default="0")
+    active_sandboxes: Mapped[int] = mapped_column(default=0, server_default="0")
+    vcpus: Mapped[int] = mapped_column(default=0, server_default="0")
+    memory_mib: Mapped[int] = mapped_column(default=0, server_default="0")
+
+
+class Worker(Base, kw_only=True):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    # Its last `ReportRequest`, without the lists of sandboxes and snapshots.
+    report: Mapped[bytes]
+    heartbeat_time: Mapped[float]
+    lease_expire_time: Mapped[float]
+    # The snapshots' ids and templates' digests that it needs no download for, between spaces.
+    cached: Mapped[str] = mapped_column(default="", server_default="", deferred=True)
+    # False from a probe that it did not answer until its next report.
+    reachable: Mapped[bool] = mapped_column(default=True, server_default=sa.true())
+    cordoned: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    # Its open drain's operation.
+    drain_id: Mapped[str | None] = mapped_column(default=None)
+    # An operator has declared it gone for good.
+    removed: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    # Its load. See `rooms.recount`.
+    sandboxes: Mapped[int] = mapped_column(default=0, server_default="0")
+    vcpus: Mapped[int] = mapped_column(default=0, server_default="0")
+    memory_mib: Mapped[int] = mapped_column(default=0, server_default="0")
+    disk_mib: Mapped[int] = mapped_column(default=0, server_default="0")
+    owed_disk_mib: Mapped[int] = mapped_column(default=0, server_default="0")
+    starting: Mapped[int] = mapped_column(default=0, server_default="0")
+
+
+class Sandbox(Base, kw_only=True):
+    __tablename__ = "sandboxes"
+    __table_args__ = (
+        sa.Index("sandboxes_by_project", "project_id", "id"),
+        sa.Index("sandboxes_by_alias", "project_id", "alias", unique=True),
+        sa.Index("sandboxes_by_policy", "project_id", "policy_name"),
+        sa.Index("sandboxes_by_worker", "worker_id", "reserved"),
+        sa.Index("sandboxes_by_state", "project_id", "state", "id"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    # Every UPDATE is conditional on this, so that no writer acts on a state it has not seen.
+    row_version: Mapped[int] = mapped_column(init=False)
+    project_id: Mapped[str]
+    alias: Mapped[str | None] = mapped_column(default=None)
+    labels: Mapped[Labels] = mapped_column(default_factory=dict)
+    # The etag. It rises when a caller changes the sandbox, not when its state moves.
+    spec_version: Mapped[int] = mapped_column(default=1)
+    create_time: Mapped[float]
+    update_time: Mapped[float]
+
+    template: Mapped[str]
+    template_digest: Mapped[str]
+    # Empty for a built-in template.
+    template_store_id: Mapped[str] = mapped_column(default="", server_default="")
+    source_snapshot: Mapped[str] = mapped_column(default="")
+    parent_id: Mapped[str] = mapped_column(default="")
+    vcpus: Mapped[int]
+    memory_mib: Mapped[int]
+    disk_mib: Mapped[int]
+    # An `Isolation`: what it requires until it is placed, and then what it has.
+    isolation: Mapped[int] = mapped_column(default=0)
+    # It was made from its snapshot's disk alone. See `boots_cold`.
+    cold: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    offline: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    # Each is a `RateLimits`: those that it asked for, and those of its latest start. See `rates`.
+    rate_limits: Mapped[bytes | None] = mapped_column(default=None)
+    vm_rate_limits: Mapped[bytes | None] = mapped_column(default=None)
+    sealed_env: Mapped[bytes] = mapped_column(default=b"")
+
+    idle_seconds: Mapped[float]
+    idle_action: Mapped[IdleAction] = mapped_column(default=IdleAction.SUSPEND)
+    idle_retry_time: Mapped[float] = mapped_column(default=0.0)
+    wake_on_use: Mapped[bool] = mapped_column(default=True)
+    expire_time: Mapped[float | None] = mapped_column(default=None)
+    run_seconds: Mapped[float | None] = mapped_column(default=None)
+    run_end_time: Mapped[float | None] = mapped_column(default=None)
+    run_ends_in_delete: Mapped[bool] = mapped_column(default=False)
+    last_active_time: Mapped[float]
+    # The earliest of its expiry and its operations' deadlines.
+    due_time: Mapped[float | None] = mapped_column(default=None, index=True)
+
+    # A `NetworkPolicy`, with a named policy's rules filled in.
+    network_policy: Mapped[bytes] = mapped_column(default=b"")
+    policy_name: Mapped[str | None] = mapped_column(default=None)
+    # A `Sandbox` that has only `secrets`.
+    attachments: Mapped[bytes] = mapped_column(default=b"")
+    egress_revision: Mapped[int] = mapped_column(default=1)
+    enforced_revision: Mapped[int] = mapped_column(default=0)
+    # The revision at its latest start, which that start puts in force by itself.
+    start_revision: Mapped[int] = mapped_column(default=0)
+
+    state: Mapped[State] = mapped_column(default=State.PENDING)
+    desired_state: Mapped[State] = mapped_column(default=State.RUNNING)
+    ready: Mapped[bool] = mapped_column(default=False)
+    # A `google.rpc.Status`.
+    failure: Mapped[bytes | None] = mapped_column(default=None)
+    has_run: Mapped[bool] = mapped_column(default=False)
+    # The state that `sandmesh up` brings it back to.
+    parked_state: Mapped[State | None] = mapped_column(default=None)
+
+    # The worker that has it, or that last had its data, and its first generation of this stay.
+    worker_id: Mapped[str | None] = mapped_column(default=None)
+    arrival_generation: Mapped[int] = mapped_column(default=1, server_default="1")
+    # Where an operator wants it to start.
+    pinned_worker_id: Mapped[str | None] = mapped_column(default=None)
+    needs_probe: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    # It is in its project's counts: of all sandboxes, and of active ones.
+    counted: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    counted_active: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    # It has, or is getting, a VM, and counts against that worker's capacity.
+    reserved: Mapped[bool] = mapped_column(default=False)
+    reserve_time: Mapped[float] = mapped_column(default=0.0)
+    awaits_room: Mapped[bool] = mapped_column(default=False, index=True)
+    # A fork's child, until its parent's snapshot is committed.
+    awaits_snapshot: Mapped[bool] = mapped_column(default=False)
+    generation: Mapped[int] = mapped_column(default=0)
+    observed_generation: Mapped[int] = mapped_column(default=0)
+    observed_version: Mapped[int] = mapped_column(default=0)
+    last_sequence: Mapped[int] = mapped_column(default=0)
+
+    # Recorded before it is sent, and repeated until the worker answers it or is lost. So no
+    # outcome stays unknown, even when the operation that asked for it has passed its deadline.
+    command: Mapped[Command | None] = mapped_column(default=None, index=True)
+    command_sequence: Mapped[int] = mapped_column(default=0)
+    # While its worker has something to be told: the replica that does it, and what that is.
+    replica: Mapped[int | None] = mapped_column(default=None, index=True)
+    replica_goal: Mapped[str | None] = mapped_column(default=None)
+    # In the worker's store: what it last started from or was suspended in, and what is being made.
+    snapshot_id: Mapped[str | None] = mapped_column(default=None, index=True)
+    snapshot_bytes: Mapped[int] = mapped_column(default=0)
+    new_snapshot_id: Mapped[str | None] = mapped_column(default=None, index=True)
+    # Which workers can read `snapshot_id`, and which of those can restore its memory.
+    snapshot_store_id: Mapped[str] = mapped_column(default="", server_default="")
+    snapshot_compatibility: Mapped[str] = mapped_column(default="", server_default="")
+    # While it has a VM: what a snapshot of that would have. Empty if its worker does not say.
+    vm_compatibility: Mapped[str] = mapped_column(default="", server_default="")
+
+    __mapper_args__: ClassVar[dict[str, Any]] = {"version_id_col": row_version}  # type: ignore[misc]
+
+    @property
+    def starting(self) -> bool:
+        return self.command in (Command.START, Command.RESTART)
+
+    @property
+    def has_vm(self) -> bool:
+        return self.state in (State.RUNNING, State.PAUSED)
+
+    @property
+    def boots_cold(self) -> bool:
+        """Whether its next start takes only the disk of `snapshot_id`. A wake never does."""
+        return self.cold and not self.has_run and self.state is not State.SUSPENDED
+
+
+class SandboxLabel(Base, kw_only=True):
+    """A copy of `Sandbox.labels`. See `label_index`."""
+
+    __tablename__ = "sandbox_labels"
+    __table_args__ = (
+        sa.Index("labels_by_key", "project_id", "key", "sandbox_id"),
+        sa.Index("labels_by_value", "project_id", "key", "value", "sandbox_id"),
+    )
+
+    sandbox_id: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str]
+    value: Mapped[str]
+
+
+class Operation(Base, kw_only=True):
+    __tablename__ = "operations"
+    __table_args__ = (
+        sa.Index("operations_by_project", "project_id", "id"),
+        sa.Index("operations_by_sandbox", "sandbox_id", "end_time"),
+        sa.Index("operations_by_parent", "parent_id", "end_time"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str]
+    verb: Mapped[Verb]
+    cause: Mapped[Cause] = mapped_column(default=Cause.REQUESTED)
+    credential_id: Mapped[str] = mapped_column(default="")
+    # What a label-limited key must match to see it.
+    labels: Mapped[Labels] = mapped_column(default_factory=dict)
+    sandbox_id: Mapped[str | None] = mapped_column(default=None)
+    # The operation on many sandboxes that this is a part of, and that ends with its last part.
+    parent_id: Mapped[str | None] = mapped_column(default=None)
+    child_ids: Mapped[list[str]] = mapped_column(default_factory=list)
+
+    # Its place in the sandbox's line, while it is in that line.
+    sequence: Mapped[int | None] = mapped_column(default=None)
+    # For a change of policy: the revision that must be in force.
+    egress_revision: Mapped[int | None] = mapped_column(default=None)
+    # Its command has been issued.
+    begun: Mapped[bool] = mapped_column(default=False)
+    build_id: Mapped[str | None] = mapped_column(default=None)
+    # The named snapshot that it makes.
+    snapshot_id: Mapped[str | None] = mapped_column(default=None)
+
+    create_time: Mapped[float]
+    capacity_time: Mapped[float]
+    deadline_time: Mapped[float]
+    end_time: Mapped[float | None] = mapped_column(default=None, index=True)
+    # An `Any`, which may hold a sandbox's environment; or else a `google.rpc.Status`.
+    sealed_response: Mapped[bytes | None] = mapped_column(default=None)
+    error: Mapped[bytes | None] = mapped_column(default=None)
+
+
+class Snapshot(Base, kw_only=True):
+    """A named snapshot. Several of these, and sandboxes, may refer to the same stored one."""
+
+    __tablename__ = "snapshots"
+    __table_args__ = (
+        sa.Index("snapshots_by_project", "project_id", "id"),
+        sa.Index("snapshots_by_alias", "project_id", "alias", unique=True),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str]
+    alias: Mapped[str | None]
+    labels: Mapped[Labels]
+    sandbox_id: Mapped[str]
+    template: Mapped[str]
+    template_digest: Mapped[str]
+    vcpus: Mapped[int]
+    memory_mib: Mapped[int]
+    disk_mib: Mapped[int]
+    sealed_env: Mapped[bytes]
+    create_time: Mapped[float]
+    # Unset until it is committed. Until then it only holds its alias and its share of the quota.
+    stored_id: Mapped[str | None] = mapped_column(default=None, index=True)
+    store_id: Mapped[str] = mapped_column(default="", server_default="")
+    compatibility: Mapped[str] = mapped_column(default="", server_default="")
+    worker_id: Mapped[str | None] = mapped_column(default=None, index=True)
+    size_bytes: Mapped[int] = mapped_column(default=0)
+    offline: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+
+
+class RetiredVmm(Base, kw_only=True):
+    """See `vmms`."""
+
+    __tablename__ = "retired_vmms"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+
+
+class LedgerEntry(Base, kw_only=True):
+    """See `ledger`."""
+
+    __tablename__ = "ledger"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    # What a build made.
+    template_digest: Mapped[str]
+    review_time: Mapped[float] = mapped_column(index=True)
+    # Nothing referred to it at its last review.
+    unused: Mapped[bool] = mapped_column(default=False)
+
+
+class Policy(Base, kw_only=True):
+    __tablename__ = "policies"
+
+    project_id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    description: Mapped[str]
+    network_policy: Mapped[bytes]
+    etag: Mapped[str]
+    create_time: Mapped[float]
+    update_time: Mapped[float]
+
+
+class Secret(Base, kw_only=True):
+    __tablename__ = "secrets"
+
+    project_id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    # A whole `Secret`, so that its hosts cannot be changed apart from its value.
+    sealed_secret: Mapped[bytes]
+
+
+class SecretUse(Base, kw_only=True):
+    __tablename__ = "secret_uses"
+    __table_args__ = (sa.Index("secret_uses_by_secret", "project_id", "name"),)
+
+    sandbox_id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str]
+
+
+class Session(Base, kw_only=True):
+    __tablename__ = "sessions"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str]
+    sandbox_id: Mapped[str] = mapped_column(index=True)
+    # A `SessionKind`.
+    kind: Mapped[int]
+    process_id: Mapped[str]
+    token_time: Mapped[float] = mapped_column(index=True)
+    # Set before the token service is told, and `revoke_due` is cleared once it has been.
+    revoked: Mapped[bool] = mapped_column(default=False)
+    revoke_due: Mapped[bool] = mapped_column(default=False, index=True)
+    port: Mapped[int] = mapped_column(default=0, server_default="0")
+
+
+class Event(Base, kw_only=True):
+    __tablename__ = "events"
+
+    project_id: Mapped[str] = mapped_column(primary_key=True)
+    sequence: Mapped[int] = mapped_column(primary_key=True)
+    time: Mapped[float] = mapped_column(index=True)
+    sandbox_id: Mapped[str]
+    state: Mapped[State]
+    previous_state: Mapped[State | None]
+    cause: Mapped[str]
+    labels: Mapped[Labels]
+
+
+class Request(Base, kw_only=True):
+    """The first result of a request that carried an id."""
+
+    __tablename__ = "requests"
+
+    project_id: Mapped[str] = mapped_column(primary_key=True)
+    subject: Mapped[str] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    # Keyed, since a body may hold a secret that is short enough to guess.
+    fingerprint: Mapped[bytes]
+    sealed_result: Mapped[bytes]
+    create_time: Mapped[float] = mapped_column(index=True)

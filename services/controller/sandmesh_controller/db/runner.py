@@ -1,0 +1,118 @@
+"""Runs transactions.
+
+Every write runs the state machine on the sandboxes that it changed, before it commits.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy import orm
+
+from sandmesh_common import encrypted_columns
+from sandmesh_common.database import Database, open_database
+from sandmesh_common.settings import Settings
+from sandmesh_controller.db.models import Base
+from sandmesh_controller.db.signals import Signals
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.vault import Vault
+
+T = TypeVar("T")
+Hook = Callable[[Transaction], None]
+
+MIGRATIONS = Path(__file__).parent / "migrations"
+
+
+class Store:
+    def __init__(
+        self,
+        database: Database,
+        vault: Vault,
+        settings: Settings,
+        clock: Callable[[], float],
+        before_commit: Hook,
+    ) -> None:
+        self.vault = vault
+        self.settings = settings
+        self.clock = clock
+        self.signals = Signals()
+        self.parked = False
+        self._before_commit = before_commit
+        self.after_commit: list[Hook] = []
+        self.database = database
+        database.on_notice = self.signals.send
+        self._writes: set[asyncio.Task[object]] = set()
+
+    async def read(self, work: Callable[[Transaction], T]) -> T:
+        def run(connection: sa.Connection) -> T:
+            with self._begin(connection) as transaction:
+                return work(transaction)
+
+        return await self.database.read(run)
+
+    async def write(
+        self,
+        work: Callable[[Transaction], T],
+        *,
+        durable: bool = True,
+        urgent: bool = False,
+        turn: str = "",
+    ) -> T:
+        """A caller that goes away meanwhile stops neither the commit nor what follows from it.
+
+        Changes of state in one project all number its events, so they pass its id as their `turn`.
+        """
+
+        def run(connection: sa.Connection) -> tuple[T, Transaction]:
+            with self._begin(connection) as transaction:
+                result = work(transaction)
+                self._before_commit(transaction)
+                transaction.sql.flush()
+                self.database.notify(connection, transaction.signals)
+                return result, transaction
+
+        async def commit() -> T:
+            result, transaction = await self.database.write(
+                run, durable=durable, urgent=urgent, turn=turn
+            )
+            for hook in self.after_commit:
+                hook(transaction)
+            self.signals.send(transaction.signals)
+            return result
+
+        task = asyncio.create_task(commit())
+        self._writes.add(task)
+        task.add_done_callback(self._writes.discard)
+        return await asyncio.shield(task)
+
+    async def drain(self) -> None:
+        await asyncio.gather(*self._writes, return_exceptions=True)
+
+    @contextlib.contextmanager
+    def _begin(self, connection: sa.Connection) -> Iterator[Transaction]:
+        with orm.Session(connection, join_transaction_mode="rollback_only") as session:
+            yield Transaction(
+                session, self.clock(), self.vault, self.settings, self.parked, self.database.replica
+            )
+
+
+@contextlib.asynccontextmanager
+async def open_store(
+    settings: Settings, clock: Callable[[], float], before_commit: Hook
+) -> AsyncIterator[Store]:
+    encrypted_columns.key_file(settings, "controller")
+    async with open_database(settings, "controller", MIGRATIONS) as database:
+        vault = Vault(*await encrypted_columns.unlock(settings, "controller", database))
+        store = Store(database, vault, settings, clock, before_commit)
+        try:
+            yield store
+        finally:
+            await store.drain()
+
+
+def sealed_columns() -> list[sa.Column[Any]]:
+    tables = Base.metadata.tables.values()
+    return [column for table in tables for column in table.c if column.name.startswith("sealed_")]

@@ -1,0 +1,80 @@
+"""The tables of templates and builds."""
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Mapped, mapped_column
+
+from sandmesh_controller.db.models import Base
+
+
+class BuiltTemplate(Base, kw_only=True):
+    __tablename__ = "templates"
+
+    project_id: Mapped[str] = mapped_column(primary_key=True)
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    # A `Template` with no name.
+    description: Mapped[bytes]
+    # The worker that built it, and the store that has its disk.
+    worker_id: Mapped[str] = mapped_column(index=True)
+    store_id: Mapped[str] = mapped_column(default="", server_default="")
+    # When it last gained or lost a name.
+    name_time: Mapped[float]
+
+
+class TemplateName(Base, kw_only=True):
+    __tablename__ = "template_names"
+
+    project_id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    digest: Mapped[str]
+
+
+class Restriction(Base, kw_only=True):
+    __tablename__ = "template_restrictions"
+
+    project_id: Mapped[str] = mapped_column(primary_key=True)
+    enforced: Mapped[bool] = mapped_column(default=False)
+    digests: Mapped[list[str]] = mapped_column(default_factory=list)
+    version: Mapped[int] = mapped_column(default=1)
+
+
+class Build(Base, kw_only=True):
+    __tablename__ = "builds"
+    __table_args__ = (sa.Index("builds_by_project", "project_id", "id"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str]
+    operation_id: Mapped[str]
+    name: Mapped[str]
+    builder: Mapped[str]
+    worker_id: Mapped[str]
+    vcpus: Mapped[int]
+    memory_mib: Mapped[int]
+    upload_id: Mapped[str]
+    # A `RunBuildRequest`, which may hold a registry's password. Emptied when the build ends.
+    sealed_order: Mapped[bytes]
+    deadline_time: Mapped[float]
+    # The replica that talks to its worker.
+    replica: Mapped[int | None] = mapped_column(default=None)
+    # Until then, it counts against its worker's capacity.
+    end_time: Mapped[float | None] = mapped_column(default=None, index=True)
+
+
+class Upload(Base, kw_only=True):
+    """Its bytes are on a shelf, which knows how many have arrived."""
+
+    __tablename__ = "uploads"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str] = mapped_column(index=True)
+    size_bytes: Mapped[int]
+    write_time: Mapped[float]
+    # A build has taken it.
+    taken: Mapped[bool] = mapped_column(default=False)
+
+
+class UploadPiece(Base, kw_only=True):
+    __tablename__ = "upload_pieces"
+
+    upload_id: Mapped[str] = mapped_column(primary_key=True)
+    end_offset: Mapped[int] = mapped_column(primary_key=True)
+    sealed_data: Mapped[bytes]

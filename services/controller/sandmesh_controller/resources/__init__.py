@@ -1,0 +1,1 @@
+"""What every API resource needs: who sees it, field checks, its API form, its operations."""

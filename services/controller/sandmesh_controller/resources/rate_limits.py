@@ -1,0 +1,32 @@
+"""A sandbox's rate limits. The setting of each one's name is its default and its ceiling."""
+
+from sandmesh.v1.sandboxes_pb2 import RateLimits
+from sandmesh_common.settings import PREFIX, Settings
+from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.limits import LEAST_RATES
+from sandmesh_controller.resources import fields
+
+
+def checked(asked: RateLimits, settings: Settings) -> bytes | None:
+    """The limits as they are stored, or `None` if none was given."""
+    for given, rate in asked.ListFields():
+        name, field = given.name, f"sandbox.rate_limits.{given.name}"
+        if rate > (most := getattr(settings, name)):
+            problem = f"may be at most {most}, the setting {PREFIX}{name.upper()}, not {rate}"
+            raise fields.too_large(field, problem)
+        fields.check_range(rate, LEAST_RATES[name], most, field)
+    return asked.SerializeToString() or None
+
+
+def for_start(sandbox: Sandbox, settings: Settings) -> RateLimits:
+    """With every field set. A setting that has been lowered since also caps the sandbox's own."""
+    own = RateLimits.FromString(sandbox.rate_limits or b"")
+    most = {name: getattr(settings, name) for name in LEAST_RATES}
+    return RateLimits(**{name: min(getattr(own, name) or top, top) for name, top in most.items()})
+
+
+def in_force(sandbox: Sandbox, settings: Settings) -> RateLimits:
+    """A VM keeps what it was started with, whatever the settings have become."""
+    if sandbox.has_vm:
+        return RateLimits.FromString(sandbox.vm_rate_limits or b"")
+    return for_start(sandbox, settings)

@@ -1,0 +1,227 @@
+"""Makes sandboxes: from a template, from a named snapshot, or by a fork."""
+
+from sandmesh.v1 import sandboxes_pb2
+from sandmesh.v1.network_pb2 import NetworkPolicy
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_controller import limits
+from sandmesh_controller.clients import load_worker
+from sandmesh_controller.db import label_index, stored_snapshots
+from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, State, Verb
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import access, fields, operations, rate_limits, views
+from sandmesh_controller.sandboxes import lifecycle, network_policy, specs, state_machine
+from sandmesh_controller.scheduling import cordons, quotas, restores
+from sandmesh_controller.scheduling.capacity import Room
+from sandmesh_controller.templates import catalog
+
+
+def create(
+    tx: Transaction, caller: Principal, request: sandboxes_pb2.CreateSandboxRequest
+) -> Operation:
+    spec, project_id = request.sandbox, caller.project_id
+    capacity_seconds = fields.capacity_seconds(request.capacity_timeout)
+    fields.check_alias(spec.alias, "sandbox.alias")
+    fields.check_enum(spec.isolation, sandboxes_pb2.Isolation.values(), "sandbox.isolation")
+    shape = specs.checked_resources(spec.resources)
+    rates = rate_limits.checked(spec.rate_limits, tx.settings)
+    if spec.cold and not spec.snapshot:
+        raise fields.invalid("sandbox.cold", "needs a snapshot, whose disk it boots")
+    labels = specs.layered_labels(caller, "sandbox.labels", spec.labels)
+    policy = None
+    if spec.HasField("network_policy"):
+        policy = network_policy.checked_policy(
+            caller, spec.network_policy, "sandbox.network_policy"
+        )
+    if spec.secrets:
+        access.require_policy_scope(caller, "attaching a secret", "sandbox.secrets")
+        network_policy.check_attachments(spec.secrets, "sandbox.secrets")
+
+    pinned = _pinned_worker(tx, caller, request.worker_id) if request.worker_id else None
+    template_store_id = ""
+    snapshot = _source_snapshot(tx, caller, spec, shape) if spec.snapshot else None
+    if snapshot is not None:
+        name, digest, worker_id = snapshot.template, snapshot.template_digest, snapshot.worker_id
+        shape = {amount: getattr(snapshot, amount) for amount in specs.RESOURCES} | shape
+        inherited_env = tx.vault.open_env(snapshot.sealed_env, snapshot.id)
+    else:
+        name = spec.template or limits.DEFAULT_TEMPLATE
+        found = catalog.find(tx, project_id, name, "sandbox.template")
+        digest, worker_id = found.template.digest, found.worker_id
+        template_store_id = found.store_id
+        if pinned is not None and worker_id is None:
+            # During an upgrade, its own `base` may not be the newest.
+            digest = next((t.digest for t in pinned.report.templates if t.name == name), digest)
+        shape = {amount: default for amount, (_, default, _) in specs.RESOURCES.items()} | shape
+        inherited_env = {}
+
+    sandbox_id = new_id("sbx")
+    env = specs.layered_env("sandbox.env", inherited_env, spec.env)
+    sandbox = Sandbox(
+        id=sandbox_id,
+        project_id=project_id,
+        alias=access.claim_alias(tx, Sandbox, project_id, spec.alias, "sandbox.alias"),
+        labels=labels,
+        template=name,
+        template_digest=digest,
+        template_store_id=template_store_id,
+        worker_id=worker_id,
+        pinned_worker_id=pinned.id if pinned else None,
+        vcpus=shape["vcpus"],
+        memory_mib=shape["memory_mib"],
+        disk_mib=shape["disk_mib"],
+        isolation=spec.isolation if spec.isolation == sandboxes_pb2.ISOLATION_KVM else 0,
+        cold=spec.cold,
+        offline=snapshot.offline if snapshot and not spec.HasField("offline") else spec.offline,
+        rate_limits=rates,
+        sealed_env=tx.vault.seal_env(env, sandbox_id),
+        idle_seconds=limits.DEFAULT_IDLE_SECONDS,
+        create_time=tx.now,
+        update_time=tx.now,
+        last_active_time=tx.now,
+    )
+    if snapshot is not None:
+        sandbox.source_snapshot = snapshot.id
+        stored_snapshots.give_sandbox(sandbox, stored_snapshots.of_snapshot(snapshot))
+    specs.apply_lifecycle(sandbox, spec.lifecycle, specs.LIFECYCLE_PATHS, tx.now)
+    network_policy.choose_policy(tx, sandbox, policy, "sandbox.network_policy")
+    network_policy.attach_secrets(tx, sandbox, spec.secrets, "sandbox.secrets")
+    quotas.admit_sandboxes(tx, sandbox, 1)
+    return _admit(tx, sandbox, caller, capacity_seconds)
+
+
+def _pinned_worker(tx: Transaction, caller: Principal, name: str) -> Room:
+    if not caller.operator:
+        message = "only an operator's login may choose a sandbox's worker"
+        raise ServiceError(Reason.PERMISSION_DENIED, message, field="worker_id")
+    return cordons.find(tx, name)
+
+
+def _source_snapshot(
+    tx: Transaction, caller: Principal, spec: sandboxes_pb2.Sandbox, shape: dict[str, int]
+) -> Snapshot:
+    if spec.template:
+        raise fields.invalid("sandbox.snapshot", "cannot be given together with a template")
+    snapshot = access.find_snapshot(tx, caller, spec.snapshot, "sandbox.snapshot")
+    if shape.get("disk_mib", snapshot.disk_mib) != snapshot.disk_mib:
+        raise fields.invalid(
+            "sandbox.resources.disk_mib",
+            f"must be unset or {snapshot.disk_mib}, since a snapshot's disk keeps its size",
+        )
+    machine = {f"resources.{name}": (shape[name], getattr(snapshot, name)) for name in shape}
+    if spec.HasField("offline"):
+        machine["offline"] = (spec.offline, snapshot.offline)
+    for field, (wanted, saved) in machine.items():
+        if wanted != saved and not spec.cold:
+            raise fields.invalid(
+                f"sandbox.{field}",
+                f"must be unset or {saved}, since memory is restored only into the machine that "
+                f"it was saved from; {restores.COLD_START}",
+            )
+    return snapshot
+
+
+def _admit(
+    tx: Transaction, sandbox: Sandbox, origin: Principal | Operation, capacity_seconds: float
+) -> Operation:
+    catalog.check_allowed(tx, sandbox)
+    try:
+        lifecycle.reserve(tx, sandbox)
+    except ServiceError as error:
+        if error.retry_after is None or not capacity_seconds:
+            raise
+    tx.add_sandbox(sandbox)
+    label_index.add(tx, sandbox)
+    lifecycle.record_event(tx, sandbox, None, Cause.REQUESTED)
+    return operations.enqueue(tx, Verb.CREATE, sandbox, origin, capacity_seconds=capacity_seconds)
+
+
+def check_can_snapshot(tx: Transaction, sandbox: Sandbox, action: str) -> None:
+    """Refuses before anything is set aside, so that the error is about the state."""
+    if (
+        sandbox.worker_id is None
+        or state_machine.eventual_state(sandbox, tx.line(sandbox)) is State.FAILED
+    ):
+        raise state_machine.wrong_state(sandbox, sandbox.state, action)
+
+
+def fork(
+    tx: Transaction, caller: Principal, request: sandboxes_pb2.ForkSandboxRequest
+) -> Operation:
+    count = _child_count(request)
+    capacity_seconds = fields.capacity_seconds(request.capacity_timeout)
+    if request.inherit_secrets:
+        access.require_policy_scope(caller, "giving children the secrets", "inherit_secrets")
+    parent = access.find_sandbox(tx, caller, request.sandbox_id)
+    labels = specs.layered_labels(caller, "labels", parent.labels, request.labels)
+    env = specs.layered_env("env", tx.vault.open_env(parent.sealed_env, parent.id), request.env)
+    check_can_snapshot(tx, parent, "fork it")
+    quotas.admit_sandboxes(tx, parent, count)
+
+    operation = operations.enqueue(tx, Verb.FORK, parent, caller, capacity_seconds=capacity_seconds)
+    operation.child_ids = sorted(new_id("sbx") for _ in range(count))
+    coming = stored_snapshots.to_come(parent, load_worker(tx, parent.worker_id)[0])
+    near = parent.worker_id
+    for index, child_id in enumerate(operation.child_ids):
+        field = f"children[{index}]"
+        own = request.children[index] if request.children else sandboxes_pb2.ForkChild()
+        fields.check_alias(own.alias, f"{field}.alias")
+        child = _child_of(parent, child_id, tx.now)
+        child.snapshot_store_id = coming.store_id
+        child.snapshot_compatibility = coming.compatibility
+        # Beside its sibling, so that each worker's download serves several children.
+        child.worker_id = near
+        child.alias = access.claim_alias(
+            tx, Sandbox, parent.project_id, own.alias, f"{field}.alias"
+        )
+        child.labels = specs.layered_labels(caller, f"{field}.labels", labels, own.labels)
+        child_env = specs.layered_env(f"{field}.env", env, own.env)
+        child.sealed_env = tx.vault.seal_env(child_env, child_id)
+        if request.inherit_secrets:
+            network_policy.attach_secrets(
+                tx, child, views.attachments_of(parent), "inherit_secrets"
+            )
+        _admit(tx, child, operation, capacity_seconds)
+        near = child.worker_id
+        # The result shows every child, so only a key that sees them all may read it.
+        operation.labels = dict(operation.labels.items() & child.labels.items())
+    return operation
+
+
+def _child_count(request: sandboxes_pb2.ForkSandboxRequest) -> int:
+    described = len(request.children)
+    fields.check_size(request.children, limits.MAX_FORK_CHILDREN, "children", "children")
+    if not request.HasField("count"):
+        return described or 1
+    fields.check_range(request.count, 1, limits.MAX_FORK_CHILDREN, "count")
+    if described not in (0, request.count):
+        raise fields.invalid("count", f"is {request.count}, but children describes {described}")
+    return request.count
+
+
+def _child_of(parent: Sandbox, child_id: str, now: float) -> Sandbox:
+    child = Sandbox(
+        id=child_id,
+        project_id=parent.project_id,
+        parent_id=parent.id,
+        template=parent.template,
+        template_digest=parent.template_digest,
+        vcpus=parent.vcpus,
+        memory_mib=parent.memory_mib,
+        disk_mib=parent.disk_mib,
+        offline=parent.offline,
+        rate_limits=parent.rate_limits,
+        awaits_snapshot=True,
+        idle_seconds=parent.idle_seconds,
+        idle_action=parent.idle_action,
+        wake_on_use=parent.wake_on_use,
+        expire_time=parent.expire_time,
+        run_seconds=parent.run_seconds,
+        run_ends_in_delete=parent.run_ends_in_delete,
+        create_time=now,
+        update_time=now,
+        last_active_time=now,
+    )
+    network_policy.set_policy(child, NetworkPolicy.FromString(parent.network_policy))
+    return child

@@ -1,0 +1,103 @@
+"""Checks what a caller may say about a sandbox, and applies it to a row."""
+
+from collections.abc import Collection, Mapping
+
+from sandmesh.v1 import sandboxes_pb2
+from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_controller import limits
+from sandmesh_controller.db.models import IdleAction, Labels, Sandbox, State
+from sandmesh_controller.resources import access, fields, views
+
+RESOURCES = {"vcpus": limits.VCPUS, "memory_mib": limits.MEMORY_MIB, "disk_mib": limits.DISK_MIB}
+LIFECYCLE_PATHS = tuple(
+    f"lifecycle.{name}"
+    for name in (
+        "idle_timeout",
+        "idle_action",
+        "wake_on_use",
+        "expire_time",
+        "ttl",
+        "run_timeout",
+        "delete_on_run_timeout",
+    )
+)
+_IDLE_ACTIONS = {number: action for action, number in views.WIRE_IDLE_ACTIONS.items()} | {
+    sandboxes_pb2.Lifecycle.IDLE_ACTION_UNSPECIFIED: IdleAction.SUSPEND
+}
+
+
+def checked_resources(resources: sandboxes_pb2.Resources) -> dict[str, int]:
+    """The amounts that were given."""
+    given = {field.name: amount for field, amount in resources.ListFields()}
+    for name, amount in given.items():
+        least, _, most = RESOURCES[name]
+        fields.check_range(amount, least, most, f"sandbox.resources.{name}")
+    return given
+
+
+def layered_labels(caller: Principal, field: str, *layers: Mapping[str, str]) -> Labels:
+    """Later layers win. A label-limited key's own labels need not be repeated."""
+    labels = dict(caller.sandbox_labels)
+    for layer in layers:
+        labels.update(layer)
+    fields.check_labels(labels, field)
+    access.keep_in_sight(caller, labels, field)
+    return labels
+
+
+def layered_env(field: str, *layers: Mapping[str, str]) -> dict[str, str]:
+    env = {name: value for layer in layers for name, value in layer.items()}
+    fields.check_env(env, field)
+    return env
+
+
+def apply_lifecycle(
+    sandbox: Sandbox, lifecycle: sandboxes_pb2.Lifecycle, paths: Collection[str], now: float
+) -> None:
+    """A named path that is unset in `lifecycle` gets its default."""
+    if "lifecycle.idle_timeout" in paths:
+        sandbox.idle_seconds = limits.DEFAULT_IDLE_SECONDS
+        if lifecycle.HasField("idle_timeout"):
+            sandbox.idle_seconds = fields.seconds(
+                lifecycle.idle_timeout,
+                limits.MIN_IDLE_SECONDS,
+                limits.MAX_LIFETIME_SECONDS,
+                "sandbox.lifecycle.idle_timeout",
+            )
+    if "lifecycle.idle_action" in paths:
+        fields.check_enum(lifecycle.idle_action, _IDLE_ACTIONS, "sandbox.lifecycle.idle_action")
+        sandbox.idle_action = _IDLE_ACTIONS[lifecycle.idle_action]
+    if "lifecycle.wake_on_use" in paths:
+        sandbox.wake_on_use = lifecycle.wake_on_use or not lifecycle.HasField("wake_on_use")
+    if "lifecycle.expire_time" in paths or "lifecycle.ttl" in paths:
+        sandbox.expire_time = _expire_time(lifecycle, now)
+    if "lifecycle.delete_on_run_timeout" in paths:
+        sandbox.run_ends_in_delete = lifecycle.delete_on_run_timeout
+    if "lifecycle.run_timeout" in paths:
+        sandbox.run_seconds = sandbox.run_end_time = None
+        if lifecycle.HasField("run_timeout"):
+            sandbox.run_seconds = fields.seconds(
+                lifecycle.run_timeout,
+                1,
+                limits.MAX_LIFETIME_SECONDS,
+                "sandbox.lifecycle.run_timeout",
+            )
+            if sandbox.state not in (State.PENDING, State.SUSPENDED):
+                sandbox.run_end_time = now + sandbox.run_seconds
+
+
+def _expire_time(lifecycle: sandboxes_pb2.Lifecycle, now: float) -> float | None:
+    if lifecycle.HasField("ttl"):
+        most = limits.MAX_LIFETIME_SECONDS
+        return now + fields.seconds(lifecycle.ttl, 1, most, "sandbox.lifecycle.ttl")
+    if not lifecycle.HasField("expire_time"):
+        return None
+    field = "sandbox.lifecycle.expire_time"
+    time = views.time_of(lifecycle.expire_time)
+    if not 0 <= lifecycle.expire_time.nanos < 10**9:
+        raise fields.invalid(field, "is not a valid time")
+    if time <= now:
+        raise fields.invalid(field, "is in the past; to end a sandbox now, delete it")
+    if time > now + limits.MAX_LIFETIME_SECONDS:
+        raise fields.too_large(field, "is more than ten years away; leave it unset for never")
+    return time

@@ -1,0 +1,124 @@
+"""The state machine's decisions. Everything here is a pure function of rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_controller.db.models import Command, Operation, Sandbox, State, Verb
+from sandmesh_controller.resources.views import stored_error
+
+TARGETS = {
+    Verb.CREATE: State.RUNNING,
+    Verb.WAKE: State.RUNNING,
+    Verb.RESTART: State.RUNNING,
+    Verb.PAUSE: State.PAUSED,
+    Verb.SUSPEND: State.SUSPENDED,
+}
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The sandbox is as the operation wants it."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    error: ServiceError
+
+
+@dataclass(frozen=True)
+class Issue:
+    command: Command
+
+
+Step = Finish | Refuse | Issue
+
+
+def next_step(sandbox: Sandbox, operation: Operation) -> Step | None:
+    """What to do for the first operation in a sandbox's line. `None` is to wait."""
+    if sandbox.command is not None or sandbox.awaits_snapshot:
+        return None
+    verb = operation.verb
+    match verb, sandbox.state:
+        case Verb.RESTART, _ if not operation.begun:
+            # One that has never run has no disk to keep, so it starts from its source again.
+            return Issue(Command.RESTART if sandbox.has_run else Command.START)
+        case _, State.FAILED if sandbox.failure and (operation.begun or verb is Verb.CREATE):
+            return Refuse(stored_error(sandbox.failure))
+        case Verb.CREATE | Verb.WAKE | Verb.RESTART, State.RUNNING:
+            return Finish() if sandbox.ready else None
+        case (Verb.PAUSE, State.PAUSED) | (Verb.SUSPEND, State.SUSPENDED):
+            return Finish()
+        case Verb.FORK | Verb.SNAPSHOT, State.SUSPENDED:
+            return Finish()
+        case (Verb.CREATE, State.PENDING) | (Verb.WAKE, State.SUSPENDED):
+            return Issue(Command.START)
+        case Verb.WAKE, State.PAUSED:
+            return Issue(Command.RESUME)
+        case Verb.PAUSE, State.RUNNING:
+            return Issue(Command.PAUSE)
+        case Verb.SUSPEND, State.RUNNING | State.PAUSED:
+            return Issue(Command.SUSPEND)
+        case Verb.FORK | Verb.SNAPSHOT, State.RUNNING | State.PAUSED:
+            return Issue(Command.SNAPSHOT)
+    return Refuse(wrong_state(sandbox, sandbox.state, f"{verb} it"))
+
+
+def wrong_state(sandbox: Sandbox, state: State, action: str) -> ServiceError:
+    if state is State.FAILED:
+        cause = f" ({stored_error(sandbox.failure).message[:300]})" if sandbox.failure else ""
+        advice = f"failed{cause}; restart it to {action}, or delete it"
+    elif state is State.PENDING:
+        advice = f"pending; wait for its create operation to {action}"
+    else:
+        advice = f"{state}; wake it first to {action}"
+    return ServiceError(Reason.WRONG_STATE, f"sandbox {sandbox.id} is {advice}")
+
+
+def desired_state(sandbox: Sandbox, first: Operation | None) -> State:
+    if first is not None and first.verb in TARGETS:
+        return TARGETS[first.verb]
+    if sandbox.starting or sandbox.state is State.PENDING:
+        return State.RUNNING
+    return sandbox.desired_state if sandbox.state is State.FAILED else sandbox.state
+
+
+def eventual_state(sandbox: Sandbox, line: Iterable[Operation]) -> State:
+    """Where the sandbox ends up, if all that is in line and allowed succeeds."""
+    state = sandbox.state
+    if sandbox.starting or sandbox.command is Command.RESUME or state is State.PENDING:
+        state = State.RUNNING
+    elif sandbox.command is Command.PAUSE:
+        state = State.PAUSED
+    elif sandbox.command is Command.SUSPEND:
+        state = State.SUSPENDED
+    for operation in line:
+        refused = (operation.verb, state) == (Verb.PAUSE, State.SUSPENDED) or (
+            state is State.FAILED and operation.verb is not Verb.RESTART
+        )
+        if not refused:
+            state = TARGETS.get(operation.verb, state)
+    return state
+
+
+def is_enforced(sandbox: Sandbox, revision: int) -> bool:
+    """Whether no packet of the sandbox can still pass under an older policy."""
+    may_run = sandbox.has_vm or sandbox.starting or sandbox.command is Command.STOP
+    return not may_run or sandbox.enforced_revision >= revision
+
+
+def needs_egress(sandbox: Sandbox) -> bool:
+    """Whether the worker must be given the current policy."""
+    if sandbox.enforced_revision >= sandbox.egress_revision:
+        return False
+    if sandbox.starting:
+        return sandbox.start_revision < sandbox.egress_revision
+    return sandbox.has_vm
+
+
+def due_time(sandbox: Sandbox, operations: Iterable[Operation], now: float) -> float | None:
+    times = [time for time in (sandbox.expire_time, sandbox.run_end_time) if time is not None]
+    for operation in operations:
+        waits = sandbox.awaits_room and operation.capacity_time > now
+        times.append(operation.capacity_time if waits else operation.deadline_time)
+    return min(times, default=None)

@@ -1,0 +1,1 @@
+"""Decides where VMs run: capacity, quotas, placement, cordons and drains."""

@@ -1,0 +1,211 @@
+"""Each worker's capacity and load, read without a look at any sandbox.
+
+A worker's row carries its load. A transaction that changes the load counts that one worker's VMs
+again before it commits, so the figure cannot drift.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from sandmesh.v1.workers_pb2 import Capacity
+from sandmesh_common.compatibility import Compatibility
+from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
+from sandmesh_controller.db.models import RetiredVmm, Sandbox, State, Worker
+from sandmesh_controller.db.template_models import Build
+from sandmesh_controller.db.transaction import Transaction
+
+AMOUNTS = ("sandboxes", "vcpus", "memory_mib", "disk_mib")
+
+_HELD = (Sandbox.worker_id == Worker.id) & (Sandbox.reserved == sa.true())
+# A worker holds back disk for the VMs that it has. It could not for those that it had not got.
+_UNREPORTED = (Sandbox.reserve_time >= Worker.heartbeat_time) | (
+    Sandbox.observed_generation < Sandbox.generation
+)
+_HAS_VM = (Sandbox.state == State.RUNNING) | (Sandbox.state == State.PAUSED)
+_LOAD = {
+    "sandboxes": sa.literal(1),
+    "vcpus": Sandbox.vcpus,
+    "memory_mib": Sandbox.memory_mib,
+    "disk_mib": Sandbox.disk_mib,
+    "owed_disk_mib": sa.case((_UNREPORTED, Sandbox.memory_mib), else_=0),
+    "starting": sa.case((_HAS_VM, 0), else_=1),
+}
+_COUNT = (
+    sa.select(*(sa.func.coalesce(sa.func.sum(amount), 0) for amount in _LOAD.values()))
+    .select_from(Worker)
+    .join(Sandbox, _HELD)
+    .where(Worker.id == sa.bindparam("worker_id"))
+)
+_KEEP = sa.update(Worker).where(Worker.id == sa.bindparam("worker_id"))
+# Read with the workers, since a query of its own would cost every start a round trip.
+_RETIRED = sa.select(sa.func.aggregate_strings(RetiredVmm.name, " ")).scalar_subquery()
+_ROOMS = (
+    sa.select(*(column for column in Worker.__table__.c if column.name != "cached"))
+    .add_columns(_RETIRED.label("retired_vmms"))
+    .where(Worker.removed == sa.false())
+    .order_by(Worker.id)
+)
+_ROOMS_WITH_DATA = _ROOMS.add_columns(
+    Worker.cached.contains(sa.bindparam("data_id")).label("has_data")
+)
+_BUILDS = sa.select(Build.worker_id, Build.vcpus, Build.memory_mib).where(Build.end_time.is_(None))
+_WAITING = sa.select(
+    sa.func.count(),
+    *(sa.func.coalesce(sa.func.sum(getattr(Sandbox, amount)), 0) for amount in AMOUNTS[1:]),
+).where(Sandbox.awaits_room == sa.true())
+
+
+def vmm_of(compatibility: str) -> str:
+    """The name that operators know its VMM by. Empty if the text names none."""
+    parsed = Compatibility.parse(compatibility)
+    return parsed.vmm if parsed else ""
+
+
+@dataclass
+class Room:
+    """One worker, and what is left of it."""
+
+    report: ReportRequest
+    heartbeat_time: float
+    leased: bool
+    reachable: bool
+    cordoned: bool
+    draining: bool
+    allocated: Capacity
+    free_disk_mib: int
+    # VMs that have room here and do not run yet.
+    starting: int
+    # It has cached what `load_rooms` was asked about.
+    has_data: bool
+    # The same for every worker.
+    retired_vmms: list[str]
+
+    @property
+    def id(self) -> str:
+        return self.report.worker_id
+
+    @property
+    def problem(self) -> str:
+        if not self.leased:
+            return "it has stopped reporting"
+        if self.retired_vmms and (vmm := vmm_of(self.report.compatibility)) in self.retired_vmms:
+            return f"its VMM is retired; upgrade it, or run `sandmesh vmm reinstate {vmm}`"
+        return self.report.problem if self.reachable else "the controller cannot reach it"
+
+    def take(self, vcpus: int, memory_mib: int) -> None:
+        """Counts one more VM, in this copy only."""
+        self.allocated.sandboxes += 1
+        self.allocated.vcpus += vcpus
+        self.allocated.memory_mib += memory_mib
+
+
+def _bound_overcommit(room: Room) -> None:
+    """VMs that have ended since the report freed less than their size, so offer only the known."""
+    if room.report.HasField("overcommit"):
+        capacity, measured = room.report.capacity, room.report.overcommit
+        known = max(measured.budget_mib, room.allocated.memory_mib + measured.headroom_mib)
+        capacity.memory_mib = min(capacity.memory_mib, known)
+
+
+def load_rooms(tx: Transaction, data_id: str = "") -> list[Room]:
+    """`data_id` is a stored snapshot's id or a template's digest."""
+    recount(tx)
+    query = _ROOMS_WITH_DATA if data_id else _ROOMS
+    rooms = {
+        row.id: Room(
+            report=(report := ReportRequest.FromString(row.report)),
+            heartbeat_time=row.heartbeat_time,
+            leased=row.lease_expire_time > tx.now,
+            reachable=row.reachable,
+            cordoned=row.cordoned,
+            draining=row.drain_id is not None,
+            allocated=Capacity(
+                sandboxes=row.sandboxes,
+                vcpus=row.vcpus,
+                memory_mib=row.memory_mib,
+                disk_mib=row.disk_mib,
+            ),
+            free_disk_mib=report.available_disk_mib - row.owed_disk_mib,
+            starting=row.starting,
+            has_data=bool(data_id and row.has_data),
+            retired_vmms=(row.retired_vmms or "").split(),
+        )
+        for row in tx.sql.execute(query, {"data_id": data_id}).all()
+    }
+    for room in rooms.values():
+        _bound_overcommit(room)
+    for worker_id, vcpus, memory_mib in tx.sql.execute(_BUILDS):
+        if worker_id in rooms:
+            rooms[worker_id].take(vcpus, memory_mib)
+    return list(rooms.values())
+
+
+def largest_vm(rooms: Iterable[Room]) -> Capacity | None:
+    """Nothing larger fits any worker. `None` if nothing at all does."""
+    pairs = [(room.report.capacity, room.allocated) for room in rooms if not room.problem]
+    pairs = [(total, used) for total, used in pairs if used.sandboxes < total.sandboxes]
+    if not pairs:
+        return None
+    return Capacity(
+        vcpus=max(total.vcpus - used.vcpus for total, used in pairs),
+        memory_mib=max(total.memory_mib - used.memory_mib for total, used in pairs),
+    )
+
+
+def is_silent(tx: Transaction, sandbox: Sandbox) -> bool:
+    """Of the sandbox's worker."""
+    worker = tx.sql.get_one(Worker, sandbox.worker_id)
+    return worker.lease_expire_time <= tx.now or not worker.reachable
+
+
+def note_load(tx: Transaction, sandbox: Sandbox) -> None:
+    """Call it when a sandbox gains or loses its room, or changes its state while it has some."""
+    if sandbox.reserved and sandbox.worker_id is not None:
+        tx.loads_changed.add(sandbox.worker_id)
+
+
+def recount(tx: Transaction) -> None:
+    if not tx.loads_changed:
+        return
+    tx.sql.flush()
+    sql = tx.sql.connection()
+    for worker_id in sorted(tx.loads_changed):
+        worker = {"worker_id": worker_id}
+        load = map(int, sql.execute(_COUNT, worker).one())
+        sql.execute(_KEEP, worker | dict(zip(_LOAD, load, strict=True)))
+    tx.loads_changed.clear()
+
+
+@dataclass(frozen=True)
+class FleetUse:
+    # By `open`, `cordoned`, `draining` and `unhealthy`.
+    workers: Counter[str] = field(default_factory=Counter)
+    # Of the open workers only: the others give no room, and what they hold is on its way out.
+    capacity: Capacity = field(default_factory=Capacity)
+    allocated: Capacity = field(default_factory=Capacity)
+    # What the sandboxes that wait for room ask for.
+    waiting: Capacity = field(default_factory=Capacity)
+
+
+def fleet_use(tx: Transaction) -> FleetUse:
+    """What an autoscaler needs. It reads the workers' rows, and only the sandboxes that wait."""
+    waiting = dict(zip(AMOUNTS, map(int, tx.sql.execute(_WAITING).one()), strict=True))
+    use = FleetUse(
+        workers=Counter(open=0, cordoned=0, draining=0, unhealthy=0), waiting=Capacity(**waiting)
+    )
+    for room in load_rooms(tx):
+        closed = "draining" if room.draining else "cordoned" if room.cordoned else ""
+        standing = "unhealthy" if room.problem else closed or "open"
+        use.workers[standing] += 1
+        if standing == "open":
+            _add(use.capacity, room.report.capacity)
+            _add(use.allocated, room.allocated)
+    return use
+
+
+def _add(total: Capacity, part: Capacity) -> None:
+    for amount in AMOUNTS:
+        setattr(total, amount, getattr(total, amount) + getattr(part, amount))

@@ -1,0 +1,286 @@
+"""Chooses a worker for a VM, or says why there is none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from sandmesh.v1.sandboxes_pb2 import ISOLATION_KVM
+from sandmesh.v1.templates_pb2 import Template
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
+from sandmesh_controller.db import stored_snapshots
+from sandmesh_controller.db.models import Sandbox, State, Worker
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.limits import START_DISK_MIB, STARTS_FOR_ONE_DOWNLOAD
+from sandmesh_controller.scheduling import restores
+from sandmesh_controller.scheduling.capacity import Room, load_rooms, note_load
+
+DISK_RETRY_SECONDS = 10.0
+
+_REPORTS = (
+    sa.select(Worker.report, Worker.lease_expire_time, Worker.cordoned)
+    .where(Worker.removed == sa.false())
+    .order_by(Worker.heartbeat_time.desc())
+)
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a VM asks of a worker. An empty text asks for nothing."""
+
+    vcpus: int
+    memory_mib: int
+    disk_mib: int
+    kvm: bool = False
+    # The one worker that will do, cordoned or not.
+    only: str = ""
+    # The store that has its snapshot or built template, and what can restore that snapshot.
+    store_id: str = ""
+    compatibility: str = ""
+    # What its owner can do if nothing can.
+    way_out: str = restores.RESTART
+    # A field of the sandbox that a worker of 0.1.0 would ignore.
+    new_field: str = ""
+    built_in_digest: str = ""
+    # It has run before, so a cordon does not keep it from the one worker that has its data.
+    returning: bool = False
+    # The worker that last had its data.
+    near: str = ""
+
+
+def need_of(sandbox: Sandbox, rooms: Sequence[Room], *, restart: bool) -> Need:
+    only = "" if sandbox.has_run else sandbox.pinned_worker_id or ""
+    store_id = sandbox.snapshot_store_id or sandbox.template_store_id
+    if sandbox.state is State.FAILED and sandbox.has_run:
+        only = _keeper_of_disk(sandbox, rooms)
+        store_id = "" if only else store_id
+    from_template = not (sandbox.has_run or sandbox.snapshot_id or sandbox.awaits_snapshot)
+    return Need(
+        vcpus=sandbox.vcpus,
+        memory_mib=sandbox.memory_mib,
+        disk_mib=sandbox.disk_mib,
+        # Once it has been placed, it reports that worker's isolation, and keeps to it.
+        kvm=sandbox.isolation == ISOLATION_KVM,
+        only=only,
+        store_id=store_id,
+        compatibility="" if restart or sandbox.boots_cold else sandbox.snapshot_compatibility,
+        way_out=restores.way_out(sandbox),
+        new_field=_new_field(sandbox),
+        built_in_digest=sandbox.template_digest if from_template and not store_id else "",
+        returning=sandbox.has_run,
+        near=(sandbox.worker_id or "") if store_id else "",
+    )
+
+
+def need_to_wake(sandbox: Sandbox, worker: ReportRequest) -> Need:
+    """What a sandbox on `worker` would ask for if it were suspended now, and then woken."""
+    snapshot = stored_snapshots.to_come(sandbox, worker)
+    return Need(
+        vcpus=sandbox.vcpus,
+        memory_mib=sandbox.memory_mib,
+        disk_mib=sandbox.disk_mib,
+        kvm=sandbox.isolation == ISOLATION_KVM,
+        store_id=snapshot.store_id,
+        compatibility=snapshot.compatibility,
+        new_field=_new_field(sandbox),
+        returning=True,
+    )
+
+
+def obstacle_to_wake(tx: Transaction, sandbox: Sandbox) -> ServiceError | None:
+    """Why no worker could restore the memory of the sandbox's VM, however much room it had."""
+    rooms = load_rooms(tx)
+    own = next((room for room in rooms if room.id == sandbox.worker_id), None)
+    if own is None:
+        return None
+    try:
+        _with_data(need_to_wake(sandbox, own.report), rooms)
+    except ServiceError as error:
+        return error
+    return None
+
+
+def set_aside(need: Need, rooms: Sequence[Room]) -> ServiceError | None:
+    """Counts a VM against the worker that it would get, in `rooms` only, or says why none."""
+    try:
+        room = choose(need, rooms)
+    except ServiceError as error:
+        return error
+    room.take(need.vcpus, need.memory_mib)
+    room.free_disk_mib -= need.memory_mib
+    return None
+
+
+def _new_field(sandbox: Sandbox) -> str:
+    return next((name for name in ("offline", "cold", "rate_limits") if getattr(sandbox, name)), "")
+
+
+def check_protocol(sandbox: Sandbox, worker: ReportRequest) -> None:
+    """For a sandbox that has its room already: the worker may have been rolled back since."""
+    if (field := _new_field(sandbox)) and not worker.protocol:
+        raise _too_old(field, worker)
+
+
+def _too_old(field: str, worker: ReportRequest) -> ServiceError:
+    return _unsuitable(field, f"worker {worker.worker_id} is too old to obey this; upgrade it")
+
+
+def _keeper_of_disk(sandbox: Sandbox, rooms: Sequence[Room]) -> str:
+    """A failed sandbox's disk is on its worker, and on a silent one its VM may still run."""
+    keeper = next((room for room in rooms if room.id == sandbox.worker_id), None)
+    if keeper is None and not sandbox.snapshot_id:
+        raise ServiceError(
+            Reason.WORKER_LOST,
+            f"worker {sandbox.worker_id} was removed with the only disk of sandbox {sandbox.id}, "
+            "which has no snapshot; delete it",
+        )
+    if keeper is not None and not keeper.leased:
+        raise ServiceError(
+            Reason.UNAVAILABLE,
+            f"worker {keeper.id} has the disk of sandbox {sandbox.id}, may still run it, and has "
+            "stopped reporting; wait for it, or have an operator remove it if it is gone for good",
+        )
+    return keeper.id if keeper else ""
+
+
+def reserve(tx: Transaction, sandbox: Sandbox, *, restart: bool = False) -> None:
+    """Takes room for the sandbox's VM. A refusal that has `retry_after` is worth waiting out."""
+    if sandbox.reserved:
+        return
+    built = sandbox.template_digest if sandbox.template_store_id else ""
+    rooms = load_rooms(tx, sandbox.snapshot_id or built)
+    need = need_of(sandbox, rooms, restart=restart)
+    room = choose(need, rooms)
+    move(sandbox, room.id)
+    sandbox.isolation = room.report.isolation
+    sandbox.reserved = True
+    sandbox.reserve_time = tx.now
+    sandbox.needs_probe = room.report.store_shared and not need.only
+    note_load(tx, sandbox)
+
+
+def move(sandbox: Sandbox, worker_id: str) -> None:
+    if sandbox.worker_id != worker_id:
+        sandbox.worker_id = worker_id
+        sandbox.arrival_generation = sandbox.generation + 1
+
+
+def choose(need: Need, rooms: Sequence[Room]) -> Room:
+    """One that has the data and is not busy with starts, or else the least loaded."""
+    suitable = _suitable(need, rooms)
+    healthy = [room for room in suitable if not room.problem]
+    roomy = [room for room in healthy if not _shortage(need, room)]
+    needed = need.memory_mib + START_DISK_MIB
+    if usable := [room for room in roomy if room.free_disk_mib >= needed]:
+        return min(usable, key=lambda room: _cost(need, room))
+    if full := roomy or [room for room in suitable if room.leased and room.free_disk_mib <= 0]:
+        raise ServiceError(
+            Reason.DISK_FULL,
+            f"worker {full[0].id} has {max(full[0].free_disk_mib, 0)} MiB of disk "
+            f"to spare and this needs {needed}; delete sandboxes or snapshots, or free some space",
+            retry_after=DISK_RETRY_SECONDS,
+        )
+    if healthy:
+        likeliest = min(healthy, key=lambda room: room.cordoned)
+        raise ServiceError(
+            Reason.NO_CAPACITY,
+            f"no worker has room now ({_shortage(need, likeliest)}); try again, "
+            "set capacity_timeout to wait, or suspend or delete a sandbox",
+        )
+    raise ServiceError(
+        Reason.UNAVAILABLE, f"worker {suitable[0].id} can start nothing now: {suitable[0].problem}"
+    )
+
+
+def _cost(need: Need, room: Room) -> tuple[bool, bool, float]:
+    free = room.starting < STARTS_FOR_ONE_DOWNLOAD
+    load = room.allocated.memory_mib / room.report.capacity.memory_mib
+    near = room.id == need.near
+    # Its own worker has a returning sandbox's logs too.
+    return not (free and near and need.returning), not (free and (near or room.has_data)), load
+
+
+def _suitable(need: Need, rooms: Sequence[Room]) -> list[Room]:
+    """The workers that could start the VM if they were empty and healthy."""
+    found = [room for room in rooms if need.only in ("", room.id)]
+    if not found:
+        raise _unsuitable("", f"worker {need.only} was removed") if need.only else no_worker()
+    found = _with_data(need, found)
+    if need.new_field:
+        refusal = _too_old(need.new_field, found[0].report)
+        if not (found := [room for room in found if room.report.protocol]):
+            raise refusal
+    if need.kvm:
+        reason = found[0].report.driver_reason
+        found = [room for room in found if room.report.isolation == ISOLATION_KVM]
+        if not found:
+            raise _unsuitable("isolation", f"no suitable worker has KVM: {reason}")
+    for amount in ("vcpus", "memory_mib", "disk_mib"):
+        wanted = getattr(need, amount)
+        largest = max(getattr(room.report.capacity, amount) for room in found)
+        found = [room for room in found if getattr(room.report.capacity, amount) >= wanted]
+        if not found:
+            raise _unsuitable(
+                f"resources.{amount}",
+                f"{wanted} is more than any worker has; the most is {largest}",
+            )
+    return found
+
+
+def _with_data(need: Need, found: list[Room]) -> list[Room]:
+    if digest := need.built_in_digest:
+        found = [r for r in found if any(each.digest == digest for each in r.report.templates)]
+        if not found:
+            raise _unsuitable("template", f"no worker has the template {digest}")
+    if need.store_id:
+        found = [room for room in found if room.report.store_id == need.store_id]
+        if not found:
+            user = f"worker {need.only} does not use" if need.only else "no worker uses"
+            raise _unsuitable("", f"{user} the store that has its data, {need.store_id}")
+    if need.compatibility:
+        found = restores.able_workers(need.compatibility, found, need.way_out)
+    return found
+
+
+def _shortage(need: Need, room: Room) -> str:
+    stays = need.only or (need.returning and not room.report.store_shared)
+    if room.cordoned and not stays:
+        return f"worker {room.id} is cordoned"
+    for amount, wanted in (
+        ("sandboxes", 1),
+        ("vcpus", need.vcpus),
+        ("memory_mib", need.memory_mib),
+    ):
+        used, total = getattr(room.allocated, amount), getattr(room.report.capacity, amount)
+        if used + wanted > total:
+            return f"{amount}: {used} of {total} are in use, and this needs {wanted}"
+    return ""
+
+
+def _unsuitable(field: str, problem: str) -> ServiceError:
+    if not field:
+        return ServiceError(Reason.NO_SUITABLE_WORKER, problem)
+    field = f"sandbox.{field}"
+    return ServiceError(Reason.NO_SUITABLE_WORKER, f"{field}: {problem}", field=field)
+
+
+def no_worker() -> ServiceError:
+    return ServiceError(Reason.UNAVAILABLE, "no worker is ready yet; try again")
+
+
+def load_templates(tx: Transaction) -> list[Template]:
+    """Each template once. Of a name, it is the newest build on a worker that takes sandboxes."""
+    offered = [
+        (bool(each.name), lease > tx.now, not cordoned, each.create_time.ToNanoseconds(), each)
+        for report, lease, cordoned in tx.sql.execute(_REPORTS)
+        for each in ReportRequest.FromString(report).templates
+    ]
+    offered.sort(key=lambda entry: entry[:-1], reverse=True)
+    templates: list[Template] = []
+    for *_, template in offered:
+        if any(template.name == other.name for other in templates):
+            template.name = ""
+        if template.name or all(template.digest != other.digest for other in templates):
+            templates.append(template)
+    return templates

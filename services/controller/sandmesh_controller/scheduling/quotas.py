@@ -1,0 +1,106 @@
+"""What a project uses, against what it may."""
+
+import sqlalchemy as sa
+
+from sandmesh.v1.quotas_pb2 import QuotaAmounts
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_controller import limits
+from sandmesh_controller.db.models import Project, Sandbox, Snapshot, State
+from sandmesh_controller.db.template_models import Build
+from sandmesh_controller.db.transaction import Transaction
+
+_SNAPSHOTS = sa.select(sa.func.count()).where(Snapshot.project_id == sa.bindparam("project_id"))
+_BUILDS = sa.select(Build.vcpus, Build.memory_mib).where(
+    Build.project_id == sa.bindparam("project_id"), Build.end_time.is_(None)
+)
+
+
+def account(tx: Transaction, sandbox: Sandbox) -> None:
+    """Brings the project's counts up to date with one sandbox. Safe to repeat."""
+    alive = sandbox.state is not State.DELETED
+    active = alive and _is_active(sandbox)
+    more, more_active = alive - sandbox.counted, active - sandbox.counted_active
+    if more or more_active:
+        sandbox.counted, sandbox.counted_active = alive, active
+        project = tx.project(sandbox.project_id)
+        project.sandboxes += more
+        project.disk_mib += more * sandbox.disk_mib
+        project.active_sandboxes += more_active
+        project.vcpus += more_active * sandbox.vcpus
+        project.memory_mib += more_active * sandbox.memory_mib
+
+
+def _is_active(sandbox: Sandbox) -> bool:
+    return sandbox.reserved or sandbox.awaits_room or sandbox.state is State.PENDING
+
+
+def usage(tx: Transaction, project: Project, *, with_snapshots: bool = True) -> QuotaAmounts:
+    used = QuotaAmounts(
+        sandboxes=project.sandboxes,
+        active_sandboxes=project.active_sandboxes,
+        vcpus=project.vcpus,
+        memory_mib=project.memory_mib,
+        disk_mib=project.disk_mib,
+    )
+    owner = {"project_id": project.id}
+    if with_snapshots:
+        used.snapshots = tx.sql.execute(_SNAPSHOTS, owner).scalar_one()
+    for vcpus, memory_mib in tx.sql.execute(_BUILDS, owner):
+        used.vcpus += vcpus
+        used.memory_mib += memory_mib
+    return used
+
+
+def admit_sandboxes(tx: Transaction, like: Sandbox, count: int) -> None:
+    """Call these before adding what they admit."""
+    _admit(
+        tx, like.project_id, sandboxes=count, disk_mib=like.disk_mib * count, **_vms(like, count)
+    )
+    existing = tx.project(like.project_id).sandboxes
+    check_count(existing + count, limits.MAX_SANDBOXES_PER_PROJECT, "sandboxes")
+
+
+def admit_vm(tx: Transaction, sandbox: Sandbox) -> None:
+    if not _is_active(sandbox):
+        account(tx, sandbox)
+        _admit(tx, sandbox.project_id, **_vms(sandbox, 1))
+
+
+def admit_build(tx: Transaction, project_id: str, vcpus: int, memory_mib: int) -> None:
+    _admit(tx, project_id, vcpus=vcpus, memory_mib=memory_mib)
+
+
+def admit_snapshot(tx: Transaction, project_id: str) -> None:
+    _admit(tx, project_id, snapshots=1)
+    existing = tx.sql.execute(_SNAPSHOTS, {"project_id": project_id}).scalar_one()
+    check_count(existing + 1, limits.MAX_SNAPSHOTS_PER_PROJECT, "snapshots")
+
+
+def check_count(count: int, most: int, things: str) -> None:
+    if count > most:
+        raise ServiceError(
+            Reason.QUOTA_EXCEEDED, f"a project can have at most {most} {things}; delete some"
+        )
+
+
+def _vms(like: Sandbox, count: int) -> dict[str, int]:
+    return {
+        "active_sandboxes": count,
+        "vcpus": like.vcpus * count,
+        "memory_mib": like.memory_mib * count,
+    }
+
+
+def _admit(tx: Transaction, project_id: str, **wanted: int) -> None:
+    stored = QuotaAmounts.FromString(tx.project(project_id).limits)
+    allowed = {field.name: most for field, most in stored.ListFields() if field.name in wanted}
+    if not allowed:
+        return
+    used = usage(tx, tx.project(project_id), with_snapshots="snapshots" in allowed)
+    for name, most in allowed.items():
+        if getattr(used, name) + wanted[name] > most:
+            raise ServiceError(
+                Reason.QUOTA_EXCEEDED,
+                f"the project's quota of {name} is {most}, it uses {getattr(used, name)}, and this "
+                f"needs {wanted[name]}; free some, or have an operator raise the quota",
+            )

@@ -1,0 +1,138 @@
+"""Carries out what the rows ask of the workers.
+
+It holds nothing that matters: after a restart, `resume` finds all of its work in the database, and
+`take_over` finds that of a replica that has gone.
+"""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+import structlog
+
+from sandmesh_common.errors import ServiceError
+from sandmesh_controller.clients import Peers, backoff
+from sandmesh_controller.db.models import Command, Sandbox
+from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.sandboxes import ownership
+from sandmesh_controller.workers import observations, orders
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Job:
+    goal: object
+    # Of the row that the goal is from.
+    version: int
+    task: asyncio.Task[None]
+
+
+class Reconciler:
+    """A sandbox with a command has one task, and a second while a policy overtakes it."""
+
+    def __init__(self, store: Store, peers: Peers, tasks: asyncio.TaskGroup) -> None:
+        self._store = store
+        self._replica = store.database.replica
+        self._peers = peers
+        self._tasks = tasks
+        self._jobs: dict[tuple[str, str], _Job] = {}
+        self._closed = False
+
+    async def resume(self) -> None:
+        """Finds this replica's work that no commit has announced, as when its answer was lost."""
+        mine = {"replica": self._replica}
+        self.notice(
+            await self._store.read(lambda tx: tx.sql.scalars(ownership.HELD_BY, mine).all())
+        )
+
+    async def take_over(self) -> None:
+        database = self._store.database
+        if not database.shared:
+            return
+        for holder in await self._store.read(lambda tx: ownership.absent_holders(tx, database)):
+            take = functools.partial(ownership.take_over, holder=holder)
+            while count := await self._store.write(take):
+                log.info("took over from a replica that has gone", sandboxes=count)
+
+    def close(self) -> None:
+        self._closed = True
+        for job in self._jobs.values():
+            job.task.cancel()
+
+    def notice(self, sandboxes: Iterable[Sandbox]) -> None:
+        """Takes sandboxes as they were committed, though maybe not in that order."""
+        for sandbox in sandboxes:
+            is_mine = sandbox.replica == self._replica
+            command, revision = ownership.goals(sandbox) if is_mine else (None, None)
+            for kind, goal, attempt in (
+                ("command", command, self._run_command),
+                ("egress", revision, self._apply_egress),
+            ):
+                key = (sandbox.id, kind)
+                if (job := self._jobs.get(key)) and sandbox.row_version >= job.version:
+                    job.version = sandbox.row_version
+                    if job.goal != goal:
+                        # Whatever the worker is doing runs to its end; we only stop listening.
+                        self._jobs.pop(key).task.cancel()
+                if goal is not None and key not in self._jobs and not self._closed:
+                    task = self._tasks.create_task(self._pursue(key, attempt))
+                    self._jobs[key] = _Job(goal, sandbox.row_version, task)
+
+    async def _pursue(
+        self, key: tuple[str, str], attempt: Callable[[str], Awaitable[bool]]
+    ) -> None:
+        """Makes attempts until there is nothing left to do, or a commit replaces this job."""
+        sandbox_id, kind = key
+        last_problem = ""
+        try:
+            for delay in backoff():
+                try:
+                    if not await attempt(sandbox_id):
+                        return
+                except ServiceError as error:
+                    if error.message != last_problem:
+                        log.warning(
+                            f"{kind} will be retried", sandbox=sandbox_id, why=error.message
+                        )
+                    last_problem = error.message
+                except Exception:
+                    log.exception(f"{kind} failed unexpectedly", sandbox=sandbox_id)
+                await asyncio.sleep(delay)
+        finally:
+            if key in self._jobs and self._jobs[key].task is asyncio.current_task():
+                del self._jobs[key]
+
+    async def _run_command(self, sandbox_id: str) -> bool:
+        order = await self._store.read(lambda tx: orders.load_command(tx, sandbox_id))
+        if order is None or order.sandbox.replica != self._replica:
+            return False
+        answer = await orders.send_command(self._peers, order)
+        asked = order.sandbox
+        if answer.error is not None:
+            log.warning(f"{asked.command} failed", sandbox=sandbox_id, why=answer.error.message)
+        # Urgent, so that work which was accepted can end on a full disk.
+        # A VM does not outlive a power loss, so the news that it runs need not wait for the disk.
+        runs = answer.error is None and asked.command in (Command.START, Command.RESUME)
+        await self._store.write(
+            lambda tx: observations.record_answer(tx, asked, answer),
+            durable=not runs,
+            urgent=True,
+            turn=asked.project_id,
+        )
+        return True
+
+    async def _apply_egress(self, sandbox_id: str) -> bool:
+        order = await self._store.read(lambda tx: orders.load_egress(tx, sandbox_id))
+        if order is None or order.sandbox.replica != self._replica:
+            return False
+        seen = await orders.send_egress(self._peers, order)
+
+        def record(tx: Transaction) -> None:
+            if sandbox := tx.sandbox(sandbox_id):
+                observations.observe(tx, sandbox, seen)
+
+        await self._store.write(record, urgent=True, turn=order.sandbox.project_id)
+        return True

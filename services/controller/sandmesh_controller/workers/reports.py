@@ -1,0 +1,245 @@
+"""Compares a worker's report with the rows. A report in which nothing is new costs little."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import orm
+
+from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
+from sandmesh_common.internal.v1.worker_pb2 import Observation
+from sandmesh_controller import limits
+from sandmesh_controller.db import known_ids, stored_snapshots
+from sandmesh_controller.db.models import (
+    Cause,
+    Command,
+    IdleAction,
+    Sandbox,
+    Snapshot,
+    State,
+    Verb,
+    Worker,
+)
+from sandmesh_controller.db.template_models import Build, BuiltTemplate
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources import operations, views
+from sandmesh_controller.sandboxes import lifecycle
+from sandmesh_controller.workers import observations
+
+_SUMMARIES = sa.select(
+    Sandbox.id,
+    Sandbox.state,
+    Sandbox.command,
+    Sandbox.observed_generation,
+    Sandbox.observed_version,
+    Sandbox.enforced_revision,
+    Sandbox.last_active_time,
+    Sandbox.idle_seconds,
+    Sandbox.idle_action,
+    Sandbox.idle_retry_time,
+    Sandbox.snapshot_id,
+    Sandbox.new_snapshot_id,
+    Sandbox.template_digest,
+    Sandbox.vm_compatibility,
+).where(Sandbox.worker_id == sa.bindparam("worker_id"))
+_GENERATIONS = sa.select(Sandbox.id, Sandbox.generation).where(
+    Sandbox.id.in_(sa.bindparam("ids", expanding=True))
+)
+_WORKER_ID = sa.bindparam("worker_id", type_=sa.String)
+# What else the worker must keep, in one round trip, since reports are most of a fleet's queries.
+_WANTED = sa.union(
+    *(
+        sa.select(sa.literal_column(f"'{kind}'", sa.String), column).where(condition)
+        for kind, column, condition in (
+            ("snapshot", Snapshot.stored_id, Snapshot.worker_id == _WORKER_ID),
+            ("template", Snapshot.template_digest, Snapshot.worker_id == _WORKER_ID),
+            ("unplaced", Sandbox.template_digest, Sandbox.worker_id.is_(None)),
+            ("template", BuiltTemplate.digest, BuiltTemplate.worker_id == _WORKER_ID),
+            ("build", Build.id, (Build.worker_id == _WORKER_ID) & Build.end_time.is_(None)),
+        )
+    )
+)
+_MARK_ACTIVE = (
+    sa.update(Sandbox)
+    .where(Sandbox.id == sa.bindparam("sandbox"), Sandbox.last_active_time < sa.bindparam("time"))
+    .values(last_active_time=sa.bindparam("time"))
+)
+
+
+@dataclass
+class Findings:
+    # Sandboxes that need a closer look, with what the report says of each.
+    news: dict[str, Observation | None] = field(default_factory=dict)
+    orphans: list[str] = field(default_factory=list)
+    # Sandboxes that are another worker's now, each with its generation there.
+    moved: dict[str, int] = field(default_factory=dict)
+    unreferenced_snapshots: list[str] = field(default_factory=list)
+    wanted_digests: set[str] = field(default_factory=set)
+    open_builds: list[str] = field(default_factory=list)
+    # What it has and this database never had. It is left alone.
+    unknown: list[str] = field(default_factory=list)
+
+
+def take_report(tx: Transaction, report: ReportRequest) -> Findings:
+    """Renews the lease, notes activity, and sorts the rest.
+
+    Rows are committed before a worker hears of them, and ids are never used again. So whatever a
+    report has and only the ledger remembers is garbage, however late the report is.
+    """
+    _renew(tx, report)
+    findings = Findings()
+    unclaimed = {seen.sandbox_id: seen for seen in report.observations}
+    referenced: set[str | None] = set()
+    activity = []
+    for row in tx.sql.connection().execute(_SUMMARIES, {"worker_id": report.worker_id}):
+        seen = unclaimed.pop(row.id, None)
+        findings.wanted_digests.add(row.template_digest)
+        referenced.update((row.snapshot_id, row.new_snapshot_id))
+        active_time = row.last_active_time
+        if seen is not None:
+            referenced.add(seen.snapshot.id)
+            # A worker's clock may be ahead, and that must not postpone the idle action for good.
+            if (reported := min(views.time_of(seen.last_active_time), tx.now)) > active_time:
+                active_time = reported
+                activity.append({"sandbox": row.id, "time": reported})
+        if row.command is None and _is_news(row, seen, active_time, tx.now):
+            findings.news[row.id] = seen
+    mark_active(tx, activity)
+    # A template's digest opens it in the store, so a worker learns none that it has no claim to.
+    known = {*report.cached_template_digests, *(each.digest for each in report.templates)}
+    for kind, name in tx.sql.connection().execute(_WANTED, {"worker_id": report.worker_id}):
+        if name is None:
+            continue
+        if kind == "snapshot":
+            referenced.add(name)
+        elif kind == "build":
+            findings.open_builds.append(name)
+        elif kind == "template" or name in known:
+            findings.wanted_digests.add(name)
+    _sort_unclaimed(tx, unclaimed, findings)
+    _sort_snapshots(tx, [id for id in report.snapshot_ids if id not in referenced], findings)
+    _sort_built(tx, report.built_templates, findings)
+    return findings
+
+
+def mark_active(tx: Transaction, activity: list[dict[str, Any]]) -> None:
+    if activity:
+        tx.sql.connection().execute(_MARK_ACTIVE, activity)
+
+
+def _renew(tx: Transaction, report: ReportRequest) -> None:
+    summary = ReportRequest()
+    summary.CopyFrom(report)
+    summary.ClearField("observations")
+    summary.ClearField("snapshot_ids")
+    summary.ClearField("built_templates")
+    summary.ClearField("cached_snapshot_ids")
+    summary.ClearField("cached_template_digests")
+    stored = summary.SerializeToString()
+    # With `cached`, so that it is written only when it has changed.
+    worker = tx.sql.get(Worker, report.worker_id, options=[orm.undefer(Worker.cached)])
+    if worker is None:
+        worker = Worker(id=report.worker_id, report=b"", heartbeat_time=0, lease_expire_time=0)
+        tx.sql.add(worker)
+    as_before = worker.report == stored and worker.reachable and not worker.owed_disk_mib
+    tx.room_changed |= not as_before or worker.lease_expire_time <= tx.now
+    worker.report, worker.reachable, worker.removed = stored, True, False
+    worker.cached = " ".join([*report.cached_snapshot_ids, *report.cached_template_digests])
+    worker.heartbeat_time, worker.lease_expire_time = tx.now, tx.now + limits.LEASE_SECONDS
+    if worker.owed_disk_mib:
+        tx.loads_changed.add(worker.id)
+
+
+def _sort_unclaimed(tx: Transaction, unclaimed: dict[str, Observation], findings: Findings) -> None:
+    sandbox_ids = list(unclaimed)
+    generations: dict[str, int] = {}
+    for start in range(0, len(sandbox_ids), limits.PRUNE_BATCH):
+        rows = tx.sql.execute(
+            _GENERATIONS, {"ids": sandbox_ids[start : start + limits.PRUNE_BATCH]}
+        )
+        generations |= {row.id: row.generation for row in rows}
+    findings.orphans, unknown = known_ids.sort(
+        tx, [id for id in sandbox_ids if id not in generations]
+    )
+    findings.unknown += unknown
+    for sandbox_id, generation in generations.items():
+        # A later generation than its row's came here after the database's backup was made.
+        seen = unclaimed[sandbox_id].generation
+        if seen <= generation or tx.settings.remove_unknown:
+            findings.moved[sandbox_id] = max(seen, generation)
+        else:
+            findings.unknown.append(sandbox_id)
+
+
+def _sort_snapshots(tx: Transaction, snapshot_ids: list[str], findings: Findings) -> None:
+    """No row on this worker has these. A row elsewhere may, if the worker only caches one."""
+    garbage, unknown = known_ids.sort(tx, stored_snapshots.unreferenced(tx, snapshot_ids))
+    findings.unreferenced_snapshots = garbage
+    findings.unknown += unknown
+
+
+def _sort_built(tx: Transaction, built: Mapping[str, str], findings: Findings) -> None:
+    """A worker drops each template in its own folder that it is not told to keep."""
+    spare = {built[digest]: digest for digest in built.keys() - findings.wanted_digests}
+    _, unknown = known_ids.sort(tx, [id for id in spare if id not in findings.open_builds])
+    findings.wanted_digests.update(
+        spare[id] for id in (*unknown, *findings.open_builds) if id in spare
+    )
+    findings.unknown += unknown
+
+
+def _is_news(row: Any, seen: Observation | None, active_time: float, now: float) -> bool:
+    has_vm = row.state in (State.RUNNING, State.PAUSED)
+    if seen is None or seen.generation < row.observed_generation:
+        return has_vm
+    known = (row.observed_generation, row.observed_version)
+    if (seen.generation, seen.version) != known:
+        return (seen.generation, seen.version) > known
+    if has_vm:
+        # A worker that has replaced one of 0.1.0 is the first to say what its VMs run on.
+        said = (seen.egress_revision, seen.compatibility)
+        changed = said != (row.enforced_revision, row.vm_compatibility)
+        return changed or _is_idle(row, active_time, now)
+    state = views.STATES.get(seen.state)
+    if state is State.SUSPENDED:
+        return row.state is State.FAILED
+    return state in (State.RUNNING, State.PAUSED)
+
+
+def _is_idle(row: Any, active_time: float, now: float) -> bool:
+    if row.idle_action is IdleAction.NONE or now < row.idle_retry_time:
+        return False
+    if row.idle_action is IdleAction.PAUSE and row.state is State.PAUSED:
+        return False
+    return bool(now >= active_time + row.idle_seconds)
+
+
+def take_news(tx: Transaction, worker_id: str, news: dict[str, Observation | None]) -> None:
+    for sandbox_id, seen in news.items():
+        sandbox = tx.sandbox(sandbox_id)
+        if sandbox is None or sandbox.command is not None or sandbox.worker_id != worker_id:
+            continue
+        if seen is not None and seen.generation >= sandbox.observed_generation:
+            observations.observe(tx, sandbox, seen)
+            _act_if_idle(tx, sandbox)
+        elif sandbox.has_vm:
+            # The report may be older than the sandbox's start, so only a fresh answer counts.
+            sandbox.command = Command.OBSERVE
+            tx.touch(sandbox)
+
+
+def _act_if_idle(tx: Transaction, sandbox: Sandbox) -> None:
+    """Only a report can show idleness: while the worker is silent, its sandboxes may be busy."""
+    if not sandbox.has_vm or tx.line(sandbox):
+        return
+    if not _is_idle(sandbox, sandbox.last_active_time, tx.now):
+        return
+    if sandbox.idle_action is IdleAction.DELETE:
+        lifecycle.delete(tx, sandbox, Cause.IDLE)
+        return
+    sandbox.idle_retry_time = tx.now + limits.IDLE_RETRY_SECONDS
+    if sandbox.idle_action is IdleAction.PAUSE:
+        operations.enqueue(tx, Verb.PAUSE, sandbox, Cause.IDLE)
+    else:
+        lifecycle.put_to_rest(tx, sandbox, Cause.IDLE)

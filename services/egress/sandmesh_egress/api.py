@@ -1,0 +1,86 @@
+"""`EgressService`, for the node's worker."""
+
+import time
+
+from google.protobuf.empty_pb2 import Empty
+
+from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
+from sandmesh_common.rpc import Context
+from sandmesh_egress.enforcer import Enforcer
+from sandmesh_egress.proxy.delegation import Issuer
+from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.state import Exported
+
+
+class EgressServicer(egress_pb2_grpc.EgressServiceServicer):
+    def __init__(self, enforcer: Enforcer, roster: Roster, issuer: Issuer) -> None:
+        self._enforcer = enforcer
+        self._roster = roster
+        self._issuer = issuer
+
+    async def Enforce(self, request: egress_pb2.EnforceRequest, context: Context) -> Empty:
+        self._enforcer.enforce(request)
+        return Empty()
+
+    async def Release(self, request: egress_pb2.ReleaseRequest, context: Context) -> Empty:
+        self._enforcer.release(request.slot_index)
+        return Empty()
+
+    async def ListSlots(
+        self, request: egress_pb2.ListSlotsRequest, context: Context
+    ) -> egress_pb2.ListSlotsResponse:
+        return egress_pb2.ListSlotsResponse(
+            slots=(
+                egress_pb2.EnforcedSlot(
+                    slot=sandbox.request.slot,
+                    sandbox_id=sandbox.id,
+                    revision=sandbox.request.config.revision,
+                )
+                for sandbox in self._roster.all()
+            )
+        )
+
+    async def ExportState(
+        self, request: egress_pb2.ExportStateRequest, context: Context
+    ) -> egress_pb2.ExportStateResponse:
+        self._enforcer.read_reports()
+        log = self._roster.log(request.sandbox_id)
+        sandbox = self._roster.find(request.sandbox_id)
+        pins = list(sandbox.pins.records()) if sandbox else []
+        now = time.time()
+        names = self._roster.names(request.sandbox_id).uses(now)
+        state = Exported(request.sandbox_id, pins, log.export(), names)
+        return egress_pb2.ExportStateResponse(state=state.encode(now))
+
+    async def ReadEgressLog(
+        self, request: egress_pb2.ReadEgressLogRequest, context: Context
+    ) -> egress_pb2.ReadEgressLogResponse:
+        # So that every refusal which the guest has seen is in the log.
+        self._enforcer.read_reports()
+        log = self._roster.log(request.sandbox_id)
+        entries = log.read(request.after_sequence, request.limit, request.denied_only)
+        return egress_pb2.ReadEgressLogResponse(entries=entries, dropped=log.dropped)
+
+    async def Forget(self, request: egress_pb2.ForgetRequest, context: Context) -> Empty:
+        while request.sandbox_id and (sandbox := self._roster.find(request.sandbox_id)):
+            self._enforcer.release(sandbox.link.index)
+        self._roster.forget(request.sandbox_id)
+        return Empty()
+
+    async def GetTrustRoot(
+        self, request: egress_pb2.GetTrustRootRequest, context: Context
+    ) -> egress_pb2.GetTrustRootResponse:
+        return egress_pb2.GetTrustRootResponse(certificate_pem=self._issuer.trust_root)
+
+    async def GetDelegation(
+        self, request: egress_pb2.GetDelegationRequest, context: Context
+    ) -> egress_pb2.GetDelegationResponse:
+        return egress_pb2.GetDelegationResponse(
+            delegated=self._issuer.delegated, signing_request=self._issuer.signing_request
+        )
+
+    async def SetDelegation(
+        self, request: egress_pb2.SetDelegationRequest, context: Context
+    ) -> Empty:
+        self._issuer.accept(request.chain_pem, request.roots_pem)
+        return Empty()

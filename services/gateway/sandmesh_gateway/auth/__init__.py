@@ -1,0 +1,1 @@
+"""Verifies tokens, checks permissions and rate limits, and ends calls on revocation."""

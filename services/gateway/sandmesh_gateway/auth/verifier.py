@@ -1,0 +1,122 @@
+"""Verifies tokens against the keys and revocations that the token service pushes."""
+
+import asyncio
+import base64
+import time
+from collections.abc import Awaitable, Callable
+
+import grpc
+import structlog
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import authority_pb2_grpc
+from sandmesh_common.internal.v1.authority_pb2 import WatchAuthorityRequest, WatchAuthorityResponse
+from sandmesh_gateway import limits
+from sandmesh_gateway.auth import callers
+from sandmesh_gateway.auth.callers import Caller
+from sandmesh_gateway.auth.open_calls import OpenCalls
+from sandmesh_gateway.lru import Recent
+
+log = structlog.get_logger()
+
+
+def _revoked() -> ServiceError:
+    return ServiceError(Reason.TOKEN_REVOKED, "the token's key, login or session was revoked")
+
+
+def _stale() -> ServiceError:
+    return ServiceError(
+        Reason.UNAVAILABLE, "the token service is unreachable, so tokens cannot be checked"
+    )
+
+
+class Verifier:
+    def __init__(self, open_calls: OpenCalls, stale_seconds: float) -> None:
+        self._open_calls = open_calls
+        self._stale_seconds = stale_seconds
+        self._keys: dict[str, Ed25519PublicKey] = {}
+        self._revoked: dict[str, float] = {}
+        self._verified: Recent[str, Caller] = Recent(limits.MAX_CACHED_TOKENS)
+        self._connected = False
+        self._fresh_until = 0.0
+        self._forget_time = 0.0
+        self.loaded = asyncio.Event()
+
+    @property
+    def fresh(self) -> bool:
+        return time.monotonic() < self._fresh_until
+
+    def authenticate(self, authorization: str) -> Caller:
+        token = callers.bearer_token(authorization)
+        if not self.fresh:
+            raise _stale()
+        caller = self._verified.get(token)
+        if caller is None or caller.key_id not in self._keys:
+            key_id = callers.signing_key_id(token)
+            if key_id in self._revoked:
+                raise _revoked()
+            if key_id not in self._keys:
+                # While we are cut off, the key may be one that we have not yet heard of.
+                raise callers.invalid_token() if self._connected else _stale()
+            caller = callers.verify(token, key_id, self._keys[key_id])
+            self._verified.put(token, caller)
+        self.check_standing(caller)
+        if time.time() >= caller.expire_time:
+            raise ServiceError(Reason.TOKEN_EXPIRED, "the token has expired; get a new one")
+        return caller
+
+    def check_standing(self, caller: Caller) -> None:
+        if any(target in self._revoked for target in caller.depends_on):
+            raise _revoked()
+
+    async def follow(self, channel: grpc.aio.Channel) -> None:
+        """Keeps up with the token service, across its restarts."""
+        stub = authority_pb2_grpc.VerifierServiceStub(channel)
+        while True:
+            call = stub.WatchAuthority()
+            try:
+                while True:
+                    async with asyncio.timeout(limits.FEED_SILENCE_SECONDS):
+                        news = await call.read()
+                        if not isinstance(news, WatchAuthorityResponse):
+                            break
+                        self._apply(news)
+                        await call.write(WatchAuthorityRequest(version=news.version))
+            except (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError):
+                pass
+            finally:
+                call.cancel()
+            if self._connected:
+                log.warning("lost the token service; connecting again")
+            self._connected = False
+            await asyncio.sleep(limits.FEED_RETRY_SECONDS)
+
+    async def watch_freshness(self, on_change: Callable[[bool], Awaitable[None]]) -> None:
+        """Ends every open call once a revocation could have gone unheard for too long."""
+        while True:
+            await self.loaded.wait()
+            await on_change(True)
+            while self.fresh:
+                await asyncio.sleep(self._fresh_until - time.monotonic())
+            log.error("no word from the token service; refusing every token until it is back")
+            self.loaded.clear()
+            self._open_calls.end_all(_stale)
+            await on_change(False)
+
+    def _apply(self, news: WatchAuthorityResponse) -> None:
+        self._keys = {
+            key.kid: Ed25519PublicKey.from_public_bytes(base64.urlsafe_b64decode(key.x + "="))
+            for key in news.key_set.keys
+        }
+        if revoked := {item.target: item.forget_time.seconds for item in news.revocations}:
+            self._revoked.update(revoked)
+            self._open_calls.end_dependents(revoked.keys(), _revoked)
+        if news.version:
+            self._connected = True
+            self._fresh_until = time.monotonic() + self._stale_seconds
+            self.loaded.set()
+        if time.monotonic() >= self._forget_time:
+            self._forget_time = time.monotonic() + limits.FORGET_REVOCATIONS_SECONDS
+            now = time.time()
+            self._revoked = {target: end for target, end in self._revoked.items() if end > now}

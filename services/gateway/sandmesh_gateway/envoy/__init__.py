@@ -1,0 +1,1 @@
+"""Configures and runs the Envoy on the public ports."""

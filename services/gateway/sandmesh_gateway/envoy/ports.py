@@ -1,0 +1,260 @@
+"""Envoy's part: it speaks HTTP and WebSocket with the guest, through a tunnel into the gateway.
+
+request -> check -> cluster `ports` -> internal listener -> CONNECT -> `tunnels.py` -> worker
+"""
+
+from pathlib import Path
+
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.previews import OPEN_PATH, PreviewSite
+from sandmesh_gateway.envoy import parts
+from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
+from sandmesh_gateway.http import errors
+from sandmesh_gateway.ports import authorize, limits, pages
+from sandmesh_gateway.ports.browsers import COOKIE_STEM
+from sandmesh_gateway.ports.tunnels import Exposure
+from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
+
+_WEB = "data-web"
+_CHECKED = "envoy.filters.http.ext_authz"
+_KEY = "sandmesh.tunnel"
+_CLIENT_PREFIX = "^/v1/sessions/[^/]+/http"
+_NO_ANSWER = ServiceError(
+    Reason.GUEST_FAILED,
+    "the server in the sandbox closed the connection, or did not answer in valid HTTP/1",
+)
+_GUARD = f"""
+    -- These act on more than one response, or on the origin's siblings.
+    local far_reaching = {{"alt-svc", "clear-site-data", "strict-transport-security"}}
+
+    local function host_only(cookie)
+      local kept = {{cookie:match("^[^;]*")}}
+      for attribute in cookie:gmatch(";([^;]*)") do
+        if not attribute:lower():find("^%s*domain%s*=") then table.insert(kept, attribute) end
+      end
+      return table.concat(kept, ";")
+    end
+
+    -- The check would get several `Cookie` lines joined by commas, and miss ours among them.
+    function envoy_on_request(handle)
+      local headers, lines = handle:headers(), {{}}
+      for name, value in pairs(headers) do
+        if name == "cookie" then table.insert(lines, value) end
+      end
+      if #lines > 1 then headers:replace("cookie", table.concat(lines, "; ")) end
+    end
+
+    function envoy_on_response(handle)
+      local checked = handle:streamInfo():dynamicMetadata():get("{_CHECKED}")
+      local exposure = checked and checked["{authorize.EXPOSURE_HEADER}"]
+      if not exposure then return end
+      local headers, cookies = handle:headers(), {{}}
+      for name, value in pairs(headers) do
+        if name == "set-cookie" then table.insert(cookies, value) end
+      end
+      headers:remove("set-cookie")
+      for _, name in ipairs(far_reaching) do headers:remove(name) end
+      if exposure ~= "{Exposure.PUBLIC}" then
+        -- A browser's cache could answer another origin without asking us.
+        headers:replace("cross-origin-resource-policy", "same-origin")
+        headers:remove("access-control-allow-origin")
+        headers:add("content-security-policy", "frame-ancestors 'self'")
+      end
+      if exposure == "{Exposure.API}" then
+        headers:add("content-security-policy", "sandbox; default-src 'none'")
+        headers:replace("x-content-type-options", "nosniff")
+        for _, name in ipairs({{"service-worker-allowed", "nel", "report-to"}}) do
+          headers:remove(name)
+        end
+        for _, cookie in ipairs(cookies) do headers:add("sandmesh-set-cookie", cookie) end
+        return
+      end
+      -- Without this, siblings could agree on `document.domain` and become one origin.
+      headers:replace("origin-agent-cluster", "?1")
+      for _, cookie in ipairs(cookies) do
+        if not cookie:match("^[^;]*"):lower():find("{COOKIE_STEM}", 1, true) then
+          headers:add("set-cookie", host_only(cookie))
+        end
+      end
+    end
+"""
+
+
+def tunnel_socket(folder: Path) -> Path:
+    return folder / "tunnel.sock"
+
+
+def filters() -> list[Config]:
+    def named(*names: str) -> Config:
+        return {"patterns": [{"exact": name} for name in names]}
+
+    check = {
+        "http_service": {
+            "server_uri": {"uri": "http://gateway", "cluster": _WEB, "timeout": "120s"},
+            "path_prefix": authorize.CHECK_PREFIX,
+            "authorization_response": {
+                "allowed_upstream_headers": named("cookie"),
+                "dynamic_metadata_from_headers": named(
+                    authorize.TUNNEL_HEADER, authorize.EXPOSURE_HEADER
+                ),
+            },
+        },
+        "allowed_headers": named(
+            ADDRESS_HEADER, authorize.TOKEN_HEADER, "cookie", "origin", "sec-fetch-site"
+        ),
+        "status_on_error": {"code": "ServiceUnavailable"},
+    }
+    key = {
+        "object_key": _KEY,
+        # Hashable, so that it is part of what picks the connection pool.
+        "factory_key": "envoy.hashable_string",
+        "format_string": {
+            "text_format_source": {
+                "inline_string": f"%DYNAMIC_METADATA({_CHECKED}:{authorize.TUNNEL_HEADER})%"
+            }
+        },
+        "shared_with_upstream": "ONCE",
+    }
+    return [
+        parts.http_filter("port_guard", "lua.v3.Lua", parts.lua(_GUARD)),
+        parts.http_filter("port_check", "ext_authz.v3.ExtAuthz", check),
+        parts.http_filter("port_key", "set_filter_state.v3.Config", {"on_request_headers": [key]}),
+    ]
+
+
+def routes(site: PreviewSite) -> list[Config]:
+    """They come first: nothing of the API is served on a preview's origin."""
+
+    def to_guest(match: Config, action: Config) -> Config:
+        reading = [parts.header_matches(":method", "GET|HEAD")]
+        common = {
+            "cluster": "ports",
+            "timeout": "0s",
+            "idle_timeout": f"{limits.STREAM_IDLE_SECONDS}s",
+            "upgrade_configs": [{"upgrade_type": "websocket"}],
+            # A server may close a pooled connection just as it is used.
+            "retry_policy": {"retry_on": "reset", "retriable_request_headers": reading},
+        }
+        return {
+            "match": match,
+            "route": common | action,
+            "request_headers_to_remove": [ADDRESS_HEADER],
+            "typed_per_filter_config": parts.enable(*(entry["name"] for entry in filters())),
+        }
+
+    on_preview = [parts.header_matches(":authority", site.host_pattern)]
+    scheme = {
+        "header": {"key": "x-forwarded-proto", "value": site.scheme},
+        "append_action": "OVERWRITE_IF_EXISTS_OR_ADD",
+    }
+    unprefixed = {"pattern": {"regex": f"{_CLIENT_PREFIX}/?"}, "substitution": "/"}
+    return [
+        {
+            "match": {"path": OPEN_PATH, "headers": on_preview},
+            "route": {"cluster": _WEB, "prefix_rewrite": authorize.OPEN_PREFIX, "timeout": "120s"},
+        },
+        to_guest({"prefix": "/", "headers": on_preview}, {}) | {"request_headers_to_add": [scheme]},
+        to_guest(
+            {"safe_regex": {"regex": f"{_CLIENT_PREFIX}(/.*)?"}},
+            {"regex_rewrite": unprefixed, "host_rewrite_literal": "localhost"},
+        ),
+    ]
+
+
+def reply_mappers(site: PreviewSite) -> list[Config]:
+    """For the replies that Envoy makes itself. They come before the API's own."""
+
+    def when(*conditions: Config) -> Config:
+        return {"and_filter": {"filters": conditions}}
+
+    def page(text: str) -> Config:
+        return {"text_format_source": {"inline_string": text}, "content_type": pages.HTML}
+
+    on_preview = {
+        "header_filter": {"header": parts.header_matches(":authority", site.host_pattern)}
+    }
+    admitted = {
+        "metadata_filter": {
+            "matcher": {
+                "filter": _CHECKED,
+                "path": [{"key": authorize.TUNNEL_HEADER}],
+                "value": {"present_match": True},
+            },
+            "match_if_key_not_found": False,
+        }
+    }
+    broken = {"response_flag_filter": {"flags": ["UC", "UF", "UPE", "UR", "URX"]}}
+    refused = {"response_flag_filter": {"flags": ["UAEX"]}}
+    bad_gateway = {
+        "status_code": 502,
+        "headers_to_add": [
+            {"header": {"key": pages.ERROR_HEADER, "value": _NO_ANSWER.reason.name}}
+        ],
+    }
+    no_answer = pages.refusal(_NO_ANSWER, for_browser=True).body.decode()
+    return [
+        {"filter": when(admitted, broken, on_preview), "body_format_override": page(no_answer)}
+        | bad_gateway,
+        {
+            "filter": when(admitted, broken),
+            "body_format_override": {"json_format": errors.to_json(_NO_ANSWER)},
+        }
+        | bad_gateway,
+        {
+            "filter": when(refused, on_preview, parts.status_is("LE", 499)),
+            "body_format_override": page("%LOCAL_REPLY_BODY%"),
+        },
+    ]
+
+
+def internal_listener() -> Config:
+    proxy = {
+        "@type": f"{EXTENSIONS}.filters.network.tcp_proxy.v3.TcpProxy",
+        "stat_prefix": "tunnel",
+        "cluster": "tunnel",
+        "idle_timeout": "0s",
+        "tunneling_config": {"hostname": f"%FILTER_STATE({_KEY}:PLAIN)%:1"},
+    }
+    return {
+        "name": "tunnel",
+        "internal_listener": {},
+        "per_connection_buffer_limit_bytes": limits.CHUNK_BYTES,
+        "filter_chains": [{"filters": [{"name": "tunnel", "typed_config": proxy}]}],
+    }
+
+
+def bootstrap_extension() -> Config:
+    return {
+        "name": "envoy.bootstrap.internal_listener",
+        "typed_config": {"@type": f"{EXTENSIONS}.bootstrap.internal_listener.v3.InternalListener"},
+    }
+
+
+def clusters(folder: Path) -> list[Config]:
+    http1: Config = {"explicit_http_config": {"http_protocol_options": {}}}
+    pooling = {
+        "common_http_protocol_options": {
+            "idle_timeout": f"{limits.POOL_IDLE_SECONDS}s",
+            "max_response_headers_kb": limits.MAX_RESPONSE_HEADER_KIB,
+            "max_headers_count": limits.MAX_RESPONSE_HEADERS,
+        }
+    }
+    sockets = f"{EXTENSIONS}.transport_sockets"
+    passes_the_key = {
+        "name": "internal",
+        "typed_config": {
+            "@type": f"{sockets}.internal_upstream.v3.InternalUpstreamTransport",
+            "transport_socket": {
+                "name": "raw",
+                "typed_config": {"@type": f"{sockets}.raw_buffer.v3.RawBuffer"},
+            },
+        },
+    }
+    inward = {"envoy_internal_address": {"server_listener_name": "tunnel"}}
+    buffer = {"per_connection_buffer_limit_bytes": limits.CHUNK_BYTES}
+    return [
+        parts.cluster("ports", inward, http1 | pooling)
+        | {"transport_socket": passes_the_key}
+        | buffer,
+        parts.cluster("tunnel", {"pipe": {"path": str(tunnel_socket(folder))}}, http1) | buffer,
+    ]

@@ -1,0 +1,148 @@
+"""Starts Envoy on the public ports, and says in one line why it cannot."""
+
+import asyncio
+import contextlib
+import errno
+import json
+import os
+import socket
+import ssl
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from sandmesh_common.envoy import keep_envoy_running
+from sandmesh_common.errors import StartupError
+from sandmesh_common.files import write_atomically
+from sandmesh_common.settings import Settings
+from sandmesh_common.settings.gateway import split_listen
+from sandmesh_gateway import limits, web
+from sandmesh_gateway.e2b import endpoints
+from sandmesh_gateway.envoy import config as envoy_config
+from sandmesh_gateway.envoy import draining
+from sandmesh_gateway.envoy.parts import Config
+from sandmesh_gateway.envoy.ports import tunnel_socket
+from sandmesh_gateway.envoy.public_tls import PublicTls
+from sandmesh_gateway.methods import Descriptor, Method, Plane, descriptor_set
+
+_VARIABLES = {Plane.MANAGEMENT: "SANDMESH_LISTEN", Plane.DATA: "SANDMESH_DATA_LISTEN"}
+_FIRST_UNPRIVILEGED_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
+_POLL_SECONDS = 0.02
+
+
+class Front:
+    def __init__(self, settings: Settings) -> None:
+        # Without root, as in a pod, Envoy is the gateway's own user.
+        self._uid = None if os.geteuid() else settings.gateway_uid
+        self._listens = {Plane.MANAGEMENT: settings.listen, Plane.DATA: settings.data_listen}
+        self._site = settings.preview_site
+        self._exited = False
+        self.folder = settings.make_run_dir("gateway", mode=0o710)
+        self._share(self.folder, 0o710)
+        self._trusted_proxies = settings.trusted_proxies
+        # A single machine has no other gateway for its clients to go to.
+        self._drain_seconds = settings.drain_seconds if settings.tls_folder else 0
+        source = settings.public_tls_folder
+        self._tls = PublicTls(source, self.folder) if source else None
+
+    async def check_ports(self) -> None:
+        deadline = time.monotonic() + limits.BUSY_PORT_SECONDS
+        while problem := _port_problem(self._listens):
+            if time.monotonic() >= deadline:
+                raise StartupError(problem)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def run(self, files: Sequence[Descriptor], methods: Sequence[Method]) -> None:
+        """Our own sockets must be there first."""
+        bootstrap = self.folder / "envoy.json"
+        config = envoy_config.bootstrap(self.folder, self._listens, methods, self._site)
+        self._face_the_network(config)
+        for path, content in (
+            (envoy_config.descriptors_path(self.folder), descriptor_set(files).SerializeToString()),
+            (bootstrap, json.dumps(config).encode()),
+        ):
+            write_atomically(path, content, mode=0o644, durable=False)
+        locators = (envoy_config.grpc_socket, envoy_config.web_socket, endpoints.socket)
+        sockets = [locate(self.folder, plane) for plane in Plane for locate in locators]
+        for path in (*sockets, envoy_config.files_socket(self.folder), tunnel_socket(self.folder)):
+            self._share(path, 0o660)
+        async with asyncio.TaskGroup() as tasks:
+            if self._tls:
+                tasks.create_task(self._tls.keep_current())
+            # The Python behind it has one thread, so more of Envoy's would only wait.
+            await keep_envoy_running(
+                bootstrap, uid=self._uid, concurrency=1, on_exit=self._note_exit
+            )
+
+    async def drain(self) -> None:
+        if self._drain_seconds:
+            await draining.drain(self.folder, self._drain_seconds)
+
+    async def wait_until_serving(self, instance: str) -> None:
+        deadline = time.monotonic() + limits.ENVOY_START_SECONDS
+        for listen in self._listens.values():
+            while not await _answers(listen, instance, tls=self._tls is not None):
+                if self._exited or time.monotonic() >= deadline:
+                    raise StartupError(
+                        _port_problem(self._listens)
+                        or "Envoy did not start; its reason is in the gateway's log"
+                    )
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def _face_the_network(self, config: Config) -> None:
+        public = [each for each in config["static_resources"]["listeners"] if "address" in each]
+        for chain in (chain for listener in public for chain in listener["filter_chains"]):
+            chain["filters"][0]["typed_config"]["xff_num_trusted_hops"] = self._trusted_proxies
+            if self._tls:
+                chain["transport_socket"] = self._tls.transport_socket()
+                chain["transport_socket_connect_timeout"] = f"{limits.REQUEST_SECONDS}s"
+        # Envoy watches a secret only if it has a name.
+        config["node"] = {"id": "gateway", "cluster": "gateway"}
+        if self._drain_seconds:
+            own_folder = draining.admin_socket(self.folder).parent
+            own_folder.mkdir(exist_ok=True)
+            self._share(own_folder, 0o770)
+            config["admin"] = draining.admin(self.folder)
+
+    def _share(self, path: Path, mode: int) -> None:
+        if self._uid is not None:
+            os.chown(path, 0, self._uid)
+            os.chmod(path, mode)
+
+    def _note_exit(self) -> None:
+        self._exited = True
+
+
+def _port_problem(listens: Mapping[Plane, str]) -> str | None:
+    if len(set(listens.values())) < len(listens):
+        return f"{' and '.join(_VARIABLES.values())} are the same; give each plane its own port"
+    with contextlib.ExitStack() as held:
+        for plane, listen in listens.items():
+            host, port = split_listen(listen)
+            variable = _VARIABLES[plane]
+            if port < 1024 and port < int(_FIRST_UNPRIVILEGED_PORT.read_text()):
+                return f"Envoy runs unprivileged; set {variable} to a port above 1023"
+            try:
+                family = socket.AF_INET6 if ":" in host else socket.AF_INET
+                held.enter_context(socket.create_server((host, port), family=family))
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    return f"{listen} is in use; stop what has it, or set {variable} to a free port"
+                cause = os.strerror(error.errno or 0)
+                return f"cannot listen on {listen} ({cause}); set {variable} to a local address"
+    return None
+
+
+async def _answers(listen: str, instance: str, *, tls: bool) -> bool:
+    host, port = split_listen(listen)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # Nothing secret is sent, and `instance` tells who answered.
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    try:
+        async with asyncio.timeout(1):
+            reader, writer = await asyncio.open_connection(host, port, ssl=context if tls else None)
+            with contextlib.closing(writer):
+                writer.write(f"GET {web.HEALTH_PATH} HTTP/1.0\r\n\r\n".encode())
+                return instance.encode() in await reader.readuntil(b"\r\n\r\n")
+    except (OSError, EOFError, asyncio.LimitOverrunError):
+        return False

@@ -1,0 +1,70 @@
+"""TLS on the public listeners.
+
+Envoy never reads the operator's folder. It watches a copy, which is replaced only by a whole,
+matching pair, and which it can read whoever owns the original.
+"""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from sandmesh_common import tls_folder
+from sandmesh_common.certificates import chain_pem, key_pem
+from sandmesh_common.files import write_atomically
+from sandmesh_common.tls_folder import Material, TlsFolder
+from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
+
+log = structlog.get_logger()
+
+_TLS = f"{EXTENSIONS}.transport_sockets.tls.v3"
+_SECRET_NAME = "public"
+
+
+class PublicTls:
+    def __init__(self, source: Path, envoy_folder: Path) -> None:
+        """Only Envoy and this service can enter `envoy_folder`."""
+        self._source = TlsFolder(source, "SANDMESH_PUBLIC_TLS_FOLDER", with_roots=False)
+        self._path = envoy_folder / "tls" / "secret.json"
+        self._path.parent.mkdir(exist_ok=True)
+        # Watching a folder takes the right to list it.
+        self._path.parent.chmod(0o755)
+        self._publish(self._source.current)
+
+    def transport_socket(self) -> Config:
+        source = {"path_config_source": {"path": str(self._path)}}
+        context = {
+            "@type": f"{_TLS}.DownstreamTlsContext",
+            "common_tls_context": {
+                "tls_params": {"tls_minimum_protocol_version": "TLSv1_2"},
+                "alpn_protocols": ["h2", "http/1.1"],
+                "tls_certificate_sds_secret_configs": [
+                    {"name": _SECRET_NAME, "sds_config": source}
+                ],
+            },
+        }
+        return {"name": "tls", "typed_config": context}
+
+    async def keep_current(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(tls_folder.LOOK_SECONDS)
+            try:
+                if (material := self._source.current) is not self._published:
+                    self._publish(material)
+            except OSError as error:
+                log.error("cannot give Envoy the new certificate", error=str(error))
+
+    def _publish(self, material: Material) -> None:
+        secret = {
+            "@type": f"{_TLS}.Secret",
+            "name": _SECRET_NAME,
+            "tls_certificate": {
+                "certificate_chain": {"inline_string": chain_pem(material.chain).decode()},
+                "private_key": {"inline_string": key_pem(material.key).decode()},
+            },
+        }
+        content = json.dumps({"resources": [secret]}).encode()
+        write_atomically(self._path, content, mode=0o644, durable=False)
+        self._published = material

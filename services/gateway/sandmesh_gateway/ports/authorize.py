@@ -1,0 +1,137 @@
+"""Decides each HTTP request for a port, and redeems tickets. Envoy asks before it sends any."""
+
+import time
+from collections.abc import Mapping
+from urllib.parse import parse_qsl
+
+from sandmesh.v1.permissions_pb2 import SESSION_KIND_PORT, Permission
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.authority_pb2 import Attachment
+from sandmesh_common.previews import PreviewSite
+from sandmesh_gateway import limits
+from sandmesh_gateway.audit.trail import Trail
+from sandmesh_gateway.auth import callers
+from sandmesh_gateway.auth.rate_limits import RateLimiter
+from sandmesh_gateway.auth.verifier import Verifier
+from sandmesh_gateway.http.replies import Reply
+from sandmesh_gateway.methods import Plane
+from sandmesh_gateway.ports import browsers, pages
+from sandmesh_gateway.ports.previews import Previews
+from sandmesh_gateway.ports.tunnels import Exposure, Grant, Tunnels
+from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
+
+# Envoy puts one of these before the path of the request that it asks about, or passes on.
+DOOR_PREFIX = "/port/"
+CHECK_PREFIX = f"{DOOR_PREFIX}check"
+OPEN_PREFIX = f"{DOOR_PREFIX}open"
+# For a client whose `Authorization` is meant for the guest's server.
+TOKEN_HEADER = "sandmesh-authorization"
+# In our answer to a check. They stay in Envoy.
+TUNNEL_HEADER = "sandmesh-tunnel"
+EXPOSURE_HEADER = "sandmesh-exposure"
+
+_PERMISSION = Permission(session=SESSION_KIND_PORT)
+_CONNECT_PORT = "/sandmesh.v1.PortSessionService/ConnectPort"
+
+
+class Door:
+    def __init__(
+        self,
+        site: PreviewSite,
+        previews: Previews,
+        tunnels: Tunnels,
+        verifier: Verifier,
+        rates: RateLimiter,
+        trail: Trail,
+    ) -> None:
+        self._trail = trail
+        self._site = site
+        self._previews = previews
+        self._tunnels = tunnels
+        self._verifier = verifier
+        self._rates = rates
+
+    async def answer(self, method: str, target: str, headers: Mapping[str, str]) -> Reply:
+        label = self._site.label_of(headers.get("host", ""))
+        path = target.removeprefix(CHECK_PREFIX)
+        try:
+            if label is None:
+                return self._admit_client(path, headers)
+            if target.startswith(OPEN_PREFIX):
+                return await self._open(label, method, target.partition("?")[2], headers)
+            return await self._admit_visitor(label, path, headers)
+        except ServiceError as error:
+            return pages.refusal(error, for_browser=label is not None)
+
+    def _admit_client(self, path: str, headers: Mapping[str, str]) -> Reply:
+        authorization = headers.get(TOKEN_HEADER) or headers.get("authorization", "")
+        caller = self._verifier.authenticate(authorization)
+        self._rates.take(f"{Plane.DATA}/{caller.identity.credential_id}", time.monotonic())
+        callers.authorize(_PERMISSION, caller)
+        assert isinstance(caller.identity, Attachment)
+        if not path.startswith(f"/v1/sessions/{caller.identity.session_id}/"):
+            raise ServiceError(
+                Reason.PERMISSION_DENIED, "the token is for another session", field="session_id"
+            )
+        return self._let_in(Grant(caller, Exposure.API), headers)
+
+    async def _admit_visitor(self, label: str, path: str, headers: Mapping[str, str]) -> Reply:
+        preview = await self._previews.find(label, headers.get(ADDRESS_HEADER, ""))
+        origin = self._origin(headers)
+        if not preview.public:
+            if browsers.is_from_elsewhere(headers, origin):
+                error = ServiceError(
+                    Reason.PERMISSION_DENIED,
+                    "this preview is private, and another site asked for it",
+                )
+                return pages.refusal(error, for_browser=True, link=browsers.own_url(origin, path))
+            if not preview.accepts(browsers.split_cookies(headers.get("cookie", ""))[0]):
+                raise ServiceError(
+                    Reason.UNAUTHENTICATED,
+                    "this preview is private to the browser that first opened its link; "
+                    "get a link of your own with `sandmesh preview`",
+                )
+        # Its own bucket, so that visitors cannot use up the rate of the key that made it.
+        self._rates.take(f"preview/{label}", time.monotonic())
+        exposure = Exposure.PUBLIC if preview.public else Exposure.PRIVATE
+        return self._let_in(Grant(preview.caller, exposure, preview.expire_time), headers)
+
+    async def _open(self, label: str, method: str, query: str, headers: Mapping[str, str]) -> Reply:
+        if method != "GET" or headers.get("sec-fetch-dest", "document") != "document":
+            raise ServiceError(Reason.PERMISSION_DENIED, "open this link in a tab of its own")
+        origin, address = self._origin(headers), headers.get(ADDRESS_HEADER, "")
+        parameters = dict(parse_qsl(query))
+        from_elsewhere = browsers.is_from_elsewhere(headers, origin)
+        preview = await self._previews.find(label, address)
+        held = browsers.split_cookies(headers.get("cookie", ""))[0]
+        cookie = ""
+        # Whoever has used the link may follow it again. Another site may not do that for them.
+        if from_elsewhere or not preview.accepts(held):
+            redeemed = await self._previews.redeem(label, parameters.get("ticket", ""), address)
+            seconds = redeemed.expire_time.seconds - time.time()
+            cookie = browsers.set_cookie(self._site, redeemed.cookie, seconds)
+        url = browsers.own_url(origin, parameters.get("path", "/"))
+        return pages.onward(url, cookie, from_elsewhere=from_elsewhere)
+
+    def _origin(self, headers: Mapping[str, str]) -> str:
+        return f"{self._site.scheme}://{headers['host'].lower()}"
+
+    def _let_in(self, grant: Grant, headers: Mapping[str, str]) -> Reply:
+        self._trail.record(
+            _CONNECT_PORT,
+            grant.caller,
+            "OK",
+            # A public preview has any number of visitors, who must not fill the log.
+            address="" if grant.exposure is Exposure.PUBLIC else headers.get(ADDRESS_HEADER, ""),
+            resources={"exposure": grant.exposure},
+            merge_seconds=limits.AUDIT_ATTACH_SECONDS,
+        )
+        answer = [(TUNNEL_HEADER, self._tunnels.offer(grant)), (EXPOSURE_HEADER, grant.exposure)]
+        withheld = [TOKEN_HEADER]
+        if browsers.is_platform_credential(headers.get("authorization", "")):
+            withheld.append("authorization")
+        if cookies := browsers.split_cookies(headers.get("cookie", ""))[1]:
+            answer.append(("cookie", cookies))
+        else:
+            withheld.append("cookie")
+        return Reply(200, b"", (*answer, ("x-envoy-auth-headers-to-remove", ",".join(withheld))))

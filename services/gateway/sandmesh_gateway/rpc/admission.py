@@ -1,0 +1,70 @@
+"""What every request must pass, in the same order over gRPC and HTTP."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.telemetry import calls
+from sandmesh_gateway import limits
+from sandmesh_gateway.audit.trail import Trail
+from sandmesh_gateway.auth import callers
+from sandmesh_gateway.auth.callers import Caller
+from sandmesh_gateway.auth.rate_limits import RateLimiter
+from sandmesh_gateway.auth.verifier import Verifier
+from sandmesh_gateway.methods import Method
+
+T = TypeVar("T")
+
+# Envoy sets this from the connection, replacing any that the client sent.
+ADDRESS_HEADER = "x-envoy-external-address"
+_ALWAYS_ADMITTED = ("Login", "Exchange", "Delete", "Purge", "Revoke")
+
+
+class Gate:
+    def __init__(self, verifier: Verifier, rates: RateLimiter, trail: Trail) -> None:
+        self.trail = trail
+        self._verifier = verifier
+        self._rates = rates
+
+    def admit(
+        self, method: Method, headers: Mapping[str, Any], size: int, *, charge: bool = True
+    ) -> Caller | None:
+        """The caller, or None for an anonymous method. Without `charge`, a trial that is free."""
+        if method.permission.anonymous:
+            caller, account = None, headers.get(ADDRESS_HEADER, "")
+        else:
+            caller = self._verifier.authenticate(headers.get("authorization", ""))
+            account = caller.identity.credential_id
+        count = self._rates.take if charge else self._rates.require
+        count(f"{method.plane}/{account}", time.monotonic())
+        # An operator must still be able to free a full disk, or end a leaked key.
+        if self.trail.full and not method.descriptor.name.startswith(_ALWAYS_ADMITTED):
+            raise ServiceError(Reason.UNAVAILABLE, "the audit log cannot be written; try again")
+        if caller is not None:
+            self._authorize(method, caller, headers)
+        elif size > limits.MAX_ANONYMOUS_REQUEST_BYTES:
+            raise ServiceError(
+                Reason.LIMIT_EXCEEDED,
+                f"this request may be at most {limits.MAX_ANONYMOUS_REQUEST_BYTES >> 10} KiB",
+            )
+        return caller
+
+    def _authorize(self, method: Method, caller: Caller, headers: Mapping[str, Any]) -> None:
+        try:
+            callers.authorize(method.permission, caller)
+        except ServiceError as error:
+            self.trail.record(
+                method.path,
+                caller,
+                error.reason.name,
+                address=headers.get(ADDRESS_HEADER, ""),
+                request_id=calls.request_id_in(headers),
+                merge_seconds=limits.AUDIT_REFUSAL_SECONDS,
+            )
+            raise
+
+
+async def run_check(size: int, check: Callable[[], T]) -> T:
+    return check() if size <= limits.INLINE_CHECK_BYTES else await asyncio.to_thread(check)

@@ -1,0 +1,1 @@
+"""Checks that this host can run a stack."""

@@ -1,0 +1,1 @@
+"""A stack's files, users, sockets and processes on this machine."""

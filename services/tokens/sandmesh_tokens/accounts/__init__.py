@@ -1,0 +1,1 @@
+"""Projects, users, API keys and logins."""

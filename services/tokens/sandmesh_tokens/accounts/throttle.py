@@ -1,0 +1,83 @@
+"""Slows the guessing of passwords, in the same way whether or not an account exists."""
+
+import asyncio
+import hmac
+import math
+import time
+from collections.abc import Awaitable, Callable
+from weakref import WeakValueDictionary
+
+import sqlalchemy as sa
+
+from sandmesh_common.database import Database
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_tokens import limits
+from sandmesh_tokens.db.schema import failures
+
+
+class LoginThrottle:
+    """The counts are rows, so that neither a second replica nor a restart gives more tries."""
+
+    def __init__(self, database: Database, secret: bytes) -> None:
+        self._database = database
+        self._secret = secret
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def guard(
+        self,
+        account: str,
+        address: str,
+        check: Callable[[], Awaitable[bool]],
+        *,
+        clock: Callable[[], float] = time.time,
+    ) -> bool:
+        """Runs one check of an account at a time, so that parallel logins do not add up."""
+        allowances = {
+            self._key(account, address): limits.FREE_FAILURES_PER_ADDRESS,
+            self._key(account): limits.FREE_FAILURES_PER_ACCOUNT,
+        }
+        forgive = failures.delete().where(failures.c.id.in_(allowances))
+        async with self._turns.setdefault(account, asyncio.Lock()):
+            # In advance, so that hanging up on a slow answer does not make a guess free.
+            await self._write(lambda sql: _count_failure(sql, allowances, clock()))
+            if matches := await check():
+                await self._write(lambda sql: sql.execute(forgive).close())
+            return matches
+
+    async def _write(self, work: Callable[[sa.Connection], None]) -> None:
+        # Urgent, since an admin must be able to log in to free a full disk.
+        await self._database.write(work, durable=False, urgent=True)
+
+    def _key(self, *parts: str) -> bytes:
+        # Keyed, since people type their password where the name belongs.
+        return hmac.digest(self._secret, repr(parts).encode(), "sha256")
+
+
+def _count_failure(sql: sa.Connection, allowances: dict[bytes, int], now: float) -> None:
+    """Raises instead, if it is too soon for another attempt."""
+    own = failures.c.id.in_(allowances)
+    recent = failures.select().where(own, failures.c.time > now - limits.FORGET_FAILURES_SECONDS)
+    numbers, wait = dict.fromkeys(allowances, 0), 0.0
+    for row in sql.execute(recent).all():
+        numbers[row.id] = row.number
+        if (excess := row.number - allowances[row.id]) >= 0:
+            delay = min(math.ldexp(1, min(excess, 32)), limits.MAX_LOGIN_DELAY_SECONDS)
+            wait = max(wait, row.time + delay - now)
+    if wait > 0:
+        raise ServiceError(
+            Reason.RATE_LIMITED,
+            f"too many failed attempts; try again in {math.ceil(wait)} s",
+            retry_after=wait,
+        )
+    sql.execute(failures.delete().where(own))
+    rows = [{"id": key, "number": number + 1, "time": now} for key, number in numbers.items()]
+    sql.execute(failures.insert(), rows)
+
+
+def prune(sql: sa.Connection, now: float) -> None:
+    newest = sa.select(failures.c.time).order_by(failures.c.time.desc())
+    first_excess = sql.scalar(newest.offset(limits.MAX_THROTTLED_ACCOUNTS).limit(1))
+    oldest = now - limits.FORGET_FAILURES_SECONDS
+    if first_excess is not None:
+        oldest = max(oldest, first_excess)
+    sql.execute(failures.delete().where(failures.c.time <= oldest))

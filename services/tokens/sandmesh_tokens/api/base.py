@@ -1,0 +1,122 @@
+"""The token service's parts, and the steps that its calls share."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import sqlalchemy as sa
+import structlog
+from google.protobuf.message import Message
+
+from sandmesh_common import rpc
+from sandmesh_common.database import Database
+from sandmesh_common.errors import ServiceError
+from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_common.keyring import Keyring
+from sandmesh_tokens import limits
+from sandmesh_tokens.accounts import api_keys, logins, throttle
+from sandmesh_tokens.accounts.passwords import Passwords
+from sandmesh_tokens.accounts.throttle import LoginThrottle
+from sandmesh_tokens.api.idempotency import Repeat
+from sandmesh_tokens.db import schema
+from sandmesh_tokens.db.replicas import Replicas
+from sandmesh_tokens.db.schema import Row
+from sandmesh_tokens.signing.feed import Feed
+from sandmesh_tokens.signing.issuer import Issuer
+
+log = structlog.get_logger()
+
+M = TypeVar("M", bound=Message)
+
+# Has every replica take up the newest signing key.
+ROTATED = "rotated"
+# Set by the gateway, which passes on none of a client's own metadata.
+_ADDRESS_KEY = "sandmesh-client-address"
+
+
+def principal_of(context: rpc.Context) -> Principal:
+    principal = Principal()
+    rpc.read_metadata(context, rpc.PRINCIPAL_KEY, principal)
+    return principal
+
+
+@dataclass(frozen=True)
+class Authority:
+    database: Database
+    replicas: Replicas
+    feed: Feed
+    issuer: Issuer
+    passwords: Passwords
+    keyring: Keyring
+    repeat_secret: bytes = field(repr=False)
+    throttle: LoginThrottle
+
+    async def mutate(
+        self,
+        context: rpc.Context,
+        request: Message,
+        response_type: type[M],
+        work: Callable[[sa.Connection, Row], M],
+        *,
+        revokes: bool = False,
+    ) -> M:
+        """Runs a user's change once for its request id. `work` is given the user who asks."""
+        principal = principal_of(context)
+        repeat = Repeat.of(self.repeat_secret, principal.subject, request, response_type)
+
+        def transact(sql: sa.Connection) -> M:
+            actor = logins.holder(sql, principal.credential_id)
+            first = repeat.find(sql)
+            return repeat.keep(sql, work(sql, actor)) if first is None else first
+
+        response = await self.database.write(transact, urgent=revokes)
+        log.info(
+            "changed",
+            request=request.DESCRIPTOR.name,
+            by=principal.subject,
+            project=principal.project_id,
+            result=getattr(response, "id", None),
+        )
+        if revokes:
+            await self.feed.announce()
+        return response
+
+    async def check_password(
+        self, context: rpc.Context, account: str, user: Row | None, password: str
+    ) -> bool:
+        address = str(dict(context.invocation_metadata() or ()).get(_ADDRESS_KEY, ""))
+        password_hash = user.password_hash if user else None
+        if await self.throttle.guard(
+            account, address, lambda: self.passwords.matches(password_hash, password)
+        ):
+            return True
+        log.info("wrong password", user=user.id if user else None, address=address)
+        return False
+
+    async def keep_house(self) -> None:
+        """Revokes keys as they expire, and forgets what no token can depend on any more."""
+        prune_time = 0.0
+        while True:
+            self.keyring.refresh()
+            try:
+                # A rotation whose caller went away has been stored, but not yet taken up.
+                await self.issuer.follow_rotation(self.database, self.feed)
+                if await self.database.read(api_keys.count_expired):
+                    await self.database.write(api_keys.revoke_expired, urgent=True)
+                    await self.feed.announce()
+                if time.monotonic() >= prune_time:
+                    prune_time = time.monotonic() + limits.PRUNE_SECONDS
+                    await self.database.write(lambda sql: prune(sql, time.time()), urgent=True)
+            except (ServiceError, sa.exc.OperationalError) as error:
+                log.warning("housekeeping failed; trying again", error=str(error))
+            await asyncio.sleep(limits.SWEEP_SECONDS)
+
+
+def prune(sql: sa.Connection, now: float) -> None:
+    for table in (schema.revocations, schema.requests, schema.signing_keys):
+        sql.execute(table.delete().where(table.c.forget_time < now))
+    throttle.prune(sql, now)
+    long_ago = now - limits.REVOKED_KEY_RETENTION_SECONDS
+    sql.execute(schema.api_keys.delete().where(schema.api_keys.c.revoke_time < long_ago))

@@ -1,0 +1,80 @@
+"""Gives a repeated `request_id` its first answer.
+
+An answer may hold a new API key or a token, so it is stored encrypted. The key comes from the
+request id, which is not stored, and from a secret that only the key file opens.
+"""
+
+import hmac
+import os
+import time
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import sqlalchemy as sa
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from google.protobuf.message import Message
+
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_tokens import limits
+from sandmesh_tokens.db.schema import requests
+
+M = TypeVar("M", bound=Message)
+
+_NONCE_BYTES = 12
+
+
+@dataclass(frozen=True)
+class Repeat(Generic[M]):
+    """One caller's use of a request id. Without an id, it finds and keeps nothing."""
+
+    _seed: bytes | None
+    _request: bytes
+    _response_type: type[M]
+
+    @staticmethod
+    def of(secret: bytes, subject: str, request: Message, response_type: type[M]) -> "Repeat[M]":
+        request_id: str = getattr(request, "request_id")  # noqa: B009
+        if len(request_id) > limits.MAX_REQUEST_ID_LENGTH:
+            raise ServiceError(
+                Reason.LIMIT_EXCEEDED,
+                f"request_id is longer than {limits.MAX_REQUEST_ID_LENGTH} characters",
+                field="request_id",
+            )
+        seed = hmac.digest(secret, f"{subject}/{request_id}".encode(), "sha256")
+        body = request.SerializeToString(deterministic=True)
+        name = request.DESCRIPTOR.full_name.encode()
+        return Repeat(seed if request_id else None, name + b"/" + body, response_type)
+
+    def find(self, sql: sa.Connection) -> M | None:
+        if self._seed is None:
+            return None
+        row_id, cipher = _derive(self._seed)
+        sealed = sql.scalar(sa.select(requests.c.sealed_response).where(requests.c.id == row_id))
+        if sealed is None:
+            return None
+        try:
+            # The request is the associated data, so only the same request opens the answer.
+            response = cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], self._request)
+        except InvalidTag:
+            raise ServiceError(
+                Reason.REQUEST_ID_REUSED,
+                "this request_id was used for a different request; use a new one",
+                field="request_id",
+            ) from None
+        return self._response_type.FromString(response)
+
+    def keep(self, sql: sa.Connection, response: M) -> M:
+        if self._seed is not None:
+            row_id, cipher = _derive(self._seed)
+            nonce = os.urandom(_NONCE_BYTES)
+            sealed = nonce + cipher.encrypt(nonce, response.SerializeToString(), self._request)
+            forget_time = time.time() + limits.REQUEST_RETENTION_SECONDS
+            sql.execute(
+                requests.insert().values(id=row_id, sealed_response=sealed, forget_time=forget_time)
+            )
+        return response
+
+
+def _derive(seed: bytes) -> tuple[bytes, AESGCM]:
+    return hmac.digest(seed, b"row", "sha256"), AESGCM(hmac.digest(seed, b"key", "sha256"))

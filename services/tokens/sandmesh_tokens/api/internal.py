@@ -1,0 +1,93 @@
+"""What the controller, the gateway and the supervisor may each ask."""
+
+import secrets
+from collections.abc import AsyncIterator
+
+from google.protobuf.empty_pb2 import Empty
+
+from sandmesh.v1.tokens_pb2 import AccessToken
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1 import authority_pb2, authority_pb2_grpc
+from sandmesh_common.rpc import Context
+from sandmesh_tokens import limits
+from sandmesh_tokens.accounts import api_keys, projects
+from sandmesh_tokens.api.base import Authority
+from sandmesh_tokens.signing import revocations
+
+# Without one of these, a token could not be routed, or could not be revoked.
+_REQUIRED = ("session_id", "kind", "project_id", "sandbox_id", "subject", "credential_id")
+
+
+class AttachmentTokenService(authority_pb2_grpc.AttachmentTokenServiceServicer):
+    def __init__(self, authority: Authority) -> None:
+        self._authority = authority
+
+    async def MintAttachmentToken(
+        self, request: authority_pb2.MintAttachmentTokenRequest, context: Context
+    ) -> authority_pb2.MintAttachmentTokenResponse:
+        """On every command's path, so it only signs. Gateways check for revocation."""
+        for name in _REQUIRED:
+            if not getattr(request.attachment, name):
+                field = f"attachment.{name}"
+                raise ServiceError(Reason.INVALID_FIELD, f"{field} is required", field=field)
+        return self._authority.issuer.attachment_token(request.attachment)
+
+    async def MintKeyToken(
+        self, request: authority_pb2.MintKeyTokenRequest, context: Context
+    ) -> AccessToken:
+        database = self._authority.database
+        key = await database.read(lambda sql: api_keys.standing(sql, request.api_key_id))
+        return self._authority.issuer.service_token(key, at_most=("SCOPE_READ", "SCOPE_EXEC"))
+
+    async def RevokeSession(
+        self, request: authority_pb2.RevokeSessionRequest, context: Context
+    ) -> Empty:
+        if not request.session_id:
+            raise ServiceError(Reason.INVALID_FIELD, "session_id is required", field="session_id")
+        await self._authority.database.write(
+            lambda sql: revocations.revoke(
+                sql, [request.session_id], keep_seconds=limits.SESSION_REVOCATION_SECONDS
+            ),
+            urgent=True,
+        )
+        await self._authority.feed.announce()
+        return Empty()
+
+
+class DirectoryService(authority_pb2_grpc.DirectoryServiceServicer):
+    def __init__(self, authority: Authority) -> None:
+        self._database = authority.database
+
+    async def FindProject(
+        self, request: authority_pb2.FindProjectRequest, context: Context
+    ) -> authority_pb2.FindProjectResponse:
+        project = await self._database.read(lambda sql: projects.get(sql, request.project_id))
+        return authority_pb2.FindProjectResponse(project_id=project.id)
+
+
+class VerifierService(authority_pb2_grpc.VerifierServiceServicer):
+    def __init__(self, authority: Authority) -> None:
+        self._feed = authority.feed
+
+    async def WatchAuthority(  # type: ignore[override]
+        self, answers: AsyncIterator[authority_pb2.WatchAuthorityRequest], context: Context
+    ) -> None:
+        await self._feed.serve(answers, context.write)
+
+
+class BootstrapService(authority_pb2_grpc.BootstrapServiceServicer):
+    def __init__(self, authority: Authority) -> None:
+        self._authority = authority
+
+    async def Bootstrap(
+        self, request: authority_pb2.BootstrapRequest, context: Context
+    ) -> authority_pb2.BootstrapResponse:
+        database = self._authority.database
+        first = await database.read(lambda sql: projects.find(sql, projects.FIRST_PROJECT))
+        if first is not None and first.id == request.stored_project_id:
+            return authority_pb2.BootstrapResponse(project_id=first.id, project=first.name)
+        password = secrets.token_hex(16)
+        password_hash = await self._authority.passwords.hash(password, field="password")
+        answer = await database.write(lambda sql: projects.bootstrap(sql, password, password_hash))
+        await self._authority.feed.announce()
+        return answer

@@ -1,0 +1,103 @@
+"""The audit log's table. Nothing changes an entry, and only its age removes it."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+import structlog
+
+from sandmesh.v1.audit_pb2 import AuditEntry, ListAuditEntriesRequest, ListAuditEntriesResponse
+from sandmesh_common.database import Database
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import first_id_at, is_id
+from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_common.paging import Page
+from sandmesh_tokens import limits
+from sandmesh_tokens.db.schema import audit_entries
+
+log = structlog.get_logger()
+
+# An entry's id begins with its time, so one index serves both paging and a range of times.
+_PREFIX = "aud"
+_ID = audit_entries.c.id
+
+
+def append(sql: sa.Connection, entries: Sequence[AuditEntry]) -> None:
+    kept = set(sql.scalars(sa.select(_ID).where(_ID.in_([entry.id for entry in entries]))))
+    rows = [
+        {
+            "id": entry.id,
+            "project_id": entry.project_id,
+            "subject": entry.subject,
+            "sandbox_id": entry.resources.get("sandbox_id", ""),
+            "entry": entry.SerializeToString(),
+        }
+        for entry in entries
+        if entry.id not in kept
+    ]
+    if rows:
+        sql.execute(audit_entries.insert(), rows)
+
+
+def list_page(
+    sql: sa.Connection, caller: Principal, request: ListAuditEntriesRequest
+) -> ListAuditEntriesResponse:
+    if request.all_projects and not caller.operator:
+        raise ServiceError(
+            Reason.PERMISSION_DENIED,
+            "only an operator can read every project's entries",
+            field="all_projects",
+        )
+    if request.sandbox_id and not is_id(request.sandbox_id, "sbx"):
+        raise ServiceError(
+            Reason.INVALID_FIELD, "sandbox_id must be an id, not an alias", field="sandbox_id"
+        )
+    if request.subject and not any(is_id(request.subject, kind) for kind in ("usr", "key")):
+        raise ServiceError(
+            Reason.INVALID_FIELD, "subject must be a user's id or an API key's", field="subject"
+        )
+    start, end = (_bound(request, name) for name in ("start_time", "end_time"))
+    wanted = {
+        "project_id": "" if request.all_projects else caller.project_id,
+        "sandbox_id": request.sandbox_id,
+        "subject": request.subject,
+    }
+    page = Page.of(request.page_size, request.page_token, "audit", wanted, start, end)
+    query = sa.select(_ID, audit_entries.c.entry).where(
+        page.after < _ID,
+        start <= _ID,
+        end > _ID if end else sa.true(),
+        *(audit_entries.c[name] == value for name, value in wanted.items() if value),
+    )
+    found = sql.execute(query.order_by(_ID).limit(page.fetch)).all()
+    rows, token = page.cut(found, key=lambda row: row.id)
+    entries = [AuditEntry.FromString(row.entry) for row in rows]
+    return ListAuditEntriesResponse(audit_entries=entries, next_page_token=token)
+
+
+def _bound(request: ListAuditEntriesRequest, name: str) -> str:
+    if not request.HasField(name):  # type: ignore[arg-type]
+        return ""
+    moment = getattr(request, name)
+    # Entries are timed to the millisecond, so a bound between two of them means the later.
+    return first_id_at(_PREFIX, moment.seconds * 1000 - (-moment.nanos // 1_000_000))
+
+
+def forget_some(sql: sa.Connection, before: float) -> int:
+    old = sa.select(_ID).where(first_id_at(_PREFIX, int(before * 1000)) > _ID)
+    some = old.order_by(_ID).limit(limits.AUDIT_ENTRIES_PER_PRUNE)
+    return sql.execute(audit_entries.delete().where(_ID.in_(some))).rowcount
+
+
+async def keep_pruning(database: Database, days: float) -> None:
+    def forget(sql: sa.Connection) -> int:
+        return forget_some(sql, time.time() - days * 86400)
+
+    while True:
+        try:
+            while await database.write(forget, urgent=True) == limits.AUDIT_ENTRIES_PER_PRUNE:
+                pass
+        except (ServiceError, sa.exc.OperationalError) as error:
+            log.warning("old audit entries stay for now", error=str(error))
+        await asyncio.sleep(limits.PRUNE_SECONDS)

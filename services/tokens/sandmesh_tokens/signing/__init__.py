@@ -1,0 +1,1 @@
+"""Signs tokens, and tells gateways the public keys and revocations."""

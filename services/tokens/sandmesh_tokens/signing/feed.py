@@ -1,0 +1,104 @@
+"""Pushes public keys and revocations to gateways, and learns when they are in force."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import sqlalchemy as sa
+
+from sandmesh_common.database import Database
+from sandmesh_common.errors import ServiceError
+from sandmesh_common.internal.v1.authority_pb2 import (
+    Revocation,
+    WatchAuthorityRequest,
+    WatchAuthorityResponse,
+)
+from sandmesh_tokens import limits
+from sandmesh_tokens.db.replicas import Replicas
+from sandmesh_tokens.db.schema import timestamp
+from sandmesh_tokens.signing import revocations, signing_keys
+
+Send = Callable[[WatchAuthorityResponse], Awaitable[None]]
+
+_CHANGED = "changed"
+
+
+class Feed:
+    """Each heartbeat reads the database, so a change that nobody announced still goes out."""
+
+    def __init__(self, database: Database, replicas: Replicas) -> None:
+        self._replicas = replicas
+        replicas.answer(_CHANGED, self._announce_here)
+        self._database = database
+        self._version = 1
+        self._acknowledged: dict[object, int] = {}
+        self._changed = asyncio.Event()
+
+    async def announce(self) -> None:
+        """Returns when every gateway, of any replica, enforces all that has been committed."""
+        await self._replicas.ask_all(_CHANGED)
+
+    async def _announce_here(self) -> None:
+        self._version = version = self._version + 1
+        self._notify()
+        await self._wait(
+            lambda: all(seen >= version for seen in self._acknowledged.values()),
+            limits.ACKNOWLEDGE_SECONDS,
+        )
+
+    async def serve(self, answers: AsyncIterator[WatchAuthorityRequest], send: Send) -> None:
+        gateway = object()
+        self._acknowledged[gateway] = 0
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                sending = tasks.create_task(self._send_changes(send))
+                async for answer in answers:
+                    self._acknowledged[gateway] = answer.version
+                    self._notify()
+                sending.cancel()
+        # Not `except*`, where Python before 3.11.4 wraps what is raised in a new group.
+        except ExceptionGroup as errors:
+            if isinstance(errors.exceptions[0], ServiceError):
+                raise errors.exceptions[0] from None
+            raise
+        finally:
+            del self._acknowledged[gateway]
+            self._notify()
+
+    async def _send_changes(self, send: Send) -> None:
+        sequence = 0
+        while True:
+            version = self._version
+            news, sequence = await self._database.read(functools.partial(_news, after=sequence))
+            if len(news.revocations) < limits.REVOCATIONS_PER_MESSAGE:
+                news.version = version
+            await send(news)
+            if news.version:
+                await self._wait(
+                    functools.partial(self._is_past, version), limits.HEARTBEAT_SECONDS
+                )
+
+    def _is_past(self, version: int) -> bool:
+        return self._version > version
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._changed.wait()
+
+
+def _news(sql: sa.Connection, after: int) -> tuple[WatchAuthorityResponse, int]:
+    rows = revocations.after(sql, after)
+    news = WatchAuthorityResponse(
+        key_set=signing_keys.key_set(sql),
+        revocations=[
+            Revocation(target=row.target, forget_time=timestamp(row.forget_time)) for row in rows
+        ],
+    )
+    return news, rows[-1].sequence if rows else after

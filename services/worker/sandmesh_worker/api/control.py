@@ -1,0 +1,227 @@
+"""The calls that the controller makes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from google.protobuf.empty_pb2 import Empty
+
+from sandmesh.v1 import processes_pb2, sandboxes_pb2
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import is_id
+from sandmesh_common.internal.v1 import egress_pb2, worker_pb2, worker_pb2_grpc
+from sandmesh_common.internal.v1.worker_pb2 import Fence, Observation
+from sandmesh_common.rpc import Context
+from sandmesh_worker.blocking import in_thread
+from sandmesh_worker.sandbox.lifecycle import Sandbox
+from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.registry import Roster
+from sandmesh_worker.snapshots.shared_archive import SharedArchive
+from sandmesh_worker.storage import sparse
+
+Result = TypeVar("Result")
+
+
+class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
+    def __init__(self, node: Node, roster: Roster) -> None:
+        self._node = node
+        self._roster = roster
+
+    async def StartSandbox(
+        self, request: worker_pb2.StartSandboxRequest, context: Context
+    ) -> Observation:
+        for snapshot_id in filter(None, (request.snapshot_id, request.restart.snapshot_id)):
+            _check_snapshot_id(snapshot_id)
+        sandbox = await self._roster.admit(
+            request.fence.sandbox_id, request.fence.generation, request.arrival_generation
+        )
+
+        async def start() -> None:
+            fresh = request.fence.generation > sandbox.record.generation
+            if fresh and request.lease_expire_time.ToNanoseconds() < time.time_ns():
+                raise ServiceError(Reason.UNAVAILABLE, "the placement's lease has lapsed")
+            await sandbox.start(request)
+
+        await _outcome(sandbox.turns.submit("start the sandbox", request.fence, start))
+        return sandbox.status.observe()
+
+    async def PauseSandbox(
+        self, request: worker_pb2.PauseSandboxRequest, context: Context
+    ) -> Observation:
+        return await self._change("pause", request.fence, Sandbox.pause)
+
+    async def ResumeSandbox(
+        self, request: worker_pb2.ResumeSandboxRequest, context: Context
+    ) -> Observation:
+        return await self._change("resume", request.fence, Sandbox.resume)
+
+    async def SuspendSandbox(
+        self, request: worker_pb2.SuspendSandboxRequest, context: Context
+    ) -> Observation:
+        snapshot_id = _check_snapshot_id(request.snapshot_id)
+        return await self._change(
+            "suspend", request.fence, lambda box: box.suspend(snapshot_id, request.snapshot_key)
+        )
+
+    async def SnapshotSandbox(
+        self, request: worker_pb2.SnapshotSandboxRequest, context: Context
+    ) -> worker_pb2.StoredSnapshot:
+        snapshot_id = _check_snapshot_id(request.snapshot_id)
+        stored = await self._command(
+            "snapshot", request.fence, lambda box: box.snapshot(snapshot_id, request.snapshot_key)
+        )
+        return worker_pb2.StoredSnapshot(**stored.model_dump())
+
+    async def StopSandbox(
+        self, request: worker_pb2.StopSandboxRequest, context: Context
+    ) -> Observation:
+        failure = ServiceError.from_status(request.failure)
+        sandbox = self._roster.get(request.fence.sandbox_id)
+        await _outcome(
+            sandbox.turns.submit("stop the sandbox", request.fence, lambda: sandbox.stop(failure))
+        )
+        return sandbox.status.observe()
+
+    async def DeleteSandbox(
+        self, request: worker_pb2.DeleteSandboxRequest, context: Context
+    ) -> Empty:
+        await self._roster.delete(request.sandbox_id)
+        return Empty()
+
+    async def ForgetSandbox(
+        self, request: worker_pb2.ForgetSandboxRequest, context: Context
+    ) -> Empty:
+        await self._roster.forget(request.fence.sandbox_id, request.fence.generation)
+        return Empty()
+
+    async def HostSandbox(
+        self, request: worker_pb2.HostSandboxRequest, context: Context
+    ) -> Observation:
+        _check_snapshot_id(request.snapshot_id)
+        fence = request.fence
+        sandbox = await self._roster.admit(fence.sandbox_id, fence.generation, fence.generation)
+        await _outcome(
+            sandbox.turns.submit("take in the sandbox", None, lambda: sandbox.host(request))
+        )
+        return sandbox.status.observe()
+
+    async def ApplyEgress(
+        self, request: worker_pb2.ApplyEgressRequest, context: Context
+    ) -> Observation:
+        sandbox = self._roster.get(request.sandbox_id)
+        await _outcome(self._node.spawn(sandbox.apply_egress(request.egress)))
+        return sandbox.status.observe()
+
+    async def DeleteSnapshot(
+        self, request: worker_pb2.DeleteSnapshotRequest, context: Context
+    ) -> Empty:
+        snapshot_id = _check_snapshot_id(request.snapshot_id)
+        await _outcome(self._node.spawn(self._node.archive.delete(snapshot_id)))
+        return Empty()
+
+    async def ListStore(
+        self, request: worker_pb2.ListStoreRequest, context: Context
+    ) -> worker_pb2.ListStoreResponse:
+        return await self._shared_archive().list_store(request.page_token)
+
+    async def ReleaseTemplate(
+        self, request: worker_pb2.ReleaseTemplateRequest, context: Context
+    ) -> Empty:
+        template = request.template
+        if not is_id(template.build_id, "bld"):
+            raise ServiceError(Reason.INVALID_FIELD, "not a build id", field="build_id")
+        await self._shared_archive().release_template(template.build_id, template.name)
+        return Empty()
+
+    async def SweepStore(self, request: worker_pb2.SweepStoreRequest, context: Context) -> Empty:
+        await self._shared_archive().sweep()
+        return Empty()
+
+    async def GetObservation(
+        self, request: worker_pb2.GetObservationRequest, context: Context
+    ) -> Observation:
+        return self._roster.get(request.sandbox_id).status.observe()
+
+    async def GetUsage(
+        self, request: worker_pb2.GetUsageRequest, context: Context
+    ) -> sandboxes_pb2.Usage:
+        sandbox = self._roster.get(request.sandbox_id)
+        usage = sandboxes_pb2.Usage()
+        usage.measure_time.GetCurrentTime()
+        if sandbox.machine:
+            measured = sandbox.machine.vm.usage()
+            usage.cpu_time.FromNanoseconds(int(measured.cpu_seconds * 1e9))
+            usage.memory_bytes = measured.memory_bytes
+        stored = sandbox.record.suspended_in
+        usage.disk_bytes = await in_thread(sparse.allocated_bytes, sandbox.folder)
+        usage.disk_bytes += stored.size_bytes if stored else 0
+        return usage
+
+    async def ReadEgressLog(
+        self, request: egress_pb2.ReadEgressLogRequest, context: Context
+    ) -> egress_pb2.ReadEgressLogResponse:
+        return await self._node.launcher.network.read_log(request)
+
+    async def StartProcess(
+        self, request: worker_pb2.StartProcessRequest, context: Context
+    ) -> processes_pb2.Process:
+        process = request.process
+        sandbox = self._roster.get(process.sandbox_id)
+        for name, value in sandbox.record.placeholders.items():
+            if name not in process.env and name not in sandbox.record.env:
+                process.env[name] = value
+        async with sandbox.calling() as guest:
+            return await guest.start_process(process)
+
+    async def GetProcess(
+        self, request: processes_pb2.GetProcessRequest, context: Context
+    ) -> processes_pb2.Process:
+        return self._roster.get(request.sandbox_id).processes.get(request.process_id)
+
+    async def ListProcesses(
+        self, request: processes_pb2.ListProcessesRequest, context: Context
+    ) -> processes_pb2.ListProcessesResponse:
+        sandbox = self._roster.get(request.sandbox_id)
+        if not sandbox.has_processes:
+            return processes_pb2.ListProcessesResponse()
+        return sandbox.processes.list(
+            request.page_size, request.page_token, running_only=request.running_only
+        )
+
+    def _shared_archive(self) -> SharedArchive:
+        if not isinstance(self._node.archive, SharedArchive):
+            raise ServiceError(Reason.UNSUPPORTED, "this worker's store is not shared")
+        return self._node.archive
+
+    async def _command(
+        self, verb: str, fence: Fence, command: Callable[[Sandbox], Awaitable[Result]]
+    ) -> Result:
+        sandbox = self._roster.get(fence.sandbox_id)
+
+        async def in_its_generation() -> Result:
+            if fence.generation != sandbox.record.generation:
+                raise ServiceError(Reason.WRONG_STATE, "that generation never started here")
+            return await command(sandbox)
+
+        return await _outcome(sandbox.turns.submit(f"{verb} the sandbox", fence, in_its_generation))
+
+    async def _change(
+        self, verb: str, fence: Fence, command: Callable[[Sandbox], Awaitable[None]]
+    ) -> Observation:
+        await self._command(verb, fence, command)
+        return self._roster.get(fence.sandbox_id).status.observe()
+
+
+async def _outcome(task: asyncio.Task[Result]) -> Result:
+    """Waits for a command without being able to cancel it."""
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise ServiceError(Reason.UNAVAILABLE, "the command was interrupted")
+    return task.result()
+
+
+def _check_snapshot_id(snapshot_id: str) -> str:
+    if not is_id(snapshot_id, "snp"):
+        raise ServiceError(Reason.INVALID_FIELD, "not a snapshot id", field="snapshot_id")
+    return snapshot_id

@@ -1,0 +1,65 @@
+"""Checks a caller's request, and makes the guest's operation of it."""
+
+import hashlib
+import re
+from typing import Any
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_guest.v1.file_operations_pb2 import FileOperation
+from sandmesh_worker.api.files import limits
+
+_MODE = re.compile(r"(?:0o?)?([0-7]{1,4})")
+
+
+def invalid(field: str, problem: str) -> ServiceError:
+    return ServiceError(Reason.INVALID_FIELD, f"{field} {problem}", field=field)
+
+
+def operation(request: Any, *, needs_path: bool = True, **kind: Any) -> FileOperation:
+    """Without `needs_path`, the empty path is the working directory."""
+    made = FileOperation(
+        path=checked_path(request.path, "path", needed=needs_path),
+        user=_bounded(request.user, limits.MAX_USER_LENGTH, "user"),
+        **kind,
+    )
+    if request_id := getattr(request, "request_id", ""):
+        _bounded(request_id, limits.MAX_REQUEST_ID_LENGTH, "request_id")
+        made.key = _hash(request_id.encode()) + _hash(made.SerializeToString(deterministic=True))
+    return made
+
+
+def checked_path(path: str, field: str, *, needed: bool = True) -> str:
+    if needed and not path:
+        raise invalid(field, "is required")
+    return _bounded(path, limits.MAX_PATH_BYTES, field)
+
+
+def mode(text: str) -> int | None:
+    if not text:
+        return None
+    if not (found := _MODE.fullmatch(text)):
+        raise invalid("mode", 'must be permissions in octal, such as "0644"')
+    return int(found[1], 8)
+
+
+def nanos(time: Timestamp) -> int:
+    count = time.seconds * 10**9 + time.nanos
+    if abs(count) >= 1 << 63:
+        raise invalid("modify_time", "must be between the years 1678 and 2261")
+    return count
+
+
+def _bounded(text: str, most_bytes: int, field: str) -> str:
+    if "\0" in text:
+        raise invalid(field, "must not contain NUL")
+    if len(text.encode()) > most_bytes:
+        raise ServiceError(
+            Reason.LIMIT_EXCEEDED, f"{field} is longer than {most_bytes} bytes", field=field
+        )
+    return text
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]

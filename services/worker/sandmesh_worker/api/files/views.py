@@ -1,0 +1,84 @@
+"""What a guest says about its files, as callers see it. No name from it can point elsewhere."""
+
+import posixpath
+import stat
+
+from sandmesh.v1.files_pb2 import FileChange, FileInfo
+from sandmesh_guest.v1.file_operations_pb2 import FileReply
+from sandmesh_worker.api.files import limits
+from sandmesh_worker.api.files.exchange import nonsense
+from sandmesh_worker.guest.faults import printable
+
+_TYPES = {
+    stat.S_IFREG: FileInfo.TYPE_FILE,
+    stat.S_IFDIR: FileInfo.TYPE_DIRECTORY,
+    stat.S_IFLNK: FileInfo.TYPE_SYMLINK,
+    stat.S_IFIFO: FileInfo.TYPE_FIFO,
+    stat.S_IFSOCK: FileInfo.TYPE_SOCKET,
+    stat.S_IFCHR: FileInfo.TYPE_DEVICE,
+    stat.S_IFBLK: FileInfo.TYPE_DEVICE,
+}
+# The years 1 to 9999, which is all that a `Timestamp` can hold.
+_EARLIEST, _LATEST = -62_135_596_800, 253_402_300_799
+_MAX_ETAG_LENGTH = 64
+
+
+def file_info(entry: FileReply.Entry, directory: str | None = None) -> FileInfo:
+    """With `directory`, of an entry in its listing."""
+    if directory is None:
+        path = absolute(entry.path)
+    elif b"/" in entry.path or not 0 < len(entry.path) <= limits.MAX_NAME_BYTES:
+        raise nonsense()
+    else:
+        path = _below(directory, entry.path)
+    # It goes into an HTTP header.
+    plain = entry.etag.isascii() and (entry.etag.replace("-", "") or "0").isalnum()
+    if entry.size < 0 or not plain or len(entry.etag) > _MAX_ETAG_LENGTH:
+        raise nonsense()
+    info = FileInfo(
+        name=posixpath.basename(path),
+        path=path,
+        type=_TYPES.get(entry.mode & 0o170000, FileInfo.TYPE_UNSPECIFIED),
+        size=entry.size,
+        mode=f"{entry.mode & 0o7777:04o}",
+        uid=entry.uid,
+        gid=entry.gid,
+        owner=printable(entry.owner[: limits.MAX_USER_LENGTH]),
+        group=printable(entry.group[: limits.MAX_USER_LENGTH]),
+        link_target=_text(entry.link_target),
+        etag=entry.etag,
+    )
+    info.modify_time.seconds = min(max(entry.modify_seconds, _EARLIEST), _LATEST)
+    info.modify_time.nanos = entry.modify_nanos % 10**9
+    return info
+
+
+def file_change(change: FileReply.Change, root: str) -> FileChange:
+    # The two enums have the same numbers.
+    kind = FileChange.Kind.ValueType(change.kind)
+    if not kind or kind not in FileChange.Kind.values():
+        raise nonsense()
+    return FileChange(
+        kind=kind,
+        path=_below(root, change.path) if change.path else root,
+        old_path=_below(root, change.old_path) if change.old_path else "",
+        directory=change.directory,
+    )
+
+
+def absolute(path: bytes) -> str:
+    if not path.startswith(b"/"):
+        raise nonsense()
+    return _below("/", path.lstrip(b"/")) if path.strip(b"/") else "/"
+
+
+def _below(directory: str, path: bytes) -> str:
+    if any(part in (b"", b".", b"..") for part in path.split(b"/")):
+        raise nonsense()
+    return posixpath.join(directory, _text(path))
+
+
+def _text(raw: bytes) -> str:
+    if b"\0" in raw or len(raw) > 2 * limits.MAX_PATH_BYTES:
+        raise nonsense()
+    return raw.decode(errors="replace")

@@ -1,5 +1,0 @@
-"""A sandbox's files: `FileService`, on top of the guest's file operations."""
-
-from sandmesh_worker.files.servicer import FileServicer
-
-__all__ = ["FileServicer"]

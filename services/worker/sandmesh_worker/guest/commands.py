@@ -1,0 +1,99 @@
+"""Runs commands in a guest for the worker's own ends."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandmesh.v1.processes_pb2 import STREAM_STDERR, Outcome, Process
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import new_id
+from sandmesh_guest.descriptors import AGENT_FOLDER
+from sandmesh_worker.guest import Guest, Processes, limits
+from sandmesh_worker.guest.faults import printable
+
+Sink = Callable[[bytes], object]
+
+
+def tool(*arguments: str) -> Process:
+    """A command of the agent's own busybox, which an image can neither lack nor replace."""
+    argv = (f"/proc/1/fd/{AGENT_FOLDER}/busybox", *arguments)
+    return Process(argv=argv, user="0:0", cwd="/")
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    # The end of what it printed.
+    tail: bytes
+
+    @property
+    def succeeded(self) -> bool:
+        return self.outcome.kind == Outcome.KIND_EXITED and not self.outcome.exit_code
+
+    def __str__(self) -> str:
+        ending = {
+            Outcome.KIND_EXITED: f"exited with {self.outcome.exit_code}",
+            Outcome.KIND_SIGNALED: f"was ended by signal {self.outcome.signal}",
+            Outcome.KIND_OUT_OF_MEMORY: "ran out of memory",
+            Outcome.KIND_TIMED_OUT: "timed out",
+        }.get(self.outcome.kind, "is still running")
+        words = printable(" ".join(self.tail.decode(errors="replace").split()))
+        return f"{ending}: {words}" if words else ending
+
+
+@dataclass(frozen=True)
+class Commands:
+    guest: Guest
+    processes: Processes
+
+    async def start(self, process: Process) -> str:
+        named = Process(id=new_id("prc"))
+        named.MergeFrom(process)
+        return (await self.guest.start_process(named)).id
+
+    async def run(
+        self,
+        process: Process,
+        *,
+        stdin: Path | None = None,
+        stdout: Sink | None = None,
+        log: Sink | None = None,
+    ) -> Result:
+        """Returns when it has ended. Nothing that it started outlives it."""
+        process.stdin = stdin is not None
+        process_id = await self.start(process)
+        if stdin:
+            with stdin.open("rb") as file:
+                closed = False
+                while not closed:
+                    data = file.read(limits.INPUT_PIECE_BYTES)
+                    closed = await self.guest.write_input(process_id, data, close=not data)
+                    closed |= not data
+        result = await self.read(process_id, stdout=stdout, log=log)
+        await self.guest.kill(process_id)
+        return result
+
+    async def read(
+        self,
+        process_id: str,
+        *,
+        follow: bool = True,
+        stdout: Sink | None = None,
+        log: Sink | None = None,
+    ) -> Result:
+        """`stdout` gets every byte of that stream, and `log` what there is of the rest."""
+        tail, outcome = b"", Outcome()
+        async with aclosing(self.processes.read_output(process_id, 0, follow)) as events:
+            async for event in events:
+                if event.HasField("outcome"):
+                    outcome = event.outcome
+                elif event.HasField("gap") and stdout:
+                    raise ServiceError(Reason.BUILD_FAILED, "the worker fell behind the guest")
+                elif stdout and event.chunk.stream != STREAM_STDERR:
+                    stdout(event.chunk.data)
+                else:
+                    tail = (tail + event.chunk.data)[-limits.ERROR_TAIL_BYTES :]
+                    if log:
+                        log(event.chunk.data)
+        return Result(outcome, tail)

@@ -1,0 +1,119 @@
+"""Slots together with their policies: the worker's side of the egress service."""
+
+import asyncio
+import re
+import time
+from collections import defaultdict
+
+import grpc
+import structlog
+
+from sandmesh_common import rpc
+from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
+from sandmesh_common.settings import Settings
+from sandmesh_worker import limits
+from sandmesh_worker.network.slots import Slot, Slots
+
+log = structlog.get_logger()
+
+DENY_ALL = egress_pb2.EgressConfig(revision=1)
+_LOST_STATE = re.compile(rb"lost at ([0-9]{1,11})")
+
+
+def lost_state() -> bytes:
+    """Stands in for state that cannot be had. Empty state would pass for a new sandbox's."""
+    return b"lost at %d" % time.time()
+
+
+def connect_to_egress(settings: Settings) -> grpc.aio.Channel:
+    return rpc.connect(rpc.address(settings, callee=rpc.Service.EGRESS, caller=rpc.Service.WORKER))
+
+
+class Network:
+    def __init__(self, channel: grpc.aio.Channel, slots: Slots) -> None:
+        self.slots = slots
+        self.trust_root = b""
+        self._egress = egress_pb2_grpc.EgressServiceStub(channel)
+        # An index is reused, so a late release must not overtake its next policy.
+        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def trust(self, roots_pem: bytes) -> None:
+        """Guests get these from their next start or wake on."""
+        self.trust_root = roots_pem
+
+    async def connect(self) -> None:
+        """Waits for the egress service, however long that takes."""
+        while not self.trust_root:
+            try:
+                answer = await self._egress.GetTrustRoot(
+                    egress_pb2.GetTrustRootRequest(), wait_for_ready=True
+                )
+                self.trust_root = answer.certificate_pem
+            except grpc.aio.AioRpcError:
+                await asyncio.sleep(limits.REPORT_RETRY_SECONDS)
+
+    async def enforce(
+        self, slot: Slot, sandbox_id: str, config: egress_pb2.EgressConfig, state: bytes = b""
+    ) -> None:
+        request = egress_pb2.EnforceRequest(
+            slot=slot.to_proto(), sandbox_id=sandbox_id, config=config
+        )
+        if lost := _LOST_STATE.fullmatch(state):
+            request.state_lost_time.seconds = int(lost[1])
+        else:
+            request.state = state
+        async with self._turns[slot.index]:
+            await self._egress.Enforce(
+                request, timeout=limits.EGRESS_CALL_SECONDS, wait_for_ready=True
+            )
+
+    async def release(self, slot: Slot) -> None:
+        """Removes a slot whose VM has ended. Grants that cannot be dropped now go in `audit`."""
+        try:
+            async with self._turns[slot.index]:
+                await self._drop_grants(slot.index)
+        except grpc.aio.AioRpcError as error:
+            log.warning("cannot release a slot's policy yet", slot=slot.index, code=error.code())
+        await self.slots.release(slot)
+
+    async def audit(self) -> dict[int, egress_pb2.EnforcedSlot]:
+        """What the egress service enforces, by slot, after it has dropped what has no VM."""
+        listed = await self._egress.ListSlots(
+            egress_pb2.ListSlotsRequest(), timeout=limits.EGRESS_CALL_SECONDS
+        )
+        enforced = {entry.slot.index: entry for entry in listed.slots}
+        for index in enforced.keys() - self.slots.claimed:
+            async with self._turns[index]:
+                if index not in self.slots.claimed:
+                    await self._drop_grants(index)
+        return enforced
+
+    async def export_state(self, sandbox_id: str) -> bytes:
+        """Never fails: pins are not worth a sandbox that cannot be saved."""
+        try:
+            answer = await self._egress.ExportState(
+                egress_pb2.ExportStateRequest(sandbox_id=sandbox_id),
+                timeout=limits.EGRESS_CALL_SECONDS,
+                wait_for_ready=True,
+            )
+        except grpc.aio.AioRpcError as error:
+            log.warning("saving a sandbox without its pins", sandbox=sandbox_id, code=error.code())
+            return lost_state()
+        return answer.state
+
+    async def read_log(
+        self, request: egress_pb2.ReadEgressLogRequest
+    ) -> egress_pb2.ReadEgressLogResponse:
+        return await self._egress.ReadEgressLog(request, timeout=limits.EGRESS_CALL_SECONDS)
+
+    async def forget(self, sandbox_id: str) -> None:
+        await self._egress.Forget(
+            egress_pb2.ForgetRequest(sandbox_id=sandbox_id),
+            timeout=limits.EGRESS_CALL_SECONDS,
+            wait_for_ready=True,
+        )
+
+    async def _drop_grants(self, index: int) -> None:
+        await self._egress.Release(
+            egress_pb2.ReleaseRequest(slot_index=index), timeout=limits.EGRESS_CALL_SECONDS
+        )

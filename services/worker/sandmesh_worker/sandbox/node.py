@@ -1,0 +1,52 @@
+"""What all of a worker's sandboxes share."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import structlog
+
+from sandmesh_worker.snapshots.archive import Archive
+from sandmesh_worker.snapshots.memory_images import Images
+from sandmesh_worker.storage.assets import Platform
+from sandmesh_worker.vm.capacity import Room
+from sandmesh_worker.vm.machine import Launcher
+from sandmesh_worker.vm.pool import Pool
+
+log = structlog.get_logger()
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Node:
+    launcher: Launcher
+    images: Images
+    archive: Archive
+    room: Room
+    pool: Pool
+    # What new boots use. A snapshot keeps the one that it was booted on.
+    platform: Platform
+    versions: Iterator[int]
+    # Set when the controller should hear from this worker without waiting for the next report.
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def spawn(self, work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
+        """Runs work that outlives the call that asked for it, but not the worker."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    async def cancel_tasks(self) -> None:
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.info("a command failed", error=str(error))

@@ -1,0 +1,57 @@
+"""Keeps one sandbox's slot under the newest policy that the controller has sent."""
+
+import asyncio
+
+from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
+from sandmesh_worker.network.egress import Network
+from sandmesh_worker.network.slots import Slot
+from sandmesh_worker.sandbox.status import Status
+
+PLACEHOLDER = "sandmesh-placeholder"
+
+
+class Policy:
+    """Changes here overtake the sandbox's commands, so they take turns of their own."""
+
+    def __init__(self, network: Network, status: Status) -> None:
+        self.slot: Slot | None = None
+        self._network = network
+        self._status = status
+        self._turn = asyncio.Lock()
+        # It holds secrets, so it is never written down. The controller sends it again if need be.
+        self._config = EgressConfig()
+
+    def offer(self, config: EgressConfig) -> None:
+        if config.revision >= self._config.revision:
+            self._config = config
+
+    def placeholders(self) -> dict[str, str]:
+        names = (credential.attachment.placeholder_env for credential in self._config.credentials)
+        return {name: PLACEHOLDER for name in names if name}
+
+    async def enter_slot(self, slot: Slot, saved_state: bytes) -> None:
+        async with self._turn:
+            await self._send(slot, self._config, saved_state)
+            self.slot = slot
+
+    async def leave_slot(self) -> None:
+        async with self._turn:
+            self.slot = None
+            self._status.egress_revision = 0
+
+    async def enforce(self) -> None:
+        async with self._turn:
+            if self.slot is not None and self._status.egress_revision < self._config.revision:
+                config = self._config
+                # First, since a policy can take effect though its answer never arrives.
+                await self._status.note_placeholders(self.placeholders())
+                await self._send(self.slot, config, b"")
+
+    def confirm(self, revision: int) -> None:
+        """Takes the egress service's word for what is in force."""
+        if not self._turn.locked():
+            self._status.egress_revision = revision
+
+    async def _send(self, slot: Slot, config: EgressConfig, saved_state: bytes) -> None:
+        await self._network.enforce(slot, self._status.record.id, config, saved_state)
+        self._status.egress_revision = config.revision

@@ -1,0 +1,198 @@
+"""Every sandbox on this worker: found again after a restart, and remembered after a delete."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import structlog
+
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import is_id
+from sandmesh_worker import limits
+from sandmesh_worker.blocking import remove_folder
+from sandmesh_worker.documents import DamagedError
+from sandmesh_worker.drivers.interface import Driver, Vm
+from sandmesh_worker.sandbox.lifecycle import Sandbox
+from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.storage.records import RECORD_NAME, SandboxRecord, State
+
+log = structlog.get_logger()
+
+SANDBOXES = "sandboxes"
+TOMBSTONES = "deleted"
+
+
+@dataclass(frozen=True)
+class Survivors:
+    """What an earlier worker left."""
+
+    records: list[SandboxRecord]
+    # By sandbox.
+    vms: dict[str, Vm]
+
+    @property
+    def slots(self) -> set[int]:
+        return {r.housing.slot for r in self.records if r.housing and r.id in self.vms}
+
+    @property
+    def mapped_snapshots(self) -> set[str]:
+        housings = (record.housing for record in self.records if record.id in self.vms)
+        return {housing.snapshot_id for housing in housings if housing and housing.snapshot_id}
+
+
+@dataclass
+class _Stay:
+    """What has been asked of a sandbox that may come and go."""
+
+    # The latest generation that was asked to come here, and the latest that is shut out.
+    newest: int = 0
+    gone: int = 0
+    time: float = 0.0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+async def find_survivors(home: Path, driver: Driver) -> Survivors:
+    """Adopts each recorded VM that still runs, and removes the others."""
+    for name in (SANDBOXES, TOMBSTONES):
+        (home / name).mkdir(mode=0o700, exist_ok=True)
+    records, vms, unwanted = [], {}, []
+    for folder in (home / SANDBOXES).iterdir():
+        deleted = (home / TOMBSTONES / folder.name).exists()
+        if deleted or not (folder / RECORD_NAME).exists():
+            unwanted.append(folder)
+            continue
+        records.append(record := _read_record(folder))
+        if record.housing and (vm := await driver.adopt(record.housing.vm_id)):
+            vms[record.id] = vm
+    for vm_id in set(driver.existing()) - {vm.id for vm in vms.values()}:
+        await driver.remove(vm_id)
+    for folder in unwanted:
+        await remove_folder(folder)
+    return Survivors(records, vms)
+
+
+def _read_record(folder: Path) -> SandboxRecord:
+    try:
+        return SandboxRecord.read(folder / RECORD_NAME)
+    except DamagedError as error:
+        # A power loss can empty a record that was not flushed. The disk is still worth keeping.
+        failure = ServiceError(Reason.WORKER_LOST, f"its record on the worker is damaged: {error}")
+        return SandboxRecord(
+            id=folder.name,
+            state=State.FAILED,
+            failure=failure.to_status().SerializeToString(),
+            has_run=True,
+            has_disk=(folder / "disk").exists(),
+        )
+
+
+class Roster:
+    def __init__(self, home: Path, node: Node) -> None:
+        self._folder = home / SANDBOXES
+        self._tombstones = home / TOMBSTONES
+        self._node = node
+        self._sandboxes: dict[str, Sandbox] = {}
+        # When each was deleted. Also here, since a full disk may refuse the file.
+        self._deleted = {path.name: path.stat().st_mtime for path in self._tombstones.iterdir()}
+        self._stays: dict[str, _Stay] = {}
+
+    def __iter__(self) -> Iterator[Sandbox]:
+        return iter(list(self._sandboxes.values()))
+
+    async def recover(self, survivors: Survivors) -> None:
+        for record in survivors.records:
+            sandbox = Sandbox(self._node, self._folder / record.id, record)
+            self._sandboxes[record.id] = sandbox
+            await remove_folder(sandbox.folder / "staging")
+            if record.id in survivors.vms:
+                sandbox.adopt(survivors.vms[record.id])
+            elif record.housing:
+                message = "its VM ended while no worker was running, or the host restarted"
+                await sandbox.fail(ServiceError(Reason.WORKER_LOST, message))
+            elif not record.has_disk:
+                sandbox.disk.unlink(missing_ok=True)
+            elif sandbox.has_processes:
+                sandbox.processes.lose_running("the sandbox failed")
+
+    def get(self, sandbox_id: str) -> Sandbox:
+        if sandbox_id not in self._sandboxes or sandbox_id in self._deleted:
+            raise ServiceError(Reason.NOT_FOUND, f"this worker has no sandbox {sandbox_id!r}")
+        return self._sandboxes[sandbox_id]
+
+    def get_or_add(self, sandbox_id: str) -> Sandbox:
+        _check_id(sandbox_id)
+        if sandbox_id not in self._sandboxes and sandbox_id not in self._deleted:
+            record = SandboxRecord(id=sandbox_id)
+            self._sandboxes[sandbox_id] = Sandbox(self._node, self._folder / sandbox_id, record)
+        return self.get(sandbox_id)
+
+    async def delete(self, sandbox_id: str) -> None:
+        _check_id(sandbox_id)
+        self._deleted.setdefault(sandbox_id, time.time())
+        await asyncio.shield(self._node.spawn(self._remove(sandbox_id)))
+
+    async def admit(self, sandbox_id: str, generation: int, arrival_generation: int) -> Sandbox:
+        """The sandbox for a start, with nothing left of an earlier stay on this worker."""
+        stay = self._stay(sandbox_id)
+        if arrival_generation > 1:
+            await self.forget(sandbox_id, arrival_generation - 1)
+        if generation <= stay.gone:
+            raise ServiceError(Reason.STALE_COMMAND, f"sandbox {sandbox_id} has moved away")
+        sandbox = self.get_or_add(sandbox_id)
+        stay.newest = max(stay.newest, generation)
+        return sandbox
+
+    async def forget(self, sandbox_id: str, generation: int) -> None:
+        """Removes a sandbox that has moved away, unless a later generation has brought it back."""
+        stay = self._stay(sandbox_id)
+        stay.gone = max(stay.gone, generation)
+
+        async def remove() -> None:
+            async with stay.lock:
+                sandbox = self._sandboxes.get(sandbox_id)
+                if sandbox and max(sandbox.record.generation, stay.newest) <= generation:
+                    moved = f"sandbox {sandbox_id} has moved to another worker; try again"
+                    await sandbox.delete(ServiceError(Reason.UNAVAILABLE, moved))
+                    await self._node.launcher.network.forget(sandbox_id)
+                    self._sandboxes.pop(sandbox_id, None)
+
+        await asyncio.shield(self._node.spawn(remove()))
+
+    def _stay(self, sandbox_id: str) -> _Stay:
+        _check_id(sandbox_id)
+        stay = self._stays.setdefault(sandbox_id, _Stay())
+        stay.time = time.time()
+        return stay
+
+    def forget_old_tombstones(self) -> None:
+        oldest = time.time() - limits.TOMBSTONE_SECONDS
+        self._stays = {name: stay for name, stay in self._stays.items() if stay.time >= oldest}
+        for sandbox_id in [name for name, when in self._deleted.items() if when < oldest]:
+            del self._deleted[sandbox_id]
+            (self._tombstones / sandbox_id).unlink(missing_ok=True)
+
+    async def detach(self) -> None:
+        """Leaves every VM as it is, for the next worker."""
+        await self._node.cancel_tasks()
+        for sandbox in self:
+            if sandbox.machine:
+                await sandbox.machine.detach()
+        await self._node.cancel_tasks()
+
+    async def _remove(self, sandbox_id: str) -> None:
+        try:
+            (self._tombstones / sandbox_id).touch()
+        except OSError as error:
+            log.warning("cannot write a tombstone", sandbox=sandbox_id, cause=error.strerror)
+        if sandbox := self._sandboxes.get(sandbox_id):
+            await sandbox.delete()
+        await self._node.launcher.network.forget(sandbox_id)
+        self._sandboxes.pop(sandbox_id, None)
+        self._stays.pop(sandbox_id, None)
+
+
+def _check_id(sandbox_id: str) -> None:
+    if not is_id(sandbox_id, "sbx"):
+        raise ServiceError(Reason.INVALID_FIELD, "not a sandbox id", field="sandbox_id")

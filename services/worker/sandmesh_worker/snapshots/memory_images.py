@@ -1,0 +1,123 @@
+"""The memory images that VMs are restored from, made when first needed and collected after."""
+
+import asyncio
+import shutil
+import time
+from collections.abc import Collection, Hashable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import structlog
+
+from sandmesh_common.compatibility import obstacle_to_restore
+from sandmesh_guest.assets import make_writable_disk
+from sandmesh_worker import limits
+from sandmesh_worker.blocking import in_thread, remove_folder
+from sandmesh_worker.failures import unrestorable
+from sandmesh_worker.guest import Processes
+from sandmesh_worker.guest.commands import Commands
+from sandmesh_worker.network.egress import DENY_ALL
+from sandmesh_worker.storage.assets import Build
+from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY, Base, BaseLibrary
+from sandmesh_worker.storage.snapshots import Manifest, Snapshots, Unpacked
+from sandmesh_worker.threads import to_completion
+from sandmesh_worker.vm.machine import Launcher
+from sandmesh_worker.vm.start_command import bring_up
+
+log = structlog.get_logger()
+
+_TEMPLATE_HOSTNAME = "template"
+
+
+class Images:
+    def __init__(
+        self, folder: Path, launcher: Launcher, bases: BaseLibrary, snapshots: Snapshots
+    ) -> None:
+        self.bases = bases
+        self._folder = folder
+        self._launcher = launcher
+        self._snapshots = snapshots
+        # Whoever comes second waits for the first, and shares its pages.
+        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        # When each unpacked snapshot was last asked for.
+        self._unpacked: dict[str, float] = {}
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+    def adopt(self, mapped: Collection[str]) -> None:
+        """Keeps what live VMs map. The rest was never flushed, so a reboot may have damaged it."""
+        for path in self._folder.iterdir():
+            if path.name in mapped:
+                self._unpacked[path.name] = time.monotonic()
+            else:
+                shutil.rmtree(path)
+
+    async def base(self, build: Build) -> Base:
+        boot_key = self._launcher.driver.boot_key
+        async with self._turns.setdefault(build, asyncio.Lock()):
+            while base := self.bases.find(build, boot_key):
+                if base.intact or await in_thread(base.verify):
+                    return base
+                log.error("a boot snapshot is damaged; making another", base=base.manifest.id)
+            with self.bases.drafting() as draft:
+                await self._boot_and_save(build, draft)
+                # Whatever is sealed must be listed, or nothing would collect it.
+                return await to_completion(self._seal(draft, build, boot_key))
+
+    async def unpack(self, manifest: Manifest) -> Unpacked:
+        self.check_compatible(manifest)
+        folder = self._folder / manifest.id
+        async with self._turns.setdefault(manifest.id, asyncio.Lock()):
+            if manifest.id not in self._unpacked:
+                base = self.bases.get(manifest.base_id) if manifest.base_id else None
+                folder.mkdir(mode=0o700)
+                try:
+                    await in_thread(self._snapshots.unpack_memory, manifest, base, folder)
+                except BaseException:
+                    await remove_folder(folder)
+                    raise
+            self._unpacked[manifest.id] = time.monotonic()
+        return Unpacked(folder)
+
+    def unpacked(self, snapshot_id: str) -> Unpacked:
+        """The image that a live VM maps."""
+        return Unpacked(self._folder / snapshot_id)
+
+    def retire_unpacked(self, in_use: Collection[str], stored: Collection[str]) -> list[Path]:
+        """Takes idle images out of use, and returns their folders for the caller to remove."""
+        recent = time.monotonic() - limits.RECENT_SECONDS
+        retired = []
+        for snapshot_id, used in list(self._unpacked.items()):
+            if snapshot_id not in in_use and (snapshot_id not in stored or used < recent):
+                del self._unpacked[snapshot_id]
+                folder = self._folder / snapshot_id
+                retired.append(folder.rename(self._folder / f".retired-{snapshot_id}"))
+        return retired
+
+    async def _seal(self, draft: Path, build: Build, boot_key: str) -> Base:
+        base = await in_thread(self.bases.seal, draft, build, boot_key)
+        self.bases.bases[base.manifest.id] = base
+        return base
+
+    def check_compatible(self, manifest: Manifest) -> None:
+        driver, saved = self._launcher.driver, manifest.origin.compatibility
+        if obstacle := obstacle_to_restore(saved, driver.compatibility, driver.kept_vmms()):
+            raise unrestorable(obstacle)
+
+    async def _boot_and_save(self, build: Build, draft: Path) -> None:
+        log.info("booting a template", template=build.template, shape=build.shape.model_dump())
+        await in_thread(make_writable_disk, draft / DISK, build.shape.disk_mib)
+        async with AsyncExitStack() as undo:
+            undo.push_async_callback(remove_folder, draft / "output")
+            processes = Processes(draft / "output", _TEMPLATE_HOSTNAME)
+            slot = await self._launcher.claim_slot(undo, build.shape)
+            await self._launcher.network.enforce(slot, "", DENY_ALL)
+            machine = await self._launcher.launch(undo, build, slot, draft / DISK, None, processes)
+            await machine.resume()
+            async with machine.calling() as guest:
+                await guest.prepare(self._launcher.identity(_TEMPLATE_HOSTNAME, build, {}))
+                if start := self._launcher.assets.template(build.template).start:
+                    await bring_up(Commands(guest, processes), start)
+                await guest.warm()
+            await machine.pause()
+            await machine.vm.save(draft / DEVICES, draft / MEMORY)

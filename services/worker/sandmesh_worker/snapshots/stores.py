@@ -1,0 +1,37 @@
+"""Opens the store that the settings choose: the worker's own folder, or a shared bucket."""
+
+from pathlib import Path
+
+from sandmesh_common.errors import StartupError
+from sandmesh_common.settings import Settings
+from sandmesh_worker.snapshots.archive import Archive
+from sandmesh_worker.snapshots.memory_images import Images
+from sandmesh_worker.snapshots.shared_archive import SharedArchive
+from sandmesh_worker.storage.boot_snapshots import BaseLibrary
+from sandmesh_worker.storage.bucket import connect
+from sandmesh_worker.storage.built_templates import BuiltTemplates
+from sandmesh_worker.storage.folder_store import FolderStore
+from sandmesh_worker.storage.snapshots import Snapshots
+from sandmesh_worker.vm.machine import Launcher
+
+
+def open_storage(
+    settings: Settings, home: Path, launcher: Launcher, worker_id: str
+) -> tuple[Images, Archive]:
+    own, cache = settings.snapshot_folder or home / "snapshots", home / "cache"
+    bucket, built = None, BuiltTemplates(home / "built.json")
+    if settings.store_url:
+        if (count := len(list(own.glob("snp_*")))) or built.builds:
+            raise StartupError(
+                f"SANDMESH_STORE_URL: this worker's own folder has data that the bucket would lack "
+                f"(snapshots: {count}, templates: {len(built.builds)}), and nothing moves it; "
+                "unset this to use that data or to delete it, or set a new SANDMESH_HOME"
+            )
+        bucket = connect(settings)
+        bucket.check()
+    snapshots = Snapshots(FolderStore(cache if bucket else own))
+    images = Images(home / "images", launcher, BaseLibrary(home / "bases"), snapshots)
+    if bucket is None:
+        return images, Archive(snapshots, built, images, launcher.driver, f"folder:{worker_id}")
+    scratch = home / "downloads"
+    return images, SharedArchive(snapshots, built, images, launcher, settings, bucket, scratch)

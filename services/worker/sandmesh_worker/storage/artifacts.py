@@ -1,0 +1,188 @@
+"""Moves boot snapshots, VMMs, kernels and templates between a worker's libraries and a bucket."""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sandmesh_common.compatibility import Compatibility
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.files import sync_path
+from sandmesh_worker.blocking import in_thread, remove_folder
+from sandmesh_worker.documents import DamagedError, NewerFormatError
+from sandmesh_worker.drivers.library import MANIFEST, VmmLibrary
+from sandmesh_worker.storage.assets import AssetLibrary, Build, Template, has_digest
+from sandmesh_worker.storage.boot_snapshots import BASE_FILES, BaseLibrary
+from sandmesh_worker.storage.shared_objects import SharedObjects
+from sandmesh_worker.storage.single_flight import Flights
+
+Checked = TypeVar("Checked")
+# By digest, the files of each object.
+Needs = dict[str, Mapping[str, Path]]
+
+_FILE = "file"
+
+
+class Depot:
+    def __init__(
+        self, scratch: Path, assets: AssetLibrary, bases: BaseLibrary, vmms: VmmLibrary
+    ) -> None:
+        self.downloads = Flights()
+        self._uploads = Flights()
+        self._scratch = scratch
+        self._assets = assets
+        self._bases = bases
+        self._vmms = vmms
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(mode=0o700, parents=True)
+
+    def needs_of_template(self, digest: str) -> Needs:
+        """The template's own digest comes first."""
+        disk = self._assets.template(digest).disk
+        return {
+            digest: {_FILE: self._assets.template_file(digest)},
+            disk: {_FILE: self._assets.file(disk)},
+        }
+
+    def needs_of_snapshot(self, build: Build, base_id: str | None) -> Needs:
+        needs = self.needs_of_template(build.template)
+        needs |= {digest: {_FILE: self._assets.file(digest)} for digest in build.platform.files}
+        if base_id:
+            base = self._bases.get(base_id)
+            needs[base.manifest.digest] = {name: base.folder / name for name in BASE_FILES}
+        return needs
+
+    async def needs_of_vmm(self, compatibility: str) -> Needs:
+        if not (digest := _vmm_digest(compatibility)):
+            return {}
+        if kept := await in_thread(self._vmms.find, digest):
+            return {digest: {MANIFEST: kept.folder / MANIFEST, **kept.paths}}
+        message = "this worker's copy of the sandbox's VMM is damaged; restart the worker"
+        raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
+
+    async def publish(self, objects: SharedObjects, holder: str, needs: Needs) -> None:
+        """Returns when each is durable, and will stay so until the holder is released."""
+
+        async def ensure(digest: str) -> None:
+            async def upload() -> None:
+                if not await in_thread(objects.has, digest):
+                    await self._verify(digest)
+                    await in_thread(objects.upload, digest, needs[digest])
+
+            # Each caller looks for itself: a look that began before its hold proves nothing.
+            while not await in_thread(objects.has, digest):
+                await self._uploads.join(digest, upload)
+
+        await in_thread(objects.hold, holder, needs)
+        await _all(map(ensure, needs))
+
+    async def fetch_build(self, objects: SharedObjects, build: Build) -> None:
+        files = (self._fetch_file(objects, digest) for digest in build.platform.files)
+        await _all([self.fetch_template(objects, build.template), *files])
+
+    async def fetch_template(self, objects: SharedObjects, digest: str) -> None:
+        def check(folder: Path) -> Template:
+            template = Template.read(folder / _FILE)
+            if template.digest != digest:
+                raise DamagedError("it does not have its digest")
+            return template
+
+        async def fetch() -> None:
+            template = self._assets.templates.get(digest) or await self._download(
+                objects, digest, [_FILE], check, f"template {digest}", Reason.TEMPLATE_CORRUPT
+            )
+            await self._fetch_file(objects, template.disk)
+            self._assets.add_template(template)
+
+        if digest not in self._assets.templates or not await self._assets.is_intact(digest):
+            await self.downloads.join(digest, fetch)
+
+    async def fetch_base(self, objects: SharedObjects, base_id: str, digest: str) -> None:
+        async def fetch() -> None:
+            if base := self._bases.bases.get(base_id):
+                if await in_thread(base.verify):
+                    return
+                for folder in self._bases.retire([base_id]):
+                    await remove_folder(folder)
+            take = partial(self._bases.take_in, base_id, digest)
+            self._bases.bases[base_id] = await self._download(
+                objects, digest, BASE_FILES, take, f"boot snapshot {base_id}"
+            )
+
+        if base_id not in self._bases.bases or not self._bases.bases[base_id].intact:
+            await self.downloads.join(digest, fetch)
+        if self._bases.get(base_id).manifest.digest != digest:
+            message = f"the boot snapshot {base_id} is not the one that the snapshot was made over"
+            raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
+
+    async def fetch_vmm(self, objects: SharedObjects, compatibility: str) -> None:
+        digest = _vmm_digest(compatibility)
+
+        async def fetch() -> None:
+            take = partial(self._vmms.take_in, digest)
+            await self._download(objects, digest, None, take, f"VMM {digest}")
+
+        if digest and not await in_thread(self._vmms.find, digest):
+            await self.downloads.join(digest, fetch)
+
+    async def _verify(self, digest: str) -> None:
+        """A damaged copy would make a snapshot look durable that no worker could restore."""
+        for template_digest, template in list(self._assets.templates.items()):
+            if template.disk == digest:
+                await self._assets.verify(template_digest)
+        for base in list(self._bases.bases.values()):
+            if base.manifest.digest == digest and not await in_thread(base.verify):
+                message = f"the boot snapshot {base.manifest.id} is damaged; restart the sandbox"
+                raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
+
+    async def _fetch_file(self, objects: SharedObjects, digest: str) -> None:
+        def take(folder: Path) -> None:
+            if not has_digest(folder / _FILE, digest):
+                raise DamagedError("it does not have its digest")
+            sync_path(folder / _FILE)
+            self._assets.add_file(folder / _FILE, digest)
+
+        async def fetch() -> None:
+            what = f"file {digest}"
+            await self._download(objects, digest, [_FILE], take, what, Reason.TEMPLATE_CORRUPT)
+
+        if not self._assets.has_file(digest):
+            await self.downloads.join(digest, fetch)
+
+    async def _download(
+        self,
+        objects: SharedObjects,
+        digest: str,
+        names: Collection[str] | None,
+        check: Callable[[Path], Checked],
+        what: str,
+        reason: Reason = Reason.SNAPSHOT_CORRUPT,
+    ) -> Checked:
+        def download() -> Checked:
+            with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
+                return objects.download(digest, names, Path(scratch), check)
+
+        try:
+            return await in_thread(download)
+        except FileNotFoundError:
+            raise ServiceError(reason, f"the object store lacks the {what}") from None
+        except DamagedError as error:
+            raise ServiceError(reason, f"the stored {what} is damaged: {error}") from None
+        except NewerFormatError:
+            message = f"a later release stored the {what}"
+            raise ServiceError(Reason.SNAPSHOT_INCOMPATIBLE, message) from None
+
+
+def _vmm_digest(compatibility: str) -> str:
+    parsed = Compatibility.parse(compatibility)
+    return parsed.digest if parsed else ""
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Waits for every one, and then raises the first failure."""
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

@@ -1,0 +1,146 @@
+"""What many snapshots have in common, in a bucket: boot snapshots, VMMs, kernels and templates.
+
+    holds/<holder>.<name>.<name>...   empty: a snapshot or a build needs these
+    shared/<name>/<copy>.data         one upload of an object, named for its time and at random
+    shared/<name>/<copy>.condemned    empty: nobody new may rely on that copy
+
+A holder writes its hold and then looks for a copy that is not condemned. A sweep condemns a copy
+and then looks for holds. Whichever writes second sees the other, so no lock or clock is needed.
+A condemned copy stays readable while it is held, and is never reprieved. Everything blocks.
+"""
+
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+
+from sandmesh_common.stored_names import key_of, name_of
+from sandmesh_worker.documents import DamagedError
+from sandmesh_worker.storage.bucket import Bucket
+from sandmesh_worker.storage.bundles import read_bundle, write_bundle
+from sandmesh_worker.storage.encryption import Opener, sealing
+from sandmesh_worker.storage.remote_snapshot import SNAPSHOTS
+
+log = structlog.get_logger()
+
+Checked = TypeVar("Checked")
+
+# No folders below this one: SeaweedFS can end a listing early when it crosses many empty ones.
+# For the others that only puts off a removal.
+HOLDS = "holds/"
+SHARED = "shared/"
+# As many as fit in a file's name, 255 bytes, which some services make of a key's last part.
+_NAMES_IN_HOLD = 6
+# A listing meets the mark before the data, and a sweep removes it after.
+_CONDEMNED, _DATA = ".condemned", ".data"
+# A new copy is kept this long, or sandboxes that come and go would upload it again each time.
+SPARE_SECONDS = 600.0
+# An object may be held for good, and so would an upload of it whose worker died.
+MAX_UPLOAD_SECONDS = 24 * 3600.0
+
+
+def parse_hold(key: str) -> tuple[str, list[str]]:
+    holder, *names = key.removeprefix(HOLDS).split(".")
+    return holder, names
+
+
+class SharedObjects:
+    def __init__(self, bucket: Bucket, secret: bytes) -> None:
+        self._bucket = bucket
+        self._name_of = partial(name_of, secret)
+        self._key_of = partial(key_of, secret)
+
+    def hold(self, holder: str, digests: Iterable[str]) -> None:
+        names = list(map(self._name_of, digests))
+        for first in range(0, len(names), _NAMES_IN_HOLD):
+            self._bucket.touch(HOLDS + ".".join([holder, *names[first : first + _NAMES_IN_HOLD]]))
+
+    def release(self, holder: str, first_name: str = "") -> None:
+        for key in self._bucket.keys(f"{HOLDS}{holder}.{first_name}"):
+            self._bucket.delete(key)
+
+    def has(self, digest: str) -> bool:
+        """If so, it stays for as long as any hold that was written before this call."""
+        return any(self._copies(digest).values())
+
+    def upload(self, digest: str, files: Mapping[str, Path]) -> None:
+        name, copy = self._name_of(digest), f"{_stamp(time.time())}-{secrets.token_hex(8)}"
+        with (
+            self._bucket.create(f"{SHARED}{name}/{copy}{_DATA}") as upload,
+            sealing(upload, self._key_of(digest), SHARED + name) as target,
+        ):
+            write_bundle(target, files)
+
+    def download(
+        self,
+        digest: str,
+        names: Collection[str] | None,
+        scratch: Path,
+        check: Callable[[Path], Checked],
+    ) -> Checked:
+        """`check` gets a folder of the files, inside `scratch`, and may raise `DamagedError`."""
+        failure: Exception = FileNotFoundError(digest)
+        copies = self._copies(digest)
+        for copy in sorted(copies, key=lambda copy: (copies[copy], copy), reverse=True):
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            try:
+                with self._bucket.open(copy + _DATA) as body:
+                    label = SHARED + self._name_of(digest)
+                    read_bundle(Opener(body, self._key_of(digest), label), names, folder)
+                return check(folder)
+            except FileNotFoundError:
+                continue
+            except DamagedError as error:
+                log.error("a shared object is damaged", copy=copy, cause=str(error))
+                # The next holder that has the files then uploads them again.
+                self._bucket.touch(copy + _CONDEMNED)
+                failure = error
+        raise failure
+
+    def sweep(self, spare_seconds: float = SPARE_SECONDS) -> None:
+        """Removes the copies and the unfinished uploads that nothing holds."""
+        unfinished, keys = self._bucket.unfinished(), self._bucket.keys(SHARED)
+        held = self._held()
+        # An upload begins after its hold is written, so one without a hold has been given up.
+        too_early = _stamp(time.time() - MAX_UPLOAD_SECONDS)
+        for key, upload_id in unfinished:
+            stale = key.startswith(SHARED) and key.rpartition("/")[2] < too_early
+            if stale or (key.startswith((SHARED, SNAPSHOTS)) and _subject(key) not in held):
+                self._bucket.abort(key, upload_id)
+        oldest = time.time() - spare_seconds
+        unused = {
+            key.rpartition(".")[0]
+            for key, written in keys.items()
+            if written <= oldest and _subject(key) not in held
+        }
+        for copy in unused:
+            self._bucket.touch(copy + _CONDEMNED)
+        held = self._held() if unused else held
+        for copy in unused:
+            if _subject(copy) not in held:
+                self._bucket.delete(copy + _DATA)
+                self._bucket.delete(copy + _CONDEMNED)
+
+    def _held(self) -> set[str]:
+        holds = map(parse_hold, self._bucket.keys(HOLDS))
+        return {subject for holder, names in holds for subject in (holder, *names)}
+
+    def _copies(self, digest: str) -> dict[str, bool]:
+        """Whether each may be relied on."""
+        keys = self._bucket.keys(f"{SHARED}{self._name_of(digest)}/")
+        copies = (key.removesuffix(_DATA) for key in keys if key.endswith(_DATA))
+        return {copy: copy + _CONDEMNED not in keys for copy in copies}
+
+
+def _stamp(when: float) -> str:
+    return f"{int(when):012}"
+
+
+def _subject(key: str) -> str:
+    """The name of a shared object, or the id of a snapshot."""
+    return key.split("/")[1]

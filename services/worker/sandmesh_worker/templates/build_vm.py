@@ -1,0 +1,100 @@
+"""The one VM in which a build's steps run. It is booted only when a step is not cached."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from sandmesh.policy import suggest
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.egress_pb2 import EgressConfig, ReadEgressLogRequest
+from sandmesh_guest.assets import make_writable_disk
+from sandmesh_guest.descriptors import WRITABLE_FOLDER
+from sandmesh_worker.blocking import in_thread, remove_folder
+from sandmesh_worker.guest import Processes
+from sandmesh_worker.guest.commands import Commands, tool
+from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.storage import sparse
+from sandmesh_worker.storage.assets import Build, Shape
+from sandmesh_worker.templates import limits
+from sandmesh_worker.vm.machine import Machine
+
+_HOSTNAME = "build"
+
+
+class Bench:
+    def __init__(
+        self, node: Node, build_id: str, folder: Path, shape: Shape, egress: EgressConfig
+    ) -> None:
+        self._node = node
+        self._id = build_id
+        self._folder = folder
+        self._disk = folder / "disk"
+        self._shape = shape
+        self._egress = egress
+        self._undo = AsyncExitStack()
+        self._live: tuple[Machine, Processes] | None = None
+        # The template and the saved disk that the VM's files now equal.
+        self._state: tuple[str, Path | None] | None = None
+
+    @asynccontextmanager
+    async def at(self, template: str, changes: Path | None) -> AsyncIterator[Commands]:
+        """A guest whose files are the template's, with a saved writable disk over them."""
+        if self._live is None or self._state != (template, changes):
+            await self.close()
+            self._live = await self._boot(template, changes)
+            self._state = (template, changes)
+        machine, processes = self._live
+        async with machine.calling() as guest:
+            yield Commands(guest, processes)
+
+    async def save(self, commands: Commands, target: Path) -> None:
+        """Copies the writable disk. Frozen, it has no journal to replay, so it can be a layer."""
+        self._node.room.require_disk("save a step")
+        await _freeze(commands, "--freeze")
+        await in_thread(sparse.clone, self._disk, target)
+        await _freeze(commands, "--unfreeze")
+
+    def now_equals(self, template: str, changes: Path) -> None:
+        self._state = (template, changes)
+
+    async def missing_rules(self) -> list[str]:
+        request = ReadEgressLogRequest(sandbox_id=self._id, denied_only=True, limit=100)
+        log = await self._node.launcher.network.read_log(request)
+        return suggest(log.entries)[: limits.MAX_SUGGESTED_RULES]
+
+    async def close(self) -> None:
+        self._live = None
+        await self._undo.aclose()
+
+    async def _boot(self, template: str, changes: Path | None) -> tuple[Machine, Processes]:
+        node, launcher, undo = self._node, self._node.launcher, self._undo
+        build = Build(platform=node.platform, template=template, shape=self._shape)
+        self._folder.mkdir(mode=0o700)
+        undo.push_async_callback(remove_folder, self._folder)
+        # A boot snapshot saves a boot, unless a start command is running in it.
+        quiet = launcher.assets.template(template).start is None
+        image = None
+        if changes:
+            await in_thread(sparse.clone, changes, self._disk)
+        elif quiet and node.images.bases.find(build, launcher.driver.boot_key):
+            base = await node.images.base(build)
+            await in_thread(sparse.clone, base.disk, self._disk)
+            image = base.image
+        else:
+            await in_thread(make_writable_disk, self._disk, self._shape.disk_mib)
+        processes = Processes(self._folder / "output", self._id)
+        slot = await launcher.claim_slot(undo, build.shape)
+        await launcher.network.enforce(slot, self._id, self._egress)
+        machine = await launcher.launch(undo, build, slot, self._disk, image, processes)
+        await machine.resume()
+        async with machine.calling() as guest:
+            identity = launcher.identity(_HOSTNAME, build, {})
+            await guest.prepare(replace(identity, user="", cwd="/", env={}))
+        return machine, processes
+
+
+async def _freeze(commands: Commands, option: str) -> None:
+    result = await commands.run(tool("fsfreeze", option, f"/proc/1/fd/{WRITABLE_FOLDER}"))
+    if not result.succeeded:
+        raise ServiceError(Reason.BUILD_FAILED, f"cannot save the disk: fsfreeze {result}")

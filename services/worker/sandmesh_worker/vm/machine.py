@@ -1,0 +1,203 @@
+"""A VM in its network slot, with the channel to its agent."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import new_id
+from sandmesh_worker import limits
+from sandmesh_worker.drivers.interface import Driver, MemoryImage, Rates, Vm, VmSpec
+from sandmesh_worker.guest import Guest, GuestFault, Identity, Processes
+from sandmesh_worker.network import slots
+from sandmesh_worker.network.egress import Network
+from sandmesh_worker.network.slots import Slot
+from sandmesh_worker.storage.assets import AssetLibrary, Build, Shape
+from sandmesh_worker.threads import to_completion
+from sandmesh_worker.vm.capacity import Occupancy
+
+# A VMM that dies breaks its channel first, and its own end is the better reason.
+_LAST_WORDS_SECONDS = 0.5
+
+
+class Machine:
+    """Its owner ends it with `destroy`, or leaves it to the next worker with `detach`."""
+
+    def __init__(self, vm: Vm, slot: Slot, processes: Processes, network: Network) -> None:
+        self.vm = vm
+        self.slot = slot
+        self.guest = Guest(vm.connect, processes)
+        self.guest.paused()
+        self._network = network
+        self._calls: dict[asyncio.Timeout, ServiceError | None] = {}
+        self._vmm_ended = False
+        # Gives the reason once the machine is of no more use.
+        self.failure = asyncio.create_task(self._watch())
+
+    async def died_silent(self) -> bool:
+        """Whether its VMM has ended without the agent ever having answered."""
+        await asyncio.wait([self.failure], timeout=2 * _LAST_WORDS_SECONDS)
+        return self._vmm_ended and not self.guest.has_answered
+
+    async def pause(self) -> None:
+        self.guest.paused()
+        await self.vm.pause()
+
+    async def resume(self) -> None:
+        await self.vm.resume()
+        self.guest.resumed()
+
+    async def flush(self) -> None:
+        """Asks the guest to put all that it has written on its disk, and does not insist."""
+        with suppress(ServiceError, TimeoutError):
+            async with asyncio.timeout(limits.FLUSH_SECONDS), self.calling() as guest:
+                await guest.flush()
+
+    @asynccontextmanager
+    async def calling(self) -> AsyncIterator[Guest]:
+        """Calls to the guest that end at `interrupt`, instead of waiting for their time limit."""
+        if self.failure.done() and not self.failure.cancelled():
+            raise ServiceError(Reason.GUEST_FAILED, self.failure.result())
+        scope = asyncio.timeout(None)
+        try:
+            async with scope:
+                self._calls[scope] = None
+                yield self.guest
+        except TimeoutError:
+            if error := self._calls[scope]:
+                raise error from None
+            raise
+        finally:
+            del self._calls[scope]
+
+    def interrupt(self, reason: Reason, message: str) -> None:
+        for scope, earlier in self._calls.items():
+            if earlier is None:
+                self._calls[scope] = ServiceError(reason, message)
+                scope.reschedule(0)
+
+    async def hang_up(self) -> None:
+        """Ends the channel and leaves the VM as it is, for another `Machine`."""
+        self.failure.cancel()
+        await asyncio.wait([self.failure])
+
+    async def detach(self) -> None:
+        await self.hang_up()
+        await self.vm.detach()
+
+    async def destroy(self) -> None:
+        """Safe to repeat, and ends even if its caller is cancelled."""
+
+        async def steps() -> None:
+            await self.hang_up()
+            await self.vm.destroy()
+            await self._network.release(self.slot)
+
+        await to_completion(steps())
+
+    async def _watch(self) -> str:
+        ended = asyncio.create_task(self.vm.wait())
+        talking = asyncio.create_task(self.guest.run())
+        try:
+            await asyncio.wait([ended, talking], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([ended], timeout=_LAST_WORDS_SECONDS)
+            if ended.done():
+                reason, self._vmm_ended = ended.result(), True
+            elif isinstance(fault := talking.exception(), GuestFault):
+                reason = str(fault)
+            else:
+                reason = f"the channel to the guest's agent failed with {type(fault).__name__}"
+        finally:
+            ended.cancel()
+            talking.cancel()
+            await asyncio.gather(ended, talking, return_exceptions=True)
+        self.interrupt(Reason.GUEST_FAILED, reason)
+        return reason
+
+
+def vm_spec(
+    assets: AssetLibrary, build: Build, slot: Slot, disk: Path, rates: Rates, vm_id: str = ""
+) -> VmSpec:
+    spec = VmSpec(
+        id=vm_id or new_id("vm"),
+        vcpus=build.shape.vcpus,
+        memory_mib=build.shape.memory_mib,
+        kernel=assets.file(build.platform.kernel),
+        initramfs=assets.file(build.platform.initramfs),
+        agent_disk=assets.file(build.platform.agent),
+        template_disk=assets.file(assets.template(build.template).disk),
+        writable_disk=disk,
+        rates=rates,
+    )
+    if build.offline:
+        return spec
+    return replace(spec, network_namespace=slot.namespace, tap=slots.TAP, mac=slots.GUEST_MAC)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    driver: Driver
+    network: Network
+    assets: AssetLibrary
+    # For a VM that is given none. Every slot is made with them.
+    rates: Rates
+    # Why no VM may start on this host, if so.
+    refusal: str = ""
+    occupancy: Occupancy = field(default_factory=Occupancy)
+
+    def check_may_start(self) -> None:
+        if self.refusal:
+            raise ServiceError(Reason.UNAVAILABLE, f"this worker starts no VM: {self.refusal}")
+
+    async def claim_slot(self, undo: AsyncExitStack, shape: Shape, *, spare: bool = False) -> Slot:
+        """A slot and room for a VM. The pool's `spare` VMs give way to any other."""
+        self.check_may_start()
+        with self.occupancy.expecting(shape):
+            if self.occupancy.make_room and not spare:
+                await self.occupancy.make_room()
+            slot = await self.network.slots.claim()
+        self.occupancy.house(slot.index, shape)
+        undo.push_async_callback(lambda: to_completion(self.network.release(slot)))
+        return slot
+
+    async def launch(
+        self,
+        undo: AsyncExitStack,
+        build: Build,
+        slot: Slot,
+        disk: Path,
+        image: MemoryImage | None,
+        processes: Processes,
+        *,
+        vm_id: str = "",
+        rates: Rates | None = None,
+    ) -> Machine:
+        """Restores `image`, paused. Without one it boots, so the slot's policy must be in force."""
+        await self.assets.verify(build.template)
+        rates = rates or self.rates
+        if rates.network_mib_per_second != self.rates.network_mib_per_second:
+            await self.network.slots.limit_rate(slot, rates.network_mib_per_second)
+        spec = vm_spec(self.assets, build, slot, disk, rates, vm_id)
+        vm = await (self.driver.restore(spec, image) if image else self.driver.boot(spec))
+        undo.push_async_callback(vm.destroy)
+        return self.attend(undo, vm, slot, processes)
+
+    def attend(self, undo: AsyncExitStack, vm: Vm, slot: Slot, processes: Processes) -> Machine:
+        machine = Machine(vm, slot, processes, self.network)
+        undo.push_async_callback(machine.destroy)
+        return machine
+
+    def identity(self, hostname: str, build: Build, env: dict[str, str]) -> Identity:
+        template = self.assets.template(build.template)
+        return Identity(
+            hostname=hostname,
+            user=template.user,
+            cwd=template.cwd,
+            env=template.env | env,
+            address="" if build.offline else str(slots.GUEST_ADDRESS),
+            prefix=slots.GUEST_PREFIX,
+            gateway=str(slots.GUEST_GATEWAY),
+            ca_certificate=self.network.trust_root,
+        )

@@ -1,0 +1,60 @@
+"""A template's start command, and waiting until it is ready."""
+
+import asyncio
+
+from sandmesh.v1.processes_pb2 import Process
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_worker import limits
+from sandmesh_worker.guest.commands import Commands, tool
+from sandmesh_worker.storage.assets import Start
+
+
+def probes(start: Start) -> list[tuple[str, Process]]:
+    """Each with what it means when it fails."""
+    found, port = [], start.ready_port
+    if start.ready_path:
+        url = f"http://127.0.0.1:{port}{start.ready_path}"
+        get = tool("wget", "-q", "-Y", "off", "-O", "/dev/null", url)
+        found.append((f"GET {start.ready_path} on port {port} fails", get))
+    elif port:
+        listening = f":{port:04X} 0*:0000 0A"
+        search = tool("grep", "-qs", listening, "/proc/net/tcp", "/proc/net/tcp6")
+        found.append((f"nothing listens on port {port}", search))
+    if start.ready_argv:
+        found.append(("its readiness command fails", Process(argv=start.ready_argv)))
+    for _, probe in found:
+        probe.timeout.FromSeconds(limits.READY_PROBE_SECONDS)
+    return found
+
+
+async def bring_up(commands: Commands, start: Start) -> None:
+    try:
+        process_id = await commands.start(Process(argv=start.argv))
+        problem = await _until_ready(commands, process_id, start)
+    except ServiceError as error:
+        if error.reason is not Reason.PROCESS_NOT_STARTED:
+            raise
+        raise ServiceError(Reason.START_FAILED, f"the start command: {error.message}") from None
+    result = await commands.read(process_id, follow=False)
+    if problem or (result.outcome.kind and not result.succeeded):
+        lead = f"{problem} after {start.ready_seconds:g}s; " if problem else ""
+        raise ServiceError(Reason.START_FAILED, f"{lead}the start command {result}")
+
+
+async def _until_ready(commands: Commands, process_id: str, start: Start) -> str:
+    """Returns what was still wrong when the time was up. A command may exit and leave a daemon."""
+    problem = ""
+    try:
+        async with asyncio.timeout(start.ready_seconds):
+            for problem, probe in probes(start):  # noqa: B007
+                while not (await commands.run(probe)).succeeded:
+                    process = commands.processes.get(process_id)
+                    ended_well = process.outcome.HasField("exit_code") and (
+                        not process.outcome.exit_code
+                    )
+                    if process.HasField("outcome") and not ended_well:
+                        return ""
+                    await asyncio.sleep(limits.READY_PROBE_EVERY_SECONDS)
+    except TimeoutError:
+        return problem
+    return ""
