@@ -67,10 +67,10 @@ async def test_a_slow_write_holds_up_only_its_own_turn(pair):
         while not may_end.wait(0.1):
             sql.execute(sa.select(1))
 
-    holding = asyncio.create_task(first.write(slow, turn="a"))
+    holding = asyncio.create_task(first.write(slow, lock_key="a"))
     await async_wait_until(begun.is_set)
-    behind = asyncio.create_task(second.write(count_projects, turn="a"))
-    await first.write(lambda sql: add_project(sql, "beside"), turn="b")
+    behind = asyncio.create_task(second.write(count_projects, lock_key="a"))
+    await first.write(lambda sql: add_project(sql, "beside"), lock_key="b")
     await second.write(lambda sql: add_project(sql, "elsewhere"))
     assert not behind.done()
     may_end.set()
@@ -123,7 +123,7 @@ async def test_connections_that_the_server_closed_are_replaced_unnoticed(pair, s
     first, second = pair
     heard = []
     second.on_notice = heard.append
-    await first.write(count_projects, turn="a")
+    await first.write(count_projects, lock_key="a")
     await first.read(count_projects)
 
     server.sql(
@@ -131,7 +131,7 @@ async def test_connections_that_the_server_closed_are_replaced_unnoticed(pair, s
     )
 
     await async_wait_until(lambda: None in heard, "word that notices may have been lost")
-    await first.write(lambda sql: first.notify(sql, ["again"]), turn="a")
+    await first.write(lambda sql: first.notify(sql, ["again"]), lock_key="a")
     await async_wait_until(lambda: ["again"] in heard)
     assert await first.read(first.other_replicas) == {second.replica}
 
@@ -151,7 +151,7 @@ async def test_a_write_that_stalled_until_the_server_ended_it_is_made_once(
         if before_a_statement:
             count_projects(sql)
 
-    await database.write(stall_once, turn="a")
+    await database.write(stall_once, lock_key="a")
 
     assert (len(sessions), await database.read(count_projects), database.outages) == (2, 1, 0)
 
@@ -162,14 +162,14 @@ async def test_a_frozen_server_fails_a_whole_queue_after_one_timeout(pair, serve
 
     with server.frozen(), monkeypatch.context() as patch:
         patch.setattr(connections, "SILENCE_SECONDS", 0.5)
-        calls = (database.write(count_projects, turn="a") for _ in range(50))
+        calls = (database.write(count_projects, lock_key="a") for _ in range(50))
         errors = await asyncio.gather(*calls, return_exceptions=True)
 
     assert {(error.reason, bool(error.retry_after)) for error in errors} == {
         (Reason.UNAVAILABLE, True)
     }
     assert database.outages == 1
-    assert await database.write(count_projects, turn="a") == 0
+    assert await database.write(count_projects, lock_key="a") == 0
 
 
 async def test_text_sorts_and_matches_as_on_sqlite(pair):

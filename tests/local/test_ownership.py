@@ -221,7 +221,7 @@ async def main():
                 await run("INSERT INTO rows VALUES (randomblob(100000))")
         except ServiceError as error:
             print(error.reason.name)
-        await run("INSERT INTO rows VALUES (randomblob(1000000))", urgent=True)
+        await run("INSERT INTO rows VALUES (randomblob(1000000))", allow_on_full_disk=True)
 
 confine(Confinement(uid={UID}, writable={{"/state": sys.argv[1]}}))
 asyncio.run(main())

@@ -60,7 +60,7 @@ async def unlock(settings: Settings, service: str, database: Database) -> tuple[
             sql.execute(roots.insert().values(id=_ROOT, sealed_secret=root))
         return bytes(sql.execute(stored).scalar_one())
 
-    sealed = sealed or await database.write(begin, urgent=True)
+    sealed = sealed or await database.write(begin, allow_on_full_disk=True)
     try:
         return keyring, keyring.open(sealed, _ROOT)
     except ServiceError:

@@ -61,10 +61,10 @@ class Timers:
             silent_since = 0.0
         times = {"now": now, "silent_since": silent_since}
         while await self._store.read(lambda tx: tx.sql.scalar(_ANYTHING_DUE, times)):
-            await self._store.write(lambda tx: _fire(tx, times), urgent=True)
+            await self._store.write(lambda tx: _fire(tx, times), allow_on_full_disk=True)
         await self._reconciler.take_over()
         if await self._store.read(drains.any_open):
-            await self._store.write(drains.advance_all, urgent=True)
+            await self._store.write(drains.advance_all, allow_on_full_disk=True)
         if abs(now - self._backstop_time) >= limits.BACKSTOP_SECONDS:
             self._backstop_time = now
             await self._reconciler.resume()

@@ -50,7 +50,9 @@ async def serve(settings: Settings) -> AsyncIterator[Authority]:
             contextlib.aclosing(Replicas(database)) as replicas,
         ):
             keyring, root = await encrypted_columns.unlock(settings, Service.TOKENS, database)
-            key = await database.write(lambda sql: signing_keys.ensure(sql, keyring), urgent=True)
+            key = await database.write(
+                lambda sql: signing_keys.ensure(sql, keyring), allow_on_full_disk=True
+            )
             feed, issuer = Feed(database, replicas), Issuer(settings, keyring, key)
             replicas.answer(ROTATED, lambda: issuer.follow_rotation(database, feed))
             authority = Authority(

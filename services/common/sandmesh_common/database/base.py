@@ -33,15 +33,15 @@ class Database(abc.ABC):
         work: Callable[[sa.Connection], T],
         *,
         durable: bool = True,
-        urgent: bool = False,
-        turn: str = "",
+        allow_on_full_disk: bool = False,
+        lock_key: str = "",
     ) -> T:
         """Runs `work` as if it were the only writer, and commits, or rolls back if it raises.
 
         `work` may be run more than once.
         Without `durable`, the commit survives a crash of the service but maybe not a power loss.
-        An `urgent` write, such as a delete, may use the last of the reserve on a full disk.
-        Writes with the same `turn` queue, which is cheaper than letting them collide.
+        With `allow_on_full_disk` a write, such as a delete, may use the last of the reserve.
+        Writes with the same `lock_key` queue, which is cheaper than letting them collide.
         """
 
     def notify(self, connection: sa.Connection, keys: Collection[str]) -> None:

@@ -58,7 +58,7 @@ class Postgres(Database):
         self._readers = ThreadPoolExecutor(READERS, "database-reader")
         self._writers = ThreadPoolExecutor(WRITERS, "database-writer")
         self._listener = ThreadPoolExecutor(1, "database-listener")
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._is_down = self._is_closing = False
         self._watchdog = asyncio.create_task(self._watch())
 
@@ -70,14 +70,14 @@ class Postgres(Database):
         work: Callable[[sa.Connection], T],
         *,
         durable: bool = True,
-        urgent: bool = False,
-        turn: str = "",
+        allow_on_full_disk: bool = False,
+        lock_key: str = "",
     ) -> T:
         """Always durable: here, VMs outlive a power loss of the database's host."""
         outages = self.outages
-        # Also queued here, so that one busy turn does not occupy every thread.
-        async with self._turns.setdefault(turn, asyncio.Lock()) if turn else asyncio.Lock():
-            return await self._submit(self._writers, outages, lambda: self._write(work, turn))
+        # Also queued here, so that one busy key does not occupy every thread.
+        async with self._locks.setdefault(lock_key, asyncio.Lock()) if lock_key else asyncio.Lock():
+            return await self._submit(self._writers, outages, lambda: self._write(work, lock_key))
 
     def notify(self, connection: sa.Connection, keys: Collection[str]) -> None:
         self._presence.notify(connection, keys)
@@ -119,24 +119,24 @@ class Postgres(Database):
 
         return await asyncio.get_running_loop().run_in_executor(threads, run)
 
-    def _write(self, work: Callable[[sa.Connection], T], turn: str) -> T:
-        take_turn = ""
-        if turn:
-            key = f"{lock_number(f'{self._schema} turns')}, {lock_number(turn)}"
-            take_turn = f"BEGIN; SELECT pg_advisory_lock({key}); COMMIT; "
+    def _write(self, work: Callable[[sa.Connection], T], lock_key: str) -> T:
+        take_lock = ""
+        if lock_key:
+            key = f"{lock_number(f'{self._schema} turns')}, {lock_number(lock_key)}"
+            take_lock = f"BEGIN; SELECT pg_advisory_lock({key}); COMMIT; "
         try:
             for _ in range(SHARED_ATTEMPTS):
                 try:
-                    return self._transact(work, take_turn + _WRITE.format("ROW SHARE"))
+                    return self._transact(work, take_lock + _WRITE.format("ROW SHARE"))
                 except (psycopg.Error, sa.exc.DBAPIError) as error:
                     if not isinstance(_cause(error), _COLLISIONS):
                         raise
-            return self._transact(work, take_turn + _WRITE.format("EXCLUSIVE"))
+            return self._transact(work, take_lock + _WRITE.format("EXCLUSIVE"))
         finally:
-            if turn:
-                self._end_turn()
+            if lock_key:
+                self._release_lock()
 
-    def _end_turn(self) -> None:
+    def _release_lock(self) -> None:
         line = self._lines.mine()
         if line.connection is None or line.connection.invalidated:
             return

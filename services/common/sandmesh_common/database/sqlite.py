@@ -26,7 +26,7 @@ BUSY_SECONDS = 30.0
 RESERVE_BYTES = 8 << 20
 RESERVE_STEP_BYTES = 256 << 10
 RESERVE_REFILL_SECONDS = 30.0
-# Room that is allocated to the write-ahead log. The last third is for urgent writes.
+# Room that is allocated to the write-ahead log. The last third is for `allow_on_full_disk`.
 LOG_ROOM_BYTES = 12 << 20
 _FALLOC_FL_KEEP_SIZE = 1
 _DISK_FULL = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE}
@@ -57,17 +57,19 @@ class Sqlite(Database):
         work: Callable[[sa.Connection], T],
         *,
         durable: bool = True,
-        urgent: bool = False,
-        turn: str = "",
+        allow_on_full_disk: bool = False,
+        lock_key: str = "",
     ) -> T:
-        return await self._writer.submit(lambda: self._write(work, durable, urgent))
+        return await self._writer.submit(lambda: self._write(work, durable, allow_on_full_disk))
 
-    def _write(self, work: Callable[[sa.Connection], T], durable: bool, urgent: bool) -> T:
+    def _write(
+        self, work: Callable[[sa.Connection], T], durable: bool, allow_on_full_disk: bool
+    ) -> T:
         self._writer.set_durable(durable)
         self._reserve.refill()
-        if not urgent and self.log_room.is_nearly_spent():
+        if not allow_on_full_disk and self.log_room.is_nearly_spent():
             raise _disk_full()
-        floor = 0 if urgent else RESERVE_BYTES // 2
+        floor = 0 if allow_on_full_disk else RESERVE_BYTES // 2
         first_attempt = True
         while True:
             try:
@@ -205,7 +207,9 @@ async def open_sqlite(path: Path, migrations: Path) -> AsyncIterator[Database]:
     database = Sqlite(path)
     try:
         try:
-            await database.write(lambda sql: upgrade(sql, str(path), migrations), urgent=True)
+            await database.write(
+                lambda sql: upgrade(sql, str(path), migrations), allow_on_full_disk=True
+            )
         except ServiceError:
             raise StartupError(f"the disk that holds {path} is full; free some space") from None
         except sa.exc.DatabaseError as error:

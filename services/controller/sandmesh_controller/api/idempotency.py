@@ -78,13 +78,13 @@ async def mutate(
     response_type: type[M],
     work: Callable[[Transaction], M],
     *,
-    urgent: bool = False,
+    allow_on_full_disk: bool = False,
 ) -> M:
     """For a mutation that is complete when it returns."""
     result = await store.write(
         lambda tx: once(tx, caller, request, lambda: work(tx).SerializeToString()),
-        urgent=urgent,
-        turn=caller.project_id,
+        allow_on_full_disk=allow_on_full_disk,
+        lock_key=caller.project_id,
     )
     return response_type.FromString(result)
 
@@ -95,7 +95,7 @@ async def operate(
     request: Message,
     work: Callable[[Transaction], Operation],
     *,
-    urgent: bool = False,
+    allow_on_full_disk: bool = False,
 ) -> operations_pb2.Operation:
     """For a mutation that opens an operation. One that fails at once is refused, and undone."""
 
@@ -114,4 +114,4 @@ async def operate(
         found = operation or tx.sql.get_one(Operation, operation_id)
         return views.operation_view(found, tx.vault, with_env=access.sees_env(caller))
 
-    return await store.write(run, urgent=urgent, turn=caller.project_id)
+    return await store.write(run, allow_on_full_disk=allow_on_full_disk, lock_key=caller.project_id)

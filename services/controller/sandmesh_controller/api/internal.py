@@ -32,13 +32,14 @@ class ReportApi(controller_pb2_grpc.ReportServiceServicer):
         if self._store.settings.tls_folder:
             _check_addresses(request)
         # The next report says it all again, so a heartbeat need not wait for the disk. It is
-        # urgent, since on a full disk it is what keeps the lease and frees snapshots.
+        # Allowed on a full disk, since it is what keeps the lease and frees snapshots.
         findings = await self._store.write(
-            lambda tx: reports.take_report(tx, request), durable=False, urgent=True
+            lambda tx: reports.take_report(tx, request), durable=False, allow_on_full_disk=True
         )
         if findings.news:
             await self._store.write(
-                lambda tx: reports.take_news(tx, request.worker_id, findings.news), urgent=True
+                lambda tx: reports.take_news(tx, request.worker_id, findings.news),
+                allow_on_full_disk=True,
             )
         self._collector.collect(request, findings)
         return pb.ReportResponse(
@@ -82,7 +83,7 @@ class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
     async def Park(self, request: pb.ParkRequest, context: Context) -> pb.ParkResponse:
         self._store.parked = True
         response = pb.ParkResponse()
-        for operation_id in await self._store.write(shutdown.park, urgent=True):
+        for operation_id in await self._store.write(shutdown.park, allow_on_full_disk=True):
             suspend, sandbox = await self._ended(operation_id)
             if sandbox is not None and sandbox.state is State.SUSPENDED:
                 response.suspended += 1
@@ -104,7 +105,7 @@ class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
 
     async def Unpark(self, request: pb.UnparkRequest, context: Context) -> pb.UnparkResponse:
         self._store.parked = False
-        return await self._store.write(shutdown.unpark, urgent=True)
+        return await self._store.write(shutdown.unpark, allow_on_full_disk=True)
 
     async def WaitForWakes(
         self, request: pb.WaitForWakesRequest, context: Context

@@ -101,7 +101,7 @@ class PolicyApi(Api, PolicyServiceServicer):
             tx.sql.delete(policy)
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, urgent=True)
+        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
 
 
 def _followers(tx: Transaction, policy: Policy) -> Sequence[Sandbox]:

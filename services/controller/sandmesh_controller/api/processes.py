@@ -189,7 +189,7 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
             session = _find_session(tx, caller, request.session_id, even_revoked=True)
             session.revoked = session.revoke_due = True
 
-        await self._store.write(revoke, urgent=True)
+        await self._store.write(revoke, allow_on_full_disk=True)
         # If this fails, the timers finish it.
         await revoke_session(self._store, self._peers, request.session_id)
         return Empty()

@@ -110,7 +110,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             access.check_etag(views.sandbox_etag(sandbox), request.etag)
             return lifecycle.delete(tx, sandbox, caller)
 
-        return await operate(self._store, caller, request, work, urgent=True)
+        return await operate(self._store, caller, request, work, allow_on_full_disk=True)
 
     async def PurgeSandboxes(
         self, request: pb.PurgeSandboxesRequest, context: Context
@@ -120,7 +120,11 @@ class SandboxApi(Api, SandboxServiceServicer):
             raise fields.invalid("labels", "needs at least one label")
         fields.check_labels(request.labels, "labels")
         return await operate(
-            self._store, caller, request, lambda tx: _purge(tx, caller, request), urgent=True
+            self._store,
+            caller,
+            request,
+            lambda tx: _purge(tx, caller, request),
+            allow_on_full_disk=True,
         )
 
     async def PauseSandbox(

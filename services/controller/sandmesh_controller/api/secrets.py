@@ -88,7 +88,7 @@ class SecretApi(Api, SecretServiceServicer):
             tx.sql.delete(row)
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, urgent=True)
+        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
 
 
 def _checked(spec: pb.Secret, field: str, version: int, now: float) -> pb.Secret:

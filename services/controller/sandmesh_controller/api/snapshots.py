@@ -64,7 +64,7 @@ class SnapshotApi(Api, SnapshotServiceServicer):
             tx.sql.delete(access.find_snapshot(tx, caller, request.snapshot_id, "snapshot_id"))
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, urgent=True)
+        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
 
 
 def _create(tx: Transaction, caller: Principal, spec: pb.Snapshot) -> Operation:

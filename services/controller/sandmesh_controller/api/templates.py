@@ -74,7 +74,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             catalog.delete(tx, caller.project_id, request.name)
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, urgent=True)
+        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
 
     async def ReadBuildLog(
         self, request: pb.ReadBuildLogRequest, context: Context
@@ -113,7 +113,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             lifecycle.end(tx, build.id, ServiceError(Reason.OPERATION_ABORTED, "it was cancelled"))
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, urgent=True)
+        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
 
     async def CreateUpload(self, request: pb.CreateUploadRequest, context: Context) -> pb.Upload:
         caller = access.caller_of(context)
@@ -144,7 +144,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             tx.sql.delete(uploads.find(tx, caller.project_id, request.upload_id, "upload_id"))
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, urgent=True)
+        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
 
     async def GetTemplateRestriction(
         self, request: pb.GetTemplateRestrictionRequest, context: Context

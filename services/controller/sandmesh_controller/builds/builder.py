@@ -69,7 +69,7 @@ class Builder:
                 self._drivers[build_id] = tasks.create_task(self._drive(build_id))
         if abs(now - self._sweep_time) >= limits.SWEEP_SECONDS:
             self._sweep_time = now
-            await self._store.write(_sweep, durable=False, urgent=True)
+            await self._store.write(_sweep, durable=False, allow_on_full_disk=True)
         await self._shelf.remove_orphans(self._store)
 
     async def _claim(self, build_id: str, holder: int | None) -> bool:
@@ -87,7 +87,9 @@ class Builder:
 
         if holder == database.replica:
             return True
-        return not await self._store.read(is_taken) and await self._store.write(claim, urgent=True)
+        return not await self._store.read(is_taken) and await self._store.write(
+            claim, allow_on_full_disk=True
+        )
 
     async def _drive(self, build_id: str) -> None:
         for delay in backoff():
@@ -126,7 +128,9 @@ class Builder:
         return ServiceError.from_status(answer.failure) if failed else answer.template
 
     async def _end(self, build_id: str, result: Template | ServiceError) -> None:
-        await self._store.write(lambda tx: lifecycle.end(tx, build_id, result), urgent=True)
+        await self._store.write(
+            lambda tx: lifecycle.end(tx, build_id, result), allow_on_full_disk=True
+        )
 
     def _input_size(self, tx: Transaction, build: Build) -> int | None:
         upload = tx.sql.get(Upload, build.upload_id)

@@ -126,7 +126,7 @@ class _Rows:
                 )
             return received
 
-        return await store.write(append, turn=upload.id)
+        return await store.write(append, lock_key=upload.id)
 
     async def read(self, store: Store, upload_id: str) -> AsyncIterator[bytes]:
         after = {"upload_id": upload_id, "offset": 0}

@@ -58,12 +58,12 @@ class Store:
         work: Callable[[Transaction], T],
         *,
         durable: bool = True,
-        urgent: bool = False,
-        turn: str = "",
+        allow_on_full_disk: bool = False,
+        lock_key: str = "",
     ) -> T:
         """A caller that goes away meanwhile stops neither the commit nor what follows from it.
 
-        Changes of state in one project all number its events, so they pass its id as their `turn`.
+        Changes of state in one project all number its events, so its id is their `lock_key`.
         """
 
         def run(connection: sa.Connection) -> tuple[T, Transaction]:
@@ -76,7 +76,7 @@ class Store:
 
         async def commit() -> T:
             result, transaction = await self.database.write(
-                run, durable=durable, urgent=urgent, turn=turn
+                run, durable=durable, allow_on_full_disk=allow_on_full_disk, lock_key=lock_key
             )
             for hook in self.after_commit:
                 hook(transaction)

@@ -119,8 +119,8 @@ class Reconciler:
         await self._store.write(
             lambda tx: observations.record_answer(tx, asked, answer),
             durable=not runs,
-            urgent=True,
-            turn=asked.project_id,
+            allow_on_full_disk=True,
+            lock_key=asked.project_id,
         )
         return True
 
@@ -134,5 +134,5 @@ class Reconciler:
             if sandbox := tx.sandbox(sandbox_id):
                 observations.observe(tx, sandbox, seen)
 
-        await self._store.write(record, urgent=True, turn=order.sandbox.project_id)
+        await self._store.write(record, allow_on_full_disk=True, lock_key=order.sandbox.project_id)
         return True

@@ -46,7 +46,7 @@ class LoginThrottle:
 
     async def _write(self, work: Callable[[sa.Connection], None]) -> None:
         # Urgent, since an admin must be able to log in to free a full disk.
-        await self._database.write(work, durable=False, urgent=True)
+        await self._database.write(work, durable=False, allow_on_full_disk=True)
 
     def _key(self, *parts: str) -> bytes:
         # Keyed, since people type their password where the name belongs.

@@ -71,7 +71,7 @@ class Authority:
             first = repeat.find(sql)
             return repeat.keep(sql, work(sql, actor)) if first is None else first
 
-        response = await self.database.write(transact, urgent=revokes)
+        response = await self.database.write(transact, allow_on_full_disk=revokes)
         log.info(
             "changed",
             request=request.DESCRIPTOR.name,
@@ -104,11 +104,13 @@ class Authority:
                 # A rotation whose caller went away has been stored, but not yet taken up.
                 await self.issuer.follow_rotation(self.database, self.feed)
                 if await self.database.read(api_keys.count_expired):
-                    await self.database.write(api_keys.revoke_expired, urgent=True)
+                    await self.database.write(api_keys.revoke_expired, allow_on_full_disk=True)
                     await self.feed.announce()
                 if time.monotonic() >= prune_time:
                     prune_time = time.monotonic() + limits.PRUNE_SECONDS
-                    await self.database.write(lambda sql: prune(sql, time.time()), urgent=True)
+                    await self.database.write(
+                        lambda sql: prune(sql, time.time()), allow_on_full_disk=True
+                    )
             except (ServiceError, sa.exc.OperationalError) as error:
                 log.warning("housekeeping failed; trying again", error=str(error))
             await asyncio.sleep(limits.SWEEP_SECONDS)

@@ -48,7 +48,7 @@ class AttachmentTokenService(authority_pb2_grpc.AttachmentTokenServiceServicer):
             lambda sql: revocations.revoke(
                 sql, [request.session_id], keep_seconds=limits.SESSION_REVOCATION_SECONDS
             ),
-            urgent=True,
+            allow_on_full_disk=True,
         )
         await self._authority.feed.announce()
         return Empty()

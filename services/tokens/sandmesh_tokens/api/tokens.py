@@ -55,7 +55,7 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
             return repeat.keep(sql, self._authority.issuer.user_token(current, login_id))
 
         # Urgent, since an admin must be able to log in to free a full disk.
-        token = await self._database.write(begin, urgent=True)
+        token = await self._database.write(begin, allow_on_full_disk=True)
         # It may have revoked the user's oldest login.
         await self._authority.feed.announce()
         return token
@@ -90,7 +90,7 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
             login_id = logins.begin(sql, user.id)
             return repeat.keep(sql, self._authority.issuer.user_token(user, login_id))
 
-        token = await self._database.write(begin, urgent=True)
+        token = await self._database.write(begin, allow_on_full_disk=True)
         await self._authority.feed.announce()
         return token
 

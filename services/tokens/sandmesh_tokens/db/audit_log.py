@@ -96,7 +96,10 @@ async def keep_pruning(database: Database, days: float) -> None:
 
     while True:
         try:
-            while await database.write(forget, urgent=True) == limits.AUDIT_ENTRIES_PER_PRUNE:
+            while (
+                await database.write(forget, allow_on_full_disk=True)
+                == limits.AUDIT_ENTRIES_PER_PRUNE
+            ):
                 pass
         except (ServiceError, sa.exc.OperationalError) as error:
             log.warning("old audit entries stay for now", error=str(error))
