@@ -175,7 +175,7 @@ def test_open_connections_are_limited_for_each_sandbox(node):
 
     for connection in held:
         connection.close()
-    wait_until(lambda: guest.reaches(ALLOWED, 22), "room for a connection")
+    wait_until(lambda: guest.reaches(ALLOWED, 22), "a connection to be admitted")
 
 
 def test_a_flood_of_new_flows_is_limited_and_spares_the_neighbour(node):

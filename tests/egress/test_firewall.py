@@ -169,7 +169,7 @@ def test_the_node_checks_sources_even_if_the_slots_namespace_does_not(node, far)
     guest.attempt(ALLOWED, 22)
     assert far.reached() == set()
 
-    # With the gate's check taken out, the same packets do arrive.
+    # With the ingress chain's check taken out, the same packets do arrive.
     table = f"sandmesh_{node.settings.stack_id}"
     node.namespace.run(
         f"nft insert rule netdev {table} slot_{guest.slot.index} meta pkttype set host accept",

@@ -24,9 +24,9 @@ from sandmesh_egress.sandboxes.egress_log import EgressLog
 from sandmesh_egress.sandboxes.grants import TRANSPORTS, may_reach, range_rules
 from sandmesh_egress.sandboxes.journal import NewerFormatError
 from sandmesh_egress.sandboxes.pins import Pins
-from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.registry import Registry
 from sandmesh_egress.sandboxes.sandbox import Answer, Sandbox
-from sandmesh_egress.sandboxes.state import Exported
+from sandmesh_egress.sandboxes.state import ExportedState
 
 FIRST, SECOND = IPv4Address("44.0.0.1"), IPv4Address("44.0.0.2")
 _RANGES = ["0.0.0.0/0", "44.0.0.0/8", "44.0.0.1/32", "10.0.0.0/8", "10.9.0.0/24", "169.254.0.0/16"]
@@ -96,8 +96,8 @@ def test_time_spent_suspended_does_not_age_a_pin():
     pins, woken = Pins(policy("db.test:22"), ()), Pins(policy("db.test:22"), ())
     pins.add("db.test", [FIRST], now=0)
     later = 100 * limits.PIN_SECONDS
-    state = Exported("sbx_a", list(pins.records())).encode(now=10)
-    woken.inherit(Exported.decode(state, later).pins, lambda address: True, later)
+    state = ExportedState("sbx_a", list(pins.records())).encode(now=10)
+    woken.inherit(ExportedState.decode(state, later).pins, lambda address: True, later)
     assert list(woken.records()) == [("db.test", {FIRST: later + limits.PIN_SECONDS - 10})]
 
 
@@ -135,12 +135,14 @@ def test_a_change_spends_nothing_on_pins_that_no_longer_fit(monkeypatch):
 
 async def test_a_cached_answer_whose_pin_was_pushed_out_is_pinned_again(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_PINNED_ENDPOINTS", 1)
-    compiled, roster = policy("*.test:22"), Roster(tmp_path)
+    compiled, registry = policy("*.test:22"), Registry(tmp_path)
     link = Link(0, "link", 1, FIRST, SECOND)
-    names = roster.names("sbx_a")
+    names = registry.names("sbx_a")
     sandbox = Sandbox(link, EnforceRequest(), compiled, Pins(compiled, ()), None, names)
-    roster.put(sandbox)
-    lookups = Lookups(roster, Mock(look_up=AsyncMock(return_value=upstream.Found((FIRST,), 60))))
+    registry.put(sandbox)
+    lookups = Lookups(
+        registry, Mock(look_up=AsyncMock(return_value=upstream.UpstreamAnswer((FIRST,), 60)))
+    )
     lookups.start(Mock(pin=lambda _, name, addresses: sandbox.pins.add(name, addresses, 0)))
     for name in ("a.test", "b.test", "a.test"):
         assert (await lookups.resolve(sandbox, name)).addresses == (FIRST,)

@@ -14,8 +14,8 @@ from sandmesh_common.errors import ServiceError
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig, ForgetRequest
 from sandmesh_common.settings import load_settings
 from sandmesh_egress.limits import MAX_WILDCARD_NAMES, WILDCARD_WINDOW_SECONDS
-from sandmesh_egress.sandboxes.registry import Roster
-from sandmesh_egress.sandboxes.state import Exported, SlotStore, node_folder
+from sandmesh_egress.sandboxes.registry import Registry
+from sandmesh_egress.sandboxes.state import ExportedState, SlotRecords, node_folder
 from sandmesh_egress.sandboxes.wildcards import NameBudget
 from sandmesh_worker import limits as worker_limits
 from sandmesh_worker.network.egress import Network, connect_to_egress
@@ -33,7 +33,7 @@ def nearly_spent(node, far):
     """A sandbox with two names left, one of which it has just used."""
     far.zone[RULE] = [ALLOWED]
     names = [(f"old{number}.wild.test", time.time()) for number in range(MAX_WILDCARD_NAMES - 2)]
-    guest = node.sandbox(RULE, state=Exported(names=names).encode(0))
+    guest = node.sandbox(RULE, state=ExportedState(names=names).encode(0))
     assert guest.resolve("first.wild.test") == [ALLOWED]
     return guest
 
@@ -151,9 +151,9 @@ def test_a_slots_record_of_the_first_release_still_loads(tmp_path):
     settings = load_settings({"SANDMESH_HOME": str(tmp_path)}, file=False)
     shutil.copy(RELEASED / "slots.key", settings.make_state_dir("egress"))
     try:
-        store = SlotStore(settings)
+        records = SlotRecords(settings)
         shutil.copy(RELEASED / "slot-0", node_folder(settings) / "0")
-        [saved] = store.load()
+        [saved] = records.load()
     finally:
         shutil.rmtree(settings.run_dir)
     assert list(saved.request.config.policy.allow) == ["*.test:22"]
@@ -183,19 +183,19 @@ def test_a_lost_count_costs_one_window(tmp_path, lost_at):
 
 
 def test_a_count_that_cannot_be_written_holds_and_is_written_later(tmp_path):
-    roster, now = Roster(tmp_path), time.time()
+    registry, now = Registry(tmp_path), time.time()
     (tmp_path / "names").rmdir()
-    assert spend_all(roster.names("sbx_a"), now) == MAX_WILDCARD_NAMES
-    roster.save_names()
-    assert spend_all(roster.names("sbx_a"), now) == 0
+    assert spend_all(registry.names("sbx_a"), now) == MAX_WILDCARD_NAMES
+    registry.save_names()
+    assert spend_all(registry.names("sbx_a"), now) == 0
 
     (tmp_path / "names").mkdir()
-    roster.save_names()
-    assert spend_all(Roster(tmp_path).names("sbx_a"), now) == 0
+    registry.save_names()
+    assert spend_all(Registry(tmp_path).names("sbx_a"), now) == 0
 
 
 @pytest.mark.parametrize("names", [7, [7], [["a"]], [["a", "1"]], [["a", float("nan")]]])
 def test_a_damaged_count_in_a_snapshot_is_refused(names):
-    state = json.loads(Exported().encode(0)) | {"names": names}
+    state = json.loads(ExportedState().encode(0)) | {"names": names}
     with pytest.raises(ServiceError, match="damaged"):
-        Exported.decode(json.dumps(state).encode(), 0)
+        ExportedState.decode(json.dumps(state).encode(), 0)

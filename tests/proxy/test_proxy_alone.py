@@ -21,9 +21,9 @@ from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck
 from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import read_material
 from sandmesh_egress.proxy import limits, verdicts
-from sandmesh_egress.proxy.ca import Authority
-from sandmesh_egress.proxy.interface import Flow
-from sandmesh_egress.proxy.sandboxes import Grant, Sandboxes, assign_listeners
+from sandmesh_egress.proxy.ca import CertificateAuthority
+from sandmesh_egress.proxy.interface import ProxyFlow
+from sandmesh_egress.proxy.sandboxes import AllowedRequest, ProxySlots, assign_listeners
 from sandmesh_egress.proxy.service import open_proxy, read_upstream_roots
 from tests.policy.strategies import compiled
 from tests.proxy.visitor import Http1, Http2, strict_context
@@ -31,7 +31,7 @@ from tests.proxy.visitor import Http1, Http2, strict_context
 FIRST, SECOND, STRANGER = "127.0.0.11", "127.0.0.12", "127.0.0.13"
 
 
-class FakeNode:
+class FakeBackend:
     def __init__(self) -> None:
         self.entries = []
         self.asked, self.may_answer = asyncio.Event(), asyncio.Event()
@@ -46,11 +46,11 @@ class FakeNode:
         self.entries.append((source, entry.reason))
 
 
-class Bench:
+class ProxyUnderTest:
     """Blocking clients run in threads, while the event loop answers Envoy."""
 
-    def __init__(self, proxy, node, root, undo) -> None:
-        self.proxy, self.node, self._root, self._undo = proxy, node, root, undo
+    def __init__(self, proxy, backend, root, undo) -> None:
+        self.proxy, self.backend, self._root, self._undo = proxy, backend, root, undo
         root.write_bytes(proxy.issuer.trust_root)
         for source in (FIRST, SECOND):
             self.ports = self.allow(source, "*.test").redirects
@@ -69,13 +69,13 @@ class Bench:
 
 @pytest.fixture
 async def start(internet, tmp_path):
-    async def start(home="home", extra_ca=internet.ca_file, **options) -> Bench:
+    async def start(home="home", extra_ca=internet.ca_file, **options) -> ProxyUnderTest:
         settings = Settings(home=tmp_path / home, egress_extra_ca=extra_ca)
         undo.callback(shutil.rmtree, settings.run_dir)
-        node, opened, done = FakeNode(), asyncio.Future(), asyncio.Event()
+        backend, opened, done = FakeBackend(), asyncio.Future(), asyncio.Event()
 
         async def run() -> None:
-            async with open_proxy(settings, node, **options) as proxy:
+            async with open_proxy(settings, backend, **options) as proxy:
                 opened.set_result(proxy)
                 await done.wait()
 
@@ -83,7 +83,7 @@ async def start(internet, tmp_path):
         undo.push_async_callback(asyncio.wait_for, task, 60)
         undo.callback(done.set)
         await asyncio.wait([task, opened], return_when=asyncio.FIRST_COMPLETED)
-        return Bench(opened.result(), node, tmp_path / f"{home}.pem", undo)
+        return ProxyUnderTest(opened.result(), backend, tmp_path / f"{home}.pem", undo)
 
     async with contextlib.AsyncExitStack() as undo:
         yield start
@@ -102,23 +102,23 @@ async def test_two_stacks_run_side_by_side_and_serve_only_their_slots(start, int
 
 
 async def test_a_request_that_waits_for_its_lookup_meets_the_new_policy(start, internet):
-    bench = await start()
-    bench.node.may_answer.clear()
-    request = asyncio.create_task(bench.get(FIRST))
-    await bench.node.asked.wait()
-    bench.allow(FIRST, "api.test")
-    bench.node.may_answer.set()
+    running = await start()
+    running.backend.may_answer.clear()
+    request = asyncio.create_task(running.get(FIRST))
+    await running.backend.asked.wait()
+    running.allow(FIRST, "api.test")
+    running.backend.may_answer.set()
     assert (await request).refusal == (403, "no_rule")
     assert not internet.seen()
 
 
 async def test_old_certificates_are_evicted_and_made_again_on_demand(start):
-    bench = await start(max_leaves=2)
+    running = await start(max_leaves=2)
 
     async def serial(name: str) -> str:
-        return (await asyncio.to_thread(bench.tls, FIRST, name)).getpeercert()["serialNumber"]
+        return (await asyncio.to_thread(running.tls, FIRST, name)).getpeercert()["serialNumber"]
 
-    link = Http1(await asyncio.to_thread(bench.tls, FIRST), "allowed.test")
+    link = Http1(await asyncio.to_thread(running.tls, FIRST), "allowed.test")
     first = await serial("allowed.test")
     await serial("b.test")
     assert await serial("allowed.test") == first
@@ -132,9 +132,9 @@ async def test_old_certificates_are_evicted_and_made_again_on_demand(start):
 
 
 async def test_the_proxy_takes_each_new_intermediate_under_open_connections(start, tmp_path):
-    bench = await start()
-    link = Http1(await asyncio.to_thread(bench.tls, FIRST), "allowed.test")
-    issuer, pki_folder = bench.proxy.issuer, tmp_path / "pki"
+    running = await start()
+    link = Http1(await asyncio.to_thread(running.tls, FIRST), "allowed.test")
+    issuer, pki_folder = running.proxy.issuer, tmp_path / "pki"
     pki.create(pki_folder)
     # From here on the guest trusts only the fleet's first root.
     (tmp_path / "home.pem").write_bytes((pki_folder / "egress-ca/ca.crt").read_bytes())
@@ -148,7 +148,7 @@ async def test_the_proxy_takes_each_new_intermediate_under_open_connections(star
 
         async def is_served(name=step) -> bool:
             with contextlib.suppress(OSError):
-                served = (await asyncio.to_thread(bench.tls, FIRST)).getpeercert()
+                served = (await asyncio.to_thread(running.tls, FIRST)).getpeercert()
                 return served["issuer"] == ((("commonName", name),),)
             return False
 
@@ -157,47 +157,47 @@ async def test_the_proxy_takes_each_new_intermediate_under_open_connections(star
 
 
 async def test_a_flood_of_requests_is_limited_and_a_neighbour_is_not(start):
-    bench = await start(requests_per_second=4)
+    running = await start(requests_per_second=4)
 
     def flood() -> list[int]:
-        link = Http2(bench.tls(FIRST, "allowed.test", "h2"))
+        link = Http2(running.tls(FIRST, "allowed.test", "h2"))
         return link.statuses(*(link.send("allowed.test") for _ in range(100)))
 
     assert set(await asyncio.to_thread(flood)) == {200, 429}
-    assert (FIRST, "rate_limited") in bench.node.entries
-    assert len(bench.node.entries) < 100, "Envoy should turn most away without asking"
-    assert (await bench.get(SECOND)).status == 200
+    assert (FIRST, "rate_limited") in running.backend.entries
+    assert len(running.backend.entries) < 100, "Envoy should turn most away without asking"
+    assert (await running.get(SECOND)).status == 200
 
 
 async def test_costly_requests_use_up_their_own_sandboxs_rate(start, monkeypatch):
-    bench = await start()
-    assert (await bench.get(FIRST)).status == 200
+    running = await start()
+    assert (await running.get(FIRST)).status == 200
     with monkeypatch.context() as patch:
         # Every step of a decision now seems to take a minute.
         patch.setattr(time, "thread_time", itertools.count(step=60).__next__)
-        assert (await bench.get(FIRST)).status == 200
-    assert (await bench.get(FIRST)).refusal == (429, "rate_limited")
-    assert (await bench.get(SECOND)).status == 200
+        assert (await running.get(FIRST)).status == 200
+    assert (await running.get(FIRST)).refusal == (429, "rate_limited")
+    assert (await running.get(SECOND)).status == 200
 
 
-def test_a_change_judges_only_so_many_requests_and_cuts_the_rest_if_their_host_narrowed(
+def test_a_change_checks_only_so_many_requests_and_cuts_the_rest_if_their_host_narrowed(
     monkeypatch,
 ):
-    monkeypatch.setattr(limits, "MAX_REJUDGED_REQUESTS", 1)
-    sandboxes = Sandboxes(range(1000, 1032), 1)
+    monkeypatch.setattr(limits, "MAX_RECHECKED_REQUESTS", 1)
+    slots = ProxySlots(range(1000, 1032), 1)
     rules = ["allowed.test", "api.test"]
-    listener = sandboxes.enforce(FIRST, "id", compiled(allow=rules), []).redirects[443]
+    listener = slots.enforce(FIRST, "id", compiled(allow=rules), []).redirects[443]
     for port, name in enumerate(["allowed.test", "allowed.test", "api.test"]):
-        connection = sandboxes.open(Flow(FIRST, port, listener), name)
-        connection.remember(Grant(name, IPv4Address(CDN), "GET", "/"))
+        connection = slots.open(ProxyFlow(FIRST, port, listener), name)
+        connection.remember(AllowedRequest(name, IPv4Address(CDN), "GET", "/"))
     narrower = compiled(allow=rules, deny=["allowed.test/admin"])
-    assert sandboxes.enforce(FIRST, "id", narrower, []).revoked == [Flow(FIRST, 1, listener)]
+    assert slots.enforce(FIRST, "id", narrower, []).revoked == [ProxyFlow(FIRST, 1, listener)]
 
 
 async def test_open_streams_are_limited_and_freed_when_they_end(start, monkeypatch):
     monkeypatch.setattr(limits, "MAX_OPEN_STREAMS_PER_SANDBOX", 2)
-    bench = await start()
-    link = Http2(await asyncio.to_thread(bench.tls, FIRST, "allowed.test", "h2"))
+    running = await start()
+    link = Http2(await asyncio.to_thread(running.tls, FIRST, "allowed.test", "h2"))
 
     async def ask(path: str) -> int:
         return await asyncio.to_thread(link.ask, "allowed.test", path)
@@ -208,11 +208,11 @@ async def test_open_streams_are_limited_and_freed_when_they_end(start, monkeypat
     assert await ask("/") == await ask("/drip/100000") == 200
     await async_wait_until(admitted, "the finished stream to be counted out")
     assert await ask("/") == 429
-    assert (await bench.get(SECOND)).status == 200
+    assert (await running.get(SECOND)).status == 200
     link.stream.close()
 
     async def freed() -> bool:
-        return (await bench.get(FIRST)).status == 200
+        return (await running.get(FIRST)).status == 200
 
     await async_wait_until(freed, "the closed connection to be counted out")
 
@@ -242,18 +242,18 @@ def test_our_short_messages_agree_with_envoys():
 
 def test_the_ca_outlives_a_restart_and_a_damaged_one_is_not_replaced(tmp_path):
     path = tmp_path / "ca.pem"
-    root = Authority.load_or_create(path, "CA").certificate_pem
-    assert Authority.load_or_create(path, "CA").certificate_pem == root
+    root = CertificateAuthority.load_or_create(path, "CA").certificate_pem
+    assert CertificateAuthority.load_or_create(path, "CA").certificate_pem == root
     assert b"PRIVATE" not in root
     assert path.stat().st_mode & 0o077 == 0
     path.write_bytes(root)
     with pytest.raises(StartupError, match="restore it"):
-        Authority.load_or_create(path, "CA")
+        CertificateAuthority.load_or_create(path, "CA")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_extra_roots_are_read_however_they_were_saved(tmp_path, encoding):
-    root, path = Authority.create("CA").certificate_pem, tmp_path / "extra.pem"
+    root, path = CertificateAuthority.create("CA").certificate_pem, tmp_path / "extra.pem"
     path.write_text(root.decode(), encoding, newline="\r\n")
     assert read_upstream_roots(path).endswith(root)
     path.write_text("not a certificate")

@@ -11,7 +11,7 @@ from sandmesh_common import rpc
 from sandmesh_common.internal.v1 import controller_pb2_grpc, egress_pb2_grpc, worker_pb2_grpc
 from sandmesh_common.rpc.names import Service, worker_address
 from sandmesh_egress.api import EgressServicer
-from sandmesh_egress.proxy.ca import Authority
+from sandmesh_egress.proxy.ca import CertificateAuthority
 from sandmesh_egress.proxy.delegation import Issuer
 from sandmesh_worker.enrolment import enrolled, node_identity
 from tests.controller.fake_worker import FakeWorker
@@ -26,7 +26,7 @@ class FakeNode:
         self.address = worker_address(settings, self.id, Service.CONTROLLER)
         self.worker = FakeWorker(self.id, self.address, time.time)
         path = settings.make_state_dir("egress") / "intermediate.pem"
-        self.issuer = Issuer(Authority.create("Its own"), path)
+        self.issuer = Issuer(CertificateAuthority.create("Its own"), path)
         self.guests_trust = []
 
     async def report(self, **changes):

@@ -1,4 +1,4 @@
-"""`EgressService`, for the node's worker."""
+"""Implements `EgressService`, which the node's worker calls."""
 
 import time
 
@@ -8,14 +8,16 @@ from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
 from sandmesh_common.rpc import Context
 from sandmesh_egress.enforcer import Enforcer
 from sandmesh_egress.proxy.delegation import Issuer
-from sandmesh_egress.sandboxes.registry import Roster
-from sandmesh_egress.sandboxes.state import Exported
+from sandmesh_egress.sandboxes.registry import Registry
+from sandmesh_egress.sandboxes.state import ExportedState
 
 
 class EgressServicer(egress_pb2_grpc.EgressServiceServicer):
-    def __init__(self, enforcer: Enforcer, roster: Roster, issuer: Issuer) -> None:
+    """Translates each call, and delegates to the enforcer, the registry or the issuer."""
+
+    def __init__(self, enforcer: Enforcer, registry: Registry, issuer: Issuer) -> None:
         self._enforcer = enforcer
-        self._roster = roster
+        self._registry = registry
         self._issuer = issuer
 
     async def Enforce(self, request: egress_pb2.EnforceRequest, context: Context) -> Empty:
@@ -36,35 +38,35 @@ class EgressServicer(egress_pb2_grpc.EgressServiceServicer):
                     sandbox_id=sandbox.id,
                     revision=sandbox.request.config.revision,
                 )
-                for sandbox in self._roster.all()
+                for sandbox in self._registry.all()
             )
         )
 
     async def ExportState(
         self, request: egress_pb2.ExportStateRequest, context: Context
     ) -> egress_pb2.ExportStateResponse:
-        self._enforcer.read_reports()
-        log = self._roster.log(request.sandbox_id)
-        sandbox = self._roster.find(request.sandbox_id)
+        self._enforcer.read_packet_log()
+        log = self._registry.log(request.sandbox_id)
+        sandbox = self._registry.find(request.sandbox_id)
         pins = list(sandbox.pins.records()) if sandbox else []
         now = time.time()
-        names = self._roster.names(request.sandbox_id).uses(now)
-        state = Exported(request.sandbox_id, pins, log.export(), names)
+        names = self._registry.names(request.sandbox_id).uses(now)
+        state = ExportedState(request.sandbox_id, pins, log.export(), names)
         return egress_pb2.ExportStateResponse(state=state.encode(now))
 
     async def ReadEgressLog(
         self, request: egress_pb2.ReadEgressLogRequest, context: Context
     ) -> egress_pb2.ReadEgressLogResponse:
         # So that every refusal which the guest has seen is in the log.
-        self._enforcer.read_reports()
-        log = self._roster.log(request.sandbox_id)
+        self._enforcer.read_packet_log()
+        log = self._registry.log(request.sandbox_id)
         entries = log.read(request.after_sequence, request.limit, request.denied_only)
         return egress_pb2.ReadEgressLogResponse(entries=entries, dropped=log.dropped)
 
     async def Forget(self, request: egress_pb2.ForgetRequest, context: Context) -> Empty:
-        while request.sandbox_id and (sandbox := self._roster.find(request.sandbox_id)):
+        while request.sandbox_id and (sandbox := self._registry.find(request.sandbox_id)):
             self._enforcer.release(sandbox.link.index)
-        self._roster.forget(request.sandbox_id)
+        self._registry.forget(request.sandbox_id)
         return Empty()
 
     async def GetTrustRoot(

@@ -17,26 +17,28 @@ from sandmesh_common.settings import Settings
 from sandmesh_common.settings.egress import DNS_PORT, SLOT_INTERFACE_PREFIX
 from sandmesh_egress import limits
 from sandmesh_egress.kernel.firewall import Firewall
-from sandmesh_egress.kernel.flows import Flow, Flows
-from sandmesh_egress.kernel.packets import PacketReports
+from sandmesh_egress.kernel.flows import Conntrack, Flow
+from sandmesh_egress.kernel.packets import PacketLog
 from sandmesh_egress.kernel.routes import Routes, interface_index
 from sandmesh_egress.kernel.ruleset import Grants, Link
 from sandmesh_egress.proxy import interface
 from sandmesh_egress.sandboxes.grants import allows_anything, may_reach, range_rules
 from sandmesh_egress.sandboxes.pins import Pins, Record
-from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.registry import Registry
 from sandmesh_egress.sandboxes.sandbox import Sandbox, describe_packet
-from sandmesh_egress.sandboxes.state import Exported, SlotStore
+from sandmesh_egress.sandboxes.state import ExportedState, SlotRecords
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """The enforcer's handles on the kernel's network state."""
+
     firewall: Firewall
-    flows: Flows
+    conntrack: Conntrack
     routes: Routes
-    reports: PacketReports
+    packet_log: PacketLog
 
 
 def _parse_link(slot: egress_pb2.Slot, stack_id: str) -> Link:
@@ -63,14 +65,16 @@ def _is_granted(flow: Flow, grants: Grants) -> bool:
 
 
 class Enforcer:
+    """Applies and removes slots' policies, and keeps pins, records and kernel rules in step."""
+
     def __init__(
-        self, settings: Settings, roster: Roster, kernel: Kernel, proxy: interface.Proxy
+        self, settings: Settings, registry: Registry, kernel: Kernel, proxy: interface.Proxy
     ) -> None:
         self._settings = settings
-        self._roster = roster
+        self._registry = registry
         self._kernel = kernel
         self._proxy = proxy
-        self._store = SlotStore(settings)
+        self._records = SlotRecords(settings)
         # Sources that had flows at the start, though no record names them. The kernel would
         # count those as established, should one of these addresses turn out to be a slot's.
         self._unaccounted: set[IPv4Address] = set()
@@ -79,7 +83,7 @@ class Enforcer:
         """Brings back what an earlier process enforced, and closes every other slot."""
         slots = {}
         sources = set()
-        for saved in list(self._store.load()):
+        for saved in list(self._records.load()):
             sources.add(IPv4Address(saved.request.slot.address))
             try:
                 link = _parse_link(saved.request.slot, self._settings.stack_id)
@@ -89,14 +93,14 @@ class Enforcer:
                 slots[link.index] = link, grants
             except ServiceError as error:
                 log.info("a slot stays closed", slot=saved.request.slot.index, cause=error.message)
-                self._store.remove(saved.request.slot.index)
+                self._records.remove(saved.request.slot.index)
         self._kernel.firewall.rebuild(slots)
         granted = {link.address: grants for link, grants in slots.values()}
-        flows = self._kernel.flows.all()
+        flows = self._kernel.conntrack.all()
         self._unaccounted = {flow.source for flow in flows} - sources
         # Redirected flows ended with the earlier process, which may also have died before it
         # had cut what it revoked.
-        self._kernel.flows.cut(
+        self._kernel.conntrack.cut(
             flow
             for flow in flows
             if flow.source in sources
@@ -104,21 +108,22 @@ class Enforcer:
         )
 
     def enforce(self, request: egress_pb2.EnforceRequest) -> None:
+        """Applies a slot's policy, and cuts the flows that it no longer allows."""
         link = _parse_link(request.slot, self._settings.stack_id)
         if not request.sandbox_id:
             request.ClearField("config")
-        exported = Exported.decode(request.state, time.time())
+        exported = ExportedState.decode(request.state, time.time())
         lost_at = request.state_lost_time.seconds if request.HasField("state_lost_time") else None
         request.ClearField("state")
         request.ClearField("state_lost_time")
-        self.read_reports()
-        for other in (self._roster.at(link.index), self._roster.get(request.slot.address)):
+        self.read_packet_log()
+        for other in (self._registry.at(link.index), self._registry.get(request.slot.address)):
             if other and other.link != link:
                 self.release(other.link.index)
-        before = self._roster.at(link.index)
+        before = self._registry.at(link.index)
         if request.sandbox_id:
             # Whoever saved it: a copy of a guest's memory has the same data to give away.
-            self._roster.names(request.sandbox_id).restore(exported.names, time.time(), lost_at)
+            self._registry.names(request.sandbox_id).restore(exported.names, time.time(), lost_at)
         if before and before.request == request and not (exported.pins or exported.log):
             return
         continues = before is not None and before.id == request.sandbox_id
@@ -141,38 +146,41 @@ class Enforcer:
             raise
 
     def release(self, index: int) -> None:
-        sandbox = self._roster.at(index)
+        """Closes a slot, cuts all of its flows and deletes its record."""
+        sandbox = self._registry.at(index)
         if sandbox is None:
             return
         self._proxy.release(sandbox.source)
         self._kernel.firewall.close(index)
         self._cut(sandbox.link, lambda flow: True)
-        self.read_reports()
-        self._roster.remove(sandbox)
+        self.read_packet_log()
+        self._registry.remove(sandbox)
         # Last: it is how a later process would know of flows that are still to be cut.
-        self._store.remove(index)
+        self._records.remove(index)
 
     def pin(self, sandbox: Sandbox, name: str, addresses: Sequence[IPv4Address]) -> None:
-        """Returns once the kernel passes what the policy gives this name on these addresses."""
+        """Pins a name's addresses. On return the kernel passes what the policy gives that name."""
         changed = sandbox.pins.add(name, addresses, time.time())
-        self._store.add_pin(sandbox.link.index, sandbox.pins, name)
+        self._records.add_pin(sandbox.link.index, sandbox.pins, name)
         if changed:
             self._grant_pins(sandbox)
 
     def vet(self, address: IPv4Address) -> bool:
+        """Whether any rule may lead to this address, given the node's current routes."""
         place = self._kernel.routes.place(address)
         return may_reach(address, place, self._settings.egress_private_ranges)
 
-    def read_reports(self, most: int = limits.PACKETS_PER_DRAIN) -> None:
+    def read_packet_log(self, most: int = limits.PACKETS_PER_DRAIN) -> None:
+        """Moves up to `most` of the firewall's logged packets into their sandboxes' logs."""
         private = self._settings.egress_private_ranges
-        for packet in self._kernel.reports.drain(most):
-            if sandbox := self._roster.get(packet.source):
+        for packet in self._kernel.packet_log.drain(most):
+            if sandbox := self._registry.get(packet.source):
                 names = sandbox.pins.names_of(packet.destination)
                 sandbox.record(describe_packet(packet, sandbox.policy, names, private))
 
     def watch(self) -> None:
-        """Follows what happened on the node behind this service's back."""
-        for sandbox in self._roster.all():
+        """Releases slots whose interface is gone, and restores tables that someone removed."""
+        for sandbox in self._registry.all():
             if interface_index(sandbox.link.interface) != sandbox.link.interface_index:
                 self.release(sandbox.link.index)
         if self._kernel.firewall.repair():
@@ -180,20 +188,20 @@ class Enforcer:
 
     def expire_pins(self) -> None:
         now = time.time()
-        for sandbox in self._roster.all():
+        for sandbox in self._registry.all():
             if sandbox.pins.any_lapsed(now):
-                flows = self._kernel.flows.of(sandbox.link.address)
+                flows = self._kernel.conntrack.of(sandbox.link.address)
                 sandbox.pins.expire(now, {flow.destination.address for flow in flows})
-                self._store.save_pins(sandbox.link.index, sandbox.pins)
+                self._records.save_pins(sandbox.link.index, sandbox.pins)
                 self._grant_pins(sandbox)
 
     def _admit(
         self, link: Link, request: egress_pb2.EnforceRequest, records: Iterable[Record]
-    ) -> tuple[Sandbox, Grants, Sequence[interface.Flow]]:
-        """Does all but the kernel's part. A request that is refused changes nothing."""
+    ) -> tuple[Sandbox, Grants, Sequence[interface.ProxyFlow]]:
+        """Applies a policy everywhere but in the kernel. A refused request changes nothing."""
         private, config = self._settings.egress_private_ranges, request.config
-        egress_log = self._roster.log(request.sandbox_id) if request.sandbox_id else None
-        names = self._roster.names(request.sandbox_id) if request.sandbox_id else None
+        egress_log = self._registry.log(request.sandbox_id) if request.sandbox_id else None
+        names = self._registry.names(request.sandbox_id) if request.sandbox_id else None
         try:
             policy = compile_policy(config.policy, operator_deny=self._settings.egress_deny)
             change = self._proxy.enforce(
@@ -203,15 +211,15 @@ class Enforcer:
             raise ServiceError(Reason.INVALID_RULE, str(error), field=error.field) from None
         pins = Pins(policy, private)
         pins.inherit(records, self.vet, time.time())
-        sandbox = self._roster.at(link.index)
+        sandbox = self._registry.at(link.index)
         if sandbox and sandbox.id == request.sandbox_id:
             sandbox.request, sandbox.policy, sandbox.pins = request, policy, pins
             sandbox.answers.clear()
         else:
             sandbox = Sandbox(link, request, policy, pins, egress_log, names)
-            self._roster.put(sandbox)
+            self._registry.put(sandbox)
         # First on disk: after a crash, the kernel is made to follow the record.
-        self._store.save(request, link.interface_index, pins)
+        self._records.save(request, link.interface_index, pins)
         grants = Grants(
             proxied=dict(change.redirects) if allows_anything(policy) else {},
             pinned=pins.endpoints(),
@@ -225,8 +233,8 @@ class Enforcer:
         grants = replace(grants, pinned=sandbox.pins.endpoints(), hosts=sandbox.pins.hosts())
         self._kernel.firewall.grant(sandbox.link, grants)
 
-    def _cut(self, link: Link, doomed: Callable[[Flow], bool]) -> None:
-        self._kernel.flows.cut(filter(doomed, self._kernel.flows.of(link.address)))
+    def _cut(self, link: Link, should_cut: Callable[[Flow], bool]) -> None:
+        self._kernel.conntrack.cut(filter(should_cut, self._kernel.conntrack.of(link.address)))
 
 
 def _is_revoked(flow: Flow, grants: Grants, at_proxy: set[tuple[int, int]]) -> bool:

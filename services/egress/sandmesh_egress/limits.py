@@ -9,10 +9,10 @@ MAX_LOG_ENTRIES = 1000
 MAX_LOG_TEXT = 256
 # Identical decisions within this time share an entry, such as a name's A and AAAA lookups.
 LOG_MERGE_SECONDS = 10.0
-# Packets a second that the kernel reports for one sandbox, of allowed and of refused ones each.
+# Packets a second that the kernel logs for one sandbox, of allowed and of refused ones each.
 PACKET_LOG_RATE = 50
-# Reports read in one turn of the event loop, and before a log is read or a policy changes.
-PACKETS_PER_TURN = 64
+# Logged packets read in one event loop callback, and before a log is read or a policy changes.
+PACKETS_PER_CALLBACK = 64
 PACKETS_PER_DRAIN = 10_000
 # Holds every sandbox's burst while the service is busy, so that a flood drops no neighbour's.
 SOCKET_BUFFER_BYTES = 8 << 20
@@ -21,9 +21,9 @@ SOCKET_BUFFER_BYTES = 8 << 20
 # out. This many are looked up in each window; names that are already pinned do not count.
 MAX_WILDCARD_NAMES = 256
 WILDCARD_WINDOW_SECONDS = 3600.0
-# How soon a count that a full disk refused is written again.
+# How soon the count of names is written again after a failure, as on a full disk.
 NAME_SAVE_SECONDS = 10.0
-# With "any public destination" there is nothing to hide from; the cap only bounds memory.
+# With "any public destination" data can leave anyway, so this cap only bounds memory.
 MAX_PINNED_NAMES = 2048
 # A name's older addresses stay for clients that cached them, up to this many in all.
 MAX_ADDRESSES_PER_NAME = 32
@@ -34,7 +34,7 @@ MAX_PINNED_ENDPOINTS = 16384
 # suspended does not count, and a pin with an open connection is renewed.
 PIN_SECONDS = 24 * 3600.0
 PIN_SWEEP_SECONDS = 300.0
-# What guests are told. Short, so that a policy change soon shows in their own caches.
+# The TTL in our answers. Short, so that a policy change soon shows in their own caches.
 MAX_ANSWER_TTL = 30
 # How long an answer is reused at the least, so that a zero TTL cannot make us flood upstream.
 MIN_REUSE_SECONDS = 1.0

@@ -1,4 +1,4 @@
-"""Puts the egress service together."""
+"""Assembles the egress service from its parts, and runs it."""
 
 import asyncio
 import os
@@ -19,16 +19,16 @@ from sandmesh_egress import limits
 from sandmesh_egress.api import EgressServicer
 from sandmesh_egress.enforcer import Enforcer, Kernel
 from sandmesh_egress.kernel.firewall import Firewall, remove_firewall
-from sandmesh_egress.kernel.flows import Flows
+from sandmesh_egress.kernel.flows import Conntrack
 from sandmesh_egress.kernel.nftables import Nftables, NftablesError
-from sandmesh_egress.kernel.packets import PacketReports
+from sandmesh_egress.kernel.packets import PacketLog
 from sandmesh_egress.kernel.routes import Routes
 from sandmesh_egress.kernel.ruleset import Listeners, packet_mark
 from sandmesh_egress.proxy.service import envoy_uid, open_proxy
 from sandmesh_egress.resolver.lookups import Lookups
 from sandmesh_egress.resolver.server import serve_dns
 from sandmesh_egress.resolver.upstream import Upstream
-from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.registry import Registry
 from sandmesh_egress.sandboxes.state import node_folder
 
 log = structlog.get_logger()
@@ -51,13 +51,13 @@ def _check_host(settings: Settings) -> None:
             raise StartupError(f"SANDMESH_EGRESS_DENY: {error}") from None
 
 
-async def _every(seconds: float, chore: Callable[[], None]) -> None:
+async def _every(seconds: float, job: Callable[[], None]) -> None:
     while True:
         await asyncio.sleep(seconds)
         try:
-            chore()
+            job()
         except (NftablesError, OSError) as error:
-            log.warning("a periodic check failed", check=chore.__name__, error=str(error))
+            log.warning("a periodic check failed", check=job.__name__, error=str(error))
 
 
 def _remove(settings: Settings, nftables: Nftables) -> None:
@@ -78,21 +78,23 @@ async def main(settings: Settings) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     async with AsyncExitStack() as stack:
         nftables = stack.enter_context(closing(Nftables()))
-        reports = stack.enter_context(closing(PacketReports(int(settings.stack_id, 16))))
-        flows = stack.enter_context(closing(Flows(packet_mark(settings))))
+        packet_log = stack.enter_context(closing(PacketLog(int(settings.stack_id, 16))))
+        conntrack = stack.enter_context(closing(Conntrack(packet_mark(settings))))
         routes = stack.enter_context(closing(Routes()))
-        roster = Roster(settings.make_state_dir("egress"))
-        stack.callback(roster.save_names)
+        registry = Registry(settings.make_state_dir("egress"))
+        stack.callback(registry.save_names)
         lookups = await stack.enter_async_context(
-            aclosing(Lookups(roster, Upstream(settings.egress_dns)))
+            aclosing(Lookups(registry, Upstream(settings.egress_dns)))
         )
         proxy = await stack.enter_async_context(open_proxy(settings, lookups))
         dns_ports = await stack.enter_async_context(
-            serve_dns(proxy.address, roster, lookups.resolve, settings.egress_dns_rate)
+            serve_dns(proxy.address, registry, lookups.resolve, settings.egress_dns_rate)
         )
-        listeners = Listeners(proxy.address, *dns_ports, reports.group, envoy_uid(settings))
+        listeners = Listeners(proxy.address, *dns_ports, packet_log.group, envoy_uid(settings))
         firewall = Firewall(settings, nftables, listeners, node_folder(settings))
-        enforcer = Enforcer(settings, roster, Kernel(firewall, flows, routes, reports), proxy)
+        enforcer = Enforcer(
+            settings, registry, Kernel(firewall, conntrack, routes, packet_log), proxy
+        )
         try:
             enforcer.resume()
         except NftablesError as error:
@@ -102,20 +104,20 @@ async def main(settings: Settings) -> None:
         lookups.start(enforcer)
 
         @stack.callback
-        def leave() -> None:
+        def remove_if_idle() -> None:
             # With a slot enforced, the rules stay: its VM outlives this process.
             enforcer.watch()
-            if not roster.all():
+            if not registry.all():
                 _remove(settings, nftables)
 
         loop = asyncio.get_running_loop()
-        loop.add_reader(reports.fileno(), enforcer.read_reports, limits.PACKETS_PER_TURN)
-        stack.callback(loop.remove_reader, reports.fileno())
-        servicer = EgressServicer(enforcer, roster, proxy.issuer)
+        loop.add_reader(packet_log.fileno(), enforcer.read_packet_log, limits.PACKETS_PER_CALLBACK)
+        stack.callback(loop.remove_reader, packet_log.fileno())
+        servicer = EgressServicer(enforcer, registry, proxy.issuer)
         register = partial(add_EgressServiceServicer_to_server, servicer)
         await stack.enter_async_context(serve(settings, Service.EGRESS, {Service.WORKER: register}))
-        log.info("ready", slots=len(roster.all()))
-        async with asyncio.TaskGroup() as chores:
-            chores.create_task(_every(limits.WATCH_SECONDS, enforcer.watch))
-            chores.create_task(_every(limits.PIN_SWEEP_SECONDS, enforcer.expire_pins))
-            chores.create_task(_every(limits.NAME_SAVE_SECONDS, roster.save_names))
+        log.info("ready", slots=len(registry.all()))
+        async with asyncio.TaskGroup() as jobs:
+            jobs.create_task(_every(limits.WATCH_SECONDS, enforcer.watch))
+            jobs.create_task(_every(limits.PIN_SWEEP_SECONDS, enforcer.expire_pins))
+            jobs.create_task(_every(limits.NAME_SAVE_SECONDS, registry.save_names))

@@ -21,7 +21,7 @@ from sandmesh_checks.harness.failure import expect
 from sandmesh_checks.harness.internet import layout
 from sandmesh_checks.harness.internet.journal import Journal, Seen
 from sandmesh_common.files import write_atomically
-from sandmesh_egress.proxy.ca import Authority
+from sandmesh_egress.proxy.ca import CertificateAuthority
 
 SERVERS = "sandmesh_checks.harness.internet.servers"
 LINK = "internet0"
@@ -86,7 +86,7 @@ def _run(*command: str, input: str | None = None) -> str:
 
 
 def _write_certificates(folder: Path) -> None:
-    authority = Authority.create("Test internet CA")
+    authority = CertificateAuthority.create("Test internet CA")
     leaf = authority.issue(*(name for name in layout.RECORDS if name != "uncertified.test"))
     (folder / "ca.pem").write_bytes(authority.certificate_pem)
     (folder / "server.pem").write_bytes(leaf.certificate_pem + leaf.key_pem)

@@ -25,6 +25,8 @@ def remove_firewall(settings: Settings, nftables: Nftables, folder: Path) -> Non
 
 
 class Firewall:
+    """Holds each slot's grants, and turns changes to them into nftables transactions."""
+
     def __init__(
         self, settings: Settings, nftables: Nftables, listeners: Listeners, folder: Path
     ) -> None:
@@ -40,13 +42,13 @@ class Firewall:
 
     def rebuild(self, slots: Mapping[int, tuple[Link, Grants]]) -> None:
         """Replaces both tables. Tracked flows, and so live connections, are not touched."""
-        commands = ruleset.remove_tables(self._table) + self._fixed
-        commands += ruleset.opened("add", self._table, self._opened.names)
+        statements = ruleset.remove_tables(self._table) + self._fixed
+        statements += ruleset.opened("add", self._table, self._opened.names)
         for link, grants in slots.values():
             if _exists(link):
-                commands += ruleset.open_gate(self._table, link)
-            commands += ruleset.change(self._table, link, Grants(), grants)
-        self._nftables.run(commands)
+                statements += ruleset.add_ingress_chain(self._table, link)
+            statements += ruleset.change(self._table, link, Grants(), grants)
+        self._nftables.run(statements)
         self._slots = dict(slots)
         for link, _ in slots.values():
             self._prepare(link)
@@ -55,29 +57,30 @@ class Firewall:
     def grant(self, link: Link, grants: Grants) -> None:
         """Gives the slot exactly `grants`. Its index must be free, or already this link's."""
         known = self._slots.get(link.index)
-        commands = ruleset.change(self._table, link, known[1] if known else Grants(), grants)
+        statements = ruleset.change(self._table, link, known[1] if known else Grants(), grants)
         if not known:
             self._prepare(link)
-            commands += ruleset.open_gate(self._table, link)
-        self._commit(commands, self._slots | {link.index: (link, grants)})
+            statements += ruleset.add_ingress_chain(self._table, link)
+        self._commit(statements, self._slots | {link.index: (link, grants)})
         if grants.has_direct and not (known and known[1].has_direct):
             self._forward_replies()
 
     def close(self, index: int) -> None:
+        """Removes a slot's rules, after which it reaches nothing."""
         if index not in self._slots:
             return
         rest = dict(self._slots)
         link, grants = rest.pop(index)
-        commands = ruleset.change(self._table, link, grants, Grants())
+        statements = ruleset.change(self._table, link, grants, Grants())
         try:
-            self._nftables.run(commands + ruleset.close_gate(self._table, link))
+            self._nftables.run(statements + ruleset.delete_ingress_chain(self._table, link))
             self._slots = rest
         except NftablesError:
-            # Older kernels remove the gate along with its interface.
-            self._commit(commands if not _exists(link) else None, rest)
+            # Older kernels remove the ingress chain along with its interface.
+            self._commit(statements if not _exists(link) else None, rest)
 
     def repair(self) -> bool:
-        """Follows what others did to the node. Returns whether the tables had gone."""
+        """Restores tables and forwarding flags that others changed. True if the tables had gone."""
         if not self._is_intact():
             self.rebuild(self._slots)
             return True
@@ -86,17 +89,20 @@ class Firewall:
 
     def _is_intact(self) -> bool:
         # `nft flush table` leaves a table and its chains, without their rules.
-        gate = next((link for link, _ in self._slots.values() if _exists(link)), None)
+        sample = next((link for link, _ in self._slots.values() if _exists(link)), None)
         return (
             self._nftables.has_table("netdev", self._table)
-            and self._nftables.has_rules("ip", self._table, "judge")
-            and (not gate or self._nftables.has_rules("netdev", self._table, f"slot_{gate.index}"))
+            and self._nftables.has_rules("ip", self._table, "decide")
+            and (
+                not sample
+                or self._nftables.has_rules("netdev", self._table, f"slot_{sample.index}")
+            )
         )
 
-    def _commit(self, commands: list[str] | None, slots: dict[int, tuple[Link, Grants]]) -> None:
-        if commands is not None:
+    def _commit(self, statements: list[str] | None, slots: dict[int, tuple[Link, Grants]]) -> None:
+        if statements is not None:
             try:
-                self._nftables.run(commands)
+                self._nftables.run(statements)
                 self._slots = slots
                 return
             except NftablesError:

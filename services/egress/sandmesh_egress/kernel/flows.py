@@ -24,6 +24,8 @@ _TCP_ACK = 0x10
 
 @dataclass(frozen=True)
 class Flow:
+    """A TCP or UDP entry in the kernel's connection tracking table."""
+
     source: IPv4Address
     source_port: int
     # Where the guest sent it.
@@ -83,15 +85,18 @@ def _stray_segment(flow: Flow) -> bytes:
     return header + head + struct.pack("!HH", checksum, 0)
 
 
-class Flows:
+class Conntrack:
+    """Lists and deletes connection tracking entries, and resets their TCP connections."""
+
     def __init__(self, mark: int) -> None:
-        self._conntrack = netlink.Netlink(netlink.NETFILTER)
+        self._netfilter = netlink.Netlink(netlink.NETFILTER)
         self._sockets = netlink.Netlink(netlink.SOCK_DIAG)
         self._raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
         self._raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
         self._raw.setblocking(False)
 
     def of(self, source: IPv4Address) -> list[Flow]:
+        """The flows from one source address."""
         addresses = netlink.attribute(_SOURCE, source.packed)
         request = netlink.attribute(
             _ORIGINAL | netlink.NESTED, netlink.attribute(_ADDRESSES | netlink.NESTED, addresses)
@@ -106,18 +111,18 @@ class Flows:
         return self._dump(b"")
 
     def _dump(self, narrowing: bytes) -> list[Flow]:
-        dumped = self._conntrack.ask(_GET, netlink.netfilter_header() + narrowing, dump=True)
+        dumped = self._netfilter.ask(_GET, netlink.netfilter_header() + narrowing, dump=True)
         return [flow for flow in map(_parse_flow, dumped) if flow]
 
     def cut(self, flows: Iterable[Flow]) -> None:
-        """On return no byte of these flows passes. The rules must already refuse new ones."""
+        """Ends these flows: on return no byte passes. The rules must already refuse new ones."""
         for flow in flows:
             is_tcp = flow.destination.transport is Transport.TCP
             if is_tcp and flow.listener:
                 # While the flow is still tracked, so that the reset finds its way to the guest.
                 self._destroy_socket(flow, flow.listener)
             with contextlib.suppress(FileNotFoundError):
-                self._conntrack.ask(_DELETE, netlink.netfilter_header() + flow.key)
+                self._netfilter.ask(_DELETE, netlink.netfilter_header() + flow.key)
             if is_tcp:
                 # A guest that is only reading would wait for ever. It answers this with an
                 # acknowledgement, which the firewall answers with a reset that it believes.
@@ -143,6 +148,6 @@ class Flows:
                 raise
 
     def close(self) -> None:
-        self._conntrack.close()
+        self._netfilter.close()
         self._sockets.close()
         self._raw.close()

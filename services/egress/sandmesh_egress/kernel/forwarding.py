@@ -18,7 +18,7 @@ _PLAIN_NAME = re.compile(r"[A-Za-z0-9_.@:+=-]{1,15}")
 
 
 def set_flag(sysctls: Path, interface: str, flag: str, on: bool) -> None:
-    """`sysctls` is a writable view of the interfaces' folder."""
+    """Sets an interface's sysctl flag. `sysctls` is a writable view of the interfaces' folder."""
     with contextlib.suppress(FileNotFoundError):
         (sysctls / interface / flag).write_text("1" if on else "0")
 
@@ -36,6 +36,7 @@ def node_is_router() -> bool:
 
 
 def closed_uplinks() -> set[str]:
+    """The interfaces, other than slots' and loopback, that have forwarding off."""
     return {
         name
         for name in (path.name for path in _INTERFACES.iterdir())

@@ -1,4 +1,4 @@
-"""The little netlink that this service speaks.
+"""A minimal netlink client.
 
 pyroute2 can neither read logged packets nor destroy sockets, and parsing a dump with it would hold
 the event loop for too long.
@@ -54,7 +54,7 @@ def netfilter_header(resource: int = 0) -> bytes:
 
 
 class Netlink:
-    """One socket. The kernel answers within the call, so nothing here waits."""
+    """A netlink socket. The kernel answers within the call, so nothing here waits."""
 
     def __init__(self, protocol: int) -> None:
         self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
@@ -62,7 +62,7 @@ class Netlink:
         self._sequence = 0
 
     def ask(self, kind: int, body: bytes, *, dump: bool = False) -> list[bytes]:
-        """The bodies of the replies. Raises `OSError` with the kernel's error number."""
+        """Sends a request and returns the replies' bodies. Raises the kernel's `OSError`."""
         self._sequence = self._sequence % 0xFFFFFFFF + 1
         flags = _REQUEST | (_DUMP if dump else _ACK)
         header = _HEADER.pack(_HEADER.size + len(body), kind, flags, self._sequence, 0)

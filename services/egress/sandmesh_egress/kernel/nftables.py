@@ -1,4 +1,4 @@
-"""Runs nftables transactions in this process, through the library that `nft` itself is."""
+"""Runs nftables transactions in this process, through libnftables."""
 
 import ctypes
 
@@ -15,12 +15,14 @@ class NftablesError(Exception):
     """The kernel refused a transaction, and applied none of it."""
 
 
-def _about(family: str, table: str) -> bytes:
+def _table_request(family: str, table: str) -> bytes:
     header = bytes([_FAMILIES[family], 0, 0, 0])
     return header + netlink.attribute(_TABLE_NAME, table.encode() + b"\0")
 
 
 class Nftables:
+    """A libnftables context for changes, and a netlink socket for cheap queries."""
+
     def __init__(self) -> None:
         try:
             self._library = library = ctypes.CDLL(_LIBRARY)
@@ -37,24 +39,26 @@ class Nftables:
         library.nft_ctx_buffer_output(self._context)
         library.nft_ctx_buffer_error(self._context)
 
-    def run(self, commands: list[str]) -> None:
-        """Applies all of the commands at one instant, or none."""
-        if not commands:
+    def run(self, statements: list[str]) -> None:
+        """Applies all of the statements at one instant, or none."""
+        if not statements:
             return
-        script = "\n".join(commands).encode("ascii")
+        script = "\n".join(statements).encode("ascii")
         if self._library.nft_run_cmd_from_buffer(self._context, script):
             error = self._library.nft_ctx_get_error_buffer(self._context) or b""
             raise NftablesError(" ".join(error.decode(errors="replace").splitlines()[:2])[:300])
 
     def has_table(self, family: str, name: str) -> bool:
         try:
-            self._netlink.ask(_GET_TABLE, _about(family, name))
+            self._netlink.ask(_GET_TABLE, _table_request(family, name))
         except FileNotFoundError:
             return False
         return True
 
     def has_rules(self, family: str, table: str, chain: str) -> bool:
-        request = _about(family, table) + netlink.attribute(_CHAIN_NAME, chain.encode() + b"\0")
+        request = _table_request(family, table) + netlink.attribute(
+            _CHAIN_NAME, chain.encode() + b"\0"
+        )
         return bool(self._netlink.ask(_GET_RULE, request, dump=True))
 
     def close(self) -> None:

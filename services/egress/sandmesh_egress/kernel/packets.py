@@ -1,4 +1,4 @@
-"""Reads the packets that the firewall reports."""
+"""Reads the packets that the firewall logs, through NFLOG."""
 
 import contextlib
 import errno
@@ -26,6 +26,8 @@ _SO_RCVBUFFORCE = 33
 
 @dataclass(frozen=True)
 class Packet:
+    """A logged packet's addresses and port, and what the firewall did with it."""
+
     verdict: Verdict
     source: str
     destination: IPv4Address
@@ -56,8 +58,8 @@ def _parse(message: bytes) -> Packet | None:
     )
 
 
-class PacketReports:
-    """A report is queued here before the guest gets its refusal."""
+class PacketLog:
+    """An NFLOG group's socket. A packet is queued here before the guest gets its refusal."""
 
     def __init__(self, seed: int) -> None:
         self._netlink = netlink.Netlink(netlink.NETFILTER)
@@ -88,6 +90,7 @@ class PacketReports:
         return self._netlink.socket.fileno()
 
     def drain(self, most: int) -> Iterator[Packet]:
+        """Yields the packets of up to `most` queued datagrams, without waiting."""
         for _ in range(most):
             try:
                 datagram = self._netlink.socket.recv(netlink.DATAGRAM_BYTES)

@@ -17,6 +17,8 @@ _ROUTE = struct.Struct("=BBBBBBBBI")
 
 
 class Place(Enum):
+    """Where an address leads: to another host, to this node or to a slot."""
+
     ELSEWHERE = auto()
     NODE = auto()
     # Either end of a slot's link, of any stack.
@@ -31,6 +33,8 @@ def interface_index(name: str) -> int | None:
 
 
 class Routes:
+    """Looks addresses up in the kernel's routing table."""
+
     def __init__(self) -> None:
         self._netlink = netlink.Netlink(netlink.ROUTE)
 

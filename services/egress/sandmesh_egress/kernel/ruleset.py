@@ -1,11 +1,11 @@
 """The nftables rules, as text. Only numbers, addresses and our own names ever enter it.
 
-Two tables. In the `netdev` one, each enforced slot has a gate, which checks the source ahead of
-connection tracking. The `ip` one has fixed chains, and sets keyed by the slot's address.
+Two tables. In the `netdev` one, each enforced slot has an ingress chain, which checks the source
+ahead of connection tracking. The `ip` one has fixed chains, and sets keyed by the slot's address.
 
-A slot addresses its frames to nobody, and it takes both tables to claim one: the gate makes it a
-multicast frame, which the node would still discard, and `judge` makes it the node's own. So a slot
-is closed if someone removes either table.
+A slot sends its frames to a MAC address that no interface has, and it takes both tables to accept
+one: the ingress chain makes it a multicast frame, which the node would still discard, and `decide`
+makes it the node's own. So a slot is closed if someone removes either table.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,12 +20,14 @@ from sandmesh_egress import limits
 
 
 class Transport(IntEnum):
+    """An IP protocol number."""
+
     TCP = 6
     UDP = 17
 
 
 class Verdict(StrEnum):
-    """What the kernel did with a packet that it reports."""
+    """What the firewall did with a packet that it logs."""
 
     ALLOWED = "allowed"
     REFUSED = "refused"
@@ -34,6 +36,8 @@ class Verdict(StrEnum):
 
 
 class Endpoint(NamedTuple):
+    """An address, a protocol and a port."""
+
     address: IPv4Address
     transport: Transport
     port: int
@@ -96,6 +100,8 @@ class Grants:
 
 @dataclass(frozen=True)
 class Listeners:
+    """Where the firewall sends redirected traffic and logged packets."""
+
     # On loopback, so that no other host can reach the resolver or the proxy.
     address: str
     dns_udp_port: int
@@ -131,6 +137,7 @@ def remove_tables(table: str) -> list[str]:
 
 
 def tables(settings: Settings, listeners: Listeners) -> list[str]:
+    """The statements that create both tables, with their fixed chains and empty sets."""
     table = table_name(settings)
     ours = f'"{SLOT_INTERFACE_PREFIX}{settings.stack_id}*"'
     any_slot = f'"{SLOT_INTERFACE_PREFIX}*"'
@@ -138,8 +145,8 @@ def tables(settings: Settings, listeners: Listeners) -> list[str]:
     private = settings.egress_private_ranges
     unlisted = f"ip daddr != {_listed(private)}" if private else ""
 
-    def report(verdict: Verdict) -> str:
-        meter = "allowed_reports" if verdict is Verdict.ALLOWED else "refused_reports"
+    def log(verdict: Verdict) -> str:
+        meter = "allowed_logged" if verdict is Verdict.ALLOWED else "refused_logged"
         return (
             f"update @{meter} {{ ip saddr limit rate {_rate(limits.PACKET_LOG_RATE)} }} "
             f'log prefix "{verdict}" group {listeners.log_group}'
@@ -157,24 +164,24 @@ def tables(settings: Settings, listeners: Listeners) -> list[str]:
   set queries {{ {meter}; timeout 10s; }}
   set openings {{ {meter}; timeout 10s; }}
   set connections {{ {meter}; }}
-  set allowed_reports {{ {meter}; timeout 10s; }}
-  set refused_reports {{ {meter}; timeout 10s; }}
+  set allowed_logged {{ {meter}; timeout 10s; }}
+  set refused_logged {{ {meter}; timeout 10s; }}
 
-  chain turn_away {{
+  chain refuse {{
     meta l4proto tcp reject with tcp reset
     reject
   }}
   chain too_many_queries {{
-    {report(Verdict.RATE_LIMITED)}
+    {log(Verdict.RATE_LIMITED)}
     drop
   }}
   chain too_many_openings {{
-    {report(Verdict.RATE_LIMITED)}
+    {log(Verdict.RATE_LIMITED)}
     drop
   }}
   chain too_many_connections {{
-    {report(Verdict.TOO_MANY_CONNECTIONS)}
-    goto turn_away
+    {log(Verdict.TOO_MANY_CONNECTIONS)}
+    goto refuse
   }}
   chain direct {{
     fib daddr type {{ broadcast, multicast }} return
@@ -185,7 +192,7 @@ def tables(settings: Settings, listeners: Listeners) -> list[str]:
     ip saddr . ip daddr . meta l4proto . th dport @pinned accept
     ip saddr vmap @ranges
   }}
-  chain judge {{
+  chain decide {{
     type filter hook prerouting priority mangle;
     iifname != {ours} accept
     meta pkttype set host
@@ -202,10 +209,10 @@ def tables(settings: Settings, listeners: Listeners) -> list[str]:
     tcp dport {DNS_PORT} accept
     meta l4proto {{ tcp, udp }} jump direct
     ip saddr . tcp dport @proxied accept
-    {report(Verdict.REFUSED)}
-    goto turn_away
+    {log(Verdict.REFUSED)}
+    goto refuse
   }}
-  chain steer {{
+  chain to_listeners {{
     type nat hook prerouting priority dstnat - 10;
     iifname != {ours} accept
     udp dport {DNS_PORT} dnat to {listeners.address}:{listeners.dns_udp_port}
@@ -214,9 +221,9 @@ def tables(settings: Settings, listeners: Listeners) -> list[str]:
     meta l4proto tcp dnat to {listeners.address} : ip saddr . tcp dport map @listeners
     drop
   }}
-  chain report_direct {{
+  chain log_direct {{
     type filter hook prerouting priority dstnat + 10;
-    iifname {ours} ct state new ip daddr != {listeners.address} {report(Verdict.ALLOWED)}
+    iifname {ours} ct state new ip daddr != {listeners.address} {log(Verdict.ALLOWED)}
   }}
   chain input {{
     type filter hook input priority filter;
@@ -224,11 +231,11 @@ def tables(settings: Settings, listeners: Listeners) -> list[str]:
     ip daddr != {listeners.address} accept
     meta l4proto tcp ct state established accept
     socket wildcard 0 accept comment "ours, and not whatever took its port while it was down"
-    socket wildcard 1 goto turn_away
-    tcp dport != {listeners.dns_tcp_port} accept comment "TIME_WAIT hides the listener; see answers"
-    goto turn_away
+    socket wildcard 1 goto refuse
+    tcp dport != {listeners.dns_tcp_port} accept comment "TIME_WAIT hides it; see check_replies"
+    goto refuse
   }}
-  chain answers {{
+  chain check_replies {{
     type filter hook output priority filter;
     ip saddr {listeners.address} oifname {ours} tcp sport != {listeners.dns_tcp_port} \
 tcp flags & syn == syn meta skuid != {listeners.proxy_uid} reject with tcp reset
@@ -244,7 +251,7 @@ tcp flags & syn == syn meta skuid != {listeners.proxy_uid} reject with tcp reset
     type filter hook output priority raw;
     oifname {ours} meta mark {packet_mark(settings)} notrack
   }}
-  chain leave {{
+  chain source_nat {{
     type nat hook postrouting priority srcnat;
     iifname {ours} masquerade
   }}
@@ -252,20 +259,20 @@ tcp flags & syn == syn meta skuid != {listeners.proxy_uid} reject with tcp reset
     ]
 
 
-def open_gate(table: str, link: Link) -> list[str]:
-    gate = f"netdev {table} slot_{link.index}"
+def add_ingress_chain(table: str, link: Link) -> list[str]:
+    chain = f"netdev {table} slot_{link.index}"
     return [
-        f'add chain {gate} {{ type filter hook ingress device "{link.interface}" priority 0; '
+        f'add chain {chain} {{ type filter hook ingress device "{link.interface}" priority 0; '
         "policy drop; }",
         # By number too: newer kernels attach the chain to any later interface of the same name.
-        f"add rule {gate} meta iif {link.interface_index} ip saddr {link.address} "
+        f"add rule {chain} meta iif {link.interface_index} ip saddr {link.address} "
         "meta pkttype set multicast accept",
     ]
 
 
-def close_gate(table: str, link: Link) -> list[str]:
-    gate = f"netdev {table} slot_{link.index}"
-    return [f"flush chain {gate}", f"delete chain {gate}"]
+def delete_ingress_chain(table: str, link: Link) -> list[str]:
+    chain = f"netdev {table} slot_{link.index}"
+    return [f"flush chain {chain}", f"delete chain {chain}"]
 
 
 def _elements(verb: str, table: str, name: str, elements: list[str]) -> list[str]:
@@ -273,6 +280,7 @@ def _elements(verb: str, table: str, name: str, elements: list[str]) -> list[str
 
 
 def opened(verb: str, table: str, interfaces: Iterable[str]) -> list[str]:
+    """The statements that add or delete interfaces on which we turned forwarding on."""
     return _elements(verb, table, "opened", [f'"{name}"' for name in interfaces])
 
 
@@ -292,9 +300,9 @@ def _range_rule(rule: RangeRule) -> str:
 
 
 def change(table: str, link: Link, old: Grants, new: Grants) -> list[str]:
-    """The commands that turn one slot's grants from `old` into `new`."""
+    """The statements that turn one slot's grants from `old` into `new`."""
     source = link.address
-    commands = []
+    statements = []
     for verb, these, those in (("delete", old, new), ("add", new, old)):
         proxied = these.proxied.items() - those.proxied.items()
         keys = [f"{source} . {port}" for port, _ in proxied]
@@ -303,20 +311,20 @@ def change(table: str, link: Link, old: Grants, new: Grants) -> list[str]:
             f"{source} . {address} . {int(transport)} . {port}"
             for address, transport, port in these.pinned - those.pinned
         ]
-        commands += _elements(verb, table, "proxied", keys)
-        commands += _elements(verb, table, "listeners", mapped if verb == "add" else keys)
-        commands += _elements(verb, table, "pinned", pinned)
+        statements += _elements(verb, table, "proxied", keys)
+        statements += _elements(verb, table, "listeners", mapped if verb == "add" else keys)
+        statements += _elements(verb, table, "pinned", pinned)
         hosts = [f"{source} . {address}" for address in these.hosts - those.hosts]
-        commands += _elements(verb, table, "hosts", hosts)
+        statements += _elements(verb, table, "hosts", hosts)
     if old.ranges == new.ranges:
-        return commands
+        return statements
     name = f"ranges_{link.index}"
     chain = f"ip {table} {name}"
-    commands.append(f"{'flush' if old.ranges else 'add'} chain {chain}")
-    commands += [f"add rule {chain} {_range_rule(rule)}" for rule in new.ranges]
+    statements.append(f"{'flush' if old.ranges else 'add'} chain {chain}")
+    statements += [f"add rule {chain} {_range_rule(rule)}" for rule in new.ranges]
     if not old.ranges:
-        commands += _elements("add", table, "ranges", [f"{source} : jump {name}"])
+        statements += _elements("add", table, "ranges", [f"{source} : jump {name}"])
     if not new.ranges:
-        commands += _elements("delete", table, "ranges", [str(source)])
-        commands.append(f"delete chain {chain}")
-    return commands
+        statements += _elements("delete", table, "ranges", [str(source)])
+        statements.append(f"delete chain {chain}")
+    return statements

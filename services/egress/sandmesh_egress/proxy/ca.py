@@ -14,23 +14,30 @@ from sandmesh_egress.proxy.limits import LEAF_LIFETIME, ROOT_LIFETIME
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
+    """A server certificate and its key."""
+
     # With any intermediates.
     certificate_pem: bytes
     key_pem: bytes
 
 
-class Authority:
+class CertificateAuthority:
+    """Issues server certificates under a root or an intermediate."""
+
     def __init__(self, signer: Signer) -> None:
         self._signer = signer
         self.certificate_pem = chain_pem(signer.chain)
 
     @classmethod
-    def create(cls, common_name: str) -> "Authority":
+    def create(cls, common_name: str) -> "CertificateAuthority":
         return cls(Signer.root(common_name, ROOT_LIFETIME, depth=0))
 
     @classmethod
-    def load_or_create(cls, path: Path, common_name: str) -> "Authority":
-        """Key and certificate share one file, so that a crash cannot leave only one of them."""
+    def load_or_create(cls, path: Path, common_name: str) -> "CertificateAuthority":
+        """Loads the CA from `path`, or creates it there.
+
+        Key and certificate share one file, so that a crash cannot leave only one of them.
+        """
         if not path.exists():
             authority = cls.create(common_name)
             write_atomically(path, key_pem(authority._signer.key) + authority.certificate_pem)

@@ -1,4 +1,4 @@
-"""Serves Envoy a certificate for each name that it asks for, and takes old ones back."""
+"""Serves Envoy a certificate for each name that it asks for, and evicts old ones."""
 
 import asyncio
 import itertools
@@ -26,31 +26,35 @@ def _names_in(request: bytes) -> list[str]:
     return [name.decode(errors="replace") for name in names]
 
 
-class Leaves:
-    """Envoy opens one stream for each name, and holds the certificate until it is removed."""
+class CertificateServer:
+    """Implements Envoy's secret discovery service (SDS), with a bound on live certificates.
+
+    Envoy opens one stream for each name, and holds the certificate until it is removed.
+    """
 
     def __init__(self, issuer: Issuer, capacity: int = limits.MAX_LEAVES) -> None:
         self._issuer = issuer
         self._capacity = capacity
-        # Oldest first. Setting one's event takes its certificate back.
-        self._held: dict[asyncio.Event, None] = {}
+        # Oldest first. Setting one's event evicts its certificate.
+        self._served: dict[asyncio.Event, None] = {}
         self._versions = itertools.count(time.time_ns())
 
-    def take_all_back(self) -> None:
-        """Open connections go on. Envoy asks again at the next handshake."""
-        for evicted in self._held:
+    def evict_all(self) -> None:
+        """Evicts every certificate. Open connections go on; Envoy asks again at a handshake."""
+        for evicted in self._served:
             evicted.set()
 
     async def serve(self, requests: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Answers one stream: sends its certificate, and later the certificate's removal."""
         names = _names_in(await anext(requests))
         resources = list(self._issue(names))
         if resources:
             evicted = asyncio.Event()
-            self._held[evicted] = None
+            self._served[evicted] = None
             try:
-                if len(self._held) > self._capacity:
-                    oldest = next(iter(self._held))
-                    del self._held[oldest]
+                if len(self._served) > self._capacity:
+                    oldest = next(iter(self._served))
+                    del self._served[oldest]
                     oldest.set()
                 yield self._response(resources=resources)
                 try:
@@ -58,7 +62,7 @@ class Leaves:
                 except TimeoutError:
                     evicted.set()
             finally:
-                self._held.pop(evicted, None)
+                self._served.pop(evicted, None)
         yield self._response(removed=names)
         async for _ in requests:
             pass

@@ -11,8 +11,8 @@ from sandmesh.policy.secrets import ROUTING_HEADERS
 from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyVerdict
 from sandmesh_egress.proxy import verdicts
-from sandmesh_egress.proxy.interface import Flow, Node
-from sandmesh_egress.proxy.sandboxes import Connection, Grant, Sandboxes, refuse_pin
+from sandmesh_egress.proxy.interface import Backend, ProxyFlow
+from sandmesh_egress.proxy.sandboxes import AllowedRequest, Connection, ProxySlots, refuse_pin
 
 # The log keeps less than this; a guest's header can be a hundred times longer.
 _MAX_LOGGED_BYTES = 1024
@@ -28,22 +28,24 @@ class _Request:
 
 
 class Checks:
-    def __init__(self, sandboxes: Sandboxes, node: Node) -> None:
-        self._sandboxes = sandboxes
-        self._node = node
+    """Answers Envoy's authorization checks (`ext_authz`), and logs each decision."""
+
+    def __init__(self, slots: ProxySlots, backend: Backend) -> None:
+        self._slots = slots
+        self._backend = backend
 
     async def check_connection(self, check: ProxyCheck, *, tls: bool) -> ProxyVerdict:
-        """Closes a connection, relays it, or has its requests read."""
+        """Decides whether Envoy closes a connection, relays it, or reads its requests."""
         source = check.attributes.source.address.socket_address
         listener = check.attributes.destination.address.socket_address
-        flow = Flow(source.address, source.port_value, listener.port_value)
-        connection = self._sandboxes.open(flow, None)
+        flow = ProxyFlow(source.address, source.port_value, listener.port_value)
+        connection = self._slots.open(flow, None)
         if connection is None:
             return verdicts.close()
         metadata = {verdicts.CONNECTION_KEY: connection.token, verdicts.SLOT_KEY: flow.source}
         route = {verdicts.CLUSTER_KEY: verdicts.HTTP_CLUSTER}
         if tls and not (route := await self._route_tls(connection, check)):
-            self._sandboxes.close(connection)
+            self._slots.close(connection)
             return verdicts.close()
         return verdicts.allow(metadata | route)
 
@@ -55,23 +57,23 @@ class Checks:
             reason = Why.INVALID_NAME if sni else Why.NO_SNI
             self._log(connection, EgressLogEntry.KIND_TLS, Decision(False, reason), _text(sni))
             return {}
-        decision = connection.sandbox.policy.decide_tls(name, connection.port)
+        decision = connection.slot.policy.decide_tls(name, connection.port)
         if decision.mode is not Mode.PASSTHROUGH:
             if not decision.allowed:
                 self._log(connection, EgressLogEntry.KIND_TLS, decision, name)
                 connection.denial_logged = True
             return {verdicts.CLUSTER_KEY: verdicts.HTTPS_CLUSTER}
 
-        policy = connection.sandbox.policy
+        policy = connection.slot.policy
         address = await self._choose_address(connection, name, decision)
-        if self._sandboxes.find(connection.token) is None:
+        if self._slots.find(connection.token) is None:
             return {}
-        if connection.sandbox.policy is not policy:
+        if connection.slot.policy is not policy:
             return await self._route_tls(connection, check)
         if isinstance(address, Decision):
             self._log(connection, EgressLogEntry.KIND_TLS, address, name)
             return {}
-        connection.remember(Grant(name, address))
+        connection.remember(AllowedRequest(name, address))
         self._log(connection, EgressLogEntry.KIND_TLS, decision, name)
         return {
             verdicts.CLUSTER_KEY: verdicts.RELAY_CLUSTER,
@@ -79,13 +81,14 @@ class Checks:
         }
 
     async def check_request(self, check: ProxyCheck, token: str) -> ProxyVerdict:
-        connection = self._sandboxes.find(token)
+        """Decides one HTTP request on the connection that `token` names."""
+        connection = self._slots.find(token)
         if connection is None:
             return verdicts.deny(Decision(False, Why.NO_RULE))
         connection.requests += 1
         http = check.attributes.request.http
-        admitted = connection.sandbox.admit_request()
-        with connection.sandbox.metered():
+        admitted = connection.slot.admit_request()
+        with connection.slot.metered():
             target = quote(http.path, safe=string.punctuation) if admitted else _text(http.path)
         path, mark, query = target.partition("?")
         request = _Request("", _text(http.method), path, mark + query)
@@ -100,47 +103,47 @@ class Checks:
         if connection.name not in (None, host) or port not in (None, connection.port):
             return self._deny(connection, request, Decision(False, Why.HOST_MISMATCH))
 
-        # A policy that changes during the lookup has not seen this request, so it judges anew.
+        # A policy that changes during the lookup has not seen this request, so decide again.
         while True:
-            policy = connection.sandbox.policy
-            with connection.sandbox.metered():
+            policy = connection.slot.policy
+            with connection.slot.metered():
                 decision = policy.decide_request(
                     host, connection.port, request.method, path, tls=connection.name is not None
                 )
             if not decision.allowed:
                 return self._deny(connection, request, decision)
             address = await self._choose_address(connection, host, decision)
-            if self._sandboxes.find(token) is None:
+            if self._slots.find(token) is None:
                 return verdicts.deny(Decision(False, Why.NO_RULE))
-            if connection.sandbox.policy is policy:
+            if connection.slot.policy is policy:
                 break
         if isinstance(address, Decision):
             return self._deny(connection, request, address)
-        with connection.sandbox.metered():
+        with connection.slot.metered():
             return self._forward(connection, request, http, decision, address)
 
     def end_stream(self, token: str) -> None:
-        if connection := self._sandboxes.find(token):
-            self._sandboxes.count_stream(connection, -1)
+        if connection := self._slots.find(token):
+            self._slots.count_stream(connection, -1)
 
     def end_connection(self, token: str) -> None:
-        if connection := self._sandboxes.find(token):
+        if connection := self._slots.find(token):
             if connection.name is None and not connection.requests:
                 refusal = Decision(False, Why.WRONG_PROTOCOL)
                 self._log(connection, EgressLogEntry.KIND_TCP, refusal, "")
-            self._sandboxes.close(connection)
+            self._slots.close(connection)
 
     async def _choose_address(
         self, connection: Connection, host: str | IPv4Address, decision: Decision
     ) -> IPv4Address | Decision:
-        pinned = await self._node.pinned_addresses(connection.flow.source, host)
+        pinned = await self._backend.pinned_addresses(connection.flow.source, host)
         if isinstance(pinned, Why):
             return Decision(False, pinned)
         refusal = Decision(False, Why.UNRESOLVED)
         # Connections start at different addresses, so a client's retry gets past a dead one.
         start = int(connection.token[:4], 16) % max(len(pinned), 1)
         for address in (*pinned[start:], *pinned[:start]):
-            found = refuse_pin(connection.sandbox.policy, decision, address, connection.port)
+            found = refuse_pin(connection.slot.policy, decision, address, connection.port)
             if found is None:
                 return address
             refusal = found
@@ -161,7 +164,7 @@ class Checks:
         name = connection.name
         secrets = [
             secret
-            for secret in connection.sandbox.secrets
+            for secret in connection.slot.secrets
             if name is not None and secret.is_for_host(name, connection.port)
         ]
         # The longest prefix is written last, so it wins a header that two secrets share.
@@ -177,13 +180,13 @@ class Checks:
         if path != request.path:
             headers[":path"] = path + request.query
         if http.protocol == "HTTP/2":
-            self._sandboxes.count_stream(connection, +1)
+            self._slots.count_stream(connection, +1)
             metadata[verdicts.STREAM_KEY] = connection.token
         else:
             # HTTP/1 carries one request at a time, so the earlier ones are over.
-            connection.grants.clear()
+            connection.allowed.clear()
             connection.overflowed = False
-        connection.remember(Grant(request.host, address, request.method, request.path))
+        connection.remember(AllowedRequest(request.host, address, request.method, request.path))
         self._log_request(connection, replace(request, path=path), decision)
         return verdicts.allow(metadata, headers, removed)
 
@@ -217,7 +220,7 @@ class Checks:
             rule=decision.rule,
             reason=decision.reason.value,
         )
-        self._node.record(connection.flow.source, entry)
+        self._backend.record(connection.flow.source, entry)
 
 
 def _headers_to_remove(http: ProxyCheck.Http, added: dict[str, str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Where Envoy may connect: to this service, to its own listeners, and to addresses that we name."""
+"""Builds Envoy's clusters: this service, its own listeners, and the addresses in our verdicts."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -60,7 +60,7 @@ def http2_options() -> core.Http2ProtocolOptions:
 
 def build_clusters(service_socket: Path, roots_pem: bytes) -> list[cluster.Cluster]:
     service = _fixed(SERVICE_CLUSTER, core.Address(pipe=core.Pipe(path=str(service_socket))))
-    _speak(
+    _set_http_options(
         service,
         http.HttpProtocolOptions(
             explicit_http_config=http.HttpProtocolOptionsExplicitHttpConfig(
@@ -68,7 +68,7 @@ def build_clusters(service_socket: Path, roots_pem: bytes) -> list[cluster.Clust
             )
         ),
     )
-    as_the_guest = http.HttpProtocolOptionsUseDownstreamHttpConfig(
+    as_downstream = http.HttpProtocolOptionsUseDownstreamHttpConfig(
         http_protocol_options=http1_options(), http2_protocol_options=http2_options()
     )
     negotiated = http.HttpProtocolOptionsAutoHttpConfig(
@@ -80,9 +80,13 @@ def build_clusters(service_socket: Path, roots_pem: bytes) -> list[cluster.Clust
         _internal(verdicts.HTTP_CLUSTER),
         _internal(verdicts.HTTPS_CLUSTER),
         _pinned(verdicts.RELAY_CLUSTER, CONNECTION_CHECK),
-        _web(PLAIN_CLUSTER, http.HttpProtocolOptions(use_downstream_protocol_config=as_the_guest)),
-        _web(TLS_CLUSTER, http.HttpProtocolOptions(auto_config=negotiated), roots_pem),
-        _web(TLS_UPGRADE_CLUSTER, http.HttpProtocolOptions(explicit_http_config=http1), roots_pem),
+        _http_upstream(
+            PLAIN_CLUSTER, http.HttpProtocolOptions(use_downstream_protocol_config=as_downstream)
+        ),
+        _http_upstream(TLS_CLUSTER, http.HttpProtocolOptions(auto_config=negotiated), roots_pem),
+        _http_upstream(
+            TLS_UPGRADE_CLUSTER, http.HttpProtocolOptions(explicit_http_config=http1), roots_pem
+        ),
     ]
 
 
@@ -131,7 +135,7 @@ def _pinned(name: str, check: str) -> cluster.Cluster:
     return result
 
 
-def _web(
+def _http_upstream(
     name: str, options: http.HttpProtocolOptions, roots_pem: bytes | None = None
 ) -> cluster.Cluster:
     result = _pinned(name, REQUEST_CHECK)
@@ -159,10 +163,10 @@ def _web(
         result.transport_socket = transport(
             tls.UpstreamTlsContext(common_tls_context=context, max_session_keys=0)
         )
-    _speak(result, options)
+    _set_http_options(result, options)
     return result
 
 
-def _speak(target: cluster.Cluster, options: http.HttpProtocolOptions) -> None:
+def _set_http_options(target: cluster.Cluster, options: http.HttpProtocolOptions) -> None:
     name = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions"
     target.typed_extension_protocol_options = {name: Any.pack(options)}

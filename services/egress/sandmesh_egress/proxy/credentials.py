@@ -1,4 +1,4 @@
-"""Attached secrets, as the headers that they become."""
+"""Turns attached secrets into the request headers that the proxy adds."""
 
 import base64
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
 
 @dataclass(frozen=True, slots=True)
 class SecretHeader:
+    """A secret's header, and the hosts, methods and paths that get it."""
+
     secret: str
     hosts: tuple[SecretHost, ...]
     methods: frozenset[str]
@@ -61,7 +63,7 @@ class SecretHeader:
 
     @property
     def scope(self) -> tuple[object, ...]:
-        """What a rotation leaves as it is."""
+        """Identifies the attachment without its value, so a rotation does not change it."""
         return self.secret, self.hosts, self.methods, self.path_prefix
 
     def is_for_host(self, name: str, port: int) -> bool:

@@ -1,6 +1,6 @@
 """What the proxy and the rest of the egress service need from each other.
 
-    async with open_proxy(settings, node) as proxy:      # from sandmesh_egress.proxy.service
+    async with open_proxy(settings, backend) as proxy:      # from sandmesh_egress.proxy.service
         change = proxy.enforce(source, sandbox_id, policy, credentials)
 
 `source` is always a slot's address, as Envoy sees it. A connection from any other address is
@@ -18,8 +18,8 @@ from sandmesh_common.internal.v1.egress_pb2 import Credential
 from sandmesh_egress.proxy.delegation import Issuer
 
 
-class Node(Protocol):
-    """The rest of the egress service."""
+class Backend(Protocol):
+    """What the proxy needs from the rest of the egress service: lookups and the log."""
 
     async def pinned_addresses(
         self, source: str, host: str | IPv4Address
@@ -37,7 +37,7 @@ class Node(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Flow:
+class ProxyFlow:
     """A connection at the proxy, from `source:source_port` to `Proxy.address:listener_port`."""
 
     source: str
@@ -54,11 +54,11 @@ class Change:
     # have the same ones; the others differ from slot to slot.
     redirects: Mapping[int, int]
     # To cut: drop their packets, then destroy Envoy's socket. The slot's other flows go on.
-    revoked: Sequence[Flow]
+    revoked: Sequence[ProxyFlow]
 
 
 class Proxy(Protocol):
-    """Open once Envoy listens. Envoy is restarted if it ends, and needs nothing said again."""
+    """The running proxy. Envoy is restarted if it ends, and needs no policy sent again."""
 
     @property
     def issuer(self) -> Issuer:
@@ -85,5 +85,5 @@ class Proxy(Protocol):
         held another sandbox, all its flows are revoked. Raises `RuleError` for a bad credential.
         """
 
-    def release(self, source: str) -> Sequence[Flow]:
+    def release(self, source: str) -> Sequence[ProxyFlow]:
         """Forgets a slot, and returns its flows to cut."""

@@ -2,9 +2,9 @@
 
 from datetime import timedelta
 
-# Suspended sandboxes trust the root for as long as they sleep.
+# Suspended sandboxes trust the root for as long as they are suspended.
 ROOT_LIFETIME = timedelta(days=20 * 365)
-# Envoy holds a leaf's key, so a leaf is worth little for long.
+# Envoy holds a leaf's key, so a short life limits what a stolen one is worth.
 LEAF_LIFETIME = timedelta(days=7)
 # Well inside a leaf's life, so Envoy never serves one that has expired.
 LEAF_REFRESH_SECONDS = 24 * 3600
@@ -14,9 +14,9 @@ MAX_LEAVES = 1024
 # One process decides for every sandbox, so one sandbox may take only a part of it.
 REQUESTS_PER_SECOND = 1000
 REQUEST_BURST_SECONDS = 2
-# Of that process's time, for judging one sandbox's requests. A long path, or many rules for one
+# Of that process's time, for deciding one sandbox's requests. A long path, or many rules for one
 # host, make a request count as several.
-JUDGING_SHARE = 0.25
+DECISION_CPU_SHARE = 0.25
 # Envoy refuses at this multiple of the rate without asking; below it, refusals are logged.
 ENVOY_RATE_HEADROOM = 1.25
 # Envoy keeps a bucket for each slot that has made a request lately.
@@ -24,12 +24,12 @@ MAX_RATE_BUCKETS = 65536
 # Each may hold a socket to an upstream server, and HTTP/2 opens many on one connection.
 MAX_OPEN_STREAMS_PER_SANDBOX = 1024
 MAX_STREAMS_PER_CONNECTION = 100
-# Enough to judge a connection's requests again one by one; beyond it, by its host's rules.
+# Enough to check a connection's requests again one by one; beyond it, by its host's rules.
 MAX_REMEMBERED_REQUESTS = 16
 MAX_REMEMBERED_PATH_CHARACTERS = 512
 # In one change, over all connections, since no other sandbox gets a decision meanwhile.
-MAX_REJUDGED_REQUESTS = 1024
-# More than a guest's firewall limit can be set to. It matters only if Envoy loses close reports.
+MAX_RECHECKED_REQUESTS = 1024
+# More than a guest's firewall limit can be set to. It matters only if Envoy loses access logs.
 MAX_CONNECTIONS_PER_SANDBOX = 65536
 
 # An emulated guest on a busy node can take seconds between connecting and its first bytes.
@@ -50,5 +50,5 @@ MAX_HEADER_KIB = 96
 MAX_HEADER_COUNT = 256
 # Near this, Envoy resets the streams that hold the most.
 MAX_HEAP_BYTES = 2 << 30
-# Room for the machine to be busy; Envoy listens in well under a second.
+# Allows for a busy machine; Envoy listens in well under a second.
 START_SECONDS = 60

@@ -47,18 +47,18 @@ PLAIN_CONNECTION = "plain"
 
 _CONNECTION_STATE = "sandmesh.connection"
 _SLOT_STATE = "sandmesh.slot"
-_REPORT_INTERVAL = timedelta(milliseconds=100)
+_ACCESS_LOG_INTERVAL = timedelta(milliseconds=100)
 
 _REMOVE_SECRETS = f"""
 local function remove_secrets(headers, secrets)
-  local telling = {{}}
+  local leaking = {{}}
   for name, value in pairs(headers) do
     for secret in secrets:gmatch("[^\\n]+") do
       local found = value:find(secret, 1, true) or name:find(secret:lower(), 1, true)
-      if found and name ~= ":status" then telling[name] = true end
+      if found and name ~= ":status" then leaking[name] = true end
     end
   end
-  for name in pairs(telling) do headers:remove(name) end
+  for name in pairs(leaking) do headers:remove(name) end
 end
 
 function envoy_on_response(response)
@@ -76,13 +76,13 @@ def build_listeners(
     address: str, ports: range, requests_per_second: int
 ) -> list[listener.Listener]:
     return [
-        _front(address, ports),
-        _reader(verdicts.HTTP_CLUSTER, requests_per_second, encrypted=False),
-        _reader(verdicts.HTTPS_CLUSTER, requests_per_second, encrypted=True),
+        _front_listener(address, ports),
+        _http_listener(verdicts.HTTP_CLUSTER, requests_per_second, encrypted=False),
+        _http_listener(verdicts.HTTPS_CLUSTER, requests_per_second, encrypted=True),
     ]
 
 
-def _front(address: str, ports: range) -> listener.Listener:
+def _front_listener(address: str, ports: range) -> listener.Listener:
     first, *others = (
         core.Address(socket_address=core.SocketAddress(address=address, port_value=port))
         for port in ports
@@ -102,15 +102,15 @@ def _front(address: str, ports: range) -> listener.Listener:
         filter_chains=[
             listener.FilterChain(
                 filter_chain_match=listener.FilterChainMatch(transport_protocol="tls"),
-                filters=_sort_connection(TLS_CONNECTION),
+                filters=_connection_filters(TLS_CONNECTION),
             ),
-            listener.FilterChain(filters=_sort_connection(PLAIN_CONNECTION)),
+            listener.FilterChain(filters=_connection_filters(PLAIN_CONNECTION)),
         ],
-        access_log=[_report_end(CONNECTION_CHECK, verdicts.CONNECTION_KEY)],
+        access_log=[_access_log(CONNECTION_CHECK, verdicts.CONNECTION_KEY)],
     )
 
 
-def _sort_connection(subject: str) -> list[listener.Filter]:
+def _connection_filters(subject: str) -> list[listener.Filter]:
     check = connection_check.ExtAuthz(
         stat_prefix=subject,
         grpc_service=_service(subject),
@@ -153,7 +153,7 @@ def _from_verdict(object_key: str, key: str, *, inherited: bool) -> state.Filter
     return value
 
 
-def _reader(name: str, requests_per_second: int, *, encrypted: bool) -> listener.Listener:
+def _http_listener(name: str, requests_per_second: int, *, encrypted: bool) -> listener.Listener:
     check = request_check.ExtAuthz(
         grpc_service=_service(f"%FILTER_STATE({_CONNECTION_STATE}:PLAIN)%"),
         encode_raw_headers=True,
@@ -185,12 +185,12 @@ def _reader(name: str, requests_per_second: int, *, encrypted: bool) -> listener
         # The default gives a closing connection one second, then drops what a slow guest has
         # not yet read.
         delayed_close_timeout=timedelta(0),
-        # Signed URLs need their path untouched. A verdict rewrites one that a rule judged.
+        # Signed URLs need their path untouched. A verdict rewrites one that a rule matched.
         normalize_path=False,
         strip_trailing_host_dot=True,
         generate_request_id=False,
         server_header_transformation=hcm.HttpConnectionManagerServerHeaderTransformation.PASS_THROUGH,
-        access_log=[_report_end(REQUEST_CHECK, verdicts.STREAM_KEY)],
+        access_log=[_access_log(REQUEST_CHECK, verdicts.STREAM_KEY)],
     )
     chain = listener.FilterChain(filters=[_filter("http", manager)])
     if encrypted:
@@ -275,7 +275,7 @@ def _rate_limit(requests_per_second: int) -> local_ratelimit.LocalRateLimit:
     )
 
 
-def _report_end(check: str, key: str) -> accesslog.AccessLog:
+def _access_log(check: str, key: str) -> accesslog.AccessLog:
     """Tells the service when something ends whose verdict had `key`, tagged with its value."""
     tag = tracing.CustomTag(
         tag=key,
@@ -292,7 +292,7 @@ def _report_end(check: str, key: str) -> accesslog.AccessLog:
     common = grpc_log.CommonGrpcAccessLogConfig(
         log_name=key,
         grpc_service=_service(),
-        buffer_flush_interval=_REPORT_INTERVAL,
+        buffer_flush_interval=_ACCESS_LOG_INTERVAL,
         buffer_size_bytes=limits.BUFFER_BYTES,
         custom_tags=[tag],
     )

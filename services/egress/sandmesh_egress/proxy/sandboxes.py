@@ -21,7 +21,7 @@ from sandmesh.policy import (
 from sandmesh_common.internal.v1.egress_pb2 import Credential
 from sandmesh_egress.proxy import limits
 from sandmesh_egress.proxy.credentials import SecretHeader
-from sandmesh_egress.proxy.interface import Change, Flow
+from sandmesh_egress.proxy.interface import Change, ProxyFlow
 
 _EVERYWHERE = (IPv4Network("0.0.0.0/0"),)
 # No real network has these, so where an operator lists them they stand for public hosts: in a
@@ -30,8 +30,8 @@ _AS_GOOD_AS_PUBLIC = {AddressClass.PUBLIC, AddressClass.DOCUMENTATION, AddressCl
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
-    """Something that a connection was allowed. Without a method, it is a relayed TLS stream."""
+class AllowedRequest:
+    """A request that a connection was allowed. Without a method, it is a relayed TLS stream."""
 
     host: str | IPv4Address
     address: IPv4Address
@@ -41,16 +41,18 @@ class Grant:
 
 @dataclass(eq=False, slots=True)
 class Connection:
-    sandbox: "Sandbox"
-    flow: Flow
+    """An open connection at the proxy, and what it has been allowed so far."""
+
+    slot: "ProxySlot"
+    flow: ProxyFlow
     # The port that the guest dialled.
     port: int
     # The TLS name; None for plain HTTP.
     name: str | None
     # Envoy repeats it with each request, and when the connection ends.
     token: str = field(default_factory=lambda: secrets.token_hex(16))
-    grants: set[Grant] = field(default_factory=set)
-    # It has had more requests than `grants` holds.
+    allowed: set[AllowedRequest] = field(default_factory=set)
+    # It has had more requests than `allowed` holds.
     overflowed: bool = False
     secret_scopes: set[tuple[object, ...]] = field(default_factory=set)
     open_streams: int = 0
@@ -58,32 +60,36 @@ class Connection:
     # Its name was denied and logged already; it is open only so that a 403 can say why.
     denial_logged: bool = False
 
-    def remember(self, grant: Grant) -> None:
-        if grant in self.grants:
+    def remember(self, request: AllowedRequest) -> None:
+        """Keeps a request, within bounds, so that a policy change can check it again."""
+        if request in self.allowed:
             return
         if (
-            len(self.grants) >= limits.MAX_REMEMBERED_REQUESTS
-            or len(grant.path) > limits.MAX_REMEMBERED_PATH_CHARACTERS
+            len(self.allowed) >= limits.MAX_REMEMBERED_REQUESTS
+            or len(request.path) > limits.MAX_REMEMBERED_PATH_CHARACTERS
         ):
             self.overflowed = True
         else:
-            self.grants.add(grant)
+            self.allowed.add(request)
 
 
-class Sandbox:
+class ProxySlot:
+    """One slot's policy, secrets, connections and request rate limit."""
+
     def __init__(self, sandbox_id: str, source: str, requests_per_second: int) -> None:
         self.id = sandbox_id
         self.source = source
         self.policy = CompiledPolicy()
         self.secrets: tuple[SecretHeader, ...] = ()
         self.port_by_listener: dict[int, int] = {}
-        self.connections: dict[Flow, Connection] = {}
+        self.connections: dict[ProxyFlow, Connection] = {}
         self.open_streams = 0
         self._rate = requests_per_second
         self._allowance = self._burst = float(requests_per_second * limits.REQUEST_BURST_SECONDS)
         self._refilled = time.monotonic()
 
     def admit_request(self) -> bool:
+        """Takes a token from the rate limit. False if there is none, or too many streams."""
         now = time.monotonic()
         self._allowance = min(self._burst, self._allowance + (now - self._refilled) * self._rate)
         self._refilled = now
@@ -94,18 +100,20 @@ class Sandbox:
 
     @contextlib.contextmanager
     def metered(self) -> Iterator[None]:
-        """Counts work that takes longer than a request's due as further requests."""
+        """Charges CPU time beyond one request's share to the rate limit, as further requests."""
         started = time.thread_time()
         yield
-        worth = (time.thread_time() - started) * self._rate / limits.JUDGING_SHARE
+        worth = (time.thread_time() - started) * self._rate / limits.DECISION_CPU_SHARE
         self._allowance -= max(worth - 1, 0)
 
 
-class Sandboxes:
+class ProxySlots:
+    """The proxy's slots by source address, and their connections by token."""
+
     def __init__(self, listener_ports: range, requests_per_second: int) -> None:
         self._listener_ports = listener_ports
         self._requests_per_second = requests_per_second
-        self._by_source: dict[str, Sandbox] = {}
+        self._by_source: dict[str, ProxySlot] = {}
         self._by_token: dict[str, Connection] = {}
 
     def enforce(
@@ -116,59 +124,59 @@ class Sandboxes:
         credentials: Sequence[Credential],
     ) -> Change:
         headers = tuple(map(SecretHeader.from_credential, credentials))
-        revoked: list[Flow] = []
-        sandbox = self._by_source.get(source)
-        if sandbox is None or sandbox.id != sandbox_id:
+        revoked: list[ProxyFlow] = []
+        slot = self._by_source.get(source)
+        if slot is None or slot.id != sandbox_id:
             revoked += self.release(source)
-            sandbox = Sandbox(sandbox_id, source, self._requests_per_second)
-            self._by_source[source] = sandbox
+            slot = ProxySlot(sandbox_id, source, self._requests_per_second)
+            self._by_source[source] = slot
         redirects = assign_listeners(
             policy.proxied_ports,
             self._listener_ports,
-            {port: listener for listener, port in sandbox.port_by_listener.items()},
+            {port: listener for listener, port in slot.port_by_listener.items()},
         )
-        review = _Review(sandbox.policy, policy, headers)
-        for connection in list(sandbox.connections.values()):
+        review = _RevocationCheck(slot.policy, policy, headers)
+        for connection in list(slot.connections.values()):
             if review.revokes(connection):
                 revoked.append(connection.flow)
                 self.close(connection)
-        sandbox.policy, sandbox.secrets = policy, headers
-        sandbox.port_by_listener = {listener: port for port, listener in redirects.items()}
+        slot.policy, slot.secrets = policy, headers
+        slot.port_by_listener = {listener: port for port, listener in redirects.items()}
         return Change(redirects, revoked)
 
-    def release(self, source: str) -> list[Flow]:
-        sandbox = self._by_source.pop(source, None)
-        connections = list(sandbox.connections.values()) if sandbox else []
+    def release(self, source: str) -> list[ProxyFlow]:
+        slot = self._by_source.pop(source, None)
+        connections = list(slot.connections.values()) if slot else []
         for connection in connections:
             self.close(connection)
         return [connection.flow for connection in connections]
 
-    def open(self, flow: Flow, name: str | None) -> Connection | None:
+    def open(self, flow: ProxyFlow, name: str | None) -> Connection | None:
         """None unless the flow is a slot's, on a listener that the slot was given."""
-        sandbox = self._by_source.get(flow.source)
-        if sandbox is None or flow.listener_port not in sandbox.port_by_listener:
+        slot = self._by_source.get(flow.source)
+        if slot is None or flow.listener_port not in slot.port_by_listener:
             return None
-        if ended := sandbox.connections.get(flow):
+        if ended := slot.connections.get(flow):
             self.close(ended)
-        if len(sandbox.connections) >= limits.MAX_CONNECTIONS_PER_SANDBOX:
+        if len(slot.connections) >= limits.MAX_CONNECTIONS_PER_SANDBOX:
             return None
-        connection = Connection(sandbox, flow, sandbox.port_by_listener[flow.listener_port], name)
-        sandbox.connections[flow] = self._by_token[connection.token] = connection
+        connection = Connection(slot, flow, slot.port_by_listener[flow.listener_port], name)
+        slot.connections[flow] = self._by_token[connection.token] = connection
         return connection
 
     def find(self, token: str) -> Connection | None:
         return self._by_token.get(token)
 
     def count_stream(self, connection: Connection, change: int) -> None:
-        # Clamped, because a stream that is reset during its decision never reports its end.
+        # Clamped, because a stream that is reset during its decision is never logged as ended.
         count = max(0, min(connection.open_streams + change, limits.MAX_STREAMS_PER_CONNECTION))
-        connection.sandbox.open_streams += count - connection.open_streams
+        connection.slot.open_streams += count - connection.open_streams
         connection.open_streams = count
 
     def close(self, connection: Connection) -> None:
         if self._by_token.pop(connection.token, None):
             self.count_stream(connection, -connection.open_streams)
-            del connection.sandbox.connections[connection.flow]
+            del connection.slot.connections[connection.flow]
 
     def close_all(self) -> None:
         for connection in list(self._by_token.values()):
@@ -191,7 +199,7 @@ def assign_listeners(
 def refuse_pin(
     policy: CompiledPolicy, decision: Decision, address: IPv4Address, port: int
 ) -> Decision | None:
-    """Why an address that the node has vetted is still closed to what `decision` allowed."""
+    """Why a vetted address is still closed to what `decision` allowed, or None if it is open."""
     if (
         decision.reason is Why.ALLOWED_PUBLIC
         and classify_address(address) not in _AS_GOOD_AS_PUBLIC
@@ -200,7 +208,7 @@ def refuse_pin(
     return policy.refuse_address(address, port, private_ranges=_EVERYWHERE)
 
 
-class _Review:
+class _RevocationCheck:
     """Finds the connections that one change revokes, with a bounded amount of work."""
 
     def __init__(
@@ -208,7 +216,7 @@ class _Review:
     ) -> None:
         self._old, self._new = old, new
         self._scopes = {header.scope for header in headers}
-        self._judgments_left = limits.MAX_REJUDGED_REQUESTS
+        self._rechecks_left = limits.MAX_RECHECKED_REQUESTS
 
     def revokes(self, connection: Connection) -> bool:
         """Whether the connection may be carrying something that the new policy does not allow."""
@@ -216,24 +224,26 @@ class _Review:
             return True
         if not connection.secret_scopes <= self._scopes:
             return True
-        unjudged = connection.overflowed
-        for grant in connection.grants:
-            if grant.method and not self._judgments_left:
-                unjudged = True
-            elif not self._allows(connection, grant):
+        unchecked = connection.overflowed
+        for request in connection.allowed:
+            if request.method and not self._rechecks_left:
+                unchecked = True
+            elif not self._allows(connection, request):
                 return True
-        return unjudged and self._may_be_narrower(connection.name)
+        return unchecked and self._may_be_narrower(connection.name)
 
-    def _allows(self, connection: Connection, grant: Grant) -> bool:
+    def _allows(self, connection: Connection, request: AllowedRequest) -> bool:
         port, tls = connection.port, connection.name is not None
-        if grant.method:
-            self._judgments_left -= 1
-            decision = self._new.decide_request(grant.host, port, grant.method, grant.path, tls=tls)
+        if request.method:
+            self._rechecks_left -= 1
+            decision = self._new.decide_request(
+                request.host, port, request.method, request.path, tls=tls
+            )
         else:
-            decision = self._new.decide_tls(str(grant.host), port)
+            decision = self._new.decide_tls(str(request.host), port)
             if decision.mode is not Mode.PASSTHROUGH:
                 return False
-        return decision.allowed and not refuse_pin(self._new, decision, grant.address, port)
+        return decision.allowed and not refuse_pin(self._new, decision, request.address, port)
 
     def _may_be_narrower(self, name: str | None) -> bool:
         """For one name, or for every name since plain HTTP can mix them."""

@@ -24,13 +24,13 @@ from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import read_extra_roots
 from sandmesh_egress.proxy import limits, verdicts
 from sandmesh_egress.proxy.bootstrap import build_bootstrap
-from sandmesh_egress.proxy.ca import Authority
-from sandmesh_egress.proxy.certificates import Leaves
+from sandmesh_egress.proxy.ca import CertificateAuthority
+from sandmesh_egress.proxy.certificates import CertificateServer
 from sandmesh_egress.proxy.checks import Checks
 from sandmesh_egress.proxy.delegation import Issuer
-from sandmesh_egress.proxy.interface import Change, Flow, Node, Proxy
+from sandmesh_egress.proxy.interface import Backend, Change, Proxy, ProxyFlow
 from sandmesh_egress.proxy.listeners import PLAIN_CONNECTION, SUBJECT_METADATA, TLS_CONNECTION
-from sandmesh_egress.proxy.sandboxes import Sandboxes
+from sandmesh_egress.proxy.sandboxes import ProxySlots
 
 # Above the ids of people, containers and VMs. Each stack adds 24 bits of its own id.
 _FIRST_UID = 0x7E00_0000
@@ -45,7 +45,7 @@ class _RunningProxy:
     issuer: Issuer
     address: str
     listener_ports: range
-    sandboxes: Sandboxes
+    slots: ProxySlots
 
     def enforce(
         self,
@@ -54,25 +54,28 @@ class _RunningProxy:
         policy: CompiledPolicy,
         credentials: Sequence[Credential] = (),
     ) -> Change:
-        return self.sandboxes.enforce(source, sandbox_id, policy, credentials)
+        return self.slots.enforce(source, sandbox_id, policy, credentials)
 
-    def release(self, source: str) -> Sequence[Flow]:
-        return self.sandboxes.release(source)
+    def release(self, source: str) -> Sequence[ProxyFlow]:
+        return self.slots.release(source)
 
 
 @contextlib.asynccontextmanager
 async def open_proxy(
     settings: Settings,
-    node: Node,
+    backend: Backend,
     *,
     requests_per_second: int = limits.REQUESTS_PER_SECOND,
     max_leaves: int = limits.MAX_LEAVES,
 ) -> AsyncIterator[Proxy]:
+    """Runs Envoy and the server that it calls. Yields once Envoy listens."""
     home = settings.make_state_dir("egress")
-    own = Authority.load_or_create(home / "ca.pem", f"Sandmesh egress CA {settings.stack_id}")
+    own = CertificateAuthority.load_or_create(
+        home / "ca.pem", f"Sandmesh egress CA {settings.stack_id}"
+    )
     issuer = Issuer(own, home / "intermediate.pem")
-    leaves = Leaves(issuer, max_leaves)
-    issuer.on_change = leaves.take_all_back
+    certificates = CertificateServer(issuer, max_leaves)
+    issuer.on_change = certificates.evict_all
     number = int(settings.stack_id[:6], 16)
     uid = envoy_uid(settings)
     # Within 127.1.0.0 to 127.254.255.255, away from the addresses that other software uses.
@@ -91,8 +94,8 @@ async def open_proxy(
     )
     write_atomically(bootstrap, bytes(config), mode=0o644, durable=False)
 
-    sandboxes = Sandboxes(ports, requests_per_second)
-    handlers = _handlers(Checks(sandboxes, node), leaves)
+    slots = ProxySlots(ports, requests_per_second)
+    handlers = _handlers(Checks(slots, backend), certificates)
     async with (
         serve_socket(
             service_socket, lambda server: server.add_generic_rpc_handlers(handlers), observed=False
@@ -102,12 +105,12 @@ async def open_proxy(
         os.chown(service_socket, uid, uid)
         envoy = tasks.create_task(
             keep_envoy_running(
-                bootstrap, uid=uid, concurrency=envoy_threads(), on_exit=sandboxes.close_all
+                bootstrap, uid=uid, concurrency=envoy_threads(), on_exit=slots.close_all
             )
         )
         try:
             await wait_until_listening(address, ports[-1])
-            yield _RunningProxy(issuer, address, ports, sandboxes)
+            yield _RunningProxy(issuer, address, ports, slots)
         finally:
             envoy.cancel()
 
@@ -157,7 +160,7 @@ async def wait_until_listening(address: str, port: int) -> None:
         raise StartupError("the egress proxy's Envoy did not start; its log says why") from None
 
 
-def _handlers(checks: Checks, leaves: Leaves) -> list[grpc.GenericRpcHandler]:
+def _handlers(checks: Checks, certificates: CertificateServer) -> list[grpc.GenericRpcHandler]:
     async def check(request: bytes, context: Context) -> bytes:
         parsed = ProxyCheck.FromString(request)
         metadata = context.invocation_metadata() or ()
@@ -168,7 +171,7 @@ def _handlers(checks: Checks, leaves: Leaves) -> list[grpc.GenericRpcHandler]:
             verdict = await checks.check_request(parsed, subject)
         return verdict.SerializeToString()
 
-    async def hear_ends(batches: AsyncIterator[bytes], context: Context) -> bytes:
+    async def receive_access_logs(batches: AsyncIterator[bytes], context: Context) -> bytes:
         async for batch in batches:
             for entry in ProxyLogBatch.FromString(batch).tcp_logs.log_entry:
                 tags = entry.common_properties.custom_tags
@@ -176,16 +179,18 @@ def _handlers(checks: Checks, leaves: Leaves) -> list[grpc.GenericRpcHandler]:
                 checks.end_connection(tags.get(verdicts.CONNECTION_KEY, ""))
         return b""
 
-    def serve_leaves(requests: AsyncIterator[bytes], context: Context) -> AsyncIterator[bytes]:
-        return leaves.serve(requests)
+    def serve_certificates(
+        requests: AsyncIterator[bytes], context: Context
+    ) -> AsyncIterator[bytes]:
+        return certificates.serve(requests)
 
     services: dict[str, dict[str, grpc.RpcMethodHandler[bytes, bytes]]] = {
         "auth.v3.Authorization": {"Check": grpc.unary_unary_rpc_method_handler(check)},
         "accesslog.v3.AccessLogService": {
-            "StreamAccessLogs": grpc.stream_unary_rpc_method_handler(hear_ends)
+            "StreamAccessLogs": grpc.stream_unary_rpc_method_handler(receive_access_logs)
         },
         "secret.v3.SecretDiscoveryService": {
-            "DeltaSecrets": grpc.stream_stream_rpc_method_handler(serve_leaves)
+            "DeltaSecrets": grpc.stream_stream_rpc_method_handler(serve_certificates)
         },
     }
     return [

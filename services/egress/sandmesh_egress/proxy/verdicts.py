@@ -35,6 +35,7 @@ def allow(
     set_headers: Mapping[str, str] | None = None,
     remove_headers: Iterable[str] = (),
 ) -> ProxyVerdict:
+    """A verdict that lets a connection or request go on."""
     verdict = ProxyVerdict()
     verdict.status.SetInParent()
     for key, value in metadata.items():
@@ -45,10 +46,12 @@ def allow(
 
 
 def close() -> ProxyVerdict:
+    """A verdict that closes a connection."""
     return ProxyVerdict(status=ProxyVerdict.Status(code=code_pb2.PERMISSION_DENIED))
 
 
 def deny(decision: Decision, destination: str = "this request") -> ProxyVerdict:
+    """A verdict that answers a request with an HTTP error, which gives the reason."""
     verdict = close()
     response = verdict.denied_response
     response.status.code = _STATUSES.get(decision.reason, HTTPStatus.FORBIDDEN)

@@ -1,4 +1,4 @@
-"""From a guest's DNS packet to our reply."""
+"""Parses a guest's DNS query, decides it and builds the reply."""
 
 import struct
 import time
@@ -31,7 +31,7 @@ def _bare_reply(packet: bytes, code: Rcode) -> bytes:
 
 
 async def reply_to(packet: bytes, sandbox: Sandbox, resolve: Resolve) -> bytes | None:
-    """None for what is no query, such as a forged reply. A reply always fits 512 bytes."""
+    """The reply, within 512 bytes. None for a packet that is no query, such as a forged reply."""
     if len(packet) < _HEADER.size:
         return None
     _, flags, questions, *_ = _HEADER.unpack_from(packet)
@@ -77,8 +77,8 @@ async def _answer(
         _record(sandbox, name, Decision(False, answer.refusal, decision.rule))
         return Rcode.SERVFAIL if answer.temporary else Rcode.NXDOMAIN
     _record(sandbox, name, decision)
-    # A loopback address, which an operator can list, would keep the guest's packets at home.
-    # Any other brings them to the proxy, which ignores it.
+    # A loopback address, which an operator can list, would never leave the guest.
+    # Any other address brings its packets to the proxy, which ignores it.
     shown_addresses = (sandbox.link.node_address if a.is_loopback else a for a in answer.addresses)
     ttl = min(max(round(answer.fresh_until - time.monotonic()), 1), limits.MAX_ANSWER_TTL)
     response.answer.append(

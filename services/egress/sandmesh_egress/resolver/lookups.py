@@ -1,4 +1,4 @@
-"""From an allowed name to vetted, pinned addresses: the one path, for guests and the proxy."""
+"""Resolves an allowed name to vetted, pinned addresses, for both guests and the proxy."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_egress import limits
 from sandmesh_egress.enforcer import Enforcer
 from sandmesh_egress.resolver.upstream import Upstream, UpstreamError
-from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.registry import Registry
 from sandmesh_egress.sandboxes.sandbox import Answer, Sandbox
 
 log = structlog.get_logger()
@@ -23,16 +23,16 @@ _UNAVAILABLE = Answer(refusal=Why.UNRESOLVED, temporary=True)
 
 
 class Lookups:
-    """Also the proxy's `Node`. No answer is shared between sandboxes."""
+    """Looks names up and caches the answers, for each sandbox apart. The proxy's `Backend`."""
 
-    def __init__(self, roster: Roster, upstream: Upstream) -> None:
-        self._roster = roster
+    def __init__(self, registry: Registry, upstream: Upstream) -> None:
+        self._registry = registry
         self._upstream = upstream
         self._enforcer: Enforcer | None = None
         self._tasks: set[asyncio.Task[Answer]] = set()
 
     def start(self, enforcer: Enforcer) -> None:
-        """Apart from the constructor, because the enforcer needs the proxy, which needs this."""
+        """Sets the enforcer, which is made later: it needs the proxy, which needs this object."""
         self._enforcer = enforcer
 
     async def aclose(self) -> None:
@@ -42,13 +42,13 @@ class Lookups:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def record(self, source: str, entry: EgressLogEntry) -> None:
-        if sandbox := self._roster.get(source):
+        if sandbox := self._registry.get(source):
             sandbox.record(entry)
 
     async def pinned_addresses(
         self, source: str, host: str | IPv4Address
     ) -> Sequence[IPv4Address] | Why:
-        sandbox = self._roster.get(source)
+        sandbox = self._registry.get(source)
         if sandbox is None or self._enforcer is None:
             return Why.NO_RULE
         if isinstance(host, IPv4Address):
@@ -57,6 +57,7 @@ class Lookups:
         return answer.refusal or answer.addresses
 
     async def resolve(self, sandbox: Sandbox, name: str) -> Answer:
+        """A fresh answer from the cache, or else from one lookup that concurrent callers share."""
         now = time.monotonic()
         answer = sandbox.answers.get(name)
         # Later names may have pushed its pin out, and then its addresses are closed.
@@ -89,7 +90,7 @@ class Lookups:
         finally:
             del sandbox.lookups[name]
         # The slot or its policy may have changed meanwhile.
-        if self._roster.get(sandbox.source) is not sandbox:
+        if self._registry.get(sandbox.source) is not sandbox:
             return Answer(refusal=Why.NO_RULE)
         if not (decision := sandbox.policy.decide_lookup(name)).allowed:
             return Answer(refusal=decision.reason)
@@ -114,7 +115,7 @@ class Lookups:
         return answer
 
     def _last_known(self, enforcer: Enforcer, sandbox: Sandbox, name: str) -> Answer:
-        """While upstream is silent, a name keeps the addresses that it had."""
+        """The name's pinned addresses, for use while upstream does not answer."""
         pinned = sandbox.pins.record(name)[1] if name in sandbox.pins else ()
         addresses = tuple(islice(filter(enforcer.vet, pinned), limits.MAX_ADDRESSES_PER_ANSWER))
         return Answer(addresses) if addresses else _UNAVAILABLE

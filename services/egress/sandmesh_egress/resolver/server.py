@@ -12,15 +12,15 @@ import structlog
 from sandmesh_egress import limits
 from sandmesh_egress.kernel.packets import enlarge_buffer
 from sandmesh_egress.resolver.answers import Resolve, reply_to
-from sandmesh_egress.sandboxes.registry import Roster
+from sandmesh_egress.sandboxes.registry import Registry
 from sandmesh_egress.sandboxes.sandbox import Sandbox
 
 log = structlog.get_logger()
 
 
 class _Server(asyncio.DatagramProtocol):
-    def __init__(self, roster: Roster, resolve: Resolve, rate: int) -> None:
-        self._roster = roster
+    def __init__(self, registry: Registry, resolve: Resolve, rate: int) -> None:
+        self._registry = registry
         self._resolve = resolve
         self._rate = rate
         self.transport: asyncio.DatagramTransport | None = None
@@ -28,12 +28,12 @@ class _Server(asyncio.DatagramProtocol):
 
     def datagram_received(self, data: bytes, addr: tuple[str | Any, int]) -> None:
         # The firewall has limited their rate.
-        if sandbox := self._roster.get(addr[0]):
+        if sandbox := self._registry.get(addr[0]):
             self._spawn(self._serve_datagram(data[: limits.MAX_QUERY_BYTES + 1], addr, sandbox))
 
     def connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = writer.get_extra_info("peername")
-        sandbox = self._roster.get(peer[0]) if peer else None
+        sandbox = self._registry.get(peer[0]) if peer else None
         if sandbox is None or sandbox.dns_connections >= limits.MAX_DNS_CONNECTIONS_PER_SANDBOX:
             writer.transport.abort()
             return
@@ -52,7 +52,7 @@ class _Server(asyncio.DatagramProtocol):
             log.error("cannot answer a query", sandbox_id=sandbox.id, exc_info=error)
             return None
         # By now the slot may be another sandbox's.
-        return reply if self._roster.get(sandbox.source) is sandbox else None
+        return reply if self._registry.get(sandbox.source) is sandbox else None
 
     async def _serve_datagram(self, packet: bytes, peer: tuple[str, int], sandbox: Sandbox) -> None:
         reply = await self._reply(packet, sandbox)
@@ -93,10 +93,10 @@ class _Server(asyncio.DatagramProtocol):
 
 @contextlib.asynccontextmanager
 async def serve_dns(
-    address: str, roster: Roster, resolve: Resolve, rate: int
+    address: str, registry: Registry, resolve: Resolve, rate: int
 ) -> AsyncIterator[tuple[int, int]]:
-    """Gives the UDP port and the TCP port."""
-    server = _Server(roster, resolve, rate)
+    """Serves DNS on `address`. Yields the UDP port and the TCP port."""
+    server = _Server(registry, resolve, rate)
     datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     enlarge_buffer(datagrams)
     datagrams.bind((address, 0))

@@ -1,4 +1,4 @@
-"""Our own queries. Only the parsed name goes upstream, never a byte of the guest's packet."""
+"""Queries the upstream resolvers. They get only the parsed name, never a guest's packet."""
 
 import asyncio
 from collections.abc import Sequence
@@ -26,7 +26,9 @@ class UpstreamError(Exception):
 
 
 @dataclass(frozen=True)
-class Found:
+class UpstreamAnswer:
+    """A name's A records."""
+
     # Empty if the name has none, or does not exist.
     addresses: tuple[IPv4Address, ...] = ()
     ttl: int = 0
@@ -42,11 +44,13 @@ def _system_resolvers() -> list[tuple[str, int]]:
 
 
 class Upstream:
+    """A client of the configured resolvers, or else of the host's."""
+
     def __init__(self, configured: Sequence[str]) -> None:
         self._configured = [parse_resolver(text) for text in configured]
         self._backend = dns.asyncbackend.get_backend("asyncio")
 
-    async def look_up(self, name: str) -> Found:
+    async def look_up(self, name: str) -> UpstreamAnswer:
         resolver = dns.asyncresolver.Resolver(configure=False)
         servers = self._configured or _system_resolvers()
         resolver.nameservers = [Do53Nameserver(address, port) for address, port in servers]
@@ -56,20 +60,22 @@ class Upstream:
             async with asyncio.timeout(limits.LOOKUP_SECONDS):
                 return await self._follow(resolver, dns.name.from_text(name))
         except dns.resolver.NXDOMAIN:
-            return Found()
+            return UpstreamAnswer()
         except (dns.exception.DNSException, OSError) as error:
             raise UpstreamError(type(error).__name__) from error
 
-    async def _follow(self, resolver: dns.asyncresolver.Resolver, name: dns.name.Name) -> Found:
-        """Aliases are flattened: the guest never learns a target, and a target gains nothing."""
+    async def _follow(
+        self, resolver: dns.asyncresolver.Resolver, name: dns.name.Name
+    ) -> UpstreamAnswer:
+        """Follows CNAMEs to addresses. The guest never learns a target, and none gains access."""
         for _ in range(limits.MAX_CNAME_LINKS):
             answer = await resolver.resolve(
                 name, "A", raise_on_no_answer=False, search=False, backend=self._backend
             )
             if answer.rrset is not None:
                 addresses = tuple(IPv4Address(record.address) for record in answer.rrset)
-                return Found(addresses, answer.chaining_result.minimum_ttl)
+                return UpstreamAnswer(addresses, answer.chaining_result.minimum_ttl)
             if answer.canonical_name == name:
                 break
             name = answer.canonical_name
-        return Found()
+        return UpstreamAnswer()

@@ -21,6 +21,7 @@ _sequence = attrgetter("sequence")
 
 
 def printable(text: str) -> str:
+    """Escapes and truncates a guest's text."""
     text = text[: limits.MAX_LOG_TEXT + 1]
     if not (text.isascii() and text.isprintable()):
         text = text.encode("unicode_escape").decode()
@@ -50,6 +51,8 @@ def _decode(records: Iterable[object]) -> list[EgressLogEntry]:
 
 
 class EgressLog:
+    """A sandbox's log, in memory and in a journal. Repeats are counted in one entry."""
+
     def __init__(self, path: Path) -> None:
         self._journal = Journal(path)
         self._by_verdict: dict[bool, deque[EgressLogEntry]] = {}

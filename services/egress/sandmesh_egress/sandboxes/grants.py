@@ -37,6 +37,7 @@ def pinned_endpoints(
     addresses: Iterable[IPv4Address],
     private_ranges: Sequence[IPv4Network],
 ) -> frozenset[Endpoint]:
+    """The endpoints that the policy opens directly for a name at these addresses."""
     return frozenset(
         Endpoint(address, TRANSPORTS[protocol], port)
         for address in addresses

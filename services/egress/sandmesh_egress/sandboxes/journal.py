@@ -29,7 +29,10 @@ def _encode(record: object) -> bytes:
 
 
 class Journal:
-    """A write that fails, as on a full disk, loses records and never stops the service."""
+    """An append-only file that its owner compacts with `rewrite`.
+
+    A write that fails, as on a full disk, loses records and never stops the service.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -58,6 +61,7 @@ class Journal:
         return records[1:]
 
     def needs_rewrite(self, live_records: int) -> bool:
+        """Whether the file is missing, failed its last append, or is mostly stale records."""
         return not 0 < self._lines <= limits.JOURNAL_SLACK * max(live_records, _FEW_LINES)
 
     def append(self, record: object) -> bool:

@@ -28,7 +28,7 @@ def encode_record(record: Record, epoch: float = 0.0) -> list[Any]:
 
 
 def decode_record(encoded: Any, epoch: float = 0.0) -> Record:
-    """Raises `ValueError` for anything that `encode_record` could not have made."""
+    """Parses a pin. Raises `ValueError` for anything that `encode_record` could not have made."""
     try:
         name, expiries = encoded
         return parse_name(name), {IPv4Address(a): epoch + int(end) for a, end in expiries.items()}
@@ -37,7 +37,7 @@ def decode_record(encoded: Any, epoch: float = 0.0) -> Record:
 
 
 class Pins:
-    """Under one policy. When a bound is reached, the name looked up longest ago goes."""
+    """One sandbox's pins under one policy. At a bound, the name looked up longest ago goes."""
 
     def __init__(self, policy: CompiledPolicy, private_ranges: Sequence[IPv4Network]) -> None:
         self._policy = policy
@@ -64,7 +64,7 @@ class Pins:
         return frozenset().union(*(pin.hosts for pin in self._pins.values()))
 
     def names_of(self, address: IPv4Address) -> list[str]:
-        """The latest looked up first."""
+        """The names pinned to an address, the latest looked up first."""
         return [name for name, pin in reversed(self._pins.items()) if address in pin.expiries]
 
     def add(self, name: str, addresses: Sequence[IPv4Address], now: float) -> bool:
@@ -80,14 +80,14 @@ class Pins:
         """Takes earlier pins, as far as this policy and this node still allow them."""
         latest = now + limits.PIN_SECONDS
         kept: dict[str, dict[IPv4Address, float]] = {}
-        room = limits.MAX_PINNED_ENDPOINTS
+        capacity = limits.MAX_PINNED_ENDPOINTS
         # The newest first, so that no work goes into pins that later ones would push out.
         for name, expiries in reversed(list(records)):
-            if room <= 0 or len(kept) == limits.MAX_PINNED_NAMES:
+            if capacity <= 0 or len(kept) == limits.MAX_PINNED_NAMES:
                 break
             if name not in kept and self._policy.decide_lookup(name).allowed:
                 kept[name] = {a: min(end, latest) for a, end in expiries.items() if vet(a)}
-                room -= len(kept[name]) * len(self._policy.direct_ports(name))
+                capacity -= len(kept[name]) * len(self._policy.direct_ports(name))
         for name, expiries in reversed(kept.items()):
             self._put(name, expiries)
 
@@ -95,6 +95,7 @@ class Pins:
         return any(end <= now for pin in self._pins.values() for end in pin.expiries.values())
 
     def expire(self, now: float, in_use: Collection[IPv4Address]) -> None:
+        """Drops lapsed addresses, and renews those in use."""
         renewed = now + limits.PIN_SECONDS
         for name, expiries in list(self.records()):
             kept = {a: renewed if a in in_use else end for a, end in expiries.items()}
@@ -105,8 +106,8 @@ class Pins:
         if not expiries:
             return old is not None
         ports = max(len(self._policy.direct_ports(name)), 1)
-        room = min(limits.MAX_ADDRESSES_PER_NAME, limits.MAX_PINNED_ENDPOINTS // ports)
-        expiries = dict(islice(expiries.items(), room))
+        capacity = min(limits.MAX_ADDRESSES_PER_NAME, limits.MAX_PINNED_ENDPOINTS // ports)
+        expiries = dict(islice(expiries.items(), capacity))
         if old and old.expiries.keys() == expiries.keys():
             endpoints, hosts, changed = old.endpoints, old.hosts, False
         else:

@@ -12,11 +12,13 @@ from sandmesh_egress.sandboxes.journal import NewerFormatError
 from sandmesh_egress.sandboxes.sandbox import Sandbox
 from sandmesh_egress.sandboxes.wildcards import NameBudget
 
-# An id becomes a file's name.
+# An id becomes a file name.
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-class Roster:
+class Registry:
+    """Finds sandboxes by slot index, source address or id, and opens their logs and counts."""
+
     def __init__(self, home: Path) -> None:
         self._log_folder, self._names_folder = home / "logs", home / "names"
         for folder in (self._log_folder, self._names_folder):
@@ -29,14 +31,15 @@ class Roster:
         return list(self._by_index.values())
 
     def at(self, index: int) -> Sandbox | None:
+        """The sandbox in the slot with this index."""
         return self._by_index.get(index)
 
     def get(self, source: str) -> Sandbox | None:
-        """A packet's sender is known by the slot's address, and by nothing that it says."""
+        """The sandbox at this source address. Nothing else in a packet identifies its sender."""
         return self._by_source.get(source)
 
     def find(self, sandbox_id: str) -> Sandbox | None:
-        """In the slot that it was last given."""
+        """The sandbox with this id, in the slot that it was last given."""
         return next((s for s in reversed(self._by_index.values()) if s.id == sandbox_id), None)
 
     def put(self, sandbox: Sandbox) -> None:
@@ -55,6 +58,7 @@ class Roster:
             return EgressLog(path)
 
     def names(self, sandbox_id: str) -> NameBudget:
+        """The sandbox's count of names looked up under wildcards."""
         if sandbox_id not in self._budgets:
             path = _path(self._names_folder, sandbox_id)
             with _reading("count of names"):
@@ -63,9 +67,9 @@ class Roster:
 
     def save_names(self) -> None:
         """Retries failed writes. A count leaves memory once it is saved and has no slot."""
-        housed = {sandbox.id for sandbox in self._by_index.values()}
+        in_slots = {sandbox.id for sandbox in self._by_index.values()}
         for sandbox_id, budget in list(self._budgets.items()):
-            if budget.save() and sandbox_id not in housed:
+            if budget.save() and sandbox_id not in in_slots:
                 del self._budgets[sandbox_id]
 
     def forget(self, sandbox_id: str) -> None:

@@ -42,7 +42,7 @@ class Answer:
 
 @dataclass(eq=False)
 class Sandbox:
-    """A policy change replaces `request`, `policy` and `pins`, and keeps the rest."""
+    """An enforced slot's state. A policy change replaces only `request`, `policy` and `pins`."""
 
     link: Link
     # Without its `state`.
@@ -67,9 +67,11 @@ class Sandbox:
         return self.request.slot.address
 
     def spend_name(self, name: str) -> bool:
+        """Counts a name against the cap on wildcards. False if the cap is reached."""
         return self.names is not None and self.names.spend(name, time.time())
 
     def record(self, entry: EgressLogEntry) -> None:
+        """Counts a decision in the metrics, and adds it to the log."""
         _DECISIONS[entry.allowed].inc()
         if self.log:
             self.log.add(entry)
@@ -78,7 +80,10 @@ class Sandbox:
 def describe_packet(
     packet: Packet, policy: CompiledPolicy, names: Sequence[str], private: Sequence[IPv4Network]
 ) -> EgressLogEntry:
-    """The kernel says only what it did. The policy, and the address's pinned `names`, say why."""
+    """Makes the log entry for a packet that the firewall logged.
+
+    The kernel says only what it did. The policy, and the address's pinned `names`, say why.
+    """
     host = names[0] if names else str(packet.destination)
     if packet.verdict in (Verdict.RATE_LIMITED, Verdict.TOO_MANY_CONNECTIONS):
         decision = Decision(False, Why.RATE_LIMITED)

@@ -29,18 +29,20 @@ _KEY_BYTES, _NONCE_BYTES = 32, 12
 
 
 def node_folder(settings: Settings) -> Path:
-    """For what describes the kernel's state, and so ends with a boot."""
+    """The folder for records of the kernel's state. Like that state, it ends with a reboot."""
     return settings.run_dir / "egress-slots"
 
 
 @dataclass(frozen=True)
 class SavedSlot:
+    """A slot's record, as an earlier process left it."""
+
     request: EnforceRequest
     interface_index: int
     pins: list[Record]
 
 
-class SlotStore:
+class SlotRecords:
     """One journal for each slot: its sealed request, then its pins as they are made.
 
     The key is in the home and the records are not, so neither a copy of the home nor one of the
@@ -104,7 +106,9 @@ class SlotStore:
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportedState:
+    """A sandbox's pins, log and count of names, as a snapshot carries them."""
+
     sandbox_id: str = ""
     pins: list[Record] = field(default_factory=list)
     log: list[str] = field(default_factory=list)
@@ -112,7 +116,7 @@ class Exported:
     names: list[Use] = field(default_factory=list)
 
     def encode(self, now: float) -> bytes:
-        """Pins carry the time that they have left, so that none lapses during a suspend."""
+        """Encodes as JSON. Pins carry their time left, so that none lapses during a suspend."""
         state = {
             "version": EXPORT_VERSION,
             "sandbox_id": self.sandbox_id,
@@ -123,7 +127,7 @@ class Exported:
         return json.dumps(state, separators=(",", ":")).encode()
 
     @classmethod
-    def decode(cls, data: bytes, now: float) -> "Exported":
+    def decode(cls, data: bytes, now: float) -> "ExportedState":
         if not data:
             return cls()
         with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):

@@ -19,7 +19,7 @@ Use = tuple[str, float]
 
 
 def decode_use(encoded: Any) -> Use:
-    """Raises `ValueError` for anything but a name and a time."""
+    """Parses a counted name. Raises `ValueError` for anything but a name and a time."""
     match encoded:
         case [str(name), int(time) | float(time)] if 0 <= time < 2**63:
             return name, time
@@ -27,6 +27,8 @@ def decode_use(encoded: Any) -> Use:
 
 
 class NameBudget:
+    """The names that one sandbox has looked up under wildcards within the window."""
+
     def __init__(self, path: Path, now: float) -> None:
         self._journal = Journal(path)
         # Oldest first.
