@@ -193,7 +193,7 @@ async def files_are_written_and_read_in_every_form(box):
     large = ALL_BYTES * 3000
     await got(files.write("new/large", io.BytesIO(large), gzip=True))
     stream = await got(files.read("new/large", format="stream", gzip=True))
-    same(b"".join([piece async for piece in stream] if ASYNC else stream), large)
+    same(b"".join([chunk async for chunk in stream] if ASYNC else stream), large)
     with raises(e2b.FileNotFoundException):
         await got(files.read("absent"))
     with raises(e2b.SandboxException, "403"):

@@ -28,15 +28,15 @@ def spec(**fields):
     return spec_of(parse(NewSandbox, body), may_write_policy=True)
 
 
-async def in_pieces(data: bytes, size: int):
+async def in_chunks(data: bytes, size: int):
     for start in range(0, len(data), size):
         yield data[start : start + size]
 
 
 async def read_form(body: bytes, size: int = 1000):
-    form, files = uploads.Form("multipart/form-data; boundary=b", in_pieces(body, size)), []
+    form, files = uploads.Form("multipart/form-data; boundary=b", in_chunks(body, size)), []
     while (name := await form.next_name()) is not None:
-        files.append((name, b"".join([piece async for piece in form.content()])))
+        files.append((name, b"".join([chunk async for chunk in form.content()])))
     return files
 
 
@@ -138,11 +138,11 @@ async def test_a_broken_form_is_refused(body):
 
 @pytest.mark.parametrize("size", [5, 1 << 20])
 async def test_gzip_is_unpacked_in_bounded_pieces(size):
-    data = bytes(4 * limits.PIECE_BYTES)
+    data = bytes(4 * limits.CHUNK_BYTES)
     packed = gzip.compress(data) + gzip.compress(b"second member")
-    pieces = [piece async for piece in uploads.gunzip(in_pieces(packed, size))]
-    assert b"".join(pieces) == data + b"second member"
-    assert max(map(len, pieces)) <= limits.PIECE_BYTES
+    chunks = [chunk async for chunk in uploads.gunzip(in_chunks(packed, size))]
+    assert b"".join(chunks) == data + b"second member"
+    assert max(map(len, chunks)) <= limits.CHUNK_BYTES
 
 
 def test_a_signature_for_reading_cannot_be_split_into_one_for_writing():
@@ -166,11 +166,11 @@ def test_a_signature_for_reading_cannot_be_split_into_one_for_writing():
     ],
 )
 def test_only_a_command_that_exited_can_have_succeeded(outcome, code, error):
-    ending = processes.ending(outcome)
+    ending = processes.end_event(outcome)
     assert (ending["exitCode"], ending.get("error")) == (code, error)
 
 
 def test_a_lost_command_is_an_error_and_has_no_exit_code():
     with pytest.raises(ServiceError) as caught:
-        processes.ending(Outcome(kind="KIND_LOST", message="the VM ended"))
+        processes.end_event(Outcome(kind="KIND_LOST", message="the VM ended"))
     assert caught.value.reason is Reason.UNAVAILABLE

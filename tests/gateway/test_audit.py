@@ -17,10 +17,10 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.rpc import Service
 from sandmesh_gateway import limits
-from sandmesh_gateway.audit.trail import Trail
+from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.rate_limits import RateLimiter
-from sandmesh_gateway.rpc.admission import Gate
+from sandmesh_gateway.rpc.admission import Admission
 from sandmesh_tokens.db import audit_log, schema
 from tests.gateway.api import METHODS, PASSWORD, kill
 from tests.gateway.deployment import claims_of, deploy
@@ -175,20 +175,20 @@ def test_entries_wait_out_the_token_service_and_a_gateway_that_stops_sends_them(
         ]
 
 
-def test_a_full_backlog_closes_the_gate_and_strangers_cannot_fill_it(monkeypatch):
+def test_a_full_backlog_refuses_calls_and_unauthenticated_callers_cannot_fill_it(monkeypatch):
     monkeypatch.setattr(limits, "MAX_AUDIT_BACKLOG", 10)
-    trail = Trail()
-    gate = Gate(None, RateLimiter(1000), trail)
+    gateway_log = AuditLog()
+    admission = Admission(None, RateLimiter(1000), gateway_log)
     for _ in range(20):
-        trail.record("/x", None, "UNAUTHENTICATED", address="")
-    gate.admit(METHODS["GetJwks"], {}, 0)
+        gateway_log.record("/x", None, "UNAUTHENTICATED", address="")
+    admission.admit(METHODS["GetJwks"], {}, 0)
 
     user = Caller("user", AuditEntry(), ("", b""), "", 0, frozenset())
     for _ in range(5):
-        trail.record("/x", user, "OK", address="")
+        gateway_log.record("/x", user, "OK", address="")
     with pytest.raises(ServiceError, match="audit log"):
-        gate.admit(METHODS["GetJwks"], {}, 0)
-    gate.admit(METHODS["Login"], {}, 0)
+        admission.admit(METHODS["GetJwks"], {}, 0)
+    admission.admit(METHODS["Login"], {}, 0)
 
 
 def test_a_repeated_batch_adds_nothing_and_only_old_entries_are_forgotten():

@@ -23,22 +23,22 @@ from tests.files.local_agent import local_agent
 from tests.gateway.deployment import deploy
 
 
-class FakeRoster:
+class FakeRegistry:
     def __init__(self, worker, guest):
         self._worker, self._guest = worker, guest
         # The sandbox of each connection that was made.
         self.dialled = []
 
     def get(self, sandbox_id):
-        roster = self
+        registry = self
 
         class FakeSandbox:
             @contextlib.asynccontextmanager
             async def calling(self):
-                if roster._worker._machine(sandbox_id).seen.state != STATE_RUNNING:
+                if registry._worker._machine(sandbox_id).seen.state != STATE_RUNNING:
                     raise ServiceError(Reason.WRONG_STATE, "it is parked")
-                roster.dialled.append(sandbox_id)
-                yield roster._guest
+                registry.dialled.append(sandbox_id)
+                yield registry._guest
 
         return FakeSandbox()
 
@@ -49,11 +49,11 @@ async def _work(deployment, started):
     worker = FakeWorker("wrk_fake", f"unix:{path}", time.time)
     controller = rpc.address(settings, callee=Service.CONTROLLER, caller=Service.WORKER)
     async with local_agent(deployment.home, deployment.home) as agent:
-        roster, stop = FakeRoster(worker, agent.guest), threading.Event()
+        registry, stop = FakeRegistry(worker, agent.guest), threading.Event()
 
         def register(server):
             worker_pb2_grpc.add_MachineServiceServicer_to_server(worker, server)
-            servicer = PortSessionServicer(roster)
+            servicer = PortSessionServicer(registry)
             ports_pb2_grpc.add_PortSessionServiceServicer_to_server(servicer, server)
 
         async with rpc.serve_socket(path, register), rpc.connect(controller) as channel:
@@ -63,7 +63,7 @@ async def _work(deployment, started):
                 stub = controller_pb2_grpc.ReportServiceStub(channel)
                 await stub.Report(report, wait_for_ready=True)
                 if not started.done():
-                    started.set_result((roster, stop))
+                    started.set_result((registry, stop))
                 await asyncio.to_thread(stop.wait, 2)
 
 
@@ -82,7 +82,7 @@ def open_rig():
         started = Future()
         thread = threading.Thread(target=lambda: asyncio.run(_work(rig, started)), daemon=True)
         thread.start()
-        rig.roster, stop = started.result(60)
+        rig.registry, stop = started.result(60)
         rig.token = rig.api.exchange(rig.first.api_key)["accessToken"]
         try:
             with Client(url=rig.settings.management_url, api_key=rig.first.api_key) as rig.client:

@@ -135,13 +135,13 @@ def test_connections_are_used_again_but_never_for_another_port_or_sandbox(rig, b
     with web_site() as second, rig.client.create() as other:
         targets = [(site.port, box), (second.port, box), (site.port, other)]
         visitors = [visit(port, sandbox).enter() for port, sandbox in targets]
-        rig.roster.dialled.clear()
+        rig.registry.dialled.clear()
 
         ports = [visitor.seen()["port"] for _ in range(10) for visitor in visitors]
 
     assert ports == [port for port, _ in targets] * 10
-    assert rig.roster.dialled[:3] == [box.id, box.id, other.id]
-    assert len(rig.roster.dialled) < len(ports)
+    assert rig.registry.dialled[:3] == [box.id, box.id, other.id]
+    assert len(rig.registry.dialled) < len(ports)
 
 
 def test_large_bodies_pass_whole_both_ways(visit, site):

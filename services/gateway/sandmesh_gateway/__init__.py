@@ -1,1 +1,1 @@
-"""The public front: Envoy, authentication, permissions and routing."""
+"""The gateway: serves the public API through Envoy, and authenticates and routes each call."""

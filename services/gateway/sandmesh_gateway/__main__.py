@@ -1,3 +1,5 @@
+"""Runs the gateway service."""
+
 from sandmesh_common.imports import quick_imports
 
 with quick_imports():

@@ -22,16 +22,17 @@ MAX_STREAMS_PER_CONNECTION = 10_000
 # What Envoy holds for a reader that has stalled, before it stops reading from the worker.
 STREAM_WINDOW_BYTES = 1 << 20
 
+# A rate limit's bucket holds this many seconds of requests.
 BURST_SECONDS = 2.0
-# Caches and tables that callers can fill. The least recently used entry goes.
+# Caches and tables that callers can fill. The least recently used entry is evicted.
 MAX_RATE_BUCKETS = 100_000
 MAX_CACHED_TOKENS = 10_000
 MAX_CACHED_ROUTES = 100_000
 
 # The token service sends a heartbeat every second. After this much silence, connect again.
-FEED_SILENCE_SECONDS = 4.0
-FEED_RETRY_SECONDS = 0.1
-FORGET_REVOCATIONS_SECONDS = 600.0
+WATCH_SILENCE_SECONDS = 4.0
+WATCH_RETRY_SECONDS = 0.1
+PRUNE_REVOCATIONS_SECONDS = 600.0
 # A service that is restarting is usually back within this time, so a call waits for it.
 CONNECT_SECONDS = 3.0
 # A killed gateway's Envoy needs a moment to let go of the ports.
@@ -47,9 +48,9 @@ MAX_AUDIT_BACKLOG = 100_000
 # The same use of one session, or the same refusal of one caller, is one entry in this time.
 AUDIT_ATTACH_SECONDS = 60.0
 AUDIT_REFUSAL_SECONDS = 1.0
-MAX_MERGED_AUDIT_KINDS = 20_000
+MAX_AUDIT_MERGE_KEYS = 20_000
 
-# A worker that is cut off refuses nothing, so a route to it must also age.
+# A cached route is checked again after this, since a worker that is cut off returns no errors.
 ROUTE_SECONDS = 10.0
-# Then the old route is used.
+# How long that check waits for the controller, before the cached route is used anyway.
 CONFIRM_ROUTE_SECONDS = 1.0

@@ -1,4 +1,4 @@
-"""A table that callers can fill, and so forgets its least recently used entry."""
+"""A least-recently-used cache, which bounds the tables that callers can fill."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -7,7 +7,9 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
+class LruCache(Generic[K, V]):
+    """A map of at most `size` entries, which evicts the least recently used."""
+
     def __init__(self, size: int) -> None:
         self._size = size
         self._entries: OrderedDict[K, V] = OrderedDict()

@@ -24,12 +24,16 @@ _TOKEN_SERVICES = {"ApiKeyService", "AuditService", "ProjectService", "TokenServ
 
 
 class Plane(StrEnum):
+    """A half of the public API. Each has its own port."""
+
     MANAGEMENT = "management"
     DATA = "data"
 
 
 @dataclass(frozen=True, eq=False)
 class Method:
+    """A public RPC, with its permission, its HTTP routes and the service that answers it."""
+
     descriptor: Descriptor
     # `/sandmesh.v1.SandboxService/GetSandbox`.
     path: str
@@ -51,7 +55,7 @@ class Method:
         )
 
     @property
-    def gives_token(self) -> bool:
+    def issues_token(self) -> bool:
         return bool(self.descriptor.output_type.name == "AccessToken")
 
     @property
@@ -65,6 +69,7 @@ def _is_http_body(message: Descriptor, name: str) -> bool:
 
 
 def public_files() -> list[Descriptor]:
+    """The descriptors of the proto files in `sandmesh.v1`."""
     names = sorted(module.name for module in pkgutil.iter_modules(sandmesh.v1.__path__))
     return [
         importlib.import_module(f"sandmesh.v1.{name}").DESCRIPTOR
@@ -106,7 +111,10 @@ def descriptor_set(files: Iterable[Descriptor]) -> descriptor_pb2.FileDescriptor
 
 
 def _name_json_fields(copies: Iterable[descriptor_pb2.DescriptorProto], messages: Any) -> None:
-    """Python's stubs leave out JSON names, without which grpcurl prints other names than HTTP."""
+    """Fills in each field's JSON name.
+
+    Python's stubs leave these out, and grpcurl would then print other names than HTTP does.
+    """
     for copy in copies:
         message = messages[copy.name]
         for field in copy.field:

@@ -1,4 +1,4 @@
-"""Puts the gateway together."""
+"""Wires the gateway's parts together, and runs them."""
 
 import asyncio
 import contextlib
@@ -11,26 +11,26 @@ from sandmesh_common import rpc
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_gateway import limits
-from sandmesh_gateway.audit.trail import Trail
+from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.auth.open_calls import OpenCalls
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
-from sandmesh_gateway.e2b.server import E2b
+from sandmesh_gateway.e2b.server import E2bServer
 from sandmesh_gateway.envoy import config
 from sandmesh_gateway.envoy.ports import tunnel_socket
-from sandmesh_gateway.envoy.process import Front
+from sandmesh_gateway.envoy.process import EnvoyProcess
 from sandmesh_gateway.http import unix_server
 from sandmesh_gateway.http.files import FileRoutes
 from sandmesh_gateway.http.routes import Router
 from sandmesh_gateway.methods import Plane, load_methods, public_files, service_names
-from sandmesh_gateway.ports.authorize import Door
+from sandmesh_gateway.ports.authorize import PortAuthorizer
 from sandmesh_gateway.ports.previews import Previews
 from sandmesh_gateway.ports.tunnels import Tunnels
-from sandmesh_gateway.rpc.admission import Gate
+from sandmesh_gateway.rpc.admission import Admission
 from sandmesh_gateway.rpc.backends import Backends
 from sandmesh_gateway.rpc.discovery import Discovery
 from sandmesh_gateway.rpc.proxy import PlaneHandler, Proxy
-from sandmesh_gateway.web import Web
+from sandmesh_gateway.web import WebServer
 
 log = structlog.get_logger()
 
@@ -48,24 +48,29 @@ _SERVER_OPTIONS = [
 async def main(settings: Settings) -> None:
     files = public_files()
     methods = load_methods(files)
-    front = Front(settings)
-    await front.check_ports()
+    envoy = EnvoyProcess(settings)
+    await envoy.check_ports()
 
     open_calls = OpenCalls(settings.max_open_calls)
     verifier = Verifier(open_calls, settings.revocation_stale_seconds)
-    rates = RateLimiter(settings.requests_per_second)
-    trail = Trail()
-    gate = Gate(verifier, rates, trail)
+    rate_limiter = RateLimiter(settings.requests_per_second)
+    audit_log = AuditLog()
+    admission = Admission(verifier, rate_limiter, audit_log)
     backends = Backends(settings)
-    proxy = Proxy(gate, verifier, open_calls, backends, settings.audit_reads)
+    proxy = Proxy(admission, verifier, open_calls, backends, settings.audit_reads)
     tunnels = Tunnels(backends, verifier, open_calls)
-    door = Door(
-        settings.preview_site, Previews(backends, verifier, rates), tunnels, verifier, rates, trail
+    port_authorizer = PortAuthorizer(
+        settings.preview_site,
+        Previews(backends, verifier, rate_limiter),
+        tunnels,
+        verifier,
+        rate_limiter,
+        audit_log,
     )
     router = Router(methods)
     file_routes = FileRoutes(router, proxy)
-    web = Web(router, gate, verifier, door)
-    e2b = E2b(proxy, methods, rates)
+    web = WebServer(router, admission, verifier, port_authorizer)
+    e2b = E2bServer(proxy, methods, rate_limiter)
     discoveries = {plane: Discovery(files, service_names(methods, plane)) for plane in Plane}
 
     async def set_serving(serving: bool) -> None:
@@ -75,26 +80,26 @@ async def main(settings: Settings) -> None:
     await set_serving(False)
     async with contextlib.AsyncExitStack() as running:
         running.push_async_callback(backends.close)
-        await running.enter_async_context(trail.sending(backends.channel(Service.TOKENS)))
+        await running.enter_async_context(audit_log.sending(backends.channel(Service.TOKENS)))
         for plane in Plane:
             handler = PlaneHandler(proxy, methods, plane)
-            socket = config.grpc_socket(front.folder, plane)
+            socket = config.grpc_socket(envoy.folder, plane)
             await running.enter_async_context(_serve_grpc(socket, discoveries[plane], handler))
-            socket = config.web_socket(front.folder, plane)
+            socket = config.web_socket(envoy.folder, plane)
             await running.enter_async_context(web.serve(plane, socket))
-            await running.enter_async_context(e2b.serve(plane, front.folder))
-        socket = tunnel_socket(front.folder)
-        await running.enter_async_context(unix_server.serve(socket, tunnels.converse))
-        socket = config.files_socket(front.folder)
-        await running.enter_async_context(unix_server.serve(socket, file_routes.converse))
+            await running.enter_async_context(e2b.serve(plane, envoy.folder))
+        socket = tunnel_socket(envoy.folder)
+        await running.enter_async_context(unix_server.serve(socket, tunnels.handle_connection))
+        socket = config.files_socket(envoy.folder)
+        await running.enter_async_context(unix_server.serve(socket, file_routes.handle_connection))
         tasks = await running.enter_async_context(asyncio.TaskGroup())
-        tasks.create_task(verifier.follow(backends.channel(Service.TOKENS)))
+        tasks.create_task(verifier.watch_authority(backends.channel(Service.TOKENS)))
         tasks.create_task(verifier.watch_freshness(set_serving))
-        tasks.create_task(front.run(files, methods))
+        tasks.create_task(envoy.run(files, methods))
         await verifier.loaded.wait()
-        await front.wait_until_serving(web.instance)
+        await envoy.wait_until_serving(web.instance)
         # Before the tasks end, and after the gateway has stopped saying that it is ready.
-        running.push_async_callback(front.drain)
+        running.push_async_callback(envoy.drain)
         async with rpc.serve(settings, Service.GATEWAY, {}):
             log.info("serving", management=settings.listen, data=settings.data_listen)
             await asyncio.Future()

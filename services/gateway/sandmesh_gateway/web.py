@@ -18,8 +18,8 @@ from sandmesh_gateway.http import strict_json, unix_server
 from sandmesh_gateway.http.replies import Reply
 from sandmesh_gateway.http.routes import Router
 from sandmesh_gateway.methods import Plane
-from sandmesh_gateway.ports.authorize import DOOR_PREFIX, Door
-from sandmesh_gateway.rpc.admission import Gate, run_check
+from sandmesh_gateway.ports.authorize import PORT_PREFIX, PortAuthorizer
+from sandmesh_gateway.rpc.admission import Admission, run_check
 
 # Envoy puts this before the path of a request that it wants checked. A 200 lets it through.
 CHECK_PREFIX = "/check"
@@ -28,19 +28,27 @@ OPENAPI_PATH = "/openapi.json"
 _READ_BYTES = 256 << 10
 
 
-class Web:
-    def __init__(self, router: Router, gate: Gate, verifier: Verifier, door: Door) -> None:
+class WebServer:
+    """Answers Envoy's checks of JSON and port requests, and serves the two static paths."""
+
+    def __init__(
+        self,
+        router: Router,
+        admission: Admission,
+        verifier: Verifier,
+        port_authorizer: PortAuthorizer,
+    ) -> None:
         self._router = router
-        self._gate = gate
+        self._admission = admission
         self._verifier = verifier
-        self._door = door
+        self._port_authorizer = port_authorizer
         # Tells this gateway's answers from those of another that has the same port.
         self.instance = secrets.token_hex(8)
 
     def serve(self, plane: Plane, path: Path) -> contextlib.AbstractAsyncContextManager[None]:
-        return unix_server.serve(path, functools.partial(self._converse, plane))
+        return unix_server.serve(path, functools.partial(self._handle_connection, plane))
 
-    async def _converse(
+    async def _handle_connection(
         self, plane: Plane, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.MAX_HEADER_KIB << 11)
@@ -66,8 +74,8 @@ class Web:
                 raise ServiceError(Reason.UNAVAILABLE, "the token service is unreachable")
             return Reply(200, b'{"status": "SERVING"}\n', (("sandmesh-instance", self.instance),))
         headers = _headers_of(request)
-        if path.startswith(DOOR_PREFIX):
-            return await self._door.answer(
+        if path.startswith(PORT_PREFIX):
+            return await self._port_authorizer.handle(
                 request.method.decode(), request.target.decode(), headers
             )
         path = path.removeprefix(CHECK_PREFIX)
@@ -84,15 +92,15 @@ class Web:
         body: bytes,
     ) -> None:
         route, variables = self._router.match(plane, http_method, path)
-        # So that a stranger's body is never parsed. The proxy decides again, and counts the call.
-        self._gate.admit(route.method, headers, len(body), charge=False)
+        # Admit first, so that no unauthenticated body is parsed. The proxy charges for the call.
+        self._admission.admit(route.method, headers, len(body), charge=False)
         try:
             await run_check(
                 len(body) + len(query),
                 lambda: strict_json.check_request(route, variables, query, body),
             )
         except ServiceError:
-            self._gate.admit(route.method, headers, len(body))
+            self._admission.admit(route.method, headers, len(body))
             raise
 
 

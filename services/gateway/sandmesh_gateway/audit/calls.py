@@ -1,4 +1,4 @@
-"""What the audit log says of one relayed call."""
+"""Decides whether a relayed call gets an audit entry, and what the entry says."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,20 @@ from sandmesh.v1.permissions_pb2 import SCOPE_READ
 from sandmesh_common.telemetry.calls import Call
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit import resources
-from sandmesh_gateway.audit.trail import Trail
+from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.methods import Method, Plane
 
 
 @dataclass
 class AuditedCall:
-    """Recorded once: when its first answer comes, which for a stream is long before its end."""
+    """Records one call in the audit log, once.
 
-    trail: Trail
-    keep_reads: bool
+    That is when its first answer comes, which for a stream is long before its end.
+    """
+
+    audit_log: AuditLog
+    audit_reads: bool
     method: Method
     call: Call
     caller: Caller | None
@@ -31,8 +34,8 @@ class AuditedCall:
             return
         self._recorded = True
         succeeded = outcome == "OK"
-        public = self.method.permission.anonymous and not self.method.gives_token
-        if public or (succeeded and self._only_reads and not self.keep_reads):
+        public = self.method.permission.anonymous and not self.method.issues_token
+        if public or (succeeded and self._only_reads and not self.audit_reads):
             return
         attaches = self.method.plane is Plane.DATA
         named = {}
@@ -41,7 +44,7 @@ class AuditedCall:
             if response is not None and not self.method.descriptor.name.startswith("List"):
                 named |= resources.of_response(self.method.response_type.FromString(response))
         self.call.facts.update(
-            self.trail.record(
+            self.audit_log.record(
                 self.method.path,
                 self.caller,
                 outcome,
@@ -54,10 +57,11 @@ class AuditedCall:
 
     @property
     def _merge_seconds(self) -> float:
+        """The time within which repeats of this call share one entry."""
         if self.method.plane is Plane.DATA:
             # Otherwise each key that is typed into a terminal would be an entry.
             return limits.AUDIT_ATTACH_SECONDS
-        # Otherwise a stranger could fill the database with wrong keys.
+        # Otherwise anyone could fill the database with wrong keys.
         return limits.AUDIT_REFUSAL_SECONDS if self.caller is None else 0
 
     @property

@@ -1,4 +1,7 @@
-"""Which resources a call named or made. This is all that the audit log takes from its messages."""
+"""Extracts the ids and names of the resources that a call named or made.
+
+The audit log takes nothing else from a call's messages.
+"""
 
 import functools
 import re
@@ -19,13 +22,16 @@ Resources = dict[str, str]
 
 
 def of_request(request: Message, *, succeeded: bool) -> Resources:
-    """Only ids from a call that failed, since that may be for a secret in the wrong field."""
+    """The resources that a request names.
+
+    From a call that failed it takes only ids, since the cause may be a secret in the wrong field.
+    """
     pattern = _NAME if succeeded else _ID
     return {key: value for key, value in _named_in(request).items() if pattern.fullmatch(value)}
 
 
 def of_response(response: Message) -> Resources:
-    """These replace an alias in the request with its id."""
+    """The resource ids in a response. They replace any alias that the request used."""
     if not isinstance(response, Operation):
         return {key: value for key, value in _named_in(response).items() if _ID.fullmatch(value)}
     metadata = OperationMetadata()
@@ -40,6 +46,7 @@ def of_response(response: Message) -> Resources:
 
 
 def of_attachment(attachment: Attachment) -> Resources:
+    """The resources that an attachment token covers."""
     names = ("sandbox_id", "session_id", "process_id", "port")
     return {name: str(value) for name in names if (value := getattr(attachment, name))}
 

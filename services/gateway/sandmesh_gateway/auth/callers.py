@@ -1,4 +1,4 @@
-"""Who a token says that its holder is, and whether that is enough for a method."""
+"""Parses a token into a `Caller`, and checks a caller against a method's permission."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from sandmesh_common.rpc import ATTACHMENT_KEY, PRINCIPAL_KEY
 
 
 class Kind(StrEnum):
+    """The kind of a token."""
+
     USER = "user"
     SERVICE = "service"
     ATTACHMENT = "attachment"
@@ -34,9 +36,11 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Caller:
+    """The holder of a verified token."""
+
     kind: Kind
     identity: Principal | Attachment
-    # What the service behind the gateway is told.
+    # The gRPC header that passes the identity to the service behind the gateway.
     metadata: tuple[str, bytes]
     key_id: str
     expire_time: float
@@ -49,6 +53,7 @@ def invalid_token() -> ServiceError:
 
 
 def bearer_token(authorization: str) -> str:
+    """Extracts the token from an `Authorization` header."""
     scheme, _, token = authorization.strip().partition(" ")
     token = token.strip()
     if scheme.startswith("smk_") or token.startswith("smk_"):
@@ -62,6 +67,7 @@ def bearer_token(authorization: str) -> str:
 
 
 def signing_key_id(token: str) -> str:
+    """The id of the key that a token claims to be signed with. Nothing is verified."""
     try:
         return str(jwt.get_unverified_header(token)["kid"])
     except (jwt.PyJWTError, KeyError, ValueError, RecursionError):
@@ -69,7 +75,10 @@ def signing_key_id(token: str) -> str:
 
 
 def verify(token: str, key_id: str, key: Ed25519PublicKey) -> Caller:
-    """Checks what cannot change. Expiry and revocation are checked on each use."""
+    """Checks a token's signature and claims, which cannot change, so the result may be cached.
+
+    `Verifier` checks expiry and revocation on each use.
+    """
     try:
         claims = jwt.decode(
             token,
@@ -117,6 +126,7 @@ def _identity(kind: Kind, claims: Mapping[str, Any]) -> Principal | Attachment:
 
 
 def authorize(permission: Permission, caller: Caller) -> None:
+    """Raises unless the caller has the permission."""
     identity = caller.identity
     match permission.WhichOneof("kind"), identity:
         case "session", Attachment() as attachment:

@@ -1,4 +1,4 @@
-"""Calls in progress, so that a revocation can end them."""
+"""Tracks the calls in progress, so that a revocation can end them."""
 
 import asyncio
 import contextlib
@@ -10,38 +10,42 @@ from sandmesh_gateway.auth.callers import Caller
 
 
 class OpenCall:
+    """A call in progress, which another task can end with an error."""
+
     def __init__(self, depends_on: frozenset[str] = frozenset()) -> None:
         self.depends_on = depends_on
-        # Lets go of the service behind, for a call that is stuck writing to a stalled client.
+        # Cancels the backend call, for when this one is stuck writing to a stalled client.
         self.release: Callable[[], object] = lambda: None
         self._error: ServiceError | None = None
-        self._waiting: asyncio.Timeout | None = None
+        self._interrupt: asyncio.Timeout | None = None
 
     def end(self, error: ServiceError) -> None:
         if self._error is None:
             self._error = error
-            if self._waiting:
-                self._waiting.reschedule(0)
+            if self._interrupt:
+                self._interrupt.reschedule(0)
             else:
                 self.release()
 
     @contextlib.asynccontextmanager
-    async def unless_ended(self) -> AsyncIterator[None]:
+    async def interruptible(self) -> AsyncIterator[None]:
         """Interrupts its body, and raises, when the call is ended."""
         if self._error is None:
             try:
-                async with asyncio.timeout(None) as self._waiting:
+                async with asyncio.timeout(None) as self._interrupt:
                     yield
             except TimeoutError:
                 if self._error is None:
                     raise
             finally:
-                self._waiting = None
+                self._interrupt = None
         if self._error is not None:
             raise self._error
 
 
 class OpenCalls:
+    """The registry of calls in progress, with a limit for each credential."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._calls: set[OpenCall] = set()
@@ -49,6 +53,7 @@ class OpenCalls:
 
     @contextlib.contextmanager
     def track(self, caller: Caller) -> Iterator[OpenCall]:
+        """Registers a call for the length of the block, or refuses it at the limit."""
         credential = caller.identity.credential_id
         if self._counts[credential] >= self._limit:
             raise ServiceError(
@@ -66,6 +71,7 @@ class OpenCalls:
                 del self._counts[credential]
 
     def end_dependents(self, targets: Set[str], error: Callable[[], ServiceError]) -> None:
+        """Ends each call that depends on one of these signing keys, credentials or sessions."""
         for call in self._calls:
             if any(target in targets for target in call.depends_on):
                 call.end(error())

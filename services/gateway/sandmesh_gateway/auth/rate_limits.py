@@ -1,16 +1,18 @@
-"""A token bucket for each caller."""
+"""Limits request rates, with a token bucket for each caller."""
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway import limits
-from sandmesh_gateway.lru import Recent
+from sandmesh_gateway.lru import LruCache
 
 
 class RateLimiter:
+    """A token bucket for each key, all with the same rate."""
+
     def __init__(self, per_second: float) -> None:
         self._per_second = per_second
         self._burst = max(1.0, per_second * limits.BURST_SECONDS)
         # What was left in the bucket, and when.
-        self._buckets: Recent[str, tuple[float, float]] = Recent(limits.MAX_RATE_BUCKETS)
+        self._buckets: LruCache[str, tuple[float, float]] = LruCache(limits.MAX_RATE_BUCKETS)
 
     def require(self, key: str, now: float) -> float:
         """Refuses the call if the bucket is empty, without taking from it."""
@@ -26,4 +28,5 @@ class RateLimiter:
         return left
 
     def take(self, key: str, now: float) -> None:
+        """Takes one request from the bucket, or refuses the call if it is empty."""
         self._buckets.put(key, (self.require(key, now) - 1, now))

@@ -16,7 +16,7 @@ from sandmesh_gateway import limits
 from sandmesh_gateway.auth import callers
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.open_calls import OpenCalls
-from sandmesh_gateway.lru import Recent
+from sandmesh_gateway.lru import LruCache
 
 log = structlog.get_logger()
 
@@ -32,22 +32,29 @@ def _stale() -> ServiceError:
 
 
 class Verifier:
+    """Authenticates tokens from a local copy of the signing keys and revocations.
+
+    Once that copy is stale, it refuses every token.
+    """
+
     def __init__(self, open_calls: OpenCalls, stale_seconds: float) -> None:
         self._open_calls = open_calls
         self._stale_seconds = stale_seconds
         self._keys: dict[str, Ed25519PublicKey] = {}
         self._revoked: dict[str, float] = {}
-        self._verified: Recent[str, Caller] = Recent(limits.MAX_CACHED_TOKENS)
+        self._verified: LruCache[str, Caller] = LruCache(limits.MAX_CACHED_TOKENS)
         self._connected = False
         self._fresh_until = 0.0
-        self._forget_time = 0.0
+        self._prune_time = 0.0
         self.loaded = asyncio.Event()
 
     @property
     def fresh(self) -> bool:
+        """Whether the token service was heard from recently enough to trust the local copy."""
         return time.monotonic() < self._fresh_until
 
     def authenticate(self, authorization: str) -> Caller:
+        """The caller for an `Authorization` header. Raises unless its token is valid now."""
         token = callers.bearer_token(authorization)
         if not self.fresh:
             raise _stale()
@@ -57,32 +64,32 @@ class Verifier:
             if key_id in self._revoked:
                 raise _revoked()
             if key_id not in self._keys:
-                # While we are cut off, the key may be one that we have not yet heard of.
+                # While disconnected, we may simply not have received this key yet.
                 raise callers.invalid_token() if self._connected else _stale()
             caller = callers.verify(token, key_id, self._keys[key_id])
             self._verified.put(token, caller)
-        self.check_standing(caller)
+        self.check_not_revoked(caller)
         if time.time() >= caller.expire_time:
             raise ServiceError(Reason.TOKEN_EXPIRED, "the token has expired; get a new one")
         return caller
 
-    def check_standing(self, caller: Caller) -> None:
+    def check_not_revoked(self, caller: Caller) -> None:
         if any(target in self._revoked for target in caller.depends_on):
             raise _revoked()
 
-    async def follow(self, channel: grpc.aio.Channel) -> None:
-        """Keeps up with the token service, across its restarts."""
+    async def watch_authority(self, channel: grpc.aio.Channel) -> None:
+        """Applies the token service's updates, and reconnects whenever the stream breaks."""
         stub = authority_pb2_grpc.VerifierServiceStub(channel)
         while True:
             call = stub.WatchAuthority()
             try:
                 while True:
-                    async with asyncio.timeout(limits.FEED_SILENCE_SECONDS):
-                        news = await call.read()
-                        if not isinstance(news, WatchAuthorityResponse):
+                    async with asyncio.timeout(limits.WATCH_SILENCE_SECONDS):
+                        update = await call.read()
+                        if not isinstance(update, WatchAuthorityResponse):
                             break
-                        self._apply(news)
-                        await call.write(WatchAuthorityRequest(version=news.version))
+                        self._apply(update)
+                        await call.write(WatchAuthorityRequest(version=update.version))
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError):
                 pass
             finally:
@@ -90,10 +97,13 @@ class Verifier:
             if self._connected:
                 log.warning("lost the token service; connecting again")
             self._connected = False
-            await asyncio.sleep(limits.FEED_RETRY_SECONDS)
+            await asyncio.sleep(limits.WATCH_RETRY_SECONDS)
 
     async def watch_freshness(self, on_change: Callable[[bool], Awaitable[None]]) -> None:
-        """Ends every open call once a revocation could have gone unheard for too long."""
+        """Reports each change of `fresh`, and ends every open call when it turns false.
+
+        By then a revocation could have been missed for too long.
+        """
         while True:
             await self.loaded.wait()
             await on_change(True)
@@ -104,19 +114,19 @@ class Verifier:
             self._open_calls.end_all(_stale)
             await on_change(False)
 
-    def _apply(self, news: WatchAuthorityResponse) -> None:
+    def _apply(self, update: WatchAuthorityResponse) -> None:
         self._keys = {
             key.kid: Ed25519PublicKey.from_public_bytes(base64.urlsafe_b64decode(key.x + "="))
-            for key in news.key_set.keys
+            for key in update.key_set.keys
         }
-        if revoked := {item.target: item.forget_time.seconds for item in news.revocations}:
+        if revoked := {item.target: item.forget_time.seconds for item in update.revocations}:
             self._revoked.update(revoked)
             self._open_calls.end_dependents(revoked.keys(), _revoked)
-        if news.version:
+        if update.version:
             self._connected = True
             self._fresh_until = time.monotonic() + self._stale_seconds
             self.loaded.set()
-        if time.monotonic() >= self._forget_time:
-            self._forget_time = time.monotonic() + limits.FORGET_REVOCATIONS_SECONDS
+        if time.monotonic() >= self._prune_time:
+            self._prune_time = time.monotonic() + limits.PRUNE_REVOCATIONS_SECONDS
             now = time.time()
             self._revoked = {target: end for target, end in self._revoked.items() if end > now}

@@ -1,1 +1,1 @@
-"""The E2B API. Each request becomes native calls, which pass the gate like any client's."""
+"""The E2B API. Each request becomes native calls, which pass admission like any client's."""

@@ -1,4 +1,4 @@
-"""Strict parsing: an option that is not understood must not be ignored."""
+"""Parses request bodies and queries strictly, so that no unknown option is silently ignored."""
 
 import codecs
 import re
@@ -18,12 +18,14 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Body(pydantic.BaseModel):
+    """The base class of request models: names are in camel case, and unknown fields are errors."""
+
     model_config = pydantic.ConfigDict(
         alias_generator=to_camel, extra="forbid", val_json_bytes="base64", defer_build=True
     )
 
     def refuse(self, *names: str) -> None:
-        """For options that are understood, and accepted only when they ask for nothing."""
+        """Raises if any of these known but unsupported options asks for something."""
         for name in names:
             if getattr(self, name):
                 raise unsupported(f"`{type(self).model_fields[name].alias}`")
@@ -37,18 +39,22 @@ def parse(kind: type[B], data: bytes) -> B:
     try:
         return kind.model_validate_json(data.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
     except pydantic.ValidationError as error:
-        raise _explained(error) from None
+        raise _to_service_error(error) from None
 
 
 def parse_query(kind: type[B], query: dict[str, Any]) -> B:
     try:
         return kind.model_validate(query)
     except pydantic.ValidationError as error:
-        raise _explained(error) from None
+        raise _to_service_error(error) from None
 
 
 def _check_count(data: bytes) -> None:
-    """Before parsing, which makes an error for each wrong value while nobody else is served."""
+    """Refuses a body with too many values.
+
+    This comes before parsing, which makes an error for each wrong value and blocks the event loop
+    meanwhile.
+    """
     most = limits.MAX_BODY_VALUES
     if len(data) > most:
         # A value and its name are two strings, so any beyond these are past the limit anyway.
@@ -57,7 +63,7 @@ def _check_count(data: bytes) -> None:
             raise ServiceError(Reason.LIMIT_EXCEEDED, f"the request holds more than {most} values")
 
 
-def _explained(error: pydantic.ValidationError) -> ServiceError:
+def _to_service_error(error: pydantic.ValidationError) -> ServiceError:
     # Without the value, which may be a secret.
     first = error.errors(include_input=False, include_url=False)[0]
     place = repr(".".join(map(str, first["loc"]))[:200])

@@ -12,7 +12,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import as_service_error
 from sandmesh_gateway.e2b import errors
 from sandmesh_gateway.e2b.bodies import B, parse
-from sandmesh_gateway.e2b.credentials import Guest
+from sandmesh_gateway.e2b.credentials import SandboxAccess
 from sandmesh_gateway.e2b.exchange import Exchange, json_reply, too_large
 from sandmesh_gateway.limits import MAX_REQUEST_BYTES
 
@@ -22,10 +22,11 @@ _ENVELOPE = struct.Struct(">BI")
 _END_OF_STREAM = 2
 
 
-async def messages(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def messages(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Splits a stream of bytes into Connect's length-prefixed messages."""
     buffer = bytearray()
-    async for piece in pieces:
-        buffer += piece
+    async for chunk in chunks:
+        buffer += chunk
         while len(buffer) >= _ENVELOPE.size:
             flags, length = _ENVELOPE.unpack_from(buffer)
             if flags:
@@ -36,7 +37,7 @@ async def messages(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
                 break
             yield bytes(buffer[_ENVELOPE.size : end])
             del buffer[:end]
-            # A piece may hold a great many messages that each wait for nothing.
+            # Yield to the event loop: a chunk may hold a great many messages that never block.
             await asyncio.sleep(0)
     if buffer:
         raise ServiceError(Reason.MALFORMED_REQUEST, "the last message was cut off")
@@ -68,7 +69,9 @@ def timed_out() -> ServiceError:
 
 @dataclass(frozen=True)
 class Call:
-    guest: Guest
+    """One authenticated Connect call: reads its requests, and sends its stream's messages."""
+
+    access: SandboxAccess
     exchange: Exchange
     user: str
     timeout_ms: int | None
@@ -86,7 +89,7 @@ class Call:
         return only
 
     async def requests(self, kind: type[B]) -> AsyncIterator[B]:
-        async for message in messages(self.exchange.pieces()):
+        async for message in messages(self.exchange.chunks()):
             yield parse(kind, message)
 
     async def send(self, message: object) -> None:
@@ -95,11 +98,15 @@ class Call:
 
 @dataclass(frozen=True)
 class Procedure:
-    # Gives the answer, unless it has sent a stream of them.
+    """The handler of one Connect method, and the framing of its answer or error."""
+
+    # Returns the response, unless it has streamed its responses.
     run: Callable[[Call], Awaitable[object]]
     streams: bool = False
 
-    async def serve(self, exchange: Exchange, authenticate: Callable[[], Awaitable[Guest]]) -> None:
+    async def serve(
+        self, exchange: Exchange, authenticate: Callable[[], Awaitable[SandboxAccess]]
+    ) -> None:
         try:
             answer = await self._answer(exchange, await authenticate())
         except ConnectionError:
@@ -117,13 +124,13 @@ class Procedure:
             await _send(exchange, _END_OF_STREAM, {})
         exchange.end()
 
-    async def _answer(self, exchange: Exchange, guest: Guest) -> object:
+    async def _answer(self, exchange: Exchange, access: SandboxAccess) -> object:
         headers, expected = exchange.headers, _STREAM if self.streams else _UNARY
         if exchange.media_type != expected:
             raise errors.unsupported("this content type", f"send {expected}")
         if headers.get("content-encoding", "identity") != "identity":
             raise errors.unsupported("compressed messages")
-        call = Call(guest, exchange, user_of(headers), timeout_ms(headers))
+        call = Call(access, exchange, user_of(headers), timeout_ms(headers))
         try:
             async with asyncio.timeout(call.timeout_ms and call.timeout_ms / 1000):
                 return await self.run(call)

@@ -22,87 +22,100 @@ from sandmesh_common.telemetry import calls
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.e2b import limits
-from sandmesh_gateway.e2b.native import Native, Origin
+from sandmesh_gateway.e2b.native import ClientRequest, NativeClient
 from sandmesh_gateway.limits import MAX_CACHED_TOKENS, REQUEST_SECONDS
-from sandmesh_gateway.lru import Recent
+from sandmesh_gateway.lru import LruCache
 from sandmesh_gateway.rpc.proxy import Proxy
 
 
 @dataclass(frozen=True)
 class Account:
-    """What the holder of an API key can do."""
+    """The access that an API key gives: a native client that acts as the key."""
 
-    native: Native
+    native: NativeClient
     caller: Caller
     credentials: "Credentials"
 
-    def may(self, scope: Scope.ValueType) -> bool:
+    def has_scope(self, scope: Scope.ValueType) -> bool:
         return isinstance(self.caller.identity, Principal) and scope in self.caller.identity.scopes
 
 
 @dataclass(frozen=True)
-class Guest:
-    """What the holder of a sandbox token can do. Each call that it offers names that sandbox."""
+class SandboxAccess:
+    """The access that a sandbox token or a signed URL gives. Every call names that sandbox."""
 
     sandbox_id: str
     # For management calls.
-    native: Native
+    native: NativeClient
     caller: Caller
     credentials: "Credentials"
 
-    async def files(self) -> Native:
+    async def files(self) -> NativeClient:
+        """A client for a session on the sandbox's files."""
         return await self._session("files", files=True)
 
-    async def process(self, process_id: str) -> Native:
+    async def process(self, process_id: str) -> NativeClient:
+        """A client for a session on one process."""
         return await self._session(process_id, process_id=process_id)
 
     @contextlib.asynccontextmanager
     async def until_revoked(self) -> AsyncIterator[None]:
-        """For a stream that waits on its client, and so has no native call that would end."""
-        proxy = self.native.origin.proxy
-        proxy.verifier.check_standing(self.caller)
+        """Interrupts its body if the credential is revoked.
+
+        It is for a stream that waits on its client, and so has no native call that would end.
+        """
+        proxy = self.native.incoming.proxy
+        proxy.verifier.check_not_revoked(self.caller)
         with proxy.open_calls.track(self.caller) as call:
-            async with call.unless_ended():
+            async with call.interruptible():
                 yield
 
-    def attached(self, session_id: str, token: str) -> Native:
+    def session_client(self, session_id: str, token: str) -> NativeClient:
         async def fixed_token() -> str:
             return token
 
-        return Native(self.native.origin, fixed_token, {"session_id": session_id})
+        return NativeClient(self.native.incoming, fixed_token, {"session_id": session_id})
 
-    async def _session(self, name: str, **target: object) -> Native:
+    async def _session(self, name: str, **target: object) -> NativeClient:
         async def open_one() -> str:
             return str((await self.native.call("CreateSession", **target)).token)
 
         token, caller = await self.credentials.token(
             ("session", self.caller.identity.credential_id, self.sandbox_id, name), open_one
         )
-        return self.attached(getattr(caller.identity, "session_id", ""), token)
+        return self.session_client(getattr(caller.identity, "session_id", ""), token)
 
 
 class Credentials:
-    def __init__(self, proxy: Proxy, rates: RateLimiter) -> None:
-        self._proxy = proxy
-        self._rates = rates
-        self._search_rates = RateLimiter(limits.SEARCHES_PER_SECOND)
-        self._searching = asyncio.Lock()
-        self._next_search_time = 0.0
-        self._tokens: Recent[bytes, str] = Recent(MAX_CACHED_TOKENS)
+    """Exchanges API keys, sandbox tokens and signatures for native tokens, and caches those."""
 
-    async def account(self, origin: Origin, api_key: str) -> Account:
+    def __init__(self, proxy: Proxy, rate_limiter: RateLimiter) -> None:
+        self._proxy = proxy
+        self._rate_limiter = rate_limiter
+        self._search_limiter = RateLimiter(limits.SEARCHES_PER_SECOND)
+        self._search_lock = asyncio.Lock()
+        self._next_search_time = 0.0
+        self._tokens: LruCache[bytes, str] = LruCache(MAX_CACHED_TOKENS)
+
+    async def account(self, incoming: ClientRequest, api_key: str) -> Account:
         if not api_key.startswith(("e2b_", "smk_")):
             raise _unauthenticated("send an API key as `X-API-Key`; `sandmesh env --e2b` has one")
 
         async def exchange() -> str:
-            answer = await Native(origin).call("ExchangeApiKey", api_key=f"smk_{api_key[4:]}")
+            answer = await NativeClient(incoming).call(
+                "ExchangeApiKey", api_key=f"smk_{api_key[4:]}"
+            )
             return str(answer.access_token)
 
         current = functools.partial(self.token, ("key", api_key), exchange)
         _, caller = await current()
-        return Account(Native(origin, functools.partial(_first, current)), caller, self)
+        return Account(
+            NativeClient(incoming, functools.partial(_token_only, current)), caller, self
+        )
 
-    async def guest(self, origin: Origin, sandbox_id: str, token: str) -> Guest:
+    async def access_by_token(
+        self, incoming: ClientRequest, sandbox_id: str, token: str
+    ) -> SandboxAccess:
         if not token:
             raise _unauthenticated(
                 "send the sandbox's token as `X-Access-Token`; only a key with `exec` is given one"
@@ -110,43 +123,49 @@ class Credentials:
 
         async def redeem() -> str:
             request = pb.RedeemSandboxTokenRequest(sandbox_id=sandbox_id, token=token)
-            return (await self._redeem(origin, request)).access_token.access_token
+            return (await self._redeem(incoming, request)).access_token.access_token
 
-        return await self._guest(origin, sandbox_id, ("sandbox", sandbox_id, token), redeem)
+        return await self._sandbox_access(
+            incoming, sandbox_id, ("sandbox", sandbox_id, token), redeem
+        )
 
-    async def signer(self, origin: Origin, sandbox_id: str, signature: pb.TokenSignature) -> Guest:
+    async def access_by_signature(
+        self, incoming: ClientRequest, sandbox_id: str, signature: pb.TokenSignature
+    ) -> SandboxAccess:
         request = pb.RedeemSandboxTokenRequest(sandbox_id=sandbox_id, signature=signature)
         if not sandbox_id:
-            request.sandbox_id = await self._search(origin, request)
+            request.sandbox_id = await self._search(incoming, request)
 
         async def redeem() -> str:
-            return (await self._redeem(origin, request)).access_token.access_token
+            return (await self._redeem(incoming, request)).access_token.access_token
 
         name = ("signature", request.SerializeToString())
-        return await self._guest(origin, request.sandbox_id, name, redeem)
+        return await self._sandbox_access(incoming, request.sandbox_id, name, redeem)
 
     async def issue(self, account: Account, sandbox_id: str) -> str:
+        """Issues the sandbox token that E2B clients know as `envdAccessToken`."""
         request = pb.IssueSandboxTokenRequest(sandbox_id=sandbox_id)
-        issued = await self._ask("IssueSandboxToken", request, account.caller.metadata)
+        issued = await self._call_controller("IssueSandboxToken", request, account.caller.metadata)
         # The one grant that no public method makes, and so the proxy does not record.
-        origin = account.native.origin
-        self._proxy.gate.trail.record(
+        incoming = account.native.incoming
+        self._proxy.admission.audit_log.record(
             "/sandmesh.internal.v1.SandboxTokenService/IssueSandboxToken",
             account.caller,
             "OK",
-            address=origin.address,
-            request_id=calls.request_id_in(origin.headers),
+            address=incoming.address,
+            request_id=calls.request_id_in(incoming.headers),
             resources={"sandbox_id": sandbox_id},
         )
         return str(issued.token)
 
     async def token(self, name: object, fetch: Callable[[], Awaitable[str]]) -> tuple[str, Caller]:
+        """The token cached under `name`, or one from `fetch` if it is invalid or near expiry."""
         key = hashlib.sha256(repr(name).encode()).digest()
-        if known := self._tokens.get(key):
+        if cached := self._tokens.get(key):
             try:
-                caller = self._proxy.verifier.authenticate(f"Bearer {known}")
+                caller = self._proxy.verifier.authenticate(f"Bearer {cached}")
                 if time.time() < caller.expire_time - limits.TOKEN_MARGIN_SECONDS:
-                    return known, caller
+                    return cached, caller
             except ServiceError:
                 # Perhaps only its signing key or its session was withdrawn.
                 pass
@@ -154,25 +173,32 @@ class Credentials:
         self._tokens.put(key, token)
         return token, self._proxy.verifier.authenticate(f"Bearer {token}")
 
-    async def _guest(
-        self, origin: Origin, sandbox_id: str, name: object, redeem: Callable[[], Awaitable[str]]
-    ) -> Guest:
+    async def _sandbox_access(
+        self,
+        incoming: ClientRequest,
+        sandbox_id: str,
+        name: object,
+        redeem: Callable[[], Awaitable[str]],
+    ) -> SandboxAccess:
         current = functools.partial(self.token, name, redeem)
         _, caller = await current()
-        native = Native(origin, functools.partial(_first, current), {"sandbox_id": sandbox_id})
-        return Guest(sandbox_id, native, caller, self)
+        native = NativeClient(
+            incoming, functools.partial(_token_only, current), {"sandbox_id": sandbox_id}
+        )
+        return SandboxAccess(sandbox_id, native, caller, self)
 
-    async def _search(self, origin: Origin, request: pb.RedeemSandboxTokenRequest) -> str:
-        self._search_rates.take(origin.address, time.monotonic())
+    async def _search(self, incoming: ClientRequest, request: pb.RedeemSandboxTokenRequest) -> str:
+        """Asks the controller which sandbox a signature is for, when the request names none."""
+        self._search_limiter.take(incoming.address, time.monotonic())
         try:
-            # One at a time, so that strangers cannot occupy the controller.
-            async with asyncio.timeout(limits.PATIENCE_SECONDS), self._searching:
+            # One at a time, so that unauthenticated callers cannot occupy the controller.
+            async with asyncio.timeout(limits.RETRY_SECONDS), self._search_lock:
                 await asyncio.sleep(self._next_search_time - time.monotonic())
                 began = time.monotonic()
                 # This stands if the client hangs up, since the controller goes on searching.
                 self._next_search_time = began + limits.ABANDONED_SEARCH_SECONDS
                 try:
-                    found = await self._redeem(origin, request)
+                    found = await self._redeem(incoming, request)
                 except ServiceError:
                     took = time.monotonic() - began
                     self._next_search_time = began + took / limits.FAILED_SEARCH_SHARE
@@ -185,13 +211,17 @@ class Credentials:
             ) from None
 
     async def _redeem(
-        self, origin: Origin, request: pb.RedeemSandboxTokenRequest
+        self, incoming: ClientRequest, request: pb.RedeemSandboxTokenRequest
     ) -> pb.RedeemSandboxTokenResponse:
-        self._rates.take(f"sandbox tokens/{origin.address}", time.monotonic())
-        answer: pb.RedeemSandboxTokenResponse = await self._ask("RedeemSandboxToken", request)
+        self._rate_limiter.take(f"sandbox tokens/{incoming.address}", time.monotonic())
+        answer: pb.RedeemSandboxTokenResponse = await self._call_controller(
+            "RedeemSandboxToken", request
+        )
         return answer
 
-    async def _ask(self, method: str, request: object, *metadata: tuple[str, bytes]) -> Any:
+    async def _call_controller(
+        self, method: str, request: object, *metadata: tuple[str, bytes]
+    ) -> Any:
         return await self._proxy.backends.call_service(
             Service.CONTROLLER,
             lambda channel: getattr(SandboxTokenServiceStub(channel), method)(
@@ -200,7 +230,7 @@ class Credentials:
         )
 
 
-async def _first(current: Callable[[], Awaitable[tuple[str, Caller]]]) -> str:
+async def _token_only(current: Callable[[], Awaitable[tuple[str, Caller]]]) -> str:
     return (await current())[0]
 
 

@@ -6,7 +6,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway.e2b.exchange import json_reply
 from sandmesh_gateway.http.replies import Reply
 
-_CALLERS_MISTAKES = (Reason.WRONG_FILE_TYPE, Reason.DIRECTORY_NOT_EMPTY)
+_CALLER_ERRORS = (Reason.WRONG_FILE_TYPE, Reason.DIRECTORY_NOT_EMPTY)
 
 
 def unsupported(what: str, advice: str = "") -> ServiceError:
@@ -19,13 +19,14 @@ def invalid(message: str) -> ServiceError:
 
 
 def api_reply(error: ServiceError) -> Reply:
+    """An error as the management routes send it."""
     native = Reply.of(error)
     body = {"code": native.status, "message": error.message, "error_code": error.reason.name}
     return json_reply(native.status, body, *native.headers)
 
 
-def guest_reply(error: ServiceError) -> Reply:
-    """For the routes of a sandbox that are plain HTTP."""
+def sandbox_reply(error: ServiceError) -> Reply:
+    """An error as a sandbox's plain HTTP routes send it."""
     if _is_not_running(error):
         return json_reply(502, {"code": 502, "message": _not_running(error)})
     if error.reason is Reason.DISK_FULL:
@@ -36,7 +37,7 @@ def guest_reply(error: ServiceError) -> Reply:
 def connect_error(error: ServiceError) -> dict[str, str]:
     if _is_not_running(error):
         return {"code": "unavailable", "message": _not_running(error)}
-    code = StatusCode.INVALID_ARGUMENT if error.reason in _CALLERS_MISTAKES else error.code
+    code = StatusCode.INVALID_ARGUMENT if error.reason in _CALLER_ERRORS else error.code
     return {"code": code.name.lower(), "message": error.message}
 
 
@@ -47,7 +48,10 @@ def connect_reply(error: ServiceError) -> Reply:
 
 
 def _is_not_running(error: ServiceError) -> bool:
-    """Clients take any other `not_found` to be about a file, a process or a watch."""
+    """Whether the error says that the sandbox itself is missing or not running.
+
+    Clients take any other `not_found` to be about a file, a process or a watch.
+    """
     about_the_sandbox = error.field in ("", "sandbox_id")
     return about_the_sandbox and error.reason in (Reason.NOT_FOUND, Reason.WRONG_STATE)
 

@@ -25,6 +25,8 @@ def too_large() -> ServiceError:
 
 
 class Exchange:
+    """Reads one request from a connection, and writes its response."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.verb = self.path = self._query = ""
         self.headers: dict[str, str] = {}
@@ -53,7 +55,7 @@ class Exchange:
         return self._http.our_state is not h11.SEND_RESPONSE
 
     def query(self) -> dict[str, str]:
-        """A repeated `state` is a list, which is also written with commas."""
+        """Parses the query. Only `state` may repeat, and its values are joined with commas."""
         try:
             pairs = parse_qsl(self._query, errors="strict")
         except UnicodeError:
@@ -65,8 +67,8 @@ class Exchange:
             found[name] = f"{found[name]},{value}" if name in found else value
         return found
 
-    async def pieces(self) -> AsyncIterator[bytes]:
-        """The body, which ends only if it is whole."""
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """Yields the body, and raises if it is cut off."""
         while self._http.their_state is h11.SEND_BODY:
             parts = []
             try:
@@ -83,13 +85,13 @@ class Exchange:
 
     async def body(self) -> bytes:
         body = bytearray()
-        async for piece in self.pieces():
-            body += piece
+        async for chunk in self.chunks():
+            body += chunk
             if len(body) > MAX_REQUEST_BYTES:
                 raise too_large()
         return bytes(body)
 
-    async def until_abandoned(self) -> None:
+    async def until_disconnected(self) -> None:
         """Returns when the client has gone. Until the body has been read, reading it notices."""
         await self._received.wait()
         with contextlib.suppress(OSError):
@@ -115,7 +117,7 @@ class Exchange:
         if not self._received.is_set():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(limits.LINGER_SECONDS):
-                    while await self._reader.read(limits.PIECE_BYTES):
+                    while await self._reader.read(limits.CHUNK_BYTES):
                         pass
 
     def _send(self, event: h11.Event) -> None:
@@ -125,5 +127,5 @@ class Exchange:
 
     async def _next_event(self) -> object:
         while (event := self._http.next_event()) is h11.NEED_DATA:
-            self._http.receive_data(await self._reader.read(limits.PIECE_BYTES))
+            self._http.receive_data(await self._reader.read(limits.CHUNK_BYTES))
         return event

@@ -1,4 +1,4 @@
-"""`filesystem.Filesystem`: entries and watches. Content travels by `transfers`."""
+"""E2B's `filesystem.Filesystem` service: entries and watches. `transfers` moves content."""
 
 import contextlib
 import posixpath
@@ -48,15 +48,15 @@ class _Watcher(Body):
     watcher_id: str
 
 
-async def _ask(call: Call, method: str, path: str, **fields: object) -> pb.FileInfo:
-    files = await call.guest.files()
+async def _file_call(call: Call, method: str, path: str, **fields: object) -> pb.FileInfo:
+    files = await call.access.files()
     info: pb.FileInfo = await files.call(method, path=path, user=call.user, **fields)
     return info
 
 
-async def _look(call: Call, path: str, *, follow: bool) -> pb.FileInfo | None:
+async def _stat_or_none(call: Call, path: str, *, follow: bool) -> pb.FileInfo | None:
     try:
-        return await _ask(call, "StatFile", path, no_follow=not follow)
+        return await _file_call(call, "StatFile", path, no_follow=not follow)
     except ServiceError as error:
         if error.reason not in _UNREACHABLE:
             raise
@@ -65,26 +65,26 @@ async def _look(call: Call, path: str, *, follow: bool) -> pb.FileInfo | None:
 
 async def _entry(call: Call, info: pb.FileInfo) -> Json:
     is_link = info.type == pb.FileInfo.TYPE_SYMLINK
-    return views.entry(info, await _look(call, info.path, follow=True) if is_link else None)
+    return views.entry(info, await _stat_or_none(call, info.path, follow=True) if is_link else None)
 
 
 async def _stat(call: Call) -> Json:
-    info = await _ask(call, "StatFile", (await call.request(_Path)).path, no_follow=True)
+    info = await _file_call(call, "StatFile", (await call.request(_Path)).path, no_follow=True)
     return {"entry": await _entry(call, info)}
 
 
 async def _make_directory(call: Call) -> Json:
     path = (await call.request(_Path)).path
-    if found := await _look(call, path, follow=True):
+    if found := await _stat_or_none(call, path, follow=True):
         if found.type != pb.FileInfo.TYPE_DIRECTORY:
             raise invalid(f"{found.path!r} exists, and is not a directory")
         raise ServiceError(Reason.ALREADY_EXISTS, f"{found.path!r} exists")
-    return {"entry": views.entry(await _ask(call, "MakeDirectory", path, parents=True))}
+    return {"entry": views.entry(await _file_call(call, "MakeDirectory", path, parents=True))}
 
 
 async def _move(call: Call) -> Json:
     move = await call.request(_Move)
-    info = await _ask(
+    info = await _file_call(
         call, "MoveFile", move.source, destination=move.destination, overwrite=True, parents=True
     )
     return {"entry": await _entry(call, info)}
@@ -92,12 +92,14 @@ async def _move(call: Call) -> Json:
 
 async def _remove(call: Call) -> Json:
     path = (await call.request(_Path)).path
-    await _ask(call, "RemoveFile", path, recursive=True, missing_ok=True)
+    await _file_call(call, "RemoveFile", path, recursive=True, missing_ok=True)
     return {}
 
 
 @dataclass
-class _Budget:
+class _ListingBudget:
+    """Counts the bytes and native calls of one listing, and refuses it past the limits."""
+
     size: int = limits.MAX_LISTING_BYTES
     calls: int = limits.MAX_LISTING_CALLS
 
@@ -113,14 +115,14 @@ class _Budget:
 
 
 async def _list(call: Call) -> Json:
-    request, budget = await call.request(_List), _Budget()
+    request, budget = await call.request(_List), _ListingBudget()
     found: list[pb.FileInfo] = []
     pending = [(request.path, request.depth)]
     while pending:
         path, depth = pending.pop()
         token = None
         while token != "":
-            page = await (await call.guest.files()).call(
+            page = await (await call.access.files()).call(
                 "ListFiles", path=path, user=call.user, page_size=MAX_PAGE_SIZE, page_token=token
             )
             budget.spend(page)
@@ -140,7 +142,7 @@ async def _events(
     for kind, name in (event for change in changes for event in views.events(change, root)):
         events.append({"type": kind, "name": name})
         wanted = with_entries and kind.endswith(("CREATE", "WRITE"))
-        if wanted and (info := await _look(call, posixpath.join(root, name), follow=False)):
+        if wanted and (info := await _stat_or_none(call, posixpath.join(root, name), follow=False)):
             events[-1]["entry"] = await _entry(call, info)
     return events
 
@@ -153,7 +155,7 @@ def _require_directory(info: pb.FileInfo) -> None:
 async def _watch(call: Call) -> None:
     request, root = await call.request(_Watch), ""
 
-    async def pass_on(event: pb.WatchFilesEvent) -> None:
+    async def forward(event: pb.WatchFilesEvent) -> None:
         nonlocal root
         if event.HasField("watching"):
             _require_directory(event.watching)
@@ -165,15 +167,15 @@ async def _watch(call: Call) -> None:
         else:
             await call.send({"keepalive": {}})
 
-    await (await call.guest.files()).stream(
-        "WatchFiles", pass_on, path=request.path, user=call.user, recursive=request.recursive
+    await (await call.access.files()).stream(
+        "WatchFiles", forward, path=request.path, user=call.user, recursive=request.recursive
     )
 
 
 async def _create_watcher(call: Call) -> Json:
     request = await call.request(_Watch)
-    _require_directory(await _ask(call, "StatFile", request.path))
-    watch = await (await call.guest.files()).call(
+    _require_directory(await _file_call(call, "StatFile", request.path))
+    watch = await (await call.access.files()).call(
         "CreateWatch", path=request.path, user=call.user, recursive=request.recursive
     )
     return {"watcherId": watch.id + _WITH_ENTRIES * request.include_entry}
@@ -181,7 +183,7 @@ async def _create_watcher(call: Call) -> Json:
 
 async def _watcher_events(call: Call) -> Json:
     name = (await call.request(_Watcher)).watcher_id
-    files = await call.guest.files()
+    files = await call.access.files()
     watch = await files.call("ReadWatch", watch_id=name.removesuffix(_WITH_ENTRIES))
     root = watch.watching.path
     # The changes have been taken, so they must not be lost for want of their entries.
@@ -192,7 +194,7 @@ async def _watcher_events(call: Call) -> Json:
 
 async def _remove_watcher(call: Call) -> Json:
     name = (await call.request(_Watcher)).watcher_id
-    await (await call.guest.files()).call("DeleteWatch", watch_id=name.removesuffix(_WITH_ENTRIES))
+    await (await call.access.files()).call("DeleteWatch", watch_id=name.removesuffix(_WITH_ENTRIES))
     return {}
 
 

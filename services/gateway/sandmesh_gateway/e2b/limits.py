@@ -12,19 +12,20 @@ TOKEN_MARGIN_SECONDS = 10.0
 SEARCHES_PER_SECOND = 10.0
 # The share of the time that a gateway lets searches for wrong signatures take.
 FAILED_SEARCH_SHARE = 0.2
+# The wait after a search whose client hung up, since the controller goes on with it.
 ABANDONED_SEARCH_SECONDS = 1.0
 # Once a request has been admitted, its later calls wait this long for a limit, or for a service
 # that is restarting. E2B clients would not repeat them.
-PATIENCE_SECONDS = 20.0
+RETRY_SECONDS = 20.0
 # The time between the two measurements from which CPU use is reckoned.
 CPU_SAMPLE_SECONDS = 0.25
 # Clients send whole seconds, so `end=now` arrives as a time just past.
 METRICS_SLACK_SECONDS = 5
 
-# Room for a command with the most arguments and variables that the native API takes.
+# Enough for a command with the most arguments and variables that the native API takes.
 MAX_BODY_VALUES = 5000
-# One piece of an upload or of a command's input, well within a native request.
-PIECE_BYTES = 512 << 10
+# One chunk of an upload or of a command's input, well within a native request.
+CHUNK_BYTES = 512 << 10
 # A listing is one answer in memory, and the guest chooses how long it goes on.
 MAX_LISTING_BYTES = 16 << 20
 MAX_LISTING_CALLS = 2000

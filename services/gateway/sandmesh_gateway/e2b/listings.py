@@ -14,16 +14,20 @@ from sandmesh_gateway.e2b.bodies import Body, parse_query
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import invalid, unsupported
 from sandmesh_gateway.e2b.exchange import Exchange, json_reply
-from sandmesh_gateway.e2b.sandboxes import usable
+from sandmesh_gateway.e2b.sandboxes import get_unless_failed
 from sandmesh_gateway.http.replies import Reply
 
 
 class Paged(Body):
+    """The query parameters of any list."""
+
     limit: Annotated[int, Field(ge=1, le=MAX_PAGE_SIZE)] = limits.DEFAULT_PAGE_SIZE
     next_token: str = ""
 
 
 class Filters(Paged):
+    """The query parameters of the list of sandboxes."""
+
     metadata: str = ""
     state: str = "running,paused"
     order: Literal["asc", "desc"] = "desc"
@@ -44,7 +48,7 @@ class Filters(Paged):
         return [state for name in names for state in views.STATES[name]]
 
     def accepts(self, sandbox: pb.Sandbox) -> bool:
-        """The filters that the native list does not have."""
+        """Whether a sandbox passes the filters that the native list does not have."""
         after, started = self.started_after, sandbox.create_time.ToMicroseconds() / 1e6
         if after is not None and started < after.timestamp():
             return False
@@ -82,7 +86,7 @@ async def sandboxes(account: Account, exchange: Exchange, _: str) -> Reply:
 
 async def metrics(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
     interval, now = parse_query(_Interval, exchange.query()), time.time()
-    sandbox = await usable(account, sandbox_id)
+    sandbox = await get_unless_failed(account, sandbox_id)
     if interval.end is not None and interval.end < now - limits.METRICS_SLACK_SECONDS:
         raise unsupported("past metrics", "leave out `end` for a measurement of now")
     if sandbox.state != pb.STATE_RUNNING or (interval.start or 0) > now:

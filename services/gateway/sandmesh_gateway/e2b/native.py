@@ -1,4 +1,4 @@
-"""Native calls on one client's behalf, made through the same proxy as its own would be."""
+"""Makes native API calls for an E2B client, through the same proxy as any other call."""
 
 import asyncio
 import time
@@ -21,16 +21,16 @@ from sandmesh_gateway.rpc.proxy import Proxy
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
-# Asked before each call, since a request may outlast a token.
+# Called before each native call, since a request may outlast a token.
 TokenSource = Callable[[], Awaitable[str]]
 OnEvent = Callable[[Any], Awaitable[None]]
 
-_PASSED_ON = (ADDRESS_HEADER, REQUEST_ID_HEADER, "traceparent", "user-agent")
+_FORWARDED_HEADERS = (ADDRESS_HEADER, REQUEST_ID_HEADER, "traceparent", "user-agent")
 
 
 @dataclass
-class Origin:
-    """The HTTP request that the calls are for."""
+class ClientRequest:
+    """The E2B request that the native calls are made for."""
 
     proxy: Proxy
     methods: Mapping[str, Method]
@@ -43,48 +43,51 @@ class Origin:
 
 
 @dataclass
-class Native:
-    origin: Origin
+class NativeClient:
+    """Calls the native API by method name, with one credential."""
+
+    incoming: ClientRequest
     token: TokenSource | None = None
     # Added to every request, and not for its sender to choose.
     fixed: Mapping[str, str] = field(default_factory=dict)
 
     async def call(self, name: str, /, **fields: object) -> Any:
-        method = self.origin.methods[name]
+        method = self.incoming.methods[name]
         request = self._request(method, fields)
-        answer = await self._attempt(
-            _Call(method), lambda context: self.origin.proxy.unary(method, request, context)
+        answer = await self._with_retries(
+            _NativeContext(method),
+            lambda context: self.incoming.proxy.unary(method, request, context),
         )
         return method.response_type.FromString(answer)
 
     async def stream(self, name: str, on_event: OnEvent, /, **fields: object) -> None:
-        method = self.origin.methods[name]
+        method = self.incoming.methods[name]
         request = self._request(method, fields)
-        await self._attempt(
-            _Call(method, on_event),
-            lambda context: self.origin.proxy.stream(method, request, context),
+        await self._with_retries(
+            _NativeContext(method, on_event),
+            lambda context: self.incoming.proxy.stream(method, request, context),
         )
 
     async def write_file(
         self, content: AsyncIterator[bytes], on_event: OnEvent, /, **fields: object
     ) -> None:
-        method = self.origin.methods["WriteFile"]
-        await self._attempt(
-            _Call(method, on_event, self._request(method, fields), content),
-            lambda context: self.origin.proxy.duplex(method, None, context),
+        method = self.incoming.methods["WriteFile"]
+        await self._with_retries(
+            _NativeContext(method, on_event, self._request(method, fields), content),
+            lambda context: self.incoming.proxy.duplex(method, None, context),
         )
 
-    async def result(self, operation: Operation, into: M) -> M:
+    async def wait_for(self, operation: Operation, into: M) -> M:
         """Waits for an operation, and raises if it failed."""
-        patience = limits.PATIENCE_SECONDS
+        retry_seconds = limits.RETRY_SECONDS
         while not operation.done:
             try:
                 operation = await self.call("WaitOperation", name=operation.name)
             except ServiceError as error:
-                if error.reason is not Reason.UNAVAILABLE or patience <= 0:
+                if error.reason is not Reason.UNAVAILABLE or retry_seconds <= 0:
                     raise
-                await asyncio.sleep(pause := error.retry_after or 1)
-                patience -= pause
+                await asyncio.sleep(delay := error.retry_after or 1)
+                retry_seconds -= delay
         if operation.HasField("error"):
             raise ServiceError.from_status(operation.error)
         operation.response.Unpack(into)
@@ -93,28 +96,37 @@ class Native:
     def _request(self, method: Method, fields: Mapping[str, object]) -> bytes:
         return method.request_type(**fields, **self.fixed).SerializeToString()
 
-    async def _attempt(self, call: "_Call", send: Callable[[Context], Awaitable[T]]) -> T:
-        """A limit refuses a request whole, or delays it: it never leaves one half done."""
-        origin, deadline = self.origin, time.monotonic() + limits.PATIENCE_SECONDS
+    async def _with_retries(
+        self, call: "_NativeContext", send: Callable[[Context], Awaitable[T]]
+    ) -> T:
+        """Sends a call, and retries it while it is rate limited.
+
+        So a limit refuses an E2B request whole, or delays it: it never leaves one half done.
+        """
+        incoming, deadline = self.incoming, time.monotonic() + limits.RETRY_SECONDS
         while True:
-            headers = {name: origin.headers[name] for name in _PASSED_ON if name in origin.headers}
+            headers = {
+                name: incoming.headers[name]
+                for name in _FORWARDED_HEADERS
+                if name in incoming.headers
+            }
             if self.token is not None:
                 headers["authorization"] = f"Bearer {await self.token()}"
-            if not origin.admitted:
-                origin.proxy.gate.admit(call.method, headers, 0, charge=False)
-                origin.admitted = self.token is not None
+            if not incoming.admitted:
+                incoming.proxy.admission.admit(call.method, headers, 0, charge=False)
+                incoming.admitted = self.token is not None
             call.begin(headers)
             try:
                 return await send(cast(Context, call))
             except ServiceError as error:
-                pause = error.retry_after or 0
-                too_late = call.answered or time.monotonic() + pause > deadline
+                delay = error.retry_after or 0
+                too_late = call.answered or time.monotonic() + delay > deadline
                 if error.reason is not Reason.RATE_LIMITED or too_late:
                     raise
-            await asyncio.sleep(pause)
+            await asyncio.sleep(delay)
 
 
-class _Call:
+class _NativeContext:
     """The gRPC context that the proxy reads from and writes to."""
 
     def __init__(
@@ -142,10 +154,10 @@ class _Call:
             return self._first
         if self._content is None:
             return None
-        if (piece := await anext(self._content, None)) is None:
+        if (chunk := await anext(self._content, None)) is None:
             self._content = None
             return WriteFileRequest(finish=True).SerializeToString()
-        return WriteFileRequest(body=HttpBody(data=piece)).SerializeToString()
+        return WriteFileRequest(body=HttpBody(data=chunk)).SerializeToString()
 
     async def write(self, data: bytes) -> None:
         assert self._on_event is not None

@@ -1,6 +1,6 @@
-"""E2B's network options as a native policy.
+"""Translates E2B's network options to a native policy, and back.
 
-There everything is open, a deny is a range, and an allow wins. Here a deny wins, so exceptions are
+In E2B everything is open, a deny is a range, and an allow wins. Here a deny wins, so exceptions are
 cut out of the denied ranges. What cannot be said exactly is refused, never widened or narrowed.
 """
 
@@ -23,6 +23,8 @@ EVERYTHING = "0.0.0.0/0"
 
 
 class Egress(Body):
+    """The network options that a create and an update share."""
+
     allow_out: Entries | None = None
     deny_out: Entries | None = None
     rules: Any = None
@@ -31,6 +33,8 @@ class Egress(Body):
 
 
 class NewNetwork(Egress):
+    """The network options of a create."""
+
     allow_public_traffic: bool | None = None
     expose_localhost_ports: bool | None = None
     mask_request_host: Any = None
@@ -38,11 +42,16 @@ class NewNetwork(Egress):
 
 
 class NetworkUpdate(Egress):
+    """The body of a request that replaces a sandbox's network rules."""
+
     internet: bool | None = Field(None, alias="allow_internet_access")
 
 
 def policy_of(egress: Egress, internet: bool | None, *, may_write: bool) -> NetworkPolicy | None:
-    """`None` stands for the project's default. The controller checks the right to give rules."""
+    """The native policy for these options, or `None` for the project's default.
+
+    The controller checks the right to give rules.
+    """
     egress.refuse("rules", "egress_proxy", "dns_servers")
     allowed = {entry: _range(entry) for entry in egress.allow_out or ()}
     denied = [_denied(entry) for entry in egress.deny_out or ()]
@@ -73,6 +82,7 @@ def policy_of(egress: Egress, internet: bool | None, *, may_write: bool) -> Netw
 
 
 def view_of(policy: NetworkPolicy) -> dict[str, object]:
+    """A native policy as E2B's network options."""
     denies = [rule for rule in policy.effective_rules if rule.action == NetworkRule.ACTION_DENY]
     allows = [rule for rule in policy.effective_rules if rule.action != NetworkRule.ACTION_DENY]
     rest = [] if policy.allow_public else [EVERYTHING]

@@ -1,4 +1,4 @@
-"""`process.Process`: commands and terminals, which clients name by their pid in the guest."""
+"""E2B's `process.Process` service: commands and terminals, named by their pid in the guest."""
 
 import base64
 import signal
@@ -13,9 +13,9 @@ from sandmesh_common.paging import MAX_PAGE_SIZE
 from sandmesh_gateway.e2b import connect, limits
 from sandmesh_gateway.e2b.bodies import Body, Count
 from sandmesh_gateway.e2b.connect import Call, Procedure
-from sandmesh_gateway.e2b.credentials import Guest
+from sandmesh_gateway.e2b.credentials import SandboxAccess
 from sandmesh_gateway.e2b.errors import invalid
-from sandmesh_gateway.e2b.native import Native
+from sandmesh_gateway.e2b.native import NativeClient
 from sandmesh_gateway.e2b.views import Json
 
 
@@ -81,8 +81,11 @@ class _Signal(_Selected):
     signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", 9, 15]
 
 
-def ending(outcome: pb.Outcome) -> Json:
-    """As Go reports it: a command that did not exit by itself has the code -1."""
+def end_event(outcome: pb.Outcome) -> Json:
+    """Translates an outcome to E2B's end event.
+
+    As in Go, a command that did not exit by itself has the code -1.
+    """
     match outcome.kind:
         case pb.Outcome.KIND_EXITED:
             status = f"exit status {outcome.exit_code}"
@@ -114,20 +117,20 @@ async def _start(call: Call) -> None:
     )
     if call.timeout_ms:
         process.timeout.FromMilliseconds(call.timeout_ms)
-    started = await call.guest.native.call("CreateProcess", process=process)
-    session = call.guest.attached(started.session.id, started.session.token)
+    started = await call.access.native.call("CreateProcess", process=process)
+    session = call.access.session_client(started.session.id, started.session.token)
     await _follow(call, session, started.process, 0)
 
 
 async def _connect(call: Call) -> None:
-    process = await _find(call.guest, await call.request(_Selected))
-    await _follow(call, await call.guest.process(process.id), process, process.output_size)
+    process = await _find(call.access, await call.request(_Selected))
+    await _follow(call, await call.access.process(process.id), process, process.output_size)
 
 
-async def _follow(call: Call, session: Native, process: pb.Process, offset: int) -> None:
+async def _follow(call: Call, session: NativeClient, process: pb.Process, offset: int) -> None:
     ended = False
 
-    async def pass_on(event: pb.OutputEvent) -> None:
+    async def forward(event: pb.OutputEvent) -> None:
         nonlocal ended
         match event.WhichOneof("event"):
             case "chunk":
@@ -142,12 +145,12 @@ async def _follow(call: Call, session: Native, process: pb.Process, offset: int)
                 )
             case "outcome":
                 ended = True
-                await call.send({"event": {"end": ending(event.outcome)}})
+                await call.send({"event": {"end": end_event(event.outcome)}})
             case _:
                 await call.send({"event": {"keepalive": {}}})
 
     await call.send({"event": {"start": {"pid": process.pid}}})
-    await session.stream("ReadOutput", pass_on, offset=offset)
+    await session.stream("ReadOutput", forward, offset=offset)
     if not ended:
         raise ServiceError(Reason.UNAVAILABLE, "the output was cut; connect again")
 
@@ -161,54 +164,56 @@ async def _list(call: Call) -> Json:
                 "pid": each.pid,
                 "config": {"cmd": each.argv[0], "args": each.argv[1:], "cwd": each.cwd or None},
             }
-            async for each in _running(call.guest)
+            async for each in _running(call.access)
         ]
     }
 
 
 async def _send_input(call: Call) -> Json:
     request = await call.request(_SendInput)
-    await _write(call.guest, await _find(call.guest, request), request.input)
+    await _write(call.access, await _find(call.access, request), request.input)
     return {}
 
 
 async def _stream_input(call: Call) -> None:
     process = None
-    async with call.guest.until_revoked():
+    async with call.access.until_revoked():
         async for request in call.requests(_StreamInput):
             if request.start:
-                process = await _find(call.guest, request.start)
+                process = await _find(call.access, request.start)
             elif request.data:
                 if process is None:
                     raise invalid("the first message must name the process")
-                await _write(call.guest, process, request.data.input)
+                await _write(call.access, process, request.data.input)
     await call.send({})
 
 
-async def _write(guest: Guest, process: pb.Process, given: _Input) -> None:
+async def _write(access: SandboxAccess, process: pb.Process, given: _Input) -> None:
     data = given.stdin + given.pty
-    for start in range(0, len(data), limits.PIECE_BYTES):
-        session = await guest.process(process.id)
-        written = await session.call("WriteInput", data=data[start : start + limits.PIECE_BYTES])
+    for start in range(0, len(data), limits.CHUNK_BYTES):
+        session = await access.process(process.id)
+        written = await session.call("WriteInput", data=data[start : start + limits.CHUNK_BYTES])
         if written.closed:
             raise invalid(f"process {process.pid} takes no more input")
 
 
 async def _close_stdin(call: Call) -> Json:
-    session = await _attach(call.guest, await call.request(_Selected))
+    session = await _attach(call.access, await call.request(_Selected))
     await session.call("WriteInput", close=True)
     return {}
 
 
 async def _update(call: Call) -> Json:
     request = await call.request(_Update)
-    await (await _attach(call.guest, request)).call("ResizeTerminal", terminal=request.pty.native())
+    await (await _attach(call.access, request)).call(
+        "ResizeTerminal", terminal=request.pty.native()
+    )
     return {}
 
 
 async def _send_signal(call: Call) -> Json:
     request = await call.request(_Signal)
-    session = await _attach(call.guest, request)
+    session = await _attach(call.access, request)
     if request.signal in ("SIGNAL_SIGKILL", signal.SIGKILL):
         await session.call("KillProcess")
     else:
@@ -216,23 +221,23 @@ async def _send_signal(call: Call) -> Json:
     return {}
 
 
-async def _attach(guest: Guest, selected: _Selected) -> Native:
-    return await guest.process((await _find(guest, selected)).id)
+async def _attach(access: SandboxAccess, selected: _Selected) -> NativeClient:
+    return await access.process((await _find(access, selected)).id)
 
 
-async def _find(guest: Guest, selected: _Selected) -> pb.Process:
+async def _find(access: SandboxAccess, selected: _Selected) -> pb.Process:
     selected.process.refuse("tag")
     pid = selected.process.pid
-    for process in [each async for each in _running(guest)]:
+    for process in [each async for each in _running(access)]:
         if process.pid == pid:
             return process
     raise ServiceError(Reason.NOT_FOUND, f"no running command has the pid {pid}", field="pid")
 
 
-async def _running(guest: Guest) -> AsyncIterator[pb.Process]:
+async def _running(access: SandboxAccess) -> AsyncIterator[pb.Process]:
     token = None
     while token != "":
-        page = await guest.native.call(
+        page = await access.native.call(
             "ListProcesses", running_only=True, page_size=MAX_PAGE_SIZE, page_token=token
         )
         token = page.next_page_token

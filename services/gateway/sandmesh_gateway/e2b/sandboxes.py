@@ -20,10 +20,10 @@ from sandmesh_gateway.e2b.errors import unsupported
 from sandmesh_gateway.e2b.exchange import Exchange, json_reply
 from sandmesh_gateway.http.replies import Reply
 
-DONE = Reply(204)
+NO_CONTENT = Reply(204)
 
 
-class _Timed(Body):
+class _WithTimeout(Body):
     timeout: Count | None = None
 
     @property
@@ -31,7 +31,7 @@ class _Timed(Body):
         return limits.DEFAULT_TIMEOUT_SECONDS if self.timeout is None else max(self.timeout, 1)
 
 
-class _Shaped(_Timed):
+class _WithShape(_WithTimeout):
     cpu_count: Count | None = None
     memory_mb: Count | None = Field(None, alias="memoryMB")
 
@@ -40,7 +40,9 @@ class _AutoResume(Body):
     enabled: bool = False
 
 
-class NewSandbox(_Shaped):
+class NewSandbox(_WithShape):
+    """The body of a create."""
+
     template: str = Field(alias="templateID")
     metadata: dict[str, str] | None = None
     env_vars: dict[str, str] | None = None
@@ -57,11 +59,11 @@ class NewSandbox(_Shaped):
     volume_mounts: Any = None
 
 
-class _Connect(_Shaped):
+class _Connect(_WithShape):
     memory: bool = True
 
 
-class _Timeout(_Timed):
+class _Timeout(_WithTimeout):
     timeout: Count
 
 
@@ -70,12 +72,12 @@ class _Pause(Body):
     require_healthy_guest: bool = False
 
 
-class _Fork(_Timed):
+class _Fork(_WithTimeout):
     count: Count = 1
 
 
 def spec_of(new: NewSandbox, *, may_write_policy: bool) -> pb.Sandbox:
-    """All but what it starts from."""
+    """Translates a create's body to a native sandbox, apart from its template or snapshot."""
     new.refuse("mcp", "iam", "volume_mounts")
     if new.paused_retention_seconds is not None:
         raise unsupported("`pausedRetentionSeconds`")
@@ -84,7 +86,7 @@ def spec_of(new: NewSandbox, *, may_write_policy: bool) -> pb.Sandbox:
         "allow_public_traffic", "expose_localhost_ports", "mask_request_host", "https_ports"
     )
     if new.auto_pause and not new.auto_pause_memory:
-        raise _needs_memory()
+        raise _pause_needs_memory()
     lifecycle = pb.Lifecycle(
         idle_action=pb.Lifecycle.IDLE_ACTION_NONE,
         wake_on_use=bool(new.auto_resume and new.auto_resume.enabled),
@@ -102,7 +104,7 @@ def spec_of(new: NewSandbox, *, may_write_policy: bool) -> pb.Sandbox:
 
 async def create(account: Account, exchange: Exchange, _: str) -> Reply:
     native, new = account.native, parse(NewSandbox, await exchange.body())
-    spec = spec_of(new, may_write_policy=account.may(SCOPE_POLICY))
+    spec = spec_of(new, may_write_policy=account.has_scope(SCOPE_POLICY))
     key = exchange.headers.get("idempotency-key", "")
 
     async def begin(source: str) -> Any:
@@ -123,11 +125,11 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
         except ServiceError as second:
             raise (error if second.reason is Reason.NOT_FOUND else second) from None
     try:
-        sandbox = await native.result(operation, pb.Sandbox())
-        return json_reply(201, await _handed_over(account, sandbox))
+        sandbox = await native.wait_for(operation, pb.Sandbox())
+        return json_reply(201, await _summary_with_token(account, sandbox))
     except ServiceError as error:
         if key and error.retry_after is not None:
-            # A repeat will find this sandbox, and an earlier one may have handed it over.
+            # A repeat will find this sandbox, and an earlier one may have returned it.
             raise
         operation.metadata.Unpack(made := OperationMetadata())
         await _discard(account, made.sandbox_id)
@@ -135,12 +137,13 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
 
 
 async def get(account: Account, _: Exchange, sandbox_id: str) -> Reply:
-    return json_reply(200, views.detail(await usable(account, sandbox_id)))
+    return json_reply(200, views.detail(await get_unless_failed(account, sandbox_id)))
 
 
 async def connect(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
+    """Wakes the sandbox if it is parked, extends its timeout, and returns it with its token."""
     native, request = account.native, parse(_Connect, await exchange.body())
-    sandbox = await usable(account, sandbox_id)
+    sandbox = await get_unless_failed(account, sandbox_id)
     shape = sandbox.resources
     if request.cpu_count not in (None, shape.vcpus) or request.memory_mb not in (
         None,
@@ -152,40 +155,40 @@ async def connect(account: Account, exchange: Exchange, sandbox_id: str) -> Repl
     # It never shortens a run, so a sandbox that was made with no timeout gets none.
     ends_sooner = lifecycle.run_end_time.ToMilliseconds() / 1000 < time.time() + request.seconds
     if lifecycle.HasField("run_timeout") and (parked or ends_sooner):
-        await _limit_run(account, sandbox.id, request.seconds)
+        await _set_run_timeout(account, sandbox.id, request.seconds)
     if parked:
         verb = "WakeSandbox" if request.memory else "RestartSandbox"
-        await native.result(await native.call(verb, sandbox_id=sandbox.id), sandbox)
-    return json_reply(201 if parked else 200, await _handed_over(account, sandbox))
+        await native.wait_for(await native.call(verb, sandbox_id=sandbox.id), sandbox)
+    return json_reply(201 if parked else 200, await _summary_with_token(account, sandbox))
 
 
 async def set_timeout(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
-    await _limit_run(account, sandbox_id, parse(_Timeout, await exchange.body()).seconds)
-    return DONE
+    await _set_run_timeout(account, sandbox_id, parse(_Timeout, await exchange.body()).seconds)
+    return NO_CONTENT
 
 
 async def kill(account: Account, _: Exchange, sandbox_id: str) -> Reply:
     operation = await account.native.call("DeleteSandbox", sandbox_id=sandbox_id)
-    await account.native.result(operation, Empty())
-    return DONE
+    await account.native.wait_for(operation, Empty())
+    return NO_CONTENT
 
 
 async def pause(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
     native, request = account.native, parse(_Pause, await exchange.body())
     request.refuse("require_healthy_guest")
     if not request.memory:
-        raise _needs_memory()
-    sandbox = await usable(account, sandbox_id)
+        raise _pause_needs_memory()
+    sandbox = await get_unless_failed(account, sandbox_id)
     if sandbox.state == sandbox.desired_state == pb.STATE_SUSPENDED:
         return json_reply(409, {"code": 409, "message": f"{sandbox.id} is already paused"})
     try:
-        await native.result(await native.call("SuspendSandbox", sandbox_id=sandbox.id), sandbox)
+        await native.wait_for(await native.call("SuspendSandbox", sandbox_id=sandbox.id), sandbox)
     except ServiceError as error:
         if error.reason is Reason.OPERATION_ABORTED:
             # Its own status is 409, which clients take for "already paused".
             raise ServiceError(Reason.NOT_FOUND, error.message) from None
         raise
-    return DONE
+    return NO_CONTENT
 
 
 async def fork(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
@@ -196,10 +199,10 @@ async def fork(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
     refusals: dict[str, ServiceError] = {}
     for child_id in made.child_ids:
         try:
-            await _limit_run(account, child_id, request.seconds)
+            await _set_run_timeout(account, child_id, request.seconds)
         except ServiceError as error:
             refusals[child_id] = error
-    children = (await native.result(operation, pb.ForkSandboxResponse())).results
+    children = (await native.wait_for(operation, pb.ForkSandboxResponse())).results
     results: list[views.Json] = []
     for child_id, child in zip(made.child_ids, children, strict=True):
         try:
@@ -207,7 +210,7 @@ async def fork(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
                 raise ServiceError.from_status(child.error)
             if child_id in refusals:
                 raise refusals[child_id]
-            results.append({"sandbox": await _handed_over(account, child.sandbox)})
+            results.append({"sandbox": await _summary_with_token(account, child.sandbox)})
         except ServiceError as error:
             await _discard(account, child_id)
             status = errors.api_reply(error).status
@@ -217,7 +220,7 @@ async def fork(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
 
 async def set_network(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
     native, update = account.native, parse(network.NetworkUpdate, await exchange.body())
-    policy = network.policy_of(update, update.internet, may_write=account.may(SCOPE_POLICY))
+    policy = network.policy_of(update, update.internet, may_write=account.has_scope(SCOPE_POLICY))
 
     async def begin(policy: NetworkPolicy) -> Any:
         return await native.call("SetNetworkPolicy", sandbox_id=sandbox_id, network_policy=policy)
@@ -229,12 +232,12 @@ async def set_network(account: Account, exchange: Exchange, sandbox_id: str) -> 
             raise
         # As at a create: a project without a default policy denies everything.
         operation = await begin(NetworkPolicy())
-    await native.result(operation, pb.Sandbox())
-    return DONE
+    await native.wait_for(operation, pb.Sandbox())
+    return NO_CONTENT
 
 
-async def usable(account: Account, sandbox_id: str) -> pb.Sandbox:
-    """E2B has no state for a sandbox that has failed, so that is an error."""
+async def get_unless_failed(account: Account, sandbox_id: str) -> pb.Sandbox:
+    """Gets a sandbox, and raises if it has failed, since E2B has no state for that."""
     sandbox: pb.Sandbox = await account.native.call("GetSandbox", sandbox_id=sandbox_id)
     if sandbox.state == pb.STATE_FAILED:
         message = f"sandbox {sandbox.id} has failed: {sandbox.failure.message}"
@@ -242,23 +245,23 @@ async def usable(account: Account, sandbox_id: str) -> pb.Sandbox:
     return sandbox
 
 
-async def _limit_run(account: Account, sandbox_id: str, seconds: int) -> None:
+async def _set_run_timeout(account: Account, sandbox_id: str, seconds: int) -> None:
     change = {"lifecycle": {"run_timeout": {"seconds": seconds}}}
     await account.native.call("UpdateSandbox", sandbox_id=sandbox_id, sandbox=change)
 
 
 async def _discard(account: Account, sandbox_id: str) -> None:
-    """The client is not told its id, and would not know to delete it."""
+    """Deletes a sandbox whose id the client is not told, and so could not delete itself."""
     with contextlib.suppress(ServiceError):
         await account.native.call("DeleteSandbox", sandbox_id=sandbox_id)
 
 
-async def _handed_over(account: Account, sandbox: pb.Sandbox) -> views.Json:
+async def _summary_with_token(account: Account, sandbox: pb.Sandbox) -> views.Json:
     view = views.summary(sandbox)
-    if account.may(SCOPE_EXEC):
+    if account.has_scope(SCOPE_EXEC):
         view["envdAccessToken"] = await account.credentials.issue(account, sandbox.id)
     return view
 
 
-def _needs_memory() -> ServiceError:
+def _pause_needs_memory() -> ServiceError:
     return unsupported("a pause without memory", 'connect with on_resume="reboot" to drop it')

@@ -10,7 +10,7 @@ from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import unsupported
 from sandmesh_gateway.e2b.exchange import Exchange, json_reply
 from sandmesh_gateway.e2b.listings import Paged, page
-from sandmesh_gateway.e2b.sandboxes import DONE
+from sandmesh_gateway.e2b.sandboxes import NO_CONTENT
 from sandmesh_gateway.http.replies import Reply
 
 
@@ -29,7 +29,7 @@ async def create(account: Account, exchange: Exchange, sandbox_id: str) -> Reply
     if not new.memory:
         raise unsupported("a snapshot without memory")
     spec = Snapshot(sandbox_id=sandbox_id, alias=new.name or "")
-    made = await native.result(await native.call("CreateSnapshot", snapshot=spec), Snapshot())
+    made = await native.wait_for(await native.call("CreateSnapshot", snapshot=spec), Snapshot())
     return json_reply(201, views.snapshot(made))
 
 
@@ -63,4 +63,4 @@ async def delete(account: Account, _: Exchange, name: str) -> Reply:
         except ServiceError:
             raise error from None
         raise unsupported("deleting a template here", "use `sandmesh template`") from None
-    return DONE
+    return NO_CONTENT

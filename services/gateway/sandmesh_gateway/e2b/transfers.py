@@ -1,4 +1,4 @@
-"""`/files`: a file's bytes, for the holder of the sandbox's token or of a signed URL."""
+"""E2B's `/files` route: downloads and uploads, with a sandbox token or a signed URL."""
 
 import base64
 import re
@@ -12,7 +12,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.sandbox_tokens_pb2 import TokenSignature
 from sandmesh_gateway.e2b import limits, uploads
 from sandmesh_gateway.e2b.bodies import Body
-from sandmesh_gateway.e2b.credentials import Guest
+from sandmesh_gateway.e2b.credentials import SandboxAccess
 from sandmesh_gateway.e2b.errors import invalid, unsupported
 from sandmesh_gateway.e2b.exchange import Exchange, json_reply
 from sandmesh_gateway.e2b.views import Json
@@ -21,6 +21,8 @@ _SIGNATURE = re.compile(r"v1_([A-Za-z0-9+/]{43})")
 
 
 class Target(Body):
+    """The query parameters of `/files`."""
+
     path: str = ""
     username: str = ""
     signature: str = ""
@@ -28,7 +30,10 @@ class Target(Body):
 
 
 def signature_of(target: Target, operation: str) -> TokenSignature:
-    """It is the hash of `path:operation:user:token`, and then `:expiration` if there is one."""
+    """Parses a URL's signature for the controller to verify, and refuses an expired one.
+
+    It is the hash of `path:operation:user:token`, and then `:expiration` if there is one.
+    """
     # A client that escapes nothing leaves `+`, which a query reads as a space.
     found = _SIGNATURE.fullmatch(target.signature.replace(" ", "+"))
     # With a colon in the user, one signed text could be read as another path and operation.
@@ -43,12 +48,12 @@ def signature_of(target: Target, operation: str) -> TokenSignature:
     )
 
 
-async def download(guest: Guest, exchange: Exchange, target: Target) -> None:
-    """A download that fails midway just stops, which every HTTP client notices."""
+async def download(access: SandboxAccess, exchange: Exchange, target: Target) -> None:
+    """Streams a file to the client. A failure midway just stops it, which every client notices."""
     # A client with all its bytes takes that for success and hangs up, so the last ones wait.
     held, whole = b"", False
 
-    async def pass_on(event: ReadEvent) -> None:
+    async def forward(event: ReadEvent) -> None:
         nonlocal held, whole
         match event.WhichOneof("event"):
             case "start":
@@ -61,31 +66,32 @@ async def download(guest: Guest, exchange: Exchange, target: Target) -> None:
                     headers.append(("content-length", str(event.start.size)))
                 exchange.begin(200, headers)
             case "body":
-                piece, held = held, event.body.data
-                await exchange.write(piece)
+                chunk, held = held, event.body.data
+                await exchange.write(chunk)
             case "end":
                 whole = True
 
-    await (await guest.files()).stream("ReadFile", pass_on, path=target.path, user=target.username)
+    await (await access.files()).stream("ReadFile", forward, path=target.path, user=target.username)
     if not whole:
         raise ServiceError(Reason.UNAVAILABLE, "the download was cut; try again")
     await exchange.write(held)
     exchange.end()
 
 
-async def upload(guest: Guest, exchange: Exchange, target: Target) -> None:
+async def upload(access: SandboxAccess, exchange: Exchange, target: Target) -> None:
+    """Writes a raw body to one file, or a multipart body to several."""
     if any(name.startswith("x-metadata-") for name in exchange.headers):
         raise unsupported("metadata on files")
-    pieces = exchange.pieces()
+    chunks = exchange.chunks()
     match exchange.headers.get("content-encoding", "identity").strip().lower():
         case "gzip":
-            pieces = uploads.gunzip(pieces)
+            chunks = uploads.gunzip(chunks)
         case other if other != "identity":
             raise unsupported("this content encoding", "send gzip, or none")
     if exchange.media_type != "multipart/form-data":
-        exchange.answer(json_reply(200, [await _write(guest, target, target.path, pieces)]))
+        exchange.answer(json_reply(200, [await _write(access, target, target.path, chunks)]))
         return
-    form = uploads.Form(exchange.headers["content-type"], pieces)
+    form = uploads.Form(exchange.headers["content-type"], chunks)
     written: list[Json] = []
     while (name := await form.next_name()) is not None:
         if written and target.path:
@@ -95,21 +101,23 @@ async def upload(guest: Guest, exchange: Exchange, target: Target) -> None:
                 Reason.LIMIT_EXCEEDED,
                 f"an upload holds at most {len(written)} files; those have been written",
             )
-        written.append(await _write(guest, target, target.path or name, form.content()))
+        written.append(await _write(access, target, target.path or name, form.content()))
     if not written:
         raise invalid("the upload has no file")
     exchange.answer(json_reply(200, written))
 
 
-async def _write(guest: Guest, target: Target, path: str, content: AsyncIterator[bytes]) -> Json:
+async def _write(
+    access: SandboxAccess, target: Target, path: str, content: AsyncIterator[bytes]
+) -> Json:
     written: Json = {}
 
-    async def note(event: WriteEvent) -> None:
+    async def on_event(event: WriteEvent) -> None:
         if event.HasField("result"):
             written.update(name=event.result.file.name, path=event.result.file.path, type="file")
 
-    files = await guest.files()
-    await files.write_file(content, note, path=path, user=target.username, parents=True)
+    files = await access.files()
+    await files.write_file(content, on_event, path=path, user=target.username, parents=True)
     if not written:
         raise ServiceError(Reason.UNAVAILABLE, "the upload was cut; try again")
     return written

@@ -1,4 +1,4 @@
-"""The files in an upload's body, as streams. A stream ends only if its file is whole."""
+"""Decodes gzip and multipart uploads as streams. A stream raises if its file is cut off."""
 
 import asyncio
 import zlib
@@ -18,20 +18,20 @@ def _malformed(problem: str) -> ServiceError:
     return ServiceError(Reason.MALFORMED_REQUEST, f"the upload {problem}")
 
 
-async def gunzip(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def gunzip(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     member = zlib.decompressobj(_GZIP)
-    async for piece in pieces:
+    async for chunk in chunks:
         while True:
-            if member.eof and piece:
+            if member.eof and chunk:
                 member = zlib.decompressobj(_GZIP)
             try:
-                data = member.decompress(piece, limits.PIECE_BYTES)
+                data = member.decompress(chunk, limits.CHUNK_BYTES)
             except zlib.error:
                 raise _malformed("is not valid gzip") from None
-            piece = member.unused_data if member.eof else member.unconsumed_tail
+            chunk = member.unused_data if member.eof else member.unconsumed_tail
             if data:
                 yield data
-            if not piece and (member.eof or not data):
+            if not chunk and (member.eof or not data):
                 break
             await asyncio.sleep(0)
     if not member.eof:
@@ -41,12 +41,12 @@ async def gunzip(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 class Form:
     """A `multipart/form-data` body. Read each file's `content` to its end before the next."""
 
-    def __init__(self, content_type: str, pieces: AsyncIterator[bytes]) -> None:
+    def __init__(self, content_type: str, chunks: AsyncIterator[bytes]) -> None:
         boundary = parse_options_header(content_type)[1].get(b"boundary")
         if not boundary:
             raise _malformed("has no boundary in its content type")
-        self._pieces = pieces
-        # A part's headers, pieces of its content, and `None` for its end.
+        self._chunks = chunks
+        # A part's headers, chunks of its content, and `None` for its end.
         self._found: deque[bytearray | bytes | None] = deque()
         self._headers = bytearray()
         self._ended = False
@@ -87,19 +87,19 @@ class Form:
 
     async def content(self) -> AsyncIterator[bytes]:
         while await self._fill() and self._found[0] is not None:
-            pieces = []
-            while self._found and isinstance(piece := self._found[0], bytes):
-                pieces.append(piece)
+            chunks = []
+            while self._found and isinstance(chunk := self._found[0], bytes):
+                chunks.append(chunk)
                 self._found.popleft()
-            yield b"".join(pieces)
+            yield b"".join(chunks)
         self._found.popleft()
 
     async def _fill(self) -> bool:
         while not self._found and not self._ended:
-            if (piece := await anext(self._pieces, None)) is None:
+            if (chunk := await anext(self._chunks, None)) is None:
                 raise _malformed("ends before its last boundary")
             try:
-                self._parser.write(piece)
+                self._parser.write(chunk)
             except FormParserError:
                 raise _malformed("is not valid multipart/form-data") from None
         return bool(self._found)

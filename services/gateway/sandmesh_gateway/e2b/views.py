@@ -1,4 +1,4 @@
-"""Native resources as E2B clients read them."""
+"""Translates native resources to the JSON that E2B clients read."""
 
 import posixpath
 import stat
@@ -69,6 +69,7 @@ def detail(sandbox: pb.Sandbox) -> Json:
 
 
 def metric(resources: pb.Resources, before: pb.Usage, after: pb.Usage) -> Json:
+    """One E2B metrics sample, from two measurements of usage."""
     used = after.cpu_time.ToNanoseconds() - before.cpu_time.ToNanoseconds()
     passed = after.measure_time.ToNanoseconds() - before.measure_time.ToNanoseconds()
     share = used / max(passed * resources.vcpus, 1)
@@ -91,7 +92,7 @@ def snapshot(stored: Snapshot) -> Json:
 
 
 def entry(info: FileInfo, target: FileInfo | None = None) -> Json:
-    """A link has the type of its target, if that is known."""
+    """A file as an E2B entry. A link has the type of its target, if that is known."""
     mode = int(info.mode or "0", 8)
     view: Json = {
         "name": info.name,

@@ -48,6 +48,7 @@ def descriptors_path(folder: Path) -> Path:
 def bootstrap(
     folder: Path, listens: Mapping[Plane, str], methods: Sequence[Method], site: PreviewSite
 ) -> Config:
+    """Envoy's whole configuration, apart from what `EnvoyProcess` adds for TLS and draining."""
     connections = {
         "name": "envoy.resource_monitors.global_downstream_max_connections",
         "typed_config": {
@@ -117,7 +118,7 @@ def _http2() -> Config:
 
 
 def _filters(folder: Path, plane: Plane, services: Sequence[str]) -> list[Config]:
-    """All but the router are off, until a route turns on those that it needs."""
+    """A plane's HTTP filters. All but the router are off until a route enables them."""
     check = {
         "http_service": {
             "server_uri": {

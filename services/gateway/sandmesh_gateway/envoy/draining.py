@@ -12,11 +12,12 @@ _OPEN_REQUESTS = f"/stats?filter=^http.({'|'.join(Plane)}).downstream_rq_active$
 
 
 def admin_socket(folder: Path) -> Path:
-    """In a folder of its own, the only one in which Envoy can make a file."""
+    """The path of Envoy's admin socket, in the only folder in which Envoy can make a file."""
     return folder / "admin" / "admin.sock"
 
 
 def admin(folder: Path) -> Config:
+    """The configuration of Envoy's admin interface, with only the paths that draining needs."""
     return {
         "address": {"pipe": {"path": str(admin_socket(folder))}},
         "allow_paths": [{"prefix": "/drain_listeners"}, {"prefix": "/stats"}],
@@ -25,23 +26,26 @@ def admin(folder: Path) -> Config:
 
 
 async def drain(folder: Path, seconds: float) -> None:
-    """Streams that outlast `seconds` are cut, and their clients attach again elsewhere."""
+    """Closes the listeners, and waits up to `seconds` for the open requests to finish.
+
+    Streams that last longer are cut, and their clients attach again elsewhere.
+    """
     with contextlib.suppress(OSError):
         async with asyncio.timeout(seconds):
             # The first ends each connection with its next answer. The second closes the ports.
-            await _ask(folder, "POST /drain_listeners?graceful")
-            await _ask(folder, "POST /drain_listeners")
+            await _admin_request(folder, "POST /drain_listeners?graceful")
+            await _admin_request(folder, "POST /drain_listeners")
             while True:
-                # First, for a request that was on its way, and last, for an answer that is.
+                # Sleep before counting, for a request in transit, and after, for a response.
                 await asyncio.sleep(_POLL_SECONDS)
-                lines = (await _ask(folder, f"GET {_OPEN_REQUESTS}")).splitlines()
+                lines = (await _admin_request(folder, f"GET {_OPEN_REQUESTS}")).splitlines()
                 counts = [line.split()[-1] for line in lines if line.startswith(b"http.")]
                 if counts == [b"0"] * len(Plane):
                     break
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _ask(folder: Path, request: str) -> bytes:
+async def _admin_request(folder: Path, request: str) -> bytes:
     reader, writer = await asyncio.open_unix_connection(admin_socket(folder))
     with contextlib.closing(writer):
         writer.write(f"{request} HTTP/1.1\r\nhost: admin\r\nconnection: close\r\n\r\n".encode())

@@ -1,4 +1,4 @@
-"""Which requests Envoy hands to the E2B API."""
+"""The route matchers for the requests that Envoy sends to the E2B API."""
 
 from sandmesh_gateway.e2b.endpoints import PREFIX, SANDBOX_HEADER
 from sandmesh_gateway.envoy.parts import Config

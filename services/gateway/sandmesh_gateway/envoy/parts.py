@@ -1,4 +1,4 @@
-"""The pieces of which Envoy's configuration is made."""
+"""Small constructors for fragments of Envoy's configuration."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ def http_filter(name: str, message: str, config: Config) -> Config:
 
 
 def enable(*filters: str) -> Config:
+    """The per-route configuration that turns these filters on."""
     on = {"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "config": {}}
     return dict.fromkeys(filters, on)
 

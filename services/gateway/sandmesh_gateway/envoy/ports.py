@@ -1,4 +1,4 @@
-"""Envoy's part: it speaks HTTP and WebSocket with the guest, through a tunnel into the gateway.
+"""Configures Envoy to proxy HTTP and WebSocket to a guest, through a tunnel into the gateway.
 
 request -> check -> cluster `ports` -> internal listener -> CONNECT -> `tunnels.py` -> worker
 """
@@ -11,19 +11,19 @@ from sandmesh_gateway.envoy import parts
 from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
 from sandmesh_gateway.http import errors
 from sandmesh_gateway.ports import authorize, limits, pages
-from sandmesh_gateway.ports.browsers import COOKIE_STEM
+from sandmesh_gateway.ports.browsers import COOKIE_NAME
 from sandmesh_gateway.ports.tunnels import Exposure
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
 
 _WEB = "data-web"
-_CHECKED = "envoy.filters.http.ext_authz"
-_KEY = "sandmesh.tunnel"
+_AUTHZ_METADATA = "envoy.filters.http.ext_authz"
+_TUNNEL_KEY = "sandmesh.tunnel"
 _CLIENT_PREFIX = "^/v1/sessions/[^/]+/http"
 _NO_ANSWER = ServiceError(
     Reason.GUEST_FAILED,
     "the server in the sandbox closed the connection, or did not answer in valid HTTP/1",
 )
-_GUARD = f"""
+_HEADER_SCRIPT = f"""
     -- These act on more than one response, or on the origin's siblings.
     local far_reaching = {{"alt-svc", "clear-site-data", "strict-transport-security"}}
 
@@ -45,7 +45,7 @@ _GUARD = f"""
     end
 
     function envoy_on_response(handle)
-      local checked = handle:streamInfo():dynamicMetadata():get("{_CHECKED}")
+      local checked = handle:streamInfo():dynamicMetadata():get("{_AUTHZ_METADATA}")
       local exposure = checked and checked["{authorize.EXPOSURE_HEADER}"]
       if not exposure then return end
       local headers, cookies = handle:headers(), {{}}
@@ -72,7 +72,7 @@ _GUARD = f"""
       -- Without this, siblings could agree on `document.domain` and become one origin.
       headers:replace("origin-agent-cluster", "?1")
       for _, cookie in ipairs(cookies) do
-        if not cookie:match("^[^;]*"):lower():find("{COOKIE_STEM}", 1, true) then
+        if not cookie:match("^[^;]*"):lower():find("{COOKIE_NAME}", 1, true) then
           headers:add("set-cookie", host_only(cookie))
         end
       end
@@ -85,6 +85,8 @@ def tunnel_socket(folder: Path) -> Path:
 
 
 def filters() -> list[Config]:
+    """The filters that sanitize headers, ask `PortAuthorizer`, and choose the tunnel."""
+
     def named(*names: str) -> Config:
         return {"patterns": [{"exact": name} for name in names]}
 
@@ -105,25 +107,28 @@ def filters() -> list[Config]:
         "status_on_error": {"code": "ServiceUnavailable"},
     }
     key = {
-        "object_key": _KEY,
+        "object_key": _TUNNEL_KEY,
         # Hashable, so that it is part of what picks the connection pool.
         "factory_key": "envoy.hashable_string",
         "format_string": {
             "text_format_source": {
-                "inline_string": f"%DYNAMIC_METADATA({_CHECKED}:{authorize.TUNNEL_HEADER})%"
+                "inline_string": f"%DYNAMIC_METADATA({_AUTHZ_METADATA}:{authorize.TUNNEL_HEADER})%"
             }
         },
         "shared_with_upstream": "ONCE",
     }
     return [
-        parts.http_filter("port_guard", "lua.v3.Lua", parts.lua(_GUARD)),
+        parts.http_filter("port_guard", "lua.v3.Lua", parts.lua(_HEADER_SCRIPT)),
         parts.http_filter("port_check", "ext_authz.v3.ExtAuthz", check),
         parts.http_filter("port_key", "set_filter_state.v3.Config", {"on_request_headers": [key]}),
     ]
 
 
 def routes(site: PreviewSite) -> list[Config]:
-    """They come first: nothing of the API is served on a preview's origin."""
+    """The routes to sandboxes' ports.
+
+    They must come first: nothing of the API is served on a preview's origin.
+    """
 
     def to_guest(match: Config, action: Config) -> Config:
         reading = [parts.header_matches(":method", "GET|HEAD")]
@@ -162,7 +167,7 @@ def routes(site: PreviewSite) -> list[Config]:
 
 
 def reply_mappers(site: PreviewSite) -> list[Config]:
-    """For the replies that Envoy makes itself. They come before the API's own."""
+    """Formats Envoy's own error replies on the port routes. These go before the API's mappers."""
 
     def when(*conditions: Config) -> Config:
         return {"and_filter": {"filters": conditions}}
@@ -176,7 +181,7 @@ def reply_mappers(site: PreviewSite) -> list[Config]:
     admitted = {
         "metadata_filter": {
             "matcher": {
-                "filter": _CHECKED,
+                "filter": _AUTHZ_METADATA,
                 "path": [{"key": authorize.TUNNEL_HEADER}],
                 "value": {"present_match": True},
             },
@@ -191,7 +196,7 @@ def reply_mappers(site: PreviewSite) -> list[Config]:
             {"header": {"key": pages.ERROR_HEADER, "value": _NO_ANSWER.reason.name}}
         ],
     }
-    no_answer = pages.refusal(_NO_ANSWER, for_browser=True).body.decode()
+    no_answer = pages.error_reply(_NO_ANSWER, for_browser=True).body.decode()
     return [
         {"filter": when(admitted, broken, on_preview), "body_format_override": page(no_answer)}
         | bad_gateway,
@@ -208,12 +213,13 @@ def reply_mappers(site: PreviewSite) -> list[Config]:
 
 
 def internal_listener() -> Config:
+    """The listener inside Envoy that wraps each upstream connection in a `CONNECT`."""
     proxy = {
         "@type": f"{EXTENSIONS}.filters.network.tcp_proxy.v3.TcpProxy",
         "stat_prefix": "tunnel",
         "cluster": "tunnel",
         "idle_timeout": "0s",
-        "tunneling_config": {"hostname": f"%FILTER_STATE({_KEY}:PLAIN)%:1"},
+        "tunneling_config": {"hostname": f"%FILTER_STATE({_TUNNEL_KEY}:PLAIN)%:1"},
     }
     return {
         "name": "tunnel",

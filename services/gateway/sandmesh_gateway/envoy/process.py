@@ -30,7 +30,9 @@ _FIRST_UNPRIVILEGED_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
 _POLL_SECONDS = 0.02
 
 
-class Front:
+class EnvoyProcess:
+    """The gateway's Envoy: writes its configuration, keeps it running, and drains it."""
+
     def __init__(self, settings: Settings) -> None:
         # Without root, as in a pod, Envoy is the gateway's own user.
         self._uid = None if os.geteuid() else settings.gateway_uid
@@ -38,7 +40,7 @@ class Front:
         self._site = settings.preview_site
         self._exited = False
         self.folder = settings.make_run_dir("gateway", mode=0o710)
-        self._share(self.folder, 0o710)
+        self._share_with_envoy(self.folder, 0o710)
         self._trusted_proxies = settings.trusted_proxies
         # A single machine has no other gateway for its clients to go to.
         self._drain_seconds = settings.drain_seconds if settings.tls_folder else 0
@@ -46,6 +48,7 @@ class Front:
         self._tls = PublicTls(source, self.folder) if source else None
 
     async def check_ports(self) -> None:
+        """Raises unless the public ports can be bound, after a short wait for busy ones."""
         deadline = time.monotonic() + limits.BUSY_PORT_SECONDS
         while problem := _port_problem(self._listens):
             if time.monotonic() >= deadline:
@@ -53,10 +56,10 @@ class Front:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def run(self, files: Sequence[Descriptor], methods: Sequence[Method]) -> None:
-        """Our own sockets must be there first."""
+        """Configures Envoy and keeps it running. The gateway's own sockets must exist first."""
         bootstrap = self.folder / "envoy.json"
         config = envoy_config.bootstrap(self.folder, self._listens, methods, self._site)
-        self._face_the_network(config)
+        self._configure_public_listeners(config)
         for path, content in (
             (envoy_config.descriptors_path(self.folder), descriptor_set(files).SerializeToString()),
             (bootstrap, json.dumps(config).encode()),
@@ -65,23 +68,22 @@ class Front:
         locators = (envoy_config.grpc_socket, envoy_config.web_socket, endpoints.socket)
         sockets = [locate(self.folder, plane) for plane in Plane for locate in locators]
         for path in (*sockets, envoy_config.files_socket(self.folder), tunnel_socket(self.folder)):
-            self._share(path, 0o660)
+            self._share_with_envoy(path, 0o660)
         async with asyncio.TaskGroup() as tasks:
             if self._tls:
-                tasks.create_task(self._tls.keep_current())
+                tasks.create_task(self._tls.watch())
             # The Python behind it has one thread, so more of Envoy's would only wait.
-            await keep_envoy_running(
-                bootstrap, uid=self._uid, concurrency=1, on_exit=self._note_exit
-            )
+            await keep_envoy_running(bootstrap, uid=self._uid, concurrency=1, on_exit=self._on_exit)
 
     async def drain(self) -> None:
         if self._drain_seconds:
             await draining.drain(self.folder, self._drain_seconds)
 
     async def wait_until_serving(self, instance: str) -> None:
+        """Waits until this gateway, identified by `instance`, answers on both public ports."""
         deadline = time.monotonic() + limits.ENVOY_START_SECONDS
         for listen in self._listens.values():
-            while not await _answers(listen, instance, tls=self._tls is not None):
+            while not await _is_serving(listen, instance, tls=self._tls is not None):
                 if self._exited or time.monotonic() >= deadline:
                     raise StartupError(
                         _port_problem(self._listens)
@@ -89,27 +91,27 @@ class Front:
                     )
                 await asyncio.sleep(_POLL_SECONDS)
 
-    def _face_the_network(self, config: Config) -> None:
+    def _configure_public_listeners(self, config: Config) -> None:
         public = [each for each in config["static_resources"]["listeners"] if "address" in each]
         for chain in (chain for listener in public for chain in listener["filter_chains"]):
             chain["filters"][0]["typed_config"]["xff_num_trusted_hops"] = self._trusted_proxies
             if self._tls:
                 chain["transport_socket"] = self._tls.transport_socket()
                 chain["transport_socket_connect_timeout"] = f"{limits.REQUEST_SECONDS}s"
-        # Envoy watches a secret only if it has a name.
+        # Envoy watches a secret only if its node has a name.
         config["node"] = {"id": "gateway", "cluster": "gateway"}
         if self._drain_seconds:
             own_folder = draining.admin_socket(self.folder).parent
             own_folder.mkdir(exist_ok=True)
-            self._share(own_folder, 0o770)
+            self._share_with_envoy(own_folder, 0o770)
             config["admin"] = draining.admin(self.folder)
 
-    def _share(self, path: Path, mode: int) -> None:
+    def _share_with_envoy(self, path: Path, mode: int) -> None:
         if self._uid is not None:
             os.chown(path, 0, self._uid)
             os.chmod(path, mode)
 
-    def _note_exit(self) -> None:
+    def _on_exit(self) -> None:
         self._exited = True
 
 
@@ -133,7 +135,7 @@ def _port_problem(listens: Mapping[Plane, str]) -> str | None:
     return None
 
 
-async def _answers(listen: str, instance: str, *, tls: bool) -> bool:
+async def _is_serving(listen: str, instance: str, *, tls: bool) -> bool:
     host, port = split_listen(listen)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # Nothing secret is sent, and `instance` tells who answered.

@@ -24,8 +24,10 @@ _SECRET_NAME = "public"
 
 
 class PublicTls:
+    """Copies the operator's certificate and key to the secret file that Envoy watches."""
+
     def __init__(self, source: Path, envoy_folder: Path) -> None:
-        """Only Envoy and this service can enter `envoy_folder`."""
+        """The key goes in `envoy_folder`, which only Envoy and this service may enter."""
         self._source = TlsFolder(source, "SANDMESH_PUBLIC_TLS_FOLDER", with_roots=False)
         self._path = envoy_folder / "tls" / "secret.json"
         self._path.parent.mkdir(exist_ok=True)
@@ -47,7 +49,8 @@ class PublicTls:
         }
         return {"name": "tls", "typed_config": context}
 
-    async def keep_current(self) -> NoReturn:
+    async def watch(self) -> NoReturn:
+        """Polls the operator's folder, and publishes each new certificate."""
         while True:
             await asyncio.sleep(tls_folder.LOOK_SECONDS)
             try:

@@ -1,4 +1,4 @@
-"""Gives the replies that Envoy and the gRPC library make themselves the one error shape."""
+"""Rewrites the errors that Envoy and the gRPC library make themselves into the API's format."""
 
 import base64
 import json
@@ -22,7 +22,7 @@ _MALFORMED = ServiceError(Reason.MALFORMED_REQUEST, "the request is malformed: %
 
 
 def mappers() -> list[Config]:
-    """For HTTP clients. The first mapper that matches is used."""
+    """Envoy's local reply mappers, for HTTP clients. The first that matches is used."""
     refused_by_the_check = {
         "filter": {"response_flag_filter": {"flags": ["UAEX"]}},
         "body_format_override": {

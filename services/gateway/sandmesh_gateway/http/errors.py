@@ -1,4 +1,4 @@
-"""An error as HTTP clients see it, the same as the transcoder writes it."""
+"""Maps an error to an HTTP status and a JSON body, as Envoy's transcoder does."""
 
 from google.protobuf import json_format
 from grpc import StatusCode

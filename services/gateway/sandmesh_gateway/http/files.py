@@ -33,14 +33,18 @@ _LINGER_SECONDS = 2.0
 
 
 class FileRoutes:
+    """Serves uploads and downloads, by transcoding them to calls on the proxy."""
+
     def __init__(self, router: Router, proxy: Proxy) -> None:
         self._router = router
         self._proxy = proxy
 
-    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """One request. A download that fails just stops, which every HTTP client notices."""
+    async def handle_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Serves one request. A download that fails just stops, which every HTTP client notices."""
         with contextlib.closing(writer), contextlib.suppress(OSError, h11.ProtocolError):
-            call = _Call(reader, writer)
+            call = _HttpContext(reader, writer)
             if not await call.receive_head():
                 return
             try:
@@ -52,23 +56,23 @@ class FileRoutes:
             await writer.drain()
             await call.linger()
 
-    async def _relay(self, call: "_Call") -> None:
+    async def _relay(self, call: "_HttpContext") -> None:
         path, _, query = call.target.partition("?")
         verb = "GET" if call.verb == "HEAD" else call.verb
         route, variables = self._router.match(Plane.DATA, verb, path)
         method, context = route.method, cast(Context, call)
-        self._proxy.gate.admit(method, call.headers, 0, charge=False)
+        self._proxy.admission.admit(method, call.headers, 0, charge=False)
         try:
             request = _request_of(route, variables, query)
         except ServiceError:
-            self._proxy.gate.admit(method, call.headers, 0)
+            self._proxy.admission.admit(method, call.headers, 0)
             raise
         if method.streams_requests:
             call.begin_upload(request)
             await self._proxy.duplex(method, None, context)
         else:
             call.begin_download(request)
-            with contextlib.suppress(_Answered):
+            with contextlib.suppress(_ResponseComplete):
                 await self._proxy.stream(method, request.SerializeToString(), context)
         raise ServiceError(Reason.UNAVAILABLE, "the transfer was cut; try again")
 
@@ -88,11 +92,11 @@ def _request_of(route: Route, variables: dict[str, str], query: str) -> Any:
     return json_format.ParseDict({name: unquote(text) for name, text in variables.items()}, request)
 
 
-class _Answered(Exception):
+class _ResponseComplete(Exception):
     """The client has all that it asked for, though the stream has more."""
 
 
-class _Call:
+class _HttpContext:
     """An HTTP request, as the gRPC context that the proxy reads from and writes to."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -145,15 +149,15 @@ class _Call:
             return first
         if self._http.their_state is not h11.SEND_BODY:
             return None
-        request, pieces = self._upload(), []
+        request, chunks = self._upload(), []
         try:
             event = await self._next_event()
             while isinstance(event, h11.Data):
-                pieces.append(event.data)
+                chunks.append(event.data)
                 event = self._http.next_event()
         except (OSError, h11.ProtocolError):
             raise ServiceError(Reason.MALFORMED_REQUEST, "the upload was cut off") from None
-        request.body.data = b"".join(pieces)
+        request.body.data = b"".join(chunks)
         request.finish = isinstance(event, h11.EndOfMessage)
         return bytes(request.SerializeToString())
 
@@ -179,7 +183,7 @@ class _Call:
         await self._writer.drain()
 
     def refuse(self, error: ServiceError) -> None:
-        """Does nothing once the answer has begun."""
+        """Answers with an error, unless the response has begun."""
         reply = Reply.of(error)
         if self._ranged and error.reason is Reason.OUT_OF_RANGE:
             reply = Reply(416, reply.body)
@@ -209,13 +213,13 @@ class _Call:
                 error = ServiceError(Reason.OUT_OF_RANGE, "the file has no bytes in that range")
                 whole = ("content-range", f"bytes */{start.file.size}")
                 self._answer(Reply(416, Reply.of(error).body, (whole,)))
-                raise _Answered
+                raise _ResponseComplete
             last = start.offset + start.size - 1
             headers.append(("content-range", f"bytes {start.offset}-{last}/{start.file.size}"))
             status = 206
         self._send(h11.Response(status_code=status, headers=[*headers, ("connection", "close")]))
         if self.verb == "HEAD":
-            raise _Answered
+            raise _ResponseComplete
 
     def _answer(self, reply: Reply) -> None:
         if self._http.our_state is h11.SEND_RESPONSE:

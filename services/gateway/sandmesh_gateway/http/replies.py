@@ -1,4 +1,4 @@
-"""An HTTP answer of the gateway's own."""
+"""HTTP responses that the gateway makes itself."""
 
 import json
 import math
@@ -10,6 +10,8 @@ from sandmesh_gateway.http import errors
 
 @dataclass(frozen=True)
 class Reply:
+    """A whole HTTP response, held in memory."""
+
     status: int
     body: bytes = b""
     headers: tuple[tuple[str, str], ...] = ()

@@ -1,4 +1,4 @@
-"""Which method an HTTP request means, by the `google.api.http` rules that Envoy follows."""
+"""Matches an HTTP request to a method, by the `google.api.http` rules that Envoy follows."""
 
 import re
 from collections.abc import Iterable
@@ -15,6 +15,8 @@ _CUSTOM_VERB = re.compile(r"(.*):(\w+)")
 
 @dataclass(frozen=True)
 class Route:
+    """One HTTP rule of a method, with its path template compiled."""
+
     method: Method
     http_method: str
     template: str
@@ -46,6 +48,8 @@ def routes_of(methods: Iterable[Method]) -> list[Route]:
 
 
 class Router:
+    """Finds a request's route, or explains why it has none."""
+
     def __init__(self, methods: Iterable[Method]) -> None:
         # A literal segment wins over a variable.
         self._routes = sorted(routes_of(methods), key=lambda route: len(route.variables))

@@ -16,7 +16,7 @@ from google.protobuf import json_format, message_factory
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway.http.routes import Route
 from sandmesh_gateway.methods import Descriptor
-from sandmesh_gateway.rpc.strict_binary import Budget, is_map, join
+from sandmesh_gateway.rpc.strict_binary import ValueBudget, is_map, join
 
 _BASE64 = re.compile(r"[\w+/-]*={0,2}", re.ASCII)
 _FIELD_MASK = "google.protobuf.FieldMask"
@@ -38,10 +38,10 @@ def check_request(route: Route, variables: Mapping[str, str], query: str, body: 
     document = _parse(body)
     given: dict[str, object] = {}
     if route.body == "*":
-        _check_message(request, document, "", Budget(), given)
+        _check_message(request, document, "", ValueBudget(), given)
     elif route.body:
         field = request.fields_by_name[route.body]
-        _check_message(field.message_type, document, field.name, Budget(), given)
+        _check_message(field.message_type, document, field.name, ValueBudget(), given)
     elif document:
         raise ServiceError(
             Reason.MALFORMED_REQUEST, "this route takes query parameters, and no body"
@@ -110,7 +110,7 @@ def _find_field(message: Descriptor, name: str, path: str, what: str) -> Descrip
 
 
 def _check_message(
-    message: Descriptor, document: object, path: str, budget: Budget, given: dict[str, object]
+    message: Descriptor, document: object, path: str, budget: ValueBudget, given: dict[str, object]
 ) -> None:
     if not isinstance(document, dict):
         _refuse(path, "must be an object")
@@ -135,7 +135,7 @@ def _check_message(
 
 
 def _items(
-    field: Descriptor, value: object, path: str, budget: Budget
+    field: Descriptor, value: object, path: str, budget: ValueBudget
 ) -> list[tuple[Descriptor, object, str]]:
     if not field.is_repeated:
         return [(field, value, path)]

@@ -1,4 +1,7 @@
-"""Decides each HTTP request for a port, and redeems tickets. Envoy asks before it sends any."""
+"""Authorizes each HTTP request for a sandbox's port, and redeems preview tickets.
+
+Envoy asks here before it forwards a request.
+"""
 
 import time
 from collections.abc import Mapping
@@ -9,7 +12,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.previews import PreviewSite
 from sandmesh_gateway import limits
-from sandmesh_gateway.audit.trail import Trail
+from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.auth import callers
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
@@ -21,12 +24,12 @@ from sandmesh_gateway.ports.tunnels import Exposure, Grant, Tunnels
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
 
 # Envoy puts one of these before the path of the request that it asks about, or passes on.
-DOOR_PREFIX = "/port/"
-CHECK_PREFIX = f"{DOOR_PREFIX}check"
-OPEN_PREFIX = f"{DOOR_PREFIX}open"
+PORT_PREFIX = "/port/"
+CHECK_PREFIX = f"{PORT_PREFIX}check"
+OPEN_PREFIX = f"{PORT_PREFIX}open"
 # For a client whose `Authorization` is meant for the guest's server.
 TOKEN_HEADER = "sandmesh-authorization"
-# In our answer to a check. They stay in Envoy.
+# Headers of our answer to a check. Envoy reads them, and does not forward them.
 TUNNEL_HEADER = "sandmesh-tunnel"
 EXPOSURE_HEADER = "sandmesh-exposure"
 
@@ -34,57 +37,61 @@ _PERMISSION = Permission(session=SESSION_KIND_PORT)
 _CONNECT_PORT = "/sandmesh.v1.PortSessionService/ConnectPort"
 
 
-class Door:
+class PortAuthorizer:
+    """Checks an API client's attachment token, or a preview visitor's cookie and origin."""
+
     def __init__(
         self,
         site: PreviewSite,
         previews: Previews,
         tunnels: Tunnels,
         verifier: Verifier,
-        rates: RateLimiter,
-        trail: Trail,
+        rate_limiter: RateLimiter,
+        audit_log: AuditLog,
     ) -> None:
-        self._trail = trail
+        self._audit_log = audit_log
         self._site = site
         self._previews = previews
         self._tunnels = tunnels
         self._verifier = verifier
-        self._rates = rates
+        self._rate_limiter = rate_limiter
 
-    async def answer(self, method: str, target: str, headers: Mapping[str, str]) -> Reply:
+    async def handle(self, method: str, target: str, headers: Mapping[str, str]) -> Reply:
         label = self._site.label_of(headers.get("host", ""))
         path = target.removeprefix(CHECK_PREFIX)
         try:
             if label is None:
-                return self._admit_client(path, headers)
+                return self._authorize_api_client(path, headers)
             if target.startswith(OPEN_PREFIX):
-                return await self._open(label, method, target.partition("?")[2], headers)
-            return await self._admit_visitor(label, path, headers)
+                return await self._open_link(label, method, target.partition("?")[2], headers)
+            return await self._authorize_visitor(label, path, headers)
         except ServiceError as error:
-            return pages.refusal(error, for_browser=label is not None)
+            return pages.error_reply(error, for_browser=label is not None)
 
-    def _admit_client(self, path: str, headers: Mapping[str, str]) -> Reply:
+    def _authorize_api_client(self, path: str, headers: Mapping[str, str]) -> Reply:
         authorization = headers.get(TOKEN_HEADER) or headers.get("authorization", "")
         caller = self._verifier.authenticate(authorization)
-        self._rates.take(f"{Plane.DATA}/{caller.identity.credential_id}", time.monotonic())
+        self._rate_limiter.take(f"{Plane.DATA}/{caller.identity.credential_id}", time.monotonic())
         callers.authorize(_PERMISSION, caller)
         assert isinstance(caller.identity, Attachment)
         if not path.startswith(f"/v1/sessions/{caller.identity.session_id}/"):
             raise ServiceError(
                 Reason.PERMISSION_DENIED, "the token is for another session", field="session_id"
             )
-        return self._let_in(Grant(caller, Exposure.API), headers)
+        return self._allow(Grant(caller, Exposure.API), headers)
 
-    async def _admit_visitor(self, label: str, path: str, headers: Mapping[str, str]) -> Reply:
+    async def _authorize_visitor(self, label: str, path: str, headers: Mapping[str, str]) -> Reply:
         preview = await self._previews.find(label, headers.get(ADDRESS_HEADER, ""))
         origin = self._origin(headers)
         if not preview.public:
-            if browsers.is_from_elsewhere(headers, origin):
+            if browsers.is_cross_origin(headers, origin):
                 error = ServiceError(
                     Reason.PERMISSION_DENIED,
                     "this preview is private, and another site asked for it",
                 )
-                return pages.refusal(error, for_browser=True, link=browsers.own_url(origin, path))
+                return pages.error_reply(
+                    error, for_browser=True, link=browsers.own_url(origin, path)
+                )
             if not preview.accepts(browsers.split_cookies(headers.get("cookie", ""))[0]):
                 raise ServiceError(
                     Reason.UNAUTHENTICATED,
@@ -92,32 +99,36 @@ class Door:
                     "get a link of your own with `sandmesh preview`",
                 )
         # Its own bucket, so that visitors cannot use up the rate of the key that made it.
-        self._rates.take(f"preview/{label}", time.monotonic())
+        self._rate_limiter.take(f"preview/{label}", time.monotonic())
         exposure = Exposure.PUBLIC if preview.public else Exposure.PRIVATE
-        return self._let_in(Grant(preview.caller, exposure, preview.expire_time), headers)
+        return self._allow(Grant(preview.caller, exposure, preview.expire_time), headers)
 
-    async def _open(self, label: str, method: str, query: str, headers: Mapping[str, str]) -> Reply:
+    async def _open_link(
+        self, label: str, method: str, query: str, headers: Mapping[str, str]
+    ) -> Reply:
+        """Redeems a preview link's ticket for a cookie, and redirects to the preview."""
         if method != "GET" or headers.get("sec-fetch-dest", "document") != "document":
             raise ServiceError(Reason.PERMISSION_DENIED, "open this link in a tab of its own")
         origin, address = self._origin(headers), headers.get(ADDRESS_HEADER, "")
         parameters = dict(parse_qsl(query))
-        from_elsewhere = browsers.is_from_elsewhere(headers, origin)
+        cross_origin = browsers.is_cross_origin(headers, origin)
         preview = await self._previews.find(label, address)
-        held = browsers.split_cookies(headers.get("cookie", ""))[0]
+        cookies = browsers.split_cookies(headers.get("cookie", ""))[0]
         cookie = ""
         # Whoever has used the link may follow it again. Another site may not do that for them.
-        if from_elsewhere or not preview.accepts(held):
+        if cross_origin or not preview.accepts(cookies):
             redeemed = await self._previews.redeem(label, parameters.get("ticket", ""), address)
             seconds = redeemed.expire_time.seconds - time.time()
             cookie = browsers.set_cookie(self._site, redeemed.cookie, seconds)
         url = browsers.own_url(origin, parameters.get("path", "/"))
-        return pages.onward(url, cookie, from_elsewhere=from_elsewhere)
+        return pages.redirect(url, cookie, cross_origin=cross_origin)
 
     def _origin(self, headers: Mapping[str, str]) -> str:
         return f"{self._site.scheme}://{headers['host'].lower()}"
 
-    def _let_in(self, grant: Grant, headers: Mapping[str, str]) -> Reply:
-        self._trail.record(
+    def _allow(self, grant: Grant, headers: Mapping[str, str]) -> Reply:
+        """Audits the request, and tells Envoy which tunnel to use and which headers to strip."""
+        self._audit_log.record(
             _CONNECT_PORT,
             grant.caller,
             "OK",
@@ -126,12 +137,15 @@ class Door:
             resources={"exposure": grant.exposure},
             merge_seconds=limits.AUDIT_ATTACH_SECONDS,
         )
-        answer = [(TUNNEL_HEADER, self._tunnels.offer(grant)), (EXPOSURE_HEADER, grant.exposure)]
+        allowed = [
+            (TUNNEL_HEADER, self._tunnels.register(grant)),
+            (EXPOSURE_HEADER, grant.exposure),
+        ]
         withheld = [TOKEN_HEADER]
         if browsers.is_platform_credential(headers.get("authorization", "")):
             withheld.append("authorization")
         if cookies := browsers.split_cookies(headers.get("cookie", ""))[1]:
-            answer.append(("cookie", cookies))
+            allowed.append(("cookie", cookies))
         else:
             withheld.append("cookie")
-        return Reply(200, b"", (*answer, ("x-envoy-auth-headers-to-remove", ",".join(withheld))))
+        return Reply(200, b"", (*allowed, ("x-envoy-auth-headers-to-remove", ",".join(withheld))))

@@ -1,4 +1,4 @@
-"""What a request's headers say about its sender, and which of them a guest must not see."""
+"""Reads cookies and origin headers, and finds the credentials that a guest must not see."""
 
 from collections.abc import Mapping
 from urllib.parse import quote
@@ -7,36 +7,40 @@ from sandmesh_common.errors import ServiceError
 from sandmesh_common.previews import PreviewSite
 from sandmesh_gateway.auth import callers
 
-COOKIE_STEM = "sandmesh-preview"
+COOKIE_NAME = "sandmesh-preview"
 
 
 def cookie_name(site: PreviewSite) -> str:
-    """With the prefix, browsers refuse a copy from a sibling. Not all allow it on localhost."""
-    return f"__Host-{COOKIE_STEM}" if site.scheme == "https" else COOKIE_STEM
+    """The name of the preview cookie, which over HTTPS has the `__Host-` prefix.
+
+    With the prefix, browsers refuse a copy from a sibling. Not all allow it on localhost.
+    """
+    return f"__Host-{COOKIE_NAME}" if site.scheme == "https" else COOKIE_NAME
 
 
 def set_cookie(site: PreviewSite, value: str, seconds: float) -> str:
+    """The value of the `Set-Cookie` header for the preview cookie."""
     secure = "; Secure" if site.scheme == "https" else ""
     attributes = f"Path=/; Max-Age={max(1, round(seconds))}; HttpOnly; SameSite=Strict{secure}"
     return f"{cookie_name(site)}={value}; {attributes}"
 
 
 def split_cookies(header: str) -> tuple[list[str], str]:
-    """The values of all that are named like ours, and the header without them.
+    """Splits a `Cookie` header into the values of preview cookies, and the header without them.
 
     There can be several, since a sibling's script can set one for the whole domain.
     """
     ours, others = [], []
     for pair in filter(None, (pair.strip(" \t") for pair in header.split(";"))):
         name, _, value = pair.partition("=")
-        if COOKIE_STEM in name.lower():
+        if COOKIE_NAME in name.lower():
             ours.append(value)
         else:
             others.append(pair)
     return ours, "; ".join(others)
 
 
-def is_from_elsewhere(headers: Mapping[str, str], origin: str) -> bool:
+def is_cross_origin(headers: Mapping[str, str], origin: str) -> bool:
     """Whether another origin's page made a browser send this.
 
     SameSite cannot tell, since previews under one domain are one site. A WebSocket's handshake
@@ -48,7 +52,10 @@ def is_from_elsewhere(headers: Mapping[str, str], origin: str) -> bool:
 
 
 def is_platform_credential(authorization: str) -> bool:
-    """By its form alone, so that an expired or revoked one is held back too."""
+    """Whether an `Authorization` header holds a Sandmesh API key or token.
+
+    It goes by form alone, so that an expired or revoked one is withheld too.
+    """
     for word in authorization.replace(",", " ").split():
         try:
             if word.startswith("smk_") or callers.signing_key_id(word).startswith("sig_"):

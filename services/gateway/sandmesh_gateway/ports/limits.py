@@ -16,6 +16,6 @@ MAX_RESPONSE_HEADERS = 100
 LINGER_SECONDS = 2.0
 # A preview's token is replaced this long before it expires.
 TOKEN_MARGIN_SECONDS = 1.0
-# Tables that visitors can fill. The least recently used entry goes.
+# Tables that visitors can fill. The least recently used entry is evicted.
 MAX_CACHED_PREVIEWS = 10_000
 MAX_GRANTS = 50_000

@@ -1,4 +1,4 @@
-"""What the platform itself says to a visitor."""
+"""The error and redirect pages that the gateway itself serves to a preview's visitor."""
 
 from html import escape
 
@@ -20,7 +20,8 @@ def document(title: str, markup: str) -> str:
     return f"<!doctype html>\n<title>{title}</title>\n<h1>{title}</h1>\n{markup}\n"
 
 
-def refusal(error: ServiceError, *, for_browser: bool, link: str = "") -> Reply:
+def error_reply(error: ServiceError, *, for_browser: bool, link: str = "") -> Reply:
+    """An error as an HTML page for a browser, or else as JSON."""
     reply = Reply.of(error)
     status = 502 if error.reason in _BAD_GATEWAY else reply.status
     named = (ERROR_HEADER, error.reason.name)
@@ -34,10 +35,14 @@ def refusal(error: ServiceError, *, for_browser: bool, link: str = "") -> Reply:
     return Reply(status, body, (*_HEADERS, *retry, named), HTML)
 
 
-def onward(url: str, cookie: str, *, from_elsewhere: bool) -> Reply:
-    """Sends a visitor on to `url`. After a redirect, it would still be another site's request."""
+def redirect(url: str, cookie: str, *, cross_origin: bool) -> Reply:
+    """Redirects a visitor to `url`.
+
+    A cross-origin visit gets a page that refreshes, since after an HTTP redirect it would still be
+    another site's request.
+    """
     headers = (*_HEADERS, ("set-cookie", cookie)) if cookie else _HEADERS
-    if not from_elsewhere:
+    if not cross_origin:
         return Reply(303, b"", (*headers, ("location", url)), HTML)
     markup = f'<meta http-equiv="refresh" content="0; url={escape(url)}">'
     return Reply(200, document("Opening the preview", markup).encode(), headers, HTML)

@@ -1,4 +1,4 @@
-"""What the controller says about each preview, kept for as long as its token is good."""
+"""Resolves previews through the controller, and caches each until its token expires."""
 
 import asyncio
 import hmac
@@ -17,13 +17,15 @@ from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
 from sandmesh_gateway.limits import REQUEST_SECONDS
-from sandmesh_gateway.lru import Recent
+from sandmesh_gateway.lru import LruCache
 from sandmesh_gateway.ports import limits
 from sandmesh_gateway.rpc.backends import Backends
 
 
 @dataclass(frozen=True)
 class Preview:
+    """A resolved preview: the session that it uses, and who may open it."""
+
     caller: Caller
     public: bool
     cookie_hash: bytes
@@ -34,19 +36,21 @@ class Preview:
 
 
 class Previews:
-    def __init__(self, backends: Backends, verifier: Verifier, rates: RateLimiter) -> None:
+    """A cache of previews by label, which is the first part of a preview's host name."""
+
+    def __init__(self, backends: Backends, verifier: Verifier, rate_limiter: RateLimiter) -> None:
         self._backends = backends
         self._verifier = verifier
-        self._rates = rates
-        self._known: Recent[str, pb.ResolvePreviewResponse] = Recent(limits.MAX_CACHED_PREVIEWS)
-        self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._rate_limiter = rate_limiter
+        self._cache: LruCache[str, pb.ResolvePreviewResponse] = LruCache(limits.MAX_CACHED_PREVIEWS)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def find(self, label: str, address: str) -> Preview:
         # A page asks for many things at once, and the controller need be asked for only one.
-        async with self._asking.setdefault(label, asyncio.Lock()):
-            if known := self._known.get(label):
+        async with self._locks.setdefault(label, asyncio.Lock()):
+            if cached := self._cache.get(label):
                 try:
-                    preview = self._verified(known)
+                    preview = self._verified(cached)
                     good_until = min(preview.caller.expire_time, preview.expire_time)
                     if time.time() < good_until - limits.TOKEN_MARGIN_SECONDS:
                         return preview
@@ -54,15 +58,20 @@ class Previews:
                     # Perhaps only its signing key was withdrawn, or its token has expired.
                     pass
             request = pb.ResolvePreviewRequest(label=label)
-            answer: pb.ResolvePreviewResponse = await self._ask("ResolvePreview", request, address)
-            # Another gateway may redeem the ticket at any moment.
+            answer: pb.ResolvePreviewResponse = await self._call_controller(
+                "ResolvePreview", request, address
+            )
+            # Do not cache it while its ticket is unused: another gateway may redeem that.
             if answer.public or answer.cookie_hash:
-                self._known.put(label, answer)
+                self._cache.put(label, answer)
             return self._verified(answer)
 
     async def redeem(self, label: str, ticket: str, address: str) -> pb.RedeemTicketResponse:
+        """Exchanges a link's single-use ticket for a cookie."""
         request = pb.RedeemTicketRequest(label=label, ticket=ticket)
-        answer: pb.RedeemTicketResponse = await self._ask("RedeemTicket", request, address)
+        answer: pb.RedeemTicketResponse = await self._call_controller(
+            "RedeemTicket", request, address
+        )
         return answer
 
     def _verified(self, answer: pb.ResolvePreviewResponse) -> Preview:
@@ -75,8 +84,8 @@ class Previews:
         expire_time = answer.expire_time.ToMilliseconds() / 1000
         return Preview(caller, answer.public, answer.cookie_hash, expire_time)
 
-    async def _ask(self, method: str, request: object, address: str) -> Any:
-        self._rates.take(f"previews/{address}", time.monotonic())
+    async def _call_controller(self, method: str, request: object, address: str) -> Any:
+        self._rate_limiter.take(f"previews/{address}", time.monotonic())
         return await self._backends.call_service(
             Service.CONTROLLER,
             lambda channel: getattr(PreviewAccessServiceStub(channel), method)(

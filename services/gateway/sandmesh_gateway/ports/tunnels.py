@@ -26,7 +26,7 @@ from sandmesh_common.rpc import as_service_error
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.open_calls import OpenCalls
 from sandmesh_gateway.auth.verifier import Verifier
-from sandmesh_gateway.lru import Recent
+from sandmesh_gateway.lru import LruCache
 from sandmesh_gateway.ports import limits, pages
 from sandmesh_gateway.rpc.backends import Backends
 
@@ -35,6 +35,8 @@ _CALL_ENDED = (asyncio.InvalidStateError, grpc.aio.AioRpcError, grpc.aio.BaseErr
 
 
 class Exposure(StrEnum):
+    """How a port is reached: with a session's token, or by a private or public preview."""
+
     API = "api"
     PRIVATE = "private"
     PUBLIC = "public"
@@ -42,6 +44,8 @@ class Exposure(StrEnum):
 
 @dataclass(frozen=True)
 class Grant:
+    """The permission to connect to one port, which `PortAuthorizer` gives to a request."""
+
     caller: Caller
     exposure: Exposure
     # When its connections are closed.
@@ -54,21 +58,29 @@ class Grant:
 
 
 class Tunnels:
+    """Serves Envoy's `CONNECT` requests, and relays each to the port that its grant names."""
+
     def __init__(self, backends: Backends, verifier: Verifier, open_calls: OpenCalls) -> None:
         self._backends = backends
         self._verifier = verifier
         self._open_calls = open_calls
-        self._grants: Recent[str, Grant] = Recent(limits.MAX_GRANTS)
+        self._grants: LruCache[str, Grant] = LruCache(limits.MAX_GRANTS)
         self._counts: Counter[str] = Counter()
 
-    def offer(self, grant: Grant) -> str:
-        """Envoy keeps a pool for each key, so a key stands for all that a connection rests on."""
+    def register(self, grant: Grant) -> str:
+        """Remembers a grant, and returns the key that Envoy connects with.
+
+        Envoy keeps a connection pool for each key, so the key covers everything that a connection's
+        authority depends on.
+        """
         facts = f"{grant.exposure} {grant.caller.key_id} ".encode() + grant.caller.metadata[1]
         key = hashlib.sha256(facts).hexdigest()[:48]
         self._grants.put(key, grant)
         return key
 
-    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def handle_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         try:
             with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
                 found = _CONNECT.match(await reader.readuntil(b"\r\n\r\n"))
@@ -78,25 +90,25 @@ class Tunnels:
                     writer.transport.set_write_buffer_limits(0)
                     # A refusal takes the place of the first response, so it must follow a request.
                     if first := await reader.read(limits.CHUNK_BYTES):
-                        await self._carry(grant, first, reader, writer)
+                        await self._run_tunnel(grant, first, reader, writer)
         finally:
             writer.transport.abort()
 
-    async def _carry(
+    async def _run_tunnel(
         self, grant: Grant, first: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         connected = False
         try:
             async with contextlib.AsyncExitStack() as undo:
-                undo.enter_context(self._counted(grant.attachment.sandbox_id))
-                self._verifier.check_standing(grant.caller)
+                undo.enter_context(self._count_tunnel(grant.attachment.sandbox_id))
+                self._verifier.check_not_revoked(grant.caller)
                 open_call = undo.enter_context(self._open_calls.track(grant.caller))
                 if grant.end_time < math.inf:
                     expired = ServiceError(Reason.NOT_FOUND, "this preview has expired")
                     left = grant.end_time - time.time()
                     timer = asyncio.get_running_loop().call_later(left, open_call.end, expired)
                     undo.callback(timer.cancel)
-                await undo.enter_async_context(open_call.unless_ended())
+                await undo.enter_async_context(open_call.interruptible())
                 call = await self._dial(grant, undo)
                 connected = True
                 await _relay(call, first, reader, writer)
@@ -117,7 +129,7 @@ class Tunnels:
         return await self._backends.call_worker(grant.attachment, attempt)
 
     @contextlib.contextmanager
-    def _counted(self, sandbox_id: str) -> Iterator[None]:
+    def _count_tunnel(self, sandbox_id: str) -> Iterator[None]:
         if self._counts[sandbox_id] >= limits.MAX_TUNNELS_PER_SANDBOX:
             raise ServiceError(
                 Reason.RATE_LIMITED,
@@ -135,9 +147,9 @@ class Tunnels:
 async def _relay(
     call: Any, first: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    """Until either side ends. HTTP has no use for a half-closed connection."""
+    """Copies bytes both ways until either side ends. HTTP has no use for a half-close."""
 
-    async def inward() -> None:
+    async def to_guest() -> None:
         data = first
         with contextlib.suppress(OSError, *_CALL_ENDED):
             while data:
@@ -149,14 +161,14 @@ async def _relay(
             await asyncio.sleep(limits.LINGER_SECONDS)
             outgoing.cancel()
 
-    async def outward() -> None:
+    async def from_guest() -> None:
         with contextlib.suppress(OSError, *_CALL_ENDED):
             while isinstance(event := await call.read(), PortEvent) and event.HasField("data"):
                 writer.write(event.data)
                 await writer.drain()
 
     async with asyncio.TaskGroup() as tasks:
-        incoming, outgoing = tasks.create_task(inward()), tasks.create_task(outward())
+        incoming, outgoing = tasks.create_task(to_guest()), tasks.create_task(from_guest())
         await asyncio.wait([outgoing])
         incoming.cancel()
 
@@ -164,7 +176,7 @@ async def _relay(
 async def _refuse(
     error: ServiceError, grant: Grant, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    reply = pages.refusal(error, for_browser=grant.exposure is not Exposure.API)
+    reply = pages.error_reply(error, for_browser=grant.exposure is not Exposure.API)
     head = "".join(f"{name}: {value}\r\n" for name, value in reply.all_headers)
     writer.write(f"HTTP/1.1 {reply.status} \r\n{head}connection: close\r\n\r\n".encode())
     writer.write(reply.body)

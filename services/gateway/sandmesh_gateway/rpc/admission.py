@@ -1,4 +1,4 @@
-"""What every request must pass, in the same order over gRPC and HTTP."""
+"""Admits or refuses each request, by the same checks in the same order over gRPC and HTTP."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.telemetry import calls
 from sandmesh_gateway import limits
-from sandmesh_gateway.audit.trail import Trail
+from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.auth import callers
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.rate_limits import RateLimiter
@@ -22,25 +22,30 @@ ADDRESS_HEADER = "x-envoy-external-address"
 _ALWAYS_ADMITTED = ("Login", "Exchange", "Delete", "Purge", "Revoke")
 
 
-class Gate:
-    def __init__(self, verifier: Verifier, rates: RateLimiter, trail: Trail) -> None:
-        self.trail = trail
+class Admission:
+    """Checks a request's token, its rate limit, the audit backlog, and then its permission."""
+
+    def __init__(self, verifier: Verifier, rate_limiter: RateLimiter, audit_log: AuditLog) -> None:
+        self.audit_log = audit_log
         self._verifier = verifier
-        self._rates = rates
+        self._rate_limiter = rate_limiter
 
     def admit(
         self, method: Method, headers: Mapping[str, Any], size: int, *, charge: bool = True
     ) -> Caller | None:
-        """The caller, or None for an anonymous method. Without `charge`, a trial that is free."""
+        """Returns the caller, or None for an anonymous method. Raises if the request is refused.
+
+        Without `charge`, the request does not count against the rate limit.
+        """
         if method.permission.anonymous:
-            caller, account = None, headers.get(ADDRESS_HEADER, "")
+            caller, rate_key = None, headers.get(ADDRESS_HEADER, "")
         else:
             caller = self._verifier.authenticate(headers.get("authorization", ""))
-            account = caller.identity.credential_id
-        count = self._rates.take if charge else self._rates.require
-        count(f"{method.plane}/{account}", time.monotonic())
+            rate_key = caller.identity.credential_id
+        count = self._rate_limiter.take if charge else self._rate_limiter.require
+        count(f"{method.plane}/{rate_key}", time.monotonic())
         # An operator must still be able to free a full disk, or end a leaked key.
-        if self.trail.full and not method.descriptor.name.startswith(_ALWAYS_ADMITTED):
+        if self.audit_log.full and not method.descriptor.name.startswith(_ALWAYS_ADMITTED):
             raise ServiceError(Reason.UNAVAILABLE, "the audit log cannot be written; try again")
         if caller is not None:
             self._authorize(method, caller, headers)
@@ -55,7 +60,7 @@ class Gate:
         try:
             callers.authorize(method.permission, caller)
         except ServiceError as error:
-            self.trail.record(
+            self.audit_log.record(
                 method.path,
                 caller,
                 error.reason.name,
@@ -67,4 +72,5 @@ class Gate:
 
 
 async def run_check(size: int, check: Callable[[], T]) -> T:
+    """Runs a check of `size` bytes, in a thread if it would hold up the event loop."""
     return check() if size <= limits.INLINE_CHECK_BYTES else await asyncio.to_thread(check)

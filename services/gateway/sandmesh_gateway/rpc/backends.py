@@ -15,7 +15,7 @@ from sandmesh_common.internal.v1.controller_pb2 import RouteSandboxRequest
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_gateway import limits
-from sandmesh_gateway.lru import Recent
+from sandmesh_gateway.lru import LruCache
 
 T = TypeVar("T")
 Attempt = Callable[[grpc.aio.Channel], Awaitable[T]]
@@ -24,6 +24,8 @@ _MAY_HAVE_MOVED = (Reason.NOT_FOUND, Reason.UNAVAILABLE)
 
 
 class Backends:
+    """The channels to the services behind the gateway, and a cache of each sandbox's worker."""
+
     def __init__(self, settings: Settings) -> None:
         self._dialer = rpc.Dialer(settings, Service.GATEWAY)
         self._services = {
@@ -31,7 +33,7 @@ class Backends:
             for service in (Service.TOKENS, Service.CONTROLLER)
         }
         self._workers: dict[str, grpc.aio.Channel] = {}
-        self._routes: Recent[str, tuple[str, float]] = Recent(limits.MAX_CACHED_ROUTES)
+        self._routes: LruCache[str, tuple[str, float]] = LruCache(limits.MAX_CACHED_ROUTES)
 
     def channel(self, service: Service) -> grpc.aio.Channel:
         return self._services[service]
@@ -42,12 +44,14 @@ class Backends:
     async def call_worker(
         self, attachment: Attachment, attempt: Attempt[T], *, confirm_route: bool = False
     ) -> T:
-        """Follows a sandbox that has moved, once, and wakes one that is parked, once.
+        """Runs `attempt` on the sandbox's worker.
 
-        `confirm_route` is for a call that a worker answers even for a parked sandbox. One that the
-        sandbox has just left would answer it from what it has kept.
+        It retries once if the sandbox has moved, and once after waking it if it is parked.
+
+        `confirm_route` is for a call that a worker answers even for a parked sandbox. A worker that
+        the sandbox has just left would answer it from what it has kept.
         """
-        address = await self._known_route(attachment, 0 if confirm_route else limits.ROUTE_SECONDS)
+        address = await self._cached_route(attachment, 0 if confirm_route else limits.ROUTE_SECONDS)
         may_move = may_wake = True
         while True:
             try:
@@ -55,10 +59,10 @@ class Backends:
             except ServiceError as error:
                 if error.reason is Reason.WRONG_STATE and may_wake:
                     may_wake = False
-                    address = await self._route(attachment, wake=True)
+                    address = await self._fetch_route(attachment, wake=True)
                 elif error.reason in _MAY_HAVE_MOVED and may_move:
                     may_move = False
-                    tried, address = address, await self._route(attachment)
+                    tried, address = address, await self._fetch_route(attachment)
                     # The same worker may already have acted on the request.
                     if address == tried:
                         raise
@@ -69,21 +73,21 @@ class Backends:
         channels = (*self._services.values(), *self._workers.values())
         await asyncio.gather(*(channel.close() for channel in channels))
 
-    async def _known_route(self, attachment: Attachment, max_age: float) -> str:
-        if (known := self._routes.get(attachment.sandbox_id)) is None:
-            return await self._route(attachment)
-        address, checked_time = known
+    async def _cached_route(self, attachment: Attachment, max_age: float) -> str:
+        if (cached := self._routes.get(attachment.sandbox_id)) is None:
+            return await self._fetch_route(attachment)
+        address, checked_time = cached
         if time.monotonic() - checked_time < max_age:
             return address
         # The data plane goes on without the controller, so only one call in a while waits for it.
         self._routes.put(attachment.sandbox_id, (address, time.monotonic()))
         try:
             async with asyncio.timeout(limits.CONFIRM_ROUTE_SECONDS):
-                return await self._route(attachment)
+                return await self._fetch_route(attachment)
         except (ServiceError, TimeoutError):
             return address
 
-    async def _route(self, attachment: Attachment, *, wake: bool = False) -> str:
+    async def _fetch_route(self, attachment: Attachment, *, wake: bool = False) -> str:
         request = RouteSandboxRequest(
             project_id=attachment.project_id, sandbox_id=attachment.sandbox_id, wake=wake
         )
@@ -103,13 +107,14 @@ class Backends:
         return self._workers[address]
 
     async def _call(self, channel: grpc.aio.Channel, service: Service, attempt: Attempt[T]) -> T:
+        """Waits a bounded time for the channel to connect, and then runs `attempt`."""
         # Not gRPC's wait_for_ready, which would wait as long as the call itself may last.
-        waited, pause = 0.0, 0.001
+        waited, delay = 0.0, 0.001
         while channel.get_state(try_to_connect=True) is not grpc.ChannelConnectivity.READY:
             if waited >= limits.CONNECT_SECONDS:
                 raise ServiceError(Reason.UNAVAILABLE, f"the {service} service is down; try again")
-            await asyncio.sleep(pause)
-            waited, pause = waited + pause, min(2 * pause, 0.05)
+            await asyncio.sleep(delay)
+            waited, delay = waited + delay, min(2 * delay, 0.05)
         try:
             return await attempt(channel)
         except grpc.aio.AioRpcError as error:

@@ -17,6 +17,8 @@ _REFLECTION_SERVICES = (
 
 
 class Discovery:
+    """The health and reflection services of one plane."""
+
     def __init__(self, files: Sequence[Descriptor], services: Sequence[str]) -> None:
         # A pool of its own, since the process's default pool also holds the internal services.
         pool = descriptor_pool.DescriptorPool()

@@ -21,7 +21,7 @@ from sandmesh_gateway.auth.open_calls import OpenCall, OpenCalls
 from sandmesh_gateway.auth.verifier import Verifier
 from sandmesh_gateway.methods import Method, Plane
 from sandmesh_gateway.rpc import strict_binary
-from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Gate, run_check
+from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Admission, run_check
 from sandmesh_gateway.rpc.backends import Attempt, Backends
 
 T = TypeVar("T")
@@ -31,18 +31,22 @@ _WRITE_AFTER_END = (asyncio.InvalidStateError, grpc.aio.AioRpcError)
 
 @dataclass(frozen=True)
 class _Admitted:
-    # All that the service behind is told. Nothing of the client's own is passed on.
+    """A call that has passed admission and validation."""
+
+    # The only headers that the backend gets. None of the client's own are forwarded.
     metadata: tuple[tuple[str, str | bytes], ...]
     attachment: Attachment | None
     call: OpenCall
     audit: AuditedCall
     # It reads the output so far, which a worker gives even for a parked sandbox.
-    reads_so_far: bool
+    reads_without_following: bool
 
 
 @dataclass(frozen=True)
 class Proxy:
-    gate: Gate
+    """Relays calls to the service that answers them, with a method for each kind of RPC."""
+
+    admission: Admission
     verifier: Verifier
     open_calls: OpenCalls
     backends: Backends
@@ -59,7 +63,7 @@ class Proxy:
             if method.backend is Service.TOKENS:
                 # Logging out revokes the very call that does it, which must still be answered.
                 return await self._send(method, admitted, attempt)
-            async with admitted.call.unless_ended():
+            async with admitted.call.interruptible():
                 return await self._send(method, admitted, attempt)
 
     async def stream(self, method: Method, request: bytes, context: Context) -> None:
@@ -72,9 +76,9 @@ class Proxy:
                     undo.callback(call.cancel)
                     return call, await call.read()
 
-                async with admitted.call.unless_ended():
+                async with admitted.call.interruptible():
                     source, event = await self._send(method, admitted, attempt)
-                await _pass_events(method, admitted.call, source, event, context)
+                await _relay_events(method, admitted.call, source, event, context)
 
     async def duplex(self, method: Method, _: object, context: Context) -> bytes | None:
         """Relays a method that streams requests. Only the first decides who may call it.
@@ -98,25 +102,25 @@ class Proxy:
                     return call, None
                 return call, await call.read()
 
-            async with admitted.call.unless_ended():
+            async with admitted.call.interruptible():
                 source, event = await self._send(method, admitted, attempt)
-            feeding = asyncio.create_task(_pass_requests(method, admitted.call, context, source))
-            undo.push_async_callback(asyncio.wait, [feeding])
-            undo.callback(feeding.cancel)
+            uploading = asyncio.create_task(_relay_requests(method, admitted.call, context, source))
+            undo.push_async_callback(asyncio.wait, [uploading])
+            undo.callback(uploading.cancel)
             if method.streams:
-                await _pass_events(method, admitted.call, source, event, context)
+                await _relay_events(method, admitted.call, source, event, context)
                 return None
             # Envoy stops timing the request once its response has begun.
             await context.send_initial_metadata(())
-            async with admitted.call.unless_ended():
+            async with admitted.call.interruptible():
                 answer: bytes = await source.read() if event is None else event
-                # To the end, which raises if the service failed after all.
+                # Read to the end, which raises if the service failed after all.
                 await source.read()
             return answer
 
     async def _first_request(self, method: Method, context: Context) -> bytes:
-        # A stranger is refused before we wait for anything.
-        self.gate.admit(method, dict(context.invocation_metadata() or ()), 0, charge=False)
+        # Refuse an unauthenticated caller before waiting for anything.
+        self.admission.admit(method, dict(context.invocation_metadata() or ()), 0, charge=False)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limits.REQUEST_SECONDS):
                 if isinstance(first := await context.read(), bytes):
@@ -129,9 +133,11 @@ class Proxy:
     ) -> AsyncIterator[_Admitted]:
         headers = dict(context.invocation_metadata() or ())
         with calls.Call(method.path, headers, public=True) as call:
-            caller = self.gate.admit(method, headers, len(request))
+            caller = self.admission.admit(method, headers, len(request))
             address = str(headers.get(ADDRESS_HEADER, ""))
-            audit = AuditedCall(self.gate.trail, self.audit_reads, method, call, caller, address)
+            audit = AuditedCall(
+                self.admission.audit_log, self.audit_reads, method, call, caller, address
+            )
             try:
                 async with self._check(method, request, audit) as admitted:
                     yield admitted
@@ -149,7 +155,7 @@ class Proxy:
         )
         address = ("sandmesh-client-address", audit.address)
         if caller is None:
-            yield _Admitted((address,), None, OpenCall(), audit, reads_so_far=False)
+            yield _Admitted((address,), None, OpenCall(), audit, reads_without_following=False)
             return
         attachment = caller.identity if isinstance(caller.identity, Attachment) else None
         if attachment is not None and getattr(message, "session_id", "") != attachment.session_id:
@@ -157,22 +163,24 @@ class Proxy:
                 Reason.PERMISSION_DENIED, "the token is for another session", field="session_id"
             )
         # Again, since a revocation may have come while a large request was being checked.
-        self.verifier.check_standing(caller)
-        reads_so_far = isinstance(message, ReadOutputRequest) and message.no_follow
+        self.verifier.check_not_revoked(caller)
+        reads_without_following = isinstance(message, ReadOutputRequest) and message.no_follow
         with self.open_calls.track(caller) as call:
-            yield _Admitted((caller.metadata, address), attachment, call, audit, reads_so_far)
+            yield _Admitted(
+                (caller.metadata, address), attachment, call, audit, reads_without_following
+            )
 
     async def _send(self, method: Method, admitted: _Admitted, attempt: Attempt[T]) -> T:
         if method.descriptor.name == "ListAuditEntries":
-            await self.gate.trail.flush()
+            await self.admission.audit_log.flush()
         if admitted.attachment is None:
             answer = await self.backends.call_service(method.backend, attempt)
         else:
             answer = await self.backends.call_worker(
-                admitted.attachment, attempt, confirm_route=admitted.reads_so_far
+                admitted.attachment, attempt, confirm_route=admitted.reads_without_following
             )
         response = answer if isinstance(answer, bytes) else None
-        if method.gives_token and response:
+        if method.issues_token and response:
             with contextlib.suppress(ServiceError):
                 token = AccessToken.FromString(response).access_token
                 admitted.audit.caller = self.verifier.authenticate(f"Bearer {token}")
@@ -180,7 +188,7 @@ class Proxy:
         return answer
 
 
-async def _pass_events(
+async def _relay_events(
     method: Method, call: OpenCall, source: Any, event: object, context: Context
 ) -> None:
     call.release = source.cancel
@@ -189,7 +197,7 @@ async def _pass_events(
         await context.write(event)
         last = event
         try:
-            async with call.unless_ended():
+            async with call.interruptible():
                 event = await source.read()
         except (ServiceError, grpc.aio.AioRpcError) as error:
             source.cancel()
@@ -197,9 +205,12 @@ async def _pass_events(
             return
 
 
-async def _pass_requests(method: Method, call: OpenCall, context: Context, sink: Any) -> None:
-    """gRPC shows a client that was cut off as one that has finished. So a method must not take
-    the end of its requests for success: its last request says so."""
+async def _relay_requests(method: Method, call: OpenCall, context: Context, sink: Any) -> None:
+    """Validates and forwards the client's later requests.
+
+    gRPC shows a client that was cut off as one that has finished. So a method must not take the end
+    of its requests for success: its last request says so.
+    """
     try:
         while isinstance(request := await context.read(), bytes):
             # Not in a thread: these are mostly bytes, which cost nothing to check.
@@ -214,7 +225,10 @@ async def _pass_requests(method: Method, call: OpenCall, context: Context, sink:
 
 
 def _error_event(method: Method, last: bytes, error: Exception) -> bytes:
-    """Made from the last event, so that it keeps any field that says where to continue."""
+    """Makes the event that ends a stream with an error.
+
+    It is a copy of the last event, so that it keeps any field that says where to continue.
+    """
     event: Any = method.response_type.FromString(last)
     event.error.CopyFrom(as_service_error(error, method.path).to_status())
     return bytes(event.SerializeToString())
@@ -232,7 +246,7 @@ def _handler(proxy: Proxy, method: Method) -> "grpc.RpcMethodHandler[Any, Any]":
 
 
 class PlaneHandler(grpc.GenericRpcHandler):
-    """Offers one plane's methods, and explains every other name."""
+    """Serves one plane's methods, and answers any other name with an error that explains it."""
 
     def __init__(self, proxy: Proxy, methods: Iterable[Method], plane: Plane) -> None:
         self._planes = {method.path: method.plane for method in methods}

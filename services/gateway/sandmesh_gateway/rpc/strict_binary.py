@@ -1,4 +1,4 @@
-"""Refuses a binary request that says anything this version would not understand."""
+"""Parses a binary request, and refuses unknown fields and unknown enum values."""
 
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -8,8 +8,8 @@ from sandmesh_gateway import limits
 from sandmesh_gateway.methods import Descriptor
 
 
-class Budget:
-    """Counts a request's values."""
+class ValueBudget:
+    """Counts a request's values, and refuses it once there are too many."""
 
     def __init__(self) -> None:
         self._left = limits.MAX_REQUEST_VALUES
@@ -40,11 +40,11 @@ def parse(request_type: type[Message], data: bytes) -> Message:
             Reason.MALFORMED_REQUEST,
             f"the request is not a valid {request_type.DESCRIPTOR.full_name}",
         ) from None
-    _check(request, "", Budget())
+    _check(request, "", ValueBudget())
     return request
 
 
-def _check(message: Message, path: str, budget: Budget) -> None:
+def _check(message: Message, path: str, budget: ValueBudget) -> None:
     if len(unknown := UnknownFieldSet(message)):
         number = unknown[0].field_number
         raise ServiceError(
@@ -68,7 +68,7 @@ def _check(message: Message, path: str, budget: Budget) -> None:
                 _check_value(field, item, name if key is None else f"{name}[{key}]", budget)
 
 
-def _check_value(field: Descriptor, value: Message | int, path: str, budget: Budget) -> None:
+def _check_value(field: Descriptor, value: Message | int, path: str, budget: ValueBudget) -> None:
     if isinstance(value, Message):
         _check(value, path, budget)
     elif value not in field.enum_type.values_by_number:

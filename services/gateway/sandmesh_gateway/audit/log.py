@@ -1,4 +1,4 @@
-"""Collects audit entries, and sends them to the token service behind the calls that made them."""
+"""Queues audit entries, and sends them to the token service in background batches."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.resources import Resources, of_attachment
 from sandmesh_gateway.auth.callers import Caller
-from sandmesh_gateway.lru import Recent
+from sandmesh_gateway.lru import LruCache
 
 log = structlog.get_logger()
 
@@ -29,12 +29,14 @@ _BACKLOG = Gauge("sandmesh_audit_backlog", "Audit entries that are not yet in th
 _LOST = Counter("sandmesh_audit_entries_lost", "Audit entries that are only in the gateway's log.")
 
 
-class Trail:
+class AuditLog:
+    """A bounded queue of the audit entries that are not yet in the token service's database."""
+
     def __init__(self) -> None:
         self._backlog: deque[AuditEntry] = deque()
-        self._waiting = asyncio.Event()
-        self._seen: Recent[tuple[str, ...], float] = Recent(limits.MAX_MERGED_AUDIT_KINDS)
-        self._sending = asyncio.Lock()
+        self._has_entries = asyncio.Event()
+        self._merge_until: LruCache[tuple[str, ...], float] = LruCache(limits.MAX_AUDIT_MERGE_KEYS)
+        self._flush_lock = asyncio.Lock()
         self._stub: Any = None
         _BACKLOG.set_function(self._backlog.__len__)
 
@@ -53,7 +55,10 @@ class Trail:
         resources: Mapping[str, str] | None = None,
         merge_seconds: float = 0.0,
     ) -> Mapping[str, object]:
-        """Gives the entry's facts, for a log line. Within `merge_seconds`, a repeat is left out."""
+        """Queues an entry, and returns its fields for a log line.
+
+        A repeat within `merge_seconds` is not queued.
+        """
         identity = caller.identity if caller else Attachment()
         named: Resources = dict(resources or {})
         if isinstance(identity, Attachment):
@@ -65,10 +70,10 @@ class Trail:
             "address": address,
             "resources": named,
         }
-        kind = (path, identity.credential_id, address, outcome, named.get("session_id", ""))
-        if merge_seconds and not self._first_in(merge_seconds, kind):
+        merge_key = (path, identity.credential_id, address, outcome, named.get("session_id", ""))
+        if merge_seconds and not self._is_first_within(merge_seconds, merge_key):
             return facts
-        # Strangers get half of the room, so that they cannot close the gateway by filling it.
+        # Unauthenticated calls get half of the backlog, so that they cannot block all calls.
         if len(self._backlog) >= limits.MAX_AUDIT_BACKLOG * (2 if caller else 0.5):
             _LOST.inc()
             return facts
@@ -77,19 +82,19 @@ class Trail:
         entry.id = new_id("aud", milliseconds)
         entry.time.FromMilliseconds(milliseconds)
         self._backlog.append(entry)
-        self._waiting.set()
+        self._has_entries.set()
         return facts
 
-    def _first_in(self, seconds: float, kind: tuple[str, ...]) -> bool:
+    def _is_first_within(self, seconds: float, merge_key: tuple[str, ...]) -> bool:
         now = time.monotonic()
-        if now < (self._seen.get(kind) or 0):
+        if now < (self._merge_until.get(merge_key) or 0):
             return False
-        self._seen.put(kind, now + seconds)
+        self._merge_until.put(merge_key, now + seconds)
         return True
 
     async def flush(self) -> None:
         """Sends what has been recorded so far."""
-        async with self._sending:
+        async with self._flush_lock:
             left = len(self._backlog)
             while left:
                 batch = list(itertools.islice(self._backlog, min(left, limits.AUDIT_BATCH_ENTRIES)))
@@ -105,8 +110,9 @@ class Trail:
 
     @contextlib.asynccontextmanager
     async def sending(self, tokens: grpc.aio.Channel) -> AsyncIterator[None]:
+        """Sends entries in the background while it is open, and flushes the rest on exit."""
         self._stub = AuditTrailServiceStub(tokens)
-        sender = asyncio.create_task(self._keep_sending())
+        sender = asyncio.create_task(self._send_loop())
         try:
             yield
         finally:
@@ -117,12 +123,12 @@ class Trail:
             except ServiceError:
                 log.error("audit entries are only in this log", count=len(self._backlog))
 
-    async def _keep_sending(self) -> None:
+    async def _send_loop(self) -> None:
         failing = False
         while True:
-            await self._waiting.wait()
+            await self._has_entries.wait()
             await asyncio.sleep(limits.AUDIT_BATCH_SECONDS)
-            self._waiting.clear()
+            self._has_entries.clear()
             try:
                 await self.flush()
                 failing = False
@@ -130,4 +136,4 @@ class Trail:
                 if not failing:
                     log.warning("audit entries are held back", why=error.message)
                 failing = True
-                self._waiting.set()
+                self._has_entries.set()
