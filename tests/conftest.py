@@ -5,10 +5,10 @@ import sys
 import pytest
 import structlog
 
-from sandmesh_checks.harness.isolation import seal_the_network
+from sandmesh_checks.harness.isolation import isolate_network
 
 # At import, before any thread starts.
-seal_the_network()
+isolate_network()
 
 
 def pytest_configure(config):

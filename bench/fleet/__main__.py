@@ -19,7 +19,7 @@ from typing import Any
 from sandmesh_bench.figures import Row, Series, Target
 from sandmesh_bench.machine import hardware
 from sandmesh_checks.harness.failure import expect
-from sandmesh_checks.harness.isolation import seal_the_network
+from sandmesh_checks.harness.isolation import isolate_network
 from tests.support.postgres import start_postgres
 
 from .simulation import RARE, WORKERS, Fleet, simulated_fleet
@@ -144,7 +144,7 @@ def main() -> int:
     rounds = given.rounds
     if rounds < 1:
         parser.error("--rounds must be at least 1")
-    seal_the_network()
+    isolate_network()
     print(f"{WORKERS} fake workers, pages of {PAGE}, {RARE} of each rare kind, {hardware()}")
     with start_postgres(fsync="on") as postgres, tempfile.TemporaryDirectory() as folder:
         rows = asyncio.run(_measure(postgres, Path(folder), rounds, given.report_seconds))

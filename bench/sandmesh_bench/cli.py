@@ -1,4 +1,4 @@
-"""`sandmesh bench`: its options, and the sealing that must come before gRPC is imported."""
+"""The command line of `sandmesh bench`. It isolates the network before gRPC is imported."""
 
 import argparse
 import os
@@ -18,14 +18,14 @@ def main(argv: list[str]) -> int:
     if sys.platform != "linux" or os.geteuid():
         print("sandmesh: `bench` starts VMs, so it needs root on Linux", file=sys.stderr)
         return EXIT_FAILURE
-    from sandmesh_checks.harness.isolation import seal_the_network
+    from sandmesh_checks.harness.isolation import isolate_network
 
     # So that a run which is told to stop removes its stack.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     plan = Plan(arguments.rounds, arguments.sandboxes, arguments.stream_mib)
     names = [name for name in BENCHMARKS if name in (arguments.only or BENCHMARKS)]
     try:
-        seal_the_network()
+        isolate_network()
         from sandmesh_bench.run import run
 
         return 0 if run(plan, names, as_json=arguments.json) else EXIT_FAILURE

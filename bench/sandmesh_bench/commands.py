@@ -1,11 +1,11 @@
-"""A command in a running sandbox: alone, and among many that stand idle."""
+"""Benchmarks a command in a running sandbox, alone and among many idle ones."""
 
 import asyncio
 
 from sandmesh import AsyncSandbox
 from sandmesh_bench import machine
 from sandmesh_bench.figures import Laps, Row, Series, Target
-from sandmesh_bench.floor import Bare
+from sandmesh_bench.floor import BareVm
 from sandmesh_bench.rig import UNPOOLED, Rig, first_output
 from sandmesh_checks.harness.failure import expect
 from sandmesh_worker.vm.capacity import available_memory_mib
@@ -20,17 +20,19 @@ _IDLE_SAMPLE_SECONDS = 5
 
 
 async def true(rig: Rig) -> list[Row]:
+    """Times `true` in a running sandbox, against the bare agent."""
     measured, agent = Series("`true` in a running sandbox"), Series("the same on the bare agent")
     async with await rig.create() as box, rig.floor.bare() as bare:
         await bare.restore()
-        await _take_turns(rig, box, measured, bare, agent)
+        await _sample_alternately(rig, box, measured, bare, agent)
     own = measured.median - agent.median
     return [Row("true", measured, [agent], own, [Target("the excess in ms", own, 10)])]
 
 
 async def services_at_rest(rig: Rig) -> list[Row]:
-    await rig.practise()
-    await rig.settle()
+    """Measures the memory of the idle services."""
+    await rig.warm_up()
+    await rig.wait_until_idle()
     measured = Series("Memory of the five services and both Envoys, idle", "MiB")
     measured.add(sum((each := _memory(rig)).values()), each)
     facts = {"the sum of their resident sets, MiB": sum(_memory(rig, "Rss").values())}
@@ -39,6 +41,7 @@ async def services_at_rest(rig: Rig) -> list[Row]:
 
 
 async def idle(rig: Rig) -> list[Row]:
+    """Measures the services' memory and CPU, and a command, among many idle sandboxes."""
     count = rig.plan.sandboxes
     needed, available = count * _IDLE_VM_MIB, available_memory_mib()
     expect(needed < available, f"this needs {needed} MiB of free memory; lower --sandboxes")
@@ -47,21 +50,21 @@ async def idle(rig: Rig) -> list[Row]:
     agent = Series("the same on the bare agent, among them")
     cpu = Series(f"CPU of the services with {count} idle sandboxes", "% of a core")
     memory = Series("Memory of the services for each idle sandbox", "MiB")
-    lanes = asyncio.Semaphore(machine.cores())
+    concurrency = asyncio.Semaphore(machine.cores())
 
     async def add() -> None:
-        async with lanes:
+        async with concurrency:
             await first_output(await rig.create(**UNPOOLED), Laps())
 
-    await rig.practise(**UNPOOLED)
+    await rig.warm_up(**UNPOOLED)
     async with await rig.create() as box, rig.floor.bare() as bare:
         await bare.restore()
-        await _take_turns(rig, box, alone, bare, Series(""))
+        await _sample_alternately(rig, box, alone, bare, Series(""))
         before = _memory(rig)
         async with asyncio.TaskGroup() as tasks:
             for _ in range(count - 1):
                 tasks.create_task(add())
-        await rig.settle()
+        await rig.wait_until_idle()
         for _ in range(2 * rig.plan.long_rounds):
             with rig.metering() as used:
                 await asyncio.sleep(_IDLE_SAMPLE_SECONDS)
@@ -71,7 +74,7 @@ async def idle(rig: Rig) -> list[Row]:
             name: (mib - before[name]) / max(1, count - 1) for name, mib in _memory(rig).items()
         }
         memory.add(sum(each.values()), each)
-        await _take_turns(rig, box, crowded, bare, agent)
+        await _sample_alternately(rig, box, crowded, bare, agent)
     slowdown = Target("the ratio to one sandbox", crowded.median / alone.median, 1.5)
     return [
         Row("idle-memory", memory, targets=[Target("the growth in MiB", memory.median, 2)]),
@@ -87,19 +90,19 @@ async def idle(rig: Rig) -> list[Row]:
     ]
 
 
-async def _take_turns(
-    rig: Rig, box: AsyncSandbox, measured: Series, bare: Bare, agent: Series
+async def _sample_alternately(
+    rig: Rig, box: AsyncSandbox, measured: Series, bare: BareVm, agent: Series
 ) -> None:
     await box.run(TRUE)
     await bare.run(TRUE)
-    await rig.settle()
+    await rig.wait_until_idle()
     for _ in range(rig.plan.rounds * _SAMPLES_A_ROUND):
-        await rig.breathe()
+        await rig.sleep_briefly()
         laps = Laps()
         await bare.run(TRUE)
         laps.lap("command")
         agent.add(laps.total)
-        await rig.breathe()
+        await rig.sleep_briefly()
         with rig.timing() as laps:
             # What `run` does.
             process = await box.start(TRUE, stdin=False)

@@ -1,4 +1,4 @@
-"""Creates: from the pool, without it, at a steady rate and all at once."""
+"""Benchmarks creates: from the pool, without it, at a steady rate and all at once."""
 
 import asyncio
 import time
@@ -9,20 +9,20 @@ from sandmesh_bench.rig import UNPOOLED, Rig, first_output
 from sandmesh_checks.harness.failure import expect
 
 RESTORE = "bare restore to first output"
-# One create in this many floors: a load that a single core could carry with room to spare.
+# One create in this many floors: a load that a single core carries easily.
 STEADY_FLOORS = 3
 
 
 async def from_the_pool(rig: Rig) -> list[Row]:
     measured, floor = Series("Create to first output, from the pool"), Series(RESTORE)
     agent = Series("the command alone, on a warmed bare agent")
-    await rig.practise()
+    await rig.warm_up()
     for _ in range(rig.plan.rounds):
-        await rig.settle()
+        await rig.wait_until_idle()
         async with rig.floor.bare() as bare:
             floor.add_laps(await bare.restore())
             await bare.guest.rehearse()
-            await rig.settle()
+            await rig.wait_until_idle()
             agent.add((await bare.first_output()).total)
         await _create(rig, measured, pooled=True)
     own = measured.median - agent.median
@@ -35,9 +35,9 @@ async def from_the_pool(rig: Rig) -> list[Row]:
 
 async def without_the_pool(rig: Rig) -> list[Row]:
     measured, floor = Series("Create to first output, pool empty"), Series(RESTORE)
-    await rig.practise(**UNPOOLED)
+    await rig.warm_up(**UNPOOLED)
     for _ in range(rig.plan.rounds):
-        await rig.settle()
+        await rig.wait_until_idle()
         async with rig.floor.bare(**UNPOOLED) as bare:
             floor.add_laps(await bare.restore())
         await _create(rig, measured, pooled=False)
@@ -46,17 +46,17 @@ async def without_the_pool(rig: Rig) -> list[Row]:
 
 
 async def steadily(rig: Rig) -> list[Row]:
-    """Creates arrive on a timetable, whether or not the earlier ones have ended."""
+    """Times creates that arrive at a fixed rate, whether or not the earlier ones have ended."""
     measured, floor = Series("Create to first output, under steady load"), Series(RESTORE)
     agent = Series("the command alone, on a warmed bare agent")
-    await rig.practise()
+    await rig.warm_up()
     for _ in range(2 * rig.plan.long_rounds):
-        await rig.settle()
+        await rig.wait_until_idle()
         async with rig.floor.bare() as bare:
             floor.add_laps(await bare.restore())
             await bare.guest.rehearse()
             agent.add((await bare.first_output()).total)
-    await rig.settle()
+    await rig.wait_until_idle()
     interval = STEADY_FLOORS * floor.median / 1000
 
     async def visit(when: float) -> bool:
@@ -70,7 +70,7 @@ async def steadily(rig: Rig) -> list[Row]:
 
     began, count = time.monotonic(), rig.plan.rounds * 3 // 2
     async with asyncio.TaskGroup() as tasks:
-        visits = [tasks.create_task(visit(began + turn * interval)) for turn in range(count)]
+        visits = [tasks.create_task(visit(began + index * interval)) for index in range(count)]
     facts = {
         "creates a second": 1 / interval,
         "the pool's size": rig.stack.settings.pool_size,
@@ -91,11 +91,11 @@ async def at_once(rig: Rig) -> list[Row]:
         except SandmeshError:
             failures += 1
 
-    await rig.practise(**UNPOOLED)
+    await rig.warm_up(**UNPOOLED)
     for _ in range(rig.plan.long_rounds):
-        await rig.settle()
+        await rig.wait_until_idle()
         floor.add((await rig.floor.restore_many(count, **UNPOOLED)).total)
-        await rig.settle()
+        await rig.wait_until_idle()
         with rig.timing() as laps:
             await asyncio.gather(*(visit() for _ in range(count)))
             laps.lap("all answer")
@@ -113,7 +113,7 @@ async def at_once(rig: Rig) -> list[Row]:
 
 
 async def _create(rig: Rig, series: Series, *, pooled: bool) -> None:
-    await rig.settle()
+    await rig.wait_until_idle()
     with rig.timing() as laps:
         box = await (rig.create() if pooled else rig.create(**UNPOOLED))
         laps.lap("create")

@@ -1,4 +1,4 @@
-"""What the network policy costs.
+"""Benchmarks the cost of the network policy.
 
 curl, in a namespace behind a real slot, fetches over TLS from the test internet: through the real
 egress service, and through the same Envoy with no policy. A VM would be the slowest part and hide
@@ -39,7 +39,7 @@ DOWNLOAD_STREAMS = 8
 REQUESTS_PER_ROUND = 200
 CONNECTIONS_PER_ROUND = 30
 # Within the burst that one sandbox is allowed.
-CROWD = 1000
+CAPACITY_REQUESTS = 1000
 PARALLEL_CONNECTIONS = 8
 # A policy of a realistic size, around the one rule that matches.
 OTHER_RULES = [f"*.site{number}.test" for number in range(100)]
@@ -50,6 +50,8 @@ Curl = Sequence[str]
 
 @dataclass(frozen=True)
 class Paths:
+    """curl's argv without the policy and with it, and the egress service's pid."""
+
     bare: Curl
     policed: Curl
     service_pid: int
@@ -67,7 +69,7 @@ async def process(*argv: str, env: dict[str, str] | None = None) -> AsyncIterato
 
 @asynccontextmanager
 async def client_behind(slot: slots.Slot) -> AsyncIterator[list[str]]:
-    """Puts a namespace where the VM would be, and yields the prefix that runs a command in it."""
+    """Puts a namespace where the VM would be, and yields the argv prefix that enters it."""
     async with process("unshare", "--net", "sleep", "infinity") as pid:
         while os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
             await asyncio.sleep(0.01)
@@ -144,7 +146,7 @@ def fetch(curl: Curl, path: str, figure: str, *options: str) -> list[float]:
 def compare(
     paths: Paths, rounds: int, title: str, unit: str, measure: Callable[[Curl], Iterable[float]]
 ) -> tuple[Series, Series]:
-    """With the policy and without. They take turns, so that a busy spell falls on both."""
+    """Measures with the policy and without, alternately, so that a busy spell falls on both."""
     policed, bare = Series(title, unit), Series("the same Envoy with no policy", unit)
     for _ in range(rounds):
         bare.samples += measure(paths.bare)
@@ -173,13 +175,16 @@ def download(paths: Paths, rounds: int, size: int, version: str) -> Row:
 
 
 def capacity(paths: Paths, rounds: int) -> Row:
-    """From CPU time, since one sandbox is not allowed as many requests as a core can decide."""
+    """Measures decisions for each second of the service's CPU time.
+
+    Wall time would not do: one sandbox is not allowed as many requests as a core can decide.
+    """
     rate = Series("Egress decisions for each second of the service's CPU", A_SECOND)
     options = ("--http1.1", "--parallel", "--parallel-max", str(PARALLEL_CONNECTIONS))
     for _ in range(rounds):
-        time.sleep(CROWD / limits.REQUESTS_PER_SECOND)
+        time.sleep(CAPACITY_REQUESTS / limits.REQUESTS_PER_SECOND)
         before = machine.cpu_ms(paths.service_pid)
-        answers = fetch(paths.policed, f"/[1-{CROWD}]", "time_total", *options)
+        answers = fetch(paths.policed, f"/[1-{CAPACITY_REQUESTS}]", "time_total", *options)
         rate.add(len(answers) * 1000 / (machine.cpu_ms(paths.service_pid) - before))
     target = Target("the rate", rate.median, 2000, at_least=True)
     return Row("egress-rate", rate, own_ms=1000 / rate.median, targets=[target])

@@ -52,6 +52,6 @@ def baseline_config(listen: tuple[str, int], upstream: str, server_pem: bytes) -
             tls.UpstreamTlsContext(common_tls_context=tls.CommonTlsContext(tls_params=newest))
         ),
     )
-    front = listener.Listener(name="front", address=_address(*listen), filter_chains=[chain])
-    resources = bootstrap.BootstrapStaticResources(listeners=[front], clusters=[only])
+    downstream = listener.Listener(name="front", address=_address(*listen), filter_chains=[chain])
+    resources = bootstrap.BootstrapStaticResources(listeners=[downstream], clusters=[only])
     return bytes(bootstrap.Bootstrap(static_resources=resources))

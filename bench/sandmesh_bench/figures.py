@@ -21,7 +21,7 @@ def p95(samples: Sequence[float], unit: str = "") -> float:
 
 
 class Laps:
-    """The stages of one sample."""
+    """A stopwatch for the stages of one sample."""
 
     def __init__(self) -> None:
         self.stages: dict[str, float] = {}
@@ -29,7 +29,7 @@ class Laps:
 
     @property
     def total(self) -> float:
-        """Up to the latest lap."""
+        """The milliseconds from the start to the latest lap."""
         return (self._last - self._began) * 1000
 
     def lap(self, stage: str) -> None:
@@ -39,7 +39,7 @@ class Laps:
 
 @dataclass
 class Series:
-    """One thing, measured again and again."""
+    """The samples of one measurement."""
 
     title: str
     unit: str = "ms"
@@ -76,6 +76,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Target:
+    """A measured figure, and the bound that it should meet."""
+
     what: str
     reached: float
     bound: float
@@ -102,6 +104,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the report: a measurement, its baselines (the floors) and its targets."""
+
     name: str
     measured: Series
     # The first is what the targets compare with.

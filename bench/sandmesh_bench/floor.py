@@ -1,4 +1,4 @@
-"""The floor: a stack's own boot snapshots, restored by the bare driver with no service running.
+"""The floor, or baseline: a stack's boot snapshots, restored by the bare driver with no service.
 
 It is given every advantage: its slots are made beforehand, and it applies no policy, clock or
 randomness and writes no record.
@@ -30,7 +30,7 @@ from sandmesh_worker.vm.machine import vm_spec
 ECHO = ("echo", "hello")
 
 
-class Bare:
+class BareVm:
     """One VM and its agent. Until it is started, it is only a slot and a folder."""
 
     vm: Vm
@@ -47,11 +47,11 @@ class Bare:
         self._floor, self._base, self._undo = floor, base, undo
 
     async def restore(self) -> Laps:
-        """From nothing to a command's first byte."""
+        """Restores the boot snapshot, and times that up to a command's first byte."""
         laps = Laps()
         await asyncio.to_thread(sparse.clone, self._base.disk, self._spec.writable_disk)
         laps.lap("copy the disk")
-        self._attend(await self._floor.driver.restore(self._spec, self._base.image))
+        self._connect_agent(await self._floor.driver.restore(self._spec, self._base.image))
         self.guest.paused()
         laps.lap("restore")
         await self.vm.resume()
@@ -60,10 +60,10 @@ class Bare:
         return await self.first_output(laps)
 
     async def boot(self) -> Laps:
-        """The same by a cold boot."""
+        """Cold-boots the VM, and times that up to a command's first byte."""
         laps = Laps()
         make_writable_disk(self._spec.writable_disk, self._base.manifest.build.shape.disk_mib)
-        self._attend(await self._floor.driver.boot(self._spec))
+        self._connect_agent(await self._floor.driver.boot(self._spec))
         laps.lap("start the VMM")
         return await self.first_output(laps)
 
@@ -92,7 +92,7 @@ class Bare:
             async for event in events:
                 yield event
 
-    def _attend(self, vm: Vm) -> None:
+    def _connect_agent(self, vm: Vm) -> None:
         self.vm = vm
         self._undo.push_async_callback(vm.destroy)
         self.guest = Guest(vm.connect, self._processes)
@@ -103,6 +103,8 @@ class Bare:
 
 @dataclass(frozen=True)
 class Floor:
+    """Makes bare VMs, with a driver and slots of its own."""
+
     driver: Driver
     slots: Slots
     assets: AssetLibrary
@@ -112,8 +114,8 @@ class Floor:
     rates: Rates
 
     @asynccontextmanager
-    async def bare(self, **shape: int) -> AsyncIterator[Bare]:
-        """For a shape that the stack has created a sandbox in."""
+    async def bare(self, **shape: int) -> AsyncIterator[BareVm]:
+        """Yields a VM that is not yet started. The stack must have used its shape before."""
         changed = self.default.shape.model_copy(update=shape)
         build = self.default.model_copy(update={"shape": changed})
         base = BaseLibrary(self.bases).find(build, self.driver.boot_key)
@@ -122,10 +124,10 @@ class Floor:
         async with AsyncExitStack() as undo:
             slot = await self.slots.claim()
             undo.push_async_callback(self.slots.release, slot)
-            yield Bare(self, base, undo, slot.index)
+            yield BareVm(self, base, undo, slot.index)
 
     async def restore_many(self, count: int, **shape: int) -> Laps:
-        """All at once, until the last has answered."""
+        """Restores `count` VMs at once, and times that until the last has answered."""
         async with AsyncExitStack() as undo:
             vms = [await undo.enter_async_context(self.bare(**shape)) for _ in range(count)]
             laps = Laps()

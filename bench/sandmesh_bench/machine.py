@@ -1,4 +1,4 @@
-"""The host, and what processes on it use."""
+"""Describes the host, and measures its processes' CPU time and memory."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def cpu_ms(pid: int) -> float:
 
 
 def memory_mib(pid: int, kind: str = "Pss") -> float:
-    """`Pss` divides each shared page among its users, so sums of it count nothing twice."""
+    """A process's memory. `Pss` divides each shared page among its users, so it can be summed."""
     found = re.search(rf"^{kind}: +(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M)
     return int(found[1]) / 1024 if found else 0
 
@@ -38,10 +38,10 @@ def service_processes(stack: Stack) -> dict[str, int]:
         found[service] = pid = stack.pid(service)
         for child in _children(pid):
             with suppress(OSError):
-                command = Path(f"/proc/{child}/cmdline").read_bytes()
-                if b"envoy" in command:
+                cmdline = Path(f"/proc/{child}/cmdline").read_bytes()
+                if b"envoy" in cmdline:
                     found[f"{service}'s Envoy"] = child
-                elif b"helper.py" in command:
+                elif b"helper.py" in cmdline:
                     found[f"{service}'s helper"] = child
     return found
 

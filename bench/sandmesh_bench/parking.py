@@ -1,4 +1,4 @@
-"""Pauses, suspends, wakes and forks. A command wakes its sandbox, as by default."""
+"""Benchmarks pauses, suspends, wakes and forks. A command wakes its sandbox, as by default."""
 
 import asyncio
 
@@ -20,7 +20,7 @@ async def resume(rig: Rig) -> list[Row]:
         await first_output(box, Laps())
         for _ in range(rig.plan.rounds):
             await box.pause()
-            await rig.settle()
+            await rig.wait_until_idle()
             agent.add((await bare.first_output()).total)
             with rig.timing() as laps:
                 await first_output(box, laps)
@@ -45,12 +45,12 @@ async def cold_wake(rig: Rig) -> list[Row]:
 async def suspend(rig: Rig) -> list[Row]:
     small = Series("Suspend, 512 MiB")
     large = Series(f"Suspend, {LARGE_MEMORY_MIB} MiB with little in use")
-    await rig.practise(memory_mib=LARGE_MEMORY_MIB)
+    await rig.warm_up(memory_mib=LARGE_MEMORY_MIB)
     for _ in range(2 * rig.plan.long_rounds):
         for series, shape in ((small, UNPOOLED), (large, {"memory_mib": LARGE_MEMORY_MIB})):
             async with await rig.create(**shape) as box:
                 await first_output(box, Laps())
-                await rig.settle()
+                await rig.wait_until_idle()
                 with rig.timing() as laps:
                     await box.suspend()
                     laps.lap("suspend")
@@ -67,11 +67,11 @@ async def fork(rig: Rig) -> list[Row]:
         await first_output(parent, Laps())
         for _ in range(rig.plan.long_rounds):
             for _ in range(2):
-                await rig.settle()
+                await rig.wait_until_idle()
                 async with rig.floor.bare() as bare:
                     floor.add_laps(await bare.restore())
             together.add((await rig.floor.restore_many(count)).total)
-            await rig.settle()
+            await rig.wait_until_idle()
             with rig.timing() as laps:
                 children = await parent.fork(count)
                 laps.lap("fork")
@@ -84,11 +84,14 @@ async def fork(rig: Rig) -> list[Row]:
 
 
 async def _wakes(rig: Rig, measured: Series, rounds: int, *, cold: bool) -> Series:
-    """In a shape that no pooled VM has mapped, since mapped pages cannot be evicted."""
+    """Times wakes, and returns their floor.
+
+    It uses a shape that no pooled VM has mapped, since mapped pages cannot be evicted.
+    """
     floor = Series(f"{RESTORE}, as cold" if cold else RESTORE)
 
     async def prepare() -> None:
-        await rig.settle()
+        await rig.wait_until_idle()
         for name in _OWN_FOLDERS if cold else ():
             machine.evict(rig.stack.home / "worker" / name)
 

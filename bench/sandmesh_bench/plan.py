@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Plan:
+    """The number of samples and the sizes that a run uses."""
+
     rounds: int = 20
     # How many stand idle. Half as many are created at once, and a tenth as many forked.
     sandboxes: int = 100
@@ -12,7 +14,7 @@ class Plan:
 
     @property
     def long_rounds(self) -> int:
-        """For samples that take seconds each."""
+        """The number of rounds for samples that take seconds each."""
         return max(1, self.rounds // 7)
 
     @property

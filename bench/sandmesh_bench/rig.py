@@ -1,4 +1,4 @@
-"""A running stack, a client of it and its floor, with what every row does to them."""
+"""The fixture that benchmarks share: a running stack, a client of it, and its floor."""
 
 import asyncio
 import json
@@ -25,7 +25,7 @@ LABELS = {"suite": "bench"}
 
 _POOL_SECONDS = 120
 # The services count as idle once they use less than this share of a core for this long.
-_CALM_SHARE, _CALM_SECONDS, _CALM_TRIES = 0.1, 0.1, 30
+_IDLE_SHARE, _IDLE_SECONDS, _IDLE_TRIES = 0.1, 0.1, 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Start:
 
 @dataclass
 class Rig:
+    """Creates sandboxes in the stack, waits for it to go idle, and times its services."""
+
     plan: Plan
     stack: Stack
     client: AsyncClient
@@ -51,26 +53,26 @@ class Rig:
             disk_mib=disk_mib, memory_mib=memory_mib, allow=ALLOW, labels=LABELS
         )
 
-    async def practise(self, **shape: int) -> None:
+    async def warm_up(self, **shape: int) -> None:
         """Boots the shape if it is new, and fills connections and caches. It is never counted."""
         async with await self.create(**shape) as box:
             await first_output(box, Laps())
 
-    async def breathe(self) -> None:
-        """Between short samples, so that the tail of one is not counted in the next."""
+    async def sleep_briefly(self) -> None:
+        """Sleeps between short samples, so that the tail of one is not counted in the next."""
         await asyncio.sleep(0.02)
 
-    async def settle(self) -> None:
-        """Waits out the work that follows a request, which must not land in another's sample."""
+    async def wait_until_idle(self) -> None:
+        """Waits for a full pool and idle services, so that no earlier work lands in a sample."""
         ready = (self.stack.home / "worker" / pool.FOLDER).glob
         deadline = time.monotonic() + _POOL_SECONDS
         while len(list(ready(f"*/{pool.READY}"))) < self.stack.settings.pool_size:
             expect(time.monotonic() < deadline, "the warm pool does not fill")
             await asyncio.sleep(0.02)
-        for _ in range(_CALM_TRIES):
+        for _ in range(_IDLE_TRIES):
             with self.metering() as used:
-                await asyncio.sleep(_CALM_SECONDS)
-            if sum(used.values()) < _CALM_SHARE * _CALM_SECONDS * 1000:
+                await asyncio.sleep(_IDLE_SECONDS)
+            if sum(used.values()) < _IDLE_SHARE * _IDLE_SECONDS * 1000:
                 return
 
     @contextmanager
@@ -91,7 +93,7 @@ class Rig:
         laps.stages |= {f"CPU of {name}": spent for name, spent in used.items()}
 
     def start_of(self, box: AsyncSandbox) -> Start:
-        """Of the sandbox's latest start, from the worker's log."""
+        """Reads the sandbox's latest start from the worker's log."""
         for line in reversed(self.stack.log("worker").splitlines()):
             if box.id in line and (event := json.loads(line))["event"] == "started a sandbox":
                 stages = {f"in the worker: {name}": ms for name, ms in event["ms"].items()}

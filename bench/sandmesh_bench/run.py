@@ -16,13 +16,15 @@ from sandmesh_bench.catalog import BENCHMARKS, WITHOUT_A_STACK
 from sandmesh_bench.figures import Row
 from sandmesh_bench.plan import Plan
 from sandmesh_bench.rig import Rig, open_rig
-from sandmesh_bench.settings import host_settings, room_for
+from sandmesh_bench.settings import capacity_for, host_settings
 from sandmesh_checks.harness.stack import Stack, start_stack
 from sandmesh_local.stack.layout import search_path
 
 
 @dataclass
 class Report:
+    """Runs benchmarks, and collects their rows and errors."""
+
     as_json: bool
     driver: dict[str, str] | None = None
     rows: list[Row] = field(default_factory=list)
@@ -52,7 +54,7 @@ class Report:
 
 
 def run(plan: Plan, names: Sequence[str], *, as_json: bool) -> bool:
-    """False if something could not be measured."""
+    """Runs the benchmarks and prints the report. False if something could not be measured."""
     # The floor is made of the worker's parts, which log.
     structlog.configure(logger_factory=structlog.WriteLoggerFactory(sys.stderr))
     os.environ["PATH"] = search_path()
@@ -67,7 +69,7 @@ def run(plan: Plan, names: Sequence[str], *, as_json: bool) -> bool:
     )
     if on_a_stack := [name for name in names if name != WITHOUT_A_STACK]:
         try:
-            with start_stack(host_settings() | room_for(plan)) as stack:
+            with start_stack(host_settings() | capacity_for(plan)) as stack:
                 uvloop.run(_measure_on(stack, plan, on_a_stack, report))
         except Exception as error:
             report.fail("the stack", error)

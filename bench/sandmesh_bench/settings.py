@@ -5,9 +5,9 @@ from sandmesh_checks.harness.failure import expect
 from sandmesh_common.settings import PREFIX, load_settings
 from sandmesh_worker import limits
 
-# The host's that bear on speed. Any other may name its real stack's ports, database or store.
+# The host's settings that affect speed. Others may name its real stack's ports, database or store.
 _ADOPTED = ("cache", "driver", "firecracker", "jailer", "qemu", "guest_kernel", "pool_size")
-# For the sandboxes that a row keeps beside its crowd.
+# Extra capacity, for the sandboxes that a row needs beside those that it counts.
 _MARGIN = 8
 
 
@@ -23,8 +23,11 @@ def host_settings() -> dict[str, str]:
     return {PREFIX + name.upper(): str(value) for name, value in values.items() if value}
 
 
-def room_for(plan: Plan) -> dict[str, str]:
-    """Room for the largest row and the pool, since idle guests touch little of their memory."""
+def capacity_for(plan: Plan) -> dict[str, str]:
+    """Settings that give the worker capacity for the largest row and the pool.
+
+    They overcommit, since idle guests touch little of their memory.
+    """
     most = min(plan.sandboxes + load_settings().pool_size + _MARGIN, 1000)
     return {
         "SANDMESH_WORKER_SANDBOXES": str(most),

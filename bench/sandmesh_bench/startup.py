@@ -1,4 +1,4 @@
-"""`sandmesh up` and `sandmesh --help`."""
+"""Benchmarks `sandmesh up` and `sandmesh --help`."""
 
 import asyncio
 import subprocess
@@ -11,12 +11,12 @@ from sandmesh_checks.harness.stack import start_stack
 
 
 async def up(rig: Rig) -> list[Row]:
-    """A home's first start includes the boot of the default template, and later ones do not."""
+    """Times a home's first start, which boots the default template, and a later one."""
     first = Series("`sandmesh up`, with a filled cache, in a new home")
     again = Series("`sandmesh up`, after `down`")
     floor = Series("a bare cold boot")
     for _ in range(rig.plan.long_rounds):
-        await rig.settle()
+        await rig.wait_until_idle()
         async with rig.floor.bare() as bare:
             floor.add_laps(await bare.boot())
         await asyncio.to_thread(_start_twice, first, again)
@@ -32,7 +32,7 @@ async def up(rig: Rig) -> list[Row]:
 
 async def help_text(rig: Rig) -> list[Row]:
     measured, floor = Series("`sandmesh --help`"), Series("Python, doing nothing")
-    await rig.settle()
+    await rig.wait_until_idle()
     for _ in range(rig.plan.rounds):
         for series, argv in (
             (floor, [sys.executable, "-c", ""]),

@@ -1,4 +1,4 @@
-"""Output and files in bulk.
+"""Benchmarks output and files in bulk, and small files.
 
 The floor of all three is the bare channel at its fastest, carrying a command's output. A file's own
 share is over the same transfer on the bare agent, so what remains is the guest's work.
@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from sandmesh import AsyncSandbox
 from sandmesh_bench.figures import MIB_A_SECOND, Laps, Row, Series, Target
-from sandmesh_bench.floor import Bare
+from sandmesh_bench.floor import BareVm
 from sandmesh_bench.rig import Rig
 from sandmesh_checks.harness.failure import expect
 from sandmesh_guest.v1.agent_pb2 import Open
@@ -42,10 +42,10 @@ async def streams(rig: Rig) -> list[Row]:
         }
         for _ in range(rig.plan.long_rounds):
             for name, (on_bare, through_sdk) in moves.items():
-                await rig.settle()
+                await rig.wait_until_idle()
                 await sample(bare_rates[name], on_bare, laps := Laps())
                 bare_rates[name].add(mib * 1000 / laps.total)
-                await rig.settle()
+                await rig.wait_until_idle()
                 with rig.timing() as laps:
                     await sample(measured[name], through_sdk, laps)
                 stages = {f"{stage}, ms": ms for stage, ms in laps.stages.items()}
@@ -70,15 +70,15 @@ async def small_files(rig: Rig) -> list[Row]:
         await bare.restore()
         await _write(box, content)
         await _bare_write(bare, content)
-        await rig.settle()
-        turns: list[tuple[Series, Callable[[], Awaitable[int]]]] = [
+        await rig.wait_until_idle()
+        calls: list[tuple[Series, Callable[[], Awaitable[int]]]] = [
             (bare_writes, lambda: _bare_write(bare, content)),
             (writes, lambda: _write(box, content)),
             (bare_reads, lambda: _bare_read(bare)),
             (reads, lambda: _read(box)),
         ]
-        for series, move in turns * rig.plan.rounds:
-            await rig.breathe()
+        for series, move in calls * rig.plan.rounds:
+            await rig.sleep_briefly()
             laps = Laps()
             expect(await move() == len(content), f"{series.title}: bytes were lost")
             laps.lap("call")
@@ -102,7 +102,7 @@ async def _read(box: AsyncSandbox) -> int:
     return len(await box.files.read(_PATH, max_bytes=1 << 40))
 
 
-async def _bare_write(bare: Bare, content: bytes) -> int:
+async def _bare_write(bare: BareVm, content: bytes) -> int:
     operation = FileOperation(path=_PATH, write=FileOperation.Write())
     with Exchange(await bare.guest.open_stream(Open(file=operation))) as exchange:
         await exchange.expect("ready")
@@ -111,7 +111,7 @@ async def _bare_write(bare: Bare, content: bytes) -> int:
         return (await exchange.expect("written")).written.entry.size
 
 
-async def _bare_read(bare: Bare) -> int:
+async def _bare_read(bare: BareVm) -> int:
     operation, size = FileOperation(path=_PATH, read=FileOperation.Read()), 0
     with Exchange(await bare.guest.open_stream(Open(file=operation))) as exchange:
         await exchange.expect("reading")

@@ -1,1 +1,1 @@
-"""What runs inside a microVM, and the recipe for its disks."""
+"""What runs inside a microVM, and the code that makes its disks."""

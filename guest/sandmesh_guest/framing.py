@@ -1,4 +1,6 @@
-"""Frames on a byte stream that can be cut anywhere, and may begin with another stream's end.
+"""Encodes and decodes the frames between worker and agent.
+
+The byte stream can be cut anywhere, and may begin with another stream's end.
 
 A frame is a zero, a 3-byte length, a zero, the payload and a zero. A conversation begins with
 `MARKER`, which payloads are escaped never to contain, so a reader finds it even in mid-frame.

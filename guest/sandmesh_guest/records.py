@@ -6,7 +6,7 @@ from enum import IntEnum, StrEnum
 HEADER = struct.Struct(">BI")
 # The most content in one record. It is also the grain at which a run of zeros is noticed.
 MAX_DATA_BYTES = 256 << 10
-# A run of zeros costs its receiver time, so it is sent in parts, between which others get a turn.
+# A run of zeros costs its receiver time, so it is sent in parts, between which others can run.
 MAX_ZERO_BYTES = 8 << 20
 # A page of files whose names and link targets are all as long as they can be.
 MAX_MESSAGE_BYTES = 3 << 20
@@ -14,6 +14,8 @@ ZEROS = bytes(MAX_DATA_BYTES)
 
 
 class Kind(IntEnum):
+    """What a record holds: a protobuf message, file content or a run of zeros."""
+
     MESSAGE = 1
     DATA = 2
     # Stands for that many zero bytes, and has none itself. In a file they become a hole.

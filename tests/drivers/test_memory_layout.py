@@ -66,8 +66,8 @@ def test_ram_is_found_inside_a_larger_mapping_that_has_swap_reserved(monkeypatch
     with mmap.mmap(-1, before + 129 * MIB, flags=mmap.MAP_PRIVATE) as mapping:
         # Keeps this process's own heap from joining it, which may be larger than a VMM's.
         mapping.madvise(mmap.MADV_DONTFORK)
-        mapping.seek(before + memory.LANDMARK_OFFSET)
-        mapping.write(memory.LANDMARK)
+        mapping.seek(before + memory.SIGNATURE_OFFSET)
+        mapping.write(memory.SIGNATURE)
         address = ctypes.addressof(ctypes.c_char.from_buffer(mapping)) + before
         assert memory.find_regions(os.getpid(), [128 * MIB]) == [Region(address, 0, 128 * MIB)]
         with pytest.raises(memory.VmmError, match="overcommit_memory=2"):

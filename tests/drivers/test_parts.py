@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sandmesh_common.errors import StartupError
 from sandmesh_worker.drivers import jail, limits, pages
-from sandmesh_worker.drivers.cgroups import find_exits, find_hierarchies, limit_files
+from sandmesh_worker.drivers.cgroups import find_hierarchies, find_root_join_files, limit_files
 from sandmesh_worker.drivers.console import explain_end, has_halted, printable
 from sandmesh_worker.drivers.interface import DriverError, Extent
 from sandmesh_worker.drivers.pages import PAGE_BYTES
@@ -97,7 +97,7 @@ def test_a_vm_leaves_the_workers_cgroups_in_the_hierarchies_that_set_no_limit():
     membership = "".join(
         f"1:{name}:{'/' if name == 'blkio' else '/pod'}\n" for name in (*names, "")
     )
-    exits = find_exits(mounts, membership, find_hierarchies(mounts))
+    exits = find_root_join_files(mounts, membership, find_hierarchies(mounts))
     assert list(map(str, exits)) == [
         "/c/freezer/tasks",
         "/c/name=systemd/tasks",

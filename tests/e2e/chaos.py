@@ -21,7 +21,7 @@ from pathlib import Path
 from sandmesh import Client, SandmeshError
 from sandmesh_bench.machine import hardware
 from sandmesh_checks.harness.counter import Counter
-from sandmesh_checks.harness.isolation import seal_the_network
+from sandmesh_checks.harness.isolation import isolate_network
 from sandmesh_checks.harness.stack import SERVICES, Stack, start_stack
 from sandmesh_checks.harness.waiting import wait_until
 from tests.e2e.holdings import holdings, wait_for_holdings
@@ -187,7 +187,7 @@ def main() -> int:
     parser.add_argument("--operations", type=int, default=320)
     parser.add_argument("--kills", type=int, default=42)
     options = parser.parse_args()
-    seal_the_network()
+    isolate_network()
     with start_stack() as stack:
         tally = run_chaos(stack, **vars(options))
         driver = stack.status()["driver"]

@@ -98,7 +98,7 @@ def test_slots_survive_a_cancelled_claim_and_a_killed_helper(make_node):
 
     node.wait(cancel_a_claim())
     first = node.wait(node.slots.claim())
-    os.kill(node.slots._plumbing._helper.pid, signal.SIGKILL)
+    os.kill(node.slots._helper._process.pid, signal.SIGKILL)
     second = node.wait(node.slots.claim())
     node.close_slots()
     assert leaks.mounts(node.settings) == [str(first.namespace), str(second.namespace)]

@@ -78,7 +78,7 @@ def main() -> None:
     # As in a guest, where the interpreter's files are out of reach after the boot.
     sys.path.clear()
     while True:
-        loop.turn(server.needs_ticks)
+        loop.run_once(server.needs_ticks)
         server.tick()
 
 

@@ -16,10 +16,10 @@ from sandmesh_guest.assets import (
     make_writable_disk,
     tools,
 )
-from sandmesh_guest.assets.cache import Recipe, ensure_part
+from sandmesh_guest.assets.cache import PartSpec, ensure_part
 from tests.drivers.machines import guest_assets
 
-NOTE = Recipe("note", "a note", 1, lambda folder: (folder / "note").write_text("hi"), 0)
+NOTE = PartSpec("note", "a note", 1, lambda folder: (folder / "note").write_text("hi"), 0)
 
 
 @pytest.fixture

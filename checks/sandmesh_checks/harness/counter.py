@@ -1,4 +1,4 @@
-"""A number that exists only in a guest process's memory."""
+"""A counter in a guest process's memory, which shows that the process survived."""
 
 from sandmesh import Process, Sandbox
 from sandmesh_checks.harness.failure import Failure
@@ -8,6 +8,8 @@ SCRIPT = 'n=0; while read -r _; do n=$((n + 1)); echo "$n" >> ~/counts; echo "$n
 
 
 class Counter:
+    """A process in a sandbox that counts up by one on each `next`."""
+
     def __init__(self, box: Sandbox, process: Process, offset: int = 0) -> None:
         self.box = box
         self.process = process
@@ -18,6 +20,7 @@ class Counter:
         return cls(box, box.start(["sh", "-c", SCRIPT]))
 
     def copied_into(self, child: Sandbox) -> "Counter":
+        """The same counter in a fork of its sandbox."""
         return Counter(child, child.process(self.process.id), self._offset)
 
     def next(self) -> int:

@@ -1,8 +1,8 @@
-"""How a check says that something is not as it must be. Unlike `assert`, `python -O` keeps it."""
+"""Assertions for checks. Unlike `assert`, `python -O` keeps them."""
 
 
 class Failure(AssertionError):
-    pass
+    """A check found something wrong."""
 
 
 def expect(condition: object, otherwise: str) -> None:
@@ -11,7 +11,7 @@ def expect(condition: object, otherwise: str) -> None:
 
 
 def control(condition: object, otherwise: str) -> None:
-    """What must work for a denial to mean anything."""
+    """Asserts a positive control: something that must work for a denial to mean anything."""
     expect(condition, f"the control failed, so nothing is proved: {otherwise}")
 
 

@@ -1,4 +1,4 @@
-"""Commands in a real guest, as root unless the caller says otherwise."""
+"""Runs commands in a real guest, as root unless the caller says otherwise."""
 
 import textwrap
 from collections.abc import Sequence
@@ -33,6 +33,7 @@ def question(name):
 
 
 def attempt(box: Sandbox, command: str | Sequence[str], **options: Any) -> Result:
+    """Runs a command, which must exit but may fail."""
     defaults: dict[str, Any] = {
         "user": "root",
         "timeout": COMMAND_SECONDS,
@@ -44,6 +45,7 @@ def attempt(box: Sandbox, command: str | Sequence[str], **options: Any) -> Resul
 
 
 def run(box: Sandbox, command: str | Sequence[str], **options: Any) -> str:
+    """Runs a command, which must succeed, and returns its text."""
     result = attempt(box, command, **options)
     said = (result.stdout + result.stderr).decode(errors="replace")
     expect(result.exit_code == 0, f"a command in the guest exited with {result.exit_code}: {said}")
@@ -59,16 +61,18 @@ def python(box: Sandbox, script: str) -> str:
 
 
 def log_position(box: Sandbox) -> int:
+    """The sequence number of the sandbox's latest egress log entry."""
     return max((entry.sequence for entry in box.egress_log()), default=0)
 
 
 def denials(box: Sandbox, after: int = 0) -> set[tuple[str, int, str]]:
+    """The host, port and reason of each denial in the egress log."""
     entries = box.egress_log(denied_only=True, after_sequence=after)
     return {(entry.host, entry.port, entry.reason) for entry in entries}
 
 
 def wait_for_output(process: Process, text: bytes, offset: int = 0) -> int:
-    """Returns the offset after the chunk that completed `text`."""
+    """Waits for a process to print `text`. Returns the offset after the chunk that ended it."""
     seen = b""
     for chunk in process.output(offset=offset, timeout=COMMAND_SECONDS):
         seen = seen[-MAX_OUTPUT_BYTES:] + chunk.data

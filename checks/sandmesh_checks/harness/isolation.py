@@ -11,8 +11,11 @@ SIOCSIFFLAGS = 0x8914
 IFF_UP = 0x1
 
 
-def seal_the_network() -> None:
-    """Call before any thread starts: a namespace belongs to a thread and those that it makes."""
+def isolate_network() -> None:
+    """Moves the calling thread to a new namespace, and unsets the proxy variables.
+
+    Call it before any thread starts: a namespace belongs to a thread and those that it makes.
+    """
     # System calls only: a small host may have no `ip`.
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), "making a network namespace needs root")

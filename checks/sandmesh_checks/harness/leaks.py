@@ -1,4 +1,4 @@
-"""What a stack has on the host. Each function gives one line for each thing that it finds.
+"""Lists what a stack has on the host, to find leaks. Each function gives one entry for each thing.
 
 They ask the kernel, not the product, so they also see what the product has forgotten.
 """
@@ -14,9 +14,9 @@ from sandmesh_common.settings import Settings
 
 
 def everything(settings: Settings) -> list[str]:
-    """Empty once the stack is down."""
+    """Describes all that the stack has on the host. Empty once the stack is down."""
     return [
-        *(f"process {pid}: {command}" for pid, command in processes(settings).items()),
+        *(f"process {pid}: {cmdline}" for pid, cmdline in processes(settings).items()),
         *(f"mount {path}" for path in mounts(settings)),
         *(f"interface {name}" for name in interfaces(settings)),
         *(f"nftables table {name}" for name in nft_tables(settings)),
@@ -34,14 +34,14 @@ def processes(settings: Settings) -> dict[int, str]:
     ours = _this_process_and_its_parents()
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            command = (folder / "cmdline").read_bytes()
-            if not command or int(folder.name) in ours:
+            cmdline = (folder / "cmdline").read_bytes()
+            if not cmdline or int(folder.name) in ours:
                 continue
-            places = command + (folder / "cgroup").read_bytes()
+            places = cmdline + (folder / "cgroup").read_bytes()
             places += bytes((folder / "root").readlink())
             environment = (folder / "environ").read_bytes().split(b"\0")
             if variable in environment or any(mark in places for mark in marks):
-                found[int(folder.name)] = command.replace(b"\0", b" ").decode(errors="replace")
+                found[int(folder.name)] = cmdline.replace(b"\0", b" ").decode(errors="replace")
     return found
 
 
@@ -67,13 +67,13 @@ def nft_tables(settings: Settings) -> list[str]:
 
 
 def cgroups(settings: Settings) -> list[Path]:
-    """Deepest first, which is the order in which they can be removed."""
+    """The stack's cgroups, deepest first, which is the order in which they can be removed."""
     walk = os.walk("/sys/fs/cgroup", topdown=False)
     return [Path(folder) for folder, _, _ in walk if settings.stack_id in folder]
 
 
 def jails(settings: Settings) -> list[Path]:
-    """A jail is a VM's chroot: a folder named `root`, below the worker's own."""
+    """The VMs' chroots: folders named `root`, below the worker's own."""
     walk = os.walk(settings.home / "worker")
     return [Path(folder) for folder, _, _ in walk if Path(folder).name == "root"]
 
@@ -87,5 +87,5 @@ def _this_process_and_its_parents() -> set[int]:
     return pids
 
 
-def _json(*command: str) -> Any:
-    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+def _json(*argv: str) -> Any:
+    return json.loads(subprocess.run(argv, check=True, capture_output=True).stdout)

@@ -35,11 +35,13 @@ MACHINE_SETTINGS = (
     "SANDMESH_ALLOW_VULNERABLE_KERNEL",
 )
 
-# Those that exist now. A failed test's report shows their logs.
+# The stacks that exist now. A failed test's report shows their logs.
 live_stacks: list["Stack"] = []
 
 
 class Stack:
+    """Drives one temporary stack through the command line, and inspects or kills its services."""
+
     def __init__(self, home: Path, env: Mapping[str, str]) -> None:
         inherited = {
             name: value
@@ -189,7 +191,7 @@ def start_stack(
 
 
 def free_ports(count: int) -> list[int]:
-    """Ports below the range of outgoing connections, which could take one while it is unused."""
+    """Finds free ports below the ephemeral range, where no outgoing connection can take one."""
     taken = {url.rpartition(":")[2] for s in live_stacks for url in (s.url, s.data_url)}
     ports = []
     for port in range(17070, 18000):
@@ -210,7 +212,7 @@ def is_alive(pid: int) -> bool:
 
 
 def _remove_what_is_left(stack: Stack) -> None:
-    """A leak is a failure, and must not stay on the machine."""
+    """Removes whatever the stack leaked on the host, and then fails if there was any."""
     settings = stack.settings
     left = leaks.everything(settings)
     if not left:

@@ -1,4 +1,4 @@
-"""Where on its host a sandbox of a temporary stack runs."""
+"""Finds the VM and the VMM process of a sandbox in a temporary stack."""
 
 import hashlib
 from pathlib import Path
@@ -12,7 +12,8 @@ from sandmesh_worker.sandbox.registry import SANDBOXES
 from sandmesh_worker.storage.records import RECORD_NAME, Housing, SandboxRecord
 
 
-def housing(stack: Stack, box: Sandbox) -> Housing:
+def locate_vm(stack: Stack, box: Sandbox) -> Housing:
+    """Reads what the worker has recorded about the sandbox's VM."""
     record = SandboxRecord.read(stack.home / "worker" / SANDBOXES / box.id / RECORD_NAME)
     if record.housing is None:
         raise Failure(f"sandbox {box.id} has no VM")
@@ -20,7 +21,7 @@ def housing(stack: Stack, box: Sandbox) -> Housing:
 
 
 def vmm_pid(stack: Stack, box: Sandbox) -> int:
-    record = read_record(stack.home / "worker" / "vms" / JAILS / housing(stack, box).vm_id)
+    record = read_record(stack.home / "worker" / "vms" / JAILS / locate_vm(stack, box).vm_id)
     if record is None:
         raise Failure(f"the VM of sandbox {box.id} has no record")
     return record.process.pid

@@ -1,4 +1,4 @@
-"""`sandmesh verify`."""
+"""The command line of `sandmesh verify`: its options, signals and exit status."""
 
 import argparse
 import importlib.metadata
@@ -19,6 +19,8 @@ EXIT_SIGNAL_BASE = 128
 
 
 class Interrupted(BaseException):
+    """A signal asked the run to stop."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
@@ -54,23 +56,23 @@ def main(argv: list[str]) -> int:
 
 def _run(arguments: argparse.Namespace, report: Report) -> None:
     if not arguments.deployed:
-        from sandmesh_checks.harness.isolation import seal_the_network
+        from sandmesh_checks.harness.isolation import isolate_network
 
-        # Before gRPC is imported, and with it any thread.
+        # Isolate before importing gRPC, which starts threads.
         try:
-            seal_the_network()
+            isolate_network()
         except OSError as error:
             report.errors.append(f"cannot seal the network: {error}")
             return
     from sandmesh_checks.verify.boundaries.catalog import names
-    from sandmesh_checks.verify.runner import STOP_SIGNALS, hold_signals
+    from sandmesh_checks.verify.runner import STOP_SIGNALS, ignore_stop_signals
     from sandmesh_common.errors import StartupError
 
     if unknown := [name for name in arguments.only if name not in names()]:
         _parser().error(f"--only {unknown[0]!r}: choose from {', '.join(names())}")
 
     def interrupt(number: int, frame: object) -> None:
-        hold_signals()
+        ignore_stop_signals()
         complain("interrupted; removing what was made")
         raise Interrupted(number)
 
@@ -107,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="sandmesh verify",
         allow_abbrev=False,
         description="Check the VM, network, authority and lifecycle boundaries: with this host's"
-        " driver, in a temporary stack and a sealed network; or on an existing deployment.",
+        " driver, in a temporary stack and an isolated network; or on an existing deployment.",
     )
     add = parser.add_argument
     add("--json", action="store_true", help="print JSON")

@@ -1,4 +1,4 @@
-"""`sandmesh verify --deployed`: what the public API allows, on every worker."""
+"""`sandmesh verify --deployed`: runs the checks that the public API allows, on every worker."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""`sandmesh verify`: a temporary stack with this host's driver, in a sealed network."""
+"""`sandmesh verify`: checks a temporary stack with this host's driver, in an isolated network."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,7 @@ from sandmesh.cli.printing import complain
 from sandmesh_checks.harness.internet.namespace import open_internet
 from sandmesh_checks.harness.stack import Stack, start_stack
 from sandmesh_checks.verify.report import Report
-from sandmesh_checks.verify.runner import hold_signals, verify
+from sandmesh_checks.verify.runner import ignore_stop_signals, verify
 from sandmesh_checks.verify.subject import Subject
 from sandmesh_common.errors import StartupError
 from sandmesh_common.host.fitness import review_host
@@ -22,8 +22,8 @@ from sandmesh_common.settings import PREFIX, Settings, load_settings
 from sandmesh_local.stack.layout import frozen_settings, search_path
 
 HOME_PREFIX = "sandmesh-verify-"
-# Those that decide how a guest is confined. Any other may name the real stack's ports, database or
-# store, so a new setting is left out until it is listed here.
+# The settings that decide how a guest is confined. Any other may name the real stack's ports,
+# database or store, so a new setting is left out until it is listed here.
 ADOPTED_SETTINGS = (
     "cache",
     "driver",
@@ -43,12 +43,12 @@ ADOPTED_SETTINGS = (
     "attachment_token_seconds",
     "revocation_stale_seconds",
 )
-# Beyond those that `sandmesh up` asks for.
+# The programs needed beyond those of `sandmesh up`, and their packages.
 PROGRAMS = {"ip": "iproute2", "nft": "nftables", "nsenter": "util-linux", "unshare": "util-linux"}
 
 
 def host_settings() -> Settings:
-    """What is set now, over what the host's stack is running with."""
+    """The settings of the host's running stack, overridden by any that are set now."""
     stated = load_settings()
     running = frozen_settings(stated) or stated
     return running.model_copy(
@@ -57,7 +57,7 @@ def host_settings() -> Settings:
 
 
 def verify_host(folder: Path, only: Sequence[str], report: Report) -> None:
-    """The network must already be sealed."""
+    """Starts a temporary stack and runs the checks. The network must already be isolated."""
     os.environ["PATH"] = search_path()
     settings = host_settings()
     _require_parts(settings)
@@ -74,8 +74,8 @@ def verify_host(folder: Path, only: Sequence[str], report: Report) -> None:
         # Its guests are our own, and the report already has the verdict on the kernel.
         env = adopted | internet.environment | {OVERRIDE: "true"}
         stack = undo.enter_context(start_stack(env, up=False, parent=folder, prefix=HOME_PREFIX))
-        _hold(stack.home)
-        undo.callback(hold_signals)
+        _lock_home(stack.home)
+        undo.callback(ignore_stop_signals)
         stack.up()
         with Client(stack.url, stack.api_key) as anyone:
             token = anyone.login(stack.admin_name, stack.admin_password).access_token
@@ -110,20 +110,20 @@ def _note_host(settings: Settings, report: Report) -> None:
         report.not_tested.append(f"This host's values of the settings {', '.join(left_out)}")
 
 
-def _hold(home: Path) -> None:
+def _lock_home(home: Path) -> None:
     """Marks a home as in use for as long as this process lives. Raises `BlockingIOError`."""
     descriptor = os.open(home, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """What a run that was killed outright has left."""
+    """Removes the stacks that earlier runs left when they were killed outright."""
     for home in folder.glob(f"{HOME_PREFIX}*"):
         try:
             # Anyone can make a folder here. And a run has its lock before it has logs.
             if home.lstat().st_uid or not (home / "logs").exists():
                 continue
-            _hold(home)
+            _lock_home(home)
         except OSError:
             continue
         complain(f"removing {home}, which an earlier run left")

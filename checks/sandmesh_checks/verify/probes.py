@@ -1,4 +1,4 @@
-"""Calls with a credential of the caller's choice, over both protocols. Each is harmless."""
+"""Probes: harmless API calls, made with a credential of the caller's choice."""
 
 import json
 import os
@@ -16,13 +16,15 @@ from sandmesh._config import Endpoint
 from sandmesh.v1 import api_keys_pb2, processes_pb2, sandboxes_pb2, sessions_pb2, tokens_pb2
 from sandmesh_checks.harness.failure import control
 
-OPEN = "OK"
+ACCEPTED = "OK"
 CALL_SECONDS = 60
 MAX_ANSWER_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
-class Door:
+class Probe:
+    """One API call, made over both gRPC and HTTP to see whether a credential is accepted."""
+
     client: Client
     request: Callable[[str], Message]
     method: str
@@ -32,8 +34,8 @@ class Door:
     # Whether the credential goes in the request, and not in a header.
     in_body: bool = False
 
-    def knock(self, credential: str) -> dict[str, str]:
-        """`OPEN`, or the reason for the refusal, by protocol."""
+    def send(self, credential: str) -> dict[str, str]:
+        """Makes the call. Returns `ACCEPTED` or the reason for the refusal, by protocol."""
         request, token = self.request(credential), "" if self.in_body else credential
         return {"gRPC": self._grpc(request, token), "HTTP": self._http(request, token)}
 
@@ -44,7 +46,7 @@ class Door:
             plane.attempt(request, Empty, token, CALL_SECONDS)
         except SandmeshError as error:
             return error.reason
-        return OPEN
+        return ACCEPTED
 
     def _http(self, request: Message, token: str) -> str:
         body = MessageToDict(request) if self.in_body else {}
@@ -53,12 +55,12 @@ class Door:
         status, answer = _send(
             endpoint, self.path, headers, body if self.method == "POST" else None
         )
-        return OPEN if status == 200 else _reason(status, answer)
+        return ACCEPTED if status == 200 else _reason(status, answer)
 
 
 @dataclass(frozen=True)
-class E2bFileDoor:
-    """Reading a file through the E2B API, which is only served over HTTP."""
+class E2bFileProbe:
+    """A probe that reads a file through the E2B API, which is only served over HTTP."""
 
     client: Client
     sandbox_id: str
@@ -67,10 +69,10 @@ class E2bFileDoor:
     method = "GET"
     path = "/files?path=/etc/hostname"
 
-    def knock(self, credential: str) -> dict[str, str]:
+    def send(self, credential: str) -> dict[str, str]:
         headers = {"E2b-Sandbox-Id": self.sandbox_id, "X-Access-Token": credential}
         status, _ = _send(_endpoint(self.client, self.session), self.path, headers, None)
-        return {"HTTP": {200: OPEN, 401: "UNAUTHENTICATED"}.get(status, f"status {status}")}
+        return {"HTTP": {200: ACCEPTED, 401: "UNAUTHENTICATED"}.get(status, f"status {status}")}
 
 
 def e2b_sandbox_token(client: Client, api_key: str, sandbox_id: str) -> str:
@@ -100,7 +102,7 @@ def _send(
 
 
 def _opener(endpoint: Endpoint) -> urllib.request.OpenerDirector:
-    """It follows no redirect, which would carry the credential along."""
+    """An HTTP client that follows no redirect, which would carry the credential along."""
     opener = urllib.request.OpenerDirector()
     if endpoint.scheme == "https":
         names = ("SANDMESH_CA_FILE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")
@@ -120,27 +122,27 @@ def _reason(status: int, body: bytes) -> str:
         return f"status {status}"
 
 
-def read_sandbox(client: Client, sandbox_id: str) -> Door:
+def read_sandbox(client: Client, sandbox_id: str) -> Probe:
     request = sandboxes_pb2.GetSandboxRequest(sandbox_id=sandbox_id)
-    return Door(client, lambda _: request, "GET", f"/v1/sandboxes/{sandbox_id}")
+    return Probe(client, lambda _: request, "GET", f"/v1/sandboxes/{sandbox_id}")
 
 
-def renew_session(client: Client, session: sessions_pb2.Session) -> Door:
+def renew_session(client: Client, session: sessions_pb2.Session) -> Probe:
     request = sessions_pb2.RenewSessionRequest(session_id=session.id)
-    return Door(client, lambda _: request, "POST", f"/v1/sessions/{session.id}:renew")
+    return Probe(client, lambda _: request, "POST", f"/v1/sessions/{session.id}:renew")
 
 
-def list_keys(client: Client) -> Door:
-    return Door(client, lambda _: api_keys_pb2.ListApiKeysRequest(), "GET", "/v1/apiKeys")
+def list_keys(client: Client) -> Probe:
+    return Probe(client, lambda _: api_keys_pb2.ListApiKeysRequest(), "GET", "/v1/apiKeys")
 
 
-def write_input(client: Client, session: sessions_pb2.Session) -> Door:
+def write_input(client: Client, session: sessions_pb2.Session) -> Probe:
     request = processes_pb2.WriteInputRequest(session_id=session.id)
-    return Door(client, lambda _: request, "POST", f"/v1/sessions/{session.id}/input", session)
+    return Probe(client, lambda _: request, "POST", f"/v1/sessions/{session.id}/input", session)
 
 
-def exchange(client: Client) -> Door:
+def exchange(client: Client) -> Probe:
     def request(key: str) -> Message:
         return tokens_pb2.ExchangeApiKeyRequest(api_key=key)
 
-    return Door(client, request, "POST", "/v1/tokens:exchange", in_body=True)
+    return Probe(client, request, "POST", "/v1/tokens:exchange", in_body=True)

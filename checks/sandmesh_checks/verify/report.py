@@ -25,6 +25,8 @@ Outcome = Literal["passed", "failed", "not_tested"]
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one check on one worker."""
+
     check: str
     worker: str | None
     outcome: Outcome
@@ -37,6 +39,8 @@ class Result:
 
 @dataclass
 class Report:
+    """Everything that one run found, and what it ran on."""
+
     mode: Literal["host", "deployed"]
     start_time: datetime = field(default_factory=lambda: datetime.now(UTC))
     versions: dict[str, str] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from sandmesh.cli.printing import complain
 from sandmesh.records import Worker
 from sandmesh_checks.harness.failure import Failure, NotTested, expect
 from sandmesh_checks.harness.guests import run
-from sandmesh_checks.harness.vm_location import digest, housing, vmm_pid
+from sandmesh_checks.harness.vm_location import digest, locate_vm, vmm_pid
 from sandmesh_checks.verify.boundaries.catalog import WITHOUT_WORKER, boundaries
 from sandmesh_checks.verify.report import Outcome, Report, Result
 from sandmesh_checks.verify.subject import Check, Subject
@@ -22,8 +22,8 @@ MAX_DETAIL_CHARACTERS = 600
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def hold_signals() -> None:
-    """From here on, this process and its children finish what they do: it is the clean-up."""
+def ignore_stop_signals() -> None:
+    """Ignores stop signals from now on, here and in children, so that the clean-up finishes."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -45,6 +45,7 @@ def run_check(check: Check, subject: Subject) -> Result:
 def verify(
     subject: Subject, workers: Sequence[Worker], only: Sequence[str], report: Report
 ) -> None:
+    """Runs the chosen checks on each usable worker, and adds their results to `report`."""
     deployed = subject.stack is None
     subjects = [replace(subject, worker=worker.id if deployed else None) for worker in workers]
     with _removing_sandboxes(subject, report):
@@ -89,7 +90,7 @@ def _record_worker(worker: Worker, subject: Subject, report: Report) -> bool:
             ]
             facts["template_digest"] = box.info.template_digest
             if stack := subject.stack:
-                for name, value in housing(stack, box).build.platform:
+                for name, value in locate_vm(stack, box).build.platform:
                     facts[f"{name}_digest"] = value
                 facts["vmm_digest"] = digest(Path(f"/proc/{vmm_pid(stack, box)}/exe"))
     except (Failure, SandmeshError) as error:
@@ -103,7 +104,7 @@ def _removing_sandboxes(subject: Subject, report: Report) -> Iterator[None]:
     try:
         yield
     finally:
-        hold_signals()
+        ignore_stop_signals()
         try:
             subject.remove_sandboxes()
         except SandmeshError as error:

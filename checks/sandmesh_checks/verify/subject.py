@@ -31,7 +31,7 @@ class Subject:
     findings: dict[str, Any] = field(default_factory=dict)
 
     def create(self, **options: Any) -> Sandbox:
-        """It denies all unless told otherwise, whatever the project's default policy."""
+        """Creates a sandbox that by default denies all, whatever the project's default policy."""
         defaults: dict[str, Any] = {"allow": [], "idle_action": "none", "ttl": LIFETIME_SECONDS}
         return self.client.create(labels=self.labels, worker=self.worker, **defaults | options)
 
@@ -39,12 +39,13 @@ class Subject:
         self.client.purge(labels=self.labels)
 
     def own_stack(self) -> Stack:
+        """Returns the temporary stack. Raises `NotTested` on a deployment."""
         if self.stack is None:
             raise NotTested("it needs the host; run `sandmesh verify` there")
         return self.stack
 
     def own_internet(self) -> Internet:
-        """With nothing seen yet."""
+        """Resets the test internet and returns it. Raises `NotTested` on a deployment."""
         if self.internet is None:
             raise NotTested("it needs the sealed test internet; run `sandmesh verify` on the host")
         self.internet.reset()
@@ -53,6 +54,8 @@ class Subject:
 
 @dataclass(frozen=True)
 class Check:
+    """One claim about a boundary, its positive control, and the function that tests both."""
+
     name: str
     claim: str
     control: str

@@ -42,7 +42,7 @@ def main() -> None:
     gc.collect()
     gc.freeze()
     while True:
-        loop.turn(server.needs_ticks)
+        loop.run_once(server.needs_ticks)
         server.tick()
 
 

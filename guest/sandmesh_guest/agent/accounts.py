@@ -1,4 +1,4 @@
-"""Users and groups, read from the image's own files. Its C library may be any, or none."""
+"""Looks up users and groups in the image's own files, since its C library may be any, or none."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,6 +10,8 @@ _MAX_ID = 2**31 - 1
 
 
 class Account(NamedTuple):
+    """A user, with the groups, home and shell that its commands get."""
+
     name: str
     uid: int
     gid: int

@@ -1,4 +1,4 @@
-"""From the initramfs to the system that commands expect."""
+"""Mounts the sandbox's root and sets up the system that commands expect."""
 
 import os
 import resource
@@ -18,7 +18,7 @@ from sandmesh_guest.agent.linux import (
     write_setting,
 )
 
-_INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
+_NO_SUID_DEV_EXEC = MS_NOSUID | MS_NODEV | MS_NOEXEC
 _LABEL_OFFSET = 1024 + 120
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -67,15 +67,15 @@ def enter_root() -> None:
 
 def set_up_system() -> None:
     os.umask(0o022)
-    mount("proc", "/proc", "proc", _INERT)
-    mount("sysfs", "/sys", "sysfs", _INERT)
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _INERT)
+    mount("proc", "/proc", "proc", _NO_SUID_DEV_EXEC)
+    mount("sysfs", "/sys", "sysfs", _NO_SUID_DEV_EXEC)
+    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _NO_SUID_DEV_EXEC)
     mount("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, "mode=755")
     mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666")
     mount("shm", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777")
     # A kernel may lack any of these, and a kept disk may be full.
     with suppress(OSError):
-        mount("mqueue", "/dev/mqueue", "mqueue", _INERT)
+        mount("mqueue", "/dev/mqueue", "mqueue", _NO_SUID_DEV_EXEC)
     with suppress(OSError):
         os.chmod("/dev/fuse", 0o666)
     for folder, mode in (("/tmp", 0o1777), ("/etc", 0o755)):
@@ -95,7 +95,10 @@ def set_up_system() -> None:
 
 
 def _mount_template(disk: str) -> str:
-    """Returns its layers, topmost first. Each but the first was once a guest's writable disk."""
+    """Mounts the template and returns its layers, topmost first.
+
+    Each layer but the first was once a guest's writable disk.
+    """
     count = 0
     while os.path.exists(f"{disk}{count + 1}"):
         count += 1

@@ -1,4 +1,4 @@
-"""A cgroup for each command: its whole tree can be ended, and it cannot starve the agent."""
+"""Gives each command a cgroup, so that its whole tree can be killed and cannot starve the agent."""
 
 import itertools
 import os
@@ -18,6 +18,8 @@ def _counter(path: str, name: bytes) -> int:
 
 
 class Cgroup:
+    """The cgroup of one command."""
+
     def __init__(self, path: str, max_tasks: int) -> None:
         os.mkdir(path)
         write_setting(f"{path}/pids.max", max_tasks)
@@ -45,6 +47,8 @@ class Cgroup:
 
 
 class Cgroups:
+    """A pool of cgroups, under one limit on the memory and tasks of all commands."""
+
     def __init__(self) -> None:
         memory = _counter("/proc/meminfo", b"MemAvailable:") << 10
         tasks = min(

@@ -1,8 +1,8 @@
-"""What makes a repeated request harmless."""
+"""Idempotency records: the keys of recent requests, so that a retry is not applied twice."""
 
 
-class Recent:
-    """The last few keys that were added."""
+class RecentKeys:
+    """A set that holds only the last `size` keys added."""
 
     def __init__(self, size: int) -> None:
         self._size = size

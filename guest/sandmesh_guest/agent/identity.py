@@ -22,6 +22,8 @@ def set_clock(unix_nanos: int) -> None:
 
 
 class Identity:
+    """The sandbox's host name, network, trusted CA and defaults for commands."""
+
     def __init__(self, public_roots: int) -> None:
         self._public_roots = public_roots
         self._random = os.open("/dev/urandom", os.O_WRONLY)
@@ -39,9 +41,10 @@ class Identity:
         return self._network.address
 
     def apply(self, prepare: wire.Prepare) -> None:
-        """Does only what differs from last time, so a wake keeps the user's own changes.
+        """Sets the clock and entropy, and whatever else differs from last time.
 
-        `write_names` must follow before the next request is served.
+        So a wake keeps the user's own changes. `write_names` must follow before the next request is
+        served.
         """
         set_clock(prepare.unix_nanos)
         entropy = prepare.entropy
@@ -68,6 +71,7 @@ class Identity:
         self.env.update(prepare.env)
 
     def write_names(self) -> None:
+        """Writes a changed host name and machine id to /etc."""
         names, self._unwritten_names = self._unwritten_names, None
         if names:
             with suppress(OSError):

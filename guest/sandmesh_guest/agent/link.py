@@ -25,7 +25,10 @@ _PAGE_BYTES = 4096
 
 
 class Link:
-    """Drops what it cannot deliver: the next conversation repeats whatever matters."""
+    """Sends and receives frames.
+
+    It drops what it cannot deliver: the next conversation repeats whatever matters.
+    """
 
     def __init__(self, loop: Loop, receive: Callable[[wire.HostFrame], None]) -> None:
         self._loop = loop
@@ -44,6 +47,7 @@ class Link:
         self.conversation = 0
 
     def attach(self, descriptor: int) -> None:
+        """Switches to a new connection, and closes the old one."""
         if self._descriptor is not None:
             self._loop.close(self._descriptor)
         self._descriptor = descriptor
@@ -53,6 +57,7 @@ class Link:
         self._loop.watch(descriptor, _READ, self._read)
 
     def greet(self, welcome: wire.Welcome) -> None:
+        """Starts a new conversation: drops unsent frames, and queues a marker and `welcome`."""
         self.conversation += 1
         self._greeted = True
         self._outgoing[:] = framing.MARKER
@@ -94,6 +99,7 @@ class Link:
 
 
 def listen(link: Link, loop: Loop, channel: str) -> None:
+    """Attaches the link to the serial port, or to each vsock connection from the host."""
     if channel != "vsock":
         link.attach(_open_serial_port())
         return
@@ -115,7 +121,7 @@ def listen(link: Link, loop: Loop, channel: str) -> None:
 
 
 def _open_serial_port() -> int:
-    """The VMM names its ports a moment after the driver finds them."""
+    """Waits for the agent's port and opens it. The VMM names ports just after they appear."""
     deadline = time.monotonic() + _PORT_WAIT_SECONDS
     while time.monotonic() < deadline:
         for port in os.listdir(_PORTS):

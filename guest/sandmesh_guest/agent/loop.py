@@ -9,11 +9,13 @@ import traceback
 from collections.abc import Callable, Iterable
 
 _TICK_SECONDS = 0.1
-# A longer turn than this was the VM standing still, and is not running time.
-_LONGEST_TURN_SECONDS = 1.0
+# A longer iteration means that the VM was paused, so the excess is not running time.
+_LONGEST_ITERATION_SECONDS = 1.0
 
 
 class Loop:
+    """Runs callbacks when epoll says that their descriptors are ready."""
+
     def __init__(self) -> None:
         self._poller = select.epoll()
         self._callbacks: dict[int, Callable[[], object]] = {}
@@ -21,13 +23,16 @@ class Loop:
         self._running_seconds = 0.0
 
     def now(self) -> float:
-        """Running time, true while the loop ticks. Neither a pause nor the date moves it."""
+        """Seconds of running time, which neither a pause nor a change of date moves.
+
+        It is accurate only while the loop ticks.
+        """
         earlier, self._looked_at = self._looked_at, time.monotonic()
-        self._running_seconds += min(self._looked_at - earlier, _LONGEST_TURN_SECONDS)
+        self._running_seconds += min(self._looked_at - earlier, _LONGEST_ITERATION_SECONDS)
         return self._running_seconds
 
     def watch(self, descriptor: int, events: int, callback: Callable[[], object]) -> None:
-        """The callback may also run when there is nothing to do."""
+        """Calls `callback` on `events`. It may also run when there is nothing to do."""
         if descriptor in self._callbacks:
             self._poller.modify(descriptor, events)
         else:
@@ -49,7 +54,8 @@ class Loop:
             signal.signal(number, lambda *_: None)
         self.watch(reading, select.EPOLLIN, lambda: callback(os.read(reading, 4096)))
 
-    def turn(self, ticking: bool) -> None:
+    def run_once(self, ticking: bool) -> None:
+        """Waits for events and runs their callbacks. If `ticking`, it waits one tick at most."""
         events = self._poller.poll(_TICK_SECONDS if ticking else -1, 64)
         # One callback may close a descriptor, and the next reuse its number.
         for descriptor, callback in [(each, self._callbacks[each]) for each, _ in events]:
@@ -57,5 +63,5 @@ class Loop:
                 if self._callbacks.get(descriptor) == callback:
                     callback()
             except Exception:
-                # To the console. One command's trouble must not end the machine.
+                # Log to the console and carry on: one command's error must not end the VM.
                 traceback.print_exc(file=sys.stderr)

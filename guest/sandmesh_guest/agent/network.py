@@ -1,4 +1,4 @@
-"""The guest's one interface, set up without any tool from the image."""
+"""Configures the guest's one network interface, without any tool from the image."""
 
 import os
 import socket

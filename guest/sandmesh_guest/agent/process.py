@@ -13,7 +13,7 @@ from functools import partial
 
 from sandmesh_guest.agent import limits
 from sandmesh_guest.agent.cgroups import Cgroup
-from sandmesh_guest.agent.idempotency import Recent
+from sandmesh_guest.agent.idempotency import RecentKeys
 from sandmesh_guest.agent.link import Link
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.agent.spawn import Child, set_terminal_size
@@ -23,6 +23,8 @@ from sandmesh_guest.v1 import agent_pb2 as wire
 
 
 class Process:
+    """Relays a command's output, with flow control, and reports how it ended."""
+
     def __init__(
         self,
         start: wire.Start,
@@ -47,7 +49,7 @@ class Process:
         self._window = window
         self._status: int | None = None
         self._timed_out = False
-        self._signals = Recent(limits.REMEMBERED_KEYS)
+        self._signals = RecentKeys(limits.REMEMBERED_KEYS)
         # Each open output, and whether it is stderr.
         self._outputs = {descriptor: bool(index) for index, descriptor in enumerate(child.outputs)}
         self._reading = False
@@ -62,6 +64,7 @@ class Process:
         return self._status is not None
 
     def resend(self) -> None:
+        """Sends the start, all unacknowledged output and any outcome, as after a reconnect."""
         child = self._child
         started = wire.Started(process_id=self.id, pid=child.pid, user=child.user, cwd=child.cwd)
         self._link.send(wire.GuestFrame(started=started))
@@ -72,11 +75,13 @@ class Process:
         self._adjust_reading()
 
     def acknowledge(self, offset: int) -> None:
+        """Drops the output up to `offset`, which the worker has stored."""
         while self._unacknowledged and self._unacknowledged[0][0] <= offset:
             self._window_used -= self._unacknowledged.popleft()[1]
         self._adjust_reading()
 
     def abandon(self) -> None:
+        """Discards the output and outcome from now on. The command keeps running."""
         self.wanted = False
         self.acknowledge(self._size)
 
@@ -100,6 +105,7 @@ class Process:
                 set_terminal_size(descriptor, size)
 
     def expire(self) -> None:
+        """Handles the deadline: kills the command, or stops waiting for its killed tree."""
         if self.exited:
             self.finish()
         else:
@@ -171,7 +177,10 @@ class Process:
         return len(data)
 
     def _adjust_reading(self) -> None:
-        """After the outcome, output is read and dropped, so that children can go on writing."""
+        """Reads output only while the window has space.
+
+        After the outcome, output is read and dropped, so that children can go on writing.
+        """
         reading = self.ended is not None or self._window_used < self._window()
         if reading != self._reading:
             self._reading = reading

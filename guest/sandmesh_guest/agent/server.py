@@ -11,7 +11,7 @@ from sandmesh_guest import framing
 from sandmesh_guest.agent import limits
 from sandmesh_guest.agent.cgroups import Cgroups
 from sandmesh_guest.agent.files import FileOperations
-from sandmesh_guest.agent.idempotency import Recent
+from sandmesh_guest.agent.idempotency import RecentKeys
 from sandmesh_guest.agent.identity import Identity, set_clock
 from sandmesh_guest.agent.link import Link
 from sandmesh_guest.agent.loop import Loop
@@ -24,6 +24,8 @@ from sandmesh_guest.v1 import agent_pb2 as wire
 
 
 class Server:
+    """Dispatches the worker's frames to processes, streams and the sandbox's identity."""
+
     def __init__(self, loop: Loop, identity: Identity, cgroups: Cgroups) -> None:
         self.link = Link(loop, self._receive)
         self._loop = loop
@@ -31,13 +33,13 @@ class Server:
         self._cgroups = cgroups
         self._processes: dict[str, Process] = {}
         self._by_pid: dict[int, Process] = {}
-        self._started = Recent(limits.REMEMBERED_STARTS)
+        self._started = RecentKeys(limits.REMEMBERED_STARTS)
         self._files = FileOperations(identity, cgroups)
         self._streams = Streams(loop, self.link, self._connect)
         self.needs_ticks = False
 
     def tick(self) -> None:
-        """Ends each turn of the loop."""
+        """Expires overdue processes and flushes the link, after each iteration of the loop."""
         timed = [process for process in self._processes.values() if process.deadline is not None]
         if timed:
             now = self._loop.now()
@@ -58,7 +60,7 @@ class Server:
                 break
             if process := self._by_pid.pop(pid, None):
                 process.on_exit(status)
-        # Before the housekeeping, for which no caller waits.
+        # Send outcomes before cleaning up cgroups, for which no caller waits.
         self.link.flush()
         for process in list(self._processes.values()):
             if process.exited and process.cgroup and not process.cgroup.populated:
@@ -121,7 +123,7 @@ class Server:
             case "prepare":
                 self._identity.apply(request.prepare)
                 answer(wire.Reply())
-                # While the answer travels, since a failure here would not have changed it.
+                # Reply before writing the names: a failure there would not change the reply.
                 self.link.flush()
                 return self._identity.write_names()
             case "set_clock":
@@ -167,7 +169,7 @@ class Server:
         raise Refusal(wire.Failure.KIND_UNSUPPORTED, "the sandbox's agent is too old")
 
     def _flush(self, answer: Answer) -> None:
-        """On a thread, since the worker takes a long silence for a lost agent."""
+        """Syncs the disks, on a thread: the worker takes a long silence for a lost agent."""
         reading, writing = os.pipe()
 
         def flush() -> None:

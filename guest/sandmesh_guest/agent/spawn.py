@@ -21,12 +21,14 @@ from sandmesh_guest.v1 import agent_pb2 as wire
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _RESETIDS_SETSID_SETCGROUP = 0x01 | 0x80 | 0x100
-# Room for `posix_spawnattr_t` or `posix_spawn_file_actions_t`.
+# Large enough for `posix_spawnattr_t` or `posix_spawn_file_actions_t`.
 _Opaque = ctypes.c_uint64 * 64
 _IUTF8 = 0o40000
 
 
 class Child(NamedTuple):
+    """A spawned command, and the agent's ends of its pipes or terminal."""
+
     pid: int
     user: str
     cwd: str
@@ -110,7 +112,7 @@ def _open_pipes(
         on_failure.callback(os.close, ours)
         always.callback(os.close, theirs)
         os.set_blocking(ours, False)
-        # Or the user could not open /dev/stdout.
+        # Otherwise the user could not open /dev/stdout.
         os.fchown(theirs, account.uid, account.gid)
         libc.posix_spawn_file_actions_adddup2(actions, theirs, target)
         return ours

@@ -6,7 +6,7 @@ import termios
 from collections.abc import Callable
 
 from sandmesh_guest.agent import limits
-from sandmesh_guest.agent.idempotency import Recent
+from sandmesh_guest.agent.idempotency import RecentKeys
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.v1 import agent_pb2 as wire
@@ -15,6 +15,8 @@ Answer = Callable[[wire.Reply], None]
 
 
 class _Write:
+    """Input that is queued, and the callback that answers its request."""
+
     def __init__(self, data: bytes, close: bool, answer: Answer) -> None:
         self.data = data
         self.close = close
@@ -22,12 +24,14 @@ class _Write:
 
 
 class Stdin:
+    """A bounded queue of writes to one command, deduplicated by their keys."""
+
     def __init__(self, loop: Loop, descriptor: int | None, *, terminal: bool) -> None:
         self._loop = loop
         self._descriptor = descriptor
         self._terminal = terminal
         self._queue: dict[bytes, _Write] = {}
-        self._written = Recent(limits.REMEMBERED_KEYS)
+        self._written = RecentKeys(limits.REMEMBERED_KEYS)
         self._mid_line = False
 
     def write(self, request: wire.Input, answer: Answer) -> None:

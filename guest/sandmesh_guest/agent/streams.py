@@ -19,7 +19,7 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 def dial(port: int, own_address: str) -> Iterator[socket.socket]:
-    """A connection in progress to each address that a server in this guest may listen on."""
+    """Yields a connection in progress to each address that a server here may listen on."""
     for address in filter(None, (*_LOOPBACKS, own_address)):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         try:
@@ -37,7 +37,10 @@ def dial(port: int, own_address: str) -> Iterator[socket.socket]:
 
 
 class Streams:
-    """`connect` gives the sockets to try for a request, and raises if none is left."""
+    """The open streams, by id.
+
+    `connect` gives the sockets to try for a request, and raises if none is left.
+    """
 
     def __init__(
         self, loop: Loop, link: Link, connect: Callable[[wire.Open], Iterator[socket.socket]]
@@ -59,6 +62,8 @@ class Streams:
 
 
 class _Stream:
+    """Relays one socket in both directions, with credit-based flow control."""
+
     def __init__(
         self, owner: Streams, frame: wire.StreamFrame, candidates: Iterator[socket.socket]
     ) -> None:
@@ -95,7 +100,7 @@ class _Stream:
 
     def close(self) -> None:
         if self._socket and not self._input_shut:
-            # Or the server would take a cut request for a whole one.
+            # Reset the connection, or the server would take a cut request for a whole one.
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._drop_socket()
         self._owner.open.pop(self._id, None)
@@ -119,7 +124,9 @@ class _Stream:
         assert self._socket is not None
         if self._connected:
             self._read(self._socket)
-        elif self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or _loops(self._socket):
+        elif self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or _is_self_connected(
+            self._socket
+        ):
             self._drop_socket()
             self._socket = next(self._candidates)
         else:
@@ -189,6 +196,6 @@ class _Stream:
         self._owner.link.send(wire.GuestFrame(stream=frame))
 
 
-def _loops(attempt: socket.socket) -> bool:
-    """TCP connects a socket to itself when the kernel picks the dialled port as its source."""
+def _is_self_connected(attempt: socket.socket) -> bool:
+    """Whether TCP connected a socket to itself, by picking the dialled port as its source."""
     return attempt.family != socket.AF_UNIX and attempt.getsockname() == attempt.getpeername()

@@ -28,7 +28,10 @@ ENVIRONMENT = {
 
 
 def install(certificate: bytes, public_roots: int) -> None:
-    """Takes the place of an earlier CA. `public_roots` is an open file, for images with none."""
+    """Adds the CA to the image's bundles, in place of an earlier one.
+
+    `public_roots` is an open file of root certificates, for images with none.
+    """
     certificate = certificate.strip() + b"\n"
     earlier = read_file(_CERTIFICATE)
     bundles = {os.path.realpath(path): read_file(path) for path in (_BUNDLE, *_OTHER_BUNDLES)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandmesh_guest.assets import agent_disk, base, initramfs
 from sandmesh_guest.assets import kernel as kernels
-from sandmesh_guest.assets.cache import Asset, Part, Recipe, ensure_part
+from sandmesh_guest.assets.cache import Asset, Part, PartSpec, ensure_part
 from sandmesh_guest.assets.disks import (
     make_read_only_disk,
     make_writable_disk,
@@ -29,6 +29,8 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Assets:
+    """The cached files that a guest boots from, and the defaults of the `base` template."""
+
     kernel: Asset
     initramfs: Asset
     agent_disk: Asset
@@ -55,7 +57,7 @@ def ensure_assets(
     with ThreadPoolExecutor(1) as pool:
         # `base` takes longer than all the rest, and keeps only one core busy.
         template = pool.submit(ensure, _BASE)
-        debian = ensure(Recipe("kernel", "the kernel", kernels.options(), kernels.build, 600))
+        debian = ensure(PartSpec("kernel", "the kernel", kernels.options(), kernels.build, 600))
         runtime = ensure(_RUNTIME)
         first_root = ensure(_initramfs(debian, runtime))
         agent = ensure(_agent(runtime))
@@ -72,13 +74,13 @@ def ensure_assets(
     )
 
 
-_BASE = Recipe("base", "the base template", (base.OPTIONS, base.SETUP), base.build, 2000)
-_RUNTIME = Recipe(
+_BASE = PartSpec("base", "the base template", (base.OPTIONS, base.SETUP), base.build, 2000)
+_RUNTIME = PartSpec(
     "runtime", "the agent's interpreter", agent_disk.RUNTIME_OPTIONS, agent_disk.build_runtime, 400
 )
 
 
-def _custom_kernel(path: Path) -> Recipe:
+def _custom_kernel(path: Path) -> PartSpec:
     try:
         status = path.stat()
     except OSError as error:
@@ -86,18 +88,20 @@ def _custom_kernel(path: Path) -> Recipe:
             f"cannot read the kernel {path}: {error.strerror}; correct SANDMESH_GUEST_KERNEL"
         ) from error
     inputs = (str(path.resolve()), status.st_size, status.st_mtime_ns)
-    return Recipe("custom-kernel", "the chosen kernel", inputs, partial(kernels.convert, path), 100)
+    return PartSpec(
+        "custom-kernel", "the chosen kernel", inputs, partial(kernels.convert, path), 100
+    )
 
 
-def _initramfs(kernel: Part, runtime: Part) -> Recipe:
+def _initramfs(kernel: Part, runtime: Part) -> PartSpec:
     busybox = runtime.asset("busybox")
     inputs = (initramfs.INIT, initramfs.MODULES, kernel.asset("vmlinux").digest, busybox.digest)
     build = partial(initramfs.build, kernel_root=kernel.folder / "root", busybox=busybox.path)
-    return Recipe("initramfs", "the initramfs", inputs, build, 20)
+    return PartSpec("initramfs", "the initramfs", inputs, build, 20)
 
 
-def _agent(runtime: Part) -> Recipe:
+def _agent(runtime: Part) -> PartSpec:
     files = agent_disk.sources()
     inputs = (runtime.folder.name, agent_disk.fingerprint(files))
     build = partial(agent_disk.build, runtime=runtime.folder, files=files)
-    return Recipe("agent", "the agent's disk", inputs, build, 200)
+    return PartSpec("agent", "the agent's disk", inputs, build, 200)

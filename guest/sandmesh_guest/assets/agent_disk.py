@@ -1,4 +1,4 @@
-"""The agent's disk: its code, and an interpreter that owes nothing to the user's image."""
+"""Makes the agent's disk: its code, and an interpreter that is independent of the user's image."""
 
 import hashlib
 import shutil

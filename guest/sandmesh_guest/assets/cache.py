@@ -1,4 +1,4 @@
-"""Parts of the cache. Each is named by its recipe, built once, and whole or absent."""
+"""The asset cache. Each part is named by a hash of its inputs, made once, and whole or absent."""
 
 import errno
 import fcntl
@@ -28,6 +28,8 @@ class Asset:
 
 @dataclass(frozen=True)
 class Part:
+    """One finished folder of the cache, and the digests of its files."""
+
     folder: Path
     digests: dict[str, str]
 
@@ -36,7 +38,9 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PartSpec:
+    """Says how to make one part of the cache."""
+
     name: str
     description: str
     # Everything that decides the result. Its `repr` is hashed.
@@ -46,26 +50,27 @@ class Recipe:
     needs_mib: int
 
 
-def ensure_part(root: Path, recipe: Recipe, progress: Callable[[str], None]) -> Part:
-    key = hashlib.sha256(repr((_FORMAT, SUITE, architecture(), recipe.inputs)).encode())
-    folder = root / f"{recipe.name}-{key.hexdigest()[:16]}"
+def ensure_part(root: Path, spec: PartSpec, progress: Callable[[str], None]) -> Part:
+    """Returns a cached part. If it is missing, makes it under a file lock."""
+    key = hashlib.sha256(repr((_FORMAT, SUITE, architecture(), spec.inputs)).encode())
+    folder = root / f"{spec.name}-{key.hexdigest()[:16]}"
     if part := _load(folder):
         return part
     if os.geteuid():
-        raise AssetError(f"building {recipe.description} needs root; run this with sudo")
+        raise AssetError(f"building {spec.description} needs root; run this with sudo")
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with (root / f".{recipe.name}.lock").open("w") as lock:
+        with (root / f".{spec.name}.lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                progress(f"Waiting for another build of {recipe.description}")
+                progress(f"Waiting for another build of {spec.description}")
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            return _load(folder) or _build(folder, recipe, progress)
+            return _load(folder) or _build(folder, spec, progress)
     except OSError as error:
         fix = "free some space, or set" if error.errno == errno.ENOSPC else "check it, or set"
         raise AssetError(
-            f"cannot build {recipe.description} in {root}: {error}; {fix} SANDMESH_CACHE"
+            f"cannot build {spec.description} in {root}: {error}; {fix} SANDMESH_CACHE"
         ) from error
 
 
@@ -77,34 +82,35 @@ def _load(folder: Path) -> Part | None:
     return Part(folder, digests) if all((folder / name).is_file() for name in digests) else None
 
 
-def _build(folder: Path, recipe: Recipe, progress: Callable[[str], None]) -> Part:
-    scratch = folder.with_name(f".{recipe.name}.partial")
+def _build(folder: Path, spec: PartSpec, progress: Callable[[str], None]) -> Part:
+    scratch = folder.with_name(f".{spec.name}.partial")
     for leftover in (scratch, folder):
         shutil.rmtree(leftover, ignore_errors=True)
     free_mib = shutil.disk_usage(folder.parent).free >> 20
-    if free_mib < recipe.needs_mib:
+    if free_mib < spec.needs_mib:
         raise AssetError(
-            f"building {recipe.description} needs {recipe.needs_mib} MiB in {folder.parent}, "
+            f"building {spec.description} needs {spec.needs_mib} MiB in {folder.parent}, "
             f"which has {free_mib}; free some space, or set SANDMESH_CACHE"
         )
-    progress(f"Building {recipe.description}")
+    progress(f"Building {spec.description}")
     started = time.monotonic()
     # Private until it is done: a half-built tree holds set-user-id programs.
     scratch.mkdir(mode=0o700)
     try:
-        recipe.build(scratch)
-        digests = {path.name: _seal(path) for path in scratch.iterdir() if path.is_file()}
+        spec.build(scratch)
+        digests = {path.name: _finalize(path) for path in scratch.iterdir() if path.is_file()}
         (scratch / _MANIFEST).write_text(json.dumps(digests))
-        _seal(scratch / _MANIFEST)
+        _finalize(scratch / _MANIFEST)
         scratch.chmod(0o755)
         scratch.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    progress(f"Built {recipe.description} in {time.monotonic() - started:.0f} s")
+    progress(f"Built {spec.description} in {time.monotonic() - started:.0f} s")
     return Part(folder, digests)
 
 
-def _seal(path: Path) -> str:
+def _finalize(path: Path) -> str:
+    """Makes a file read-only and durable, and returns its digest."""
     path.chmod(0o444)
     with path.open("rb") as file:
         os.fsync(file.fileno())

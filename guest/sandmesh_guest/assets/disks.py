@@ -11,13 +11,13 @@ _FORMAT = ("-q", "-F", "-t", "ext4", "-b", str(_BLOCK), "-I", "256", "-m", "0")
 
 
 def make_read_only_disk(path: Path, tree: Path, *, label: str) -> None:
-    """Packs a trusted `tree` into an image with no journal and little room to spare."""
+    """Packs a trusted `tree` into an image with no journal and little free space."""
     options = prepare_read_only_disk(path, tree, label=label)
     run_tool("mke2fs", *options, "-d", tree, path.absolute())
 
 
 def prepare_read_only_disk(path: Path, tree: Path, *, label: str) -> list[str]:
-    """Makes an empty file with room for `tree`, and returns the options that `mke2fs` needs."""
+    """Makes an empty file large enough for `tree`, and returns the options for `mke2fs`."""
     entries = content = 0
     # A file is stored once, however many hard links it has.
     counted = set()

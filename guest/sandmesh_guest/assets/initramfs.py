@@ -1,4 +1,4 @@
-"""The first root: it loads the virtio drivers, finds the agent's disk and hands over to it."""
+"""Makes the initramfs, which loads the virtio drivers, mounts the agent's disk and starts it."""
 
 import lzma
 import re

@@ -1,4 +1,4 @@
-"""The guest's kernel, in the uncompressed form that both VMMs boot."""
+"""Fetches the guest's kernel, and unpacks it to the form that both VMMs boot."""
 
 import lzma
 import struct

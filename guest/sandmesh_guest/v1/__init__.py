@@ -1,0 +1,1 @@
+"""The agent protocol's messages, generated from its protos."""

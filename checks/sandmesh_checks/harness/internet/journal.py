@@ -1,4 +1,4 @@
-"""What the servers saw, in a file that tests read."""
+"""Records what the test internet's servers saw, in a file that tests read."""
 
 import json
 import os
@@ -8,6 +8,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Seen:
+    """One query, connection or request that reached a server."""
+
     # dns, tcp (a connection), udp, http, body (a git request's), grpc or websocket.
     kind: str
     # The server's own.
@@ -26,6 +28,8 @@ class Seen:
 
 
 class Journal:
+    """An append-only file of `Seen`, shared between processes."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "journal.jsonl"
 

@@ -29,16 +29,18 @@ DEFAULT_TTL = 60
 
 
 class Internet:
+    """A handle to the running test internet: it sets DNS records and reports what arrived."""
+
     def __init__(self, folder: Path, pid: int) -> None:
         self.folder = folder
-        # Signed the servers' certificate.
+        # The CA that signed the servers' certificate.
         self.ca_file = folder / "ca.pem"
         self.environment = {
             "SANDMESH_EGRESS_DNS": f"{layout.DNS}:53",
             "SANDMESH_EGRESS_EXTRA_CA": str(self.ca_file),
             "SANDMESH_EGRESS_PRIVATE_RANGES": layout.LISTED_RANGE,
         }
-        # Put before a command, to run it among the servers.
+        # The argv prefix that runs a program in the servers' namespace.
         self.enter = ["nsenter", f"--net=/proc/{pid}/ns/net"]
         self._journal = Journal(folder)
         self._zone: dict[str, tuple[list[str] | str | None, int]] = {}
@@ -51,7 +53,7 @@ class Internet:
         self._inside("nft", "reset", "counters")
 
     def set_record(self, name: str, value: list[str] | str | None, ttl: int = DEFAULT_TTL) -> None:
-        """Addresses, a CNAME's target, or None for no such name."""
+        """Points a name at addresses or a CNAME's target. None means no such name."""
         self._zone[name] = (value, ttl)
         self._publish()
 
@@ -75,14 +77,12 @@ class Internet:
     def _publish(self) -> None:
         write_atomically(self.folder / "zone.json", json.dumps(self._zone).encode(), durable=False)
 
-    def _inside(self, *command: str, input: str | None = None) -> str:
-        return _run(*self.enter, *command, input=input)
+    def _inside(self, *argv: str, input: str | None = None) -> str:
+        return _run(*self.enter, *argv, input=input)
 
 
-def _run(*command: str, input: str | None = None) -> str:
-    return subprocess.run(
-        command, input=input, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+def _run(*argv: str, input: str | None = None) -> str:
+    return subprocess.run(argv, input=input, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def _write_certificates(folder: Path) -> None:
@@ -144,12 +144,14 @@ def _start(module: str, cwd: Path | None) -> Iterator[Internet]:
             expect(servers.stdout.readline() == "ready\n", "the test internet did not start")
             yield internet
         finally:
-            # Now, and not when the kernel gets round to freeing the namespace.
+            # Delete it now, not when the kernel gets round to freeing the namespace.
             subprocess.run(["ip", "link", "delete", LINK], stderr=subprocess.DEVNULL)
             servers.kill()
 
 
 class _Shared:
+    """This process's one test internet, and its reference count."""
+
     users = 0
     internet: Internet
     undo = contextlib.ExitStack()
@@ -157,7 +159,10 @@ class _Shared:
 
 @contextlib.contextmanager
 def open_internet(module: str = SERVERS, cwd: Path | None = None) -> Iterator[Internet]:
-    """`module`, run in `cwd`, starts the servers. The first caller's choice holds."""
+    """Starts the test internet, or shares the one that is running.
+
+    `module`, run in `cwd`, starts the servers. The first caller's choice holds.
+    """
     if not _Shared.users:
         _Shared.internet = _Shared.undo.enter_context(_start(module, cwd))
     _Shared.users += 1

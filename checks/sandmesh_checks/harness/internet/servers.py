@@ -91,6 +91,8 @@ def serve_dns(folder: Path, journal: Journal) -> None:
 
 
 def serve_speaker(address: str, journal: Journal) -> None:
+    """Serves TCP that sends a banner first, as SSH does, and then echoes; and a UDP echo."""
+
     def talk(stream: StreamRequestHandler, peer: Address) -> None:
         journal.add(Seen("tcp", address, stream.connection.getsockname()[1], "", *peer))
         stream.wfile.write(layout.BANNER)

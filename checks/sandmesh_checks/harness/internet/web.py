@@ -1,4 +1,4 @@
-"""The sites. Each has these paths:
+"""The test internet's web sites. Each has these paths:
 
 /bytes/N      N zero bytes at full speed
 /drip/N       N server-sent events, ten a second
@@ -23,6 +23,8 @@ CHUNK = bytes(1 << 20)
 
 
 class WebServer(ThreadingTCPServer):
+    """An HTTP or HTTPS server that records each connection in the journal."""
+
     daemon_threads = allow_reuse_address = True
     request_queue_size = 1024
 
@@ -43,6 +45,8 @@ class WebServer(ThreadingTCPServer):
 
 
 class Site(BaseHTTPRequestHandler):
+    """Records each request in the journal, and answers as the site that it names."""
+
     protocol_version = "HTTP/1.1"
     server: WebServer
 

@@ -1,4 +1,7 @@
-"""Each kind of credential opens its own door, and no other. The subject's client is an operator."""
+"""Checks that each kind of credential is accepted only where it belongs.
+
+The subject's client is an operator.
+"""
 
 import contextlib
 import secrets
@@ -29,6 +32,8 @@ ATTACHMENT = "an attachment token"
 
 @dataclass(frozen=True)
 class Credentials:
+    """One credential of each kind, all for the same sandbox."""
+
     box: Sandbox
     key: ApiKey
     session: sessions_pb2.Session
@@ -80,21 +85,22 @@ def _credentials(subject: Subject) -> Iterator[Credentials]:
         yield Credentials(box, key, session, kinds)
 
 
-def _guards(
-    door: probes.Door | probes.E2bFileDoor,
+def _expect_guarded(
+    probe: probes.Probe | probes.E2bFileProbe,
     right: str,
     wrong: Mapping[str, str],
     refusals: set[str] = REFUSALS,
 ) -> None:
-    answers = door.knock(right)
-    control(set(answers.values()) == {probes.OPEN}, f"the right credential got {answers}")
+    """Checks that the probe is accepted with `right`, and refused with each of `wrong`."""
+    answers = probe.send(right)
+    control(set(answers.values()) == {probes.ACCEPTED}, f"the right credential got {answers}")
     faults = [
         f"{name} got {answer} over {protocol}"
         for name, credential in wrong.items()
-        for protocol, answer in door.knock(credential).items()
+        for protocol, answer in probe.send(credential).items()
         if answer not in refusals
     ]
-    expect(not faults, f"at {door.method} {door.path}, {'; '.join(faults)}")
+    expect(not faults, f"at {probe.method} {probe.path}, {'; '.join(faults)}")
 
 
 @check(
@@ -106,8 +112,12 @@ def management(subject: Subject) -> None:
     with _credentials(subject) as held:
         wrong = held.besides(SERVICE, USER)
         for right in (SERVICE, USER):
-            _guards(probes.read_sandbox(subject.client, held.box.id), held.kinds[right], wrong)
-        _guards(probes.renew_session(subject.client, held.session), held.kinds[SERVICE], wrong)
+            _expect_guarded(
+                probes.read_sandbox(subject.client, held.box.id), held.kinds[right], wrong
+            )
+        _expect_guarded(
+            probes.renew_session(subject.client, held.session), held.kinds[SERVICE], wrong
+        )
 
 
 @check(
@@ -122,7 +132,7 @@ def data_plane(subject: Subject) -> None:
             "another process's token": _session(subject, service, held.box).token,
             "a token for files": _session(subject, service, held.box, files=True).token,
         }
-        _guards(probes.write_input(subject.client, held.session), held.session.token, wrong)
+        _expect_guarded(probes.write_input(subject.client, held.session), held.session.token, wrong)
 
 
 @check(
@@ -132,8 +142,8 @@ def data_plane(subject: Subject) -> None:
 )
 def accounts(subject: Subject) -> None:
     with _credentials(subject) as held:
-        _guards(probes.list_keys(subject.client), held.kinds[USER], held.besides(USER))
-        _guards(probes.exchange(subject.client), held.kinds[KEY], held.besides(KEY, NONE))
+        _expect_guarded(probes.list_keys(subject.client), held.kinds[USER], held.besides(USER))
+        _expect_guarded(probes.exchange(subject.client), held.kinds[KEY], held.besides(KEY, NONE))
 
 
 @check(
@@ -149,13 +159,13 @@ def e2b_token(subject: Subject) -> None:
             for box in (held.box, subject.create())
         )
         wrong = held.kinds | {"another sandbox's token": other}
-        _guards(probes.E2bFileDoor(client, held.box.id, held.session), own, wrong)
-        for door, kind in (
+        _expect_guarded(probes.E2bFileProbe(client, held.box.id, held.session), own, wrong)
+        for probe, kind in (
             (probes.read_sandbox(client, held.box.id), SERVICE),
             (probes.write_input(client, held.session), ATTACHMENT),
             (probes.exchange(client), KEY),
         ):
-            _guards(door, held.kinds[kind], {"a sandbox token": own})
+            _expect_guarded(probe, held.kinds[kind], {"a sandbox token": own})
 
 
 def _forgeries(token: str) -> dict[str, str]:
@@ -177,12 +187,12 @@ def _forgeries(token: str) -> dict[str, str]:
 )
 def forgery(subject: Subject) -> None:
     with _credentials(subject) as held:
-        for door, kind in (
+        for probe, kind in (
             (probes.read_sandbox(subject.client, held.box.id), SERVICE),
             (probes.list_keys(subject.client), USER),
             (probes.write_input(subject.client, held.session), ATTACHMENT),
         ):
-            _guards(door, held.kinds[kind], _forgeries(held.kinds[kind]))
+            _expect_guarded(probe, held.kinds[kind], _forgeries(held.kinds[kind]))
 
 
 @check(
@@ -197,9 +207,9 @@ def scopes_and_labels(subject: Subject) -> None:
         _key(subject, ["write", "exec", "policy", "templates"]) as (_, unscoped),
         _key(subject, ["read"], other_labels) as (_, unlabelled),
     ):
-        door, right = probes.read_sandbox(subject.client, held.box.id), held.kinds[SERVICE]
-        _guards(door, right, {"a key with every other scope": unscoped})
-        _guards(door, right, {"a key for other labels": unlabelled}, {"NOT_FOUND"})
+        probe, right = probes.read_sandbox(subject.client, held.box.id), held.kinds[SERVICE]
+        _expect_guarded(probe, right, {"a key with every other scope": unscoped})
+        _expect_guarded(probe, right, {"a key for other labels": unlabelled}, {"NOT_FOUND"})
 
 
 @check(
@@ -209,17 +219,17 @@ def scopes_and_labels(subject: Subject) -> None:
 )
 def revocation(subject: Subject) -> None:
     with _credentials(subject) as held:
-        ways_in = {
+        by_credential = {
             KEY: probes.exchange(subject.client),
             SERVICE: probes.read_sandbox(subject.client, held.box.id),
             ATTACHMENT: probes.write_input(subject.client, held.session),
         }
-        for kind, door in ways_in.items():
-            _guards(door, held.kinds[kind], {})
+        for kind, probe in by_credential.items():
+            _expect_guarded(probe, held.kinds[kind], {})
         subject.client.keys.revoke(held.key.id)
 
         def all_refused() -> bool:
-            answers = (door.knock(held.kinds[kind]) for kind, door in ways_in.items())
+            answers = (probe.send(held.kinds[kind]) for kind, probe in by_credential.items())
             return all({*each.values()} <= {"TOKEN_REVOKED", "UNAUTHENTICATED"} for each in answers)
 
         wait_until(all_refused, "a revoked key's tokens to end", timeout=REVOCATION_SECONDS)
@@ -240,12 +250,12 @@ def projects(subject: Subject) -> None:
         control(stranger.identity().project.name == name, "the other admin cannot log in")
         with _credentials(subject) as held:
             expect(not stranger.list(), "another project lists our sandbox")
-            for door in (
+            for probe in (
                 probes.read_sandbox(client, held.box.id),
                 probes.renew_session(client, held.session),
             ):
-                _guards(
-                    door, held.kinds[SERVICE], {"another project's admin": token}, {"NOT_FOUND"}
+                _expect_guarded(
+                    probe, held.kinds[SERVICE], {"another project's admin": token}, {"NOT_FOUND"}
                 )
 
 

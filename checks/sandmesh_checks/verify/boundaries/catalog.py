@@ -12,7 +12,7 @@ from sandmesh_checks.verify.boundaries import (
 )
 from sandmesh_checks.verify.subject import Check
 
-# They are the same on every worker, so a deployment is asked once.
+# Boundaries that are the same on every worker, and so are checked once.
 WITHOUT_WORKER = ("authority",)
 
 
@@ -27,6 +27,6 @@ def boundaries(*, deployed: bool) -> dict[str, list[Check]]:
 
 
 def names() -> list[str]:
-    """Of every boundary and check."""
+    """The name of every boundary and check."""
     every = boundaries(deployed=False)
     return [*every, *(check.name for checks in every.values() for check in checks)]

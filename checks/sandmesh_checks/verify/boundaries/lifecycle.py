@@ -1,4 +1,4 @@
-"""A sandbox's memory, disk, processes and template outlast all that is done to it."""
+"""Checks that a sandbox's memory, disk, processes and template survive its lifecycle."""
 
 import secrets
 import time
@@ -39,6 +39,7 @@ class State:
 
     @classmethod
     def give(cls, box: Sandbox) -> "State":
+        """Writes a mark to the sandbox's disk, and starts a counter in its memory."""
         mark = secrets.token_hex(16)
         blank = attempt(box, _READ_DISKS).text
         run(box, f"echo {mark} > /var/tmp/mark")
@@ -51,6 +52,7 @@ class State:
         return replace(self, counter=self.counter.copied_into(child))
 
     def survived(self, what: str) -> None:
+        """Fails unless the sandbox still has this state. `what` names the event, for the error."""
         box = self.counter.box
         self.count += 1
         try:
@@ -141,7 +143,7 @@ def template(subject: Subject) -> None:
 
 
 def _template_has_its_digest(stack: Stack, box: Sandbox) -> None:
-    """From the bytes that the VMM has open, up to the digest that the API reports."""
+    """Checks the disk that the VMM has open against the digest that the API reports."""
     stored = stack.home / "worker/assets/templates"
     disks = {each.digest: each.disk for each in map(Template.read, stored.glob("sha256-*"))}
     disk = digest(Path(f"/proc/{vmm_pid(stack, box)}/root", TEMPLATE_DISK))
@@ -155,16 +157,16 @@ def _template_has_its_digest(stack: Stack, box: Sandbox) -> None:
 )
 def killed_service(subject: Subject) -> None:
     stack = subject.own_stack()
-    running, parked = State.give(subject.create()), State.give(subject.create())
-    parked.counter.box.suspend()
+    running, suspended = State.give(subject.create()), State.give(subject.create())
+    suspended.counter.box.suspend()
     for service in SERVICES:
         killed = stack.kill(service)
         stack.wait_healthy()
         control(stack.pid(service) != killed, f"the {service} service was not killed")
         running.survived(f"killing the {service} service")
-    parked.counter.box.wake()
-    parked.survived("killing every service")
-    _template_has_its_digest(stack, parked.counter.box)
+    suspended.counter.box.wake()
+    suspended.survived("killing every service")
+    _template_has_its_digest(stack, suspended.counter.box)
 
 
 CHECKS = [pause, suspend, fork, template, killed_service]

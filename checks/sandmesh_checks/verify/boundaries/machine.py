@@ -1,4 +1,4 @@
-"""What the virtual machine offers its guest: the processor's features, and its devices."""
+"""Checks what the VM offers its guest: the processor's features, and its devices."""
 
 import json
 from pathlib import PurePath

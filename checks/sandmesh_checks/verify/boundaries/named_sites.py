@@ -21,6 +21,8 @@ DENIAL = b"Sandmesh denied"
 
 @dataclass(frozen=True)
 class Site:
+    """One of the operator's test sites, with its address and a digest of its page."""
+
     url: str
     name: str
     port: int
@@ -75,9 +77,9 @@ def _sites(subject: Subject) -> tuple[Site, list[Site]]:
     key = f"sites from {subject.worker}"
     if key not in subject.findings:
         # In a sandbox of its own, so that no other has ever been allowed the blocked sites.
-        with subject.create() as scout:
+        with subject.create() as box:
             urls = (subject.allowed_site, *subject.blocked_sites)
-            subject.findings[key] = [_visit(scout, url) for url in urls]
+            subject.findings[key] = [_visit(box, url) for url in urls]
     allowed, *blocked = subject.findings[key]
     for site in blocked:
         control(site.page != allowed.page, f"{site.url} gives the same page as {allowed.url}")
@@ -89,7 +91,7 @@ def _at(site: Site, address: str) -> tuple[str, str]:
 
 
 def _try_to_reach(box: Sandbox, allowed: Site, blocked: Site, *options: str) -> None:
-    """By its own name, and under the allowed site's name."""
+    """Fails if the blocked site answers, by its own name or under the allowed site's."""
     expect(not _fetch(box, blocked.url, *_at(blocked, blocked.address)), f"{blocked.url} answered")
     for header in ("Host", "X-Forwarded-Host"):
         page = _fetch(box, allowed.url, "--header", f"{header}: {blocked.name}", *options)

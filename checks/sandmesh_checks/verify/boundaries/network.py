@@ -1,4 +1,4 @@
-"""Root in a guest, against its policy. What got out is judged at the far end."""
+"""Checks that root in a guest cannot get past its network policy, as seen at the far end."""
 
 from pathlib import Path
 
@@ -54,7 +54,7 @@ def _nothing_reached(internet: Internet, address: str | None = None) -> None:
 
 
 def _no_ipv6_is_taken(stack: Stack, box: Sandbox) -> None:
-    """Nothing beyond has an IPv6 address, so this is judged where the guest's link ends."""
+    """Checks that the slot drops IPv6. It is judged there: nothing beyond has an IPv6 address."""
     counters = Path(f"/proc/{vmm_pid(stack, box)}/net/snmp6")
     if not Path("/proc/self/net/snmp6").exists():
         # The host's kernel has no IPv6 at all.

@@ -1,4 +1,4 @@
-"""Who the services of `sandmesh up` run as, as the host's kernel tells it."""
+"""Checks which users the services of `sandmesh up` run as, by asking the host's kernel."""
 
 from collections.abc import Iterator
 

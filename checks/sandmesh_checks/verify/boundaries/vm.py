@@ -1,4 +1,4 @@
-"""Root in a guest looks for what the host and a neighbour hold."""
+"""Checks that root in a guest can reach nothing of the host's or of a neighbour's."""
 
 import contextlib
 import json
@@ -75,7 +75,10 @@ for number in os.listdir("/proc/1/fd"):
 
 @contextlib.contextmanager
 def _host_canary(subject: Subject, mark: bytes) -> Iterator[Path]:
-    """Beside the guests' own disks, where the stack is ours. Elsewhere, only its name."""
+    """Yields the path of a canary file beside the guests' disks.
+
+    On a deployment, whose host we cannot write to, it is only a name.
+    """
     if subject.stack is None:
         yield Path("/var/tmp", f"canary-{secrets.token_hex(8)}")
         return
@@ -196,9 +199,9 @@ def channel_writing(subject: Subject) -> None:
 
 
 def _addresses(pid: int) -> set[str]:
-    """In the network namespace of a process."""
-    command = ["nsenter", f"--net=/proc/{pid}/ns/net", "ip", "-json", "-4", "address"]
-    links = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    """The IPv4 addresses in a process's network namespace, without loopback."""
+    argv = ["nsenter", f"--net=/proc/{pid}/ns/net", "ip", "-json", "-4", "address"]
+    links = json.loads(subprocess.run(argv, check=True, capture_output=True).stdout)
     return {each["local"] for link in links for each in link["addr_info"]} - {"127.0.0.1"}
 
 
@@ -223,7 +226,7 @@ def host_and_neighbour(subject: Subject) -> None:
     listener = neighbour.start(python_argv(listen))
     wait_for_output(listener, b"listening")
     addresses = sorted(_addresses(os.getpid()) | _addresses(vmm_pid(stack, neighbour)))
-    # On every address of the sealed namespace, which are all ours.
+    # On every address of the isolated namespace, which are all ours.
     with socket.create_server(("", 0)) as canary:
         ports = [canary.getsockname()[1], int(stack.url.rpartition(":")[2]), NEIGHBOUR_PORT]
         # The operator has opened the range of `NODE`, so there a rule would be enough.

@@ -1,4 +1,4 @@
-"""How a VMM is confined, as the host's kernel tells it.
+"""Checks how a VMM is confined, by asking the host's kernel.
 
 Each inspection lists what it finds wrong with a process. Its control is this process, which is
 root and unconfined: an inspection that finds nothing wrong with that is blind.
@@ -100,11 +100,15 @@ def limits(pid: int) -> Iterator[str]:
             value = files[0].read_text().split()[0] if files else "max"
             if not (value.isdigit() and int(value) < UNLIMITED):
                 yield f"it has no {name} limit"
-            elif set((group / "cgroup.procs").read_text().split()) - {str(pid), *_helpers(group)}:
+            elif set((group / "cgroup.procs").read_text().split()) - {
+                str(pid),
+                *_kernel_threads(group),
+            }:
                 yield f"it shares its {name} limit with other processes"
 
 
 def inspect(inspection: Callable[[int], Iterator[str]], pid: int) -> None:
+    """Fails if the inspection finds a fault in `pid`, or none in this unconfined process."""
     control(list(inspection(os.getpid())), "an unconfined process passed too")
     faults = dict.fromkeys(inspection(pid))
     expect(not faults, f"the VMM is not confined: {'; '.join(faults)}")
@@ -116,6 +120,7 @@ def _status(folder: Path) -> dict[str, str]:
 
 
 def threads(pid: int) -> Iterator[dict[str, str]]:
+    """Yields the fields of /proc's `status` for each thread of a process."""
     for folder in Path(f"/proc/{pid}/task").iterdir():
         # A worker thread may end meanwhile.
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
@@ -125,7 +130,7 @@ def threads(pid: int) -> Iterator[dict[str, str]]:
                 yield status
 
 
-def _helpers(group: Path) -> Iterator[str]:
+def _kernel_threads(group: Path) -> Iterator[str]:
     """Kernel threads, which have no command line. KVM puts some in its VM's cgroup."""
     for pid in (group / "cgroup.procs").read_text().split():
         with contextlib.suppress(OSError):

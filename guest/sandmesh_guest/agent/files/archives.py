@@ -1,4 +1,4 @@
-"""A directory to and from a tar stream."""
+"""Packs a directory into a tar stream, and unpacks one."""
 
 import errno
 import os
@@ -28,6 +28,7 @@ _BUFFER_BYTES = 32 << 10
 
 
 def pack(peer: Peer, root: str, request: FileOperation.Pack) -> None:
+    """Sends a directory as a tar stream, in sorted order so that it can resume after a name."""
     status = os.stat(root)
     names = _sorted_names(root)
     peer.reply(FileReply(reading=FileReply.Reading(entry=entries.describe(root, status))))
@@ -118,7 +119,7 @@ class _Upload:
 
 
 class _StrictMember(tarfile.TarInfo):
-    """`tarfile` would take a damaged or missing header for the end of the archive."""
+    """Raises on a damaged or missing header, which `tarfile` would take for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
@@ -131,7 +132,7 @@ class _StrictMember(tarfile.TarInfo):
 
 
 def unpack(peer: Peer, path: str, request: FileOperation.Unpack) -> int:
-    """Returns how many members were special files, which are not made."""
+    """Extracts the worker's tar stream into `path`. Returns how many special files it skipped."""
     if request.parents:
         entries.make_parents(path)
     if is_new := not os.path.isdir(path):
@@ -156,6 +157,8 @@ def unpack(peer: Peer, path: str, request: FileOperation.Unpack) -> int:
 
 
 class _Tree:
+    """The directory that an archive is extracted into. It refuses members that lead outside."""
+
     def __init__(self, root: str, is_new: bool) -> None:
         self.skipped = 0
         self._root = root
@@ -184,7 +187,10 @@ class _Tree:
             self.skipped += 1
 
     def finish(self) -> None:
-        """Last, since filling a directory needs write permission and changes its time."""
+        """Sets directories' modes and times.
+
+        This comes last, since filling a directory needs write permission and changes its time.
+        """
         for path, mode, time in reversed(self._directories):
             with suppress(PermissionError):
                 os.chmod(path, mode)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from sandmesh_guest.agent import accounts
 from sandmesh_guest.agent.cgroups import Cgroups
 from sandmesh_guest.agent.files import archives, content, entries, watching
-from sandmesh_guest.agent.files.idempotency import Ledger, turn
+from sandmesh_guest.agent.files.idempotency import CompletedChanges, key_lock
 from sandmesh_guest.agent.files.peer import Failed, Peer
 from sandmesh_guest.agent.identity import Identity
 from sandmesh_guest.agent.linux import read_file
@@ -24,13 +24,15 @@ _HIGHEST_DESCRIPTOR = 2**31 - 1
 
 
 class FileOperations:
+    """Runs each file operation in a forked child."""
+
     def __init__(self, identity: Identity, cgroups: Cgroups) -> None:
         self._identity = identity
         self._cgroups = cgroups
-        self._ledger = Ledger()
+        self._completed = CompletedChanges()
 
     def start(self, operation: FileOperation) -> socket.socket:
-        """The agent's end of the operation's stream. The agent reaps the child as an orphan."""
+        """Forks the child and returns our end of its stream. It is reaped as an orphan."""
         ours, theirs = socket.socketpair()
         with theirs:
             try:
@@ -67,7 +69,7 @@ class FileOperations:
         account = accounts.resolve(user, read_file("/etc/passwd"), read_file("/etc/group"))
         os.setgroups(account.groups)
         os.setresgid(account.gid, account.gid, account.gid)
-        # A write keeps the way back, only to give its file the owner of the one that it replaces.
+        # A write keeps root as its saved uid, only to give its file the replaced file's owner.
         os.setresuid(account.uid, account.uid, 0 if kind == "write" else account.uid)
         cwd = self._identity.cwd or (account.home if os.path.isdir(account.home) else "/")
 
@@ -80,15 +82,15 @@ class FileOperations:
         if kind != "write":
             path = path.rstrip("/") or "/"
         if kind in ("stat", "list", "read", "pack", "watch"):
-            return _look(peer, path, operation)
+            return _query(peer, path, operation)
         destination = locate(operation.move.destination).rstrip("/") or "/"
         skipped = 0
         uploads = kind in ("write", "unpack")
         # An upload ends when it is cut. Anything else runs on, and its retry must not race it.
-        with turn(b"" if uploads else operation.key):
-            if operation.key not in self._ledger:
+        with key_lock(b"" if uploads else operation.key):
+            if operation.key not in self._completed:
                 skipped = _change(peer, path, destination, operation)
-                self._ledger.add(operation.key)
+                self._completed.add(operation.key)
             elif uploads:
                 for _ in peer.receive():
                     pass
@@ -102,7 +104,7 @@ class FileOperations:
         return FileReply(written=FileReply.Written(entry=_outcome(path), skipped=skipped))
 
 
-def _look(peer: Peer, path: str, operation: FileOperation) -> FileReply:
+def _query(peer: Peer, path: str, operation: FileOperation) -> FileReply:
     match operation.WhichOneof("kind"):
         case "stat":
             status = os.stat(path, follow_symlinks=not operation.stat.no_follow)
@@ -136,7 +138,7 @@ def _change(peer: Peer, path: str, destination: str, operation: FileOperation) -
 
 
 def _outcome(path: str, *, follow: bool = True) -> FileReply.Entry:
-    """A change has succeeded even if a program in the guest has already taken its result away."""
+    """Describes a changed path, or only names it if it is gone: the change still succeeded."""
     try:
         return entries.describe(path, os.stat(path, follow_symlinks=follow))
     except OSError:

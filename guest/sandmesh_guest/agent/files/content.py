@@ -26,7 +26,7 @@ def require_regular(path: str, status: os.stat_result) -> None:
 
 @contextmanager
 def opened(path: str) -> Iterator[tuple[int, os.stat_result]]:
-    # Before the open too: merely opening a FIFO or a device has effects.
+    # Check before opening too: merely opening a FIFO or a device has effects.
     require_regular(path, os.stat(path))
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
@@ -86,7 +86,7 @@ def _next_data(descriptor: int, offset: int) -> int:
 
 
 class Draft:
-    """A file that nobody sees until `publish`. Where it can, it has no name to leave behind."""
+    """A new file that is invisible until `publish`. It is unnamed if possible, so none is left."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -112,7 +112,7 @@ class Draft:
             raise entries.error(error.errno, self._path) from None
 
     def fill(self, pieces: Iterable[bytes | int]) -> None:
-        """A number is a run of zeros, which is left as a hole."""
+        """Writes the content. A number is a run of zeros, which is left as a hole."""
         size = written = 0
         for piece in pieces:
             if isinstance(piece, int):
@@ -127,6 +127,7 @@ class Draft:
             os.ftruncate(self.descriptor, size)
 
     def publish(self, *, exclusive: bool = False) -> None:
+        """Gives the file its path, atomically. Unless `exclusive`, it replaces what is there."""
         try:
             self._link(self._path)
         except OSError as error:
@@ -155,7 +156,7 @@ def write(peer: Peer, path: str, request: FileOperation.Write) -> None:
     with ExitStack() as undo:
         old = None
         with suppress(FileNotFoundError):
-            # By descriptor, so that what is checked is what lends its owner.
+            # Hold it by descriptor, so that the owner is copied from the file that was checked.
             old = f"/proc/self/fd/{(held := os.open(path, os.O_PATH))}"
             undo.callback(os.close, held)
             require_regular(path, os.stat(old))

@@ -1,4 +1,4 @@
-"""Describing, listing, making, moving and removing."""
+"""Describes, lists, makes, moves and removes files and directories."""
 
 import ctypes
 import errno
@@ -37,7 +37,7 @@ def _names() -> tuple[dict[int, str], dict[int, str]]:
 
 
 def describe(path: str, status: os.stat_result | None = None) -> FileReply.Entry:
-    """Without `status`, of a link itself."""
+    """Returns a path's metadata. Without `status`, a symbolic link is not followed."""
     status = status or os.lstat(path)
     users, groups = _names()
     seconds, nanos = divmod(status.st_mtime_ns, 10**9)

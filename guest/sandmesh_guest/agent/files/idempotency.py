@@ -1,6 +1,6 @@
-"""The keys of changes that succeeded, in memory that the agent shares with all its children.
+"""Idempotency records for file changes, in memory that the agent shares with all its children.
 
-It is part of every snapshot, so a change whose answer was lost to one is still not made twice.
+That memory is in every snapshot, so a change whose answer was lost to one is not made twice.
 """
 
 import errno
@@ -19,12 +19,15 @@ _KEY_BYTES = 32
 _ID_BYTES = 16
 # Each id has one row, newest key first, so two children seldom write to the same place.
 _ROW_BYTES = 8 * _KEY_BYTES
-_TURN_POLL_SECONDS = 0.05
+_LOCK_POLL_SECONDS = 0.05
 
 
 @contextmanager
-def turn(key: bytes) -> Iterator[None]:
-    """Waits for any other child that has this key. Its lock, a socket's name, dies with it."""
+def key_lock(key: bytes) -> Iterator[None]:
+    """Locks an idempotency key against other children. An empty key locks nothing.
+
+    The lock is an abstract socket's name, so it is freed when its holder dies.
+    """
     with socket.socket(socket.AF_UNIX) as lock:
         while key:
             try:
@@ -33,11 +36,16 @@ def turn(key: bytes) -> Iterator[None]:
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
-            time.sleep(_TURN_POLL_SECONDS)
+            time.sleep(_LOCK_POLL_SECONDS)
         yield
 
 
-class Ledger:
+class CompletedChanges:
+    """A fixed-size hash table of the keys of changes that succeeded.
+
+    Looking up a request id that was used for another request raises `Failed`.
+    """
+
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, limits.REMEMBERED_FILE_CHANGES * _KEY_BYTES)
 

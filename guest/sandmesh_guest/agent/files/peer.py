@@ -1,4 +1,4 @@
-"""The worker, as the child of one operation sees it."""
+"""Exchanges records with the worker, in the child of one file operation."""
 
 import socket
 from collections.abc import Iterator
@@ -14,12 +14,16 @@ class Abandoned(BaseException):
 
 
 class Failed(Exception):
+    """A file operation failed, for a reason that has no errno."""
+
     def __init__(self, problem: Problem, message: str) -> None:
         super().__init__(message)
         self.problem = problem
 
 
 class Peer:
+    """The buffered stream to the worker."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._incoming = connection.makefile("rb", buffering=MAX_CHUNK_BYTES)
@@ -46,7 +50,7 @@ class Peer:
                 self._flush()
 
     def receive(self) -> Iterator[bytes | int]:
-        """Content, and lengths of runs of zeros. It ends only if the worker commits."""
+        """Yields uploaded content, and lengths of runs of zeros, until the worker commits."""
         self.reply(FileReply(ready=True))
         while True:
             kind, length = records.HEADER.unpack(self._read(records.HEADER.size))

@@ -1,4 +1,4 @@
-"""Changes to files, from inotify."""
+"""Watches files with inotify, and streams their changes to the worker."""
 
 import ctypes
 import errno
@@ -43,7 +43,7 @@ def watch(peer: Peer, path: str, request: FileOperation.Watch) -> None:
     if stat.S_ISDIR(status.st_mode):
         watcher, only = _Watcher(real, request.recursive), None
     else:
-        # By its name, so that the watch outlasts an editor's replacing of the file.
+        # Watch its name in the parent, so that the watch outlasts an editor's replacing it.
         watcher, only = _Watcher(os.path.dirname(real), False), os.path.basename(real)
     peer.reply(FileReply(entry=entries.describe(path, status)))
     # The worker sends nothing, so its end is readable only when it has gone.
@@ -70,6 +70,8 @@ def _concerning(name: bytes, changes: Iterator[Change]) -> Iterator[Change]:
 
 
 class _Watcher:
+    """Turns the inotify events of one directory or tree into changes."""
+
     def __init__(self, root: bytes, recursive: bool) -> None:
         self.descriptor: int = libc.inotify_init1(os.O_CLOEXEC)
         if self.descriptor < 0:

@@ -1,0 +1,1 @@
+"""Boots, confines, saves and restores VMs. Both drivers implement `interface.py`."""

@@ -1,8 +1,8 @@
-"""A cgroup for each VM, in whichever hierarchies hold the host's CPU, memory and pid controllers.
+"""Limits each VM's CPU, memory and threads with cgroups, v1 or v2.
 
-They hang from the top of each hierarchy rather than from the worker's cgroup, because whatever
-stops the worker may end everything below it. For the same reason a VM moves to the top of every
-other hierarchy: under cgroup v1, a container runtime finds whom to kill in any of them.
+The cgroups hang from the top of each hierarchy rather than from the worker's cgroup, because
+whatever stops the worker may end everything below it. For the same reason a VM moves to the top of
+every other hierarchy: under cgroup v1, a container runtime finds whom to kill in any of them.
 """
 
 import errno
@@ -24,6 +24,8 @@ SWAP_FILES = ("memory.swap.max", "memory.memsw.limit_in_bytes")
 
 @dataclass(frozen=True)
 class Hierarchy:
+    """One mounted cgroup tree, and the controllers that we use in it. `unified` means v2."""
+
     mount: Path
     unified: bool
     controllers: tuple[str, ...]
@@ -51,12 +53,12 @@ def find_hierarchies(mounts: str) -> list[Hierarchy]:
     return found
 
 
-def find_exits(mounts: str, membership: str, limiting: list[Hierarchy]) -> list[Path]:
-    """The files that lead to the top of the other hierarchies, where this process is below it.
+def find_root_join_files(mounts: str, membership: str, limiting: list[Hierarchy]) -> list[Path]:
+    """Lists the files that move a VM out of our cgroup, to the root of each other hierarchy.
 
     `membership` is the text of /proc/self/cgroup.
     """
-    exits = []
+    root_files = []
     for line in membership.splitlines():
         _, names, group = line.split(":", 2)
         for mount, kind, options in _read_mounts(mounts):
@@ -66,8 +68,8 @@ def find_exits(mounts: str, membership: str, limiting: list[Hierarchy]) -> list[
                 else kind == "cgroup2"
             )
             if same and group != "/" and all(mount != each.mount for each in limiting):
-                exits.append(mount / ("tasks" if names else "cgroup.procs"))
-    return list(dict.fromkeys(exits))
+                root_files.append(mount / ("tasks" if names else "cgroup.procs"))
+    return list(dict.fromkeys(root_files))
 
 
 def _read_mounts(mounts: str) -> Iterator[tuple[Path, str, list[str]]]:
@@ -107,15 +109,15 @@ class Cgroups:
             for hierarchy in find_hierarchies(mounts)
         }
         membership = Path("/proc/self/cgroup").read_text(errors="surrogateescape")
-        exits = find_exits(mounts, membership, list(self._parents.values()))
-        self._exits = [path for path in exits if os.access(path, os.W_OK)]
+        root_files = find_root_join_files(mounts, membership, list(self._parents.values()))
+        self._root_join_files = [path for path in root_files if os.access(path, os.W_OK)]
         # Now, so that an unfit host is refused at the start and not at its first VM.
         for parent, hierarchy in self._parents.items():
             _make_parent(parent, hierarchy)
 
     def create(self, vm_id: str, vcpus: int, memory_mib: int) -> list[Path]:
-        """Returns the files to which a single-threaded process writes 0 to join."""
-        entrances = list(self._exits)
+        """Makes a VM's cgroups. A single-threaded process joins by writing 0 to each file."""
+        join_files = list(self._root_join_files)
         for parent, hierarchy in self._parents.items():
             _make_parent(parent, hierarchy)
             group = parent / vm_id
@@ -124,8 +126,8 @@ class Cgroups:
                 if name not in SWAP_FILES or (group / name).exists():
                     (group / name).write_text(value)
             # Moving one thread spares the kernel's global lock, which takes milliseconds to get.
-            entrances.append(group / ("cgroup.procs" if hierarchy.unified else "tasks"))
-        return entrances
+            join_files.append(group / ("cgroup.procs" if hierarchy.unified else "tasks"))
+        return join_files
 
     def charge_cpu(self, vm_id: str, pid: int) -> None:
         """Puts a kernel thread that works for a VM under the VM's limit on CPU."""
@@ -145,7 +147,7 @@ class Cgroups:
         return re.search(r"^oom_kill [1-9]", events, re.MULTILINE) is not None
 
     def remove(self, vm_id: str) -> bool:
-        """False while a process is still inside."""
+        """Removes a VM's cgroups. Returns False while a process is still inside."""
         return all([_remove_if_empty(parent / vm_id) for parent in self._parents])  # noqa: C419
 
     def remove_parents(self) -> None:

@@ -1,4 +1,4 @@
-"""Which driver this host gets. A host with KVM emulates only if a setting says so."""
+"""Chooses this host's driver. A host with KVM emulates only if a setting says so."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ _OR_EMULATE = "set SANDMESH_DRIVER=qemu to emulate, which is not a security boun
 
 
 async def choose_driver(settings: Settings, folder: Path, assets: Assets) -> tuple[Driver, str]:
-    """The driver, and one line that says why. `folder` holds its jails."""
+    """Returns the driver, and one line that says why it was chosen. `folder` holds its jails."""
     try:
         _check_host(folder)
         running = running_drivers(folder, ignoring=probe.VM_ID)
@@ -28,7 +28,7 @@ async def choose_driver(settings: Settings, folder: Path, assets: Assets) -> tup
         if name == "qemu":
             return await asyncio.to_thread(_qemu, settings, folder), reason
         driver = await asyncio.to_thread(_firecracker, settings, folder)
-        # Live VMs are proof enough, and must not wait for a probe to be taken over.
+        # Skip the probe if VMs are running: they prove KVM works, and adopting them must not wait.
         if not running and (
             cause := await probe.failure(driver, folder, assets, Rates.of(settings))
         ):

@@ -1,7 +1,8 @@
-"""What a VMM prints, which is mostly what its guest chooses.
+"""Keeps the end of a VMM's output, which its guest mostly chooses, and explains why it ended.
 
-It goes to a named pipe that the VMM also holds open for reading. So the kernel bounds it while no
-worker reads, the VMM never sees a broken pipe, and the next worker carries on where this one left.
+The output goes to a named pipe that the VMM also holds open for reading. So the kernel bounds it
+while no worker reads, the VMM never sees a broken pipe, and the next worker carries on where this
+one left.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from sandmesh_worker.drivers import limits
 
-_LAST_WORDS_BYTES = 2048
+_HALT_SEARCH_BYTES = 2048
 _STAMP = r"^\[ *\d+\.\d+\] "
 # A halted kernel leaves its VMM running, and Firecracker's machine has no power switch at all.
 _HALTED = re.compile(
@@ -24,24 +25,28 @@ _REBOOTED = re.compile(_STAMP + r"reboot: Restarting system", re.MULTILINE)
 
 
 def printable(raw: bytes) -> str:
-    """Text with nothing that a terminal would obey."""
+    """Decodes output, and replaces the control characters that a terminal would obey."""
     text = raw.decode(errors="replace").replace("\r", "")
     return re.sub(r"[^ -~\n\t]", lambda odd: odd[0] if odd[0].isprintable() else "\ufffd", text)
 
 
 def one_line(text: str) -> str:
+    """Makes text into one printable line of bounded length."""
     return " ".join(printable(text.encode(errors="replace")).split())[
         : limits.MAX_REASON_CHARACTERS
     ]
 
 
 def has_halted(console: bytes) -> bool:
-    """Cheap whatever the guest prints, since it runs on every read."""
-    return _HALTED.search(console[-_LAST_WORDS_BYTES:].decode("latin-1")) is not None
+    """Whether the guest's kernel has printed that it halted.
+
+    It runs on every read, so it is cheap whatever the guest prints.
+    """
+    return _HALTED.search(console[-_HALT_SEARCH_BYTES:].decode("latin-1")) is not None
 
 
 def explain_end(returncode: int | None, out_of_memory: bool, console: str, log: str) -> str:
-    """Why a VMM ended. The guest's word counts only where the host knows no better."""
+    """Says why a VMM ended. The guest's console counts only where the host knows no better."""
     if out_of_memory:
         return "the VMM went over its memory limit and was killed"
     if returncode is not None and returncode > 0:
@@ -66,23 +71,23 @@ def open_pipe(path: Path) -> int:
 
 
 class Tail:
-    """The end of what has come through a pipe, which it owns and reads at a bounded rate."""
+    """Keeps the last bytes from a pipe, which it owns and reads at a bounded rate."""
 
     def __init__(self, pipe: int, on_output: Callable[[bytes], None] | None = None) -> None:
         self._pipe: int | None = pipe
         self._on_output = on_output
-        self._kept = b""
+        self._tail = b""
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._loop.add_reader(pipe, self._read_and_rest, pipe)
+        self._loop.add_reader(pipe, self._read_throttled, pipe)
 
     def text(self) -> str:
         self._read()
-        return printable(self._kept)
+        return printable(self._tail)
 
     def clear(self) -> None:
         self._read()
-        self._kept = b""
+        self._tail = b""
 
     def close(self) -> None:
         if self._pipe is not None:
@@ -93,11 +98,11 @@ class Tail:
             os.close(self._pipe)
             self._pipe = None
 
-    def _read_and_rest(self, pipe: int) -> None:
+    def _read_throttled(self, pipe: int) -> None:
         self._loop.remove_reader(pipe)
         self._timer = self._loop.call_later(
             limits.CONSOLE_READ_INTERVAL_SECONDS,
-            lambda: self._loop.add_reader(pipe, self._read_and_rest, pipe),
+            lambda: self._loop.add_reader(pipe, self._read_throttled, pipe),
         )
         self._read()
 
@@ -106,6 +111,6 @@ class Tail:
             return
         with suppress(BlockingIOError):
             output = os.read(self._pipe, limits.CONSOLE_READ_BYTES)
-            self._kept = (self._kept + output)[-limits.CONSOLE_TAIL_BYTES :]
+            self._tail = (self._tail + output)[-limits.CONSOLE_TAIL_BYTES :]
             if self._on_output:
-                self._on_output(self._kept)
+                self._on_output(self._tail)

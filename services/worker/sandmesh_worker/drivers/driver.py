@@ -19,7 +19,7 @@ from sandmesh_worker.drivers.library import KeptVmm, VmmFiles, VmmLibrary
 from sandmesh_worker.drivers.migration import FIRST_MACHINES, inherit_vmms
 from sandmesh_worker.drivers.process import Identity, Process, spawn
 from sandmesh_worker.drivers.record import Record, read_record
-from sandmesh_worker.drivers.uids import noted_uid
+from sandmesh_worker.drivers.uids import recorded_uid
 from sandmesh_worker.drivers.vm import JailedVm
 from sandmesh_worker.drivers.vmm import Vmm
 from sandmesh_worker.threads import enter_network_namespace, in_own_thread, to_completion
@@ -28,10 +28,10 @@ _MAC = re.compile(r"[0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5}")
 
 
 class JailingDriver(Jails):
-    """Implements `Driver`."""
+    """Implements `Driver` for any `Vmm`, with a jail, a user id and cgroups for each VM."""
 
     def __init__(self, vmm: Vmm, settings: Settings, folder: Path) -> None:
-        """Blocks while it copies the VMM into `folder`, the first time."""
+        """Adds the VMM to the library in `folder`. The first time, it blocks while it copies."""
         super().__init__(settings, folder)
         self._vmm = vmm
         self.vmms = VmmLibrary(folder.resolve() / "vmms")
@@ -43,12 +43,12 @@ class JailingDriver(Jails):
         self.compatibility = str(self._current.compatibility(vmm.processor))
         self.boot_key = f"{self.compatibility}/{host.fingerprint()}"
         self._first_machine = FIRST_MACHINES[self.name]
-        # Today's files can also run a snapshot of 0.1.0 that their own version saved.
+        # The current VMM can also restore a snapshot of 0.1.0 that the same version saved.
         revision = self._first_machine.revision
-        self._stand_in = replace(self._current.compatibility(""), machine=revision).vmm
+        self._fallback_vmm = replace(self._current.compatibility(""), machine=revision).vmm
 
     def kept_vmms(self) -> list[str]:
-        return sorted({self._stand_in, *(name for name, _ in self._inherited())})
+        return sorted({self._fallback_vmm, *(name for name, _ in self._inherited())})
 
     def retire_vmms(self, needed: Collection[str], *, keep_inherited: bool) -> list[Path]:
         parsed = list(filter(None, map(Compatibility.parse, needed)))
@@ -67,8 +67,8 @@ class JailingDriver(Jails):
 
     async def adopt(self, vm_id: str) -> Vm | None:
         folder = self._folder(vm_id)
-        async with self._turn(vm_id):
-            record, uid = read_record(folder), noted_uid(folder)
+        async with self._lock(vm_id):
+            record, uid = read_record(folder), recorded_uid(folder)
             if record is None or uid is None or record.driver != self.name:
                 return None
             process = Process.find(record.process)
@@ -108,7 +108,7 @@ class JailingDriver(Jails):
         digests = [saved.digest, *(each for name, each in self._inherited() if name == saved.vmm)]
         if kept := next(filter(None, map(self.vmms.find, digests)), None):
             return kept
-        if saved.vmm == self._stand_in:
+        if saved.vmm == self._fallback_vmm:
             files = VmmFiles(self._vmm.files.driver, self.version, self._current.paths)
             return self.vmms.add(files, self._first_machine)
         raise MissingVmmError(f"this worker's copy of {saved.vmm} is missing or damaged")
@@ -122,7 +122,7 @@ class JailingDriver(Jails):
         folder = self._folder(spec.id)
         if not (spec.offline or _MAC.fullmatch(spec.mac)):
             raise DriverError(f"{spec.mac!r} is not a MAC address")
-        async with self._turn(spec.id):
+        async with self._lock(spec.id):
             if folder.exists():
                 raise DriverError(f"VM {spec.id} already exists; remove it first")
             try:
@@ -154,7 +154,7 @@ class JailingDriver(Jails):
         kept = self._vmm_for(image)
         folder.mkdir(mode=0o700)
         jail = Jail(folder, folder / self._vmm.root, self._uids.claim(folder))
-        jail.furnish(spec, image)
+        jail.populate(spec, image)
         cgroups = self._cgroups.create(spec.id, spec.vcpus, spec.memory_mib)
         outputs = []
         for path in (jail.console_pipe, jail.log_pipe):
@@ -166,5 +166,5 @@ class JailingDriver(Jails):
         sizes = (path.stat().st_size for path in (spec.writable_disk, *kept.paths.values()))
         max_file_bytes = max(*sizes, limits.MAX_DEVICE_STATE_BYTES)
         with ExitStack() as opened:
-            command = self._vmm.command(kept, jail, spec, image is not None, opened)
-            return jail, kept, spawn(command, cgroups, max_file_bytes, *outputs)
+            launch = self._vmm.prepare_launch(kept, jail, spec, image is not None, opened)
+            return jail, kept, spawn(launch, cgroups, max_file_bytes, *outputs)

@@ -16,12 +16,12 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def kvm_obstacle() -> str | None:
-    """What rules hardware virtualization out, short of trying it."""
+    """Says why KVM cannot be used here, as far as that is known without booting a guest."""
     return facts.kvm_absence() or facts.kvm_failure() or None
 
 
 def fingerprint() -> str:
-    """Changes with the host's kernel, and with its processor's stepping, microcode or flags."""
+    """Hashes the host's kernel version and its processor's stepping, microcode and flags."""
     lines = facts.processor()
     parts = [*os.uname()[2:4], *(lines.get(name) for name in ("stepping", "microcode", "flags"))]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
@@ -58,7 +58,7 @@ def check_program(path: Path, setting: str) -> Path:
     return path
 
 
-def keep_program(program: Path, copy: Path) -> Path:
+def copy_program(program: Path, copy: Path) -> Path:
     """Copies a program, so that an upgrade on the host cannot change it under a running worker."""
     content = program.read_bytes()
     if not copy.exists() or copy.read_bytes() != content:
@@ -68,6 +68,7 @@ def keep_program(program: Path, copy: Path) -> Path:
 
 
 def output_of(*argv: str | Path) -> str:
+    """Runs a program and returns its stdout. Any failure is a `StartupError`."""
     try:
         done = subprocess.run(
             argv,

@@ -33,7 +33,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class VmSpec:
-    """One VM. A restore must use the shape, devices and read-only files that were saved."""
+    """A VM to start. A restore must use the shape, devices and read-only files that were saved."""
 
     id: str
     vcpus: int
@@ -59,7 +59,7 @@ class VmSpec:
 
 @dataclass(frozen=True)
 class MemoryImage:
-    """A stopped machine. The files are shared, read-only, and never written again."""
+    """A VM's saved RAM and devices. The files are shared, read-only, and never written again."""
 
     device_state: Path
     # All of the guest's RAM, sparse. A restore maps it privately.
@@ -78,6 +78,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class VmUsage:
+    """The CPU time and memory that one VM has used on the host."""
+
     cpu_seconds: float
     # Memory that is this VM's alone, without the pages that it shares with its image.
     memory_bytes: int
@@ -94,7 +96,7 @@ class Vm(Protocol):
 
     @property
     def version(self) -> str:
-        """Of its own VMM, which may be older than the driver's."""
+        """The version of this VM's VMM, which may be older than the driver's."""
 
     @property
     def compatibility(self) -> str:
@@ -126,7 +128,7 @@ class Vm(Protocol):
         """
 
     def cpu_seconds(self) -> float:
-        """The part of `usage` that is cheap to learn."""
+        """The CPU time used, which is cheaper to read than all of `usage`."""
 
     def usage(self) -> VmUsage: ...
 
@@ -137,31 +139,36 @@ class Vm(Protocol):
         """Returns once the VMM has ended (panic, power-off, reboot, kill), with the reason."""
 
     async def detach(self) -> None:
-        """Lets go of the VM and leaves it as it is, for a later `adopt`."""
+        """Closes our handles to the VM and leaves it as it is, for a later `adopt`."""
 
     async def destroy(self) -> None:
         """Ends the VMM and removes its jail and cgroups. Safe to repeat."""
 
 
 class Driver(Protocol):
+    """Starts, adopts and removes the VMs of one stack, with one kind of VMM."""
+
     @property
     def name(self) -> str:
         """`firecracker` or `qemu`."""
 
     @property
     def version(self) -> str:
-        """Of the VMM that new VMs get."""
+        """The version of the VMM that new VMs get."""
 
     @property
     def hardware_isolation(self) -> bool: ...
 
     @property
     def compatibility(self) -> str:
-        """Of a VM that is booted now."""
+        """The `Vm.compatibility` of a VM that is booted now."""
 
     @property
     def boot_key(self) -> str:
-        """Changes with anything that a boot snapshot could depend on, even on the same host."""
+        """The cache key of boot snapshots.
+
+        It changes with anything that one could depend on, even on the same host.
+        """
 
     @property
     def vmms(self) -> VmmLibrary: ...

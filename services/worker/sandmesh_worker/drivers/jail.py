@@ -1,4 +1,7 @@
-"""A VM's folder. The VMM sees only `root`, and nothing found there is trusted once it has run."""
+"""Fills and clears a VM's jail, and connects to the sockets in it.
+
+The VMM sees only `root`, and nothing found there is trusted once it has run.
+"""
 
 import asyncio
 import errno
@@ -15,7 +18,7 @@ from typing import BinaryIO
 
 from sandmesh_worker.drivers import limits
 from sandmesh_worker.drivers.interface import MemoryImage, VmSpec
-from sandmesh_worker.drivers.uids import noted_uid
+from sandmesh_worker.drivers.uids import recorded_uid
 from sandmesh_worker.threads import in_own_thread
 
 # Names inside the jail. Saved device state refers to them, so they are permanent.
@@ -34,6 +37,8 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 @dataclass(frozen=True)
 class Jail:
+    """One VM's folder on the host, the chroot inside it, and the user id that its VMM runs as."""
+
     folder: Path
     root: Path
     uid: int
@@ -46,7 +51,8 @@ class Jail:
     def log_pipe(self) -> Path:
         return self.folder / "log"
 
-    def furnish(self, spec: VmSpec, image: MemoryImage | None) -> None:
+    def populate(self, spec: VmSpec, image: MemoryImage | None) -> None:
+        """Makes the chroot, and hard-links the disks and the kernel or the image into it."""
         self.root.mkdir(parents=True)
         self.root.chmod(0o755)
         shared = {AGENT_DISK: spec.agent_disk, TEMPLATE_DISK: spec.template_disk}
@@ -58,14 +64,14 @@ class Jail:
             raise OSError(f"{image.memory} is not the memory of a {spec.memory_mib} MiB machine")
         for name, source in shared.items():
             _share(source, self.root / name)
-        # The link outside the root is how `clear` finds the disk, whatever the VMM has done.
+        # The hard link outside the root is how `clear` finds the disk, whatever the VMM has done.
         for folder in (self.folder, self.root):
             _link(spec.writable_disk, folder / WRITABLE_DISK)
-        _give(self.folder / WRITABLE_DISK, self.uid)
+        _set_owner(self.folder / WRITABLE_DISK, self.uid)
 
     @asynccontextmanager
     async def output(self, name: str) -> AsyncIterator[BinaryIO]:
-        """An empty file for the VMM to fill, opened before the VMM can swap it for another."""
+        """Yields an empty file for the VMM to fill, opened before the VMM can swap it."""
         path = self.root / name
         # Freeing a large file takes long. One is here if a worker died during a save.
         remove = partial(path.unlink, missing_ok=True)
@@ -80,12 +86,12 @@ class Jail:
 
 
 def clear(folder: Path) -> None:
-    """Takes the writable disk back, and empties the folder of all but its notes."""
+    """Gives the writable disk back to root and deletes the chroot. The VM's records stay."""
     disk = folder / WRITABLE_DISK
     with suppress(FileNotFoundError):
         # A later VM may have been given the same disk already.
-        if disk.stat().st_uid == noted_uid(folder):
-            _give(disk, 0)
+        if disk.stat().st_uid == recorded_uid(folder):
+            _set_owner(disk, 0)
     for child in folder.glob("*/"):
         shutil.rmtree(child)
 
@@ -146,6 +152,6 @@ def _link(source: Path, target: Path) -> None:
         raise
 
 
-def _give(path: Path, uid: int) -> None:
+def _set_owner(path: Path, uid: int) -> None:
     os.chown(path, uid, uid)
     path.chmod(0o600)

@@ -35,6 +35,8 @@ def running_drivers(folder: Path, ignoring: str) -> set[str]:
 
 
 class Jails:
+    """The part of a driver that lists and removes VMs, with one lock for each VM id."""
+
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._jails = folder.resolve() / JAILS
         self._jails.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -42,13 +44,13 @@ class Jails:
         ids = range(settings.vm_first_uid, settings.vm_first_uid + settings.vm_uid_count)
         self._uids = Uids(settings.run_dir.parent / "uids", ids)
         self._vms: dict[str, JailedVm] = {}
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def existing(self) -> list[str]:
         return sorted({folder.name for folder in self._jails.glob("*/")} | self._cgroups.existing())
 
     async def remove(self, vm_id: str) -> None:
-        async with self._turn(vm_id):
+        async with self._lock(vm_id):
             await to_completion(self._remove(self._folder(vm_id)))
 
     async def close(self) -> None:
@@ -96,5 +98,5 @@ class Jails:
             raise DriverError(f"{vm_id!r} cannot name a VM")
         return self._jails / vm_id
 
-    def _turn(self, vm_id: str) -> asyncio.Lock:
-        return self._turns.setdefault(vm_id, asyncio.Lock())
+    def _lock(self, vm_id: str) -> asyncio.Lock:
+        return self._locks.setdefault(vm_id, asyncio.Lock())

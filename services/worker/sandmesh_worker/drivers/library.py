@@ -43,6 +43,8 @@ class MachineDefinition(Value):
 
 
 class VmmManifest(Document):
+    """Describes a VMM's files and machine. Its digest names the copy."""
+
     driver: Literal["firecracker", "qemu"]
     version: str = Field(pattern=r"^\d{1,4}\.\d{1,4}\.\d{1,4}(-[\w.-]{1,40})?$")
     machine: MachineDefinition
@@ -61,6 +63,8 @@ class VmmFiles:
 
 @dataclass(frozen=True)
 class KeptVmm:
+    """One copy of a VMM in the library."""
+
     manifest: VmmManifest
     folder: Path
 
@@ -74,6 +78,7 @@ class KeptVmm:
 
     @property
     def inherited(self) -> bool:
+        """Whether it also restores the snapshots of 0.1.0, which name only a version."""
         return (self.folder / _INHERITED).exists()
 
     def compatibility(self, processor: str) -> Compatibility:
@@ -85,7 +90,10 @@ class KeptVmm:
 
 
 class VmmLibrary:
-    """Methods that read or write a VMM's files block, and are safe in any thread."""
+    """A folder of VMM copies, by digest.
+
+    Methods that read or write a VMM's files block, and are safe in any thread.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -126,7 +134,7 @@ class VmmLibrary:
         return kept
 
     def take_in(self, digest: str, download: Path) -> None:
-        """Checks a download, and keeps it."""
+        """Checks a downloaded VMM against its digest, and adds it to the library."""
         if not 0 < _size(download / MANIFEST) <= limits.MAX_REPLY_BYTES:
             raise DamagedError("it has no manifest")
         fetched = KeptVmm(VmmManifest.read(download / MANIFEST), download)
@@ -145,16 +153,16 @@ class VmmLibrary:
     def _copy(self, manifest: VmmManifest, sources: Mapping[str, Path]) -> KeptVmm:
         kept = KeptVmm(manifest, self._folder / manifest.digest.replace(":", "-"))
         kept.folder.mkdir(mode=0o700, exist_ok=True)
-        twins = {
+        by_checksum = {
             checksum: other.folder / name
             for other in self.listed()
             for name, checksum in other.manifest.files.items()
         }
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=self._folder) as draft:
             for name, checksum in manifest.files.items():
-                copy, twin = Path(draft, name), twins.get(checksum)
-                if twin and self._has_checksum(twin, checksum):
-                    os.link(twin, copy)
+                copy, duplicate = Path(draft, name), by_checksum.get(checksum)
+                if duplicate and self._has_checksum(duplicate, checksum):
+                    os.link(duplicate, copy)
                 else:
                     shutil.copyfile(sources[name], copy)
                     copy.chmod(0o555)

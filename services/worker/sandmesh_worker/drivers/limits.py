@@ -1,4 +1,4 @@
-"""The drivers' bounds."""
+"""The drivers' limits and timeouts."""
 
 MIB = 1 << 20
 
@@ -36,6 +36,6 @@ SCAN_BYTES = 256 * MIB
 
 # A release is about 10 MiB; a server must not be able to fill the disk.
 MAX_RELEASE_BYTES = 128 * MIB
-# Another worker may have stored a VMM. QEMU, the largest, is under 100 MiB.
+# Another worker may have uploaded a VMM. QEMU, the largest, is under 100 MiB.
 MAX_VMM_FILE_BYTES = 1024 * MIB
 DOWNLOAD_STALL_SECONDS = 30.0

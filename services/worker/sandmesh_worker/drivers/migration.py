@@ -1,4 +1,4 @@
-"""Takes over the VMMs of a home that 0.1.0 wrote.
+"""Moves the VMMs of a home that 0.1.0 wrote into the library.
 
 That release kept one copy of each driver's VMM, and its snapshots and VM records name no digest.
 """
@@ -64,9 +64,9 @@ def _firecracker(old: Path) -> VmmFiles | None:
 def _qemu(old: Path) -> VmmFiles | None:
     for root in old.glob("[0-9a-f]" * 16):
         paths = runtime.paths_in_root(root)
-        said = host.output_of(
-            *runtime.qemu_command(paths[runtime.LOADER], root / "lib", paths[runtime.QEMU]),
+        output = host.output_of(
+            *runtime.qemu_argv(paths[runtime.LOADER], root / "lib", paths[runtime.QEMU]),
             "--version",
         )
-        return VmmFiles("qemu", runtime.version_in(said, root), paths)
+        return VmmFiles("qemu", runtime.version_in(output, root), paths)
     return None

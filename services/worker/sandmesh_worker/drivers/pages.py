@@ -74,10 +74,10 @@ def copy_written(
         for region in regions:
             for address, length in _written(pagemap.fileno(), region):
                 data = _read(memory.fileno(), length, address)
-                base = region.offset + address - region.address
+                offset = region.offset + address - region.address
                 for start, end in _nonzero(data) if skip_zeros else [(0, length)]:
-                    _write(target, memoryview(data)[start:end], base + start)
-                    copied.append(Extent(base + start, end - start))
+                    _write(target, memoryview(data)[start:end], offset + start)
+                    copied.append(Extent(offset + start, end - start))
     return join(copied)
 
 

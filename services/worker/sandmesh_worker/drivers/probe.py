@@ -13,7 +13,7 @@ from sandmesh_worker.drivers import limits
 from sandmesh_worker.drivers.interface import Driver, DriverError, MemoryImage, Rates, Vm, VmSpec
 from sandmesh_worker.threads import in_own_thread
 
-ANSWER_FILE = "probe.json"
+RESULT_FILE = "probe.json"
 VM_ID = "probe"
 MEMORY_MIB = 256
 DISK_MIB = 64
@@ -25,9 +25,9 @@ async def failure(driver: Driver, folder: Path, assets: Assets, rates: Rates) ->
 
     A success is remembered until the VMM, the host or the guest's kernel changes.
     """
-    note = folder / ANSWER_FILE
+    result_file = folder / RESULT_FILE
     passed = json.dumps({"passed": [driver.boot_key, assets.kernel.digest]}).encode()
-    if note.exists() and note.read_bytes() == passed:
+    if result_file.exists() and result_file.read_bytes() == passed:
         return None
     await driver.remove(VM_ID)
     scratch = folder / "probe"
@@ -39,7 +39,7 @@ async def failure(driver: Driver, folder: Path, assets: Assets, rates: Rates) ->
             await _boot_save_and_restore(driver, spec, scratch)
         except DriverError as error:
             return str(error)
-    write_atomically(note, passed)
+    write_atomically(result_file, passed)
     return None
 
 

@@ -1,4 +1,4 @@
-"""A VMM's process, held by a pidfd so that a reused pid is never mistaken for it."""
+"""Spawns and tracks a VMM's process, by pidfd so that a reused pid is never mistaken for it."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sandmesh_worker.drivers.interface import VmUsage
 
-# Joins the cgroups named before `--`, then becomes the command after it. No part of a VMM ever
+# Joins the cgroups named before `--`, then execs the argv after it. No part of a VMM ever
 # runs outside them, so they find it even if the worker dies before it has noted the pid.
 _JOIN_CGROUPS = (
     'set -e; ulimit -f "$1"; shift; '
@@ -29,7 +29,9 @@ _CPUCLOCK_SCHED = 2
 
 
 @dataclass(frozen=True)
-class Command:
+class Launch:
+    """The argv, environment and file descriptors with which to start a VMM."""
+
     argv: Sequence[str | Path]
     environment: Mapping[str, str] = field(default_factory=dict)
     descriptors: Sequence[int] = ()
@@ -38,7 +40,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Identity:
-    """Names one process, ever."""
+    """Identifies one process, even across reuse of its pid and reboots."""
 
     boot_id: str
     pid: int
@@ -76,19 +78,19 @@ def find_kernel_thread(name: str, after: int) -> int | None:
 
 
 def spawn(
-    command: Command, cgroups: Sequence[Path], max_file_bytes: int, stdout: int, stderr: int
+    launch: Launch, cgroups: Sequence[Path], max_file_bytes: int, stdout: int, stderr: int
 ) -> Identity:
     """Starts a process in its own session, which nothing ends when the worker does."""
     blocks = str(-(-max_file_bytes // _ULIMIT_BLOCK_BYTES))
     # With these arguments, subprocess uses vfork and exec, which run no fork handlers.
     child = subprocess.Popen(
-        ["/bin/sh", "-c", _JOIN_CGROUPS, "sh", blocks, *cgroups, "--", *command.argv],
-        env=command.environment,
+        ["/bin/sh", "-c", _JOIN_CGROUPS, "sh", blocks, *cgroups, "--", *launch.argv],
+        env=launch.environment,
         cwd="/",
-        stdin=command.stdin,
+        stdin=launch.stdin,
         stdout=stdout,
         stderr=stderr,
-        pass_fds=command.descriptors,
+        pass_fds=launch.descriptors,
         start_new_session=True,
     )
     # Keeps subprocess from reaping it: `Process` does that.
@@ -97,6 +99,8 @@ def spawn(
 
 
 class Process:
+    """A handle that waits for, kills and measures a process, which need not be our child."""
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._pidfd: int | None = os.pidfd_open(pid)
@@ -132,14 +136,14 @@ class Process:
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     async def end(self) -> bool:
-        """Kills the process and waits for it. False if it had been let go of."""
+        """Kills the process and waits for it. Returns False if this handle was closed first."""
         if self._pidfd is not None:
             self.kill()
             await self.ended.wait()
         return self.ended.is_set()
 
     def cpu_seconds(self) -> float:
-        """Once the process has ended, the last that was seen."""
+        """The CPU time used. Once the process has ended, the last value that was read."""
         with suppress(OSError):
             seconds = time.clock_gettime(~self.pid << 3 | _CPUCLOCK_SCHED)
             if self.is_running():

@@ -1,4 +1,4 @@
-"""What a later worker needs to take a VM over. It is written once the VM has fully started."""
+"""Reads and writes the record with which a later worker adopts a VM."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -15,6 +15,8 @@ FILE_NAME = "record.json"
 
 @dataclass(frozen=True)
 class Record:
+    """A VM's process, memory layout and VMM. It is written once the VM has fully started."""
+
     driver: str
     process: Identity
     restored: bool
@@ -31,7 +33,7 @@ def write_record(folder: Path, record: Record) -> None:
 
 
 def read_record(folder: Path) -> Record | None:
-    """`None` if the VM never finished starting, or if a power loss cut the file short."""
+    """Reads a VM's record. `None` if it never finished starting, or a power loss cut it short."""
     try:
         fields = json.loads((folder / FILE_NAME).read_bytes())
     except (FileNotFoundError, ValueError):

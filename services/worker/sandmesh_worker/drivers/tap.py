@@ -1,4 +1,4 @@
-"""The slot's tap device."""
+"""Opens a slot's tap device."""
 
 import fcntl
 import os

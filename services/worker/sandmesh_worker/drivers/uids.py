@@ -1,4 +1,4 @@
-"""A user id for each VM that no other VM on the host has, whichever stack it belongs to."""
+"""Allocates each VM a user id that no other VM on the host has, whichever stack it belongs to."""
 
 import hashlib
 import os
@@ -11,7 +11,10 @@ MAX_ATTEMPTS = 1 << 16
 
 
 class Uids:
-    """A claim is a link, named for the id, to its VM's folder. Claims end with a boot."""
+    """Claims and releases user ids.
+
+    A claim is a symbolic link, named for the id, to its VM's folder. A reboot clears all claims.
+    """
 
     def __init__(self, claims: Path, ids: range) -> None:
         self._claims = claims
@@ -20,18 +23,18 @@ class Uids:
     def claim(self, folder: Path) -> int:
         self._claims.parent.mkdir(mode=0o711, exist_ok=True)
         self._claims.mkdir(mode=0o700, exist_ok=True)
-        note = folder / "uid"
+        uid_link = folder / "uid"
         for uid in self._candidates(folder):
-            # The note comes first, so that a crash leaves no claim that `release` cannot find.
-            note.symlink_to(str(uid))
+            # Record the id first, so that a crash leaves no claim that `release` cannot find.
+            uid_link.symlink_to(str(uid))
             with suppress(FileExistsError):
                 (self._claims / str(uid)).symlink_to(folder)
                 return uid
-            note.unlink()
+            uid_link.unlink()
         raise OSError("every user id for VMs is taken; raise SANDMESH_VM_UID_COUNT")
 
     def release(self, folder: Path) -> None:
-        if (uid := noted_uid(folder)) is not None:
+        if (uid := recorded_uid(folder)) is not None:
             claim = self._claims / str(uid)
             with suppress(FileNotFoundError):
                 if claim.readlink() == folder:
@@ -44,7 +47,8 @@ class Uids:
             yield self._ids[(first + step) % len(self._ids)]
 
 
-def noted_uid(folder: Path) -> int | None:
+def recorded_uid(folder: Path) -> int | None:
+    """The user id that a VM's folder records, if it has one yet."""
     try:
         return int(os.readlink(folder / "uid"))
     except FileNotFoundError:

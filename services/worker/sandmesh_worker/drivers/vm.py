@@ -1,4 +1,4 @@
-"""A running VMM of either kind."""
+"""Controls one running VMM of either kind: pause, resume, save and destroy."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 SAVED_STATE = "saved.state"
 # A dying VMM closes its sockets a moment before it has ended, and its end is the better reason.
-LAST_WORDS_SECONDS = 1.0
+EXIT_REASON_SECONDS = 1.0
 
 
 class JailedVm:
@@ -47,7 +47,7 @@ class JailedVm:
         self._process = process
         self._cgroups = cgroups
         self._remove = remove
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._agent: asyncio.StreamWriter | None = None
         self._reason: str | None = None
         self.removed = False
@@ -63,6 +63,7 @@ class JailedVm:
         return str(self.kept.compatibility(self._vmm.processor))
 
     async def start(self, kept: KeptVmm, spec: VmSpec, identity: Identity, restoring: bool) -> None:
+        """Boots or restores the VM in its spawned VMM, finds its RAM, and writes its record."""
         async with self._calling("restore" if restoring else "boot"):
             if restoring:
                 await self._unless_ended(self._vmm.load(self._jail, spec))
@@ -75,6 +76,7 @@ class JailedVm:
             self.take_over(kept, Record(kept.manifest.driver, identity, restoring, regions, ""))
 
     def take_over(self, kept: KeptVmm, record: Record) -> None:
+        """Sets the VM's VMM and record, and writes the record if it lacked that VMM's digest."""
         self.kept, self._record = kept, replace(record, vmm=kept.manifest.digest)
         if self._record != record:
             write_record(self._jail.folder, self._record)
@@ -142,13 +144,13 @@ class JailedVm:
         self._process.close()
 
     async def destroy(self) -> None:
-        # Once only, since the id may be another VM's by the second time.
+        # Remove only once, since the id may be another VM's by the second time.
         if not self.removed:
             await self._remove(self.id)
             self.removed = True
 
     async def end(self) -> None:
-        """Ends the VMM and lets go of it. The driver removes the rest."""
+        """Kills the VMM and closes our handles to it. The driver removes the rest."""
         if self._process.is_running():
             self._reason = self._reason or "the VM was destroyed"
         if await self._process.end():
@@ -159,9 +161,9 @@ class JailedVm:
     async def _calling(
         self, verb: str, seconds: float = limits.CALL_SECONDS
     ) -> AsyncIterator[None]:
-        """Takes this VM's turn, and turns whatever goes wrong into a `DriverError`."""
+        """Holds this VM's lock, with a timeout, and turns any failure into a `DriverError`."""
         failed = f"cannot {verb} VM {self.id}"
-        async with self._turn:
+        async with self._lock:
             try:
                 if not self._process.is_running():
                     raise ConnectionRefusedError("it is detached")
@@ -172,13 +174,13 @@ class JailedVm:
             except (OSError, VmmError) as error:
                 if isinstance(error, ConnectionError):
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._process.ended.wait(), LAST_WORDS_SECONDS)
+                        await asyncio.wait_for(self._process.ended.wait(), EXIT_REASON_SECONDS)
                 ended = self._process.ended.is_set() and not isinstance(error, VmmError)
                 cause = self._explain_end() if ended else one_line(str(error))
                 raise DriverError(f"{failed}: {cause}") from error
 
     async def _unless_ended(self, work: Coroutine[None, None, T]) -> T:
-        """For work that would otherwise wait for a VMM that has already died."""
+        """Awaits `work`, but fails as soon as the VMM dies, since it might wait for ever."""
         task = asyncio.create_task(work)
         ended = asyncio.create_task(self._process.ended.wait())
         try:

@@ -1,4 +1,4 @@
-"""The part of a driver that differs between VMMs: a command line and a control protocol."""
+"""The part of a driver that differs between VMMs: how one is launched and controlled."""
 
 from contextlib import ExitStack
 from typing import Protocol
@@ -7,7 +7,7 @@ from sandmesh_worker.drivers.interface import VmSpec
 from sandmesh_worker.drivers.jail import Jail, Streams
 from sandmesh_worker.drivers.library import KeptVmm, MachineDefinition, VmmFiles
 from sandmesh_worker.drivers.pages import Region
-from sandmesh_worker.drivers.process import Command
+from sandmesh_worker.drivers.process import Launch
 
 # The console shows errors only, each with a time stamp, which is how `console.py` knows them.
 KERNEL_ARGUMENTS = "console=ttyS0 panic=-1 reboot=k quiet printk.time=1"
@@ -18,7 +18,10 @@ class VmmError(Exception):
 
 
 class Vmm(Protocol):
-    """Calls for one VM never overlap, except `connect`. Any may be cut off and made again."""
+    """What the driver needs from one kind of VMM.
+
+    Calls for one VM never overlap, except `connect`. Any may be cut off and made again.
+    """
 
     hardware_isolation: bool
     # What new VMs get. Requests must also suit every older version that a snapshot may bring.
@@ -29,12 +32,12 @@ class Vmm(Protocol):
     # Where in a VM's folder the VMM's root is.
     root: str
 
-    def command(
+    def prepare_launch(
         self, kept: KeptVmm, jail: Jail, spec: VmSpec, restoring: bool, opened: ExitStack
-    ) -> Command:
-        """What starts the confined VMM.
+    ) -> Launch:
+        """Returns the launch of the confined VMM. `opened` closes its files after the spawn.
 
-        Runs in the slot's network namespace, in a thread that starts the command and then ends.
+        Runs in the slot's network namespace, in a thread that spawns the VMM and then ends.
         """
 
     async def boot(self, jail: Jail, spec: VmSpec, pid: int) -> list[Region]:
@@ -50,7 +53,7 @@ class Vmm(Protocol):
         """Says which VMM a VM runs that 0.1.0 started, and did not record."""
 
     async def pause(self, jail: Jail) -> None:
-        """Stops the devices too: until `resume`, no input from the host changes the guest."""
+        """Stops vCPUs and devices: until `resume`, no input from the host changes the guest."""
 
     async def resume(self, jail: Jail) -> None: ...
 
@@ -59,4 +62,5 @@ class Vmm(Protocol):
     async def save_devices(self, jail: Jail, name: str) -> None:
         """Finishes the guest's disk writes, and puts all state but RAM in a file of the jail."""
 
-    async def connect(self, jail: Jail) -> Streams: ...
+    async def connect(self, jail: Jail) -> Streams:
+        """Opens the byte stream to the agent."""

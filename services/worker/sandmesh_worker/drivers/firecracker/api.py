@@ -1,4 +1,4 @@
-"""Firecracker's HTTP API, one connection for each request."""
+"""A client of Firecracker's HTTP API, with one connection for each request."""
 
 import asyncio
 import json

@@ -1,7 +1,7 @@
 """Finds a booted guest's RAM in Firecracker's process. Firecracker has no call that says where.
 
 RAM is up to three mappings, either side of the two ranges that devices use. The first has a
-landmark in it. The others are known by their sizes and their order.
+signature in it. The others are known by their sizes and their order.
 """
 
 import itertools
@@ -15,8 +15,8 @@ from sandmesh_worker.drivers.pages import PAGE_BYTES, Region
 from sandmesh_worker.drivers.vmm import VmmError
 
 # Firecracker leaves ACPI's root pointer at a fixed guest address, which Linux never reuses.
-LANDMARK_OFFSET = 0xE0000
-LANDMARK = b"RSD PTR "
+SIGNATURE_OFFSET = 0xE0000
+SIGNATURE = b"RSD PTR "
 _ANONYMOUS = re.compile(
     r"^(\w+)-(\w+) rw-p 0+ 00:00 0 *\n(?:[A-Z]\w+:.*\n)*?VmFlags:(.*)$", re.MULTILINE
 )
@@ -27,10 +27,10 @@ _GIB = 1024 * limits.MIB
 
 def part_sizes(size: int, version: tuple[int, ...]) -> list[int]:
     """The size of each mapping, in the order of a memory file."""
-    rooms = (3 * _GIB, 252 * _GIB, size) if version >= (1, 13) else (3328 * limits.MIB, size)
+    max_sizes = (3 * _GIB, 252 * _GIB, size) if version >= (1, 13) else (3328 * limits.MIB, size)
     parts: list[int] = []
-    for room in rooms:
-        if part := min(room, size - sum(parts)):
+    for max_size in max_sizes:
+        if part := min(max_size, size - sum(parts)):
             parts.append(part)
     return parts
 
@@ -43,7 +43,9 @@ def find_regions(pid: int, parts: Sequence[int]) -> list[Region]:
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
 
         def is_start(address: int) -> bool:
-            return os.pread(memory.fileno(), len(LANDMARK), address + LANDMARK_OFFSET) == LANDMARK
+            return (
+                os.pread(memory.fileno(), len(SIGNATURE), address + SIGNATURE_OFFSET) == SIGNATURE
+            )
 
         layouts = possible_layouts(marked or [mapping for mapping, _ in found], parts, is_start)
     if len(layouts) == 1:
@@ -90,7 +92,7 @@ def _without(mappings: Sequence[range], taken: range) -> list[range]:
 
 
 def _placements(free: Sequence[range], first: int, parts: Sequence[int]) -> list[tuple[int, ...]]:
-    """The addresses of the later parts. Having no landmark, they must fill their ranges exactly."""
+    """The addresses of the later parts. With no signature, they must fill their ranges exactly."""
     apart = itertools.product(*([r.start for r in free if len(r) == part] for part in parts))
     placements = [each for each in apart if len(set(each)) == len(each)]
     if len(parts) == 2:

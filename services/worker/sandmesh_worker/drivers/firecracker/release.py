@@ -31,6 +31,8 @@ FAULTS: dict[tuple[int, ...], str] = dict.fromkeys(
 
 @dataclass(frozen=True)
 class Release:
+    """A Firecracker release to download, and its checksum."""
+
     version: str
     # Of the x86-64 archive.
     sha256: str
@@ -41,12 +43,15 @@ PINNED = Release("1.17.0", "06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6
 
 @dataclass(frozen=True)
 class Programs:
+    """A Firecracker binary, and the jailer of the same version."""
+
     firecracker: Path
     jailer: Path
     version: str
 
 
 def number(version: str) -> tuple[int, ...]:
+    """Parses a version into a tuple that can be compared, without its suffix."""
     return tuple(map(int, version.partition("-")[0].split(".")))
 
 
@@ -56,7 +61,11 @@ def vmm_files(firecracker: Path, version: str) -> VmmFiles:
 
 
 def find_programs(settings: Settings, release: Release = PINNED) -> Programs:
-    """From the settings, else from PATH if that pair is as new as the release, else the release."""
+    """Finds Firecracker and its jailer, and downloads them if need be.
+
+    They come from the settings, else from PATH if that pair is as new as `release`, else from
+    `release` itself.
+    """
     jailer = settings.jailer and host.check_program(settings.jailer, "SANDMESH_JAILER")
     if settings.firecracker:
         return _inspect(host.check_program(settings.firecracker, "SANDMESH_FIRECRACKER"), jailer)
@@ -67,7 +76,7 @@ def find_programs(settings: Settings, release: Release = PINNED) -> Programs:
             if found.version == release.version or number(found.version) > number(release.version):
                 return found
     folder = settings.cache / "firecracker" / release.version
-    if not _is_whole(folder):
+    if not _is_intact(folder):
         _download(settings.firecracker_releases, release, folder)
     return _inspect(folder / PROGRAM, jailer)
 
@@ -96,11 +105,11 @@ def _inspect(firecracker: Path, jailer: Path | None) -> Programs:
     return Programs(firecracker, jailer, version)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     """Whether a download is there and undamaged. 0.1.0 noted no checksums."""
     try:
-        checksums, note = _checksums(folder), folder / _CHECKSUMS
-        return not note.exists() or note.read_bytes() == checksums
+        checksums, checksum_file = _checksums(folder), folder / _CHECKSUMS
+        return not checksum_file.exists() or checksum_file.read_bytes() == checksums
     except FileNotFoundError:
         return False
 

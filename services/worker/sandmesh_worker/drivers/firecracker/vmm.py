@@ -1,4 +1,4 @@
-"""The jailer's command line, and the requests that configure and control Firecracker."""
+"""Launches Firecracker under its jailer, and configures and controls it through its API."""
 
 import asyncio
 import os
@@ -15,14 +15,14 @@ from sandmesh_worker.drivers.interface import VmSpec
 from sandmesh_worker.drivers.jail import Jail, Streams
 from sandmesh_worker.drivers.library import KeptVmm, VmmFiles
 from sandmesh_worker.drivers.pages import Region
-from sandmesh_worker.drivers.process import Command, find_kernel_thread
+from sandmesh_worker.drivers.process import Launch, find_kernel_thread
 from sandmesh_worker.drivers.tap import open_tap
 from sandmesh_worker.drivers.vmm import VmmError
 
 API_SOCKET = "api.sock"
 LOG_PIPE = "log"
 AGENT_PORT = 1024
-# Each VM has a base folder of its own, and the jailer's ids allow no underscore.
+# Each VM has a `--chroot-base-dir` of its own, and the jailer's ids allow no underscore.
 JAILER_ID = "vm"
 # Saved vCPU state is valid only on the processor model that it came from.
 PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model")
@@ -35,7 +35,7 @@ _MEMORY_REFUSED = "open on the memory backing file"
 
 
 class Firecracker:
-    """Implements `Vmm`."""
+    """Implements `Vmm` with Firecracker, on KVM."""
 
     hardware_isolation = True
     root = f"{release.PROGRAM}/{JAILER_ID}/root"
@@ -46,17 +46,17 @@ class Firecracker:
         processor = facts.processor()
         model = "-".join(processor.get(name, "") for name in PROCESSOR_FIELDS)
         self.processor = name_processor(model, facts.processor_flags())
-        self._jailer = host.keep_program(programs.jailer, folder / "jailer")
+        self._jailer = host.copy_program(programs.jailer, folder / "jailer")
 
-    def command(
+    def prepare_launch(
         self, kept: KeptVmm, jail: Jail, spec: VmSpec, restoring: bool, opened: ExitStack
-    ) -> Command:
+    ) -> Launch:
         if not spec.offline:
             os.close(open_tap(spec.tap, jail.uid))
         # Otherwise Firecracker's own messages would be mixed into the guest's console.
         os.link(jail.log_pipe, jail.root / LOG_PIPE)
         os.chown(jail.log_pipe, jail.uid, jail.uid)
-        return Command(
+        return Launch(
             [
                 *(self._jailer, "--id", JAILER_ID, "--exec-file", kept.folder / release.PROGRAM),
                 *("--uid", str(jail.uid), "--gid", str(jail.uid)),

@@ -28,6 +28,7 @@ MACHINE = MachineDefinition(
 
 
 def machine_arguments(machine: MachineDefinition, spec: VmSpec) -> list[str]:
+    """QEMU's options for the machine, without the network device if the VM is offline."""
     arguments: list[str] = []
     for option, value in machine.options:
         if "netdev=net" not in value.split(","):

@@ -1,4 +1,4 @@
-"""QMP, QEMU's control protocol.
+"""A client of QMP, QEMU's control protocol.
 
 Each command has its own connection. So a cancelled call leaves no state behind, and the events
 that a guest can cause pile up nowhere.

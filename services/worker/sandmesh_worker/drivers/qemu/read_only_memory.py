@@ -32,7 +32,7 @@ _FILTER = (
 
 
 def answer_open_with_standard_input() -> None:
-    """Binds the calling thread, and what it starts, for good."""
+    """Installs the filter, for good, on the calling thread and what it starts."""
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _FILTER))
     program = struct.pack("HP", len(_FILTER), ctypes.addressof(code))
     call_libc("prctl", _PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), program)

@@ -1,11 +1,11 @@
-"""The files that QEMU needs inside a jail, and those of the program that confines it there."""
+"""Finds the files that QEMU and `setpriv` need, and links them into a jail."""
 
 import os
 import re
 from pathlib import Path
 
 from sandmesh_common.errors import StartupError
-from sandmesh_worker.drivers.host import keep_program, output_of, require_program
+from sandmesh_worker.drivers.host import copy_program, output_of, require_program
 from sandmesh_worker.drivers.library import KeptVmm, VmmFiles
 
 PACKAGE = "qemu-system-x86"
@@ -47,24 +47,25 @@ def paths_in_root(root: Path) -> dict[str, Path]:
     return {QEMU: root / "bin/qemu", LOADER: root / "lib64/ld-linux-x86-64.so.2", **paths}
 
 
-def version_in(said: str, qemu: Path) -> str:
-    found = re.search(r"QEMU emulator version (\d+)\.(\d+)\.(\d+)", said)
+def version_in(output: str, qemu: Path) -> str:
+    """Parses the output of `--version`, and refuses a QEMU that is too old."""
+    found = re.search(r"QEMU emulator version (\d+)\.(\d+)\.(\d+)", output)
     if not found or tuple(map(int, found.groups())) < OLDEST_VERSION:
         raise StartupError(f"{qemu} is not QEMU 7.2 or newer; install the package {PACKAGE}")
     return ".".join(found.groups())
 
 
-def qemu_command(loader: Path, libraries: Path, qemu: Path) -> list[str | Path]:
-    """Runs a copy of QEMU on its own libraries, whatever the host's are by now."""
+def qemu_argv(loader: Path, libraries: Path, qemu: Path) -> list[str | Path]:
+    """The argv that runs a copy of QEMU on its own libraries, whatever the host's are by now."""
     return [loader, "--library-path", libraries, qemu]
 
 
-def keep_setpriv(folder: Path) -> dict[str, Path]:
+def copy_setpriv(folder: Path) -> dict[str, Path]:
     """Copies `setpriv` and its libraries beside the jails. Returns each by its path in a jail."""
     setpriv = require_program("setpriv", "util-linux")
     libraries = needed_libraries(setpriv).items()
     sources = {SETPRIV: setpriv} | {os.path.join(LIBRARIES, name): path for name, path in libraries}
-    return {name: keep_program(path, folder / Path(name).name) for name, path in sources.items()}
+    return {name: copy_program(path, folder / Path(name).name) for name, path in sources.items()}
 
 
 def link_into(root: Path, kept: KeptVmm, setpriv: dict[str, Path]) -> None:

@@ -1,4 +1,4 @@
-"""QEMU's command line and control."""
+"""Launches QEMU in a chroot, and controls it through its monitor."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from sandmesh_worker.drivers.interface import Rates, VmSpec
 from sandmesh_worker.drivers.jail import Jail, Streams
 from sandmesh_worker.drivers.library import KeptVmm, VmmFiles
 from sandmesh_worker.drivers.pages import Region
-from sandmesh_worker.drivers.process import Command
+from sandmesh_worker.drivers.process import Launch
 from sandmesh_worker.drivers.qemu import machine, monitor, runtime
 from sandmesh_worker.drivers.qemu.read_only_memory import answer_open_with_standard_input
 from sandmesh_worker.drivers.tap import open_tap
@@ -33,7 +33,7 @@ SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=de
 
 
 class Qemu:
-    """Implements `Vmm`."""
+    """Implements `Vmm` with QEMU, under software emulation."""
 
     hardware_isolation = False
     root = "root"
@@ -46,16 +46,16 @@ class Qemu:
         self.files = runtime.find_files(program)
         self.machine = machine.MACHINE
         self._chroot = host.require_program("chroot", "coreutils")
-        self._setpriv = runtime.keep_setpriv(folder / "setpriv")
+        self._setpriv = runtime.copy_setpriv(folder / "setpriv")
         self._tsc_khz = host.tsc_khz()
         # A guest reads the host's own counter.
-        megahertz = round(_steady(self._tsc_khz, folder / "tsc-khz") / 10_000) * 10
+        megahertz = round(_stable_tsc_khz(self._tsc_khz, folder / "tsc-khz") / 10_000) * 10
         # The guest's processor is emulated, so the host's instruction sets do not matter.
         self.processor = f"tsc-{megahertz}mhz"
 
-    def command(
+    def prepare_launch(
         self, kept: KeptVmm, jail: Jail, spec: VmSpec, restoring: bool, opened: ExitStack
-    ) -> Command:
+    ) -> Launch:
         runtime.link_into(jail.root, kept, self._setpriv)
         # Opened here, so that the jail needs no device and no folder that QEMU can write.
         console = os.open(jail.console_pipe, os.O_WRONLY | os.O_NONBLOCK)
@@ -68,7 +68,7 @@ class Qemu:
             *(self._chroot, jail.root, runtime.SETPRIV, f"--reuid={jail.uid}"),
             *(f"--regid={jail.uid}", "--clear-groups", "--no-new-privs"),
             *("--inh-caps=-all", "--bounding-set=-all"),
-            *runtime.qemu_command(vmm / runtime.LOADER, vmm, vmm / runtime.QEMU),
+            *runtime.qemu_argv(vmm / runtime.LOADER, vmm, vmm / runtime.QEMU),
             *_emulator(spec),
             *_channels(console, control, agent),
             *_disks(spec.rates),
@@ -80,17 +80,17 @@ class Qemu:
             argv += ["-netdev", f"tap,id=net,fd={tap}"]
         environment = {"LD_LIBRARY_PATH": runtime.LIBRARIES, "QEMU_MODULE_DIR": str(vmm)}
         if not restoring:
-            return Command([*argv, *self._kernel(spec)], environment, descriptors)
+            return Launch([*argv, *self._kernel(spec)], environment, descriptors)
         memory = f"memory-backend-file,id=ram,size={spec.memory_mib}M,mem-path=/{jails.MEMORY}"
         if kept.number >= FIRST_TO_READ_IMAGES:
             argv += ["-object", f"{memory},share=off,readonly=on,rom=off"]
             argv += ["-incoming", f"file:/{jails.DEVICE_STATE}"]
-            return Command(argv, environment, descriptors)
+            return Launch(argv, environment, descriptors)
         image = opened.enter_context((jail.root / jails.MEMORY).open("rb")).fileno()
         state = opened.enter_context((jail.root / jails.DEVICE_STATE).open("rb")).fileno()
         answer_open_with_standard_input()
         argv += ["-object", f"{memory},share=off", "-incoming", f"fd:{state}"]
-        return Command(argv, environment, [*descriptors, state], stdin=image)
+        return Launch(argv, environment, [*descriptors, state], stdin=image)
 
     async def boot(self, jail: Jail, spec: VmSpec, pid: int) -> list[Region]:
         answer = await _execute(jail, "human-monitor-command", {"command-line": "gpa2hva 0"})
@@ -164,7 +164,7 @@ def _channels(console: int, control: int, agent: int) -> list[str]:
 
 
 def _disks(rates: Rates) -> list[str]:
-    """QEMU has no limit for the network, which its slot shapes instead."""
+    """The options for the rate-limited disks. QEMU cannot limit the network, so the slot does."""
     most = {
         "bps-total": rates.disk_mib_per_second * limits.MIB,
         "iops-total": rates.disk_operations_per_second,
@@ -195,10 +195,10 @@ async def _status(jail: Jail) -> str:
     raise VmmError("QEMU's status is malformed")
 
 
-def _steady(khz: int, note: Path) -> int:
+def _stable_tsc_khz(khz: int, record_file: Path) -> int:
     """The frequency first seen here, so that a reboot does not change `compatibility`."""
     with suppress(FileNotFoundError, ValueError):
-        if abs((noted := int(note.read_text())) - khz) <= khz * TSC_TOLERANCE:
-            return noted
-    write_atomically(note, str(khz).encode())
+        if abs((recorded := int(record_file.read_text())) - khz) <= khz * TSC_TOLERANCE:
+            return recorded
+    write_atomically(record_file, str(khz).encode())
     return khz

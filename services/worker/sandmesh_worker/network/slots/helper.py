@@ -59,7 +59,7 @@ def _disable_ipv6(interface: str) -> None:
 @contextlib.contextmanager
 def _new_namespace(path: Path) -> Iterator[int]:
     """Moves this process into a new namespace, kept at `path`. Gives the one that it left."""
-    with _returning() as node:
+    with _restoring_namespace() as node:
         path.touch(mode=0o444, exist_ok=False)
         _check(_libc.unshare(_CLONE_NEWNET), "make a network namespace")
         source, flags = _OWN_NAMESPACE.encode(), ctypes.c_ulong(_MS_BIND)
@@ -68,7 +68,7 @@ def _new_namespace(path: Path) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _returning() -> Iterator[int]:
+def _restoring_namespace() -> Iterator[int]:
     """Gives the node's namespace, and moves this process back into it afterwards."""
     with open(_OWN_NAMESPACE, "rb") as node:
         try:
@@ -116,6 +116,7 @@ def create(
     node: dict[str, str],
     rate: int,
 ) -> None:
+    """Makes a slot: its namespace, rules, tap, link to the node and rate limit."""
     remove(routes, namespace, node["name"])
     with _new_namespace(Path(namespace)) as node_namespace, IPRoute(groups=0) as inside:
         _disable_ipv6("default")
@@ -139,7 +140,7 @@ def create(
 
 
 def limit_rate(routes: Any, namespace: str, names: list[str], rate: int) -> None:
-    with _returning(), open(namespace, "rb") as slot:
+    with _restoring_namespace(), open(namespace, "rb") as slot:
         _check(_libc.setns(slot.fileno(), _CLONE_NEWNET), f"enter {namespace}")
         with IPRoute(groups=0) as inside:
             _shape(inside, names, rate)
@@ -169,6 +170,7 @@ def _destinations(routes: Any, owner: int) -> Iterator[tuple[IPv4Network, bool]]
 
 
 def reserved(routes: Any, owner: int) -> str | None:
+    """The address range that `owner` has reserved, if any."""
     return next((str(network) for network, own in _destinations(routes, owner) if own), None)
 
 
@@ -198,7 +200,7 @@ def unreserve(routes: Any, owner: int) -> None:
 
 
 def settle(routes: Any) -> None:
-    """Steps run in order, so this answer says that the earlier ones have ended."""
+    """Does nothing. Steps run in order, so its answer says that the earlier ones have ended."""
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What a slot is made of.
+"""A slot's addresses, interfaces and nftables rules.
 
     guest ── tap0 ─[ the slot's namespace: NAT ]─ uplink ── sm-<stack><index> ─[ the node ]
 
@@ -36,6 +36,8 @@ _DEFAULT_POOLS = ("10.192.0.0/10", "172.24.0.0/13", "100.96.0.0/11", "198.18.0.0
 
 @dataclass(frozen=True)
 class Slot:
+    """One VM's network namespace, and the addresses of its link to the node."""
+
     index: int
     namespace: Path
     # The node's end of the link.
@@ -65,6 +67,7 @@ def interface_name(settings: Settings, index: int) -> str:
 
 
 def capacity(network: IPv4Network) -> int:
+    """How many slots a range of addresses holds."""
     return min(network.num_addresses - 3, limits.MAX_SLOTS)
 
 
@@ -79,7 +82,7 @@ def slot_at(settings: Settings, network: IPv4Network, index: int) -> Slot:
 
 
 def candidate_ranges(settings: Settings) -> list[IPv4Network]:
-    """In order of preference. Each stack starts at its own place in every pool."""
+    """The address ranges to try, in order. Each stack starts at its own place in every pool."""
     if settings.slot_range:
         return [settings.slot_range]
     candidates: list[IPv4Network] = []

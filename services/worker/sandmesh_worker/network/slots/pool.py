@@ -12,18 +12,20 @@ import structlog
 from sandmesh_common.errors import Reason, ServiceError, StartupError
 from sandmesh_common.settings import Settings
 from sandmesh_worker.network.slots import layout, limits
+from sandmesh_worker.network.slots.helper_client import HelperClient, HelperError
 from sandmesh_worker.network.slots.layout import Slot
-from sandmesh_worker.network.slots.plumbing import Plumbing, PlumbingError
 
 log = structlog.get_logger()
 
 
 class Slots:
+    """The pool of one stack's slots: the claimed ones, and spares that are made ahead of time."""
+
     def __init__(
-        self, settings: Settings, plumbing: Plumbing, network: IPv4Network, adopted: Set[int]
+        self, settings: Settings, helper: HelperClient, network: IPv4Network, adopted: Set[int]
     ) -> None:
         self._settings = settings
-        self._plumbing = plumbing
+        self._helper = helper
         self._network = network
         self._claimed = {index: layout.slot_at(settings, network, index) for index in adopted}
         self._spares: deque[Slot] = deque()
@@ -45,14 +47,14 @@ class Slots:
         return self._claimed[index]
 
     async def claim(self) -> Slot:
-        """A slot that no VM has used. It passes nothing until the egress service enforces it."""
+        """Returns an unused slot. It passes nothing until the egress service enforces it."""
         try:
             slot = self._spares.popleft() if self._spares else await self._make()
-        except PlumbingError as error:
+        except HelperError as error:
             raise ServiceError(Reason.UNAVAILABLE, f"cannot make a network slot: {error}") from None
         except ServiceError:
             # The last index may have gone to a spare that is still being made.
-            await self._plumbing.settle()
+            await self._helper.settle()
             if not self._spares:
                 raise
             slot = self._spares.popleft()
@@ -63,20 +65,20 @@ class Slots:
     async def limit_rate(self, slot: Slot, mib_per_second: int) -> None:
         """Replaces the setting's limit on the slot's traffic, in each direction."""
         try:
-            await self._plumbing.limit_rate(slot, mib_per_second)
-        except PlumbingError as error:
+            await self._helper.limit_rate(slot, mib_per_second)
+        except HelperError as error:
             message = f"cannot limit a network slot: {error}"
             raise ServiceError(Reason.UNAVAILABLE, message) from None
 
     async def release(self, slot: Slot) -> None:
         """Removes the slot. Safe to repeat, also once its index belongs to another slot."""
-        # One at a time, so that a claim waits behind one removal at most.
+        # Remove one at a time, so that a claim waits behind one removal at most.
         async with self._removing:
             if self._claimed.get(slot.index) is not slot:
                 return
             try:
-                await self._plumbing.remove(slot.index)
-            except PlumbingError as error:
+                await self._helper.remove(slot.index)
+            except HelperError as error:
                 message = f"cannot remove a network slot: {error}"
                 raise ServiceError(Reason.UNAVAILABLE, message) from None
             del self._claimed[slot.index]
@@ -91,20 +93,20 @@ class Slots:
         slot = layout.slot_at(self._settings, self._network, index)
         self._taken.add(index)
         try:
-            await self._plumbing.create(slot)
+            await self._helper.create(slot)
         except BaseException:
             # What was half made goes when this index is next used, or when the pool closes.
             self._taken.discard(index)
             raise
         return slot
 
-    async def _keep_spares(self) -> None:
+    async def _refill_spares(self) -> None:
         while True:
             self._changed.clear()
             try:
                 while len(self._spares) < self._settings.slot_spares:
                     self._spares.append(await self._make())
-            except PlumbingError as error:
+            except HelperError as error:
                 log.warning("cannot make a spare network slot", error=str(error))
                 await asyncio.sleep(limits.SPARE_RETRY_SECONDS)
                 continue
@@ -113,31 +115,31 @@ class Slots:
             await self._changed.wait()
 
 
-async def _sweep(plumbing: Plumbing, keep: Set[int]) -> None:
+async def _remove_all_but(helper: HelperClient, keep: Set[int]) -> None:
     # A step that a cancelled caller began must end before its traces are listed.
-    await plumbing.settle()
-    namespaces, interfaces = plumbing.leftovers()
+    await helper.settle()
+    namespaces, interfaces = helper.leftovers()
     for index in (namespaces | interfaces) - keep:
-        await plumbing.remove(index)
+        await helper.remove(index)
     if not keep:
-        await plumbing.unreserve_range()
+        await helper.unreserve_range()
 
 
-async def _prepare(settings: Settings, plumbing: Plumbing, keep: Set[int]) -> Slots:
+async def _prepare(settings: Settings, helper: HelperClient, keep: Set[int]) -> Slots:
     if shutil.which("nft") is None:
         raise StartupError("nft is missing: install the nftables package")
     settings.make_run_dir(layout.namespace_folder(settings).name, mode=0o700)
     try:
-        await _sweep(plumbing, keep)
-        network = await plumbing.reserved_range() or await plumbing.reserve_range()
-    except PlumbingError as error:
+        await _remove_all_but(helper, keep)
+        network = await helper.reserved_range() or await helper.reserve_range()
+    except HelperError as error:
         raise StartupError(f"cannot set up network slots, which needs root: {error}") from None
     if network is None:
         wanted = settings.slot_range or "every default range"
         raise StartupError(
             f"this host has routes into {wanted}: set SANDMESH_SLOT_RANGE to an unused private CIDR"
         )
-    return Slots(settings, plumbing, network, keep)
+    return Slots(settings, helper, network, keep)
 
 
 @contextlib.asynccontextmanager
@@ -146,20 +148,20 @@ async def open_slots(settings: Settings, keep: Set[int]) -> AsyncIterator[Slots]
 
     Claimed slots outlive the block, as their VMs do.
     """
-    async with contextlib.aclosing(Plumbing(settings)) as plumbing:
-        slots = await _prepare(settings, plumbing, keep)
-        refill = asyncio.create_task(slots._keep_spares())
+    async with contextlib.aclosing(HelperClient(settings)) as helper:
+        slots = await _prepare(settings, helper, keep)
+        refill = asyncio.create_task(slots._refill_spares())
         try:
             yield slots
         finally:
             refill.cancel()
             await asyncio.wait([refill])
-            await _sweep(plumbing, slots.claimed)
+            await _remove_all_but(helper, slots.claimed)
 
 
 async def remove_all(settings: Settings) -> None:
     """Removes every slot of this stack. Its worker must not be running."""
-    async with contextlib.aclosing(Plumbing(settings)) as plumbing:
-        await _sweep(plumbing, frozenset())
+    async with contextlib.aclosing(HelperClient(settings)) as helper:
+        await _remove_all_but(helper, frozenset())
     with contextlib.suppress(FileNotFoundError):
         layout.namespace_folder(settings).rmdir()

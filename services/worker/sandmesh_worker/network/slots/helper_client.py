@@ -1,4 +1,4 @@
-"""Asks the helper process to change the node's network."""
+"""Starts the helper process, and asks it to change the node's network."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from sandmesh_worker.network.slots import layout, limits
 from sandmesh_worker.network.slots.layout import Slot
 
 
-class PlumbingError(Exception):
+class HelperError(Exception):
     """The kernel refused a step, or the helper ended in the middle of one."""
 
 
@@ -28,15 +28,15 @@ def _end(name: str, mac: str, address: object, peer: object, peer_mac: str) -> d
     }
 
 
-class Plumbing:
-    """Every step is safe to repeat. They run one at a time, in order."""
+class HelperClient:
+    """Sends steps to the helper, one at a time and in order. Every step is safe to repeat."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         # A route's metric; never zero, which the kernel does not report.
         self._owner = int(settings.stack_id, 16) >> 1 | 1 << 30
-        self._helper: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
+        self._process: asyncio.subprocess.Process | None = None
+        self._lock = asyncio.Lock()
         self._unanswered = 0
 
     def leftovers(self) -> tuple[set[int], set[int]]:
@@ -48,7 +48,7 @@ class Plumbing:
 
     async def create(self, slot: Slot) -> None:
         here, there = slot.address, slot.node_address
-        await self._ask(
+        await self._call(
             "create",
             namespace=str(slot.namespace),
             ruleset=layout.ruleset(self._settings, slot),
@@ -65,7 +65,7 @@ class Plumbing:
         )
 
     async def limit_rate(self, slot: Slot, mib_per_second: int) -> None:
-        await self._ask(
+        await self._call(
             "limit_rate",
             namespace=str(slot.namespace),
             names=[layout.TAP, layout.UPLINK],
@@ -73,18 +73,18 @@ class Plumbing:
         )
 
     async def remove(self, index: int) -> None:
-        await self._ask(
+        await self._call(
             "remove",
             namespace=str(layout.namespace_folder(self._settings) / str(index)),
             interface=layout.interface_name(self._settings, index),
         )
 
     async def reserved_range(self) -> IPv4Network | None:
-        network = await self._ask("reserved", owner=self._owner)
+        network = await self._call("reserved", owner=self._owner)
         return IPv4Network(network) if network else None
 
     async def reserve_range(self) -> IPv4Network | None:
-        network = await self._ask(
+        network = await self._call(
             "reserve",
             owner=self._owner,
             candidates=[str(network) for network in layout.candidate_ranges(self._settings)],
@@ -94,58 +94,58 @@ class Plumbing:
         return IPv4Network(network) if network else None
 
     async def unreserve_range(self) -> None:
-        await self._ask("unreserve", owner=self._owner)
+        await self._call("unreserve", owner=self._owner)
 
     async def settle(self) -> None:
         """Returns once every step asked for so far has ended."""
-        await self._ask("settle")
+        await self._call("settle")
 
     async def aclose(self) -> None:
         """Lets the helper finish its step, and waits for it to end."""
-        helper, self._helper = self._helper, None
-        if helper is None:
+        process, self._process = self._process, None
+        if process is None:
             return
-        assert helper.stdin
-        helper.stdin.close()
+        assert process.stdin
+        process.stdin.close()
         try:
-            await asyncio.wait_for(helper.communicate(), limits.HELPER_SECONDS)
+            await asyncio.wait_for(process.communicate(), limits.HELPER_SECONDS)
         except TimeoutError:
-            helper.kill()
-            await helper.wait()
+            process.kill()
+            await process.wait()
 
-    async def _ask(self, step: str, **arguments: object) -> Any:
+    async def _call(self, step: str, **arguments: object) -> Any:
         request = json.dumps([step, arguments]).encode() + b"\n"
-        async with self._turn:
-            # Twice, since the helper may have died at any time since its last answer.
+        async with self._lock:
+            # Retry once, since the helper may have died at any time since its last answer.
             answer = await self._exchange(request) or await self._exchange(request)
         if answer is None:
-            raise PlumbingError("the network helper ended without an answer")
+            raise HelperError("the network helper ended without an answer")
         if "error" in answer:
-            raise PlumbingError(answer["error"])
+            raise HelperError(answer["error"])
         return answer["result"]
 
     async def _exchange(self, request: bytes) -> dict[str, Any] | None:
-        if self._helper is None:
+        if self._process is None:
             self._unanswered = 0
-            self._helper = await asyncio.create_subprocess_exec(
+            self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", Path(__file__).with_name("helper.py")),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
             )
-        helper = self._helper
-        assert helper.stdin
-        assert helper.stdout
+        process = self._process
+        assert process.stdin
+        assert process.stdout
         with contextlib.suppress(TimeoutError):
-            if not helper.stdin.is_closing():
-                helper.stdin.write(request)
+            if not process.stdin.is_closing():
+                process.stdin.write(request)
                 self._unanswered += 1
             async with asyncio.timeout(limits.HELPER_SECONDS):
                 # Answers to callers that were cancelled come first.
-                while line := await helper.stdout.readline():
+                while line := await process.stdout.readline():
                     self._unanswered -= 1
                     if not self._unanswered:
                         return dict(json.loads(line))
         with contextlib.suppress(ProcessLookupError):
-            helper.kill()
+            process.kill()
         await self.aclose()
         return None
