@@ -19,12 +19,12 @@ from sandmesh_common.settings import Settings
 from sandmesh_guest.assets import ensure_assets, make_writable_disk
 from sandmesh_worker.drivers.choice import choose_driver
 from sandmesh_worker.drivers.interface import Driver, Rates, Vm
-from sandmesh_worker.guest import Guest, Processes
+from sandmesh_worker.guest import AgentClient, Processes
 from sandmesh_worker.network.slots import Slots, open_slots
 from sandmesh_worker.service import keep_assets
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.storage.assets import AssetLibrary, Build
-from sandmesh_worker.storage.boot_snapshots import Base, BaseLibrary
+from sandmesh_worker.storage.assets import AssetLibrary, BootSpec
+from sandmesh_worker.storage.boot_snapshots import BootSnapshot, BootSnapshotLibrary
 from sandmesh_worker.vm.machine import vm_spec
 
 ECHO = ("echo", "hello")
@@ -34,24 +34,26 @@ class BareVm:
     """One VM and its agent. Until it is started, it is only a slot and a folder."""
 
     vm: Vm
-    guest: Guest
+    guest: AgentClient
 
-    def __init__(self, floor: "Floor", base: Base, undo: AsyncExitStack, slot: int) -> None:
+    def __init__(
+        self, floor: "Floor", boot_snapshot: BootSnapshot, undo: AsyncExitStack, slot: int
+    ) -> None:
         scratch = floor.folder / new_id("run")
         self._processes = Processes(scratch, "floor")
         undo.callback(shutil.rmtree, scratch)
-        build = base.manifest.build
+        boot_spec = boot_snapshot.manifest.boot_spec
         self._spec = vm_spec(
-            floor.assets, build, floor.slots.get(slot), scratch / "disk", floor.rates
+            floor.assets, boot_spec, floor.slots.get(slot), scratch / "disk", floor.rates
         )
-        self._floor, self._base, self._undo = floor, base, undo
+        self._floor, self._boot_snapshot, self._undo = floor, boot_snapshot, undo
 
     async def restore(self) -> Laps:
         """Restores the boot snapshot, and times that up to a command's first byte."""
         laps = Laps()
-        await asyncio.to_thread(sparse.clone, self._base.disk, self._spec.writable_disk)
+        await asyncio.to_thread(sparse.clone, self._boot_snapshot.disk, self._spec.writable_disk)
         laps.lap("copy the disk")
-        self._connect_agent(await self._floor.driver.restore(self._spec, self._base.image))
+        self._connect_agent(await self._floor.driver.restore(self._spec, self._boot_snapshot.image))
         self.guest.paused()
         laps.lap("restore")
         await self.vm.resume()
@@ -62,7 +64,9 @@ class BareVm:
     async def boot(self) -> Laps:
         """Cold-boots the VM, and times that up to a command's first byte."""
         laps = Laps()
-        make_writable_disk(self._spec.writable_disk, self._base.manifest.build.shape.disk_mib)
+        make_writable_disk(
+            self._spec.writable_disk, self._boot_snapshot.manifest.boot_spec.shape.disk_mib
+        )
         self._connect_agent(await self._floor.driver.boot(self._spec))
         laps.lap("start the VMM")
         return await self.first_output(laps)
@@ -86,7 +90,7 @@ class BareVm:
 
     async def events(self, argv: Sequence[str]) -> AsyncGenerator[OutputEvent, None]:
         # As the user whose commands a sandbox runs.
-        user = self._floor.assets.template(self._base.manifest.build.template).user
+        user = self._floor.assets.template(self._boot_snapshot.manifest.boot_spec.template).user
         process = await self.guest.start_process(Process(id=new_id("prc"), argv=argv, user=user))
         async with aclosing(self._processes.read_output(process.id)) as events:
             async for event in events:
@@ -95,7 +99,7 @@ class BareVm:
     def _connect_agent(self, vm: Vm) -> None:
         self.vm = vm
         self._undo.push_async_callback(vm.destroy)
-        self.guest = Guest(vm.connect, self._processes)
+        self.guest = AgentClient(vm.connect, self._processes)
         talking = asyncio.create_task(self.guest.run())
         self._undo.push_async_callback(asyncio.wait, [talking])
         self._undo.callback(talking.cancel)
@@ -108,8 +112,8 @@ class Floor:
     driver: Driver
     slots: Slots
     assets: AssetLibrary
-    default: Build
-    bases: Path
+    default: BootSpec
+    boot_snapshots: Path
     folder: Path
     rates: Rates
 
@@ -117,14 +121,16 @@ class Floor:
     async def bare(self, **shape: int) -> AsyncIterator[BareVm]:
         """Yields a VM that is not yet started. The stack must have used its shape before."""
         changed = self.default.shape.model_copy(update=shape)
-        build = self.default.model_copy(update={"shape": changed})
-        base = BaseLibrary(self.bases).find(build, self.driver.boot_key)
-        if base is None:
+        boot_spec = self.default.model_copy(update={"shape": changed})
+        boot_snapshot = BootSnapshotLibrary(self.boot_snapshots).find(
+            boot_spec, self.driver.boot_key
+        )
+        if boot_snapshot is None:
             raise Failure("the stack has no boot snapshot for this driver and shape")
         async with AsyncExitStack() as undo:
             slot = await self.slots.claim()
             undo.push_async_callback(self.slots.release, slot)
-            yield BareVm(self, base, undo, slot.index)
+            yield BareVm(self, boot_snapshot, undo, slot.index)
 
     async def restore_many(self, count: int, **shape: int) -> Laps:
         """Restores `count` VMs at once, and times that until the last has answered."""

@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from sandmesh_worker.drivers.interface import Vm
-from sandmesh_worker.guest import Guest, Processes
+from sandmesh_worker.guest import AgentClient, Processes
 from tests.guest import commands
 
 
 class Shell:
-    def __init__(self, guest: Guest, processes: Processes) -> None:
+    def __init__(self, guest: AgentClient, processes: Processes) -> None:
         self.guest = guest
         self._processes = processes
 

@@ -24,7 +24,7 @@ def wait_for_full_pool(stack):
 def vm_of(stack, box):
     return SandboxRecord.read(
         stack.home / "worker/sandboxes" / box.id / "record.json"
-    ).housing.vm_id
+    ).vm_info.vm_id
 
 
 def test_pooled_vms_become_distinct_sandboxes_that_park_and_fork_like_any_other(create, stack):

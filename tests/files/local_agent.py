@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.agent.server import Server
-from sandmesh_worker.guest import Guest, Processes
+from sandmesh_worker.guest import AgentClient, Processes
 
 OWN_ADDRESS = "127.0.0.9"
 
@@ -33,7 +33,7 @@ class FakeCgroups:
 
 @dataclass
 class LocalAgent:
-    guest: Guest
+    guest: AgentClient
     processes: Processes
     pid: int
     # The working directory of its users.
@@ -51,7 +51,7 @@ async def local_agent(folder: Path, home: Path) -> AsyncIterator[LocalAgent]:
             sys.executable, *arguments, pass_fds=[listener.fileno()]
         )
     processes = Processes(folder / "output", "sbx_local")
-    guest = Guest(lambda: asyncio.open_unix_connection(path), processes)
+    guest = AgentClient(lambda: asyncio.open_unix_connection(path), processes)
     talking = asyncio.create_task(guest.run())
     try:
         yield LocalAgent(guest, processes, agent.pid, home)

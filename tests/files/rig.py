@@ -25,7 +25,7 @@ from tests.gateway.fake_service import FakeService
 
 
 class FakeSandbox:
-    """Also the roster that holds only it."""
+    """Also the registry that holds only it."""
 
     def __init__(self, guest):
         self.guest = guest

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from sandmesh_common.ids import new_id
-from sandmesh_worker.guest import Guest, Identity, Processes
+from sandmesh_worker.guest import AgentClient, Identity, Processes
 from tests.drivers.machines import Host, Machine, Saved
 from tests.guest import commands
 
@@ -37,7 +37,7 @@ def make_certificate() -> tuple[bytes, bytes]:
 @dataclass
 class Box:
     machine: Machine
-    guest: Guest
+    guest: AgentClient
     processes: Processes
     identity: Identity
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sandmesh.v1.processes_pb2 import STREAM_STDERR, STREAM_STDOUT, Outcome, Process
 from sandmesh_common.ids import new_id
-from sandmesh_worker.guest import Guest, Processes
+from sandmesh_worker.guest import AgentClient, Processes
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Result:
 
 
 @asynccontextmanager
-async def attach(vm, where: Path | Processes) -> AsyncIterator[tuple[Guest, Processes]]:
-    """Runs a `Guest` on a running VM. A `GuestFault` is raised on the way out."""
+async def attach(vm, where: Path | Processes) -> AsyncIterator[tuple[AgentClient, Processes]]:
+    """Runs an `AgentClient` on a running VM. A `GuestFault` is raised on the way out."""
     processes = where if isinstance(where, Processes) else Processes(where, new_id("sbx"))
-    guest = Guest(vm.connect, processes)
+    guest = AgentClient(vm.connect, processes)
     task = asyncio.create_task(guest.run())
     try:
         yield guest, processes
@@ -58,7 +58,7 @@ def command(argv: str | Sequence[str], *, timeout: float | None = None, **fields
     )
 
 
-async def start(guest: Guest, argv: str | Sequence[str], **fields) -> str:
+async def start(guest: AgentClient, argv: str | Sequence[str], **fields) -> str:
     """Returns the process's id. `fields` are those of `Process`."""
     return (await guest.start_process(command(argv, **fields))).id
 
@@ -80,7 +80,9 @@ async def collect(processes: Processes, process_id: str, offset: int = 0) -> Res
     return Result(*map(bytes, streams.values()), event.outcome, dropped)
 
 
-async def run(guest: Guest, processes: Processes, argv: str | Sequence[str], **fields) -> Result:
+async def run(
+    guest: AgentClient, processes: Processes, argv: str | Sequence[str], **fields
+) -> Result:
     return await collect(processes, await start(guest, argv, **fields))
 
 

@@ -10,7 +10,7 @@ import pytest
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest import framing
 from sandmesh_guest.v1 import agent_pb2 as wire
-from sandmesh_worker.guest import Guest, GuestFault, Processes, channel, limits, output_log
+from sandmesh_worker.guest import AgentClient, GuestFault, Processes, channel, limits, output_log
 from tests.guest.commands import collect, command
 
 
@@ -19,11 +19,11 @@ def frame(**body) -> bytes:
 
 
 class FakeAgent:
-    """The far end of a `Guest`, which a test plays by hand."""
+    """The far end of an `AgentClient`, which a test plays by hand."""
 
     def __init__(self, folder):
         self.processes = Processes(folder, "sbx_a")
-        self.guest = Guest(self._connect, self.processes)
+        self.guest = AgentClient(self._connect, self.processes)
         self.task = asyncio.create_task(self.guest.run())
         self.connections = asyncio.Queue()
         self.socket = None

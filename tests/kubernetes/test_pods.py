@@ -245,9 +245,9 @@ def test_the_doctor_refuses_a_pod_whose_end_would_take_its_vms(cluster):
 def test_the_workers_pod_can_confine_the_tools_that_import_images(cluster):
     script = """if True:
         import asyncio, pathlib
-        from sandmesh_worker.templates.confined_tools import Confinement, run_confined
+        from sandmesh_worker.templates.confined_tools import ToolSpec, run_confined
         for tool in ("skopeo", "umoci"):
-            print(asyncio.run(run_confined(Confinement(pathlib.Path("/tmp")), tool, "--version")))
+            print(asyncio.run(run_confined(ToolSpec(pathlib.Path("/tmp")), tool, "--version")))
     """
     pod = cluster.manifests.pod("worker")
     [worker] = pod["spec"]["containers"]

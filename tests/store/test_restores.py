@@ -14,7 +14,7 @@ from sandmesh_controller import limits
 from sandmesh_controller.db.models import LedgerEntry
 from sandmesh_worker.documents import digest_of
 from sandmesh_worker.reporter import Reporter
-from sandmesh_worker.templates.builder import Builds
+from sandmesh_worker.templates.builder import Builder
 from tests.controller.fleets import create_on, share_a_store
 from tests.controller.world import until
 from tests.store.test_controller import bucket as bucket
@@ -148,17 +148,17 @@ async def test_a_real_worker_names_its_built_templates_until_they_are_deleted(wo
     host.driver.hardware_isolation = False
     await host.start_worker()
     for each, build_id in (known | unknown).items():
-        await host.node.archive.publish_template(build_id, each)
+        await host.worker.archive.publish_template(build_id, each)
     await host.replace_worker()
-    builds = Builds(host.settings, home, host.node, host.roster)
-    parts = host.settings, host.node, host.roster, builds, host.default
+    builder = Builder(host.settings, home, host.worker, host.registry)
+    parts = host.settings, host.worker, host.registry, builder, host.default
     reporter = Reporter(*parts, world.worker.id, "")
     reporting = asyncio.create_task(reporter.keep_reporting(world.channels[Service.WORKER]))
     try:
         await until(reporter.registered.is_set)
-        assert host.node.archive.built.builds == known | unknown
+        assert host.worker.archive.built.builds == known | unknown
         await world.api.DeleteTemplate(name="app")
-        host.node.news.set()
-        await until(lambda: host.node.archive.built.builds == unknown)
+        host.worker.report_now.set()
+        await until(lambda: host.worker.archive.built.builds == unknown)
     finally:
         reporting.cancel()

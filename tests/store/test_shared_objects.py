@@ -14,7 +14,7 @@ from sandmesh_worker.storage import bucket as buckets
 from sandmesh_worker.storage import parts
 from sandmesh_worker.storage.bucket import Bucket
 from sandmesh_worker.storage.bundles import MAX_FILE_BYTES, read_bundle
-from sandmesh_worker.storage.encryption import Opener, read_up_to
+from sandmesh_worker.storage.encryption import Decryptor, read_up_to
 from sandmesh_worker.storage.eviction import Cached, surplus
 from sandmesh_worker.storage.shared_objects import SharedObjects
 from tests.worker.fake_host import STORE_SECRET
@@ -148,7 +148,7 @@ def test_a_digest_without_the_secret_neither_finds_nor_opens_an_object(bucket, p
     assert not outsider.has(DIGEST)
     (key,) = bucket.keys("shared/")
     with bucket.open(key) as body, pytest.raises(DamagedError):
-        Opener(body, key_of(b"another", DIGEST), key.rpartition("/")[0]).read(1)
+        Decryptor(body, key_of(b"another", DIGEST), key.rpartition("/")[0]).read(1)
 
 
 def test_a_sweep_ends_the_uploads_that_were_given_up_and_no_other(bucket):

@@ -16,12 +16,12 @@ from sandmesh_worker.documents import digest_of
 from sandmesh_worker.snapshots import stores
 from sandmesh_worker.storage import bucket as buckets
 from sandmesh_worker.storage.assets import Template
-from sandmesh_worker.storage.encryption import read_up_to, sealing
+from sandmesh_worker.storage.encryption import encrypting, read_up_to
 from sandmesh_worker.storage.shared_objects import SharedObjects
 from sandmesh_worker.storage.snapshots import Manifest
 from sandmesh_worker.vm import machine
 from tests.controller.world import refusal, until
-from tests.worker.fake_host import STORE_SECRET, FakeGuest, FakeHost
+from tests.worker.fake_host import STORE_SECRET, FakeAgentClient, FakeHost
 
 KEY = secrets.token_bytes(32)
 THOUGHT = secrets.token_hex(16)
@@ -41,7 +41,7 @@ def calls():
 @pytest.fixture
 async def new_host(tmp_path, monkeypatch, store_env, calls, s3):
     s3.wait_until_warm()
-    monkeypatch.setattr(machine, "Guest", FakeGuest)
+    monkeypatch.setattr(machine, "AgentClient", FakeAgentClient)
     monkeypatch.setattr(buckets, "ATTEMPTS", 1)
     shared = buckets.connect(load_settings(store_env, file=False))
 
@@ -65,7 +65,7 @@ async def new_host(tmp_path, monkeypatch, store_env, calls, s3):
 
     yield new_host
     for host in hosts:
-        await host.roster.detach()
+        await host.registry.detach()
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ async def first(new_host):
 
 
 def build_template(host):
-    assets = host.node.launcher.assets
+    assets = host.worker.launcher.assets
     (disk := host.home / "built").write_bytes(THOUGHT.encode())
     digest = assets.add_file(disk, digest_of(disk.read_bytes()))
     return assets.add_template(Template(disk=digest, user="", cwd="", env={}, built=True))
@@ -94,7 +94,7 @@ async def suspend(host):
 
 
 def wake(host, snapshot_id, key=KEY):
-    return host.command("Start", snapshot_id=snapshot_id, snapshot_keys={snapshot_id: key})()
+    return host.order("Start", snapshot_id=snapshot_id, snapshot_keys={snapshot_id: key})()
 
 
 def read(bucket, key):
@@ -103,9 +103,9 @@ def read(bucket, key):
 
 
 def rewrite_manifest(host, bucket, snapshot_id, change):
-    change(content := host.node.archive.manifests[snapshot_id].model_dump())
+    change(content := host.worker.archive.manifests[snapshot_id].model_dump())
     key = f"snapshots/{snapshot_id}/manifest.json"
-    with bucket.create(key) as upload, sealing(upload, KEY, key) as writer:
+    with bucket.create(key) as upload, encrypting(upload, KEY, key) as writer:
         writer.write(Manifest.model_validate(content).encode())
 
 
@@ -147,9 +147,9 @@ async def test_another_worker_shows_a_sandboxs_processes_without_fetching_its_me
 
 async def test_the_bucket_reveals_no_content_digest_or_key(first, bucket):
     await suspend(first)
-    manifest = next(iter(first.node.archive.manifests.values()))
-    disk = first.node.launcher.assets.template(manifest.build.template).disk
-    digests = [manifest.build.template, manifest.base_digest, disk, first.agent]
+    manifest = next(iter(first.worker.archive.manifests.values()))
+    disk = first.worker.launcher.assets.template(manifest.boot_spec.template).disk
+    digests = [manifest.boot_spec.template, manifest.boot_snapshot_digest, disk, first.agent]
     hidden = [THOUGHT, KEY.hex(), first.id, *(each.removeprefix("sha256:") for each in digests)]
     objects = {key: read(bucket, key) for key in bucket.keys("")}
     everything = b"".join(key.encode() + body for key, body in objects.items())
@@ -225,7 +225,7 @@ async def test_children_that_start_at_once_share_one_download(first, new_host, c
     for _ in range(12):
         second.id = new_id("sbx")
         starts.append(asyncio.create_task(wake(second, snapshot_id)))
-    await until(lambda: second.node.archive.fetching or starts[-1].done())
+    await until(lambda: second.worker.archive.fetching or starts[-1].done())
     await second.collect()
     await asyncio.gather(*starts)
     assert [vm.thought for vm in second.driver.vms.values()] == [THOUGHT] * 12
@@ -257,8 +257,8 @@ async def test_a_cached_snapshot_needs_no_store_and_a_damaged_one_is_fetched_aga
     await wake(first, snapshot_id)
     assert not calls
     snapshot_id = await suspend(first)
-    (base,) = files_in(first, "bases")
-    for name in (f"cache/{snapshot_id}/disk", f"bases/{base}/memory", "built"):
+    (boot_snapshot,) = files_in(first, "bases")
+    for name in (f"cache/{snapshot_id}/disk", f"bases/{boot_snapshot}/memory", "built"):
         (first.home / name).write_bytes(b"rot")
     await first.replace_worker()
     await wake(first, snapshot_id)
@@ -270,19 +270,19 @@ async def test_a_create_never_restores_another_workers_boot_snapshot(new_host):
     first, second = await new_host(), await new_host()
     await first.do("Start")
     await wake(second, await suspend(first))
-    fetched = second.sandbox.record.housing
+    fetched = second.sandbox.record.vm_info
     second.id = new_id("sbx")
     await second.do("Start")
-    own = second.sandbox.record.housing
-    assert own.build == fetched.build
-    assert own.base_id != fetched.base_id
+    own = second.sandbox.record.vm_info
+    assert own.boot_spec == fetched.boot_spec
+    assert own.boot_snapshot_id != fetched.boot_snapshot_id
 
 
 async def test_a_snapshot_cannot_claim_a_boot_snapshot_by_its_id_alone(first, new_host, bucket):
     second = await new_host()
     await second.do("Start")
     snapshot_id = await suspend(first)
-    own = second.sandbox.record.housing.base_id
+    own = second.sandbox.record.vm_info.boot_snapshot_id
     rewrite_manifest(first, bucket, snapshot_id, lambda manifest: manifest.update(base_id=own))
     second.id = new_id("sbx")
     assert (await refusal(wake(second, snapshot_id))).reason is Reason.SNAPSHOT_CORRUPT
@@ -324,7 +324,7 @@ async def test_a_suspend_whose_upload_fails_leaves_the_sandbox_running(
 
 
 async def test_a_repeated_snapshot_is_answered_only_from_the_bucket(first, bucket):
-    take = first.command("Snapshot", snapshot_id=new_id("snp"), snapshot_key=KEY)
+    take = first.order("Snapshot", snapshot_id=new_id("snp"), snapshot_key=KEY)
     stored = await take()
     key = f"snapshots/{stored.id}/manifest.json"
     manifest = read(bucket, key)
@@ -351,7 +351,7 @@ async def test_any_worker_can_use_and_remove_what_a_lost_one_stored(
     first, new_host, bucket, monkeypatch
 ):
     build_id, digest, stray = new_id("bld"), first.default.template, new_id("snp")
-    await first.node.archive.publish_template(build_id, digest)
+    await first.worker.archive.publish_template(build_id, digest)
     snapshot_id = await suspend(first)
     bucket.touch(f"snapshots/{stray}/memory")
     second = await new_host()
@@ -381,7 +381,7 @@ async def test_a_worker_refuses_a_bucket_that_would_lack_what_it_has(new_host, s
         await host.do("Start")
         await host.suspend()
     else:
-        await host.node.archive.publish_template(new_id("bld"), build_template(host))
+        await host.worker.archive.publish_template(new_id("bld"), build_template(host))
     without = host.settings
     host.settings = given = load_settings(store_env | {"SANDMESH_HOME": str(host.home)})
     with pytest.raises(StartupError, match=rf"STORE_URL.*the bucket would lack.*{kept}s: 1"):
@@ -389,7 +389,7 @@ async def test_a_worker_refuses_a_bucket_that_would_lack_what_it_has(new_host, s
 
     host.settings = without
     await host.replace_worker()
-    archive = host.node.archive
+    archive = host.worker.archive
     if kept == "snapshot":
         await host.delete()
         await archive.delete(*archive.manifests)
@@ -398,13 +398,15 @@ async def test_a_worker_refuses_a_bucket_that_would_lack_what_it_has(new_host, s
         archive.built.remove(archive.built.builds)
     host.settings = given
     await host.replace_worker()
-    assert host.node.archive.shared
+    assert host.worker.archive.shared
 
 
 @pytest.mark.parametrize("damaged", ["template", "base"])
 async def test_a_suspend_over_a_damaged_file_is_not_called_durable(first, damaged):
-    (base,) = files_in(first, "bases")
-    (first.home / {"template": "built", "base": f"bases/{base}/memory"}[damaged]).write_text("rot")
+    (boot_snapshot,) = files_in(first, "bases")
+    (
+        first.home / {"template": "built", "base": f"bases/{boot_snapshot}/memory"}[damaged]
+    ).write_text("rot")
     await first.replace_worker()
     assert (await refusal(suspend(first))).reason.name.endswith("_CORRUPT")
     assert first.state == "running"

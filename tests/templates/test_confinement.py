@@ -24,7 +24,7 @@ from sandmesh_guest.assets import make_read_only_disk
 from sandmesh_worker.templates import limits, tar_jobs, unpacking
 from sandmesh_worker.templates.confined_tools import (
     TOOL_ID,
-    Confinement,
+    ToolSpec,
     make_tool_folder,
     run_confined,
 )
@@ -221,22 +221,22 @@ def test_a_check_runs_from_code_and_an_interpreter_that_only_another_user_can_re
 
 
 async def test_a_tool_sees_and_writes_only_its_folder(tmp_path):
-    confinement = Confinement(job := make_tool_folder(tmp_path / "job"))
+    spec = ToolSpec(job := make_tool_folder(tmp_path / "job"))
     script = f"touch /job/made; ls {tmp_path} /etc/passwd /usr/local /proc; echo ran"
-    assert await run_confined(confinement, "dash", "-c", script) == b"ran\n"
+    assert await run_confined(spec, "dash", "-c", script) == b"ran\n"
     assert (job / "made").stat().st_uid == TOOL_ID
     for path in ("/made", "/usr/lib/made", "/dev/shm/made"):
         with pytest.raises(ValueError, match="Read-only"):
-            await run_confined(confinement, "touch", path)
+            await run_confined(spec, "touch", path)
 
 
 async def test_a_tool_is_refused_more_memory_or_time_than_it_was_given():
     buffer = ("dd", "if=/dev/zero", "of=/dev/null", "bs=64M", "count=1")
-    await run_confined(Confinement(), *buffer)
+    await run_confined(ToolSpec(), *buffer)
     with pytest.raises(ValueError, match="memory exhausted"):
-        await run_confined(Confinement(memory_bytes=32 << 20), *buffer)
+        await run_confined(ToolSpec(memory_bytes=32 << 20), *buffer)
     with pytest.raises(ValueError, match=r"sleep took more than 0\.1 seconds"):
-        await run_confined(Confinement(seconds=0.1), "sleep", "infinity")
+        await run_confined(ToolSpec(seconds=0.1), "sleep", "infinity")
     assert not find("sleep")
 
 

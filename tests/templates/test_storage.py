@@ -10,7 +10,7 @@ from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import AssetLibrary, Template
 from sandmesh_worker.templates import layers
-from sandmesh_worker.templates.build_env import Holdings, Workshop
+from sandmesh_worker.templates.build_env import BuildEnv, InUse
 from sandmesh_worker.templates.cache import Cache, Entry, key_of, surplus
 
 MIB = 1 << 20
@@ -58,7 +58,7 @@ def test_the_cache_gives_up_the_oldest_and_what_no_longer_fits():
 async def test_entries_outlive_a_restart_belong_to_a_project_and_stay_while_in_use(tmp_path):
     entry = Entry(id="stp_1", key=key_of("ours", "step"), size_bytes=1)
     (tmp_path / "disk").write_text("saved")
-    await Cache(tmp_path / "cache").store(entry, tmp_path / "disk")
+    await Cache(tmp_path / "cache").put(entry, tmp_path / "disk")
     (tmp_path / "cache/stp_unfinished").mkdir()
 
     cache = Cache(tmp_path / "cache")
@@ -71,12 +71,12 @@ async def test_entries_outlive_a_restart_belong_to_a_project_and_stay_while_in_u
 
 
 async def test_two_projects_never_build_one_digest_and_so_share_no_boot_snapshot(tmp_path):
-    node = SimpleNamespace(launcher=SimpleNamespace(assets=AssetLibrary(tmp_path)))
+    worker = SimpleNamespace(launcher=SimpleNamespace(assets=AssetLibrary(tmp_path)))
     base = Template(disk="sha256:0", user="user", cwd="/", env={})
 
     async def digest_for(project_id):
         request = RunBuildRequest(project_id=project_id)
-        shop = Workshop(None, node, None, request, tmp_path, None, Holdings())
-        return (await shop.keep(base)).root
+        build = BuildEnv(None, worker, None, request, tmp_path, None, InUse())
+        return (await build.keep(base)).root
 
     assert await digest_for("ours") == await digest_for("ours") != await digest_for("theirs")

@@ -23,11 +23,11 @@ from sandmesh_worker.drivers.library import MachineDefinition, VmmFiles, VmmLibr
 from sandmesh_worker.gc import collect
 from sandmesh_worker.network.egress import Network
 from sandmesh_worker.network.slots.layout import slot_at
-from sandmesh_worker.sandbox.node import Node
-from sandmesh_worker.sandbox.registry import Roster, find_survivors
+from sandmesh_worker.sandbox.registry import Registry, find_survivors
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.stores import open_storage
-from sandmesh_worker.storage.assets import AssetLibrary, Build, Platform, Shape, Template
-from sandmesh_worker.vm.capacity import Room
+from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Shape, Template
+from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 from sandmesh_worker.vm.pool import Pool
 
@@ -149,7 +149,7 @@ class FakeDriver:
         self.vms.pop(vm_id, None)
 
 
-class FakeGuest:
+class FakeAgentClient:
     has_answered = False
 
     def __init__(self, connect, processes):
@@ -212,7 +212,7 @@ def policy(revision, placeholder=""):
 
 
 class FakeHost:
-    """One sandbox's worker. Its commands are numbered as a controller would number them."""
+    """One sandbox's worker. Its orders are numbered as a controller would number them."""
 
     def __init__(self, home, **settings):
         self.home = home
@@ -234,7 +234,7 @@ class FakeHost:
         assets.trust("sha256:root")
         platform = Platform(kernel="sha256:kernel", initramfs="sha256:kernel", agent=self.agent)
         template = assets.add_template(Template(disk="sha256:root", user="", cwd="", env={}))
-        self.default = Build(platform=platform, template=template, shape=SHAPE)
+        self.default = BootSpec(platform=platform, template=template, shape=SHAPE)
         survivors = await find_survivors(self.home, self.driver)
         self.slots.claimed = survivors.slots
         launcher = Launcher(
@@ -246,22 +246,24 @@ class FakeHost:
         images, archive = open_storage(self.settings, self.home, launcher, "fake")
         archive.join(STORE_SECRET)
         images.adopt(survivors.mapped_snapshots)
-        room = Room(self.settings, self.home)
-        self.node = Node(
+        capacity = Capacity(self.settings, self.home)
+        self.worker = Worker(
             launcher=launcher,
             images=images,
             archive=archive,
-            room=room,
-            pool=Pool(self.settings, self.home, launcher, images.bases, room, self.default),
+            capacity=capacity,
+            pool=Pool(
+                self.settings, self.home, launcher, images.boot_snapshots, capacity, self.default
+            ),
             platform=platform,
             versions=self._versions,
         )
-        self.roster = Roster(self.home, self.node)
-        await self.roster.recover(survivors)
-        self.api = MachineServicer(self.node, self.roster)
+        self.registry = Registry(self.home, self.worker)
+        await self.registry.recover(survivors)
+        self.api = MachineServicer(self.worker, self.registry)
 
     async def replace_worker(self):
-        await self.roster.detach()
+        await self.registry.detach()
         await self.start_worker()
 
     def kill_worker(self):
@@ -271,7 +273,7 @@ class FakeHost:
         vms = {vm: vm.paused for vm in self.driver.vms.values()}
 
         async def replace():
-            await self.roster.detach()
+            await self.registry.detach()
             shutil.rmtree(self.home)
             frozen.rename(self.home)
             self.driver.vms = {vm.id: vm for vm in vms}
@@ -282,11 +284,11 @@ class FakeHost:
         return replace()
 
     async def collect(self):
-        await collect(self.node, self.roster, self.default, ())
+        await collect(self.worker, self.registry, self.default, ())
 
     @property
     def sandbox(self):
-        return self.roster.get(self.id)
+        return self.registry.get(self.id)
 
     @property
     def vm(self):
@@ -298,8 +300,8 @@ class FakeHost:
         name = sandboxes_pb2.State.Name(self.sandbox.status.observe().state)
         return name.removeprefix("STATE_").lower()
 
-    def command(self, verb, **fields):
-        """The next command, as a function that sends it each time that it is called."""
+    def order(self, verb, **fields):
+        """The next order, as a function that sends it each time that it is called."""
         self.sequence += 1
         if verb == "Start":
             self.generation += 1
@@ -314,7 +316,7 @@ class FakeHost:
         return lambda: getattr(self.api, f"{verb}Sandbox")(request, None)
 
     async def do(self, verb, **fields):
-        return await self.command(verb, **fields)()
+        return await self.order(verb, **fields)()
 
     async def suspend(self):
         return (await self.do("Suspend", snapshot_id=new_id("snp"))).snapshot.id

@@ -20,20 +20,20 @@ from sandmesh_worker.drivers.interface import DriverError
 from sandmesh_worker.storage.records import SandboxRecord
 from sandmesh_worker.vm import machine
 from tests.controller.world import refusal, until
-from tests.worker.fake_host import FakeGuest, FakeHost, policy, unreachable
+from tests.worker.fake_host import FakeAgentClient, FakeHost, policy, unreachable
 
 
 @pytest.fixture
 async def host(tmp_path, monkeypatch):
     """With a running sandbox, which has "first" in its memory and on its disk."""
-    monkeypatch.setattr(machine, "Guest", FakeGuest)
+    monkeypatch.setattr(machine, "AgentClient", FakeAgentClient)
     (home := tmp_path / "home").mkdir()
     host = FakeHost(home)
     await host.start_worker()
     await host.do("Start")
     host.vm.learn("first")
     yield host
-    await host.roster.detach()
+    await host.registry.detach()
 
 
 @pytest.fixture
@@ -90,10 +90,10 @@ async def interrupted(host, send, step, interruption):
 
 async def next_command(host, verb):
     if verb == "wake":
-        return host.command("Start", snapshot_id=await host.suspend())
+        return host.order("Start", snapshot_id=await host.suspend())
     if verb == "restart":
-        return host.command("Start", restart={})
-    return host.command(verb.title(), snapshot_id=new_id("snp"))
+        return host.order("Start", restart={})
+    return host.order(verb.title(), snapshot_id=new_id("snp"))
 
 
 @pytest.mark.parametrize("verb", ["suspend", "snapshot", "wake", "restart"])
@@ -122,7 +122,7 @@ async def test_a_delete_that_interrupts_a_command_anywhere_leaves_only_snapshots
         assert (await refusal(send())).reason is Reason.NOT_FOUND
         assert (host.driver.vms, host.slots.claimed) == ({}, set())
         assert list((host.home / "sandboxes").iterdir()) == []
-        assert set(os.listdir(host.home / "snapshots")) == set(host.node.archive.manifests)
+        assert set(os.listdir(host.home / "snapshots")) == set(host.worker.archive.manifests)
         host.id = new_id("sbx")
         await host.do("Start")
     assert step > 3
@@ -176,7 +176,7 @@ async def test_a_suspend_whose_record_cannot_be_flushed_is_not_believed_later(ho
 async def test_a_second_controllers_repeat_of_a_failed_suspend_fails_too(host):
     """The first has recorded the failure, and may be removing that snapshot."""
     host.faults.errors["save"].append(OSError(errno.ENOSPC, "No space left on device"))
-    send = host.command("Suspend", snapshot_id=new_id("snp"))
+    send = host.order("Suspend", snapshot_id=new_id("snp"))
     errors = await asyncio.gather(refusal(send()), refusal(send()))
     assert [error.reason for error in errors] == [Reason.DISK_FULL] * 2
     assert (host.state, host.vm.paused) == ("running", False)
@@ -235,7 +235,7 @@ async def test_waiting_for_a_command_after_a_failed_wake_asks_for_another(host):
         def invocation_metadata(self):
             return [(ATTACHMENT_KEY, attached)]
 
-    events = ProcessSessionServicer(host.roster).ReadOutput(ReadOutputRequest(), FakeContext())
+    events = ProcessSessionServicer(host.registry).ReadOutput(ReadOutputRequest(), FakeContext())
     assert (await refusal(anext(events))).reason is Reason.WRONG_STATE
 
 
@@ -277,18 +277,18 @@ async def test_a_store_that_is_away_at_an_upgrade_costs_no_boot_snapshot_or_agen
 async def test_a_boot_snapshot_whose_create_is_deleted_at_the_last_moment_is_listed(
     host, monkeypatch
 ):
-    library, waiting = host.node.images.bases, []
-    seal = library.seal
-    monkeypatch.setattr(library, "seal", lambda *given: (seal(*given), waiting.pop()())[0])
-    for base in library.bases.values():
-        base.intact = False
+    library, waiting = host.worker.images.boot_snapshots, []
+    commit = library.commit
+    monkeypatch.setattr(library, "commit", lambda *given: (commit(*given), waiting.pop()())[0])
+    for boot_snapshot in library.by_id.values():
+        boot_snapshot.intact = False
     host.id = new_id("sbx")
     async with stalled_in_commit(waiting.append, host.do("Start")) as let_go:
         deleting = asyncio.create_task(host.delete())
         await let_others_run()
         let_go()
         await deleting
-    assert set(os.listdir(host.home / "bases")) == set(library.bases)
+    assert set(os.listdir(host.home / "bases")) == set(library.by_id)
 
 
 async def test_the_time_in_which_no_worker_watched_a_vm_is_not_idle(host):

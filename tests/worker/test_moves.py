@@ -7,18 +7,18 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import worker_pb2
 from sandmesh_worker.vm import machine
 from tests.controller.world import refusal
-from tests.worker.fake_host import FakeGuest, FakeHost
+from tests.worker.fake_host import FakeAgentClient, FakeHost
 
 
 @pytest.fixture
 async def host(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "Guest", FakeGuest)
+    monkeypatch.setattr(machine, "AgentClient", FakeAgentClient)
     host = FakeHost(tmp_path)
     await host.start_worker()
     await host.do("Start")
     host.vm.learn("first")
     yield host
-    await host.roster.detach()
+    await host.registry.detach()
 
 
 def forget(host, generation):
@@ -33,12 +33,12 @@ async def process_ids(host):
 
 async def test_forgetting_ends_a_stale_vm_sends_its_readers_on_and_shuts_out_old_starts(host):
     reader = host.sandbox.processes.read_output((await host.start_process()).id)
-    late_start = host.command("Start", restart={})
+    late_start = host.order("Start", restart={})
     await forget(host, host.generation)
     assert (host.driver.vms, host.slots.claimed, host.folder.exists()) == ({}, set(), False)
     assert (await refusal(anext(reader))).reason is Reason.UNAVAILABLE
     assert (await refusal(late_start())).reason is Reason.STALE_COMMAND
-    assert list(host.roster) == []
+    assert list(host.registry) == []
 
 
 @pytest.mark.parametrize("forgotten_first", [True, False])
@@ -62,7 +62,7 @@ async def test_a_sandbox_that_comes_back_has_its_snapshots_logs_and_not_the_old_
 
 
 async def test_a_repeated_start_after_a_move_keeps_the_vm(host):
-    start = host.command("Start", snapshot_id=await host.suspend(), arrival_generation=2)
+    start = host.order("Start", snapshot_id=await host.suspend(), arrival_generation=2)
     await start()
     host.vm.learn("second")
     await start()
@@ -77,7 +77,7 @@ async def test_a_sandbox_that_is_taken_in_shows_its_processes_and_runs_nothing(h
         await process_ids(host)
 
     host.generation += 1
-    take_in = host.command("Host", snapshot_id=snapshot_id)
+    take_in = host.order("Host", snapshot_id=snapshot_id)
     assert (await take_in()).snapshot.id == snapshot_id
     await host.replace_worker()
     assert (host.state, await process_ids(host), host.driver.vms) == ("suspended", [process.id], {})

@@ -14,19 +14,19 @@ from sandmesh_worker.gc import collect
 from sandmesh_worker.storage.assets import Template
 from sandmesh_worker.vm import machine
 from tests.controller.world import refusal, until
-from tests.worker.fake_host import FakeGuest, FakeHost, unreachable
+from tests.worker.fake_host import FakeAgentClient, FakeHost, unreachable
 
 
 class PooledHost(FakeHost):
     async def start_worker(self):
         await super().start_worker()
-        await self.node.images.base(self.default)
-        self.node.spawn(self.node.pool.run())
+        await self.worker.images.boot_snapshot(self.default)
+        self.worker.spawn(self.worker.pool.run())
 
     async def filled(self, count):
         """Waits until the pool holds that many, all ready, and returns their ids."""
         folder = self.home / "pool"
-        await until(lambda: self.node.pool.ready == len(list(folder.iterdir())) == count)
+        await until(lambda: self.worker.pool.ready == len(list(folder.iterdir())) == count)
         return {path.name for path in folder.iterdir()}
 
     async def create(self, template=None, **resources):
@@ -45,8 +45,8 @@ class PooledHost(FakeHost):
 
 @pytest.fixture
 async def start_host(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "Guest", FakeGuest)
-    monkeypatch.setattr(limits, "POOL_REST_SECONDS", 0.001)
+    monkeypatch.setattr(machine, "AgentClient", FakeAgentClient)
+    monkeypatch.setattr(limits, "POOL_REFILL_DELAY_SECONDS", 0.001)
     monkeypatch.setattr(limits, "POOL_REVIEW_SECONDS", 0.01)
     monkeypatch.setattr(limits, "POOL_RETRY_SECONDS", (0.001, 0.01))
     async with contextlib.AsyncExitStack() as undo:
@@ -55,7 +55,7 @@ async def start_host(tmp_path, monkeypatch):
             (home := tmp_path / "home").mkdir()
             host = PooledHost(home, **settings)
             await host.start_worker()
-            undo.push_async_callback(lambda: host.roster.detach())
+            undo.push_async_callback(lambda: host.registry.detach())
             return host
 
         yield start
@@ -70,7 +70,7 @@ async def test_a_create_takes_a_paused_vm_and_runs_it_only_under_its_policy(star
     vm = await host.create()
     assert vm.id in waiting
     assert calls[:2] == ["Enforce", "resume"]
-    assert host.sandbox.record.housing.vm_id == vm.id
+    assert host.sandbox.record.vm_info.vm_id == vm.id
     assert host.sandbox.disk.exists()
 
 
@@ -88,8 +88,8 @@ async def test_no_vm_serves_twice_and_each_that_is_taken_is_replaced(start_host)
 async def test_refilling_waits_until_the_caller_has_had_the_cores(start_host, monkeypatch):
     host = await start_host(pool_size=1)
     await host.filled(1)
-    monkeypatch.setattr(limits, "POOL_REST_SECONDS", 3600)
-    monkeypatch.setattr(limits, "POOL_REST_SHARE", 1e9)
+    monkeypatch.setattr(limits, "POOL_REFILL_DELAY_SECONDS", 3600)
+    monkeypatch.setattr(limits, "POOL_REFILL_DELAY_SHARE", 1e9)
     taken = await host.create()
     # Many reviews, any of which would begin a refill.
     await asyncio.sleep(10 * limits.POOL_REVIEW_SECONDS)
@@ -138,11 +138,11 @@ async def test_other_kinds_are_pooled_once_used_and_only_the_latest_of_them(star
 
 async def test_a_deleted_templates_vms_are_destroyed(start_host):
     host = await start_host(pool_size=0, pool_other_size=2)
-    assets = host.node.launcher.assets
+    assets = host.worker.launcher.assets
     digest = assets.add_template(Template(disk="sha256:root", user="other", cwd="", env={}))
     await host.create(digest)
     await host.delete()
-    await collect(host.node, host.roster, host.default, [digest])
+    await collect(host.worker, host.registry, host.default, [digest])
     await host.filled(2)
     await host.collect()
     await host.filled(0)
@@ -153,10 +153,10 @@ async def test_a_deleted_templates_vms_are_destroyed(start_host):
 async def test_another_workers_boot_snapshot_is_never_pooled(start_host):
     host = await start_host(pool_size=1)
     (waiting,) = await host.filled(1)
-    bases = host.node.images.bases.bases
-    (own,) = bases.values()
+    boot_snapshots = host.worker.images.boot_snapshots.by_id
+    (own,) = boot_snapshots.values()
     manifest = own.manifest.model_copy(update={"id": new_id("bas")})
-    bases[manifest.id] = replace(own, manifest=manifest, fetched=True)
+    boot_snapshots[manifest.id] = replace(own, manifest=manifest, fetched=True)
     host.driver.vms[waiting].ended.set()
     await until(lambda: waiting not in host.driver.vms)
     (waiting,) = await host.filled(1)
@@ -177,7 +177,7 @@ async def test_a_vm_that_dies_or_cannot_be_restored_is_replaced(start_host):
 
 async def test_a_kind_that_fails_does_not_hold_up_the_default(start_host, monkeypatch):
     host = await start_host(pool_size=1, pool_other_size=1)
-    monkeypatch.setattr(host.node.pool, "_retry_seconds", 3600)
+    monkeypatch.setattr(host.worker.pool, "_retry_seconds", 3600)
     monkeypatch.setattr(limits, "POOL_RETRY_SECONDS", (3600, 3600))
     usual = await host.filled(1)
     await host.create(disk_mib=65)
@@ -185,7 +185,7 @@ async def test_a_kind_that_fails_does_not_hold_up_the_default(start_host, monkey
     host.driver.vms[other].ended.set()
     assert await host.filled(1) == usual
     await host.create()
-    await until(lambda: host.node.pool.ready == 1)
+    await until(lambda: host.worker.pool.ready == 1)
 
 
 async def test_a_worker_that_stops_destroys_its_pool_and_leaves_its_sandboxes(start_host):
@@ -193,7 +193,7 @@ async def test_a_worker_that_stops_destroys_its_pool_and_leaves_its_sandboxes(st
     await host.filled(2)
     vm = await host.create()
     await until(lambda: len(host.driver.vms) > 2)
-    await host.roster.detach()
+    await host.registry.detach()
     assert (list(host.driver.vms), len(host.slots.claimed)) == ([vm.id], 1)
     assert not list((host.home / "pool").iterdir())
 
@@ -212,5 +212,5 @@ async def test_after_a_crash_only_a_recorded_vm_is_a_sandbox(start_host, moment,
     vm = await host.create()
     await crashes[0]
     assert waiting & set(host.driver.vms) == ({vm.id} if adopted else set())
-    assert len(list(host.roster)) == adopted
+    assert len(list(host.registry)) == adopted
     assert not waiting & await host.filled(2)

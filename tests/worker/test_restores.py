@@ -10,18 +10,18 @@ from sandmesh_worker.drivers.interface import DriverError, MissingVmmError, Rate
 from sandmesh_worker.network.egress import Network
 from sandmesh_worker.vm import machine
 from tests.controller.world import refusal
-from tests.worker.fake_host import FakeGuest, FakeHost
+from tests.worker.fake_host import FakeAgentClient, FakeHost
 
 
 @pytest.fixture
 async def host(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "Guest", FakeGuest)
+    monkeypatch.setattr(machine, "AgentClient", FakeAgentClient)
     (home := tmp_path / "home").mkdir()
     host = FakeHost(home)
     host.driver.use_vmm("7.2.0")
     await host.start_worker()
     yield host
-    await host.roster.detach()
+    await host.registry.detach()
 
 
 @pytest.fixture
@@ -46,20 +46,20 @@ def versions(host):
 
 
 async def test_a_boot_snapshot_that_does_not_restore_is_made_again_within_the_create(host):
-    spoiled = await host.node.images.base(host.default)
+    broken = await host.worker.images.boot_snapshot(host.default)
     host.faults.errors["restore"].append(DriverError("cannot load its state"))
     await host.do("Start")
     assert host.state == "running"
-    assert host.sandbox.record.housing.base_id != spoiled.manifest.id
+    assert host.sandbox.record.vm_info.boot_snapshot_id != broken.manifest.id
     await host.collect()
-    assert not spoiled.folder.exists()
+    assert not broken.folder.exists()
 
 
 async def test_a_boot_snapshot_whose_guest_dies_at_once_is_not_used_again(host):
-    spoiled = await host.node.images.base(host.default)
+    broken = await host.worker.images.boot_snapshot(host.default)
     die_at_the_next_resume(host)
     await refusal(host.do("Start"))
-    assert await host.node.images.base(host.default) is not spoiled
+    assert await host.worker.images.boot_snapshot(host.default) is not broken
 
 
 async def test_a_wake_whose_vmm_dies_before_the_guest_answers_keeps_the_snapshot(host, snapshot_id):
@@ -74,7 +74,7 @@ async def test_a_wake_whose_vmm_dies_before_the_guest_answers_keeps_the_snapshot
 async def test_a_guest_that_has_answered_is_not_taken_back_to_its_snapshot(
     host, snapshot_id, monkeypatch
 ):
-    monkeypatch.setattr(FakeGuest, "has_answered", True)
+    monkeypatch.setattr(FakeAgentClient, "has_answered", True)
     die_at_the_next_resume(host)
     await refusal(host.do("Start", snapshot_id=snapshot_id))
     assert host.sandbox.status.observe().has_run
@@ -118,7 +118,7 @@ async def test_a_vmm_is_kept_while_a_vm_or_a_snapshot_needs_it_and_no_longer(hos
     )
 
     snapshot_id = await host.suspend()
-    origin = host.node.archive.manifests[snapshot_id].origin
+    origin = host.worker.archive.manifests[snapshot_id].origin
     assert (origin.driver_version, origin.compatibility) == ("7.2.0", older)
     await host.collect()
     assert versions(host) == ["10.0.0", "7.2.0"]

@@ -16,11 +16,15 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.drivers.interface import Extent, MemoryImage
-from sandmesh_worker.gc import unwanted_bases
-from sandmesh_worker.limits import MAX_SPARE_BASES, RECENT_SECONDS
+from sandmesh_worker.gc import unwanted_boot_snapshots
+from sandmesh_worker.limits import MAX_SPARE_BOOT_SNAPSHOTS, RECENT_SECONDS
 from sandmesh_worker.storage import parts, sparse
-from sandmesh_worker.storage.assets import Build, Platform, Shape
-from sandmesh_worker.storage.boot_snapshots import Base, BaseLibrary, BaseManifest
+from sandmesh_worker.storage.assets import BootSpec, Platform, Shape
+from sandmesh_worker.storage.boot_snapshots import (
+    BootSnapshot,
+    BootSnapshotLibrary,
+    BootSnapshotManifest,
+)
 from sandmesh_worker.storage.folder_store import FolderStore
 from sandmesh_worker.storage.records import WorkerRecord
 from sandmesh_worker.storage.snapshots import Capture, Manifest, Origin, Snapshots
@@ -29,10 +33,10 @@ PAGE = 4096
 PAGES = 256
 
 
-def build(disk_mib=1):
+def boot_spec(disk_mib=1):
     platform = Platform(kernel="k", initramfs="i", agent="a")
     shape = Shape(vcpus=1, memory_mib=1, disk_mib=disk_mib)
-    return Build(platform=platform, template="t", shape=shape)
+    return BootSpec(platform=platform, template="t", shape=shape)
 
 
 def write_pages(path, pages):
@@ -70,8 +74,8 @@ def save(snapshots, folder, pages, ancestor=None):
         sandbox_id="s",
         create_time=0,
         origin=origin,
-        build=build(),
-        base_id="b",
+        boot_spec=boot_spec(),
+        boot_snapshot_id="b",
         device_bytes=7,
         parts={},
     )
@@ -87,12 +91,12 @@ def save(snapshots, folder, pages, ancestor=None):
 
 
 @pytest.fixture
-def base(tmp_path):
-    library = BaseLibrary(tmp_path / "bases")
+def boot_snapshot(tmp_path):
+    library = BootSnapshotLibrary(tmp_path / "bases")
     with library.drafting() as draft:
         for name in ("devices", "memory", "disk"):
             write_pages(draft / name, dict.fromkeys(range(0, PAGES, 2), b"b" * PAGE))
-        return library.seal(draft, build(), "c")
+        return library.commit(draft, boot_spec(), "c")
 
 
 @given(st.sets(st.integers(0, 40)), st.sets(st.integers(0, 40)))
@@ -100,9 +104,9 @@ def test_subtracting_extents_is_the_difference_of_their_pages(kept, holes):
     assert pages_of(sparse.subtract(extents(kept), extents(holes))) == sorted(kept - holes)
 
 
-def test_each_snapshot_stands_on_its_base_alone_however_many_came_before(tmp_path, base):
+def test_each_snapshot_stands_on_its_base_alone_however_many_came_before(tmp_path, boot_snapshot):
     chance, snapshots = random.Random(1), Snapshots(FolderStore(tmp_path / "store"))
-    memory, written, unpacked = bytearray(base.image.memory.read_bytes()), set(), None
+    memory, written, unpacked = bytearray(boot_snapshot.image.memory.read_bytes()), set(), None
     for generation in range(6):
         # Zeros too: a page that the guest cleared must not show the base's content again.
         pages = {
@@ -116,7 +120,7 @@ def test_each_snapshot_stands_on_its_base_alone_however_many_came_before(tmp_pat
         for other in set(snapshots.store.list()) - {manifest.id}:
             snapshots.store.delete(other)
         (folder := tmp_path / f"image{generation}").mkdir()
-        unpacked = snapshots.unpack_memory(snapshots.manifest(manifest.id), base, folder)
+        unpacked = snapshots.unpack_memory(snapshots.manifest(manifest.id), boot_snapshot, folder)
         assert unpacked.image.memory.read_bytes() == memory
         assert pages_of(unpacked.changes()) == sorted(written)
 
@@ -133,20 +137,20 @@ def test_disk_output_and_network_state_come_back(tmp_path):
     assert snapshots.network_state(manifest) == b"pins"
 
 
-def test_a_damaged_base_is_noticed_and_not_restored_from(tmp_path, base):
+def test_a_damaged_base_is_noticed_and_not_restored_from(tmp_path, boot_snapshot):
     snapshots = Snapshots(FolderStore(tmp_path / "store"))
     manifest = save(snapshots, tmp_path / "saved", {})
-    with base.image.memory.open("r+b") as file:
+    with boot_snapshot.image.memory.open("r+b") as file:
         file.write(b"x")
-    reloaded = BaseLibrary(tmp_path / "bases").get(base.manifest.id)
+    reloaded = BootSnapshotLibrary(tmp_path / "bases").get(boot_snapshot.manifest.id)
     with pytest.raises(ServiceError, match="boot snapshot") as refusal:
         snapshots.unpack_memory(manifest, reloaded, tmp_path)
     assert refusal.value.reason is Reason.SNAPSHOT_CORRUPT
 
 
-def test_a_base_copied_without_its_holes_is_still_intact(tmp_path, base):
-    base.image.memory.write_bytes(base.image.memory.read_bytes())
-    assert BaseLibrary(tmp_path / "bases").get(base.manifest.id).verify()
+def test_a_base_copied_without_its_holes_is_still_intact(tmp_path, boot_snapshot):
+    boot_snapshot.image.memory.write_bytes(boot_snapshot.image.memory.read_bytes())
+    assert BootSnapshotLibrary(tmp_path / "bases").get(boot_snapshot.manifest.id).verify()
 
 
 @pytest.mark.parametrize("checksum_known", [True, False])
@@ -202,12 +206,16 @@ def test_a_document_of_a_later_release_is_refused_and_left_alone(tmp_path):
 
 
 def test_spare_bases_are_bounded_and_the_default_is_always_kept():
-    def base(number):
-        manifest = BaseManifest(id=str(number), build=build(number), compatibility="", checksums={})
-        return Base(manifest, Path(), last_used=number)
+    def boot_snapshot(number):
+        manifest = BootSnapshotManifest(
+            id=str(number), boot_spec=boot_spec(number), compatibility="", checksums={}
+        )
+        return BootSnapshot(manifest, Path(), last_used=number)
 
-    bases = [base(number) for number in range(MAX_SPARE_BASES + 4)]
-    useful = {each.manifest.id for each in bases[:-1]}
-    obsolete = bases[-1].manifest.id
-    assert unwanted_bases(bases, useful, build(0), now=20) == {obsolete}
-    assert unwanted_bases(bases, useful, build(0), now=RECENT_SECONDS + 20) == {obsolete, "1", "2"}
+    boot_snapshots = [boot_snapshot(number) for number in range(MAX_SPARE_BOOT_SNAPSHOTS + 4)]
+    useful = {each.manifest.id for each in boot_snapshots[:-1]}
+    obsolete = boot_snapshots[-1].manifest.id
+    assert unwanted_boot_snapshots(boot_snapshots, useful, boot_spec(0), now=20) == {obsolete}
+    assert unwanted_boot_snapshots(
+        boot_snapshots, useful, boot_spec(0), now=RECENT_SECONDS + 20
+    ) == {obsolete, "1", "2"}

@@ -9,15 +9,15 @@ from sandmesh_checks.harness.stack import Stack
 from sandmesh_worker.drivers.jails import JAILS
 from sandmesh_worker.drivers.record import read_record
 from sandmesh_worker.sandbox.registry import SANDBOXES
-from sandmesh_worker.storage.records import RECORD_NAME, Housing, SandboxRecord
+from sandmesh_worker.storage.records import RECORD_NAME, SandboxRecord, VmInfo
 
 
-def locate_vm(stack: Stack, box: Sandbox) -> Housing:
+def locate_vm(stack: Stack, box: Sandbox) -> VmInfo:
     """Reads what the worker has recorded about the sandbox's VM."""
     record = SandboxRecord.read(stack.home / "worker" / SANDBOXES / box.id / RECORD_NAME)
-    if record.housing is None:
+    if record.vm_info is None:
         raise Failure(f"sandbox {box.id} has no VM")
-    return record.housing
+    return record.vm_info
 
 
 def vmm_pid(stack: Stack, box: Sandbox) -> int:

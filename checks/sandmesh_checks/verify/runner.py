@@ -90,7 +90,7 @@ def _record_worker(worker: Worker, subject: Subject, report: Report) -> bool:
             ]
             facts["template_digest"] = box.info.template_digest
             if stack := subject.stack:
-                for name, value in locate_vm(stack, box).build.platform:
+                for name, value in locate_vm(stack, box).boot_spec.platform:
                     facts[f"{name}_digest"] = value
                 facts["vmm_digest"] = digest(Path(f"/proc/{vmm_pid(stack, box)}/exe"))
     except (Failure, SandmeshError) as error:

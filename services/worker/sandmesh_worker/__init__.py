@@ -1,1 +1,1 @@
-"""VMs, disks, snapshots, network slots and output logs."""
+"""The worker: runs one node's VMs, and keeps their disks, snapshots and output logs."""

@@ -1,3 +1,5 @@
+"""Runs the worker, or with `--teardown` removes what a stopped one left."""
+
 import argparse
 
 from sandmesh_common.imports import quick_imports

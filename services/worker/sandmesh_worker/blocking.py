@@ -1,4 +1,4 @@
-"""Bulk work off the event loop."""
+"""Runs blocking file work in threads, off the event loop."""
 
 import shutil
 from collections.abc import Callable

@@ -27,10 +27,20 @@ def _canonical(content: object) -> bytes:
 
 
 class Value(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+    """An immutable model that is stored as JSON. A field's alias is its stored key."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
 
 class Document(Value):
+    """A `Value` that is a file of its own, with a format version and a checksum."""
+
     # Raise it with any change that an older release would misread, and go on reading the old.
     FORMAT: ClassVar[int] = 1
 

@@ -1,4 +1,4 @@
-"""Makes this machine a node of a fleet, and keeps it one.
+"""Enrols this machine as a node of a fleet, and renews its certificates.
 
 The node's key never leaves it, and gives it its id. The controller certifies that key, and one of
 the egress service's, for a short time; this renews both.
@@ -80,6 +80,8 @@ def _load_or_create_key(path: Path) -> certificates.Key:
 
 
 class Enrolment:
+    """Gets the certificates of the node and of its egress service, and renews them."""
+
     def __init__(
         self,
         identity: NodeIdentity,
@@ -167,7 +169,7 @@ def _same_root(one: Material, other: Material) -> bool:
 
 
 def node_identity(settings: Settings) -> NodeIdentity | None:
-    """`None` on a single machine."""
+    """Loads or creates the node's identity. `None` on a single machine."""
     if settings.tls_folder is None:
         return None
     identity = NodeIdentity(

@@ -1,4 +1,4 @@
-"""What a caller is told when the host, a VMM or a peer lets a command down."""
+"""Turns failures of the host, a VMM or a peer into the errors that callers see."""
 
 import errno
 
@@ -9,7 +9,10 @@ from sandmesh_worker.drivers.interface import DriverError, MissingVmmError
 
 
 def explain(error: Exception, action: str) -> ServiceError:
-    """Always a new error, so that it can be raised from `error` without a cycle of causes."""
+    """Converts `error` to a `ServiceError` about `action`.
+
+    It is always a new error, so that it can be raised from `error` without a cycle of causes.
+    """
     if isinstance(error, ServiceError):
         return ServiceError.from_status(error.to_status())
     cause: BaseException | None = error
@@ -27,6 +30,7 @@ def explain(error: Exception, action: str) -> ServiceError:
 
 
 def unrestorable(cause: str) -> ServiceError:
+    """The error for a snapshot whose memory this worker cannot restore."""
     return ServiceError(
         Reason.SNAPSHOT_INCOMPATIBLE,
         f"the snapshot's memory cannot be restored here: {cause}; to boot its disk, restart the "

@@ -1,78 +1,93 @@
-"""Removes the images, boot snapshots, templates, kernels and VMMs that nothing needs any more."""
+"""Garbage-collects unused memory images, boot snapshots, templates, kernels and VMMs."""
 
 import time
 from collections.abc import Collection, Iterable
 
 from sandmesh_worker import limits
 from sandmesh_worker.blocking import remove_folder
-from sandmesh_worker.sandbox.node import Node
-from sandmesh_worker.sandbox.registry import Roster
+from sandmesh_worker.sandbox.registry import Registry
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.shared_archive import SharedArchive
-from sandmesh_worker.storage.assets import Build
-from sandmesh_worker.storage.boot_snapshots import Base
+from sandmesh_worker.storage.assets import BootSpec
+from sandmesh_worker.storage.boot_snapshots import BootSnapshot
 
 
-def unwanted_bases(
-    unreferenced: Iterable[Base], useful: Collection[str], default: Build, now: float
+def unwanted_boot_snapshots(
+    unreferenced: Iterable[BootSnapshot], useful: Collection[str], default: BootSpec, now: float
 ) -> set[str]:
-    """Of the bases that no VM or snapshot needs, those that no create is likely to either."""
+    """Of the boot snapshots that no VM or snapshot needs, those that no create is likely to."""
     unwanted, spare = set(), []
-    for base in unreferenced:
-        if base.manifest.id not in useful:
-            unwanted.add(base.manifest.id)
-        elif base.manifest.build != default:
-            spare.append(base)
-    spare.sort(key=lambda base: base.last_used, reverse=True)
-    surplus = spare[limits.MAX_SPARE_BASES :]
+    for boot_snapshot in unreferenced:
+        if boot_snapshot.manifest.id not in useful:
+            unwanted.add(boot_snapshot.manifest.id)
+        elif boot_snapshot.manifest.boot_spec != default:
+            spare.append(boot_snapshot)
+    spare.sort(key=lambda boot_snapshot: boot_snapshot.last_used, reverse=True)
+    surplus = spare[limits.MAX_SPARE_BOOT_SNAPSHOTS :]
     return unwanted | {b.manifest.id for b in surplus if now - b.last_used > limits.RECENT_SECONDS}
 
 
 async def collect(
-    node: Node,
-    roster: Roster,
-    default: Build,
+    worker: Worker,
+    registry: Registry,
+    default: BootSpec,
     wanted_templates: Collection[str],
     needed_templates: Collection[str] = (),
 ) -> None:
-    """The controller may yet ask for the wanted templates, and builds are using the needed."""
-    # Decided without an await, so that no start can take up something that is about to go.
-    roster.forget_old_tombstones()
-    housings = [sandbox.record.housing for sandbox in roster if sandbox.record.housing]
-    used = {housing.snapshot_id for housing in housings} | {box.reading for box in roster}
-    in_use, archive = set(filter(None, used)), node.archive
+    """Runs one garbage collection.
+
+    It keeps the wanted templates, which the controller may yet ask for, and the needed ones, which
+    builds are using.
+    """
+    # Decided without an await, so that no start can begin to use what is about to be removed.
+    registry.forget_old_tombstones()
+    vm_infos = [sandbox.record.vm_info for sandbox in registry if sandbox.record.vm_info]
+    used = {vm_info.snapshot_id for vm_info in vm_infos} | {box.reading for box in registry}
+    in_use, archive = set(filter(None, used)), worker.archive
     templates = {default.template, *needed_templates}
     if isinstance(archive, SharedArchive):
-        templates.update(box.record.template for box in roster if box.record.has_disk)
-        short = node.room.spare_disk_mib() <= 0
+        templates.update(box.record.template for box in registry if box.record.has_disk)
+        short = worker.capacity.spare_disk_mib() <= 0
         templates, folders = archive.trim(
-            in_use, housings, templates, wanted_templates, disk_is_short=short
+            in_use, vm_infos, templates, wanted_templates, disk_is_short=short
         )
         known = not archive.fetching
     else:
-        templates.update(wanted_templates, (box.record.template for box in roster))
-        suspended = {box.record.suspended_in.id for box in roster if box.record.suspended_in}
+        templates.update(wanted_templates, (box.record.template for box in registry))
+        suspended = {box.record.suspended_in.id for box in registry if box.record.suspended_in}
         # A manifest that cannot be read or found may name anything, and may yet be repaired.
         folders, known = [], all(map(archive.manifests.get, {*archive.manifests, *suspended}))
-    folders += node.images.retire_unpacked(in_use, archive.manifests)
+    folders += worker.images.retire_unpacked(in_use, archive.manifests)
 
     manifests = [manifest for manifest in archive.manifests.values() if manifest]
-    if known and not any(sandbox.status.starting for sandbox in roster):
-        library, driver = node.images.bases, node.launcher.driver
-        referenced = {each.base_id for each in housings} | {each.base_id for each in manifests}
-        useful = {
-            base_id
-            for base_id, base in library.bases.items()
-            if base.serves_creates(driver.boot_key)
-            and base.manifest.build.platform == node.platform
-            and base.manifest.build.template in templates
+    if known and not any(sandbox.status.starting for sandbox in registry):
+        library, driver = worker.images.boot_snapshots, worker.launcher.driver
+        referenced = {each.boot_snapshot_id for each in vm_infos} | {
+            each.boot_snapshot_id for each in manifests
         }
-        unreferenced = [base for key, base in library.bases.items() if key not in referenced]
-        folders += library.retire(unwanted_bases(unreferenced, useful, default, time.monotonic()))
-        builds = [default, *(each.build for each in housings), *(each.build for each in manifests)]
-        node.launcher.assets.keep_only(
-            templates | {build.template for build in builds}, {build.platform for build in builds}
+        useful = {
+            boot_snapshot_id
+            for boot_snapshot_id, boot_snapshot in library.by_id.items()
+            if boot_snapshot.serves_creates(driver.boot_key)
+            and boot_snapshot.manifest.boot_spec.platform == worker.platform
+            and boot_snapshot.manifest.boot_spec.template in templates
+        }
+        unreferenced = [
+            boot_snapshot for key, boot_snapshot in library.by_id.items() if key not in referenced
+        ]
+        folders += library.retire(
+            unwanted_boot_snapshots(unreferenced, useful, default, time.monotonic())
         )
-        vmms = {box.machine.vm.compatibility for box in roster if box.machine}
+        boot_specs = [
+            default,
+            *(each.boot_spec for each in vm_infos),
+            *(each.boot_spec for each in manifests),
+        ]
+        worker.launcher.assets.keep_only(
+            templates | {boot_spec.template for boot_spec in boot_specs},
+            {boot_spec.platform for boot_spec in boot_specs},
+        )
+        vmms = {box.machine.vm.compatibility for box in registry if box.machine}
         vmms.update(manifest.origin.compatibility for manifest in manifests)
         # A bucket may have snapshots of 0.1.0, which bring no VMM and are not listed here.
         folders += driver.retire_vmms(vmms, keep_inherited=archive.shared)

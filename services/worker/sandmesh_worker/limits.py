@@ -15,7 +15,7 @@ READY_PROBE_SECONDS = 20
 READY_PROBE_EVERY_SECONDS = 0.2
 REPORT_SECONDS = 10.0
 REPORT_RETRY_SECONDS = 0.2
-# Longer than any command can be delayed, so that a late start finds the tombstone.
+# Longer than any order can be delayed, so that a late start finds the tombstone.
 TOMBSTONE_SECONDS = 24 * 3600.0
 
 # Of each kind. They only guide placement, and the controller stores them with every report.
@@ -28,15 +28,15 @@ SPARE_TEMPLATE_SECONDS = 3600.0
 
 COLLECT_EVERY_SECONDS = 5.0
 # Each shape that was ever asked for has a boot snapshot of 100 MiB or more.
-MAX_SPARE_BASES = 8
+MAX_SPARE_BOOT_SNAPSHOTS = 8
 # A boot snapshot or unpacked snapshot that was used this recently is likely to be used again.
 RECENT_SECONDS = 600.0
 
 # After a VM is taken, its caller's first command has the cores to itself: for this share of what
 # a warm-up takes on this host, and no longer than these seconds.
-POOL_REST_SHARE = 0.5
-POOL_REST_SECONDS = 2.0
-# Nothing tells the pool that room was freed or a boot snapshot collected, so it looks.
+POOL_REFILL_DELAY_SHARE = 0.5
+POOL_REFILL_DELAY_SECONDS = 2.0
+# Nothing tells the pool that capacity was freed or a boot snapshot collected, so it looks.
 POOL_REVIEW_SECONDS = 1.0
 # After a failure. The wait doubles between these.
 POOL_RETRY_SECONDS = (1.0, 60.0)

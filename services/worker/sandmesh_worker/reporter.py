@@ -1,4 +1,4 @@
-"""Tells the controller what this worker holds, and keeps house between reports."""
+"""Reports to the controller, and runs the worker's other periodic tasks."""
 
 import asyncio
 import os
@@ -18,11 +18,11 @@ from sandmesh_common.telemetry.metrics import gauge
 from sandmesh_worker import limits
 from sandmesh_worker.gc import collect
 from sandmesh_worker.sandbox.activity import Activity
-from sandmesh_worker.sandbox.node import Node
-from sandmesh_worker.sandbox.registry import Roster
-from sandmesh_worker.storage.assets import Build
+from sandmesh_worker.sandbox.registry import Registry
+from sandmesh_worker.sandbox.worker import Worker
+from sandmesh_worker.storage.assets import BootSpec
 from sandmesh_worker.templates.build import describe
-from sandmesh_worker.templates.builder import Builds
+from sandmesh_worker.templates.builder import Builder
 
 log = structlog.get_logger()
 
@@ -33,25 +33,27 @@ _AUDIT_EVERY_SECONDS = 1.0
 
 
 class Reporter:
+    """The loops that send reports, collect garbage and audit the egress service."""
+
     def __init__(
         self,
         settings: Settings,
-        node: Node,
-        roster: Roster,
-        builds: Builds,
-        default: Build,
+        worker: Worker,
+        registry: Registry,
+        builder: Builder,
+        default: BootSpec,
         worker_id: str,
         driver_reason: str,
     ) -> None:
-        driver = node.launcher.driver
+        driver = worker.launcher.driver
         self.registered = asyncio.Event()
-        self._node = node
-        self._roster = roster
-        self._builds = builds
+        self._worker = worker
+        self._registry = registry
+        self._builder = builder
         self._default = default
         self._activity = Activity(settings.idle_cpu_percent)
         self._wanted_templates: Collection[str] = ()
-        self._introduction = controller_pb2.ReportRequest(
+        self._fixed_fields = controller_pb2.ReportRequest(
             worker_id=worker_id,
             host=os.uname().nodename,
             control_address=worker_address(settings, worker_id, Service.CONTROLLER),
@@ -62,21 +64,22 @@ class Reporter:
             driver=driver.name,
             driver_version=driver.version,
             driver_reason=driver_reason,
-            store_id=node.archive.store_id,
-            store_shared=node.archive.shared,
+            store_id=worker.archive.store_id,
+            store_shared=worker.archive.shared,
             compatibility=driver.compatibility,
             protocol=PROTOCOL,
-            problem=node.launcher.refusal,
+            problem=worker.launcher.refusal,
         )
 
     async def keep_reporting(self, channel: grpc.aio.Channel) -> NoReturn:
+        """Sends a report at each interval, or sooner on `report_now`, and acts on the answer."""
         controller = controller_pb2_grpc.ReportServiceStub(channel)
         refusal = None
         while True:
-            self._node.news.clear()
-            self._node.room.balance_ballast()
+            self._worker.report_now.clear()
+            self._worker.capacity.balance_ballast()
             # A build is committed before a worker hears of it, so the answer knows of these.
-            builds, report = self._builds.known, self._report()
+            builds, report = self._builder.known, self._report()
             try:
                 answer = await controller.Report(report, timeout=limits.REPORT_SECONDS)
             except grpc.aio.AioRpcError as error:
@@ -86,24 +89,24 @@ class Reporter:
                 await asyncio.sleep(limits.REPORT_RETRY_SECONDS)
                 continue
             refusal = None
-            self._node.archive.join(answer.store_secret)
+            self._worker.archive.join(answer.store_secret)
             self._wanted_templates = set(answer.wanted_template_digests)
             self._release(report.built_templates)
-            self._builds.give_up(builds - set(answer.open_build_ids))
+            self._builder.give_up(builds - set(answer.open_build_ids))
             self.registered.set()
             with suppress(TimeoutError):
                 async with asyncio.timeout(answer.next_report.ToNanoseconds() / 1e9):
-                    await self._node.news.wait()
+                    await self._worker.report_now.wait()
 
     def _release(self, reported: Mapping[str, str]) -> None:
         unwanted = {key: reported[key] for key in reported if key not in self._wanted_templates}
         # On a full disk, the next report tries again.
         with suppress(OSError):
-            self._node.archive.built.remove(unwanted)
+            self._worker.archive.built.remove(unwanted)
 
     async def read_metrics(self) -> list[Metric]:
-        vms = sum(1 for sandbox in self._roster if sandbox.machine)
-        free = max(0, self._node.room.spare_disk_mib()) << 20
+        vms = sum(1 for sandbox in self._registry if sandbox.machine)
+        free = max(0, self._worker.capacity.spare_disk_mib()) << 20
         return [
             gauge("sandmesh_worker_vms", "Sandboxes that have a VM here.", vms),
             gauge("sandmesh_worker_disk_free_bytes", "Free disk beyond the reserve.", free),
@@ -113,9 +116,9 @@ class Reporter:
         await self.registered.wait()
         while True:
             try:
-                await self._builds.collect()
-                wanted, needed = self._wanted_templates, self._builds.needed_templates
-                await collect(self._node, self._roster, self._default, wanted, needed)
+                await self._builder.collect()
+                wanted, needed = self._wanted_templates, self._builder.needed_templates
+                await collect(self._worker, self._registry, self._default, wanted, needed)
             except OSError as error:
                 log.error("cannot collect unused files", exc_info=error)
             await asyncio.sleep(limits.COLLECT_EVERY_SECONDS)
@@ -127,9 +130,9 @@ class Reporter:
 
     async def audit(self) -> None:
         """Learns what the egress service enforces, so that the controller can put it right."""
-        before = [(box, box.policy.slot, box.status.egress_revision) for box in self._roster]
+        before = [(box, box.policy.slot, box.status.egress_revision) for box in self._registry]
         try:
-            enforced = await self._node.launcher.network.audit()
+            enforced = await self._worker.launcher.network.audit()
         except grpc.aio.AioRpcError:
             return
         for sandbox, slot, revision in before:
@@ -139,34 +142,34 @@ class Reporter:
                 actual = entry.revision if entry and entry.sandbox_id == sandbox.id else 0
                 if actual != revision:
                     sandbox.policy.confirm(actual)
-                    self._node.news.set()
+                    self._worker.report_now.set()
 
     def _report(self) -> controller_pb2.ReportRequest:
-        self._activity.measure(self._roster)
-        housings = (sandbox.record.housing for sandbox in self._roster)
-        held_mib = sum(housing.build.shape.memory_mib for housing in housings if housing)
-        vms = [sandbox.machine.vm for sandbox in self._roster if sandbox.machine]
-        overcommit = self._node.room.review_memory(
+        self._activity.measure(self._registry)
+        vm_infos = (sandbox.record.vm_info for sandbox in self._registry)
+        held_mib = sum(vm_info.boot_spec.shape.memory_mib for vm_info in vm_infos if vm_info)
+        vms = [sandbox.machine.vm for sandbox in self._registry if sandbox.machine]
+        overcommit = self._worker.capacity.review_memory(
             held_mib, lambda: sum(vm.usage().memory_bytes for vm in vms)
         )
-        templates = self._node.launcher.assets.templates
+        templates = self._worker.launcher.assets.templates
         report = controller_pb2.ReportRequest(
-            capacity=self._node.room.capacity,
+            capacity=self._worker.capacity.total,
             overcommit=overcommit,
-            available_disk_mib=max(0, self._node.room.spare_disk_mib() - held_mib),
+            available_disk_mib=max(0, self._worker.capacity.spare_disk_mib() - held_mib),
             templates=(self._describe(key) for key, each in templates.items() if not each.built),
-            observations=(sandbox.status.observe() for sandbox in self._roster),
-            snapshot_ids=self._node.archive.manifests,
-            built_templates=self._node.archive.built.builds,
-            kept_vmms=self._node.launcher.driver.kept_vmms(),
-            cached_snapshot_ids=self._node.archive.recent[: limits.MAX_REPORTED_CACHED],
+            observations=(sandbox.status.observe() for sandbox in self._registry),
+            snapshot_ids=self._worker.archive.manifests,
+            built_templates=self._worker.archive.built.builds,
+            kept_vmms=self._worker.launcher.driver.kept_vmms(),
+            cached_snapshot_ids=self._worker.archive.recent[: limits.MAX_REPORTED_CACHED],
             cached_template_digests=[*reversed(templates)][: limits.MAX_REPORTED_CACHED],
         )
-        report.MergeFrom(self._introduction)
+        report.MergeFrom(self._fixed_fields)
         return report
 
     def _describe(self, digest: str) -> templates_pb2.Template:
-        assets = self._node.launcher.assets
+        assets = self._worker.launcher.assets
         described = describe(assets, digest)
         described.name = BASE_TEMPLATE if digest == self._default.template else ""
         described.create_time.FromSeconds(int(assets.added_time(digest)))

@@ -1,4 +1,4 @@
-"""Puts the worker together, and takes it apart."""
+"""Assembles and serves the worker, and tears down a stopped one."""
 
 import asyncio
 import itertools
@@ -31,14 +31,14 @@ from sandmesh_worker.failures import explain
 from sandmesh_worker.network.egress import Network, connect_to_egress
 from sandmesh_worker.network.slots import open_slots
 from sandmesh_worker.reporter import Reporter
-from sandmesh_worker.sandbox.node import Node
-from sandmesh_worker.sandbox.registry import Roster, Survivors, find_survivors
+from sandmesh_worker.sandbox.registry import Registry, Survivors, find_survivors
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.stores import open_storage
-from sandmesh_worker.storage.assets import AssetLibrary, Build, Platform, Shape, Template
+from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Shape, Template
 from sandmesh_worker.storage.records import WorkerRecord
-from sandmesh_worker.templates.builder import Builds
+from sandmesh_worker.templates.builder import Builder
 from sandmesh_worker.vm import pool
-from sandmesh_worker.vm.capacity import Room
+from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 
 log = structlog.get_logger()
@@ -56,15 +56,15 @@ async def serve(settings: Settings) -> None:
             identity = node_identity(settings)
             dialer = rpc.Dialer(settings, Service.WORKER, identity)
             controller = await stack.enter_async_context(dialer.service(Service.CONTROLLER))
-            node, roster, builds, reporter = await _assemble(settings, stack, identity)
+            worker, registry, builder, reporter = await _assemble(settings, stack, identity)
         except (NewerFormatError, DamagedError) as error:
             raise StartupError(f"the worker cannot read its own state: {error}") from None
         except OSError as error:
             raise StartupError(explain(error, "start the worker").message) from error
         stack.enter_context(metrics.reading(reporter.read_metrics))
         servicers: dict[Service, rpc.Register] = {
-            Service.CONTROLLER: lambda server: _serve_controller(server, node, roster, builds),
-            Service.GATEWAY: lambda server: _serve_gateway(server, roster),
+            Service.CONTROLLER: lambda server: _serve_controller(server, worker, registry, builder),
+            Service.GATEWAY: lambda server: _serve_gateway(server, registry),
         }
         await stack.enter_async_context(
             rpc.serve_callers(settings, Service.WORKER, servicers, identity)
@@ -75,14 +75,16 @@ async def serve(settings: Settings) -> None:
             tasks.create_task(reporter.keep_collecting())
             await reporter.registered.wait()
             # Otherwise it stays unready, which stops a rollout from reaching the next node.
-            if not node.launcher.refusal:
-                tasks.create_task(node.pool.run())
+            if not worker.launcher.refusal:
+                tasks.create_task(worker.pool.run())
                 await stack.enter_async_context(rpc.serve(settings, Service.WORKER, {}))
 
 
-def _serve_controller(server: grpc.aio.Server, node: Node, roster: Roster, builds: Builds) -> None:
-    worker_pb2_grpc.add_MachineServiceServicer_to_server(MachineServicer(node, roster), server)
-    builds_pb2_grpc.add_BuildServiceServicer_to_server(builds, server)
+def _serve_controller(
+    server: grpc.aio.Server, worker: Worker, registry: Registry, builder: Builder
+) -> None:
+    worker_pb2_grpc.add_MachineServiceServicer_to_server(MachineServicer(worker, registry), server)
+    builds_pb2_grpc.add_BuildServiceServicer_to_server(builder, server)
 
 
 async def tear_down(settings: Settings) -> None:
@@ -101,43 +103,45 @@ async def tear_down(settings: Settings) -> None:
 
 async def _assemble(
     settings: Settings, stack: AsyncExitStack, identity: NodeIdentity | None
-) -> tuple[Node, Roster, Builds, Reporter]:
+) -> tuple[Worker, Registry, Builder, Reporter]:
     home = settings.make_state_dir(Service.WORKER)
-    room = Room(settings, home)
-    room.balance_ballast()
-    worker = WorkerRecord.advance(home / "worker.json", identity.worker_id if identity else "")
-    built = await _build_assets(settings)
+    capacity = Capacity(settings, home)
+    capacity.balance_ballast()
+    record = WorkerRecord.advance(home / "worker.json", identity.worker_id if identity else "")
+    guest_assets = await _ensure_assets(settings)
     assets = AssetLibrary(home / "assets")
-    default = await asyncio.to_thread(keep_assets, assets, built)
-    driver, reason = await choose_driver(settings, home / "vms", built)
+    default = await asyncio.to_thread(keep_assets, assets, guest_assets)
+    driver, reason = await choose_driver(settings, home / "vms", guest_assets)
     stack.push_async_callback(driver.close)
 
     survivors = await find_survivors(home, driver)
-    refusal = _judge_host(settings, driver, survivors)
+    refusal = _check_host(settings, driver, survivors)
     slots = await stack.enter_async_context(open_slots(settings, survivors.slots))
     network = Network(await stack.enter_async_context(connect_to_egress(settings)), slots)
     if identity:
         await stack.enter_async_context(enrolled(settings, identity, network.trust))
     await network.connect()
     launcher = Launcher(driver, network, assets, Rates.of(settings), refusal)
-    node = _make_node(settings, home, launcher, room, default, worker)
-    node.images.adopt(survivors.mapped_snapshots)
-    roster = Roster(home, node)
-    stack.push_async_callback(roster.detach)
-    await roster.recover(survivors)
-    builds = Builds(settings, home, node, roster)
-    stack.callback(builds.stop_all)
-    reporter = Reporter(settings, node, roster, builds, default, worker.id, reason)
+    worker = _make_worker(settings, home, launcher, capacity, default, record)
+    worker.images.adopt(survivors.mapped_snapshots)
+    registry = Registry(home, worker)
+    stack.push_async_callback(registry.detach)
+    await registry.recover(survivors)
+    builder = Builder(settings, home, worker, registry)
+    stack.callback(builder.stop_all)
+    reporter = Reporter(settings, worker, registry, builder, default, record.id, reason)
     await reporter.audit()
     if not refusal:
-        booting = node.spawn(_boot_default(node, default, driver, required=not survivors.records))
+        booting = worker.spawn(
+            _boot_default(worker, default, driver, required=not survivors.records)
+        )
         # Live VMs are reported at once, or a slow boot could make the controller give them up.
         if not survivors.vms:
             await booting
-    return node, roster, builds, reporter
+    return worker, registry, builder, reporter
 
 
-def _judge_host(settings: Settings, driver: Driver, survivors: Survivors) -> str:
+def _check_host(settings: Settings, driver: Driver, survivors: Survivors) -> str:
     """Raises if the host is unfit. With running sandboxes to serve, returns the cause instead."""
     try:
         require_fit_host(settings, hardware_isolation=driver.hardware_isolation)
@@ -149,46 +153,58 @@ def _judge_host(settings: Settings, driver: Driver, survivors: Survivors) -> str
     return ""
 
 
-def keep_assets(library: AssetLibrary, built: Assets) -> Build:
+def keep_assets(library: AssetLibrary, guest_assets: Assets) -> BootSpec:
     """Takes this release's assets into the library, and returns what a plain create is made of."""
     kernel, initramfs, agent, disk = (
         library.add_file(asset.path, asset.digest)
-        for asset in (built.kernel, built.initramfs, built.agent_disk, built.base)
+        for asset in (
+            guest_assets.kernel,
+            guest_assets.initramfs,
+            guest_assets.agent_disk,
+            guest_assets.base,
+        )
     )
     library.trust(disk)
-    template = Template(disk=disk, user=built.user, cwd=built.cwd, env=dict(built.env))
-    return Build(
+    template = Template(
+        disk=disk, user=guest_assets.user, cwd=guest_assets.cwd, env=dict(guest_assets.env)
+    )
+    return BootSpec(
         platform=Platform(kernel=kernel, initramfs=initramfs, agent=agent),
         template=library.add_template(template),
         shape=DEFAULT_SHAPE,
     )
 
 
-def _make_node(
+def _make_worker(
     settings: Settings,
     home: Path,
     launcher: Launcher,
-    room: Room,
-    default: Build,
-    worker: WorkerRecord,
-) -> Node:
-    images, archive = open_storage(settings, home, launcher, worker.id)
-    return Node(
+    capacity: Capacity,
+    default: BootSpec,
+    record: WorkerRecord,
+) -> Worker:
+    images, archive = open_storage(settings, home, launcher, record.id)
+    return Worker(
         launcher=launcher,
         images=images,
         archive=archive,
-        room=room,
-        pool=pool.Pool(settings, home, launcher, images.bases, room, default),
+        capacity=capacity,
+        pool=pool.Pool(settings, home, launcher, images.boot_snapshots, capacity, default),
         platform=default.platform,
-        versions=itertools.count(worker.epoch << 40),
+        versions=itertools.count(record.epoch << 40),
     )
 
 
-async def _boot_default(node: Node, default: Build, driver: Driver, *, required: bool) -> None:
-    """A worker that holds sandboxes must serve them, even if it can boot nothing new."""
+async def _boot_default(
+    worker: Worker, default: BootSpec, driver: Driver, *, required: bool
+) -> None:
+    """Makes the default boot snapshot. A failure stops the worker only if it is `required`.
+
+    A worker that holds sandboxes must serve them, even if it can boot nothing new.
+    """
     while True:
         try:
-            await node.images.base(default)
+            await worker.images.boot_snapshot(default)
             return
         except grpc.aio.AioRpcError:
             await asyncio.sleep(limits.REPORT_RETRY_SECONDS)
@@ -200,7 +216,7 @@ async def _boot_default(node: Node, default: Build, driver: Driver, *, required:
             return
 
 
-async def _build_assets(settings: Settings) -> Assets:
+async def _ensure_assets(settings: Settings) -> Assets:
     try:
         return await asyncio.to_thread(
             ensure_assets, settings.cache, kernel=settings.guest_kernel, progress=log.info
@@ -209,9 +225,9 @@ async def _build_assets(settings: Settings) -> Assets:
         raise StartupError(str(error)) from None
 
 
-def _serve_gateway(server: grpc.aio.Server, roster: Roster) -> None:
+def _serve_gateway(server: grpc.aio.Server, registry: Registry) -> None:
     processes_pb2_grpc.add_ProcessSessionServiceServicer_to_server(
-        ProcessSessionServicer(roster), server
+        ProcessSessionServicer(registry), server
     )
-    files_pb2_grpc.add_FileServiceServicer_to_server(FileServicer(roster), server)
-    ports_pb2_grpc.add_PortSessionServiceServicer_to_server(PortSessionServicer(roster), server)
+    files_pb2_grpc.add_FileServiceServicer_to_server(FileServicer(registry), server)
+    ports_pb2_grpc.add_PortSessionServiceServicer_to_server(PortSessionServicer(registry), server)

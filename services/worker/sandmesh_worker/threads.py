@@ -1,4 +1,4 @@
-"""Work that must not be abandoned halfway, and work that changes its thread for good."""
+"""Helpers for work that must not be cancelled halfway, or that changes its thread for good."""
 
 import asyncio
 import ctypes
@@ -16,7 +16,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 async def to_completion(work: Awaitable[T]) -> T:
-    """Holds a cancellation back until `work` ends, so that no clean-up can overtake it."""
+    """Awaits `work`, and defers any cancellation until it ends, so no clean-up overtakes it."""
     future = asyncio.ensure_future(work)
     cancellation = None
     while not future.done():

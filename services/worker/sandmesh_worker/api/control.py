@@ -1,4 +1,4 @@
-"""The calls that the controller makes."""
+"""The gRPC service through which the controller gives its orders."""
 
 import asyncio
 import time
@@ -15,8 +15,8 @@ from sandmesh_common.internal.v1.worker_pb2 import Fence, Observation
 from sandmesh_common.rpc import Context
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.sandbox.lifecycle import Sandbox
-from sandmesh_worker.sandbox.node import Node
-from sandmesh_worker.sandbox.registry import Roster
+from sandmesh_worker.sandbox.registry import Registry
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.shared_archive import SharedArchive
 from sandmesh_worker.storage import sparse
 
@@ -24,16 +24,18 @@ Result = TypeVar("Result")
 
 
 class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
-    def __init__(self, node: Node, roster: Roster) -> None:
-        self._node = node
-        self._roster = roster
+    """Checks each order, and puts it in its sandbox's queue."""
+
+    def __init__(self, worker: Worker, registry: Registry) -> None:
+        self._worker = worker
+        self._registry = registry
 
     async def StartSandbox(
         self, request: worker_pb2.StartSandboxRequest, context: Context
     ) -> Observation:
         for snapshot_id in filter(None, (request.snapshot_id, request.restart.snapshot_id)):
             _check_snapshot_id(snapshot_id)
-        sandbox = await self._roster.admit(
+        sandbox = await self._registry.admit(
             request.fence.sandbox_id, request.fence.generation, request.arrival_generation
         )
 
@@ -43,7 +45,7 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
                 raise ServiceError(Reason.UNAVAILABLE, "the placement's lease has lapsed")
             await sandbox.start(request)
 
-        await _outcome(sandbox.turns.submit("start the sandbox", request.fence, start))
+        await _outcome(sandbox.orders.submit("start the sandbox", request.fence, start))
         return sandbox.status.observe()
 
     async def PauseSandbox(
@@ -68,7 +70,7 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         self, request: worker_pb2.SnapshotSandboxRequest, context: Context
     ) -> worker_pb2.StoredSnapshot:
         snapshot_id = _check_snapshot_id(request.snapshot_id)
-        stored = await self._command(
+        stored = await self._run_order(
             "snapshot", request.fence, lambda box: box.snapshot(snapshot_id, request.snapshot_key)
         )
         return worker_pb2.StoredSnapshot(**stored.model_dump())
@@ -77,22 +79,22 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         self, request: worker_pb2.StopSandboxRequest, context: Context
     ) -> Observation:
         failure = ServiceError.from_status(request.failure)
-        sandbox = self._roster.get(request.fence.sandbox_id)
+        sandbox = self._registry.get(request.fence.sandbox_id)
         await _outcome(
-            sandbox.turns.submit("stop the sandbox", request.fence, lambda: sandbox.stop(failure))
+            sandbox.orders.submit("stop the sandbox", request.fence, lambda: sandbox.stop(failure))
         )
         return sandbox.status.observe()
 
     async def DeleteSandbox(
         self, request: worker_pb2.DeleteSandboxRequest, context: Context
     ) -> Empty:
-        await self._roster.delete(request.sandbox_id)
+        await self._registry.delete(request.sandbox_id)
         return Empty()
 
     async def ForgetSandbox(
         self, request: worker_pb2.ForgetSandboxRequest, context: Context
     ) -> Empty:
-        await self._roster.forget(request.fence.sandbox_id, request.fence.generation)
+        await self._registry.forget(request.fence.sandbox_id, request.fence.generation)
         return Empty()
 
     async def HostSandbox(
@@ -100,24 +102,24 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     ) -> Observation:
         _check_snapshot_id(request.snapshot_id)
         fence = request.fence
-        sandbox = await self._roster.admit(fence.sandbox_id, fence.generation, fence.generation)
+        sandbox = await self._registry.admit(fence.sandbox_id, fence.generation, fence.generation)
         await _outcome(
-            sandbox.turns.submit("take in the sandbox", None, lambda: sandbox.host(request))
+            sandbox.orders.submit("take in the sandbox", None, lambda: sandbox.host(request))
         )
         return sandbox.status.observe()
 
     async def ApplyEgress(
         self, request: worker_pb2.ApplyEgressRequest, context: Context
     ) -> Observation:
-        sandbox = self._roster.get(request.sandbox_id)
-        await _outcome(self._node.spawn(sandbox.apply_egress(request.egress)))
+        sandbox = self._registry.get(request.sandbox_id)
+        await _outcome(self._worker.spawn(sandbox.apply_egress(request.egress)))
         return sandbox.status.observe()
 
     async def DeleteSnapshot(
         self, request: worker_pb2.DeleteSnapshotRequest, context: Context
     ) -> Empty:
         snapshot_id = _check_snapshot_id(request.snapshot_id)
-        await _outcome(self._node.spawn(self._node.archive.delete(snapshot_id)))
+        await _outcome(self._worker.spawn(self._worker.archive.delete(snapshot_id)))
         return Empty()
 
     async def ListStore(
@@ -141,12 +143,12 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     async def GetObservation(
         self, request: worker_pb2.GetObservationRequest, context: Context
     ) -> Observation:
-        return self._roster.get(request.sandbox_id).status.observe()
+        return self._registry.get(request.sandbox_id).status.observe()
 
     async def GetUsage(
         self, request: worker_pb2.GetUsageRequest, context: Context
     ) -> sandboxes_pb2.Usage:
-        sandbox = self._roster.get(request.sandbox_id)
+        sandbox = self._registry.get(request.sandbox_id)
         usage = sandboxes_pb2.Usage()
         usage.measure_time.GetCurrentTime()
         if sandbox.machine:
@@ -161,28 +163,28 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     async def ReadEgressLog(
         self, request: egress_pb2.ReadEgressLogRequest, context: Context
     ) -> egress_pb2.ReadEgressLogResponse:
-        return await self._node.launcher.network.read_log(request)
+        return await self._worker.launcher.network.read_log(request)
 
     async def StartProcess(
         self, request: worker_pb2.StartProcessRequest, context: Context
     ) -> processes_pb2.Process:
         process = request.process
-        sandbox = self._roster.get(process.sandbox_id)
+        sandbox = self._registry.get(process.sandbox_id)
         for name, value in sandbox.record.placeholders.items():
             if name not in process.env and name not in sandbox.record.env:
                 process.env[name] = value
-        async with sandbox.calling() as guest:
-            return await guest.start_process(process)
+        async with sandbox.calling() as agent:
+            return await agent.start_process(process)
 
     async def GetProcess(
         self, request: processes_pb2.GetProcessRequest, context: Context
     ) -> processes_pb2.Process:
-        return self._roster.get(request.sandbox_id).processes.get(request.process_id)
+        return self._registry.get(request.sandbox_id).processes.get(request.process_id)
 
     async def ListProcesses(
         self, request: processes_pb2.ListProcessesRequest, context: Context
     ) -> processes_pb2.ListProcessesResponse:
-        sandbox = self._roster.get(request.sandbox_id)
+        sandbox = self._registry.get(request.sandbox_id)
         if not sandbox.has_processes:
             return processes_pb2.ListProcessesResponse()
         return sandbox.processes.list(
@@ -190,31 +192,33 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         )
 
     def _shared_archive(self) -> SharedArchive:
-        if not isinstance(self._node.archive, SharedArchive):
+        if not isinstance(self._worker.archive, SharedArchive):
             raise ServiceError(Reason.UNSUPPORTED, "this worker's store is not shared")
-        return self._node.archive
+        return self._worker.archive
 
-    async def _command(
-        self, verb: str, fence: Fence, command: Callable[[Sandbox], Awaitable[Result]]
+    async def _run_order(
+        self, verb: str, fence: Fence, order: Callable[[Sandbox], Awaitable[Result]]
     ) -> Result:
-        sandbox = self._roster.get(fence.sandbox_id)
+        sandbox = self._registry.get(fence.sandbox_id)
 
         async def in_its_generation() -> Result:
             if fence.generation != sandbox.record.generation:
                 raise ServiceError(Reason.WRONG_STATE, "that generation never started here")
-            return await command(sandbox)
+            return await order(sandbox)
 
-        return await _outcome(sandbox.turns.submit(f"{verb} the sandbox", fence, in_its_generation))
+        return await _outcome(
+            sandbox.orders.submit(f"{verb} the sandbox", fence, in_its_generation)
+        )
 
     async def _change(
-        self, verb: str, fence: Fence, command: Callable[[Sandbox], Awaitable[None]]
+        self, verb: str, fence: Fence, order: Callable[[Sandbox], Awaitable[None]]
     ) -> Observation:
-        await self._command(verb, fence, command)
-        return self._roster.get(fence.sandbox_id).status.observe()
+        await self._run_order(verb, fence, order)
+        return self._registry.get(fence.sandbox_id).status.observe()
 
 
 async def _outcome(task: asyncio.Task[Result]) -> Result:
-    """Waits for a command without being able to cancel it."""
+    """Waits for an order without being able to cancel it."""
     await asyncio.wait([task])
     if task.cancelled():
         raise ServiceError(Reason.UNAVAILABLE, "the command was interrupted")

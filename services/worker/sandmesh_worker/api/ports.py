@@ -11,12 +11,14 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.rpc import ATTACHMENT_KEY, Context, read_metadata
 from sandmesh_worker.guest import Stream
-from sandmesh_worker.sandbox.registry import Roster
+from sandmesh_worker.sandbox.registry import Registry
 
 
 class PortSessionServicer(PortSessionServiceServicer):
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    """Connects a caller to the port that its session names."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
 
     async def ConnectPort(  # type: ignore[override]
         self, requests: AsyncIterator[ConnectPortRequest], context: Context
@@ -26,13 +28,16 @@ class PortSessionServicer(PortSessionServiceServicer):
         # Before any refusal: if the gateway's write fails, gRPC hides from it why the call ended,
         # and it would not know to wake the sandbox.
         first = await context.read()
-        async with self._roster.get(attachment.sandbox_id).calling() as guest:
-            stream = await guest.dial(attachment.port)
+        async with self._registry.get(attachment.sandbox_id).calling() as agent:
+            stream = await agent.dial(attachment.port)
         await relay(stream, first, context)
 
 
 async def relay(stream: Stream, first: object, context: Context) -> None:
-    """Until both directions have ended. What the server sent before a break is still delivered."""
+    """Copies bytes both ways until both have ended.
+
+    What the server sent before a break is still delivered.
+    """
     with stream:
         await context.write(PortEvent(connected=Empty()))
         feeding = asyncio.create_task(_feed(stream, first, context))

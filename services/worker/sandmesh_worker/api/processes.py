@@ -10,13 +10,15 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.rpc import ATTACHMENT_KEY, Context, read_metadata
 from sandmesh_worker.sandbox.lifecycle import Sandbox
-from sandmesh_worker.sandbox.registry import Roster
+from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.storage.records import State
 
 
 class ProcessSessionServicer(processes_pb2_grpc.ProcessSessionServiceServicer):
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    """Serves the output, input and signals of the process that a session names."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
 
     async def ReadOutput(
         self, request: processes_pb2.ReadOutputRequest, context: Context
@@ -39,8 +41,8 @@ class ProcessSessionServicer(processes_pb2_grpc.ProcessSessionServiceServicer):
         sandbox, process_id = self._attached(context)
         if sandbox.processes.get(process_id).HasField("outcome"):
             return processes_pb2.WriteInputResponse(closed=True)
-        async with sandbox.calling() as guest:
-            closed = await guest.write_input(
+        async with sandbox.calling() as agent:
+            closed = await agent.write_input(
                 process_id, request.data, close=request.close, request_id=request.request_id
             )
         return processes_pb2.WriteInputResponse(closed=closed)
@@ -50,27 +52,27 @@ class ProcessSessionServicer(processes_pb2_grpc.ProcessSessionServiceServicer):
     ) -> Empty:
         sandbox, process_id = self._attached(context)
         if sandbox.processes.get(process_id).outcome.kind != processes_pb2.Outcome.KIND_LOST:
-            async with sandbox.calling() as guest:
-                await guest.kill(process_id)
+            async with sandbox.calling() as agent:
+                await agent.kill(process_id)
         return Empty()
 
     async def SignalProcess(
         self, request: processes_pb2.SignalProcessRequest, context: Context
     ) -> Empty:
         sandbox, process_id = self._attached(context)
-        async with sandbox.calling() as guest:
-            await guest.signal(process_id, request.signal, request_id=request.request_id)
+        async with sandbox.calling() as agent:
+            await agent.signal(process_id, request.signal, request_id=request.request_id)
         return Empty()
 
     async def ResizeTerminal(
         self, request: processes_pb2.ResizeTerminalRequest, context: Context
     ) -> Empty:
         sandbox, process_id = self._attached(context)
-        async with sandbox.calling() as guest:
-            await guest.resize(process_id, request.terminal)
+        async with sandbox.calling() as agent:
+            await agent.resize(process_id, request.terminal)
         return Empty()
 
     def _attached(self, context: Context) -> tuple[Sandbox, str]:
         attachment = Attachment()
         read_metadata(context, ATTACHMENT_KEY, attachment)
-        return self._roster.get(attachment.sandbox_id), attachment.process_id
+        return self._registry.get(attachment.sandbox_id), attachment.process_id

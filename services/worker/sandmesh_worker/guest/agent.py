@@ -1,4 +1,4 @@
-"""What a worker can ask of a guest."""
+"""The client of a guest's agent."""
 
 import asyncio
 import hashlib
@@ -45,8 +45,8 @@ class Identity:
     ca_certificate: bytes = b""
 
 
-class Guest:
-    """One VM's agent. Calls wait for the channel, which exists only while `run` does.
+class AgentClient:
+    """Calls one VM's agent. Calls wait for the channel, which exists only while `run` does.
 
     Every call raises `ServiceError`, and is safe to repeat. Call `paused` first if the VM is.
     """
@@ -93,14 +93,14 @@ class Guest:
             message.network.gateway = identity.gateway
         _check_size(message.ByteSize(), "env")
 
-        def build() -> wire.Request:
+        def make_request() -> wire.Request:
             message.unix_nanos = time.time_ns()
             return wire.Request(prepare=message)
 
-        await self._call(build, limits.BOOT_SECONDS)
+        await self._call(make_request, limits.BOOT_SECONDS)
 
     async def set_clock(self) -> None:
-        """All that a guest needs after a plain pause."""
+        """Sets the guest's clock, which is all that it needs after a plain pause."""
         await self._call(lambda: wire.Request(set_clock=wire.SetClock(unix_nanos=time.time_ns())))
 
     async def warm(self) -> None:
@@ -113,7 +113,7 @@ class Guest:
         await self.flush()
 
     async def rehearse(self) -> None:
-        """Takes a restored VM once through a command, so that the next meets few page faults."""
+        """Runs one command in a restored VM, so that the next meets few page faults."""
         await self._try_out(_REHEARSAL)
 
     async def flush(self) -> None:
@@ -215,7 +215,7 @@ class Guest:
         return await self.open_stream(wire.Open(dial=wire.Dial(port=port)))
 
     async def open_stream(self, request: wire.Open) -> Stream:
-        """The stream breaks by itself when the VM pauses or ends. Its traffic is activity."""
+        """Opens a byte stream. It breaks when the VM pauses or ends. Its traffic is activity."""
         try:
             async with asyncio.timeout(limits.CALL_SECONDS):
                 return await self._channel.open_stream(request)
@@ -243,9 +243,11 @@ class Guest:
         self._processes.touch()
         return await self._call(lambda: request)
 
-    async def _call(self, build: Callable[[], wire.Request], timeout: float = 0) -> wire.Reply:
+    async def _call(
+        self, make_request: Callable[[], wire.Request], timeout: float = 0
+    ) -> wire.Reply:
         try:
-            reply = await self._channel.call(build, timeout or limits.CALL_SECONDS)
+            reply = await self._channel.call(make_request, timeout or limits.CALL_SECONDS)
         except TimeoutError:
             raise ServiceError(
                 Reason.UNAVAILABLE, "the guest's agent did not answer in time; try again"

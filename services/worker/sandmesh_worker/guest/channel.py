@@ -1,4 +1,4 @@
-"""The conversation with an agent, kept up across resets of the byte stream under it."""
+"""The connection to an agent, which reconnects and repeats requests after each reset."""
 
 import asyncio
 import itertools
@@ -22,7 +22,7 @@ Connect = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWrite
 
 _OLDEST_VERSION = 1
 _READ_BYTES = 256 << 10
-_TICK_SECONDS = limits.STORE_RETRY_SECONDS
+_TICK_SECONDS = limits.DISK_RETRY_SECONDS
 # A hello can be lost in a reset, or be slow. The wait doubles between these.
 _HELLO_SECONDS = (1.0, 8.0)
 _RECONNECT_SECONDS = (0.005, 0.25)
@@ -32,12 +32,16 @@ _BURST_SECONDS = 0.1
 
 @dataclass
 class _Call:
+    """A request that awaits its reply."""
+
     # Called for each sending, so that a request with the time in it is never stale.
-    build: Callable[[], wire.Request]
+    make_request: Callable[[], wire.Request]
     reply: asyncio.Future[wire.Reply | ServiceError]
 
 
 class Channel:
+    """Sends requests to an agent, dispatches its frames, and notices when it is silent."""
+
     def __init__(self, connect: Connect, intake: Intake, touch: Callable[[], None]) -> None:
         self._connect = connect
         self._intake = intake
@@ -92,15 +96,17 @@ class Channel:
             self._resumed = self._writer is not None
             self._reset()
 
-    async def call(self, build: Callable[[], wire.Request], timeout: float) -> wire.Reply:
+    async def call(self, make_request: Callable[[], wire.Request], timeout: float) -> wire.Reply:
         """Sends a request, again after each reset, until it is answered. Raises `TimeoutError`."""
         self._require_running()
         if len(self._calls) >= limits.MAX_PENDING_REQUESTS:
             raise ServiceError(Reason.RATE_LIMITED, "the sandbox has too many calls in progress")
         call_id = next(self._call_ids)
-        call = self._calls[call_id] = _Call(build, asyncio.get_running_loop().create_future())
+        call = self._calls[call_id] = _Call(
+            make_request, asyncio.get_running_loop().create_future()
+        )
         try:
-            self._send_request(call_id, build())
+            self._send_request(call_id, make_request())
             async with asyncio.timeout(timeout):
                 reply = await call.reply
         finally:
@@ -137,18 +143,21 @@ class Channel:
         self._streams.fail_all(ServiceError(Reason.UNAVAILABLE, f"{why}; try again"))
 
     async def _watch(self) -> None:
-        """Counts silence in ticks, so that neither a pause nor a stalled worker counts."""
+        """Pings a silent agent, then reconnects, then gives it up.
+
+        It counts silence in ticks, so that neither a pause nor a stalled worker counts.
+        """
         while True:
             await self._running.wait()
             # On one beat with every other channel, so that the worker wakes once for them all.
             half = _TICK_SECONDS / 2
             await asyncio.sleep(3 * half - (time.monotonic() + half) % _TICK_SECONDS)
             self._silent_seconds += _TICK_SECONDS
-            patience = limits.LOST_AFTER_SECONDS if self.ever_welcomed else limits.BOOT_SECONDS
+            timeout = limits.LOST_AFTER_SECONDS if self.ever_welcomed else limits.BOOT_SECONDS
             if not self._running.is_set():
                 continue
-            if self._silent_seconds >= patience:
-                raise GuestFault(f"the guest's agent has not answered for {patience} seconds")
+            if self._silent_seconds >= timeout:
+                raise GuestFault(f"the guest's agent has not answered for {timeout} seconds")
             if self._welcomed and self._silent_seconds % limits.RECONNECT_AFTER_SECONDS == 0:
                 self._reset()
             elif self._silent_seconds % limits.PING_AFTER_SECONDS == 0:
@@ -183,7 +192,7 @@ class Channel:
 
     async def _converse(self, reader: asyncio.StreamReader) -> None:
         decoder = framing.Decoder()
-        welcome = await self._shake_hands(reader, decoder)
+        welcome = await self._handshake(reader, decoder)
         if not _OLDEST_VERSION <= welcome.version <= framing.VERSION:
             raise GuestFault(f"the agent speaks protocol {welcome.version}; this worker does not")
         self._intake.welcome(welcome)
@@ -191,7 +200,7 @@ class Channel:
         self._version = welcome.version
         self._changed.set()
         for call_id, call in self._calls.items():
-            self._send_request(call_id, call.build())
+            self._send_request(call_id, call.make_request())
         while self._welcomed:
             try:
                 while self._welcomed and (payload := decoder.take()) is not None:
@@ -203,10 +212,10 @@ class Channel:
             if decoder.feed(await self._read(reader)):
                 raise GuestFault("the guest's agent began a conversation unasked")
 
-    async def _shake_hands(
+    async def _handshake(
         self, reader: asyncio.StreamReader, decoder: framing.Decoder
     ) -> wire.Welcome:
-        patience, longest = _HELLO_SECONDS
+        timeout, longest = _HELLO_SECONDS
         stale_bytes = 0
         while True:
             await self._running.wait()
@@ -215,7 +224,7 @@ class Channel:
             self._write(framing.MARKER + _encode(wire.HostFrame(hello=hello)))
             first = False
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     while True:
                         data = await self._read(reader)
                         stale_bytes += len(data)
@@ -228,7 +237,7 @@ class Channel:
                                 welcome = wire.GuestFrame.FromString(payload).welcome
                                 if welcome.nonce == nonce:
                                     return welcome
-            patience = min(patience * 2, longest)
+            timeout = min(timeout * 2, longest)
 
     async def _read(self, reader: asyncio.StreamReader) -> bytes:
         data = await reader.read(_READ_BYTES)
@@ -270,7 +279,7 @@ class Channel:
             self._write(b"".join(map(_encode, frames)))
 
     def _write(self, data: bytes) -> None:
-        """Whatever is dropped here is made good by the next handshake."""
+        """Writes if the connection is up. The next handshake makes good whatever is dropped."""
         writer = self._writer
         if writer is None or writer.is_closing() or not self._running.is_set():
             return

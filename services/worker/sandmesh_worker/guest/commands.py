@@ -1,4 +1,4 @@
-"""Runs commands in a guest for the worker's own ends."""
+"""Runs the worker's own commands in a guest: build steps, start commands and probes."""
 
 from collections.abc import Callable
 from contextlib import aclosing
@@ -9,7 +9,7 @@ from sandmesh.v1.processes_pb2 import STREAM_STDERR, Outcome, Process
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_guest.descriptors import AGENT_FOLDER
-from sandmesh_worker.guest import Guest, Processes, limits
+from sandmesh_worker.guest import AgentClient, Processes, limits
 from sandmesh_worker.guest.faults import printable
 
 Sink = Callable[[bytes], object]
@@ -23,6 +23,8 @@ def tool(*arguments: str) -> Process:
 
 @dataclass(frozen=True)
 class Result:
+    """How a command ended."""
+
     outcome: Outcome
     # The end of what it printed.
     tail: bytes
@@ -44,13 +46,15 @@ class Result:
 
 @dataclass(frozen=True)
 class Commands:
-    guest: Guest
+    """Starts commands in one guest, and collects their results."""
+
+    agent: AgentClient
     processes: Processes
 
     async def start(self, process: Process) -> str:
         named = Process(id=new_id("prc"))
         named.MergeFrom(process)
-        return (await self.guest.start_process(named)).id
+        return (await self.agent.start_process(named)).id
 
     async def run(
         self,
@@ -60,7 +64,7 @@ class Commands:
         stdout: Sink | None = None,
         log: Sink | None = None,
     ) -> Result:
-        """Returns when it has ended. Nothing that it started outlives it."""
+        """Runs a command to its end, and then kills whatever it started."""
         process.stdin = stdin is not None
         process_id = await self.start(process)
         if stdin:
@@ -68,10 +72,10 @@ class Commands:
                 closed = False
                 while not closed:
                     data = file.read(limits.INPUT_PIECE_BYTES)
-                    closed = await self.guest.write_input(process_id, data, close=not data)
+                    closed = await self.agent.write_input(process_id, data, close=not data)
                     closed |= not data
         result = await self.read(process_id, stdout=stdout, log=log)
-        await self.guest.kill(process_id)
+        await self.agent.kill(process_id)
         return result
 
     async def read(
@@ -82,7 +86,7 @@ class Commands:
         stdout: Sink | None = None,
         log: Sink | None = None,
     ) -> Result:
-        """`stdout` gets every byte of that stream, and `log` what there is of the rest."""
+        """Reads a command's output. `stdout` gets all of that stream, and `log` the rest."""
         tail, outcome = b"", Outcome()
         async with aclosing(self.processes.read_output(process_id, 0, follow)) as events:
             async for event in events:

@@ -1,4 +1,4 @@
-"""Handling a guest as the hostile party that it may be."""
+"""Errors and text that come from a guest, which may be hostile."""
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest.v1 import agent_pb2 as wire
@@ -26,5 +26,6 @@ def printable(text: str) -> str:
 
 
 def refusal(failure: wire.Failure) -> ServiceError:
+    """Converts an agent's failure to a `ServiceError`."""
     reason, at_fault = _FAILURES.get(failure.kind, (Reason.GUEST_FAILED, ""))
     return ServiceError(reason, printable(failure.message), field=at_fault)

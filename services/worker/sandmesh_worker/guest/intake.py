@@ -14,6 +14,8 @@ _MAX_EXIT_CODE = 255
 
 
 class Intake:
+    """Applies an agent's process events to `Processes`, and tracks what to acknowledge."""
+
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
         # How many callers are asking the agent for each process right now.
@@ -31,6 +33,7 @@ class Intake:
         return offsets
 
     def welcome(self, welcome: wire.Welcome) -> None:
+        """Begins a conversation, and settles the processes that the agent does not know."""
         self._unacknowledged.clear()
         self._stalled.clear()
         self._disordered.clear()
@@ -72,6 +75,7 @@ class Intake:
         ]
 
     def retries(self) -> list[wire.Acknowledgement]:
+        """Asks again for the output that the disk refused."""
         due, self._stalled = self._stalled, set()
         return [
             wire.Acknowledgement(process_id=record.id, offset=record.log.size, resend=True)

@@ -47,10 +47,12 @@ BOOT_SECONDS = 180
 CALL_SECONDS = 60.0
 FLUSH_SECONDS = 120.0
 # How soon output that the host's disk refused is asked for again.
-STORE_RETRY_SECONDS = 1.0
+DISK_RETRY_SECONDS = 1.0
 
 
 class StreamBounds(NamedTuple):
+    """How many streams of one kind a sandbox may have open, and the window of each."""
+
     name: str
     most: int
     window_bytes: int

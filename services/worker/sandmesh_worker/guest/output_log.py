@@ -27,6 +27,8 @@ _STREAMS = {int(stream): stream for stream in (STREAM_STDOUT, STREAM_STDERR)}
 
 @dataclass
 class Segment:
+    """One file of a log."""
+
     path: Path
     start: int
     file_bytes: int
@@ -73,6 +75,8 @@ def _entries(content: bytes, most: int | None = None) -> list[tuple[Stream.Value
 
 
 class OutputLog:
+    """Appends output, reads it by offset, and drops its oldest files."""
+
     def __init__(self, folder: Path, process_id: str) -> None:
         self._folder = folder
         self._process_id = process_id

@@ -30,7 +30,10 @@ from sandmesh_worker.guest.record import SUFFIX, Record
 
 
 class Processes:
-    """Owns `folder`, and loads what it holds: an earlier worker's, or a copy from `export`."""
+    """The records and output logs of one sandbox's processes.
+
+    It owns `folder`, and loads what that holds: an earlier worker's, or a copy from `export`.
+    """
 
     def __init__(self, folder: Path, sandbox_id: str) -> None:
         self._folder = folder
@@ -53,12 +56,12 @@ class Processes:
     ) -> ListProcessesResponse:
         page = Page.of(page_size, page_token, "processes", self._sandbox_id, running_only)
         response = ListProcessesResponse()
-        room = limits.MAX_PAGE_BYTES
+        bytes_left = limits.MAX_PAGE_BYTES
         for process_id, record in sorted(self._records.items()):
             if process_id <= page.after or not record.confirmed or (running_only and record.ended):
                 continue
-            room -= record.file_bytes
-            if len(response.processes) == page.size or (response.processes and room < 0):
+            bytes_left -= record.file_bytes
+            if len(response.processes) == page.size or (response.processes and bytes_left < 0):
                 response.next_page_token = page.token_after(response.processes[-1].id)
                 break
             response.processes.append(self._describe(record))
@@ -105,7 +108,7 @@ class Processes:
             record.notify()
         self._records.clear()
 
-    # The rest is for `Guest`.
+    # The rest is for `AgentClient`.
 
     def find(self, process_id: str) -> Record | None:
         return self._records.get(process_id)
@@ -137,7 +140,7 @@ class Processes:
         for field in ("env", "sandbox_id", "pid", "outcome", "output_size"):
             first.ClearField(field)
         first.start_time.GetCurrentTime()
-        self._make_room(first.ByteSize())
+        self._free_space_for(first.ByteSize())
         try:
             record.update(first)
         except OSError as error:
@@ -182,7 +185,7 @@ class Processes:
         self._output_bytes -= record.log.segments[0].file_bytes
         record.log.drop_oldest()
 
-    def _make_room(self, needed: int) -> None:
+    def _free_space_for(self, needed: int) -> None:
         running = self.running()
         if (
             len(running) >= limits.MAX_RUNNING_PROCESSES
@@ -252,7 +255,7 @@ class Processes:
 
 
 async def _changes(record: Record) -> bool:
-    """Waits for news of a process, until a heartbeat is due."""
+    """Waits for a process to change. False if a heartbeat is due first."""
     with suppress(TimeoutError):
         async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
             return await record.changed.wait()

@@ -19,6 +19,8 @@ _FORMAT_LINE = _FORMAT_NAME + b"1\n"
 
 
 class Record:
+    """One process's stored description and output log."""
+
     def __init__(self, folder: Path, process_id: str) -> None:
         self.id = process_id
         self.path = folder / f"{process_id}{SUFFIX}"

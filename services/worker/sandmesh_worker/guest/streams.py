@@ -13,7 +13,7 @@ from sandmesh_worker.guest.faults import GuestFault, refusal
 
 
 class Stream:
-    """One reader and one writer at a time. Its owner closes it, best by `with`.
+    """A byte stream for one reader and one writer. Its owner closes it, best by `with`.
 
     Once it is broken, calls raise `ServiceError`: `UNAVAILABLE` if a new stream may work.
     """
@@ -93,7 +93,7 @@ class Stream:
         match frame.WhichOneof("body"):
             case "opened" if not self._opened:
                 self._opened = True
-            case "data" if flowing and 0 < len(frame.data) <= self._room():
+            case "data" if flowing and 0 < len(frame.data) <= self._free_window():
                 self._unread += frame.data
             case "credit" if self._credit + frame.credit <= self._window:
                 self._credit += frame.credit
@@ -105,7 +105,7 @@ class Stream:
                 raise GuestFault("the guest's agent broke the rules of a stream")
         self._changed.set()
 
-    def _room(self) -> int:
+    def _free_window(self) -> int:
         return self._window - len(self._unread) - self._owed
 
     async def _until(self, ready: Callable[[], bool]) -> None:
@@ -122,6 +122,8 @@ class Stream:
 
 
 class Streams:
+    """The open streams of one channel, by id."""
+
     def __init__(self, send: Callable[[wire.StreamFrame], None], touch: Callable[[], None]) -> None:
         self.send = send
         self.touch = touch

@@ -1,4 +1,4 @@
-"""Slots together with their policies: the worker's side of the egress service."""
+"""The worker's client of the egress service."""
 
 import asyncio
 import re
@@ -21,7 +21,7 @@ _LOST_STATE = re.compile(rb"lost at ([0-9]{1,11})")
 
 
 def lost_state() -> bytes:
-    """Stands in for state that cannot be had. Empty state would pass for a new sandbox's."""
+    """A marker for egress state that was lost. Empty state would pass for a new sandbox's."""
     return b"lost at %d" % time.time()
 
 
@@ -30,19 +30,21 @@ def connect_to_egress(settings: Settings) -> grpc.aio.Channel:
 
 
 class Network:
+    """Puts policies on slots through the egress service, and releases the two together."""
+
     def __init__(self, channel: grpc.aio.Channel, slots: Slots) -> None:
         self.slots = slots
         self.trust_root = b""
         self._egress = egress_pb2_grpc.EgressServiceStub(channel)
         # An index is reused, so a late release must not overtake its next policy.
-        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def trust(self, roots_pem: bytes) -> None:
-        """Guests get these from their next start or wake on."""
+        """Sets the CA roots that guests get from their next start or wake on."""
         self.trust_root = roots_pem
 
     async def connect(self) -> None:
-        """Waits for the egress service, however long that takes."""
+        """Fetches the CA root, and waits for the egress service however long that takes."""
         while not self.trust_root:
             try:
                 answer = await self._egress.GetTrustRoot(
@@ -62,7 +64,7 @@ class Network:
             request.state_lost_time.seconds = int(lost[1])
         else:
             request.state = state
-        async with self._turns[slot.index]:
+        async with self._locks[slot.index]:
             await self._egress.Enforce(
                 request, timeout=limits.EGRESS_CALL_SECONDS, wait_for_ready=True
             )
@@ -70,7 +72,7 @@ class Network:
     async def release(self, slot: Slot) -> None:
         """Removes a slot whose VM has ended. Grants that cannot be dropped now go in `audit`."""
         try:
-            async with self._turns[slot.index]:
+            async with self._locks[slot.index]:
                 await self._drop_grants(slot.index)
         except grpc.aio.AioRpcError as error:
             log.warning("cannot release a slot's policy yet", slot=slot.index, code=error.code())
@@ -83,13 +85,16 @@ class Network:
         )
         enforced = {entry.slot.index: entry for entry in listed.slots}
         for index in enforced.keys() - self.slots.claimed:
-            async with self._turns[index]:
+            async with self._locks[index]:
                 if index not in self.slots.claimed:
                     await self._drop_grants(index)
         return enforced
 
     async def export_state(self, sandbox_id: str) -> bytes:
-        """Never fails: pins are not worth a sandbox that cannot be saved."""
+        """Returns a sandbox's egress state for a snapshot, or else `lost_state()`.
+
+        It never fails: pins are not worth a sandbox that cannot be saved.
+        """
         try:
             answer = await self._egress.ExportState(
                 egress_pb2.ExportStateRequest(sandbox_id=sandbox_id),

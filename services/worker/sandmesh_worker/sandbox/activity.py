@@ -1,4 +1,4 @@
-"""Whether each sandbox is in use. The controller decides what to do about one that is not."""
+"""Detects whether each sandbox is in use. The controller decides what to do with an idle one."""
 
 import time
 from collections.abc import Iterable
@@ -11,6 +11,8 @@ _SHORTEST_SAMPLE_SECONDS = 1.0
 
 
 class Activity:
+    """Updates each running sandbox's last active time from its traffic, readers and CPU use."""
+
     def __init__(self, idle_cpu_percent: float) -> None:
         self._idle_share = idle_cpu_percent / 100
         # By VM: when it was last sampled, and its CPU time then.

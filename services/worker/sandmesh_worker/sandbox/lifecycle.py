@@ -1,7 +1,7 @@
-"""One sandbox on this worker: the commands that start, park and end it.
+"""One sandbox on this worker: the orders that start, park and end it.
 
-The record on disk leads. Whenever a worker dies, the next one makes the VM match the record, and
-removes any VM that no record names.
+The record on disk is the source of truth. Whenever a worker dies, the next one makes the VM match
+the record, and removes any VM that no record names.
 """
 
 import asyncio
@@ -17,16 +17,16 @@ from sandmesh_common.internal.v1.worker_pb2 import HostSandboxRequest, StartSand
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.drivers.interface import Vm
 from sandmesh_worker.failures import explain
-from sandmesh_worker.guest import Guest, Processes
+from sandmesh_worker.guest import AgentClient, Processes
 from sandmesh_worker.guest.commands import Commands
 from sandmesh_worker.sandbox import sources
-from sandmesh_worker.sandbox.node import Node
-from sandmesh_worker.sandbox.order_queue import Turns
+from sandmesh_worker.sandbox.order_queue import OrderQueue
 from sandmesh_worker.sandbox.policy import Policy
 from sandmesh_worker.sandbox.status import Status
 from sandmesh_worker.sandbox.stopwatch import Stopwatch
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.storage.records import Housing, SandboxRecord, State, Stored
+from sandmesh_worker.storage.records import SandboxRecord, SnapshotInfo, State, VmInfo
 from sandmesh_worker.threads import to_completion
 from sandmesh_worker.vm.machine import Machine
 from sandmesh_worker.vm.start_command import bring_up
@@ -35,17 +35,17 @@ log = structlog.get_logger()
 
 
 class Sandbox:
-    def __init__(self, node: Node, folder: Path, record: SandboxRecord) -> None:
+    def __init__(self, worker: Worker, folder: Path, record: SandboxRecord) -> None:
         self.id = record.id
         self.folder = folder
         self.disk = folder / "disk"
-        self.status = Status(node, folder, record)
-        self.policy = Policy(node.launcher.network, self.status)
-        self.turns = Turns(node, record)
+        self.status = Status(worker, folder, record)
+        self.policy = Policy(worker.launcher.network, self.status)
+        self.orders = OrderQueue(worker, record)
         self.machine: Machine | None = None
         # The snapshot that a start is reading, before the record names it.
         self.reading: str | None = None
-        self._node = node
+        self._worker = worker
         self._failed_suspend: dict[str, ServiceError] = {}
         self._output = folder / "output"
         self._processes = Processes(self._output, self.id) if self._output.exists() else None
@@ -65,22 +65,22 @@ class Sandbox:
         return self._processes is not None
 
     @asynccontextmanager
-    async def calling(self) -> AsyncIterator[Guest]:
+    async def calling(self) -> AsyncIterator[AgentClient]:
         """The guest of a running sandbox. `WRONG_STATE` if it is not, or stops meanwhile."""
         if self.machine is None or self.record.state is not State.RUNNING:
             raise self._wrong_state()
-        async with self.machine.calling() as guest:
-            yield guest
+        async with self.machine.calling() as agent:
+            yield agent
 
     async def start(self, request: StartSandboxRequest) -> None:
         if request.fence.generation <= self.record.generation:
             return
         watch, before = Stopwatch(), self.record
-        with self._node.pool.yielding():
+        with self._worker.pool.yielding():
             with self._starting(request):
                 try:
                     source = await self._launch(request, watch)
-                except sources.SpoiledBaseError as error:
+                except sources.BrokenBootSnapshotError as error:
                     log.error("a boot snapshot does not restore; making another", cause=str(error))
                     source = await self._launch(request, watch)
             await self._run(on_silent_death=lambda: self._undo_start(source, before))
@@ -94,7 +94,7 @@ class Sandbox:
         """Makes it as if it had been suspended here."""
         if request.fence.generation <= self.record.generation:
             return
-        archive = self._node.archive
+        archive = self._worker.archive
         snapshots = archive.reader(request.snapshot_id, request.snapshot_key)
         manifest = await in_thread(snapshots.manifest, request.snapshot_id)
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -104,7 +104,7 @@ class Sandbox:
             generation=request.fence.generation,
             state=State.SUSPENDED,
             has_run=True,
-            template=manifest.build.template,
+            template=manifest.boot_spec.template,
             suspended_in=archive.describe(manifest),
             snapshot_key=request.snapshot_key,
         )
@@ -113,15 +113,15 @@ class Sandbox:
         self._processes = Processes(self._output, self.id)
 
     def adopt(self, vm: Vm) -> None:
-        assert self.record.housing is not None
-        slot = self._node.launcher.network.slots.get(self.record.housing.slot)
-        self._node.launcher.occupancy.house(slot.index, self.record.housing.build.shape)
+        assert self.record.vm_info is not None
+        slot = self._worker.launcher.network.slots.get(self.record.vm_info.slot)
+        self._worker.launcher.occupancy.add(slot.index, self.record.vm_info.boot_spec.shape)
         self.policy.slot = slot
-        self._own(Machine(vm, slot, self.processes, self._node.launcher.network))
+        self._own(Machine(vm, slot, self.processes, self._worker.launcher.network))
         if self.record.state is State.RUNNING:
             # Nobody has watched it, so it may have been busy until now.
             self.status.touch()
-        self.turns.submit("adopt the VM", None, self._match_record)
+        self.orders.submit("adopt the VM", None, self._match_record)
 
     async def pause(self) -> None:
         machine = self._require_machine()
@@ -129,14 +129,14 @@ class Sandbox:
             # Now, since a suspend that follows must not run the guest, and needs its disk whole.
             await machine.flush()
             async with self._stopped(machine):
-                self.status.note(state=State.PAUSED, sequence=self.turns.sequence)
+                self.status.note(state=State.PAUSED, sequence=self.orders.sequence)
             machine.interrupt(Reason.WRONG_STATE, self._wrong_state().message)
 
     async def resume(self) -> None:
         self._require_machine()
         if self.record.state is State.PAUSED:
             self.status.agent_ready = False
-            self.status.note(state=State.RUNNING, sequence=self.turns.sequence)
+            self.status.note(state=State.RUNNING, sequence=self.orders.sequence)
             await self._run(identify=False)
 
     async def suspend(self, snapshot_id: str, key: bytes) -> None:
@@ -146,19 +146,19 @@ class Sandbox:
         await self._evict(self._wrong_state())
         await in_thread(self.disk.unlink, missing_ok=True)
 
-    async def snapshot(self, snapshot_id: str, key: bytes) -> Stored:
-        archive = self._node.archive
+    async def snapshot(self, snapshot_id: str, key: bytes) -> SnapshotInfo:
+        archive = self._worker.archive
         if stored := await archive.find(snapshot_id, key):
             return stored
-        machine, housing = self._housed()
-        self._node.room.require_disk("take a snapshot")
-        await archive.prepare(snapshot_id, housing, machine.vm)
+        machine, vm_info = self._housed()
+        self._worker.capacity.require_disk("take a snapshot")
+        await archive.prepare(snapshot_id, vm_info, machine.vm)
         async with self._saving(machine) as (staging, network):
             async with self._stopped(machine):
                 capture = await archive.capture(
-                    staging, machine, housing, self.processes, self.disk, network, runs_on=True
+                    staging, machine, vm_info, self.processes, self.disk, network, runs_on=True
                 )
-            return await archive.commit(snapshot_id, key, self.id, housing, machine.vm, capture)
+            return await archive.commit(snapshot_id, key, self.id, vm_info, machine.vm, capture)
 
     async def stop(self, failure: ServiceError) -> None:
         # A suspend that came first has left no VM, and its snapshot has the only disk.
@@ -169,7 +169,7 @@ class Sandbox:
         """Copies the writable disk as it is at one instant, and leaves the sandbox as it was."""
         if self.record.state is State.SUSPENDED and self.record.suspended_in:
             snapshot_id = self.record.suspended_in.id
-            snapshots = self._node.archive.reader(snapshot_id, self.record.snapshot_key)
+            snapshots = self._worker.archive.reader(snapshot_id, self.record.snapshot_key)
             manifest = await in_thread(snapshots.manifest, snapshot_id)
             await in_thread(snapshots.unpack_disk, manifest, target)
         elif self.machine and self.record.state is State.RUNNING:
@@ -183,21 +183,21 @@ class Sandbox:
 
     async def fail(self, failure: ServiceError) -> None:
         """Ends the VM, if there is one, and keeps the disk."""
-        had_vm = self.record.housing is not None
+        had_vm = self.record.vm_info is not None
         try:
             await self._evict(failure)
         finally:
             # What could not be removed goes with the next restart, delete or worker.
-            self.status.note(state=State.FAILED, housing=None, **_failed(failure))
+            self.status.note(state=State.FAILED, vm_info=None, **_failed(failure))
             if had_vm and not self.record.has_disk:
                 self.disk.unlink(missing_ok=True)
             elif had_vm and self._processes:
                 self._processes.lose_running(failure.message)
-            self._node.news.set()
+            self._worker.report_now.set()
 
     async def delete(self, why: ServiceError | None = None) -> None:
         """`why` is what its callers are told, if not that it was deleted."""
-        async with self.turns.last() as deleted:
+        async with self.orders.last() as deleted:
             if self._processes:
                 self._processes.close(why)
             await self._evict(why or deleted)
@@ -228,40 +228,42 @@ class Sandbox:
 
     async def _launch(self, request: StartSandboxRequest, watch: Stopwatch) -> sources.Source:
         """Brings up a VM and records it. A failure leaves what the sandbox had kept."""
-        node, launcher = self._node, self._node.launcher
+        worker, launcher = self._worker, self._worker.launcher
         # Before a restart ends the VM that it has.
         launcher.check_may_start()
         ended = ServiceError(Reason.GUEST_FAILED, "the sandbox was restarted")
         if self.machine is not None and self.record.state is State.RUNNING:
             await self.machine.flush()
-        await (self.fail(ended) if self.record.housing else self._evict(ended))
+        await (self.fail(ended) if self.record.vm_info else self._evict(ended))
         restarting = request.HasField("restart")
         if not restarting:
-            self._node.room.require_disk("start the sandbox")
+            self._worker.capacity.require_disk("start the sandbox")
         self.folder.mkdir(mode=0o700, exist_ok=True)
         async with AsyncExitStack() as undo:
             if not (restarting and self.record.has_disk and self.disk.exists()):
                 self.disk.unlink(missing_ok=True)
                 self.status.record = self.status.with_changes(has_disk=False)
                 undo.callback(self.disk.unlink, missing_ok=True)
-            source = await sources.gather(node, undo, request, self.record, self.disk, self._output)
+            source = await sources.gather(
+                worker, undo, request, self.record, self.disk, self._output
+            )
             self._processes = self._processes or Processes(self._output, self.id)
             watch.lap("files")
             warm = source.warm
-            slot = warm.slot if warm else await launcher.claim_slot(undo, source.build.shape)
+            slot = warm.slot if warm else await launcher.claim_slot(undo, source.boot_spec.shape)
             watch.lap("slot")
             undo.push_async_callback(self.policy.leave_slot)
             # Before the vCPUs run: a restored guest may send in its first millisecond.
             await self.policy.enter_slot(slot, source.network)
             watch.lap("policy")
             if warm:
-                machine = launcher.attend(undo, warm.vm, slot, self._processes)
+                machine = launcher.attach(undo, warm.vm, slot, self._processes)
             else:
                 rates = sources.rates_of(request, launcher.rates)
                 with source.restoring():
                     machine = await launcher.launch(
                         undo,
-                        source.build,
+                        source.boot_spec,
                         slot,
                         self.disk,
                         source.image,
@@ -278,14 +280,14 @@ class Sandbox:
                     state=State.RUNNING,
                     has_run=True,
                     has_disk=True,
-                    template=source.build.template,
+                    template=source.boot_spec.template,
                     env=dict(request.env),
                     placeholders=self.policy.placeholders(),
-                    housing=Housing(
+                    vm_info=VmInfo(
                         vm_id=machine.vm.id,
                         slot=slot.index,
-                        build=source.build,
-                        base_id=source.base_id,
+                        boot_spec=source.boot_spec,
+                        boot_snapshot_id=source.boot_snapshot_id,
                         snapshot_id=source.snapshot_id,
                     ),
                 )
@@ -305,8 +307,8 @@ class Sandbox:
 
     def _undo_start(self, source: sources.Source, before: SandboxRecord) -> None:
         """A restored VM that died at once has done nothing, so its snapshot is still the latest."""
-        if source.base:
-            source.base.spoiled = True
+        if source.boot_snapshot:
+            source.boot_snapshot.broken = True
         elif source.snapshot_id:
             self.status.record = self.status.with_changes(
                 has_run=False,
@@ -323,7 +325,7 @@ class Sandbox:
 
         def on_failure(failure: asyncio.Task[str]) -> None:
             if not failure.cancelled():
-                self.turns.submit("end the VM", None, lambda: fail_if_current(failure.result()))
+                self.orders.submit("end the VM", None, lambda: fail_if_current(failure.result()))
 
         self.machine = machine
         self.status.agent_ready = False
@@ -334,15 +336,17 @@ class Sandbox:
         self, *, identify: bool = True, on_silent_death: Callable[[], None] | None = None
     ) -> None:
         """Runs the vCPUs and makes the guest ready. One that cannot be made ready has failed."""
-        (machine, housing), record = self._housed(), self.record
+        (machine, vm_info), record = self._housed(), self.record
         try:
             await machine.resume()
-            async with machine.calling() as guest:
+            async with machine.calling() as agent:
                 if identify:
-                    identity = self._node.launcher.identity(self.id, housing.build, record.env)
-                    await guest.prepare(identity)
+                    identity = self._worker.launcher.identity(
+                        self.id, vm_info.boot_spec, record.env
+                    )
+                    await agent.prepare(identity)
                 else:
-                    await guest.set_clock()
+                    await agent.set_clock()
         except Exception as error:
             cause = explain(error, "run the VM").message.removesuffix("; try again")
             failure = ServiceError(Reason.GUEST_FAILED, f"the guest did not become ready: {cause}")
@@ -354,10 +358,10 @@ class Sandbox:
 
     async def _run_start_command(self) -> None:
         """A restart is the way back into a broken sandbox, so this cannot fail it."""
-        if start := self._node.launcher.assets.template(self.record.template).start:
+        if start := self._worker.launcher.assets.template(self.record.template).start:
             try:
-                async with self.calling() as guest:
-                    await bring_up(Commands(guest, self.processes), start)
+                async with self.calling() as agent:
+                    await bring_up(Commands(agent, self.processes), start)
             except ServiceError as error:
                 log.info("a start command failed", sandbox=self.id, reason=error.reason.name)
 
@@ -366,14 +370,14 @@ class Sandbox:
             await self._run()
         else:
             await self._require_machine().pause()
-        self._node.news.set()
+        self._worker.report_now.set()
 
     @asynccontextmanager
     async def _saving(self, machine: Machine) -> AsyncIterator[tuple[Path, bytes]]:
         if self.record.state is State.RUNNING:
             await machine.flush()
-        network = await self._node.launcher.network.export_state(self.id)
-        async with self._node.archive.staging(self.folder) as staging:
+        network = await self._worker.launcher.network.export_state(self.id)
+        async with self._worker.archive.staging(self.folder) as staging:
             yield staging, network
 
     @asynccontextmanager
@@ -405,19 +409,19 @@ class Sandbox:
             raise
 
     async def _commit_suspension(self, snapshot_id: str, key: bytes) -> None:
-        (machine, housing), archive = self._housed(), self._node.archive
+        (machine, vm_info), archive = self._housed(), self._worker.archive
         # One that a dead worker committed is stale, since the guest has run on.
         await archive.delete(snapshot_id)
-        await archive.prepare(snapshot_id, housing, machine.vm)
+        await archive.prepare(snapshot_id, vm_info, machine.vm)
         async with self._saving(machine) as (staging, network), self._stopped(machine):
             capture = await archive.capture(
-                staging, machine, housing, self.processes, self.disk, network, runs_on=False
+                staging, machine, vm_info, self.processes, self.disk, network, runs_on=False
             )
-            stored = await archive.commit(snapshot_id, key, self.id, housing, machine.vm, capture)
+            stored = await archive.commit(snapshot_id, key, self.id, vm_info, machine.vm, capture)
             record = self.status.with_changes(
                 state=State.SUSPENDED,
-                sequence=self.turns.sequence,
-                housing=None,
+                sequence=self.orders.sequence,
+                vm_info=None,
                 has_disk=False,
                 suspended_in=stored,
                 snapshot_key=key,
@@ -433,10 +437,10 @@ class Sandbox:
             await machine.destroy()
             self.machine = None
 
-    def _housed(self) -> tuple[Machine, Housing]:
-        if self.machine is None or self.record.housing is None:
+    def _housed(self) -> tuple[Machine, VmInfo]:
+        if self.machine is None or self.record.vm_info is None:
             raise self._wrong_state()
-        return self.machine, self.record.housing
+        return self.machine, self.record.vm_info
 
     def _require_machine(self) -> Machine:
         return self._housed()[0]

@@ -1,4 +1,4 @@
-"""The line in which one sandbox's commands wait."""
+"""Runs one sandbox's orders one at a time."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -8,30 +8,32 @@ from typing import TypeVar
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.worker_pb2 import Fence
 from sandmesh_worker.failures import explain
-from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.records import SandboxRecord
 
 Result = TypeVar("Result")
 
 
-class Turns:
-    def __init__(self, node: Node, record: SandboxRecord) -> None:
-        self._node = node
+class OrderQueue:
+    """A first-in, first-out queue, which refuses an order whose fence is older than the last."""
+
+    def __init__(self, worker: Worker, record: SandboxRecord) -> None:
+        self._worker = worker
         self._sandbox_id = record.id
         self._fence = (record.generation, record.sequence)
         self._lock = asyncio.Lock()
-        self._commands: set[asyncio.Task[object]] = set()
+        self._orders: set[asyncio.Task[object]] = set()
         self._closed = False
 
     @property
     def sequence(self) -> int:
-        """Of the latest command that has had its turn."""
+        """The sequence number of the latest order that has begun."""
         return self._fence[1]
 
     def submit(
         self, action: str, fence: Fence | None, work: Callable[[], Awaitable[Result]]
     ) -> asyncio.Task[Result]:
-        """Queues a command. Only a delete, or the worker's end, interrupts it."""
+        """Queues an order. Only a delete, or the worker's end, interrupts it."""
 
         async def run() -> Result:
             async with self._lock:
@@ -44,19 +46,19 @@ class Turns:
                 try:
                     return await work()
                 except Exception as error:
-                    self._node.news.set()
+                    self._worker.report_now.set()
                     raise explain(error, action) from error
 
-        task = self._node.spawn(run())
-        self._commands.add(task)
-        task.add_done_callback(self._commands.discard)
+        task = self._worker.spawn(run())
+        self._orders.add(task)
+        task.add_done_callback(self._orders.discard)
         return task
 
     @asynccontextmanager
     async def last(self) -> AsyncIterator[ServiceError]:
-        """A delete's turn. It interrupts every command, and gives the error that later ones get."""
+        """Closes the queue for a delete: cancels every order, and yields what later ones get."""
         self._closed = True
-        for task in self._commands:
+        for task in self._orders:
             task.cancel()
         async with self._lock:
             yield self._deleted()

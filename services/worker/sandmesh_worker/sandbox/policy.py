@@ -11,36 +11,39 @@ PLACEHOLDER = "sandmesh-placeholder"
 
 
 class Policy:
-    """Changes here overtake the sandbox's commands, so they take turns of their own."""
+    """One sandbox's egress policy. Changes bypass the order queue, so it has its own lock."""
 
     def __init__(self, network: Network, status: Status) -> None:
         self.slot: Slot | None = None
         self._network = network
         self._status = status
-        self._turn = asyncio.Lock()
-        # It holds secrets, so it is never written down. The controller sends it again if need be.
+        self._lock = asyncio.Lock()
+        # It holds secrets, so it is never on disk. The controller sends it again if need be.
         self._config = EgressConfig()
 
     def offer(self, config: EgressConfig) -> None:
+        """Remembers `config`, unless a newer one is known. It is not yet enforced."""
         if config.revision >= self._config.revision:
             self._config = config
 
     def placeholders(self) -> dict[str, str]:
+        """The environment variables that stand in for the policy's credentials."""
         names = (credential.attachment.placeholder_env for credential in self._config.credentials)
         return {name: PLACEHOLDER for name in names if name}
 
     async def enter_slot(self, slot: Slot, saved_state: bytes) -> None:
-        async with self._turn:
+        async with self._lock:
             await self._send(slot, self._config, saved_state)
             self.slot = slot
 
     async def leave_slot(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self.slot = None
             self._status.egress_revision = 0
 
     async def enforce(self) -> None:
-        async with self._turn:
+        """Sends the newest policy to the egress service, unless it is in force already."""
+        async with self._lock:
             if self.slot is not None and self._status.egress_revision < self._config.revision:
                 config = self._config
                 # First, since a policy can take effect though its answer never arrives.
@@ -48,8 +51,8 @@ class Policy:
                 await self._send(self.slot, config, b"")
 
     def confirm(self, revision: int) -> None:
-        """Takes the egress service's word for what is in force."""
-        if not self._turn.locked():
+        """Records the revision that the egress service says is in force."""
+        if not self._lock.locked():
             self._status.egress_revision = revision
 
     async def _send(self, slot: Slot, config: EgressConfig, saved_state: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Every sandbox on this worker: found again after a restart, and remembered after a delete."""
+"""The registry of this worker's sandboxes, with recovery after a restart, and tombstones."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from sandmesh_worker.blocking import remove_folder
 from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.drivers.interface import Driver, Vm
 from sandmesh_worker.sandbox.lifecycle import Sandbox
-from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.records import RECORD_NAME, SandboxRecord, State
 
 log = structlog.get_logger()
@@ -26,7 +26,7 @@ TOMBSTONES = "deleted"
 
 @dataclass(frozen=True)
 class Survivors:
-    """What an earlier worker left."""
+    """The records and running VMs that an earlier worker left."""
 
     records: list[SandboxRecord]
     # By sandbox.
@@ -34,21 +34,21 @@ class Survivors:
 
     @property
     def slots(self) -> set[int]:
-        return {r.housing.slot for r in self.records if r.housing and r.id in self.vms}
+        return {r.vm_info.slot for r in self.records if r.vm_info and r.id in self.vms}
 
     @property
     def mapped_snapshots(self) -> set[str]:
-        housings = (record.housing for record in self.records if record.id in self.vms)
-        return {housing.snapshot_id for housing in housings if housing and housing.snapshot_id}
+        vm_infos = (record.vm_info for record in self.records if record.id in self.vms)
+        return {vm_info.snapshot_id for vm_info in vm_infos if vm_info and vm_info.snapshot_id}
 
 
 @dataclass
-class _Stay:
-    """What has been asked of a sandbox that may come and go."""
+class _Generations:
+    """Orders the arrivals and departures of a sandbox that moves between workers."""
 
     # The latest generation that was asked to come here, and the latest that is shut out.
     newest: int = 0
-    gone: int = 0
+    moved_away: int = 0
     time: float = 0.0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -64,7 +64,7 @@ async def find_survivors(home: Path, driver: Driver) -> Survivors:
             unwanted.append(folder)
             continue
         records.append(record := _read_record(folder))
-        if record.housing and (vm := await driver.adopt(record.housing.vm_id)):
+        if record.vm_info and (vm := await driver.adopt(record.vm_info.vm_id)):
             vms[record.id] = vm
     for vm_id in set(driver.existing()) - {vm.id for vm in vms.values()}:
         await driver.remove(vm_id)
@@ -88,27 +88,30 @@ def _read_record(folder: Path) -> SandboxRecord:
         )
 
 
-class Roster:
-    def __init__(self, home: Path, node: Node) -> None:
+class Registry:
+    """Finds, adds and removes sandboxes by id. A tombstone keeps a deleted one from returning."""
+
+    def __init__(self, home: Path, worker: Worker) -> None:
         self._folder = home / SANDBOXES
         self._tombstones = home / TOMBSTONES
-        self._node = node
+        self._worker = worker
         self._sandboxes: dict[str, Sandbox] = {}
         # When each was deleted. Also here, since a full disk may refuse the file.
         self._deleted = {path.name: path.stat().st_mtime for path in self._tombstones.iterdir()}
-        self._stays: dict[str, _Stay] = {}
+        self._generations: dict[str, _Generations] = {}
 
     def __iter__(self) -> Iterator[Sandbox]:
         return iter(list(self._sandboxes.values()))
 
     async def recover(self, survivors: Survivors) -> None:
+        """Registers an earlier worker's sandboxes, and fails those whose VMs are gone."""
         for record in survivors.records:
-            sandbox = Sandbox(self._node, self._folder / record.id, record)
+            sandbox = Sandbox(self._worker, self._folder / record.id, record)
             self._sandboxes[record.id] = sandbox
             await remove_folder(sandbox.folder / "staging")
             if record.id in survivors.vms:
                 sandbox.adopt(survivors.vms[record.id])
-            elif record.housing:
+            elif record.vm_info:
                 message = "its VM ended while no worker was running, or the host restarted"
                 await sandbox.fail(ServiceError(Reason.WORKER_LOST, message))
             elif not record.has_disk:
@@ -125,61 +128,63 @@ class Roster:
         _check_id(sandbox_id)
         if sandbox_id not in self._sandboxes and sandbox_id not in self._deleted:
             record = SandboxRecord(id=sandbox_id)
-            self._sandboxes[sandbox_id] = Sandbox(self._node, self._folder / sandbox_id, record)
+            self._sandboxes[sandbox_id] = Sandbox(self._worker, self._folder / sandbox_id, record)
         return self.get(sandbox_id)
 
     async def delete(self, sandbox_id: str) -> None:
         _check_id(sandbox_id)
         self._deleted.setdefault(sandbox_id, time.time())
-        await asyncio.shield(self._node.spawn(self._remove(sandbox_id)))
+        await asyncio.shield(self._worker.spawn(self._remove(sandbox_id)))
 
     async def admit(self, sandbox_id: str, generation: int, arrival_generation: int) -> Sandbox:
-        """The sandbox for a start, with nothing left of an earlier stay on this worker."""
-        stay = self._stay(sandbox_id)
+        """Returns the sandbox for a start, after removing what it left here before a move."""
+        known = self._generations_of(sandbox_id)
         if arrival_generation > 1:
             await self.forget(sandbox_id, arrival_generation - 1)
-        if generation <= stay.gone:
+        if generation <= known.moved_away:
             raise ServiceError(Reason.STALE_COMMAND, f"sandbox {sandbox_id} has moved away")
         sandbox = self.get_or_add(sandbox_id)
-        stay.newest = max(stay.newest, generation)
+        known.newest = max(known.newest, generation)
         return sandbox
 
     async def forget(self, sandbox_id: str, generation: int) -> None:
         """Removes a sandbox that has moved away, unless a later generation has brought it back."""
-        stay = self._stay(sandbox_id)
-        stay.gone = max(stay.gone, generation)
+        known = self._generations_of(sandbox_id)
+        known.moved_away = max(known.moved_away, generation)
 
         async def remove() -> None:
-            async with stay.lock:
+            async with known.lock:
                 sandbox = self._sandboxes.get(sandbox_id)
-                if sandbox and max(sandbox.record.generation, stay.newest) <= generation:
+                if sandbox and max(sandbox.record.generation, known.newest) <= generation:
                     moved = f"sandbox {sandbox_id} has moved to another worker; try again"
                     await sandbox.delete(ServiceError(Reason.UNAVAILABLE, moved))
-                    await self._node.launcher.network.forget(sandbox_id)
+                    await self._worker.launcher.network.forget(sandbox_id)
                     self._sandboxes.pop(sandbox_id, None)
 
-        await asyncio.shield(self._node.spawn(remove()))
+        await asyncio.shield(self._worker.spawn(remove()))
 
-    def _stay(self, sandbox_id: str) -> _Stay:
+    def _generations_of(self, sandbox_id: str) -> _Generations:
         _check_id(sandbox_id)
-        stay = self._stays.setdefault(sandbox_id, _Stay())
-        stay.time = time.time()
-        return stay
+        known = self._generations.setdefault(sandbox_id, _Generations())
+        known.time = time.time()
+        return known
 
     def forget_old_tombstones(self) -> None:
         oldest = time.time() - limits.TOMBSTONE_SECONDS
-        self._stays = {name: stay for name, stay in self._stays.items() if stay.time >= oldest}
+        self._generations = {
+            name: known for name, known in self._generations.items() if known.time >= oldest
+        }
         for sandbox_id in [name for name, when in self._deleted.items() if when < oldest]:
             del self._deleted[sandbox_id]
             (self._tombstones / sandbox_id).unlink(missing_ok=True)
 
     async def detach(self) -> None:
         """Leaves every VM as it is, for the next worker."""
-        await self._node.cancel_tasks()
+        await self._worker.cancel_tasks()
         for sandbox in self:
             if sandbox.machine:
                 await sandbox.machine.detach()
-        await self._node.cancel_tasks()
+        await self._worker.cancel_tasks()
 
     async def _remove(self, sandbox_id: str) -> None:
         try:
@@ -188,9 +193,9 @@ class Roster:
             log.warning("cannot write a tombstone", sandbox=sandbox_id, cause=error.strerror)
         if sandbox := self._sandboxes.get(sandbox_id):
             await sandbox.delete()
-        await self._node.launcher.network.forget(sandbox_id)
+        await self._worker.launcher.network.forget(sandbox_id)
         self._sandboxes.pop(sandbox_id, None)
-        self._stays.pop(sandbox_id, None)
+        self._generations.pop(sandbox_id, None)
 
 
 def _check_id(sandbox_id: str) -> None:

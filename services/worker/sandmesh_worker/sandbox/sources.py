@@ -11,11 +11,11 @@ from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.drivers.interface import DriverError, MemoryImage, Rates
 from sandmesh_worker.failures import explain, unrestorable
 from sandmesh_worker.network.egress import lost_state
-from sandmesh_worker.sandbox.node import Node
-from sandmesh_worker.snapshots.memory_images import Images
+from sandmesh_worker.sandbox.worker import Worker
+from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.storage.assets import Build, Shape
-from sandmesh_worker.storage.boot_snapshots import Base
+from sandmesh_worker.storage.assets import BootSpec, Shape
+from sandmesh_worker.storage.boot_snapshots import BootSnapshot
 from sandmesh_worker.storage.records import SandboxRecord
 from sandmesh_worker.storage.snapshots import Manifest, SnapshotReader
 from sandmesh_worker.vm.pool import Warm
@@ -23,22 +23,24 @@ from sandmesh_worker.vm.pool import Warm
 _UNREADABLE = (Reason.SNAPSHOT_CORRUPT, Reason.SNAPSHOT_INCOMPATIBLE)
 
 
-class SpoiledBaseError(DriverError):
+class BrokenBootSnapshotError(DriverError):
     """A boot snapshot failed to restore, and will not be used again."""
 
 
 @dataclass(frozen=True)
 class Source:
-    build: Build
+    """What a VM is started from."""
+
+    boot_spec: BootSpec
     # None for a cold boot.
     image: MemoryImage | None = None
-    base_id: str | None = None
+    boot_snapshot_id: str | None = None
     snapshot_id: str | None = None
     network: bytes = b""
     # A VM from the pool, which has restored `image` already.
     warm: Warm | None = None
     # The boot snapshot that `image` is, for a sandbox that is new from its template.
-    base: Base | None = None
+    boot_snapshot: BootSnapshot | None = None
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -46,10 +48,10 @@ class Source:
         try:
             yield
         except DriverError as error:
-            if self.base is None or explain(error, "restore").reason is Reason.DISK_FULL:
+            if self.boot_snapshot is None or explain(error, "restore").reason is Reason.DISK_FULL:
                 raise
-            self.base.spoiled = True
-            raise SpoiledBaseError(str(error)) from error
+            self.boot_snapshot.broken = True
+            raise BrokenBootSnapshotError(str(error)) from error
 
 
 def rates_of(request: StartSandboxRequest, defaults: Rates) -> Rates:
@@ -58,44 +60,43 @@ def rates_of(request: StartSandboxRequest, defaults: Rates) -> Rates:
 
 
 async def gather(
-    node: Node,
+    worker: Worker,
     undo: AsyncExitStack,
     request: StartSandboxRequest,
     record: SandboxRecord,
     disk: Path,
     output: Path,
 ) -> Source:
+    """Makes the sandbox's `disk` and `output`, and returns what its VM is started from."""
     resources = request.resources
     shape = Shape(
         vcpus=resources.vcpus, memory_mib=resources.memory_mib, disk_mib=resources.disk_mib
     )
     key = request.snapshot_keys.get(request.snapshot_id, b"")
     if request.snapshot_id and not request.cold:
-        manifest = await node.archive.fetch(request.snapshot_id, key)
-        # The room that it was given is what bounds the files that it unpacks to.
-        if manifest.build.shape != shape:
+        manifest = await worker.archive.fetch(request.snapshot_id, key)
+        # The sandbox's reserved resources are what bounds the files that it unpacks to.
+        if manifest.boot_spec.shape != shape:
             message = f"snapshot {manifest.id} does not have the sandbox's resources"
             raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
-        if manifest.build.offline != request.offline:
-            raise unrestorable(
-                f"it was saved {'without' if manifest.build.offline else 'with'} a network device"
-            )
-        return await _from_snapshot(node.images, node.archive.snapshots, manifest, disk, output)
-    build = Build(
-        platform=node.platform,
+        if (offline := manifest.boot_spec.offline) != request.offline:
+            raise unrestorable(f"it was saved {'without' if offline else 'with'} a network device")
+        return await _from_snapshot(worker.images, worker.archive.snapshots, manifest, disk, output)
+    boot_spec = BootSpec(
+        platform=worker.platform,
         template=request.template_digest,
         shape=shape,
         offline=request.offline,
     )
-    await node.archive.fetch_template(build.template)
-    node.launcher.assets.template(build.template)
+    await worker.archive.fetch_template(boot_spec.template)
+    worker.launcher.assets.template(boot_spec.template)
     if request.snapshot_id:
-        snapshots = node.archive.reader(request.snapshot_id, key)
+        snapshots = worker.archive.reader(request.snapshot_id, key)
         await in_thread(snapshots.salvage_disk, request.snapshot_id, disk, shape.disk_mib)
-        return Source(build, network=await _salvage_network(snapshots, request.snapshot_id))
+        return Source(boot_spec, network=await _salvage_network(snapshots, request.snapshot_id))
     if not request.HasField("restart"):
-        pooled = rates_of(request, node.launcher.rates) == node.launcher.rates
-        return await _from_template(node, undo, build, disk, pooled=pooled)
+        pooled = rates_of(request, worker.launcher.rates) == worker.launcher.rates
+        return await _from_template(worker, undo, boot_spec, disk, pooled=pooled)
     # The controller may not have heard of the latest suspend.
     latest = record.suspended_in.id if record.suspended_in else request.restart.snapshot_id
     if not disk.exists():
@@ -104,31 +105,37 @@ async def gather(
                 Reason.WRONG_STATE, "the sandbox has no disk to restart from; delete it"
             )
         key = request.snapshot_keys.get(latest, record.snapshot_key)
-        snapshots = node.archive.reader(latest, key)
+        snapshots = worker.archive.reader(latest, key)
         await _salvage(snapshots, latest, shape, disk, output)
-        return Source(build, network=await _salvage_network(snapshots, latest))
-    return Source(build)
+        return Source(boot_spec, network=await _salvage_network(snapshots, latest))
+    return Source(boot_spec)
 
 
 async def _from_template(
-    node: Node, undo: AsyncExitStack, build: Build, disk: Path, *, pooled: bool
+    worker: Worker, undo: AsyncExitStack, boot_spec: BootSpec, disk: Path, *, pooled: bool
 ) -> Source:
-    base = await node.images.base(build)
-    warm = node.pool.take(base, disk, undo) if pooled else None
+    boot_snapshot = await worker.images.boot_snapshot(boot_spec)
+    warm = worker.pool.take(boot_snapshot, disk, undo) if pooled else None
     if warm is None:
-        await in_thread(sparse.clone, base.disk, disk)
-    return Source(build, base.image, base.manifest.id, warm=warm, base=base)
+        await in_thread(sparse.clone, boot_snapshot.disk, disk)
+    return Source(
+        boot_spec,
+        boot_snapshot.image,
+        boot_snapshot.manifest.id,
+        warm=warm,
+        boot_snapshot=boot_snapshot,
+    )
 
 
 async def _from_snapshot(
-    images: Images, snapshots: SnapshotReader, manifest: Manifest, disk: Path, output: Path
+    images: MemoryImages, snapshots: SnapshotReader, manifest: Manifest, disk: Path, output: Path
 ) -> Source:
     unpacked = await images.unpack(manifest)
     await in_thread(snapshots.unpack_disk, manifest, disk)
     await restore_output(snapshots, manifest, output)
     network = await in_thread(snapshots.network_state, manifest)
     image = replace(unpacked.image, compatibility=manifest.origin.compatibility)
-    return Source(manifest.build, image, manifest.base_id, manifest.id, network)
+    return Source(manifest.boot_spec, image, manifest.boot_snapshot_id, manifest.id, network)
 
 
 async def _salvage(
@@ -144,7 +151,10 @@ async def _salvage(
 
 
 async def _salvage_network(snapshots: SnapshotReader, snapshot_id: str) -> bytes:
-    """The count of names under wildcards goes with the disk, which holds what they could leak."""
+    """Reads a snapshot's egress state for a cold boot.
+
+    The count of names under wildcards goes with the disk, which holds what they could leak.
+    """
     try:
         return await in_thread(lambda: snapshots.network_state(snapshots.manifest(snapshot_id)))
     except ServiceError as error:
@@ -154,7 +164,7 @@ async def _salvage_network(snapshots: SnapshotReader, snapshot_id: str) -> bytes
 
 
 async def restore_output(snapshots: SnapshotReader, manifest: Manifest, output: Path) -> None:
-    """A sandbox that was suspended here still has its own logs, and keeps those."""
+    """Unpacks a snapshot's output logs, unless the sandbox still has its own on this worker."""
     if not output.exists():
         partial = output.with_suffix(".partial")
         await remove_folder(partial)

@@ -1,4 +1,4 @@
-"""A sandbox's state as the worker knows it, and tells it."""
+"""Keeps a sandbox's record on disk, and turns its state into observations for the controller."""
 
 import asyncio
 import time
@@ -13,14 +13,16 @@ from sandmesh.v1 import sandboxes_pb2
 from sandmesh_common.files import sync_path
 from sandmesh_common.internal.v1.worker_pb2 import Observation, StoredSnapshot
 from sandmesh_worker.blocking import in_thread
-from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.records import RECORD_NAME, SandboxRecord, State
 
 log = structlog.get_logger()
 
 
 class Status:
-    def __init__(self, node: Node, folder: Path, record: SandboxRecord) -> None:
+    """A sandbox's record, with the part of its state that is only in memory."""
+
+    def __init__(self, worker: Worker, folder: Path, record: SandboxRecord) -> None:
         self.record = record
         # The generation that is being started. Only memory knows of it until its guest may run.
         self.starting = 0
@@ -29,17 +31,17 @@ class Status:
         # Of its VM, while it has one.
         self.compatibility = ""
         self.last_active_time = 0.0
-        self._node = node
+        self._worker = worker
         self._path = folder / RECORD_NAME
         self._committing = asyncio.Lock()
-        self._version = next(node.versions)
-        self._told: Observation | None = None
+        self._version = next(worker.versions)
+        self._reported: Observation | None = None
 
     def with_changes(self, **changes: Any) -> SandboxRecord:
         return self.record.model_copy(update=changes)
 
     async def commit(self, record: SandboxRecord, *, durable: bool, after: Iterable[Path]) -> None:
-        """For a change that must not happen unless the next worker will know of it.
+        """Writes the record or raises, for a change that the next worker must know of.
 
         A durable one reaches the disk `after` what it relies on. Do not cancel it.
         """
@@ -62,13 +64,16 @@ class Status:
             self.record = record
 
     async def note_placeholders(self, placeholders: dict[str, str]) -> None:
-        """The one change that overtakes commands, and which must not overwrite their commits."""
+        """Records the placeholders. It bypasses the order queue, so it waits for any commit."""
         async with self._committing:
-            if self.record.housing and self.record.placeholders != placeholders:
+            if self.record.vm_info and self.record.placeholders != placeholders:
                 self.note(placeholders=placeholders)
 
     def note(self, **changes: Any) -> None:
-        """For a change that has happened, and which the next worker can also find for itself."""
+        """Changes the record, and writes it if it can.
+
+        For a change that has happened, and which the next worker can also find for itself.
+        """
         self.record = self.with_changes(**changes)
         try:
             self.record.write(self._path, durable=False)
@@ -76,9 +81,11 @@ class Status:
             log.warning("cannot write a record", sandbox=self.record.id, cause=error.strerror)
 
     def touch(self) -> None:
+        """Marks the sandbox as active now."""
         self.last_active_time = time.time()
 
     def observe(self) -> Observation:
+        """The sandbox's state for the controller. Its version rises whenever it differs."""
         record = self.record
         observation = Observation(sandbox_id=record.id, egress_revision=self.egress_revision)
         if self.starting > record.generation:
@@ -87,7 +94,7 @@ class Status:
         else:
             observation.generation = record.generation
             observation.state = sandboxes_pb2.State.Value(f"STATE_{record.state.name}")
-            observation.compatibility = self.compatibility if record.housing else ""
+            observation.compatibility = self.compatibility if record.vm_info else ""
             observation.has_run = record.has_run
             observation.ready = (
                 record.state is State.RUNNING and self.agent_ready and self.egress_revision > 0
@@ -96,10 +103,10 @@ class Status:
                 observation.failure.CopyFrom(status_pb2.Status.FromString(record.failure))
             if record.state is State.SUSPENDED and record.suspended_in:
                 observation.snapshot.CopyFrom(StoredSnapshot(**record.suspended_in.model_dump()))
-        if observation != self._told:
-            self._version = next(self._node.versions)
-            self._told = Observation()
-            self._told.CopyFrom(observation)
+        if observation != self._reported:
+            self._version = next(self._worker.versions)
+            self._reported = Observation()
+            self._reported.CopyFrom(observation)
         observation.version = self._version
         if self.last_active_time:
             observation.last_active_time.FromNanoseconds(int(self.last_active_time * 1e9))

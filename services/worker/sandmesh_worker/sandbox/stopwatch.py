@@ -1,9 +1,11 @@
-"""Where a start's time goes, for its line in the log."""
+"""Times the stages of a start, for the log."""
 
 import time
 
 
 class Stopwatch:
+    """Collects the milliseconds of consecutive stages."""
+
     def __init__(self) -> None:
         self.milliseconds: dict[str, float] = {}
         self._last = time.perf_counter()

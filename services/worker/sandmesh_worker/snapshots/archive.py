@@ -10,11 +10,11 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.drivers.interface import Driver, MemoryImage, Vm
 from sandmesh_worker.guest import Processes
-from sandmesh_worker.snapshots.memory_images import Images
+from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY
 from sandmesh_worker.storage.built_templates import BuiltTemplates
-from sandmesh_worker.storage.records import Housing, Stored
+from sandmesh_worker.storage.records import SnapshotInfo, VmInfo
 from sandmesh_worker.storage.snapshots import (
     OUTPUT,
     Capture,
@@ -28,7 +28,11 @@ from sandmesh_worker.vm.machine import Machine
 
 
 class Archive:
-    """With only a folder, there is nothing to fetch or publish, and keys are not used."""
+    """Takes, finds and deletes snapshots in the worker's own folder.
+
+    `SharedArchive` extends it for a bucket. With only a folder, there is nothing to fetch or
+    publish, and keys are not used.
+    """
 
     shared = False
 
@@ -36,7 +40,7 @@ class Archive:
         self,
         snapshots: Snapshots,
         built: BuiltTemplates,
-        images: Images,
+        images: MemoryImages,
         driver: Driver,
         store_id: str,
     ) -> None:
@@ -57,7 +61,7 @@ class Archive:
         """Learns which part of a shared store this worker uses, and how to open its objects."""
 
     def reader(self, snapshot_id: str, key: bytes) -> SnapshotReader:
-        """For single parts of a snapshot, without the rest or what it refers to."""
+        """A reader of single parts of a snapshot, which fetches nothing else."""
         return self.snapshots
 
     async def fetch(self, snapshot_id: str, key: bytes) -> Manifest:
@@ -71,19 +75,21 @@ class Archive:
         """Returns when every worker of the store can fetch the template."""
         self.built.add(digest, build_id)
 
-    async def prepare(self, snapshot_id: str, housing: Housing, vm: Vm) -> None:
+    async def prepare(self, snapshot_id: str, vm_info: VmInfo, vm: Vm) -> None:
         """Stores what a snapshot will refer to. It comes before `commit`, while the guest runs."""
 
-    async def find(self, snapshot_id: str, key: bytes) -> Stored | None:
+    async def find(self, snapshot_id: str, key: bytes) -> SnapshotInfo | None:
+        """Describes the snapshot, if it has been committed."""
         manifest = self.manifests.get(snapshot_id)
         return self.describe(manifest) if manifest else None
 
     @property
     def recent(self) -> list[str]:
+        """The ids of the snapshots on this worker, the latest first."""
         return sorted(self.manifests, reverse=True)
 
-    def describe(self, manifest: Manifest) -> Stored:
-        return Stored(
+    def describe(self, manifest: Manifest) -> SnapshotInfo:
+        return SnapshotInfo(
             id=manifest.id,
             size_bytes=manifest.size_bytes,
             store_id=self.store_id,
@@ -92,6 +98,7 @@ class Archive:
 
     @asynccontextmanager
     async def staging(self, sandbox_folder: Path) -> AsyncIterator[Path]:
+        """Yields an empty folder for a capture, and removes it afterwards."""
         folder = sandbox_folder / "staging"
         await remove_folder(folder)
         folder.mkdir(mode=0o700)
@@ -104,7 +111,7 @@ class Archive:
         self,
         staging: Path,
         machine: Machine,
-        housing: Housing,
+        vm_info: VmInfo,
         processes: Processes,
         disk: Path,
         network: bytes,
@@ -121,7 +128,7 @@ class Archive:
         return Capture(
             saved=saved,
             changed=changed,
-            ancestor=self._images.unpacked(housing.snapshot_id) if housing.snapshot_id else None,
+            ancestor=self._images.unpacked(vm_info.snapshot_id) if vm_info.snapshot_id else None,
             disk=staging / DISK if runs_on else disk,
             output=staging / OUTPUT,
             network=network,
@@ -132,11 +139,12 @@ class Archive:
         snapshot_id: str,
         key: bytes,
         sandbox_id: str,
-        housing: Housing,
+        vm_info: VmInfo,
         vm: Vm,
         capture: Capture,
-    ) -> Stored:
-        base = self._images.bases.bases.get(housing.base_id or "")
+    ) -> SnapshotInfo:
+        """Writes a capture to the store as a snapshot, and returns when it is durable."""
+        boot_snapshot = self._images.boot_snapshots.by_id.get(vm_info.boot_snapshot_id or "")
         draft = Manifest(
             id=snapshot_id,
             sandbox_id=sandbox_id,
@@ -147,14 +155,14 @@ class Archive:
                 compatibility=vm.compatibility,
                 host=os.uname().nodename,
             ),
-            build=housing.build,
-            base_id=housing.base_id,
-            base_digest=base.manifest.digest if base else "",
+            boot_spec=vm_info.boot_spec,
+            boot_snapshot_id=vm_info.boot_snapshot_id,
+            boot_snapshot_digest=boot_snapshot.manifest.digest if boot_snapshot else "",
             device_bytes=capture.saved.device_state.stat().st_size,
             parts={},
         )
 
-        async def store() -> Stored:
+        async def write() -> SnapshotInfo:
             try:
                 manifest = await in_thread(self.snapshots.commit, draft, capture)
             except FileNotFoundError as error:
@@ -166,11 +174,11 @@ class Archive:
             return self.describe(manifest)
 
         # Whatever reaches the store must be reported, or nothing would ever collect it.
-        return await to_completion(store())
+        return await to_completion(write())
 
     async def delete(self, snapshot_id: str) -> None:
         await in_thread(self.snapshots.store.delete, snapshot_id)
         self.manifests.pop(snapshot_id, None)
 
     async def _make_durable(self, manifest: Manifest, key: bytes) -> None:
-        """Follows the commit to this worker's folder."""
+        """Copies a snapshot from this worker's folder to the store, if that is elsewhere."""

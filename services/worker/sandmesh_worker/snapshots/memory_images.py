@@ -18,8 +18,14 @@ from sandmesh_worker.failures import unrestorable
 from sandmesh_worker.guest import Processes
 from sandmesh_worker.guest.commands import Commands
 from sandmesh_worker.network.egress import DENY_ALL
-from sandmesh_worker.storage.assets import Build
-from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY, Base, BaseLibrary
+from sandmesh_worker.storage.assets import BootSpec
+from sandmesh_worker.storage.boot_snapshots import (
+    DEVICES,
+    DISK,
+    MEMORY,
+    BootSnapshot,
+    BootSnapshotLibrary,
+)
 from sandmesh_worker.storage.snapshots import Manifest, Snapshots, Unpacked
 from sandmesh_worker.threads import to_completion
 from sandmesh_worker.vm.machine import Launcher
@@ -30,16 +36,22 @@ log = structlog.get_logger()
 _TEMPLATE_HOSTNAME = "template"
 
 
-class Images:
+class MemoryImages:
+    """Makes boot snapshots and unpacks snapshots, each once for all the VMs that map it."""
+
     def __init__(
-        self, folder: Path, launcher: Launcher, bases: BaseLibrary, snapshots: Snapshots
+        self,
+        folder: Path,
+        launcher: Launcher,
+        boot_snapshots: BootSnapshotLibrary,
+        snapshots: Snapshots,
     ) -> None:
-        self.bases = bases
+        self.boot_snapshots = boot_snapshots
         self._folder = folder
         self._launcher = launcher
         self._snapshots = snapshots
         # Whoever comes second waits for the first, and shares its pages.
-        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         # When each unpacked snapshot was last asked for.
         self._unpacked: dict[str, float] = {}
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -52,27 +64,35 @@ class Images:
             else:
                 shutil.rmtree(path)
 
-    async def base(self, build: Build) -> Base:
+    async def boot_snapshot(self, boot_spec: BootSpec) -> BootSnapshot:
+        """Returns an intact boot snapshot for `boot_spec`, and boots one if there is none."""
         boot_key = self._launcher.driver.boot_key
-        async with self._turns.setdefault(build, asyncio.Lock()):
-            while base := self.bases.find(build, boot_key):
-                if base.intact or await in_thread(base.verify):
-                    return base
-                log.error("a boot snapshot is damaged; making another", base=base.manifest.id)
-            with self.bases.drafting() as draft:
-                await self._boot_and_save(build, draft)
-                # Whatever is sealed must be listed, or nothing would collect it.
-                return await to_completion(self._seal(draft, build, boot_key))
+        async with self._locks.setdefault(boot_spec, asyncio.Lock()):
+            while boot_snapshot := self.boot_snapshots.find(boot_spec, boot_key):
+                if boot_snapshot.intact or await in_thread(boot_snapshot.verify):
+                    return boot_snapshot
+                log.error(
+                    "a boot snapshot is damaged; making another", base=boot_snapshot.manifest.id
+                )
+            with self.boot_snapshots.drafting() as draft:
+                await self._boot_and_save(boot_spec, draft)
+                # Whatever is committed must be listed, or nothing would collect it.
+                return await to_completion(self._commit(draft, boot_spec, boot_key))
 
     async def unpack(self, manifest: Manifest) -> Unpacked:
+        """Returns a snapshot's memory image, and unpacks it if it is not here yet."""
         self.check_compatible(manifest)
         folder = self._folder / manifest.id
-        async with self._turns.setdefault(manifest.id, asyncio.Lock()):
+        async with self._locks.setdefault(manifest.id, asyncio.Lock()):
             if manifest.id not in self._unpacked:
-                base = self.bases.get(manifest.base_id) if manifest.base_id else None
+                boot_snapshot = (
+                    self.boot_snapshots.get(manifest.boot_snapshot_id)
+                    if manifest.boot_snapshot_id
+                    else None
+                )
                 folder.mkdir(mode=0o700)
                 try:
-                    await in_thread(self._snapshots.unpack_memory, manifest, base, folder)
+                    await in_thread(self._snapshots.unpack_memory, manifest, boot_snapshot, folder)
                 except BaseException:
                     await remove_folder(folder)
                     raise
@@ -94,30 +114,34 @@ class Images:
                 retired.append(folder.rename(self._folder / f".retired-{snapshot_id}"))
         return retired
 
-    async def _seal(self, draft: Path, build: Build, boot_key: str) -> Base:
-        base = await in_thread(self.bases.seal, draft, build, boot_key)
-        self.bases.bases[base.manifest.id] = base
-        return base
+    async def _commit(self, draft: Path, boot_spec: BootSpec, boot_key: str) -> BootSnapshot:
+        boot_snapshot = await in_thread(self.boot_snapshots.commit, draft, boot_spec, boot_key)
+        self.boot_snapshots.by_id[boot_snapshot.manifest.id] = boot_snapshot
+        return boot_snapshot
 
     def check_compatible(self, manifest: Manifest) -> None:
         driver, saved = self._launcher.driver, manifest.origin.compatibility
         if obstacle := obstacle_to_restore(saved, driver.compatibility, driver.kept_vmms()):
             raise unrestorable(obstacle)
 
-    async def _boot_and_save(self, build: Build, draft: Path) -> None:
-        log.info("booting a template", template=build.template, shape=build.shape.model_dump())
-        await in_thread(make_writable_disk, draft / DISK, build.shape.disk_mib)
+    async def _boot_and_save(self, boot_spec: BootSpec, draft: Path) -> None:
+        log.info(
+            "booting a template", template=boot_spec.template, shape=boot_spec.shape.model_dump()
+        )
+        await in_thread(make_writable_disk, draft / DISK, boot_spec.shape.disk_mib)
         async with AsyncExitStack() as undo:
             undo.push_async_callback(remove_folder, draft / "output")
             processes = Processes(draft / "output", _TEMPLATE_HOSTNAME)
-            slot = await self._launcher.claim_slot(undo, build.shape)
+            slot = await self._launcher.claim_slot(undo, boot_spec.shape)
             await self._launcher.network.enforce(slot, "", DENY_ALL)
-            machine = await self._launcher.launch(undo, build, slot, draft / DISK, None, processes)
+            machine = await self._launcher.launch(
+                undo, boot_spec, slot, draft / DISK, None, processes
+            )
             await machine.resume()
-            async with machine.calling() as guest:
-                await guest.prepare(self._launcher.identity(_TEMPLATE_HOSTNAME, build, {}))
-                if start := self._launcher.assets.template(build.template).start:
-                    await bring_up(Commands(guest, processes), start)
-                await guest.warm()
+            async with machine.calling() as agent:
+                await agent.prepare(self._launcher.identity(_TEMPLATE_HOSTNAME, boot_spec, {}))
+                if start := self._launcher.assets.template(boot_spec.template).start:
+                    await bring_up(Commands(agent, processes), start)
+                await agent.warm()
             await machine.pause()
             await machine.vm.save(draft / DEVICES, draft / MEMORY)

@@ -13,14 +13,14 @@ from sandmesh_worker import limits
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.drivers.interface import Vm
 from sandmesh_worker.snapshots.archive import Archive
-from sandmesh_worker.snapshots.memory_images import Images
+from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.storage import remote_snapshot, sparse
-from sandmesh_worker.storage.artifacts import Depot
+from sandmesh_worker.storage.artifacts import Artifacts
 from sandmesh_worker.storage.bucket import Bucket
 from sandmesh_worker.storage.built_templates import BuiltTemplates
 from sandmesh_worker.storage.eviction import Cached, surplus
 from sandmesh_worker.storage.folder_store import FolderStore
-from sandmesh_worker.storage.records import Housing, Stored
+from sandmesh_worker.storage.records import SnapshotInfo, VmInfo
 from sandmesh_worker.storage.remote_snapshot import SNAPSHOTS, RemoteSnapshot
 from sandmesh_worker.storage.shared_objects import HOLDS, SharedObjects, parse_hold
 from sandmesh_worker.storage.snapshots import Manifest, SnapshotReader, Snapshots
@@ -28,13 +28,15 @@ from sandmesh_worker.vm.machine import Launcher
 
 
 class SharedArchive(Archive):
+    """An `Archive` that uploads each snapshot to the bucket, and downloads on demand."""
+
     shared = True
 
     def __init__(
         self,
         snapshots: Snapshots,
         built: BuiltTemplates,
-        images: Images,
+        images: MemoryImages,
         launcher: Launcher,
         settings: Settings,
         bucket: Bucket,
@@ -45,7 +47,9 @@ class SharedArchive(Archive):
         self._root = bucket
         self._secret = b""
         self._max_bytes = settings.store_cache_mib << 20
-        self._depot = Depot(scratch, launcher.assets, images.bases, launcher.driver.vmms)
+        self._artifacts = Artifacts(
+            scratch, launcher.assets, images.boot_snapshots, launcher.driver.vmms
+        )
         # When this process last used each template, and each snapshot that it knows to be whole.
         self._used: dict[str, float] = {}
         self._whole: set[str] = set()
@@ -66,7 +70,7 @@ class SharedArchive(Archive):
 
     @property
     def fetching(self) -> bool:
-        return bool(self._depot.downloads)
+        return bool(self._artifacts.downloads)
 
     @property
     def recent(self) -> list[str]:
@@ -78,7 +82,7 @@ class SharedArchive(Archive):
     def reader(self, snapshot_id: str, key: bytes) -> SnapshotReader:
         return SnapshotReader(self._remote(snapshot_id, key))
 
-    async def find(self, snapshot_id: str, key: bytes) -> Stored | None:
+    async def find(self, snapshot_id: str, key: bytes) -> SnapshotInfo | None:
         if await in_thread(remote_snapshot.is_committed, self._bucket, snapshot_id):
             reader = self.reader(snapshot_id, key)
             return self.describe(await in_thread(reader.manifest, snapshot_id))
@@ -86,23 +90,25 @@ class SharedArchive(Archive):
         await self._evict(snapshot_id)
         return None
 
-    async def prepare(self, snapshot_id: str, housing: Housing, vm: Vm) -> None:
-        needs = self._depot.needs_of_snapshot(housing.build, housing.base_id)
-        needs |= await self._depot.needs_of_vmm(vm.compatibility)
-        await self._depot.publish(self._objects, snapshot_id, needs)
+    async def prepare(self, snapshot_id: str, vm_info: VmInfo, vm: Vm) -> None:
+        needs = self._artifacts.needs_of_snapshot(vm_info.boot_spec, vm_info.boot_snapshot_id)
+        needs |= await self._artifacts.needs_of_vmm(vm.compatibility)
+        await self._artifacts.publish(self._objects, snapshot_id, needs)
 
     async def fetch(self, snapshot_id: str, key: bytes) -> Manifest:
-        await self._depot.downloads.join(snapshot_id, lambda: self._fetch(snapshot_id, key))
+        await self._artifacts.downloads.run(snapshot_id, lambda: self._fetch(snapshot_id, key))
         return await super().fetch(snapshot_id, key)
 
     async def fetch_template(self, digest: str) -> None:
         self._used[digest] = time.time()
         if digest not in self._assets.templates or not await self._assets.is_intact(digest):
-            await self._depot.fetch_template(self._objects, digest)
+            await self._artifacts.fetch_template(self._objects, digest)
 
     async def publish_template(self, build_id: str, digest: str) -> None:
         self._used[digest] = time.time()
-        await self._depot.publish(self._objects, build_id, self._depot.needs_of_template(digest))
+        await self._artifacts.publish(
+            self._objects, build_id, self._artifacts.needs_of_template(digest)
+        )
 
     async def delete(self, snapshot_id: str) -> None:
         # In this order, so that whatever is left shows in a report or a listing.
@@ -111,7 +117,10 @@ class SharedArchive(Archive):
         await self._evict(snapshot_id)
 
     async def list_store(self, page_token: str) -> ListStoreResponse:
-        """The holds, and then the folders, since an upload that was given up may have no hold."""
+        """Lists one page of the bucket's snapshots and templates, for garbage collection.
+
+        It lists the holds and then the folders, since an upload that was given up may have no hold.
+        """
         section, _, token = (page_token or HOLDS).partition("/")
         holds = f"{section}/" == HOLDS
         prefix = HOLDS if holds else SNAPSHOTS
@@ -138,13 +147,13 @@ class SharedArchive(Archive):
     def trim(
         self,
         in_use: Collection[str],
-        housings: Iterable[Housing],
+        vm_infos: Iterable[VmInfo],
         needed: Collection[str],
         wanted: Collection[str],
         *,
         disk_is_short: bool,
     ) -> tuple[set[str], list[Path]]:
-        """Returns the templates to keep, and the folders of evicted snapshots to remove."""
+        """Evicts from the cache. Returns the templates to keep, and the folders to remove."""
         templates, sizes = self._assets.templates, _Sizes()
         oldest = time.time() - limits.SPARE_TEMPLATE_SECONDS
         for name in [name for name, used in self._used.items() if used < oldest]:
@@ -162,19 +171,23 @@ class SharedArchive(Archive):
         }
         entries, unreadable = list(spare.values()), set()
         for snapshot_id, manifest in self.manifests.items():
-            if snapshot_id in in_use or snapshot_id in self._depot.downloads:
+            if snapshot_id in in_use or snapshot_id in self._artifacts.downloads:
                 continue
             if manifest is None:
                 unreadable.add(snapshot_id)
                 continue
             image = sizes[self._images.unpacked(snapshot_id).folder]
-            pieces = {snapshot_id: manifest.size_bytes + image} | disk_of(manifest.build.template)
-            if base := self._images.bases.bases.get(manifest.base_id or ""):
-                pieces[base.manifest.id] = sizes[base.folder]
+            pieces = {snapshot_id: manifest.size_bytes + image} | disk_of(
+                manifest.boot_spec.template
+            )
+            if boot_snapshot := self._images.boot_snapshots.by_id.get(
+                manifest.boot_snapshot_id or ""
+            ):
+                pieces[boot_snapshot.manifest.id] = sizes[boot_snapshot.folder]
             used = self._used.get(snapshot_id, manifest.create_time)
             entries.append(Cached(snapshot_id, used, pieces))
         free = [disk for digest in needed for disk in disk_of(digest)]
-        free += [housing.base_id for housing in housings if housing.base_id]
+        free += [vm_info.boot_snapshot_id for vm_info in vm_infos if vm_info.boot_snapshot_id]
         max_bytes = 0 if disk_is_short else self._max_bytes
         unwanted = unreadable | surplus(entries, free, max_bytes, limits.MAX_CACHED)
         folders = []
@@ -205,10 +218,12 @@ class SharedArchive(Archive):
             await in_thread(self._remote(snapshot_id, key).download, manifest, self._cache)
             self.manifests[snapshot_id] = manifest
         self._whole.add(snapshot_id)
-        await self._depot.fetch_build(self._objects, manifest.build)
-        await self._depot.fetch_vmm(self._objects, manifest.origin.compatibility)
-        if manifest.base_id:
-            await self._depot.fetch_base(self._objects, manifest.base_id, manifest.base_digest)
+        await self._artifacts.fetch_boot_files(self._objects, manifest.boot_spec)
+        await self._artifacts.fetch_vmm(self._objects, manifest.origin.compatibility)
+        if manifest.boot_snapshot_id:
+            await self._artifacts.fetch_boot_snapshot(
+                self._objects, manifest.boot_snapshot_id, manifest.boot_snapshot_digest
+            )
 
     def _remote(self, snapshot_id: str, key: bytes) -> RemoteSnapshot:
         if not key:
@@ -225,5 +240,7 @@ class SharedArchive(Archive):
 
 
 class _Sizes(dict[Path, int]):
+    """A cache of the disk space that each path takes."""
+
     def __missing__(self, path: Path) -> int:
         return self.setdefault(path, sparse.allocated_bytes(path))

@@ -5,9 +5,9 @@ from pathlib import Path
 from sandmesh_common.errors import StartupError
 from sandmesh_common.settings import Settings
 from sandmesh_worker.snapshots.archive import Archive
-from sandmesh_worker.snapshots.memory_images import Images
+from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.snapshots.shared_archive import SharedArchive
-from sandmesh_worker.storage.boot_snapshots import BaseLibrary
+from sandmesh_worker.storage.boot_snapshots import BootSnapshotLibrary
 from sandmesh_worker.storage.bucket import connect
 from sandmesh_worker.storage.built_templates import BuiltTemplates
 from sandmesh_worker.storage.folder_store import FolderStore
@@ -17,7 +17,7 @@ from sandmesh_worker.vm.machine import Launcher
 
 def open_storage(
     settings: Settings, home: Path, launcher: Launcher, worker_id: str
-) -> tuple[Images, Archive]:
+) -> tuple[MemoryImages, Archive]:
     own, cache = settings.snapshot_folder or home / "snapshots", home / "cache"
     bucket, built = None, BuiltTemplates(home / "built.json")
     if settings.store_url:
@@ -30,7 +30,7 @@ def open_storage(
         bucket = connect(settings)
         bucket.check()
     snapshots = Snapshots(FolderStore(cache if bucket else own))
-    images = Images(home / "images", launcher, BaseLibrary(home / "bases"), snapshots)
+    images = MemoryImages(home / "images", launcher, BootSnapshotLibrary(home / "bases"), snapshots)
     if bucket is None:
         return images, Archive(snapshots, built, images, launcher.driver, f"folder:{worker_id}")
     scratch = home / "downloads"

@@ -14,10 +14,10 @@ from sandmesh_common.files import sync_path
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.drivers.library import MANIFEST, VmmLibrary
-from sandmesh_worker.storage.assets import AssetLibrary, Build, Template, has_digest
-from sandmesh_worker.storage.boot_snapshots import BASE_FILES, BaseLibrary
+from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Template, has_digest
+from sandmesh_worker.storage.boot_snapshots import BOOT_SNAPSHOT_FILES, BootSnapshotLibrary
 from sandmesh_worker.storage.shared_objects import SharedObjects
-from sandmesh_worker.storage.single_flight import Flights
+from sandmesh_worker.storage.single_flight import SingleFlight
 
 Checked = TypeVar("Checked")
 # By digest, the files of each object.
@@ -26,33 +26,42 @@ Needs = dict[str, Mapping[str, Path]]
 _FILE = "file"
 
 
-class Depot:
+class Artifacts:
+    """Uploads and downloads what snapshots refer to, each object once at a time."""
+
     def __init__(
-        self, scratch: Path, assets: AssetLibrary, bases: BaseLibrary, vmms: VmmLibrary
+        self,
+        scratch: Path,
+        assets: AssetLibrary,
+        boot_snapshots: BootSnapshotLibrary,
+        vmms: VmmLibrary,
     ) -> None:
-        self.downloads = Flights()
-        self._uploads = Flights()
+        self.downloads = SingleFlight()
+        self._uploads = SingleFlight()
         self._scratch = scratch
         self._assets = assets
-        self._bases = bases
+        self._boot_snapshots = boot_snapshots
         self._vmms = vmms
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700, parents=True)
 
     def needs_of_template(self, digest: str) -> Needs:
-        """The template's own digest comes first."""
+        """The objects that a template consists of. Its own digest comes first."""
         disk = self._assets.template(digest).disk
         return {
             digest: {_FILE: self._assets.template_file(digest)},
             disk: {_FILE: self._assets.file(disk)},
         }
 
-    def needs_of_snapshot(self, build: Build, base_id: str | None) -> Needs:
-        needs = self.needs_of_template(build.template)
-        needs |= {digest: {_FILE: self._assets.file(digest)} for digest in build.platform.files}
-        if base_id:
-            base = self._bases.get(base_id)
-            needs[base.manifest.digest] = {name: base.folder / name for name in BASE_FILES}
+    def needs_of_snapshot(self, boot_spec: BootSpec, boot_snapshot_id: str | None) -> Needs:
+        """The objects that a snapshot refers to, except its VMM."""
+        needs = self.needs_of_template(boot_spec.template)
+        needs |= {digest: {_FILE: self._assets.file(digest)} for digest in boot_spec.platform.files}
+        if boot_snapshot_id:
+            boot_snapshot = self._boot_snapshots.get(boot_snapshot_id)
+            needs[boot_snapshot.manifest.digest] = {
+                name: boot_snapshot.folder / name for name in BOOT_SNAPSHOT_FILES
+            }
         return needs
 
     async def needs_of_vmm(self, compatibility: str) -> Needs:
@@ -64,7 +73,7 @@ class Depot:
         raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
 
     async def publish(self, objects: SharedObjects, holder: str, needs: Needs) -> None:
-        """Returns when each is durable, and will stay so until the holder is released."""
+        """Uploads the objects that the bucket lacks. All stay until `holder` is released."""
 
         async def ensure(digest: str) -> None:
             async def upload() -> None:
@@ -74,14 +83,15 @@ class Depot:
 
             # Each caller looks for itself: a look that began before its hold proves nothing.
             while not await in_thread(objects.has, digest):
-                await self._uploads.join(digest, upload)
+                await self._uploads.run(digest, upload)
 
         await in_thread(objects.hold, holder, needs)
         await _all(map(ensure, needs))
 
-    async def fetch_build(self, objects: SharedObjects, build: Build) -> None:
-        files = (self._fetch_file(objects, digest) for digest in build.platform.files)
-        await _all([self.fetch_template(objects, build.template), *files])
+    async def fetch_boot_files(self, objects: SharedObjects, boot_spec: BootSpec) -> None:
+        """Downloads whichever of the template, kernel, initramfs and agent this worker lacks."""
+        files = (self._fetch_file(objects, digest) for digest in boot_spec.platform.files)
+        await _all([self.fetch_template(objects, boot_spec.template), *files])
 
     async def fetch_template(self, objects: SharedObjects, digest: str) -> None:
         def check(folder: Path) -> Template:
@@ -98,24 +108,32 @@ class Depot:
             self._assets.add_template(template)
 
         if digest not in self._assets.templates or not await self._assets.is_intact(digest):
-            await self.downloads.join(digest, fetch)
+            await self.downloads.run(digest, fetch)
 
-    async def fetch_base(self, objects: SharedObjects, base_id: str, digest: str) -> None:
+    async def fetch_boot_snapshot(
+        self, objects: SharedObjects, boot_snapshot_id: str, digest: str
+    ) -> None:
         async def fetch() -> None:
-            if base := self._bases.bases.get(base_id):
-                if await in_thread(base.verify):
+            if boot_snapshot := self._boot_snapshots.by_id.get(boot_snapshot_id):
+                if await in_thread(boot_snapshot.verify):
                     return
-                for folder in self._bases.retire([base_id]):
+                for folder in self._boot_snapshots.retire([boot_snapshot_id]):
                     await remove_folder(folder)
-            take = partial(self._bases.take_in, base_id, digest)
-            self._bases.bases[base_id] = await self._download(
-                objects, digest, BASE_FILES, take, f"boot snapshot {base_id}"
+            take = partial(self._boot_snapshots.add_download, boot_snapshot_id, digest)
+            self._boot_snapshots.by_id[boot_snapshot_id] = await self._download(
+                objects, digest, BOOT_SNAPSHOT_FILES, take, f"boot snapshot {boot_snapshot_id}"
             )
 
-        if base_id not in self._bases.bases or not self._bases.bases[base_id].intact:
-            await self.downloads.join(digest, fetch)
-        if self._bases.get(base_id).manifest.digest != digest:
-            message = f"the boot snapshot {base_id} is not the one that the snapshot was made over"
+        if (
+            boot_snapshot_id not in self._boot_snapshots.by_id
+            or not self._boot_snapshots.by_id[boot_snapshot_id].intact
+        ):
+            await self.downloads.run(digest, fetch)
+        if self._boot_snapshots.get(boot_snapshot_id).manifest.digest != digest:
+            message = (
+                f"the boot snapshot {boot_snapshot_id} is not the one "
+                "that the snapshot was made over"
+            )
             raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
 
     async def fetch_vmm(self, objects: SharedObjects, compatibility: str) -> None:
@@ -126,16 +144,23 @@ class Depot:
             await self._download(objects, digest, None, take, f"VMM {digest}")
 
         if digest and not await in_thread(self._vmms.find, digest):
-            await self.downloads.join(digest, fetch)
+            await self.downloads.run(digest, fetch)
 
     async def _verify(self, digest: str) -> None:
-        """A damaged copy would make a snapshot look durable that no worker could restore."""
+        """Checks a file before its upload.
+
+        A damaged copy would make a snapshot look durable that no worker could restore.
+        """
         for template_digest, template in list(self._assets.templates.items()):
             if template.disk == digest:
                 await self._assets.verify(template_digest)
-        for base in list(self._bases.bases.values()):
-            if base.manifest.digest == digest and not await in_thread(base.verify):
-                message = f"the boot snapshot {base.manifest.id} is damaged; restart the sandbox"
+        for boot_snapshot in list(self._boot_snapshots.by_id.values()):
+            if boot_snapshot.manifest.digest == digest and not await in_thread(
+                boot_snapshot.verify
+            ):
+                message = (
+                    f"the boot snapshot {boot_snapshot.manifest.id} is damaged; restart the sandbox"
+                )
                 raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
 
     async def _fetch_file(self, objects: SharedObjects, digest: str) -> None:
@@ -150,7 +175,7 @@ class Depot:
             await self._download(objects, digest, [_FILE], take, what, Reason.TEMPLATE_CORRUPT)
 
         if not self._assets.has_file(digest):
-            await self.downloads.join(digest, fetch)
+            await self.downloads.run(digest, fetch)
 
     async def _download(
         self,

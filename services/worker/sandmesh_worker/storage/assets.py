@@ -32,7 +32,7 @@ class Start(Value):
 
 
 class Template(Document):
-    """Its digest covers the disk and the defaults."""
+    """A disk and the defaults for commands. Its digest covers both."""
 
     disk: str
     user: str
@@ -72,13 +72,15 @@ class Platform(Value):
 
 
 class Shape(Value):
+    """A VM's vCPUs, memory and disk size."""
+
     vcpus: int
     memory_mib: int
     disk_mib: int
 
 
-class Build(Value):
-    """What a VM is made of. Its memory can be restored only into the same."""
+class BootSpec(Value):
+    """The platform, template and shape of a VM. Its memory restores only into the same."""
 
     platform: Platform
     template: str
@@ -88,6 +90,8 @@ class Build(Value):
 
 
 class AssetLibrary:
+    """The worker's folder of files and templates, by digest."""
+
     def __init__(self, folder: Path) -> None:
         self._files = folder / "files"
         self._templates = folder / "templates"
@@ -122,7 +126,7 @@ class AssetLibrary:
         return self._intact.get(digest) is not False and (self._files / _file_name(digest)).exists()
 
     def trust(self, digest: str) -> None:
-        """Spares a built-in disk the check, which would slow every start-up."""
+        """Marks a built-in disk as intact without the check, which would slow every start-up."""
         self._intact[digest] = True
 
     async def is_intact(self, template_digest: str) -> bool:
@@ -166,6 +170,7 @@ class AssetLibrary:
         return self.template_file(template_digest).stat().st_mtime
 
     def keep_only(self, templates: Collection[str], platforms: Collection[Platform]) -> None:
+        """Deletes every other template, and every file that none of these needs."""
         for digest in self.templates.keys() - templates:
             del self.templates[digest]
             (self._templates / _file_name(digest)).unlink()
@@ -184,7 +189,10 @@ def file_digest(path: Path) -> str:
 
 
 def has_digest(path: Path, digest: str) -> bool:
-    """A built disk is sparse, and its digest skips the holes. A release's covers every byte."""
+    """Whether the file has this digest, by either of two methods.
+
+    A built disk is sparse, and its digest skips the holes. A release's covers every byte.
+    """
     try:
         return digest == f"sha256:{sparse.content_digest(path)}" or digest == file_digest(path)
     except FileNotFoundError:
@@ -192,5 +200,8 @@ def has_digest(path: Path, digest: str) -> bool:
 
 
 def _file_name(digest: str) -> str:
-    """Names no file for what is not a digest, since another worker's manifest may say anything."""
+    """The file's name for a digest.
+
+    It names no file for what is not a digest, since another worker's manifest may say anything.
+    """
     return digest.replace(":", "-") if re.fullmatch("sha256:[0-9a-z]{1,64}", digest) else "none"

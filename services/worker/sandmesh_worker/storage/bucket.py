@@ -52,6 +52,8 @@ _SETTING_AT_FAULT = {
 
 @dataclass(frozen=True)
 class Page:
+    """One page of a listing."""
+
     # When each was written.
     keys: dict[str, float]
     folders: list[str]
@@ -60,6 +62,8 @@ class Page:
 
 @dataclass(frozen=True)
 class Bucket:
+    """An S3 client that is bound to one bucket and key prefix."""
+
     client: Any
     name: str
     # Empty, or ends with a slash.
@@ -73,7 +77,7 @@ class Bucket:
 
     @contextmanager
     def create(self, key: str) -> Iterator[Writer]:
-        """On a clean exit the object is durable. Until then there is none."""
+        """Yields a writer for a new object, which exists, durably, only after a clean exit."""
         upload = _Upload(self, key)
         try:
             yield upload
@@ -147,7 +151,7 @@ class Bucket:
             )
 
     def check(self) -> None:
-        """Refuses settings that the service refuses. A service that is down may come back."""
+        """Raises `StartupError` if the service refuses the settings, but not if it is down."""
         try:
             self.page("check")
         except ServiceError as error:
@@ -157,6 +161,8 @@ class Bucket:
 
 
 class _Upload:
+    """Writes one object, as a multipart upload if it is large."""
+
     def __init__(self, bucket: Bucket, key: str) -> None:
         self.id = ""
         self._bucket = bucket
@@ -193,6 +199,8 @@ class _Upload:
 
 
 class _Download:
+    """Reads one object, with its bytes counted and its errors translated."""
+
     def __init__(self, body: Reader) -> None:
         self._body = body
 
@@ -204,7 +212,7 @@ class _Download:
 
 
 def connect(settings: Settings) -> Bucket:
-    """Makes no call."""
+    """Makes the client that the settings describe, without calling the service."""
     # Slow to import, and a worker with a folder has no use for it.
     from botocore.config import Config
 

@@ -7,10 +7,14 @@ from sandmesh_worker.documents import Document
 
 
 class _List(Document):
+    """The stored form of `BuiltTemplates`."""
+
     builds: dict[str, str]
 
 
 class BuiltTemplates:
+    """A durable list of the built templates, which garbage collection must keep."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         # By digest, the build that last made it.
@@ -20,7 +24,7 @@ class BuiltTemplates:
         self._keep(self.builds | {digest: build_id})
 
     def remove(self, builds: Mapping[str, str]) -> None:
-        """Spares a digest that another build has made since."""
+        """Removes these digests, except one that another build has made since."""
         if builds:
             self._keep(dict(self.builds.items() - builds.items()))
 

@@ -27,16 +27,22 @@ HEADER_BYTES = len(_MARK) + 1 + _SALT_BYTES
 
 
 class Reader(Protocol):
+    """A source of bytes."""
+
     def read(self, size: int, /) -> bytes:
         """At most `size` bytes, and none only at the end."""
 
 
 class Writer(Protocol):
+    """A sink for bytes."""
+
     def write(self, data: bytes, /) -> int:
         """Takes all of it."""
 
 
 class _Chunks:
+    """Encrypts or decrypts one object's chunks, in order."""
+
     def __init__(self, key: bytes, label: str, header: bytes) -> None:
         if len(key) != KEY_BYTES:
             raise ValueError(f"there is no key for {label}")
@@ -47,18 +53,20 @@ class _Chunks:
         self._count += 1
         return self._count.to_bytes(11, "big") + bytes([last])
 
-    def seal(self, data: bytes) -> bytes:
+    def encrypt(self, data: bytes) -> bytes:
         return self._cipher.encrypt(self._next_nonce(last=len(data) < CHUNK_BYTES), data, None)
 
-    def open(self, sealed: bytes) -> bytes:
-        nonce = self._next_nonce(last=len(sealed) < CHUNK_BYTES + TAG_BYTES)
+    def decrypt(self, encrypted: bytes) -> bytes:
+        nonce = self._next_nonce(last=len(encrypted) < CHUNK_BYTES + TAG_BYTES)
         try:
-            return self._cipher.decrypt(nonce, sealed, None)
+            return self._cipher.decrypt(nonce, encrypted, None)
         except InvalidTag:
             raise DamagedError("it was changed or cut short, or has another key") from None
 
 
-class _Sealer:
+class _Encryptor:
+    """Buffers what is written, and passes it on as encrypted chunks."""
+
     def __init__(self, target: Writer, chunks: _Chunks) -> None:
         self._target = target
         self._chunks = chunks
@@ -71,21 +79,22 @@ class _Sealer:
         return len(data)
 
     def emit(self) -> None:
-        self._target.write(self._chunks.seal(bytes(self._pending[:CHUNK_BYTES])))
+        self._target.write(self._chunks.encrypt(bytes(self._pending[:CHUNK_BYTES])))
         del self._pending[:CHUNK_BYTES]
 
 
 @contextmanager
-def sealing(target: Writer, key: bytes, label: str) -> Iterator[Writer]:
+def encrypting(target: Writer, key: bytes, label: str) -> Iterator[Writer]:
+    """Yields a writer that encrypts into `target`. Only a clean exit writes the last chunk."""
     header = _MARK + bytes([_VERSION]) + secrets.token_bytes(_SALT_BYTES)
-    sealer = _Sealer(target, _Chunks(key, label, header))
+    encryptor = _Encryptor(target, _Chunks(key, label, header))
     target.write(header)
-    yield sealer
-    sealer.emit()
+    yield encryptor
+    encryptor.emit()
 
 
-class Opener:
-    """Gives only bytes that are authentic, and the end only if it is the true one."""
+class Decryptor:
+    """A reader that decrypts. It gives only authentic bytes, and only the true end."""
 
     def __init__(self, source: Reader, key: bytes, label: str) -> None:
         header = read_up_to(source, HEADER_BYTES)
@@ -102,14 +111,14 @@ class Opener:
 
     def read(self, size: int) -> bytes:
         if not self._ready and not self._ended:
-            data = self._chunks.open(read_up_to(self._source, CHUNK_BYTES + TAG_BYTES))
+            data = self._chunks.decrypt(read_up_to(self._source, CHUNK_BYTES + TAG_BYTES))
             self._ready, self._ended = memoryview(data), len(data) < CHUNK_BYTES
         piece, self._ready = self._ready[:size], self._ready[size:]
         return bytes(piece)
 
 
 def read_up_to(source: Reader, size: int) -> bytes:
-    """Fewer than `size` bytes only at the end."""
+    """Reads `size` bytes, or fewer only at the end."""
     pieces = []
     while size and (piece := source.read(size)):
         pieces.append(piece)

@@ -17,7 +17,7 @@ class Cached:
 def surplus(
     entries: Iterable[Cached], needed: Iterable[str], max_bytes: int, max_entries: int
 ) -> set[str]:
-    """The entries that no longer fit, once the latest used have had their turn.
+    """The entries that do not fit in the cache, which keeps the most recently used first.
 
     Pieces that are `needed` stay whatever happens, and so cost the cache nothing.
     """

@@ -14,11 +14,15 @@ from sandmesh_worker.storage.encryption import Reader
 
 
 class Objects(Protocol):
+    """Somewhere that a snapshot's objects can be read from: a folder or a bucket."""
+
     def open(self, snapshot_id: str, name: str) -> AbstractContextManager[Reader]:
         """Blocks, and raises `FileNotFoundError` for a missing snapshot or object."""
 
 
 class Upload:
+    """The objects of a snapshot that is being written."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -45,7 +49,7 @@ class FolderStore:
 
     @contextmanager
     def upload(self, snapshot_id: str) -> Iterator[Upload]:
-        """On a clean exit the snapshot is durable and listed. Otherwise nothing of it is left."""
+        """Yields a new snapshot, which is durable after a clean exit, and otherwise removed."""
         folder = Path(tempfile.mkdtemp(prefix=self._UNFINISHED, dir=self._root))
         try:
             yield Upload(folder)
@@ -63,7 +67,7 @@ class FolderStore:
         return sorted(path.name for path in self._root.glob("snp_*"))
 
     def delete(self, snapshot_id: str) -> None:
-        """Safe to repeat."""
+        """Removes a snapshot. Safe to repeat."""
         if folder := self.retire(snapshot_id):
             shutil.rmtree(folder)
 

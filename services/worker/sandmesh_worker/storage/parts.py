@@ -28,13 +28,15 @@ _COMPRESSION_LEVEL = 1
 
 
 class Part(Value):
-    """The stored bytes of one part."""
+    """The size and checksum of one stored part."""
 
     size: int
     sha256: str
 
 
 class Record(NamedTuple):
+    """A run of bytes at an offset of a file."""
+
     name: str
     offset: int
     data: bytes

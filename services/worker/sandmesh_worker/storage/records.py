@@ -1,20 +1,21 @@
-"""What a worker writes down, so that the next one can carry on."""
+"""The records that a worker keeps on disk, so that the next one can carry on."""
 
 from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.ids import new_id
 from sandmesh_worker.documents import Document, Value
-from sandmesh_worker.storage.assets import Build
+from sandmesh_worker.storage.assets import BootSpec
 
 RECORD_NAME = "record.json"
 
 
 class State(StrEnum):
-    """Named as in `sandmesh.v1.State`. A sandbox that has yet to run has no record on disk."""
+    """A sandbox's state, named as in `sandmesh.v1.State`. A pending one has no record on disk."""
 
     PENDING = "pending"
     RUNNING = "running"
@@ -23,18 +24,20 @@ class State(StrEnum):
     FAILED = "failed"
 
 
-class Housing(Value):
+class VmInfo(Value):
     """A sandbox's VM, and what its memory is a difference over."""
 
     vm_id: str
     slot: int
-    build: Build
-    base_id: str | None
-    # The unpacked snapshot that the VM maps, if it does not map the base itself.
+    boot_spec: Annotated[BootSpec, Field(alias="build")]
+    boot_snapshot_id: Annotated[str | None, Field(alias="base_id")]
+    # The unpacked snapshot that the VM maps, if it does not map the boot snapshot itself.
     snapshot_id: str | None
 
 
-class Stored(Value):
+class SnapshotInfo(Value):
+    """A committed snapshot, as the controller is told of it."""
+
     id: str
     size_bytes: int
     store_id: str = ""
@@ -42,6 +45,8 @@ class Stored(Value):
 
 
 class SandboxRecord(Document):
+    """All that the next worker needs to know about one sandbox."""
+
     id: str
     generation: int = 0
     sequence: int = 0
@@ -54,20 +59,25 @@ class SandboxRecord(Document):
     template: str = ""
     env: dict[str, str] = Field(default_factory=dict)
     placeholders: dict[str, str] = Field(default_factory=dict)
-    housing: Housing | None = None
-    suspended_in: Stored | None = None
+    vm_info: Annotated[VmInfo | None, Field(alias="housing")] = None
+    suspended_in: SnapshotInfo | None = None
     # Opens that snapshot in a shared store.
     snapshot_key: bytes = Field(default=b"", repr=False)
 
 
 class WorkerRecord(Document):
+    """The worker's id, and a count of its starts."""
+
     id: str
     # How many workers have started in this folder. It leads every observation's version.
     epoch: int
 
     @classmethod
     def advance(cls, path: Path, certified_id: str = "") -> "WorkerRecord":
-        """In a fleet, the id comes from the node's key."""
+        """Loads or creates the record, and raises its epoch.
+
+        In a fleet, the id comes from the node's key.
+        """
         last = cls.read(path) if path.exists() else cls(id=certified_id or new_id("wrk"), epoch=0)
         if certified_id and last.id != certified_id:
             raise StartupError(

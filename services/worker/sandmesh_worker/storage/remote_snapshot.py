@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.storage.bucket import Bucket
-from sandmesh_worker.storage.encryption import CHUNK_BYTES, Opener, Reader, Writer, sealing
+from sandmesh_worker.storage.encryption import CHUNK_BYTES, Decryptor, Reader, Writer, encrypting
 from sandmesh_worker.storage.folder_store import FolderStore
 from sandmesh_worker.storage.parts import Part
 from sandmesh_worker.storage.snapshots import MANIFEST, PARTS, Manifest, explained
@@ -15,6 +15,8 @@ SNAPSHOTS = "snapshots/"
 
 
 class RemoteSnapshot:
+    """Uploads, downloads and reads a snapshot, which is encrypted in the bucket."""
+
     def __init__(self, bucket: Bucket, key: bytes) -> None:
         self._bucket = bucket
         self._key = key
@@ -23,7 +25,7 @@ class RemoteSnapshot:
     def open(self, snapshot_id: str, name: str) -> Iterator[Reader]:
         label = f"{SNAPSHOTS}{snapshot_id}/{name}"
         with self._bucket.open(label) as body:
-            yield Opener(body, self._key, label)
+            yield Decryptor(body, self._key, label)
 
     def upload(self, manifest: Manifest, local: FolderStore) -> None:
         for name in PARTS:
@@ -53,7 +55,7 @@ class RemoteSnapshot:
     @contextmanager
     def _create(self, snapshot_id: str, name: str) -> Iterator[Writer]:
         label = f"{SNAPSHOTS}{snapshot_id}/{name}"
-        with self._bucket.create(label) as upload, sealing(upload, self._key, label) as target:
+        with self._bucket.create(label) as upload, encrypting(upload, self._key, label) as target:
             yield target
 
 
@@ -68,6 +70,7 @@ def delete(bucket: Bucket, snapshot_id: str) -> None:
 
 
 def is_whole(manifest: Manifest, local: FolderStore) -> bool:
+    """Whether every part of the local copy has its checksum."""
     try:
         for name in PARTS:
             with local.open(manifest.id, name) as source:

@@ -23,7 +23,7 @@ from sandmesh_common.stored_names import key_of, name_of
 from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.storage.bucket import Bucket
 from sandmesh_worker.storage.bundles import read_bundle, write_bundle
-from sandmesh_worker.storage.encryption import Opener, sealing
+from sandmesh_worker.storage.encryption import Decryptor, encrypting
 from sandmesh_worker.storage.remote_snapshot import SNAPSHOTS
 
 log = structlog.get_logger()
@@ -50,6 +50,8 @@ def parse_hold(key: str) -> tuple[str, list[str]]:
 
 
 class SharedObjects:
+    """Encrypted objects by digest, each kept for as long as a hold names it."""
+
     def __init__(self, bucket: Bucket, secret: bytes) -> None:
         self._bucket = bucket
         self._name_of = partial(name_of, secret)
@@ -65,14 +67,14 @@ class SharedObjects:
             self._bucket.delete(key)
 
     def has(self, digest: str) -> bool:
-        """If so, it stays for as long as any hold that was written before this call."""
+        """Whether a usable copy exists. If so, it lasts as long as any earlier hold on it."""
         return any(self._copies(digest).values())
 
     def upload(self, digest: str, files: Mapping[str, Path]) -> None:
         name, copy = self._name_of(digest), f"{_stamp(time.time())}-{secrets.token_hex(8)}"
         with (
             self._bucket.create(f"{SHARED}{name}/{copy}{_DATA}") as upload,
-            sealing(upload, self._key_of(digest), SHARED + name) as target,
+            encrypting(upload, self._key_of(digest), SHARED + name) as target,
         ):
             write_bundle(target, files)
 
@@ -83,7 +85,10 @@ class SharedObjects:
         scratch: Path,
         check: Callable[[Path], Checked],
     ) -> Checked:
-        """`check` gets a folder of the files, inside `scratch`, and may raise `DamagedError`."""
+        """Downloads the first copy that passes `check`, and condemns those that are damaged.
+
+        `check` gets a folder of the files, inside `scratch`, and may raise `DamagedError`.
+        """
         failure: Exception = FileNotFoundError(digest)
         copies = self._copies(digest)
         for copy in sorted(copies, key=lambda copy: (copies[copy], copy), reverse=True):
@@ -91,7 +96,7 @@ class SharedObjects:
             try:
                 with self._bucket.open(copy + _DATA) as body:
                     label = SHARED + self._name_of(digest)
-                    read_bundle(Opener(body, self._key_of(digest), label), names, folder)
+                    read_bundle(Decryptor(body, self._key_of(digest), label), names, folder)
                 return check(folder)
             except FileNotFoundError:
                 continue
@@ -131,7 +136,7 @@ class SharedObjects:
         return {subject for holder, names in holds for subject in (holder, *names)}
 
     def _copies(self, digest: str) -> dict[str, bool]:
-        """Whether each may be relied on."""
+        """The copies of an object, and whether each may be relied on."""
         keys = self._bucket.keys(f"{SHARED}{self._name_of(digest)}/")
         copies = (key.removesuffix(_DATA) for key in keys if key.endswith(_DATA))
         return {copy: copy + _CONDEMNED not in keys for copy in copies}

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker.documents import DamagedError, Document, NewerFormatError, Value
 from sandmesh_worker.drivers.interface import Extent, MemoryImage
 from sandmesh_worker.storage import parts, sparse
-from sandmesh_worker.storage.assets import Build
-from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY, Base
+from sandmesh_worker.storage.assets import BootSpec
+from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY, BootSnapshot
 from sandmesh_worker.storage.encryption import read_up_to
 from sandmesh_worker.storage.folder_store import FolderStore, Objects
 
@@ -37,15 +40,17 @@ class Origin(Value):
 
 
 class Manifest(Document):
+    """Describes one snapshot: its origin, what it refers to, and its parts."""
+
     id: str
     sandbox_id: str
     create_time: float
     origin: Origin
-    build: Build
+    boot_spec: Annotated[BootSpec, Field(alias="build")]
     # The boot snapshot that the memory is a difference over. None after a cold boot.
-    base_id: str | None
+    boot_snapshot_id: Annotated[str | None, Field(alias="base_id")]
     # Finds and opens that boot snapshot in a shared store.
-    base_digest: str = ""
+    boot_snapshot_digest: Annotated[str, Field(alias="base_digest")] = ""
     device_bytes: int
     parts: dict[str, parts.Part]
 
@@ -55,12 +60,14 @@ class Manifest(Document):
 
 
 class _Changes(Document):
+    """The extents of an unpacked memory image that differ from its boot snapshot's."""
+
     extents: list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Unpacked:
-    """A snapshot's memory laid over its base's, ready to be mapped by any number of VMs."""
+    """A snapshot's memory laid over its boot snapshot's, for any number of VMs to map."""
 
     folder: Path
 
@@ -69,7 +76,7 @@ class Unpacked:
         return MemoryImage(self.folder / DEVICES, self.folder / MEMORY)
 
     def changes(self) -> list[Extent]:
-        """Where it differs from the base."""
+        """Where it differs from the boot snapshot."""
         return [Extent(*pair) for pair in _Changes.read(self.folder / _CHANGES).extents]
 
 
@@ -101,6 +108,7 @@ def _byte_records(data: bytes) -> Iterator[parts.Record]:
 
 @contextmanager
 def explained(snapshot_id: str, name: str) -> Iterator[None]:
+    """Turns a missing, damaged or too new object into a `ServiceError` about its snapshot."""
     try:
         yield
     except (DamagedError, FileNotFoundError) as error:
@@ -115,6 +123,8 @@ def explained(snapshot_id: str, name: str) -> Iterator[None]:
 
 
 class SnapshotReader:
+    """Checks and unpacks the parts of stored snapshots."""
+
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
 
@@ -138,17 +148,19 @@ class SnapshotReader:
         with explained(manifest.id, f"{name} part"):
             yield self._records(manifest.id, name, manifest.parts[name])
 
-    def unpack_memory(self, manifest: Manifest, base: Base | None, folder: Path) -> Unpacked:
+    def unpack_memory(
+        self, manifest: Manifest, boot_snapshot: BootSnapshot | None, folder: Path
+    ) -> Unpacked:
         unpacked = Unpacked(folder)
-        if base is not None:
-            if not base.verify():
+        if boot_snapshot is not None:
+            if not boot_snapshot.verify():
                 raise ServiceError(
                     Reason.SNAPSHOT_CORRUPT,
-                    f"the boot snapshot {base.manifest.id} under {manifest.id} is damaged",
+                    f"the boot snapshot {boot_snapshot.manifest.id} under {manifest.id} is damaged",
                 )
-            sparse.clone(base.image.memory, unpacked.image.memory)
+            sparse.clone(boot_snapshot.image.memory, unpacked.image.memory)
         with self._reading(manifest, MEMORY) as records:
-            size = manifest.build.shape.memory_mib << 20
+            size = manifest.boot_spec.shape.memory_mib << 20
             changes = parts.lay_over(unpacked.image.memory, records, size)
         with self._reading(manifest, DEVICES) as records:
             parts.lay_over(unpacked.image.device_state, records, manifest.device_bytes)
@@ -160,7 +172,7 @@ class SnapshotReader:
 
     def unpack_disk(self, manifest: Manifest, target: Path) -> None:
         with self._reading(manifest, DISK) as records:
-            parts.lay_over(target, records, manifest.build.shape.disk_mib << 20)
+            parts.lay_over(target, records, manifest.boot_spec.shape.disk_mib << 20)
 
     def salvage_disk(self, snapshot_id: str, target: Path, size_mib: int) -> None:
         """Takes the disk alone, on its own checksum, whatever else of the snapshot is damaged."""
@@ -177,6 +189,8 @@ class SnapshotReader:
 
 
 class Snapshots(SnapshotReader):
+    """Reads and writes the snapshots in a `FolderStore`."""
+
     def __init__(self, store: FolderStore) -> None:
         super().__init__(store)
         self.store = store

@@ -16,18 +16,18 @@ from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_common.settings import Settings
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest.commands import Commands
-from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import Shape, Template
 from sandmesh_worker.templates import layers, limits, tars
-from sandmesh_worker.templates.build_vm import Bench
+from sandmesh_worker.templates.build_vm import BuildVm
 from sandmesh_worker.templates.cache import Cache, Entry, key_of
 from sandmesh_worker.templates.confined_tools import remove_tree
 from sandmesh_worker.templates.log import BuildLog
 
 
 @dataclass(frozen=True)
-class State:
+class BuildState:
     """A filesystem and its defaults, part of the way through a build."""
 
     # The template that it began as, in the worker's library.
@@ -43,28 +43,30 @@ class State:
 
 
 @dataclass
-class Holdings:
-    """What must not be collected while a build is open."""
+class InUse:
+    """The templates and cache entries that garbage collection must keep for an open build."""
 
     templates: set[str] = field(default_factory=set)
     entries: set[str] = field(default_factory=set)
 
 
-class Workshop:
+class BuildEnv:
+    """One attempt at a build: its request, scratch folder, VM, cache and log."""
+
     def __init__(
         self,
         settings: Settings,
-        node: Node,
+        worker: Worker,
         cache: Cache,
         request: RunBuildRequest,
         folder: Path,
         log: BuildLog,
-        holdings: Holdings,
+        in_use: InUse,
     ) -> None:
         resources = request.spec.resources
         self.settings = settings
-        self.node = node
-        self.assets = node.launcher.assets
+        self.worker = worker
+        self.assets = worker.launcher.assets
         self.request = request
         self.log = log
         self.provenance = Provenance(build_id=request.build_id)
@@ -72,12 +74,12 @@ class Workshop:
             vcpus=resources.vcpus, memory_mib=resources.memory_mib, disk_mib=resources.disk_mib
         )
         egress = EgressConfig(revision=1, policy=request.spec.network_policy)
-        self.bench = Bench(node, request.build_id, folder / "vm", self.shape, egress)
+        self.vm = BuildVm(worker, request.build_id, folder / "vm", self.shape, egress)
         # Threads cannot be cancelled, so they look at this.
         self.ended = threading.Event()
         self._cache = cache
         self._folder = folder
-        self._holdings = holdings
+        self._in_use = in_use
         self._names = count()
         self._unchecked_bytes = 0
 
@@ -97,19 +99,20 @@ class Workshop:
         return tars.Budget(self.settings.template_max_mib << 20, max_files, self._check)
 
     def record(self, instruction: str, line: int = 0) -> BuildStep:
+        """Adds a step to the log and to the provenance."""
         self.log.say(f"==> {instruction}")
         cut = instruction[: limits.MAX_RECORDED_STEP_LENGTH]
         return self.provenance.steps.add(instruction=cut, line=line)
 
-    async def fetch(self, digest: str) -> State:
-        """For a template that another worker may have built."""
-        self._holdings.templates.add(digest)
-        await self.node.archive.fetch_template(digest)
+    async def fetch(self, digest: str) -> BuildState:
+        """Fetches a template that another worker may have built, and returns it as a state."""
+        self._in_use.templates.add(digest)
+        await self.worker.archive.fetch_template(digest)
         return self.state_of(digest)
 
-    def state_of(self, digest: str) -> State:
-        self._holdings.templates.add(digest)
-        return State(digest, self.assets.template(digest))
+    def state_of(self, digest: str) -> BuildState:
+        self._in_use.templates.add(digest)
+        return BuildState(digest, self.assets.template(digest))
 
     def key(self, *inputs: object) -> str:
         return key_of(self.request.project_id, *inputs)
@@ -117,26 +120,28 @@ class Workshop:
     def cached(self, key: str) -> Entry | None:
         entry = None if self.request.spec.no_cache else self._cache.find(key)
         if entry:
-            self._holdings.entries.add(entry.id)
+            self._in_use.entries.add(entry.id)
         return entry
 
     async def remember(
         self, key: str, size_bytes: int, *, disk: Path | None = None, template: str = ""
     ) -> Entry:
+        """Adds an entry to the build cache."""
         entry = Entry(id=new_id("stp"), key=key, size_bytes=size_bytes, template=template)
-        self._holdings.entries.add(entry.id)
-        await self._cache.store(entry, disk)
+        self._in_use.entries.add(entry.id)
+        await self._cache.put(entry, disk)
         return entry
 
     @asynccontextmanager
-    async def guest_at(self, state: State) -> AsyncIterator[Commands]:
+    async def guest_at(self, state: BuildState) -> AsyncIterator[Commands]:
+        """Yields a guest that has the files of `state`."""
         changes = self._cache.disk(state.entry) if state.entry else None
-        async with self.bench.at(state.root, changes) as commands:
+        async with self.vm.at(state.root, changes) as commands:
             yield commands
 
     async def step(
-        self, state: State, inputs: object, run: Callable[[], Awaitable[None]]
-    ) -> tuple[State, bool]:
+        self, state: BuildState, inputs: object, run: Callable[[], Awaitable[None]]
+    ) -> tuple[BuildState, bool]:
         """The state after a step that changes files, and whether it had to be run."""
         key = self.key(state.files_id, self.shape.disk_mib, inputs)
         if entry := self.cached(key):
@@ -145,12 +150,12 @@ class Workshop:
         await run()
         saved = self.new_path()
         async with self.guest_at(state) as commands:
-            await self.bench.save(commands, saved)
+            await self.vm.save(commands, saved)
         entry = await self.remember(key, sparse.allocated_bytes(saved), disk=saved)
-        self.bench.now_equals(state.root, self._cache.disk(entry))
+        self.vm.now_equals(state.root, self._cache.disk(entry))
         return replace(state, entry=entry), True
 
-    async def keep(self, defaults: Template, disk: Path | None = None) -> State:
+    async def keep(self, defaults: Template, disk: Path | None = None) -> BuildState:
         """Takes a template into the library, with a new disk or the one that it names."""
         if disk:
             digest = f"sha256:{await in_thread(sparse.content_digest, disk)}"
@@ -160,23 +165,24 @@ class Workshop:
         own = defaults.changed(built=True, project_id=self.request.project_id)
         return self.state_of(self.assets.add_template(own))
 
-    async def seal(self, state: State) -> State:
-        """Makes a template of a state."""
+    async def finalize(self, state: BuildState) -> BuildState:
+        """Makes a template of a state, and reuses a cached disk if there is one."""
         if state.entry is None:
             return await self.keep(state.defaults)
         entry, top = state.entry, self._cache.disk(state.entry)
         if entry.stacked and self.assets.has_file(entry.stacked):
-            sealed = await self.keep(self._over(state.defaults, top).changed(disk=entry.stacked))
-            if await self.assets.is_intact(sealed.root):
-                return sealed
-        sealed = await self.stack(state, top)
-        await self._cache.store(entry.model_copy(update={"stacked": sealed.defaults.disk}))
-        return sealed
+            final = await self.keep(self._over(state.defaults, top).changed(disk=entry.stacked))
+            if await self.assets.is_intact(final.root):
+                return final
+        final = await self.stack(state, top)
+        await self._cache.put(entry.model_copy(update={"stacked": final.defaults.disk}))
+        return final
 
-    async def stack(self, state: State, top: Path) -> State:
+    async def stack(self, state: BuildState, top: Path) -> BuildState:
+        """Makes a template whose disk has `top` as a layer over the state's."""
         defaults, disk = self._over(state.defaults, top), self.new_path()
         await self.assets.verify(state.root)
-        self.node.room.require_disk("write the template")
+        self.worker.capacity.require_disk("write the template")
         below = self.assets.file(state.defaults.disk)
         await in_thread(layers.stack, below, state.defaults.layers_mib, top, disk)
         return await self.keep(defaults, disk)
@@ -197,4 +203,4 @@ class Workshop:
         self._unchecked_bytes += written or limits.DISK_CHECK_BYTES >> 8
         if self._unchecked_bytes >= limits.DISK_CHECK_BYTES:
             self._unchecked_bytes = 0
-            self.node.room.require_disk("build the template")
+            self.worker.capacity.require_disk("build the template")

@@ -13,20 +13,22 @@ from sandmesh_guest.descriptors import WRITABLE_FOLDER
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.guest import Processes
 from sandmesh_worker.guest.commands import Commands, tool
-from sandmesh_worker.sandbox.node import Node
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.storage.assets import Build, Shape
+from sandmesh_worker.storage.assets import BootSpec, Shape
 from sandmesh_worker.templates import limits
 from sandmesh_worker.vm.machine import Machine
 
 _HOSTNAME = "build"
 
 
-class Bench:
+class BuildVm:
+    """Keeps a VM running from step to step, and replaces it when a step needs other files."""
+
     def __init__(
-        self, node: Node, build_id: str, folder: Path, shape: Shape, egress: EgressConfig
+        self, worker: Worker, build_id: str, folder: Path, shape: Shape, egress: EgressConfig
     ) -> None:
-        self._node = node
+        self._worker = worker
         self._id = build_id
         self._folder = folder
         self._disk = folder / "disk"
@@ -45,22 +47,24 @@ class Bench:
             self._live = await self._boot(template, changes)
             self._state = (template, changes)
         machine, processes = self._live
-        async with machine.calling() as guest:
-            yield Commands(guest, processes)
+        async with machine.calling() as agent:
+            yield Commands(agent, processes)
 
     async def save(self, commands: Commands, target: Path) -> None:
         """Copies the writable disk. Frozen, it has no journal to replay, so it can be a layer."""
-        self._node.room.require_disk("save a step")
+        self._worker.capacity.require_disk("save a step")
         await _freeze(commands, "--freeze")
         await in_thread(sparse.clone, self._disk, target)
         await _freeze(commands, "--unfreeze")
 
     def now_equals(self, template: str, changes: Path) -> None:
+        """Notes that the VM's files equal this saved disk, so that the next step can reuse it."""
         self._state = (template, changes)
 
     async def missing_rules(self) -> list[str]:
+        """The policy rules that would have allowed what the build was denied."""
         request = ReadEgressLogRequest(sandbox_id=self._id, denied_only=True, limit=100)
-        log = await self._node.launcher.network.read_log(request)
+        log = await self._worker.launcher.network.read_log(request)
         return suggest(log.entries)[: limits.MAX_SUGGESTED_RULES]
 
     async def close(self) -> None:
@@ -68,8 +72,8 @@ class Bench:
         await self._undo.aclose()
 
     async def _boot(self, template: str, changes: Path | None) -> tuple[Machine, Processes]:
-        node, launcher, undo = self._node, self._node.launcher, self._undo
-        build = Build(platform=node.platform, template=template, shape=self._shape)
+        worker, launcher, undo = self._worker, self._worker.launcher, self._undo
+        boot_spec = BootSpec(platform=worker.platform, template=template, shape=self._shape)
         self._folder.mkdir(mode=0o700)
         undo.push_async_callback(remove_folder, self._folder)
         # A boot snapshot saves a boot, unless a start command is running in it.
@@ -77,20 +81,20 @@ class Bench:
         image = None
         if changes:
             await in_thread(sparse.clone, changes, self._disk)
-        elif quiet and node.images.bases.find(build, launcher.driver.boot_key):
-            base = await node.images.base(build)
-            await in_thread(sparse.clone, base.disk, self._disk)
-            image = base.image
+        elif quiet and worker.images.boot_snapshots.find(boot_spec, launcher.driver.boot_key):
+            boot_snapshot = await worker.images.boot_snapshot(boot_spec)
+            await in_thread(sparse.clone, boot_snapshot.disk, self._disk)
+            image = boot_snapshot.image
         else:
             await in_thread(make_writable_disk, self._disk, self._shape.disk_mib)
         processes = Processes(self._folder / "output", self._id)
-        slot = await launcher.claim_slot(undo, build.shape)
+        slot = await launcher.claim_slot(undo, boot_spec.shape)
         await launcher.network.enforce(slot, self._id, self._egress)
-        machine = await launcher.launch(undo, build, slot, self._disk, image, processes)
+        machine = await launcher.launch(undo, boot_spec, slot, self._disk, image, processes)
         await machine.resume()
-        async with machine.calling() as guest:
-            identity = launcher.identity(_HOSTNAME, build, {})
-            await guest.prepare(replace(identity, user="", cwd="/", env={}))
+        async with machine.calling() as agent:
+            identity = launcher.identity(_HOSTNAME, boot_spec, {})
+            await agent.prepare(replace(identity, user="", cwd="/", env={}))
         return machine, processes
 
 

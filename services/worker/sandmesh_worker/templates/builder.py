@@ -1,4 +1,4 @@
-"""A worker's builds: begun once, begun again after a restart, and ended when nobody wants them.
+"""Runs a worker's builds: each once, again after a restart, and only while it is wanted.
 
 A build's VM is in no record, so the next worker removes it as an orphan.
 """
@@ -23,11 +23,11 @@ from sandmesh_common.rpc import Context
 from sandmesh_common.settings import Settings
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.failures import explain
-from sandmesh_worker.sandbox.node import Node
-from sandmesh_worker.sandbox.registry import Roster
+from sandmesh_worker.sandbox.registry import Registry
+from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.templates import limits
-from sandmesh_worker.templates.build import make
-from sandmesh_worker.templates.build_env import Holdings, Workshop
+from sandmesh_worker.templates.build import run_build
+from sandmesh_worker.templates.build_env import BuildEnv, InUse
 from sandmesh_worker.templates.cache import Cache
 from sandmesh_worker.templates.confined_tools import remove_tree
 from sandmesh_worker.templates.log import BuildLog
@@ -39,22 +39,26 @@ _ATTEMPT = "attempt-"
 
 @dataclass
 class _Job:
+    """One open build. It has no task until the controller asks for it to be run."""
+
     log: BuildLog
-    holdings: Holdings = field(default_factory=Holdings)
-    shop: Workshop | None = None
+    in_use: InUse = field(default_factory=InUse)
+    build: BuildEnv | None = None
     task: asyncio.Task[pb.RunBuildResponse] | None = None
 
     def stop(self) -> None:
-        if self.shop and self.task and not self.shop.ended.is_set():
-            self.shop.ended.set()
+        if self.build and self.task and not self.build.ended.is_set():
+            self.build.ended.set()
             self.task.cancel()
 
 
-class Builds(BuildServiceServicer):
-    def __init__(self, settings: Settings, home: Path, node: Node, roster: Roster) -> None:
+class Builder(BuildServiceServicer):
+    """The gRPC service for builds, and the owner of their tasks, folders and logs."""
+
+    def __init__(self, settings: Settings, home: Path, worker: Worker, sandboxes: Registry) -> None:
         self._settings = settings
-        self._node = node
-        self._roster = roster
+        self._worker = worker
+        self._sandboxes = sandboxes
         self._work, self._logs = home / "builds", home / "build-logs"
         for folder in (self._work, self._logs):
             folder.mkdir(mode=0o700, exist_ok=True)
@@ -70,7 +74,7 @@ class Builds(BuildServiceServicer):
 
     @property
     def needed_templates(self) -> set[str]:
-        held = (job.holdings.templates for job in self._jobs.values())
+        held = (job.in_use.templates for job in self._jobs.values())
         return self._cache.templates.union(*held)
 
     def give_up(self, build_ids: Collection[str]) -> None:
@@ -84,17 +88,20 @@ class Builds(BuildServiceServicer):
             job.stop()
 
     async def collect(self) -> None:
+        """Garbage-collects closed builds, the build cache and old logs."""
         for build_id in list(self._unwanted):
             task = self._jobs[build_id].task
             if task is None or task.done():
                 with suppress(grpc.aio.AioRpcError):
-                    await self._node.launcher.network.forget(build_id)
+                    await self._worker.launcher.network.forget(build_id)
                     await remove_tree(self._work / build_id)
                     self._unwanted.remove(build_id)
                     del self._jobs[build_id]
-        in_use = {entry for job in self._jobs.values() for entry in job.holdings.entries}
+        in_use = {entry for job in self._jobs.values() for entry in job.in_use.entries}
         # Sandboxes need the disk more than the cache does.
-        max_mib = self._settings.template_cache_mib if self._node.room.spare_disk_mib() > 0 else 0
+        max_mib = (
+            self._settings.template_cache_mib if self._worker.capacity.spare_disk_mib() > 0 else 0
+        )
         seconds = self._settings.template_cache_hours * 3600
         for folder in self._cache.retire(in_use, max_mib << 20, seconds):
             await remove_folder(folder)
@@ -107,7 +114,7 @@ class Builds(BuildServiceServicer):
             has_input = bool(spec.archive_upload_id or spec.context_upload_id)
             if has_input and not upload.exists():
                 return pb.RunBuildResponse(needs_input=Empty())
-            job.task = self._node.spawn(self._run(job, request, upload if has_input else None))
+            job.task = self._worker.spawn(self._run(job, request, upload if has_input else None))
         await asyncio.wait([job.task])
         if job.task.cancelled():
             raise ServiceError(Reason.UNAVAILABLE, "the build was interrupted")
@@ -122,7 +129,7 @@ class Builds(BuildServiceServicer):
         try:
             with partial.open("wb") as file:
                 while await in_thread(file.write, piece.data) and file.tell() < piece.size_bytes:
-                    self._node.room.require_disk("take the upload")
+                    self._worker.capacity.require_disk("take the upload")
                     piece = await anext(pieces, pb.SendInputRequest(size_bytes=piece.size_bytes))
                 if file.tell() != piece.size_bytes:
                     raise ServiceError(Reason.UNAVAILABLE, "the upload was cut short")
@@ -178,24 +185,24 @@ class Builds(BuildServiceServicer):
             job.log.say(f"Building {request.spec.name} as {request.build_id}")
         (home / f"{_ATTEMPT}{len(earlier)}").touch()
         folder = home / "work"
-        job.shop = shop = Workshop(
-            self._settings, self._node, self._cache, request, folder, job.log, job.holdings
+        job.build = build = BuildEnv(
+            self._settings, self._worker, self._cache, request, folder, job.log, job.in_use
         )
         # The controller ends the operation at the deadline. This is for when it cannot.
         remaining = request.deadline_time.ToNanoseconds() / 1e9 - time.time()
         alarm = asyncio.get_running_loop().call_later(max(0, remaining), job.stop)
 
         async def clean_up() -> None:
-            await shop.bench.close()
+            await build.vm.close()
             await remove_tree(folder)
 
         try:
             await remove_tree(folder)
             folder.mkdir(mode=0o700)
-            return await make(shop, self._roster, upload)
+            return await run_build(build, self._sandboxes, upload)
         finally:
             alarm.cancel()
-            shop.ended.set()
+            build.ended.set()
             await to_completion(clean_up())
 
 

@@ -1,4 +1,4 @@
-"""What earlier builds made: the disk after each step, and each imported image."""
+"""The build cache: the disk after each step, and each imported image."""
 
 import json
 import os
@@ -15,6 +15,8 @@ _ENTRY, _DISK = "entry.json", "disk"
 
 
 class Entry(Document):
+    """The cached result of one step or image."""
+
     # A later step's key has this, so a step that is run again is followed by all the rest.
     id: str
     key: str
@@ -26,7 +28,7 @@ class Entry(Document):
 
 
 def key_of(project_id: str, *inputs: object) -> str:
-    """Projects share nothing, so that one cannot poison, or probe, another's builds."""
+    """Hashes a step's inputs with its project, so that none can poison or probe another's."""
     return digest_of(json.dumps([project_id, *inputs], sort_keys=True).encode())
 
 
@@ -43,6 +45,8 @@ def surplus(
 
 
 class Cache:
+    """Entries on disk, found by key and evicted by age and size."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -73,7 +77,7 @@ class Cache:
     def disk(self, entry: Entry) -> Path:
         return self._folder / entry.id / _DISK
 
-    async def store(self, entry: Entry, disk: Path | None = None) -> None:
+    async def put(self, entry: Entry, disk: Path | None = None) -> None:
         """Adds or updates an entry, and moves its disk in."""
         folder = self._folder / entry.id
 

@@ -47,13 +47,17 @@ _SHARED = (
 
 
 class User(Enum):
+    """Who a tool runs as."""
+
     TOOL = auto()
     # With only the capabilities that are listed.
     ROOT = auto()
 
 
 @dataclass(frozen=True)
-class Confinement:
+class ToolSpec:
+    """What one run of a tool may see and use."""
+
     # Writable, at `INSIDE`.
     folder: Path | None = None
     user: User = User.TOOL
@@ -76,29 +80,29 @@ class Confinement:
     watch: Callable[[], None] = lambda: None
 
 
-async def run_confined(confinement: Confinement, program: str | Path, *arguments: str) -> bytes:
-    """Returns the tool's output. If it fails, its last words are a `ValueError`.
+async def run_confined(spec: ToolSpec, program: str | Path, *arguments: str) -> bytes:
+    """Runs a tool and returns its output. If it fails, its last error line is a `ValueError`.
 
     A name is looked up on the host. A `Path` is where the program is inside.
     """
     name = Path(program).name
     with ExitStack() as opened:
-        files = {path: _in_memory(opened, data) for path, data in confinement.files.items()}
+        files = {path: _in_memory(opened, data) for path, data in spec.files.items()}
         output, errors = _in_memory(opened, b""), _in_memory(opened, b"")
-        command = [*_limiter(confinement), *_sandbox(confinement, files)]
-        command += [*_launcher(confinement, program), *arguments]
+        argv = [*_prlimit_argv(spec), *_bwrap_argv(spec, files)]
+        argv += [*_program_argv(spec, program), *arguments]
         # The tool holds one end until it has gone, which may be after bubblewrap has.
         gone, held = os.pipe()
         opened.callback(os.close, gone)
         try:
             # Not the event loop's own, which forks this process and its gRPC threads' state.
             process = subprocess.Popen(
-                command,
+                argv,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
-                pass_fds=[held, *files.values(), *confinement.descriptors],
-                env={"PATH": "/usr/bin", "HOME": "/nowhere", **confinement.env},
+                pass_fds=[held, *files.values(), *spec.descriptors],
+                env={"PATH": "/usr/bin", "HOME": "/nowhere", **spec.env},
                 # Not the worker's own: folders that a layer only implies must be open to all.
                 umask=0o022,
                 # No terminal, and a process group that holds the sandbox's init from its start.
@@ -106,16 +110,16 @@ async def run_confined(confinement: Confinement, program: str | Path, *arguments
             )
         finally:
             os.close(held)
-        deadline = time.monotonic() + confinement.seconds
+        deadline = time.monotonic() + spec.seconds
         try:
             while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                confinement.watch()
+                spec.watch()
                 if max(os.fstat(each).st_size for each in (output, errors)) > (
                     limits.MAX_METADATA_BYTES
                 ):
                     raise ValueError(f"{name} printed too much")
                 if time.monotonic() > deadline:
-                    raise ValueError(f"{name} took more than {confinement.seconds:g} seconds")
+                    raise ValueError(f"{name} took more than {spec.seconds:g} seconds")
                 await asyncio.sleep(limits.TOOL_WATCH_SECONDS)
         finally:
             # It has not been reaped, so the id is still its own.
@@ -136,9 +140,9 @@ def make_tool_folder(path: Path) -> Path:
 
 
 async def remove_tree(folder: Path) -> None:
-    """For what an image unpacked to, which may be too deep for `shutil.rmtree`."""
-    command = ("rm", "-rf", "--one-file-system", "--", folder)
-    await in_thread(lambda: subprocess.run(command, capture_output=True))
+    """Removes a folder with `rm`, since an unpacked image may be too deep for `shutil.rmtree`."""
+    argv = ("rm", "-rf", "--one-file-system", "--", folder)
+    await in_thread(lambda: subprocess.run(argv, capture_output=True))
 
 
 def _wait_until_gone(process: subprocess.Popen[bytes], pipe: int) -> None:
@@ -156,42 +160,42 @@ def _failure(name: str, errors: bytes) -> Exception:
     return ValueError(printable(message.strip(" ⨯")))  # noqa: RUF001
 
 
-def _limiter(confinement: Confinement) -> list[str]:
-    command = [_find("prlimit")]
+def _prlimit_argv(spec: ToolSpec) -> list[str]:
+    argv = [_find("prlimit")]
     for option, kind, most in (
         # Not the address space, of which Go reserves far more than it uses.
-        ("data", resource.RLIMIT_DATA, confinement.memory_bytes),
-        ("fsize", resource.RLIMIT_FSIZE, confinement.file_bytes),
+        ("data", resource.RLIMIT_DATA, spec.memory_bytes),
+        ("fsize", resource.RLIMIT_FSIZE, spec.file_bytes),
         ("nproc", resource.RLIMIT_NPROC, limits.TOOL_THREADS),
         ("core", resource.RLIMIT_CORE, 0),
     ):
         _, own = resource.getrlimit(kind)
         if most is not None and (own == resource.RLIM_INFINITY or most < own):
-            command.append(f"--{option}={most}")
-    if confinement.network_namespace:
-        command += [_find("nsenter"), f"--net={confinement.network_namespace}"]
-    return command
+            argv.append(f"--{option}={most}")
+    if spec.network_namespace:
+        argv += [_find("nsenter"), f"--net={spec.network_namespace}"]
+    return argv
 
 
-def _sandbox(confinement: Confinement, files: Mapping[str, int]) -> list[str]:
-    command = [_find("bwrap"), "--die-with-parent", "--unshare-pid", "--unshare-ipc"]
-    if not confinement.network_namespace:
-        command.append("--unshare-net")
-    command += ["--unshare-uts", "--dev", "/dev", "--remount-ro", "/dev", "--cap-drop", "ALL"]
+def _bwrap_argv(spec: ToolSpec, files: Mapping[str, int]) -> list[str]:
+    argv = [_find("bwrap"), "--die-with-parent", "--unshare-pid", "--unshare-ipc"]
+    if not spec.network_namespace:
+        argv.append("--unshare-net")
+    argv += ["--unshare-uts", "--dev", "/dev", "--remount-ro", "/dev", "--cap-drop", "ALL"]
     # `setpriv` uses these up.
-    passing = ("setuid", "setgid", "setpcap") if confinement.user is User.TOOL else ()
-    for capability in (*confinement.capabilities, *passing):
-        command += ["--cap-add", f"CAP_{capability.upper()}"]
+    passing = ("setuid", "setgid", "setpcap") if spec.user is User.TOOL else ()
+    for capability in (*spec.capabilities, *passing):
+        argv += ["--cap-add", f"CAP_{capability.upper()}"]
     for path in _SHARED:
-        command += [*_parents(path), "--ro-bind-try", path, path]
+        argv += [*_parents(path), "--ro-bind-try", path, path]
     for path, descriptor in files.items():
-        command += [*_parents(path), "--file", str(descriptor), path]
-    for option, paths in (("--ro-bind", confinement.readable), ("--bind", confinement.writable)):
+        argv += [*_parents(path), "--file", str(descriptor), path]
+    for option, paths in (("--ro-bind", spec.readable), ("--bind", spec.writable)):
         for path, source in paths.items():
-            command += [*_parents(path), option, str(source), path]
-    if confinement.folder:
-        command += ["--bind", str(confinement.folder), INSIDE]
-    return [*command, "--chdir", INSIDE if confinement.folder else "/"]
+            argv += [*_parents(path), option, str(source), path]
+    if spec.folder:
+        argv += ["--bind", str(spec.folder), INSIDE]
+    return [*argv, "--chdir", INSIDE if spec.folder else "/"]
 
 
 def _parents(path: str) -> list[str]:
@@ -199,21 +203,21 @@ def _parents(path: str) -> list[str]:
     return ["--dir", str(Path(path).parent)]
 
 
-def _launcher(confinement: Confinement, program: str | Path) -> list[str]:
+def _program_argv(spec: ToolSpec, program: str | Path) -> list[str]:
     """The last of bubblewrap's options, and the command that it runs."""
     names = [program] if isinstance(program, str) else []
-    command = [f"/tools/{program}" if names else str(program)]
-    if confinement.user is User.TOOL:
+    argv = [f"/tools/{program}" if names else str(program)]
+    if spec.user is User.TOOL:
         names.append("setpriv")
-        kept = ",".join(["-all", *(f"+{name}" for name in confinement.capabilities)])
+        kept = ",".join(["-all", *(f"+{name}" for name in spec.capabilities)])
         ids = (f"--reuid={TOOL_ID}", f"--regid={TOOL_ID}", "--clear-groups")
         sets = (f"--{name}={kept}" for name in ("inh-caps", "ambient-caps", "bounding-set"))
-        command[:0] = ["/tools/setpriv", *ids, *sets, "--"]
+        argv[:0] = ["/tools/setpriv", *ids, *sets, "--"]
     mounts = ["--dir", "/tools"]
     for name in names:
         mounts += ["--ro-bind", _find(name), f"/tools/{name}"]
     # The root is in memory, and so must not be a place to write.
-    return [*mounts, "--remount-ro", "/", "--", *command]
+    return [*mounts, "--remount-ro", "/", "--", *argv]
 
 
 def _find(name: str) -> str:

@@ -37,6 +37,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Placing:
+    """The owner, mode and name that copied files get."""
+
     # Unset to keep what the tar says.
     owner: tuple[int, int] | None = None
     mode: int | None = None
@@ -45,6 +47,8 @@ class Placing:
 
 
 class Context:
+    """An index of a checked tar, from which sources are found, hashed and packed."""
+
     def __init__(self, plain: Path, budget: tars.Budget, aliases: Mapping[str, str] = {}) -> None:
         """`plain` is from `tar_jobs.rewrite`. `aliases` are paths whose links were followed."""
         self._path = plain
@@ -102,7 +106,7 @@ class Context:
         return sources
 
     def digest(self, sources: Sequence[Source], budget: tars.Budget) -> str:
-        """Of names, modes and contents. As with Docker, times and owners do not count."""
+        """Hashes names, modes and contents. As with Docker, times and owners do not count."""
         checksum = hashlib.sha256(repr([source.member.isdir() for source in sources]).encode())
         with self._open() as tar:
             for name, member in self._entries(sources):

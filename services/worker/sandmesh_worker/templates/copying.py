@@ -14,7 +14,7 @@ from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest.commands import Commands, Sink, tool
 from sandmesh_worker.storage.assets import Template
 from sandmesh_worker.templates import defaults, limits, tar_jobs
-from sandmesh_worker.templates.build_env import State, Workshop
+from sandmesh_worker.templates.build_env import BuildEnv, BuildState
 from sandmesh_worker.templates.context import Context, Placing, Source, fixed_part, load_context
 
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://|git@")
@@ -80,10 +80,10 @@ async def owner_of(commands: Commands, name: str) -> tuple[int, int]:
     return account.uid, account.gid
 
 
-async def export(shop: Workshop, state: State, copy: Copy, folder: Path) -> Context:
-    """The part of another stage's files that a `COPY --from` may need."""
-    aliases, exported, budget = {}, folder / "exported", shop.budget()
-    async with shop.guest_at(state) as commands:
+async def export(build: BuildEnv, state: BuildState, copy: Copy, folder: Path) -> Context:
+    """Copies out the part of another stage's files that a `COPY --from` may need."""
+    aliases, exported, budget = {}, folder / "exported", build.budget()
+    async with build.guest_at(state) as commands:
         for path in sorted({fixed_part(source) for source in copy.sources}, reverse=True):
             real = await _output(commands, "sh", "-c", 'test -e "$0" && realpath "$0"', f"/{path}")
             if real:
@@ -103,7 +103,7 @@ async def export(shop: Workshop, state: State, copy: Copy, folder: Path) -> Cont
                 file.write(data)
 
             await _succeed(commands, "tar", "-c", "-C", "/", *paths, stdout=write)
-    return await load_context(exported, folder / "plain", shop.budget(), aliases)
+    return await load_context(exported, folder / "plain", build.budget(), aliases)
 
 
 def _wanted_at_root(names: Sequence[str], sources: Sequence[str]) -> list[str]:
@@ -113,15 +113,16 @@ def _wanted_at_root(names: Sequence[str], sources: Sequence[str]) -> list[str]:
 
 
 async def place(
-    shop: Workshop,
-    state: State,
+    build: BuildEnv,
+    state: BuildState,
     copy: Copy,
     context: Context,
     sources: Sequence[Source],
     *,
     keep_owners: bool,
 ) -> None:
-    async with shop.guest_at(state) as commands, shop.scratch() as scratch:
+    """Copies `sources` to their destination in the guest."""
+    async with build.guest_at(state) as commands, build.scratch() as scratch:
         owner = await owner_of(commands, copy.owner)
         placing = Placing(None if keep_owners and not copy.owner else owner, copy.mode)
         is_folder = (
@@ -132,24 +133,26 @@ async def place(
         packed = scratch / "packed"
         for batch in [[source] for source in sources] if copy.unpacks else [list(sources)]:
             folder, origin, chosen = copy.destination, context, placing
-            if copy.unpacks and (inner := await _opened(shop, context, batch[0], scratch)):
+            if copy.unpacks and (inner := await _opened(build, context, batch[0], scratch)):
                 origin, batch = inner, inner.find(["."])
                 chosen = replace(placing, owner=owner if copy.owner else None)
             elif not is_folder and not batch[0].member.isdir():
                 folder, name = posixpath.split(copy.destination)
                 chosen = replace(placing, rename=name)
-            has_files = await in_thread(origin.pack, batch, chosen, packed, shop.budget())
+            has_files = await in_thread(origin.pack, batch, chosen, packed, build.budget())
             await make_folder(commands, folder, owner)
             if not has_files:
                 continue
             await _succeed(commands, "tar", "-x", "--numeric-owner", "-C", folder, stdin=packed)
 
 
-async def _opened(shop: Workshop, context: Context, source: Source, folder: Path) -> Context | None:
+async def _opened(
+    build: BuildEnv, context: Context, source: Source, folder: Path
+) -> Context | None:
     """The files in a source that is itself a tar."""
     if not source.member.isreg():
         return None
-    inner, plain, budget = folder / "inner", folder / "plain", shop.budget()
+    inner, plain, budget = folder / "inner", folder / "plain", build.budget()
     await in_thread(context.save, source, inner)
     if not await tar_jobs.rewrite("attachment", inner, plain, budget):
         return None

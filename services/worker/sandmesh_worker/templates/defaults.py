@@ -1,4 +1,4 @@
-"""What the instructions that run nothing do to a template's defaults."""
+"""Applies the instructions that run nothing, such as `ENV`, to a template's defaults."""
 
 import posixpath
 import re
@@ -25,7 +25,10 @@ def absolute(path: str, template: Template) -> str:
 def apply(
     instruction: Instruction, template: Template, variables: Mapping[str, str], *, own_cmd: bool
 ) -> Template:
-    """`own_cmd` says that the stage has had a `CMD`; an inherited one goes with its entry point."""
+    """Returns the template as the instruction changes it.
+
+    `own_cmd` says that the stage has had a `CMD`; an inherited one goes with its entry point.
+    """
     expanded = (instruction.expand(word, variables) for word in instruction.arguments)
     changes: dict[str, object]
     match instruction.keyword:
@@ -53,6 +56,7 @@ def apply(
 
 
 def checked(template: Template) -> Template:
+    """Returns the template, or raises `ValueError` if its defaults are too large or hold a NUL."""
     if len(template.encode()) > limits.MAX_DEFAULTS_BYTES:
         raise ValueError(
             f"the environment, labels and commands are over {limits.MAX_DEFAULTS_BYTES >> 10} KiB"

@@ -13,11 +13,10 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import read_extra_roots
 from sandmesh_worker.documents import digest_of
-from sandmesh_worker.templates import limits, tar_jobs, tars
-from sandmesh_worker.templates import registry_proxy as gates
+from sandmesh_worker.templates import limits, registry_proxy, tar_jobs, tars
 from sandmesh_worker.templates.confined_tools import (
     INSIDE,
-    Confinement,
+    ToolSpec,
     make_tool_folder,
     run_confined,
 )
@@ -34,14 +33,14 @@ class Pull:
     """One image in its registry."""
 
     reference: Reference
-    confinement: Confinement
+    spec: ToolSpec
     verifies_tls: bool
 
     async def resolve(self) -> str:
         """The digest that the reference has now."""
         options = (f"--authfile={_LOGINS}", f"--tls-verify={self.verifies_tls}")
         source = f"docker://{self.reference}"
-        raw = await run_confined(self.confinement, *_SKOPEO, "inspect", "--raw", *options, source)
+        raw = await run_confined(self.spec, *_SKOPEO, "inspect", "--raw", *options, source)
         digest = digest_of(raw)
         if self.reference.version.startswith("sha256:") and self.reference.version != digest:
             raise ValueError("the registry sent a manifest with another digest")
@@ -50,7 +49,7 @@ class Pull:
     async def copy(self, digest: str) -> None:
         options = (f"--src-authfile={_LOGINS}", f"--src-tls-verify={self.verifies_tls}")
         source = f"docker://{replace(self.reference, version=digest)}"
-        await _copy(self.confinement, "--retry-times=2", *options, source)
+        await _copy(self.spec, "--retry-times=2", *options, source)
 
 
 @asynccontextmanager
@@ -61,6 +60,7 @@ async def pulling(
     folder: Path,
     budget: tars.Budget,
 ) -> AsyncIterator[Pull]:
+    """Yields a `Pull` that connects only through a proxy. Errors in it become `PULL_FAILED`."""
     own = [login for login in logins if parse_registry(login.registry) == reference.registry]
     encoded = [base64.b64encode(f"{one.username}:{one.password}".encode()).decode() for one in own]
     auths = {reference.registry: {"auth": encoded[0]}} if own else {}
@@ -69,23 +69,25 @@ async def pulling(
         "/etc/hosts": b"127.0.0.1 localhost\n",
         "/roots/extra.pem": read_extra_roots(settings.egress_extra_ca),
     }
-    async with gates.open_gate(settings.template_registries, settings.egress_deny) as gate:
-        env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), gate.proxy_url)
-        confinement = replace(
-            _confinement(folder, budget),
-            network_namespace=gate.namespace,
+    async with registry_proxy.open_proxy(
+        settings.template_registries, settings.egress_deny
+    ) as proxy:
+        env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), proxy.url)
+        spec = replace(
+            _tool_spec(folder, budget),
+            network_namespace=proxy.namespace,
             env=env | {"SSL_CERT_DIR": "/roots"},
             files=files,
             seconds=limits.PULL_SECONDS,
         )
         plain = f"http://{reference.registry}" in settings.template_registries
         try:
-            place = gates.places_of(reference.registry)[0]
-            if gates.is_loopback(place[0]) and place not in gate.listed:
-                raise ValueError(gates.refusal(place))
-            yield Pull(reference, confinement, verifies_tls=not plain)
+            endpoint = registry_proxy.endpoints_of(reference.registry)[0]
+            if registry_proxy.is_loopback(endpoint[0]) and endpoint not in proxy.listed:
+                raise ValueError(registry_proxy.refusal(endpoint))
+            yield Pull(reference, spec, verifies_tls=not plain)
         except ValueError as error:
-            cause = gate.problem or str(error)
+            cause = proxy.problem or str(error)
             # A registry's error may repeat what it was sent.
             for secret in filter(None, (*encoded, *(login.password for login in own))):
                 cause = cause.replace(secret, "***")
@@ -104,20 +106,18 @@ async def check_archive(upload: Path, folder: Path, budget: tars.Budget) -> str:
 
 async def copy_archive(source: str, folder: Path, budget: tars.Budget) -> None:
     archive = {f"/{_ARCHIVE}": folder / _ARCHIVE}
-    await _copy(replace(_confinement(folder, budget), readable=archive), source)
+    await _copy(replace(_tool_spec(folder, budget), readable=archive), source)
     (folder / _ARCHIVE).unlink()
 
 
-async def _copy(confinement: Confinement, *arguments: str) -> None:
+async def _copy(spec: ToolSpec, *arguments: str) -> None:
     target = f"dir:/{BLOBS}"
-    await run_confined(
-        confinement, *_SKOPEO, "copy", "--quiet", "--remove-signatures", *arguments, target
-    )
-    confinement.watch()
+    await run_confined(spec, *_SKOPEO, "copy", "--quiet", "--remove-signatures", *arguments, target)
+    spec.watch()
 
 
-def _confinement(folder: Path, budget: tars.Budget) -> Confinement:
-    """`blobs` is a mount of its own, so that skopeo cannot put a link in its place."""
+def _tool_spec(folder: Path, budget: tars.Budget) -> ToolSpec:
+    """Confines skopeo. `blobs` is a mount of its own, so that it cannot be replaced by a link."""
     blobs = make_tool_folder(folder / BLOBS)
 
     def watch() -> None:
@@ -127,7 +127,7 @@ def _confinement(folder: Path, budget: tars.Budget) -> Confinement:
                 size += path.lstat().st_blocks * 512
         budget.spend(max(0, size - budget.bytes))
 
-    return Confinement(
+    return ToolSpec(
         make_tool_folder(folder / "temporary"),
         writable={f"/{BLOBS}": blobs},
         memory_bytes=limits.GO_TOOL_MEMORY_BYTES,

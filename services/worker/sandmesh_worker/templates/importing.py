@@ -12,67 +12,67 @@ from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import Template, file_digest
 from sandmesh_worker.templates import defaults, fetching, limits, unpacking
-from sandmesh_worker.templates.build_env import State, Workshop
+from sandmesh_worker.templates.build_env import BuildEnv, BuildState
 
 
-async def from_registry(shop: Workshop, name: str, step: BuildStep) -> State:
-    reference, logins = parse_reference(name), shop.request.spec.registry_logins
-    async with shop.scratch() as folder:
+async def from_registry(build: BuildEnv, name: str, step: BuildStep) -> BuildState:
+    reference, logins = parse_reference(name), build.request.spec.registry_logins
+    async with build.scratch() as folder:
         async with fetching.pulling(
-            shop.settings, reference, logins, folder, shop.budget()
+            build.settings, reference, logins, folder, build.budget()
         ) as pull:
             # Asked even for a cached image, so the cache gives nobody an image they cannot pull.
             step.digest = await pull.resolve()
-            if state := await _cached(shop, step.digest):
+            if state := await _cached(build, step.digest):
                 return state
-            shop.log.say(f"pulling {reference} ({step.digest})")
+            build.log.say(f"pulling {reference} ({step.digest})")
             await pull.copy(step.digest)
         with _refusing(f"the image {reference}"):
-            return await _unpack(shop, folder, step)
+            return await _unpack(build, folder, step)
 
 
-async def from_archive(shop: Workshop, upload: Path, step: BuildStep) -> State:
+async def from_archive(build: BuildEnv, upload: Path, step: BuildStep) -> BuildState:
     step.digest = await in_thread(file_digest, upload)
-    if state := await _cached(shop, step.digest):
+    if state := await _cached(build, step.digest):
         return state
-    async with shop.scratch() as folder:
+    async with build.scratch() as folder:
         with _refusing("the archive"):
-            source = await fetching.check_archive(upload, folder, shop.budget())
-            await fetching.copy_archive(source, folder, shop.budget())
-            return await _unpack(shop, folder, step)
+            source = await fetching.check_archive(upload, folder, build.budget())
+            await fetching.copy_archive(source, folder, build.budget())
+            return await _unpack(build, folder, step)
 
 
-async def from_nothing(shop: Workshop) -> State:
-    if state := await _cached(shop, SCRATCH):
+async def from_nothing(build: BuildEnv) -> BuildState:
+    if state := await _cached(build, SCRATCH):
         return state
-    async with shop.scratch() as folder:
-        await unpacking.make_disk(folder, folder / "disk", shop.budget())
-        return await _keep(shop, SCRATCH, unpacking.empty_defaults(), folder / "disk")
+    async with build.scratch() as folder:
+        await unpacking.make_disk(folder, folder / "disk", build.budget())
+        return await _keep(build, SCRATCH, unpacking.empty_defaults(), folder / "disk")
 
 
-async def _cached(shop: Workshop, digest: str) -> State | None:
-    entry = shop.cached(shop.key("image", digest))
-    if entry is None or entry.template not in shop.assets.templates:
+async def _cached(build: BuildEnv, digest: str) -> BuildState | None:
+    entry = build.cached(build.key("image", digest))
+    if entry is None or entry.template not in build.assets.templates:
         return None
-    state = shop.state_of(entry.template)
-    if not await shop.assets.is_intact(state.root):
+    state = build.state_of(entry.template)
+    if not await build.assets.is_intact(state.root):
         return None
-    shop.log.say("cached")
+    build.log.say("cached")
     return state
 
 
-async def _unpack(shop: Workshop, folder: Path, step: BuildStep) -> State:
+async def _unpack(build: BuildEnv, folder: Path, step: BuildStep) -> BuildState:
     step.ran = True
-    shop.log.say("checking and unpacking its layers")
-    disk = shop.new_path()
-    template = await unpacking.unpack(folder, disk, shop.budget(limits.MAX_IMAGE_FILES))
-    return await _keep(shop, step.digest, defaults.checked(template), disk)
+    build.log.say("checking and unpacking its layers")
+    disk = build.new_path()
+    template = await unpacking.unpack(folder, disk, build.budget(limits.MAX_IMAGE_FILES))
+    return await _keep(build, step.digest, defaults.checked(template), disk)
 
 
-async def _keep(shop: Workshop, digest: str, template: Template, disk: Path) -> State:
-    state = await shop.keep(template, disk)
+async def _keep(build: BuildEnv, digest: str, template: Template, disk: Path) -> BuildState:
+    state = await build.keep(template, disk)
     size = sparse.allocated_bytes(disk)
-    await shop.remember(shop.key("image", digest), size, template=state.root)
+    await build.remember(build.key("image", digest), size, template=state.root)
     return state
 
 

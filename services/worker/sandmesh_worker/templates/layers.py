@@ -27,7 +27,10 @@ def sizes_with(below: Path, layers_mib: Sequence[int], top: Path) -> tuple[int, 
 
 
 def stack(below: Path, layers_mib: Sequence[int], top: Path, target: Path) -> None:
-    """Blocks. `layers_mib` is empty if `below` is a single filesystem. The result is repeatable."""
+    """Writes a disk of the layers of `below`, and then `top`. It blocks, and is repeatable.
+
+    `layers_mib` is empty if `below` is a single filesystem.
+    """
     sizes = sizes_with(below, layers_mib, top)
     # The first and last MiB are for the two copies of the partition table.
     skipped = _MIB if layers_mib else 0

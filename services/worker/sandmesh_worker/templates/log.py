@@ -9,6 +9,8 @@ from sandmesh_worker.templates import limits
 
 
 class BuildLog:
+    """Appends a build's own lines and its steps' output, and wakes those who wait to read."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._grown = asyncio.Event()
@@ -20,6 +22,7 @@ class BuildLog:
         self._append(b"\n" * self._line_is_open + printable(line).encode() + b"\n")
 
     def output(self, data: bytes) -> None:
+        """Adds a step's output, until the log is full."""
         if data and self._size < limits.MAX_LOG_BYTES:
             self._append(data)
             if self._size >= limits.MAX_LOG_BYTES:

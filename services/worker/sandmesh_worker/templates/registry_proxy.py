@@ -1,4 +1,4 @@
-"""The only way out of the network namespace that a pull runs in.
+"""An HTTP proxy that is the only way out of the network namespace that a pull runs in.
 
 A client names the registry, and the registry names its token service and its redirects. So each
 connection is checked here, by the address that is then dialled.
@@ -25,7 +25,7 @@ from sandmesh.policy.rules import Protocol, Rule
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh_worker.templates import limits
 
-Place = tuple[str, int]
+Endpoint = tuple[str, int]
 
 _CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS = 0x8914
@@ -33,7 +33,7 @@ _LOOPBACK = "127.0.0.1"
 _PIECE_BYTES = 1 << 16
 
 
-def places_of(entry: str) -> list[Place]:
+def endpoints_of(entry: str) -> list[Endpoint]:
     """Where `host`, `host:port`, or either after `http://`, is reached."""
     host, _, port = entry.removeprefix("http://").partition(":")
     ports = [int(port)] if port else [443, 80] if entry.startswith("http://") else [443]
@@ -46,31 +46,33 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def refusal(place: Place) -> str:
+def refusal(endpoint: Endpoint) -> str:
     return (
-        f"{place[0][:200]}:{place[1]} is not a public address; "
+        f"{endpoint[0][:200]}:{endpoint[1]} is not a public address; "
         "the operator can list it in SANDMESH_TEMPLATE_REGISTRIES"
     )
 
 
 @dataclass
-class Gate:
-    listed: Collection[Place]
+class RegistryProxy:
+    """Relays a pull's connections to public or listed addresses that are not denied."""
+
+    listed: Collection[Endpoint]
     # The operator's deny list.
     denied: CompiledPolicy
     namespace: str = ""
-    proxy_url: str = ""
+    url: str = ""
     # Why the latest connection was not made. The tool sees only that it was not.
     problem: str = ""
     _connections: set[asyncio.Task[None]] = field(default_factory=set)
 
     def accept(
-        self, place: Place | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, endpoint: Endpoint | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         if len(self._connections) >= limits.MAX_REGISTRY_CONNECTIONS:
             writer.close()
             return
-        task = asyncio.create_task(self._serve(place, reader, writer))
+        task = asyncio.create_task(self._serve(endpoint, reader, writer))
         self._connections.add(task)
         task.add_done_callback(self._connections.discard)
         task.add_done_callback(lambda _: writer.close())
@@ -81,13 +83,13 @@ class Gate:
         await asyncio.gather(*self._connections, return_exceptions=True)
 
     async def _serve(
-        self, place: Place | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, endpoint: Endpoint | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         with suppress(OSError, ValueError, EOFError, asyncio.LimitOverrunError):
             answer = request = b""
-            if place is None:
-                place, answer, request = _read_request(await reader.readuntil(b"\r\n\r\n"))
-            far_reader, far_writer = await self._dial(place)
+            if endpoint is None:
+                endpoint, answer, request = _read_request(await reader.readuntil(b"\r\n\r\n"))
+            far_reader, far_writer = await self._dial(endpoint)
             sending = asyncio.create_task(_relay(reader, far_writer, request, None))
             sending.add_done_callback(lambda _: far_writer.close())
             try:
@@ -96,9 +98,9 @@ class Gate:
                 sending.cancel()
                 await asyncio.gather(sending, return_exceptions=True)
 
-    async def _dial(self, place: Place) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        host, port = place
-        self._check_not_denied(place, self.denied.rules_for(host.removesuffix("."))[1])
+    async def _dial(self, endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        host, port = endpoint
+        self._check_not_denied(endpoint, self.denied.rules_for(host.removesuffix("."))[1])
         try:
             async with asyncio.timeout(limits.REGISTRY_CONNECT_SECONDS):
                 found = await asyncio.get_running_loop().getaddrinfo(
@@ -107,8 +109,10 @@ class Gate:
                 addresses = [str(entry[4][0]) for entry in found]
                 address = IPv4Address(addresses[0])
                 networks = self.denied.network_denies
-                self._check_not_denied(place, [r for r in networks if address in (r.network or ())])
-                if place in self.listed or all(map(_is_public, addresses)):
+                self._check_not_denied(
+                    endpoint, [r for r in networks if address in (r.network or ())]
+                )
+                if endpoint in self.listed or all(map(_is_public, addresses)):
                     streams = await asyncio.open_connection(addresses[0], port)
                     # A plain registry is tried with TLS first, and that failure is no cause.
                     if self.problem.startswith(f"cannot reach {host}:443:"):
@@ -117,24 +121,30 @@ class Gate:
         except OSError as error:
             self.problem = f"cannot reach {host[:200]}:{port}: {error.strerror or 'no answer'}"
             raise
-        self.problem = refusal(place)
+        self.problem = refusal(endpoint)
         raise ValueError(self.problem)
 
-    def _check_not_denied(self, place: Place, rules: Sequence[Rule]) -> None:
-        """A rule for only some paths denies them all, since a tunnel does not show which."""
-        if any(rule.covers(place[1], Protocol.TCP) for rule in rules):
-            self.problem = f"the operator denies {place[0][:200]}:{place[1]}"
+    def _check_not_denied(self, endpoint: Endpoint, rules: Sequence[Rule]) -> None:
+        """Raises if a rule denies the port.
+
+        A rule for only some paths denies them all, since a tunnel does not show which.
+        """
+        if any(rule.covers(endpoint[1], Protocol.TCP) for rule in rules):
+            self.problem = f"the operator denies {endpoint[0][:200]}:{endpoint[1]}"
             raise ValueError(self.problem)
 
 
 @asynccontextmanager
-async def open_gate(registries: Sequence[str], denies: Sequence[str]) -> AsyncIterator[Gate]:
-    listed = [place for entry in registries for place in places_of(entry)]
-    gate = Gate(listed, compile_policy(NetworkPolicy(), operator_deny=denies))
+async def open_proxy(
+    registries: Sequence[str], denies: Sequence[str]
+) -> AsyncIterator[RegistryProxy]:
+    """Makes an empty network namespace, and serves a proxy in it."""
+    listed = [endpoint for entry in registries for endpoint in endpoints_of(entry)]
+    proxy = RegistryProxy(listed, compile_policy(NetworkPolicy(), operator_deny=denies))
     # Go never uses a proxy for loopback, so each of these gets a listener of its own.
     direct = {
         (_LOOPBACK if host == "localhost" else host, port): (host, port)
-        for host, port in gate.listed
+        for host, port in proxy.listed
         if is_loopback(host)
     }
     # A namespace belongs to a thread, and this one ends at once.
@@ -142,21 +152,21 @@ async def open_gate(registries: Sequence[str], denies: Sequence[str]) -> AsyncIt
         namespace, listeners = thread.submit(_isolate, [*direct, (_LOOPBACK, 0)]).result()
     async with AsyncExitStack() as undo:
         undo.callback(os.close, namespace)
-        undo.push_async_callback(gate.close)
-        gate.namespace = f"/proc/{os.getpid()}/fd/{namespace}"
-        gate.proxy_url = f"http://{_LOOPBACK}:{listeners[-1].getsockname()[1]}"
-        for listener, place in zip(listeners, [*direct.values(), None], strict=True):
-            server = await asyncio.start_server(partial(gate.accept, place), sock=listener)
+        undo.push_async_callback(proxy.close)
+        proxy.namespace = f"/proc/{os.getpid()}/fd/{namespace}"
+        proxy.url = f"http://{_LOOPBACK}:{listeners[-1].getsockname()[1]}"
+        for listener, endpoint in zip(listeners, [*direct.values(), None], strict=True):
+            server = await asyncio.start_server(partial(proxy.accept, endpoint), sock=listener)
             undo.callback(server.close)
-        yield gate
+        yield proxy
 
 
-def _isolate(places: Sequence[Place]) -> tuple[int, list[socket.socket]]:
+def _isolate(endpoints: Sequence[Endpoint]) -> tuple[int, list[socket.socket]]:
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), "no network namespace can be made")
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", 1))
-    listeners = [socket.create_server(place) for place in places]
+    listeners = [socket.create_server(endpoint) for endpoint in endpoints]
     return os.open("/proc/thread-self/ns/net", os.O_RDONLY), listeners
 
 
@@ -170,17 +180,17 @@ def _is_public(address: str) -> bool:
     return True
 
 
-def _read_request(head: bytes) -> tuple[Place, bytes, bytes]:
+def _read_request(head: bytes) -> tuple[Endpoint, bytes, bytes]:
     """Where a proxy's client wants to go, what to answer it, and what to send ahead."""
     line, _, headers = head.partition(b"\r\n")
     method, target, version = line.decode("ascii").split(" ")
     url = urlsplit(f"//{target}" if method == "CONNECT" else target)
-    place = (url.hostname or "", url.port or 80)
+    endpoint = (url.hostname or "", url.port or 80)
     if method == "CONNECT":
-        return place, b"HTTP/1.1 200 OK\r\n\r\n", b""
+        return endpoint, b"HTTP/1.1 200 OK\r\n\r\n", b""
     path = f"{url.path or '/'}?{url.query}".removesuffix("?")
     # Or its next request, for any host, would follow on this connection.
-    return place, b"", f"{method} {path} {version}\r\nConnection: close\r\n".encode() + headers
+    return endpoint, b"", f"{method} {path} {version}\r\nConnection: close\r\n".encode() + headers
 
 
 async def _relay(

@@ -16,7 +16,7 @@ import sandmesh
 import sandmesh_worker
 from sandmesh_worker.guest.faults import printable
 from sandmesh_worker.templates import limits, tar_check, tars
-from sandmesh_worker.templates.confined_tools import TOOL_ID, Confinement, User, run_confined
+from sandmesh_worker.templates.confined_tools import TOOL_ID, ToolSpec, User, run_confined
 
 # An `attachment` is a file for `ADD`, which is rewritten as a context if it is a tar at all.
 Kind = Literal["archive", "layer", "context", "attachment"]
@@ -28,6 +28,8 @@ _CAPABILITIES = ("dac_override", "setuid", "setgid")
 
 
 class _Answer(BaseModel):
+    """What `tar_check` prints."""
+
     refusal: str = ""
     errno: int = Field(0, ge=0, lt=4096)
     found: str = ""
@@ -49,7 +51,7 @@ async def rewrite(kind: Kind, source: Path, target: Path, budget: tars.Budget) -
 
     with source.open("rb") as original, target.open("wb") as output:
         interpreter, readable, env = _python()
-        confinement = Confinement(
+        spec = ToolSpec(
             user=User.ROOT,
             capabilities=_CAPABILITIES,
             readable=readable,
@@ -67,7 +69,7 @@ async def rewrite(kind: Kind, source: Path, target: Path, budget: tars.Budget) -
             "budget": {name: getattr(budget, name) for name in counts},
         }
         arguments = ("-S", "-P", "-B", "-m", tar_check.__name__, json.dumps(job))
-        printed = await run_confined(confinement, interpreter, *arguments)
+        printed = await run_confined(spec, interpreter, *arguments)
         watch()
     try:
         answer = _Answer.model_validate_json(printed)

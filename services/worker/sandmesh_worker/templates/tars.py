@@ -83,7 +83,7 @@ class _RewrittenHeader(_Header):
 
 
 class _Xz:
-    """Unlike `lzma.open`, it does not let the stream choose how much memory it takes."""
+    """Decompresses xz. Unlike `lzma.open`, it does not let the stream choose its memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -112,6 +112,8 @@ def decompressed(file: io.BufferedReader) -> Any:
 
 
 class _Metered:
+    """A reader that charges what it reads to a budget."""
+
     def __init__(self, stream: Any, budget: Budget) -> None:
         self._stream = stream
         self._budget = budget
@@ -128,7 +130,7 @@ class _Metered:
 
 
 def is_tar(file: io.BufferedReader) -> bool:
-    """If it is, the file is left at its start."""
+    """Whether the file is a tar, compressed or not. If so, it is left at its start."""
     try:
         block = decompressed(file).read(tarfile.BLOCKSIZE)
         tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
@@ -139,7 +141,7 @@ def is_tar(file: io.BufferedReader) -> bool:
 
 
 def reading(path: Path) -> tarfile.TarFile:
-    """For what `rewrite` made."""
+    """Opens a tar that `rewrite` made."""
     return tarfile.open(path, "r:", tarinfo=_RewrittenHeader, encoding="utf-8")
 
 

@@ -1,4 +1,4 @@
-"""From a fetched image to a disk. A bad image is a `ValueError`.
+"""Unpacks a fetched image into a disk. A bad image is a `ValueError`.
 
 umoci never reads the image itself, only a copy of it that `tar_check` has rewritten.
 """
@@ -21,7 +21,7 @@ from sandmesh_worker.storage.assets import Template, file_digest
 from sandmesh_worker.templates import limits, tar_jobs, tars
 from sandmesh_worker.templates.confined_tools import (
     INSIDE,
-    Confinement,
+    ToolSpec,
     User,
     remove_tree,
     run_confined,
@@ -71,7 +71,7 @@ def empty_defaults() -> Template:
 async def unpack(folder: Path, disk: Path, budget: tars.Budget) -> Template:
     """Makes `disk` from `blobs` in the folder, and returns the image's defaults."""
     defaults = await _check(folder, budget)
-    confinement = Confinement(
+    spec = ToolSpec(
         folder,
         # Folders that a layer only implies get the owner that umoci runs as.
         user=User.ROOT,
@@ -80,12 +80,13 @@ async def unpack(folder: Path, disk: Path, budget: tars.Budget) -> Template:
         watch=lambda: budget.check(0),
     )
     image, tree = f"{INSIDE}/{_LAYOUT}:image", f"{INSIDE}/{_TREE}"
-    await run_confined(confinement, "umoci", "raw", "unpack", "--image", image, tree)
+    await run_confined(spec, "umoci", "raw", "unpack", "--image", image, tree)
     await make_disk(folder, disk, budget)
     return defaults
 
 
 async def make_disk(folder: Path, disk: Path, budget: tars.Budget) -> None:
+    """Makes a read-only filesystem of the folder's unpacked tree."""
     tree = folder / _TREE
     if tree.is_symlink():
         raise ValueError("its root is not a folder")
@@ -94,7 +95,7 @@ async def make_disk(folder: Path, disk: Path, budget: tars.Budget) -> None:
         options = await in_thread(prepare_read_only_disk, disk, tree, label="sandmesh-root")
     except RecursionError:
         raise ValueError("its folders are nested too deeply") from None
-    confinement = Confinement(
+    spec = ToolSpec(
         # To read files of any owner and mode. Unlike `dac_read_search`, it opens no file by its
         # handle, and so none outside the mounts.
         capabilities=("dac_override",),
@@ -105,7 +106,7 @@ async def make_disk(folder: Path, disk: Path, budget: tars.Budget) -> None:
         watch=lambda: budget.check(0),
     )
     try:
-        await run_confined(confinement, "mke2fs", *options, "-d", "/tree", "/disk")
+        await run_confined(spec, "mke2fs", *options, "-d", "/tree", "/disk")
     except ValueError as error:
         if (cause := os.strerror(errno.ENOSPC)) in str(error):
             raise OSError(errno.ENOSPC, cause) from error
@@ -129,21 +130,21 @@ async def _check(folder: Path, budget: tars.Budget) -> Template:
         working = tarfile.TarInfo(clean(defaults.cwd) or ".")
         working.type, working.mode = tarfile.DIRTYPE, 0o755
         first.addfile(working)
-    layers = [_store(draft, "layer.v1.tar")]
+    layers = [_add_blob(draft, "layer.v1.tar")]
     for number, layer in enumerate(manifest.layers or (), start=1):
         try:
             await tar_jobs.rewrite("layer", await in_thread(_blob, blobs, layer), draft, budget)
         except ValueError as error:
             raise ValueError(f"in layer {number}, {error}") from None
-        layers.append(await in_thread(_store, draft, "layer.v1.tar"))
+        layers.append(await in_thread(_add_blob, draft, "layer.v1.tar"))
     await remove_tree(blobs)
 
     root = {"type": "layers", "diff_ids": [layer["digest"] for layer in layers]}
     draft.write_text(json.dumps({"os": "linux", "architecture": "amd64", "rootfs": root}))
-    config = _store(draft, "config.v1+json")
+    config = _add_blob(draft, "config.v1+json")
     draft.write_text(json.dumps({"schemaVersion": 2, "config": config, "layers": layers}))
     named = {"annotations": {"org.opencontainers.image.ref.name": "image"}}
-    index = {"schemaVersion": 2, "manifests": [_store(draft, "manifest.v1+json") | named]}
+    index = {"schemaVersion": 2, "manifests": [_add_blob(draft, "manifest.v1+json") | named]}
     (layout / "index.json").write_text(json.dumps(index))
     (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
     return defaults
@@ -156,7 +157,7 @@ def _blob(blobs: Path, blob: _Blob) -> Path:
     return path
 
 
-def _store(draft: Path, media: str) -> dict[str, object]:
+def _add_blob(draft: Path, media: str) -> dict[str, object]:
     digest, size = file_digest(draft), draft.stat().st_size
     draft.rename(draft.parent / "blobs" / digest.replace(":", "/"))
     return {"mediaType": f"{_MEDIA}.{media}", "digest": digest, "size": size}

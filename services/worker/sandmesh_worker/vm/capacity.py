@@ -1,4 +1,4 @@
-"""What this host can hold."""
+"""Accounts for the memory, vCPUs, VMs and disk that this host can hold."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sandmesh.v1.workers_pb2 import Capacity
+from sandmesh.v1 import workers_pb2
 from sandmesh_common.internal.v1.controller_pb2 import Overcommit
 from sandmesh_common.settings import Settings
 from sandmesh_worker import limits
@@ -38,8 +38,8 @@ class Occupancy:
     """The shape of every VM that exists or is about to, whoever it is for."""
 
     def __init__(self) -> None:
-        # Gives up VMs that nobody has asked for, until the others fit.
-        self.make_room: Callable[[], Awaitable[None]] | None = None
+        # Evicts pooled VMs until the others fit.
+        self.evict_pooled: Callable[[], Awaitable[None]] | None = None
         self._by_slot: dict[int, Shape] = {}
         self._expected: list[Shape] = []
 
@@ -52,7 +52,7 @@ class Occupancy:
         finally:
             self._expected.remove(shape)
 
-    def house(self, slot: int, shape: Shape) -> None:
+    def add(self, slot: int, shape: Shape) -> None:
         """Counts a VM for as long as its slot is claimed."""
         self._by_slot[slot] = shape
 
@@ -63,7 +63,9 @@ class Occupancy:
         ]
 
 
-class Room:
+class Capacity:
+    """The worker's limits, and its free disk. `total` is what the controller may place here."""
+
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._folder = folder
         self._ballast = folder / "ballast"
@@ -75,7 +77,7 @@ class Room:
             host_mib * 85 // 100 - limits.HOST_RESERVE_MIB, limits.DEFAULT_MEMORY_MIB
         )
         self._most_uids = settings.vm_uid_count
-        self.capacity = Capacity(
+        self.total = workers_pb2.Capacity(
             sandboxes=settings.worker_sandboxes,
             vcpus=settings.worker_vcpus or len(os.sched_getaffinity(0)) * limits.VCPUS_PER_CORE,
             memory_mib=self._budget_mib,
@@ -84,9 +86,9 @@ class Room:
 
     def holds(self, shapes: Sequence[Shape]) -> bool:
         return (
-            len(shapes) <= min(self.capacity.sandboxes, self._most_uids)
-            and sum(shape.vcpus for shape in shapes) <= self.capacity.vcpus
-            and sum(shape.memory_mib for shape in shapes) <= self.capacity.memory_mib
+            len(shapes) <= min(self.total.sandboxes, self._most_uids)
+            and sum(shape.vcpus for shape in shapes) <= self.total.vcpus
+            and sum(shape.memory_mib for shape in shapes) <= self.total.memory_mib
         )
 
     def review_memory(self, held_mib: int, measure_bytes: Callable[[], int]) -> Overcommit | None:
@@ -94,7 +96,7 @@ class Room:
         if self._overcommit <= 1:
             return None
         budget, used, available = self._budget_mib, measure_bytes() // MIB, available_memory_mib()
-        self.capacity.memory_mib = memory_offer(budget, self._overcommit, held_mib, used, available)
+        self.total.memory_mib = memory_offer(budget, self._overcommit, held_mib, used, available)
         return Overcommit(budget_mib=budget, headroom_mib=_headroom(budget, used, available))
 
     def spare_disk_mib(self) -> int:
@@ -106,7 +108,10 @@ class Room:
             raise disk_full(action)
 
     def balance_ballast(self) -> None:
-        """Guests' disks are sparse, so they can fill the host's whatever admission has reserved."""
+        """Keeps a ballast file while the disk has space, and deletes it when the disk fills.
+
+        Guests' disks are sparse, so they can fill the host's whatever admission has reserved.
+        """
         free = self._free_bytes()
         if free < limits.BALLAST_BYTES // 4:
             self._ballast.unlink(missing_ok=True)

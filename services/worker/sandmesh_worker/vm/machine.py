@@ -10,26 +10,29 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_worker import limits
 from sandmesh_worker.drivers.interface import Driver, MemoryImage, Rates, Vm, VmSpec
-from sandmesh_worker.guest import Guest, GuestFault, Identity, Processes
+from sandmesh_worker.guest import AgentClient, GuestFault, Identity, Processes
 from sandmesh_worker.network import slots
 from sandmesh_worker.network.egress import Network
 from sandmesh_worker.network.slots import Slot
-from sandmesh_worker.storage.assets import AssetLibrary, Build, Shape
+from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Shape
 from sandmesh_worker.threads import to_completion
 from sandmesh_worker.vm.capacity import Occupancy
 
-# A VMM that dies breaks its channel first, and its own end is the better reason.
-_LAST_WORDS_SECONDS = 0.5
+# A VMM that dies breaks its channel first, and its exit is the better reason to report.
+_VMM_EXIT_SECONDS = 0.5
 
 
 class Machine:
-    """Its owner ends it with `destroy`, or leaves it to the next worker with `detach`."""
+    """A VM with its slot and its agent's client.
+
+    Its owner ends it with `destroy`, or leaves it to the next worker with `detach`.
+    """
 
     def __init__(self, vm: Vm, slot: Slot, processes: Processes, network: Network) -> None:
         self.vm = vm
         self.slot = slot
-        self.guest = Guest(vm.connect, processes)
-        self.guest.paused()
+        self.agent = AgentClient(vm.connect, processes)
+        self.agent.paused()
         self._network = network
         self._calls: dict[asyncio.Timeout, ServiceError | None] = {}
         self._vmm_ended = False
@@ -38,33 +41,33 @@ class Machine:
 
     async def died_silent(self) -> bool:
         """Whether its VMM has ended without the agent ever having answered."""
-        await asyncio.wait([self.failure], timeout=2 * _LAST_WORDS_SECONDS)
-        return self._vmm_ended and not self.guest.has_answered
+        await asyncio.wait([self.failure], timeout=2 * _VMM_EXIT_SECONDS)
+        return self._vmm_ended and not self.agent.has_answered
 
     async def pause(self) -> None:
-        self.guest.paused()
+        self.agent.paused()
         await self.vm.pause()
 
     async def resume(self) -> None:
         await self.vm.resume()
-        self.guest.resumed()
+        self.agent.resumed()
 
     async def flush(self) -> None:
         """Asks the guest to put all that it has written on its disk, and does not insist."""
         with suppress(ServiceError, TimeoutError):
-            async with asyncio.timeout(limits.FLUSH_SECONDS), self.calling() as guest:
-                await guest.flush()
+            async with asyncio.timeout(limits.FLUSH_SECONDS), self.calling() as agent:
+                await agent.flush()
 
     @asynccontextmanager
-    async def calling(self) -> AsyncIterator[Guest]:
-        """Calls to the guest that end at `interrupt`, instead of waiting for their time limit."""
+    async def calling(self) -> AsyncIterator[AgentClient]:
+        """Yields the agent. Calls in the block end at `interrupt`, before their time limit."""
         if self.failure.done() and not self.failure.cancelled():
             raise ServiceError(Reason.GUEST_FAILED, self.failure.result())
         scope = asyncio.timeout(None)
         try:
             async with scope:
                 self._calls[scope] = None
-                yield self.guest
+                yield self.agent
         except TimeoutError:
             if error := self._calls[scope]:
                 raise error from None
@@ -73,25 +76,26 @@ class Machine:
             del self._calls[scope]
 
     def interrupt(self, reason: Reason, message: str) -> None:
+        """Fails every open `calling` block with this error."""
         for scope, earlier in self._calls.items():
             if earlier is None:
                 self._calls[scope] = ServiceError(reason, message)
                 scope.reschedule(0)
 
-    async def hang_up(self) -> None:
+    async def disconnect(self) -> None:
         """Ends the channel and leaves the VM as it is, for another `Machine`."""
         self.failure.cancel()
         await asyncio.wait([self.failure])
 
     async def detach(self) -> None:
-        await self.hang_up()
+        await self.disconnect()
         await self.vm.detach()
 
     async def destroy(self) -> None:
-        """Safe to repeat, and ends even if its caller is cancelled."""
+        """Ends the VM and frees its slot. Safe to repeat, and finishes even if cancelled."""
 
         async def steps() -> None:
-            await self.hang_up()
+            await self.disconnect()
             await self.vm.destroy()
             await self._network.release(self.slot)
 
@@ -99,10 +103,10 @@ class Machine:
 
     async def _watch(self) -> str:
         ended = asyncio.create_task(self.vm.wait())
-        talking = asyncio.create_task(self.guest.run())
+        talking = asyncio.create_task(self.agent.run())
         try:
             await asyncio.wait([ended, talking], return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.wait([ended], timeout=_LAST_WORDS_SECONDS)
+            await asyncio.wait([ended], timeout=_VMM_EXIT_SECONDS)
             if ended.done():
                 reason, self._vmm_ended = ended.result(), True
             elif isinstance(fault := talking.exception(), GuestFault):
@@ -118,26 +122,29 @@ class Machine:
 
 
 def vm_spec(
-    assets: AssetLibrary, build: Build, slot: Slot, disk: Path, rates: Rates, vm_id: str = ""
+    assets: AssetLibrary, boot_spec: BootSpec, slot: Slot, disk: Path, rates: Rates, vm_id: str = ""
 ) -> VmSpec:
+    """Resolves a `BootSpec` and a slot to the files and devices that a driver needs."""
     spec = VmSpec(
         id=vm_id or new_id("vm"),
-        vcpus=build.shape.vcpus,
-        memory_mib=build.shape.memory_mib,
-        kernel=assets.file(build.platform.kernel),
-        initramfs=assets.file(build.platform.initramfs),
-        agent_disk=assets.file(build.platform.agent),
-        template_disk=assets.file(assets.template(build.template).disk),
+        vcpus=boot_spec.shape.vcpus,
+        memory_mib=boot_spec.shape.memory_mib,
+        kernel=assets.file(boot_spec.platform.kernel),
+        initramfs=assets.file(boot_spec.platform.initramfs),
+        agent_disk=assets.file(boot_spec.platform.agent),
+        template_disk=assets.file(assets.template(boot_spec.template).disk),
         writable_disk=disk,
         rates=rates,
     )
-    if build.offline:
+    if boot_spec.offline:
         return spec
     return replace(spec, network_namespace=slot.namespace, tap=slots.TAP, mac=slots.GUEST_MAC)
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """Claims slots and starts VMs in them, for sandboxes, builds and the pool."""
+
     driver: Driver
     network: Network
     assets: AssetLibrary
@@ -151,21 +158,21 @@ class Launcher:
         if self.refusal:
             raise ServiceError(Reason.UNAVAILABLE, f"this worker starts no VM: {self.refusal}")
 
-    async def claim_slot(self, undo: AsyncExitStack, shape: Shape, *, spare: bool = False) -> Slot:
-        """A slot and room for a VM. The pool's `spare` VMs give way to any other."""
+    async def claim_slot(self, undo: AsyncExitStack, shape: Shape, *, pooled: bool = False) -> Slot:
+        """Claims a slot and capacity for a VM. Pooled VMs are evicted for any that is not."""
         self.check_may_start()
         with self.occupancy.expecting(shape):
-            if self.occupancy.make_room and not spare:
-                await self.occupancy.make_room()
+            if self.occupancy.evict_pooled and not pooled:
+                await self.occupancy.evict_pooled()
             slot = await self.network.slots.claim()
-        self.occupancy.house(slot.index, shape)
+        self.occupancy.add(slot.index, shape)
         undo.push_async_callback(lambda: to_completion(self.network.release(slot)))
         return slot
 
     async def launch(
         self,
         undo: AsyncExitStack,
-        build: Build,
+        boot_spec: BootSpec,
         slot: Slot,
         disk: Path,
         image: MemoryImage | None,
@@ -175,28 +182,30 @@ class Launcher:
         rates: Rates | None = None,
     ) -> Machine:
         """Restores `image`, paused. Without one it boots, so the slot's policy must be in force."""
-        await self.assets.verify(build.template)
+        await self.assets.verify(boot_spec.template)
         rates = rates or self.rates
         if rates.network_mib_per_second != self.rates.network_mib_per_second:
             await self.network.slots.limit_rate(slot, rates.network_mib_per_second)
-        spec = vm_spec(self.assets, build, slot, disk, rates, vm_id)
+        spec = vm_spec(self.assets, boot_spec, slot, disk, rates, vm_id)
         vm = await (self.driver.restore(spec, image) if image else self.driver.boot(spec))
         undo.push_async_callback(vm.destroy)
-        return self.attend(undo, vm, slot, processes)
+        return self.attach(undo, vm, slot, processes)
 
-    def attend(self, undo: AsyncExitStack, vm: Vm, slot: Slot, processes: Processes) -> Machine:
+    def attach(self, undo: AsyncExitStack, vm: Vm, slot: Slot, processes: Processes) -> Machine:
+        """Makes a `Machine` of an existing VM, and connects to its agent."""
         machine = Machine(vm, slot, processes, self.network)
         undo.push_async_callback(machine.destroy)
         return machine
 
-    def identity(self, hostname: str, build: Build, env: dict[str, str]) -> Identity:
-        template = self.assets.template(build.template)
+    def identity(self, hostname: str, boot_spec: BootSpec, env: dict[str, str]) -> Identity:
+        """The hostname, defaults, address and CA that a guest is to be given."""
+        template = self.assets.template(boot_spec.template)
         return Identity(
             hostname=hostname,
             user=template.user,
             cwd=template.cwd,
             env=template.env | env,
-            address="" if build.offline else str(slots.GUEST_ADDRESS),
+            address="" if boot_spec.offline else str(slots.GUEST_ADDRESS),
             prefix=slots.GUEST_PREFIX,
             gateway=str(slots.GUEST_GATEWAY),
             ca_certificate=self.network.trust_root,

@@ -27,10 +27,10 @@ from sandmesh_worker.failures import explain
 from sandmesh_worker.guest import Processes
 from sandmesh_worker.network.slots import Slot
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.storage.assets import Build, Shape
-from sandmesh_worker.storage.boot_snapshots import DISK, Base, BaseLibrary
+from sandmesh_worker.storage.assets import BootSpec, Shape
+from sandmesh_worker.storage.boot_snapshots import DISK, BootSnapshot, BootSnapshotLibrary
 from sandmesh_worker.threads import to_completion
-from sandmesh_worker.vm.capacity import Room
+from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 
 log = structlog.get_logger()
@@ -48,18 +48,22 @@ _VMS = prometheus_client.Gauge("sandmesh_pool_vms", "Warm VMs that are ready to 
 
 @dataclass(frozen=True)
 class Warm:
+    """A paused VM from the pool, and its slot."""
+
     vm: Vm
     slot: Slot
 
 
 @dataclass(eq=False)
 class _Entry:
-    base: Base
+    """One pooled VM, from its warm-up until it is taken or destroyed."""
+
+    boot_snapshot: BootSnapshot
     folder: Path
     # Ends the VM and frees its slot. It passes to the sandbox that takes them.
     undo: AsyncExitStack = field(default_factory=AsyncExitStack)
     warm: Warm | None = None
-    leaving: bool = False
+    evicted: bool = False
 
 
 def clear(home: Path) -> None:
@@ -68,62 +72,67 @@ def clear(home: Path) -> None:
 
 
 class Pool:
+    """Keeps warm VMs of the default boot snapshot, and of those that were recently asked for."""
+
     def __init__(
         self,
         settings: Settings,
         home: Path,
         launcher: Launcher,
-        bases: BaseLibrary,
-        room: Room,
-        default: Build,
+        boot_snapshots: BootSnapshotLibrary,
+        capacity: Capacity,
+        default: BootSpec,
     ) -> None:
         self._settings = settings
         self._folder = home / FOLDER
         self._launcher = launcher
-        self._bases = bases
-        self._room = room
+        self._boot_snapshots = boot_snapshots
+        self._capacity = capacity
         self._default = default
         self._entries: dict[_Entry, asyncio.Task[None]] = {}
         # When each other template and shape was last asked for, the latest last.
-        self._asked: dict[Build, float] = {}
+        self._asked: dict[BootSpec, float] = {}
         self._starts = 0
         # Half of the cores may be busy with starts before a refill has to wait.
-        self._lanes = max(1, len(os.sched_getaffinity(0)) // 2)
-        self._rest_until = self._warm_up_seconds = 0.0
+        self._max_starts = max(1, len(os.sched_getaffinity(0)) // 2)
+        self._refill_time = self._warm_up_seconds = 0.0
         self._retry_seconds = limits.POOL_RETRY_SECONDS[0]
         self._changed = asyncio.Event()
         clear(home)
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        launcher.occupancy.make_room = self._give_way
+        launcher.occupancy.evict_pooled = self._evict_until_fit
         _VMS.set_function(lambda: self.ready)
 
     @property
     def ready(self) -> int:
-        return sum(entry.warm is not None for entry in self._staying())
+        return sum(entry.warm is not None for entry in self._active())
 
-    def take(self, base: Base, disk: Path, undo: AsyncExitStack) -> Warm | None:
+    def take(self, boot_snapshot: BootSnapshot, disk: Path, undo: AsyncExitStack) -> Warm | None:
         """Hands over a paused VM of this boot snapshot, and moves its writable disk to `disk`."""
-        self._note_demand(base.manifest.build)
-        entry = next((each for each in self._staying() if each.warm and each.base is base), None)
+        self._note_demand(boot_snapshot.manifest.boot_spec)
+        entry = next(
+            (each for each in self._active() if each.warm and each.boot_snapshot is boot_snapshot),
+            None,
+        )
         if entry is None:
             _TAKES.labels("miss").inc()
             return None
         (entry.folder / DISK).rename(disk)
         undo.push_async_exit(entry.undo.pop_all())
-        self._dismiss(entry)
+        self._evict(entry)
         with suppress(OSError):
             (entry.folder / READY).unlink()
             entry.folder.rmdir()
         _TAKES.labels("hit").inc()
-        # An earlier rest is not prolonged, or a stream of creates would never see a refill.
-        if (now := time.monotonic()) >= self._rest_until:
-            rest = self._warm_up_seconds * limits.POOL_REST_SHARE
-            self._rest_until = now + min(rest, limits.POOL_REST_SECONDS)
+        # An earlier delay is not prolonged, or a stream of creates would never see a refill.
+        if (now := time.monotonic()) >= self._refill_time:
+            delay = self._warm_up_seconds * limits.POOL_REFILL_DELAY_SHARE
+            self._refill_time = now + min(delay, limits.POOL_REFILL_DELAY_SECONDS)
         return entry.warm
 
     @contextmanager
     def yielding(self) -> Iterator[None]:
-        """Around a sandbox's start, which has first call on the cores."""
+        """Counts a sandbox's start as in progress, so that refills leave it the cores."""
         self._starts += 1
         try:
             yield
@@ -137,101 +146,105 @@ class Pool:
             while True:
                 self._changed.clear()
                 wanted = self._wanted()
-                self._shed(wanted)
-                rest = self._rest_until - time.monotonic()
-                if rest <= 0 and self._refill(wanted):
-                    # The new VM takes its share of the room before the next is considered.
+                self._evict_surplus(wanted)
+                delay = self._refill_time - time.monotonic()
+                if delay <= 0 and self._refill(wanted):
+                    # The new VM takes its share of capacity before the next is considered.
                     await asyncio.sleep(0)
                     continue
                 review = limits.POOL_REVIEW_SECONDS
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(min(rest, review) if rest > 0 else review):
+                    async with asyncio.timeout(min(delay, review) if delay > 0 else review):
                         await self._changed.wait()
         finally:
-            for entry in self._staying():
-                self._dismiss(entry)
+            for entry in self._active():
+                self._evict(entry)
             if self._entries:
                 await to_completion(asyncio.wait(self._entries.values()))
 
-    def _staying(self) -> list[_Entry]:
-        return [entry for entry in self._entries if not entry.leaving]
+    def _active(self) -> list[_Entry]:
+        return [entry for entry in self._entries if not entry.evicted]
 
-    def _note_demand(self, build: Build) -> None:
-        if build != self._default:
-            self._asked.pop(build, None)
-            self._asked[build] = time.monotonic()
+    def _note_demand(self, boot_spec: BootSpec) -> None:
+        if boot_spec != self._default:
+            self._asked.pop(boot_spec, None)
+            self._asked[boot_spec] = time.monotonic()
             while len(self._asked) > self._settings.pool_other_kinds:
                 del self._asked[next(iter(self._asked))]
 
     def _wanted(self) -> dict[str, int]:
         """How many VMs of each boot snapshot, the most wanted first. The pool boots nothing."""
-        if self._room.spare_disk_mib() <= 0:
+        if self._capacity.spare_disk_mib() <= 0:
             return {}
         settings = self._settings
         oldest = time.monotonic() - settings.pool_other_seconds
         sizes = {self._default: settings.pool_size} | {
-            build: settings.pool_other_size
-            for build, asked in reversed(self._asked.items())
+            boot_spec: settings.pool_other_size
+            for boot_spec, asked in reversed(self._asked.items())
             if asked > oldest
         }
         boot_key = self._launcher.driver.boot_key
         return {
-            base.manifest.id: size
-            for build, size in sizes.items()
-            if size and (base := self._bases.peek(build, boot_key)) and base.intact
+            boot_snapshot.manifest.id: size
+            for boot_spec, size in sizes.items()
+            if size
+            and (boot_snapshot := self._boot_snapshots.peek(boot_spec, boot_key))
+            and boot_snapshot.intact
         }
 
     def _fits(self, *more: Shape) -> bool:
         slots = self._launcher.network.slots
         shapes = [*self._launcher.occupancy.shapes(slots.claimed), *more]
-        return len(shapes) <= slots.capacity and self._room.holds(shapes)
+        return len(shapes) <= slots.capacity and self._capacity.holds(shapes)
 
-    def _shed(self, wanted: dict[str, int]) -> None:
+    def _evict_surplus(self, wanted: dict[str, int]) -> None:
         kept: Counter[str] = Counter()
-        for entry in self._staying():
-            kept[base_id := entry.base.manifest.id] += 1
-            if kept[base_id] > wanted.get(base_id, 0):
-                self._dismiss(entry)
+        for entry in self._active():
+            kept[boot_snapshot_id := entry.boot_snapshot.manifest.id] += 1
+            if kept[boot_snapshot_id] > wanted.get(boot_snapshot_id, 0):
+                self._evict(entry)
         if not self._fits():
-            self._dismiss_one()
+            self._evict_one()
 
     def _refill(self, wanted: dict[str, int]) -> bool:
-        staying = self._staying()
-        if self._starts + sum(entry.warm is None for entry in staying) >= self._lanes:
+        active = self._active()
+        if self._starts + sum(entry.warm is None for entry in active) >= self._max_starts:
             return False
-        held = Counter(entry.base.manifest.id for entry in staying)
+        held = Counter(entry.boot_snapshot.manifest.id for entry in active)
         # One of each kind before a second of any.
-        for base_id in sorted(wanted, key=lambda base_id: held[base_id]):
-            base = self._bases.bases[base_id]
-            if held[base_id] < wanted[base_id] and self._fits(base.manifest.build.shape):
-                entry = _Entry(base, self._folder / new_id("vm"))
-                self._entries[entry] = asyncio.create_task(self._keep(entry))
+        for boot_snapshot_id in sorted(wanted, key=lambda boot_snapshot_id: held[boot_snapshot_id]):
+            boot_snapshot = self._boot_snapshots.by_id[boot_snapshot_id]
+            if held[boot_snapshot_id] < wanted[boot_snapshot_id] and self._fits(
+                boot_snapshot.manifest.boot_spec.shape
+            ):
+                entry = _Entry(boot_snapshot, self._folder / new_id("vm"))
+                self._entries[entry] = asyncio.create_task(self._own_vm(entry))
                 self._entries[entry].add_done_callback(lambda _: self._forget(entry))  # noqa: B023
                 return True
         return False
 
-    async def _give_way(self) -> None:
-        """Returns when every VM that is wanted fits, or the pool has nothing more to give."""
+    async def _evict_until_fit(self) -> None:
+        """Evicts pooled VMs until all the others fit, or the pool is empty."""
         while self._entries and not self._fits():
-            self._dismiss_one()
-            leaving = [task for entry, task in self._entries.items() if entry.leaving]
-            await asyncio.wait(leaving, return_when=asyncio.FIRST_COMPLETED)
+            self._evict_one()
+            evicted = [task for entry, task in self._entries.items() if entry.evicted]
+            await asyncio.wait(evicted, return_when=asyncio.FIRST_COMPLETED)
 
-    def _dismiss_one(self) -> None:
-        """The newest, which has had the least work; unless one that is leaving may be enough."""
-        if (staying := self._staying()) and len(staying) == len(self._entries):
-            self._dismiss(staying[-1])
+    def _evict_one(self) -> None:
+        """Evicts the newest VM, which has had the least work, unless one is still being evicted."""
+        if (active := self._active()) and len(active) == len(self._entries):
+            self._evict(active[-1])
 
-    def _dismiss(self, entry: _Entry) -> None:
-        entry.leaving = True
+    def _evict(self, entry: _Entry) -> None:
+        entry.evicted = True
         self._entries[entry].cancel()
 
     def _forget(self, entry: _Entry) -> None:
         del self._entries[entry]
         self._changed.set()
 
-    async def _keep(self, entry: _Entry) -> None:
-        """Owns one VM until it is taken, dismissed or dead."""
+    async def _own_vm(self, entry: _Entry) -> None:
+        """Warms one VM, and owns it until it is taken, evicted or dead."""
         try:
             async with AsyncExitStack() as undo:
                 entry.folder.mkdir(mode=0o700)
@@ -249,27 +262,33 @@ class Pool:
         except Exception as error:
             cause = explain(error, "warm a VM").message
         log.warning("the pool lost a VM", vm=entry.folder.name, cause=cause)
-        if (build := entry.base.manifest.build) != self._default:
+        if (boot_spec := entry.boot_snapshot.manifest.boot_spec) != self._default:
             # Until its next create, so that one bad template cannot hold up the others.
-            self._asked.pop(build, None)
+            self._asked.pop(boot_spec, None)
             return
-        self._rest_until = time.monotonic() + self._retry_seconds
+        self._refill_time = time.monotonic() + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, limits.POOL_RETRY_SECONDS[1])
 
     async def _warm_up(self, entry: _Entry) -> Warm:
-        launcher, base, folder = self._launcher, entry.base, entry.folder
-        build = base.manifest.build
-        slot = await launcher.claim_slot(entry.undo, build.shape, spare=True)
-        await in_thread(sparse.clone, base.disk, folder / DISK)
+        launcher, boot_snapshot, folder = self._launcher, entry.boot_snapshot, entry.folder
+        boot_spec = boot_snapshot.manifest.boot_spec
+        slot = await launcher.claim_slot(entry.undo, boot_spec.shape, pooled=True)
+        await in_thread(sparse.clone, boot_snapshot.disk, folder / DISK)
         processes = Processes(folder / "output", _HOSTNAME)
         machine = await launcher.launch(
-            entry.undo, build, slot, folder / DISK, base.image, processes, vm_id=folder.name
+            entry.undo,
+            boot_spec,
+            slot,
+            folder / DISK,
+            boot_snapshot.image,
+            processes,
+            vm_id=folder.name,
         )
         await machine.resume()
-        async with machine.calling() as guest:
-            await guest.prepare(launcher.identity(_HOSTNAME, build, {}))
-            await guest.rehearse()
+        async with machine.calling() as agent:
+            await agent.prepare(launcher.identity(_HOSTNAME, boot_spec, {}))
+            await agent.rehearse()
         await machine.pause()
-        await machine.hang_up()
+        await machine.disconnect()
         await remove_folder(folder / "output")
         return Warm(machine.vm, slot)

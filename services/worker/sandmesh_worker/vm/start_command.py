@@ -1,4 +1,4 @@
-"""A template's start command, and waiting until it is ready."""
+"""Runs a template's start command, and waits until it is ready."""
 
 import asyncio
 
@@ -10,7 +10,7 @@ from sandmesh_worker.storage.assets import Start
 
 
 def probes(start: Start) -> list[tuple[str, Process]]:
-    """Each with what it means when it fails."""
+    """The readiness probes, each with the message for its failure."""
     found, port = [], start.ready_port
     if start.ready_path:
         url = f"http://127.0.0.1:{port}{start.ready_path}"
@@ -28,6 +28,7 @@ def probes(start: Start) -> list[tuple[str, Process]]:
 
 
 async def bring_up(commands: Commands, start: Start) -> None:
+    """Runs the start command until it is ready, or raises `START_FAILED`."""
     try:
         process_id = await commands.start(Process(argv=start.argv))
         problem = await _until_ready(commands, process_id, start)

@@ -36,11 +36,13 @@ _CODES: dict[tuple[Reason, str], tuple[str, ...]] = {
 _REASONS = {code: meaning for meaning, codes in _CODES.items() for code in codes}
 
 
-def nonsense() -> ServiceError:
+def malformed_reply() -> ServiceError:
     return ServiceError(Reason.FILE_ERROR, "the guest's answer about a file makes no sense")
 
 
 class Exchange:
+    """Sends and receives the records of one file operation, over a stream to the agent."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._buffer = bytearray()
@@ -65,7 +67,7 @@ class Exchange:
         await self._fill(start)
         kind, length = records.HEADER.unpack_from(self._buffer)
         if not 0 < length <= _LONGEST.get(kind, 0):
-            raise nonsense()
+            raise malformed_reply()
         end = start if kind == Kind.ZEROS else start + length
         await self._fill(end)
         payload = bytes(memoryview(self._buffer)[start:end])
@@ -75,7 +77,7 @@ class Exchange:
         try:
             reply = FileReply.FromString(payload)
         except DecodeError:
-            raise nonsense() from None
+            raise malformed_reply() from None
         if reply.HasField("error"):
             reason, field = _REASONS.get(reply.error.code, (Reason.FILE_ERROR, ""))
             raise ServiceError(reason, printable(reply.error.message), field=field)
@@ -84,7 +86,7 @@ class Exchange:
     async def expect(self, *bodies: str) -> FileReply:
         reply = await self.receive()
         if not isinstance(reply, FileReply) or reply.WhichOneof("body") not in bodies:
-            raise nonsense()
+            raise malformed_reply()
         return reply
 
     async def send(self, data: bytes) -> None:
@@ -98,6 +100,7 @@ class Exchange:
             self._unsent_zeros += len(piece)
 
     async def commit(self) -> None:
+        """Tells the agent that the content is complete."""
         await self._stream.write(self._take_zeros() + records.encode(Kind.MESSAGE, b""))
 
     def _take_zeros(self) -> bytes:

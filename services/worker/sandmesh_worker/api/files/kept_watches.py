@@ -17,6 +17,8 @@ Events = AsyncGenerator[pb.WatchFilesEvent, None]
 
 @dataclass
 class _Kept:
+    """One watch, with the changes that its caller has yet to read."""
+
     sandbox_id: str
     unread: pb.Watch
     unread_bytes: int = 0
@@ -37,6 +39,8 @@ class _Kept:
 
 
 class KeptWatches:
+    """Buffers each watch's changes until they are read, and ends a watch that goes unread."""
+
     def __init__(self) -> None:
         self._kept: dict[str, tuple[_Kept, asyncio.Task[None]]] = {}
 

@@ -11,7 +11,7 @@ CHUNK_BYTES = 512 << 10
 ANSWER_SECONDS = 600.0
 # How soon a watch notices that its sandbox runs again.
 REWATCH_SECONDS = 0.25
-# Kept watches count among a sandbox's file calls, and must leave room for others.
+# Kept watches count among a sandbox's file calls, and must leave some for others.
 MAX_KEPT_WATCHES = 16
 MAX_UNREAD_CHANGE_BYTES = 256 << 10
 UNREAD_WATCH_SECONDS = 3600.0

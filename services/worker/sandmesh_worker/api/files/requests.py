@@ -18,7 +18,7 @@ def invalid(field: str, problem: str) -> ServiceError:
 
 
 def operation(request: Any, *, needs_path: bool = True, **kind: Any) -> FileOperation:
-    """Without `needs_path`, the empty path is the working directory."""
+    """Makes a checked operation. Without `needs_path`, an empty path is the working directory."""
     made = FileOperation(
         path=checked_path(request.path, "path", needed=needs_path),
         user=_bounded(request.user, limits.MAX_USER_LENGTH, "user"),

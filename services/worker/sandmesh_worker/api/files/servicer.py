@@ -16,18 +16,20 @@ from sandmesh_common.rpc import ATTACHMENT_KEY, Context, read_metadata
 from sandmesh_guest.v1.agent_pb2 import Open
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
 from sandmesh_worker.api.files import limits, requests, transfers, views
-from sandmesh_worker.api.files.exchange import Exchange, nonsense
+from sandmesh_worker.api.files.exchange import Exchange, malformed_reply
 from sandmesh_worker.api.files.kept_watches import Events, KeptWatches
 from sandmesh_worker.guest import limits as guest_limits
-from sandmesh_worker.sandbox.registry import Roster
+from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.storage.records import State
 
 _INTERRUPTED = (Reason.UNAVAILABLE, Reason.WRONG_STATE)
 
 
 class FileServicer(FileServiceServicer):
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    """Turns each file call into an operation of the agent's."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         self._watches = KeptWatches()
 
     async def ReadFile(
@@ -42,7 +44,7 @@ class FileServicer(FileServiceServicer):
         )
         with exchange:
             if length is not None and reply.reading.size > length:
-                raise nonsense()
+                raise malformed_reply()
             async for event in transfers.download(exchange, reply.reading):
                 yield event
 
@@ -102,7 +104,7 @@ class FileServicer(FileServiceServicer):
             or len(listing.entries) > page.size
             or len(listing.after) > limits.MAX_NAME_BYTES
         ):
-            raise nonsense()
+            raise malformed_reply()
         directory = views.absolute(listing.path)
         return pb.ListFilesResponse(
             files=[views.file_info(entry, directory) for entry in listing.entries],
@@ -172,7 +174,7 @@ class FileServicer(FileServiceServicer):
             except ServiceError as error:
                 if watched is None or error.reason not in _INTERRUPTED:
                     raise
-                if self._roster.get(sandbox_id).record.state is State.FAILED:
+                if self._registry.get(sandbox_id).record.state is State.FAILED:
                     raise
             # Here, since a caller that attached again would wake the sandbox.
             await asyncio.sleep(limits.REWATCH_SECONDS)
@@ -201,8 +203,8 @@ class FileServicer(FileServiceServicer):
         self, sandbox_id: str, operation: FileOperation, body: str
     ) -> tuple[Exchange, FileReply]:
         """Starts an operation, and waits for its first message."""
-        async with self._roster.get(sandbox_id).calling() as guest:
-            stream = await guest.open_stream(Open(file=operation))
+        async with self._registry.get(sandbox_id).calling() as agent:
+            stream = await agent.open_stream(Open(file=operation))
         exchange = Exchange(stream)
         try:
             async with asyncio.timeout(limits.ANSWER_SECONDS):
@@ -245,7 +247,7 @@ async def _changes(exchange: Exchange, root: str) -> AsyncIterator[pb.WatchFiles
             yield pb.WatchFilesEvent(end=Empty())
             return
         if not reply.changes.changes:
-            raise nonsense()
+            raise malformed_reply()
         for change in reply.changes.changes:
             yield pb.WatchFilesEvent(change=views.file_change(change, root))
 

@@ -12,7 +12,7 @@ from sandmesh.v1 import files_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest.v1.file_operations_pb2 import FileReply
 from sandmesh_worker.api.files import limits, requests, views
-from sandmesh_worker.api.files.exchange import Exchange, nonsense
+from sandmesh_worker.api.files.exchange import Exchange, malformed_reply
 from sandmesh_worker.guest import limits as guest_limits
 
 WriteRequest = pb.WriteFileRequest | pb.WriteArchiveRequest
@@ -24,9 +24,10 @@ _IN_ANY_REQUEST = {"session_id", "body", "size", "sha256", "finish"}
 async def download(
     exchange: Exchange, reading: FileReply.Reading
 ) -> AsyncGenerator[pb.ReadEvent, None]:
+    """Streams content from the guest, and checks it against the size that was announced."""
     promised = reading.size if reading.HasField("size") else None
     if reading.offset < 0 or reading.size < 0:
-        raise nonsense()
+        raise malformed_reply()
     info = views.file_info(reading.entry)
     yield pb.ReadEvent(start=pb.ReadStart(file=info, offset=reading.offset, size=promised))
     digest, sent, held = hashlib.sha256(), 0, bytearray()
@@ -40,9 +41,9 @@ async def download(
         if not isinstance(record, FileReply):
             held += bytes(record)
         elif not record.done or promised not in (None, sent + len(held)):
-            raise nonsense()
+            raise malformed_reply()
         if promised is not None and sent + len(held) > promised:
-            raise nonsense()
+            raise malformed_reply()
         # Small records that have already arrived go out together.
         more = exchange.readable and not isinstance(record, FileReply)
         while len(held) >= (limits.CHUNK_BYTES if more else 1):
@@ -59,6 +60,7 @@ async def download(
 async def upload(
     exchange: Exchange, first: WriteRequest, rest: AsyncIterator[WriteRequest]
 ) -> AsyncGenerator[pb.WriteEvent, None]:
+    """Streams content to the guest, and commits it only if its size and checksum match."""
     yield pb.WriteEvent(accepted=Empty())
     # Both at once: the guest may fail, as when its disk fills, while the caller is still sending.
     answer = asyncio.create_task(exchange.expect("written"))
@@ -75,7 +77,7 @@ async def upload(
                 sending.result()
         written = answer.result().written
         if not sending.done():
-            raise nonsense()
+            raise malformed_reply()
         result = sending.result()
         result.file.CopyFrom(views.file_info(written.entry))
         result.skipped = min(written.skipped, 2**31 - 1)

@@ -1,4 +1,4 @@
-"""What a guest says about its files, as callers see it. No name from it can point elsewhere."""
+"""Checks what a guest says about its files, and converts it. No name can point elsewhere."""
 
 import posixpath
 import stat
@@ -6,7 +6,7 @@ import stat
 from sandmesh.v1.files_pb2 import FileChange, FileInfo
 from sandmesh_guest.v1.file_operations_pb2 import FileReply
 from sandmesh_worker.api.files import limits
-from sandmesh_worker.api.files.exchange import nonsense
+from sandmesh_worker.api.files.exchange import malformed_reply
 from sandmesh_worker.guest.faults import printable
 
 _TYPES = {
@@ -24,17 +24,17 @@ _MAX_ETAG_LENGTH = 64
 
 
 def file_info(entry: FileReply.Entry, directory: str | None = None) -> FileInfo:
-    """With `directory`, of an entry in its listing."""
+    """Converts an entry. With `directory`, the entry is from that directory's listing."""
     if directory is None:
         path = absolute(entry.path)
     elif b"/" in entry.path or not 0 < len(entry.path) <= limits.MAX_NAME_BYTES:
-        raise nonsense()
+        raise malformed_reply()
     else:
         path = _below(directory, entry.path)
     # It goes into an HTTP header.
     plain = entry.etag.isascii() and (entry.etag.replace("-", "") or "0").isalnum()
     if entry.size < 0 or not plain or len(entry.etag) > _MAX_ETAG_LENGTH:
-        raise nonsense()
+        raise malformed_reply()
     info = FileInfo(
         name=posixpath.basename(path),
         path=path,
@@ -57,7 +57,7 @@ def file_change(change: FileReply.Change, root: str) -> FileChange:
     # The two enums have the same numbers.
     kind = FileChange.Kind.ValueType(change.kind)
     if not kind or kind not in FileChange.Kind.values():
-        raise nonsense()
+        raise malformed_reply()
     return FileChange(
         kind=kind,
         path=_below(root, change.path) if change.path else root,
@@ -68,17 +68,17 @@ def file_change(change: FileReply.Change, root: str) -> FileChange:
 
 def absolute(path: bytes) -> str:
     if not path.startswith(b"/"):
-        raise nonsense()
+        raise malformed_reply()
     return _below("/", path.lstrip(b"/")) if path.strip(b"/") else "/"
 
 
 def _below(directory: str, path: bytes) -> str:
     if any(part in (b"", b".", b"..") for part in path.split(b"/")):
-        raise nonsense()
+        raise malformed_reply()
     return posixpath.join(directory, _text(path))
 
 
 def _text(raw: bytes) -> str:
     if b"\0" in raw or len(raw) > 2 * limits.MAX_PATH_BYTES:
-        raise nonsense()
+        raise malformed_reply()
     return raw.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""What all of a worker's sandboxes share."""
+"""The parts of this worker that all of its sandboxes and builds share."""
 
 import asyncio
 from collections.abc import Coroutine, Iterator
@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import structlog
 
 from sandmesh_worker.snapshots.archive import Archive
-from sandmesh_worker.snapshots.memory_images import Images
+from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.storage.assets import Platform
-from sandmesh_worker.vm.capacity import Room
+from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 from sandmesh_worker.vm.pool import Pool
 
@@ -20,17 +20,19 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Node:
+class Worker:
+    """Holds the shared parts, and owns the tasks that outlive a call."""
+
     launcher: Launcher
-    images: Images
+    images: MemoryImages
     archive: Archive
-    room: Room
+    capacity: Capacity
     pool: Pool
     # What new boots use. A snapshot keeps the one that it was booted on.
     platform: Platform
     versions: Iterator[int]
     # Set when the controller should hear from this worker without waiting for the next report.
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+    report_now: asyncio.Event = field(default_factory=asyncio.Event)
     _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
 
     def spawn(self, work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
