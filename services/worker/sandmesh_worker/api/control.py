@@ -14,6 +14,7 @@ from sandmesh_common.internal.v1 import egress_pb2, worker_pb2, worker_pb2_grpc
 from sandmesh_common.internal.v1.worker_pb2 import Fence, Observation
 from sandmesh_common.rpc import Context
 from sandmesh_worker.blocking import in_thread
+from sandmesh_worker.sandbox import saving, starting
 from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.worker import Worker
@@ -43,7 +44,7 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
             fresh = request.fence.generation > sandbox.record.generation
             if fresh and request.lease_expire_time.ToNanoseconds() < time.time_ns():
                 raise ServiceError(Reason.UNAVAILABLE, "the placement's lease has lapsed")
-            await sandbox.start(request)
+            await starting.start(sandbox, request)
 
         await _outcome(sandbox.orders.submit("start the sandbox", request.fence, start))
         return sandbox.status.observe()
@@ -63,7 +64,9 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     ) -> Observation:
         snapshot_id = _check_snapshot_id(request.snapshot_id)
         return await self._change(
-            "suspend", request.fence, lambda box: box.suspend(snapshot_id, request.snapshot_key)
+            "suspend",
+            request.fence,
+            lambda box: saving.suspend(box, snapshot_id, request.snapshot_key),
         )
 
     async def SnapshotSandbox(
@@ -71,7 +74,9 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     ) -> worker_pb2.StoredSnapshot:
         snapshot_id = _check_snapshot_id(request.snapshot_id)
         stored = await self._run_order(
-            "snapshot", request.fence, lambda box: box.snapshot(snapshot_id, request.snapshot_key)
+            "snapshot",
+            request.fence,
+            lambda box: saving.snapshot(box, snapshot_id, request.snapshot_key),
         )
         return worker_pb2.StoredSnapshot(**stored.model_dump())
 
@@ -104,7 +109,9 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         fence = request.fence
         sandbox = await self._registry.admit(fence.sandbox_id, fence.generation, fence.generation)
         await _outcome(
-            sandbox.orders.submit("take in the sandbox", None, lambda: sandbox.host(request))
+            sandbox.orders.submit(
+                "take in the sandbox", None, lambda: starting.host(sandbox, request)
+            )
         )
         return sandbox.status.observe()
 

@@ -10,6 +10,7 @@ import structlog
 from google.rpc import status_pb2
 
 from sandmesh.v1 import sandboxes_pb2
+from sandmesh_common.errors import ServiceError
 from sandmesh_common.files import sync_path
 from sandmesh_common.internal.v1.worker_pb2 import Observation, StoredSnapshot
 from sandmesh_worker.blocking import in_thread
@@ -79,6 +80,9 @@ class Status:
             self.record.write(self._path, durable=False)
         except OSError as error:
             log.warning("cannot write a record", sandbox=self.record.id, cause=error.strerror)
+
+    def note_failure(self, failure: ServiceError, **changes: Any) -> None:
+        self.note(state=State.FAILED, failure=failure.to_status().SerializeToString(), **changes)
 
     def touch(self) -> None:
         """Marks the sandbox as active now."""

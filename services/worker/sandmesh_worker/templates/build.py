@@ -10,6 +10,7 @@ from sandmesh_common.dockerfile.references import parse_reference
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.documents import digest_of
+from sandmesh_worker.sandbox import saving
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Start, Template, file_digest
@@ -103,7 +104,7 @@ async def _from_sandbox(build: BuildEnv, sandboxes: Registry) -> BuildState:
     copied, saved = build.new_path(), build.new_path()
     # Never cancelled with the build, which would leave the sandbox paused.
     copying = sandbox.orders.submit(
-        "copy the sandbox's disk", None, lambda: sandbox.copy_disk(copied)
+        "copy the sandbox's disk", None, lambda: saving.copy_disk(sandbox, copied)
     )
     await asyncio.wait([copying])
     if copying.cancelled():
