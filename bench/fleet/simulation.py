@@ -22,7 +22,7 @@ from sandmesh_common.internal.v1 import worker_pb2, worker_pb2_grpc
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.settings import Settings
 from sandmesh_controller.db.models import Event, IdleAction, Operation, Sandbox, SandboxLabel, State
-from sandmesh_controller.db.runner import open_store
+from sandmesh_controller.db.runner import open_db
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
 from sandmesh_controller.sandboxes.lifecycle import settle
@@ -125,11 +125,11 @@ async def _serve_workers(undo: contextlib.AsyncExitStack, fleet: Fleet, home: Pa
 async def _seed(fleet: Fleet, size: int) -> None:
     """Creates one sandbox through the API, and copies its rows. All have a VM."""
     fleet.ids.append(await fleet.api.create())
-    async with open_store(fleet.settings, time.time, settle) as store:
+    async with open_db(fleet.settings, time.time, settle) as db:
         for start in range(1, size, _SEED_BATCH):
             numbers = range(start, min(start + _SEED_BATCH, size))
             copy = functools.partial(_copy_rows, fleet=fleet, numbers=numbers, size=size)
-            for number, sandbox in zip(numbers, await store.write(copy), strict=True):
+            for number, sandbox in zip(numbers, await db.write(copy), strict=True):
                 seen = worker_pb2.Observation(
                     sandbox_id=sandbox.id,
                     generation=sandbox.observed_generation,
@@ -190,5 +190,5 @@ def _copy_rows(tx: Transaction, fleet: Fleet, numbers: range, size: int) -> list
 
 
 def _columns(row: Sandbox | Operation, **changes: object) -> dict[str, Any]:
-    names = (column.name for column in row.__table__.columns)
+    names = row.__mapper__.column_attrs.keys()
     return {name: getattr(row, name) for name in names if name != "row_version"} | changes

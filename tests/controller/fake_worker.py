@@ -94,15 +94,15 @@ class FakeWorker:
         self.refusals = defaultdict(list)
         self.lost_answers = Counter()
         self.start_failures = []
-        self.gates = {}
+        self.holds = {}
         self.running = set()
         self._locks = defaultdict(asyncio.Lock)
 
     def hold(self, method):
-        self.gates[method] = asyncio.Event()
+        self.holds[method] = asyncio.Event()
 
     def let_go(self, method):
-        self.gates.pop(method).set()
+        self.holds.pop(method).set()
 
     def crash_guest(self, sandbox_id):
         panic = ServiceError(Reason.GUEST_FAILED, "the guest's kernel panicked")
@@ -167,8 +167,8 @@ class FakeWorker:
             async with (
                 self._locks[request.fence.sandbox_id] if fenced else contextlib.nullcontext()
             ):
-                if gate := self.gates.get(method):
-                    await gate.wait()
+                if hold := self.holds.get(method):
+                    await hold.wait()
                 if self.refusals[method]:
                     raise self.refusals[method].pop(0)
                 result = getattr(self, f"_{method}")(request)

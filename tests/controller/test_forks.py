@@ -73,7 +73,7 @@ async def test_a_fork_that_cannot_snapshot_or_fit_leaves_no_children(world, api,
     assert (await api.ListWorkers()).workers[0].allocated.sandboxes == 1
 
 
-async def test_children_that_wait_for_room_do_not_hold_up_their_parent(world, api, worker):
+async def test_children_that_wait_for_capacity_do_not_hold_up_their_parent(world, api, worker):
     worker.capacity.sandboxes = 1
     await world.report()
     parent = await api.create()

@@ -54,7 +54,7 @@ async def test_a_wait_is_pushed_and_does_not_rest_on_the_backstop(world, api, wo
     worker.hold("StartSandbox")
     operation = await api.CreateSandbox()
     waiting = asyncio.create_task(api.WaitOperation(name=operation.name, timeout={"seconds": 600}))
-    signals = world.controller.store.signals
+    signals = world.controller.db.signals
     await until(lambda: signals.count(operation.name.removeprefix("operations/")))
     worker.let_go("StartSandbox")
     assert (await asyncio.wait_for(waiting, 30)).done
@@ -123,7 +123,7 @@ async def test_delete_works_in_any_state_without_waking(world, api, worker, stat
 
 
 @pytest.mark.parametrize(
-    ("state", "verb", "command"),
+    ("state", "verb", "order"),
     [
         ("running", "Pause", "PauseSandbox"),
         ("running", "Suspend", "SuspendSandbox"),
@@ -133,22 +133,22 @@ async def test_delete_works_in_any_state_without_waking(world, api, worker, stat
         ("suspended", "Wake", "StartSandbox"),
     ],
 )
-async def test_delete_aborts_the_operation_that_it_races(world, api, worker, state, verb, command):
+async def test_delete_aborts_the_operation_that_it_races(world, api, worker, state, verb, order):
     box = await bring_to(world, state)
-    worker.hold(command)
-    calls = worker.calls[command]
+    worker.hold(order)
+    calls = worker.calls[order]
     racing = await getattr(api, f"{verb}Sandbox")(sandbox_id=box)
     queued = await api.SuspendSandbox(sandbox_id=box)
-    await until(lambda: worker.calls[command] > calls)
+    await until(lambda: worker.calls[order] > calls)
     await api.do("delete", box)
-    worker.let_go(command)
+    worker.let_go(order)
     for operation in (racing, queued):
         assert (await refusal(api.result(operation))).reason is Reason.OPERATION_ABORTED
     await world.report_until(lambda: not worker.snapshots and not worker.running)
     assert (await api.ids(), worker.machines) == ([], {})
 
 
-async def test_a_deleted_sandbox_frees_its_alias_at_once_and_its_room_when_gone(api, worker):
+async def test_a_deleted_sandbox_frees_its_alias_at_once_and_its_capacity_when_gone(api, worker):
     await api.create(alias="dev")
     worker.hold("DeleteSandbox")
     deleting = await api.DeleteSandbox(sandbox_id="dev")
@@ -224,7 +224,7 @@ async def test_a_create_that_failed_can_be_started_again_from_its_template(api, 
     assert worker.machines[sandbox.id].start.WhichOneof("source") is None
 
 
-async def test_a_command_whose_answer_is_lost_is_repeated_and_done_once(api, worker):
+async def test_an_order_whose_answer_is_lost_is_repeated_and_done_once(api, worker):
     worker.lost_answers.update(StartSandbox=2, SuspendSandbox=2)
     box = await api.create()
     await api.do("suspend", box)

@@ -251,12 +251,12 @@ async def test_a_cordon_outlives_restarts_and_its_end_lets_waiting_creates_in(wo
     await world.restart()
     await world.report()
     waiting = await api.CreateSandbox(sandbox={"resources": {"memory_mib": 256}}, **PATIENT)
-    use = await world.controller.store.read(capacity.fleet_use)
+    use = await world.controller.db.read(capacity.fleet_use)
     assert (+use.workers, use.capacity.memory_mib) == ({"cordoned": 1}, 0)
     assert (use.waiting.sandboxes, use.waiting.memory_mib) == (1, 256)
 
     await api.UncordonWorker(worker_id=worker.id)
     assert (await api.result(waiting)).id == metadata(waiting).sandbox_id
-    use = await world.controller.store.read(capacity.fleet_use)
+    use = await world.controller.db.read(capacity.fleet_use)
     assert (use.capacity, use.allocated.memory_mib) == (worker.capacity, 768)
     assert use.waiting.sandboxes == 0

@@ -15,7 +15,9 @@ PATIENT = {"capacity_timeout": {"seconds": 30}}
 
 
 @pytest.mark.parametrize(("amount", "size"), [("sandboxes", 5), ("vcpus", 5), ("memory_mib", 2560)])
-async def test_creates_that_race_for_the_last_room_get_it_once(world, api, worker, amount, size):
+async def test_creates_that_race_for_the_last_capacity_get_it_once(
+    world, api, worker, amount, size
+):
     setattr(worker.capacity, amount, size)
     await world.report()
     results = await asyncio.gather(*(api.create() for _ in range(20)), return_exceptions=True)
@@ -39,7 +41,7 @@ async def test_overcommitted_memory_is_offered_again_only_once_it_is_measured(wo
     assert (await api.result(waiting)).ready
 
 
-async def test_waiting_creates_take_freed_room_in_order_or_fail_on_time(world, api, worker):
+async def test_waiting_creates_take_freed_capacity_in_order_or_fail_on_time(world, api, worker):
     worker.capacity.sandboxes = 1
     await world.report()
     holder = await api.create()

@@ -45,7 +45,7 @@ async def test_a_process_waits_for_a_sandbox_that_is_starting(world, api, worker
     worker.hold("StartSandbox")
     box = metadata(await api.CreateSandbox()).sandbox_id
     running = asyncio.create_task(api.run(box))
-    await until(lambda: world.controller.store.signals.count(box))
+    await until(lambda: world.controller.db.signals.count(box))
     worker.let_go("StartSandbox")
     assert (await running).process.sandbox_id == box
     assert worker.calls["StartProcess"] == 1
@@ -67,7 +67,7 @@ async def test_a_use_during_a_suspend_waits_and_then_wakes(world, api, worker):
     worker.hold("SuspendSandbox")
     suspend = await api.SuspendSandbox(sandbox_id=box)
     running = asyncio.create_task(api.run(box))
-    await until(lambda: world.controller.store.signals.count(box))
+    await until(lambda: world.controller.db.signals.count(box))
     worker.let_go("SuspendSandbox")
     await asyncio.gather(running, api.result(suspend))
     assert worker.boots == [(box, 1), (box, 2)]

@@ -16,7 +16,7 @@ from tests.support.databases import on_sqlite
 
 
 @pytest.mark.parametrize(
-    ("verb", "command"),
+    ("verb", "order"),
     [
         ("Suspend", "SuspendSandbox"),
         ("Restart", "StartSandbox"),
@@ -24,13 +24,13 @@ from tests.support.databases import on_sqlite
         ("Delete", "DeleteSandbox"),
     ],
 )
-async def test_a_restarted_controller_finishes_open_operations(world, api, worker, verb, command):
+async def test_a_restarted_controller_finishes_open_operations(world, api, worker, verb, order):
     box = await api.create()
-    worker.hold(command)
+    worker.hold(order)
     operation = await getattr(api, f"{verb}Sandbox")(sandbox_id=box)
     await until(lambda: worker.running)
     await world.stop()
-    worker.let_go(command)
+    worker.let_go(order)
     await world.start()
     await api.result(operation)
     assert len(worker.boots) == (2 if verb in ("Restart", "Fork") else 1)

@@ -16,13 +16,13 @@ from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import Project, Sandbox, Snapshot, State
-from sandmesh_controller.scheduling.capacity import load_rooms
+from sandmesh_controller.scheduling.capacity import load_capacities
 from tests.controller.fleets import share_a_store
 from tests.controller.world import World, metadata, until
 from tests.support import databases
 
 INDEX = st.integers(0, 20)
-COMMANDS = st.sampled_from(
+ORDERS = st.sampled_from(
     [f"{verb}Sandbox" for verb in ("Start", "Pause", "Resume", "Suspend", "Snapshot", "Delete")]
     + ["ApplyEgress"]
 )
@@ -129,15 +129,15 @@ class Controller(RuleBasedStateMachine):
         method, fields, name = self.requests[index % len(self.requests)]
         assert self.run(getattr(self.api, method)(**fields)).name == name
 
-    @rule(index=INDEX, command=COMMANDS, fault=st.sampled_from(["hold", "refuse", "lose"]))
-    def break_a_command(self, index, command, fault):
+    @rule(index=INDEX, order=ORDERS, fault=st.sampled_from(["hold", "refuse", "lose"]))
+    def break_an_order(self, index, order, fault):
         worker = self.worker(index)
         if fault == "refuse":
-            worker.refusals[command].append(ServiceError(Reason.DISK_FULL, "no space"))
+            worker.refusals[order].append(ServiceError(Reason.DISK_FULL, "no space"))
         elif fault == "lose":
-            worker.lost_answers[command] += 1
-        elif command not in worker.gates:
-            worker.hold(command)
+            worker.lost_answers[order] += 1
+        elif order not in worker.holds:
+            worker.hold(order)
 
     @rule(index=INDEX, has_run=st.booleans(), wakes=st.integers(0, 2))
     def break_a_start(self, index, has_run, wakes):
@@ -167,8 +167,8 @@ class Controller(RuleBasedStateMachine):
     def mend(self):
         for worker in self.world.workers:
             worker.cut_off = False
-            for command in list(worker.gates):
-                worker.let_go(command)
+            for order in list(worker.holds):
+                worker.let_go(order)
         self.run(self.world.report())
 
     @rule(index=INDEX)
@@ -204,12 +204,12 @@ class Controller(RuleBasedStateMachine):
 
         def read(tx):
             tables = (Sandbox, Snapshot, Project)
-            return [tx.sql.scalars(sa.select(table)).all() for table in tables], load_rooms(tx)
+            return [tx.sql.scalars(sa.select(table)).all() for table in tables], load_capacities(tx)
 
-        (rows, named, (project,)), rooms = await self.world.controller.store.read(read)
+        (rows, named, (project,)), capacities = await self.world.controller.db.read(read)
         vms, stored = defaultdict(dict), defaultdict(set)
         for row in rows:
-            if row.command is not None or row.reserved != row.has_vm:
+            if row.order is not None or row.reserved != row.has_vm:
                 return False
             stored[row.worker_id] |= {row.snapshot_id, row.new_snapshot_id}
             if row.has_vm:
@@ -219,7 +219,7 @@ class Controller(RuleBasedStateMachine):
             worker = self.world.workers[int(snapshot.worker_id[-1])]
             assert snapshot.stored_id in (worker.shared or worker.snapshots)
             stored[snapshot.worker_id].add(snapshot.stored_id)
-        assert {room.id: room.allocated.sandboxes for room in rooms} == {
+        assert {each.id: each.allocated.sandboxes for each in capacities} == {
             worker.id: len(vms[worker.id]) for worker in self.world.workers
         }
         assert project.sandboxes == sum(row.state is not State.DELETED for row in rows)
@@ -277,7 +277,7 @@ class Fleet(Controller):
 
     @rule(index=INDEX)
     def read_processes(self, index):
-        if not any(worker.cut_off or worker.gates for worker in self.world.workers):
+        if not any(worker.cut_off or worker.holds for worker in self.world.workers):
             with contextlib.suppress(ServiceError):
                 self.run(self.api.RouteSandbox(project_id="prj_a", sandbox_id=self.box(index)))
 

@@ -20,7 +20,7 @@ SECRET = {"name": "key", "value": "hunter2-value", "hosts": ["example.com"]}
 
 @on_both
 async def test_the_migrations_make_exactly_the_models(world):
-    database = world.controller.store.database
+    database = world.controller.db.database
     assert await database.read(lambda sql: schema_differences(sql, Base.metadata)) == []
 
 

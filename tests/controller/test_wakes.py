@@ -59,7 +59,7 @@ async def test_down_does_not_promise_a_wake_to_what_its_owner_was_suspending(api
     assert (await api.Unpark()).waking == 0
 
 
-async def test_what_has_no_room_is_still_waking_and_gets_a_whole_wait_at_the_next_up(
+async def test_what_has_no_capacity_is_still_waking_and_gets_a_whole_wait_at_the_next_up(
     world, api, worker
 ):
     first, second = await api.create(), await api.create()

@@ -172,7 +172,7 @@ class World:
     async def __aexit__(self, *exception):
         await self.stop()
         for worker in self.workers:
-            for method in list(worker.gates):
+            for method in list(worker.holds):
                 worker.let_go(method)
             await asyncio.gather(*worker.running)
         await self._undo.aclose()

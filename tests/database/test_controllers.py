@@ -52,7 +52,7 @@ async def test_one_replica_hears_what_the_other_does_and_does_not_repeat_it(worl
     worker.hold("StartSandbox")
     create = await world.api.CreateSandbox()
     waiting = asyncio.create_task(other.result(create))
-    await until(lambda: replica.controller.store.signals.count(create.name.split("/")[1]))
+    await until(lambda: replica.controller.db.signals.count(create.name.split("/")[1]))
     pause = await other.PauseSandbox(sandbox_id=metadata(create).sandbox_id)
     await world.jump(limits.BACKSTOP_SECONDS)
     await replica.controller.timers.tick()

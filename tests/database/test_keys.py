@@ -88,7 +88,7 @@ def test_the_commands_make_a_private_key_file_and_reseal_with_it(tmp_path):
 async def test_after_a_rotation_the_old_key_is_not_needed(tmp_path, backend, monkeypatch):
     monkeypatch.setattr(encrypted_columns, "RESEAL_BATCH", 1)
     async with World(tmp_path, backend) as world:
-        api, store = world.api, world.controller.store
+        api, db = world.api, world.controller.db
         path = encrypted_columns.key_file(world.settings, "controller")
         await api.CreateSecret(secret=SECRET)
         request = {"sandbox": {"env": {"A": "hunter2-env"}}, "request_id": "one"}
@@ -96,7 +96,7 @@ async def test_after_a_rotation_the_old_key_is_not_needed(tmp_path, backend, mon
         snapshot = await api.result(api.CreateSnapshot(snapshot={"sandbox_id": box}))
         upload = await api.CreateUpload(size_bytes=14)
         await api.WriteUpload(upload_id=upload.id, data=b"hunter2-upload")
-        derived, old_file = store.vault.derive("snapshots"), path.read_bytes()
+        derived, old_file = db.vault.derive("snapshots"), path.read_bytes()
         if url := world.settings.database_url:
             dump = databases.server().dump(url)
             assert box in dump
@@ -105,13 +105,13 @@ async def test_after_a_rotation_the_old_key_is_not_needed(tmp_path, backend, mon
         change_keys("add", path)
         change_keys("promote", path)
         keyring = Keyring(path)
-        await until(lambda: store.vault.seal(b"", "").startswith(keyring.header))
-        assert await encrypted_columns.reseal(store.database, keyring, sealed_columns()) >= 7
-        assert await encrypted_columns.reseal(store.database, keyring, sealed_columns()) == 0
+        await until(lambda: db.vault.seal(b"", "").startswith(keyring.header))
+        assert await encrypted_columns.reseal(db.database, keyring, sealed_columns()) >= 7
+        assert await encrypted_columns.reseal(db.database, keyring, sealed_columns()) == 0
         change_keys("retire", path)
         await world.restart()
 
-        assert world.controller.store.vault.derive("snapshots") == derived
+        assert world.controller.db.vault.derive("snapshots") == derived
         assert (await api.result(api.CreateSandbox(**request))).id == box
         copy = await api.create(snapshot=snapshot.id, secrets=[{"secret": "key"}])
         machine = world.worker.machines[copy]

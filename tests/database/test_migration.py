@@ -50,10 +50,10 @@ async def test_sandboxes_and_snapshots_of_the_released_schema_open_whole(tmp_pat
         snapshot = await snapshot_of(api, running)
         before = await api.ListSandboxes()
 
-        await world.controller.store.database.write(go_back_to_the_release)
+        await world.controller.db.database.write(go_back_to_the_release)
         await world.restart()
 
-        database = world.controller.store.database
+        database = world.controller.db.database
         assert await database.read(lambda sql: schema_differences(sql, Base.metadata)) == []
         assert await api.ListSandboxes() == before
         assert await api.GetSnapshot(snapshot_id=snapshot.id) == snapshot

@@ -10,7 +10,7 @@ from sandmesh_checks.harness.waiting import async_wait_until, wait_until
 from sandmesh_common.database import connections, open_database, postgres
 from sandmesh_common.errors import Reason, StartupError
 from sandmesh_common.settings import Settings, load_settings
-from sandmesh_controller.db.runner import open_store
+from sandmesh_controller.db.runner import open_db
 from sandmesh_controller.sandboxes.lifecycle import settle
 from sandmesh_tokens.db import schema
 from sandmesh_tokens.signing import revocations
@@ -232,5 +232,5 @@ async def test_start_up_waits_for_a_server_that_is_starting(server):
 
 async def test_a_shared_database_needs_a_key_file_that_was_made_for_it(server):
     with pytest.raises(StartupError, match="controller_key_file must be set"):
-        async with open_store(Settings(database_url=server.new_database()), lambda: 0, settle):
+        async with open_db(Settings(database_url=server.new_database()), lambda: 0, settle):
             pass

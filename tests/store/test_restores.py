@@ -11,7 +11,7 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.rpc import Service
 from sandmesh_common.stored_names import name_of
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import LedgerEntry
+from sandmesh_controller.db.models import KnownId
 from sandmesh_worker.documents import digest_of
 from sandmesh_worker.reporter import Reporter
 from sandmesh_worker.templates.builder import Builder
@@ -122,11 +122,11 @@ async def test_a_sandbox_that_has_moved_since_the_backup_is_unknown_where_it_is(
     await world.report_until(lambda: not second.vms())
 
 
-async def test_the_ledger_forgets_only_what_has_long_been_unused(world):
+async def test_a_known_id_is_forgotten_only_when_long_unused(world):
     async def after_a_review():
-        await world.jump(limits.LEDGER_SECONDS)
-        ids = sa.select(LedgerEntry.id)
-        return await world.controller.store.read(lambda tx: set(tx.sql.scalars(ids)))
+        await world.jump(limits.KNOWN_ID_SECONDS)
+        ids = sa.select(KnownId.id)
+        return await world.controller.db.read(lambda tx: set(tx.sql.scalars(ids)))
 
     api = world.api
     running, suspended, _, build_id = await make_one_of_each(world)

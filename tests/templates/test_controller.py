@@ -10,7 +10,7 @@ from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import builds_pb2, builds_pb2_grpc
-from sandmesh_controller.builds.upload_storage import shelf_of
+from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.db.template_models import Build
 from sandmesh_controller.templates import limits
 from tests.controller.fake_worker import BASE_DIGEST
@@ -69,7 +69,7 @@ async def world(tmp_path, monkeypatch, backend):
         return serve_socket(path, register_both)
 
     monkeypatch.setattr(rpc, "serve_socket", with_builds)
-    monkeypatch.setattr(limits, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(limits, "POLL_SECONDS", 0.02)
     async with World(tmp_path, backend) as running:
         running.builds = builds
         yield running
@@ -188,7 +188,7 @@ async def test_a_restriction_binds_creates_forks_and_snapshots_but_not_wakes(wor
     assert (await refusal(api.SetTemplateRestriction(etag="1"))).reason is Reason.ETAG_MISMATCH
 
 
-async def test_a_build_holds_room_until_it_is_cancelled_and_then_forgets_its_login(world, api):
+async def test_a_build_holds_capacity_until_it_is_cancelled_and_then_forgets_its_login(world, api):
     world.worker.capacity.memory_mib = 512
     await world.report()
     world.builds.may_finish.clear()
@@ -205,7 +205,7 @@ async def test_a_build_holds_room_until_it_is_cancelled_and_then_forgets_its_log
     assert not (await world.report()).open_build_ids
     await api.create()
     assert await names(api) == ["base"]
-    row = await world.controller.store.read(lambda tx: tx.sql.get(Build, build_id))
+    row = await world.controller.db.read(lambda tx: tx.sql.get(Build, build_id))
     assert row.sealed_order == b""
 
 
@@ -242,9 +242,9 @@ async def test_replicas_share_an_upload_and_one_finishes_the_others_build(world,
         request = {"name": "app", "dockerfile": "FROM base", "context_upload_id": upload}
         operation = await api.BuildTemplate(**request)
         await until(lambda: world.builds.orders)
-        store, build_id = world.controller.store, metadata(operation).build_id
-        holder = await store.read(lambda tx: tx.sql.get_one(Build, build_id).replica)
-        dying, left = (world, replica) if holder == store.database.replica else (replica, world)
+        db, build_id = world.controller.db, metadata(operation).build_id
+        holder = await db.read(lambda tx: tx.sql.get_one(Build, build_id).replica)
+        dying, left = (world, replica) if holder == db.database.replica else (replica, world)
 
         await dying.stop()
         world.builds.may_finish.set()
@@ -266,8 +266,8 @@ async def test_an_upload_arrives_in_order_once_and_goes_with_its_build(world, ap
     await api.WriteUpload(upload_id=upload, offset=2, data=b"Xdef")
     await api.result(api.BuildTemplate(**request))
     assert list(world.builds.inputs.values()) == [b"abcdef"]
-    shelf = shelf_of(world.settings)
-    await until(lambda: world.controller.store.read(lambda tx: not shelf.received(tx, upload)))
+    storage = storage_for(world.settings)
+    await until(lambda: world.controller.db.read(lambda tx: not storage.received(tx, upload)))
     assert (await refusal(api.CreateUpload(size_bytes=1 << 50))).reason is Reason.LIMIT_EXCEEDED
 
 

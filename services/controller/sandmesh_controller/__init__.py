@@ -1,1 +1,1 @@
-"""Desired state, operations, placement, quotas and timers."""
+"""The controller: it keeps desired state, and runs operations, placement, quotas and timers."""

@@ -1,4 +1,4 @@
-"""`python -m sandmesh_controller`."""
+"""Runs the controller, or one job on its database: `python -m sandmesh_controller`."""
 
 import asyncio
 import gc

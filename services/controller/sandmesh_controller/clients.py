@@ -1,4 +1,4 @@
-"""Connections to the workers and the token service."""
+"""gRPC clients of the workers and the token service, and retries of their calls."""
 
 import asyncio
 import time
@@ -6,15 +6,12 @@ from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 import grpc
-import sqlalchemy as sa
 
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import authority_pb2_grpc, builds_pb2_grpc, worker_pb2_grpc
-from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_common.settings import Settings
-from sandmesh_controller.db.models import Worker
-from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.limits import QUERY_SECONDS, RESTART_SECONDS, RETRY_SECONDS
 
 if TYPE_CHECKING:
@@ -24,10 +21,10 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 T = TypeVar("T")
 
-_WORKER = sa.select(Worker.report, Worker.lease_expire_time).where(Worker.id == sa.bindparam("id"))
 
+class Clients:
+    """Opens a channel to each address when it is first needed, and keeps it."""
 
-class Peers:
     def __init__(self, settings: Settings) -> None:
         self._dialer = rpc.Dialer(settings, rpc.Service.CONTROLLER)
         self._workers: dict[str, Machines] = {}
@@ -37,16 +34,20 @@ class Peers:
         self.tokens = authority_pb2_grpc.AttachmentTokenServiceStub(channel)
         self.directory = authority_pb2_grpc.DirectoryServiceStub(channel)
 
-    def worker(self, report: ReportRequest) -> "Machines":
-        address = report.control_address
+    def worker(self, worker: WorkerInfo) -> "Machines":
+        """The stub for a worker's sandboxes."""
+        address = worker.control_address
         if address not in self._workers:
             stub = worker_pb2_grpc.MachineServiceStub(self._connect(address))
             self._workers[address] = stub
         return self._workers[address]
 
-    def builder(self, report: ReportRequest) -> "Builds":
-        """On a connection of its own, so that an upload holds up no sandbox's command."""
-        address = report.control_address
+    def builder(self, worker: WorkerInfo) -> "Builds":
+        """The stub for a worker's builds.
+
+        It has a connection of its own, so that an upload holds up no sandbox's order.
+        """
+        address = worker.control_address
         if address not in self._builders:
             self._builders[address] = builds_pb2_grpc.BuildServiceStub(self._connect(address))
         return self._builders[address]
@@ -59,21 +60,16 @@ class Peers:
         await asyncio.gather(*(channel.close() for channel in self._channels))
 
 
-def load_worker(tx: Transaction, worker_id: str | None) -> tuple[ReportRequest, float]:
-    """A worker's last report, which has its addresses, and the end of its lease."""
-    report, lease_expire_time = tx.sql.execute(_WORKER, {"id": worker_id}).one()
-    return ReportRequest.FromString(report), lease_expire_time
-
-
 async def answer_of(call: Awaitable[T]) -> T:
+    """Awaits a gRPC call, and raises its failure as a `ServiceError`."""
     try:
         return await call
     except grpc.aio.AioRpcError as error:
         raise ServiceError.from_rpc(error) from None
 
 
-async def patiently(method: "grpc.aio.UnaryUnaryMultiCallable[R, T]", request: R) -> T:
-    """Makes a call that is safe to repeat, and waits out a restart of its service."""
+async def with_retries(method: "grpc.aio.UnaryUnaryMultiCallable[R, T]", request: R) -> T:
+    """Makes a call that is safe to repeat, and retries it while its service restarts."""
     deadline = time.monotonic() + RESTART_SECONDS
     delays = backoff()
     while True:
@@ -86,6 +82,7 @@ async def patiently(method: "grpc.aio.UnaryUnaryMultiCallable[R, T]", request: R
 
 
 def backoff() -> Iterator[float]:
+    """Yields delays between retries without end, each twice the last, up to a cap."""
     delay, longest = RETRY_SECONDS
     while True:
         yield delay

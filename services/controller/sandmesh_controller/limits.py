@@ -1,5 +1,7 @@
 """Every bound of the controller, and why it is there."""
 
+from sandmesh_common.settings.rates import RateLimitSettings
+
 MINUTE = 60.0
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
@@ -13,11 +15,10 @@ DEFAULT_IDLE_SECONDS = 15 * MINUTE
 VCPUS = (1, 1, 32)
 MEMORY_MIB = (128, 512, 256 << 10)
 DISK_MIB = (64, 4096, 1 << 20)
-# As for the settings of the same names. To a VMM, zero would be no limit at all.
-LEAST_RATES = {
-    "disk_mib_per_second": 1,
-    "disk_operations_per_second": 10,
-    "network_mib_per_second": 1,
+# The lower bounds of the settings of the same names. To a VMM, zero would be no limit at all.
+LEAST_RATES: dict[str, int] = {
+    name: schema["minimum"]
+    for name, schema in RateLimitSettings.model_json_schema()["properties"].items()
 }
 
 # Names go into URLs, logs and terminals.
@@ -64,10 +65,10 @@ MAX_NAMED_DEPENDENTS = 100
 MAX_CAPACITY_SECONDS = HOUR
 DEFAULT_WAIT_SECONDS = MINUTE
 MAX_WAIT_SECONDS = 10 * MINUTE
-# How long a command or an attach waits for its sandbox, and that wake for room.
+# How long a command or an attach waits for its sandbox, and that wake for capacity.
 MAX_READY_WAIT_SECONDS = 5 * MINUTE
 USE_CAPACITY_SECONDS = 10.0
-UNPARK_CAPACITY_SECONDS = 5 * MINUTE
+AUTOMATIC_WAKE_CAPACITY_SECONDS = 5 * MINUTE
 # Each open watch costs a query for each event of its project.
 MAX_WATCHES_PER_PROJECT = 256
 # Clients take a longer silence for a dead connection.
@@ -77,7 +78,7 @@ EVENT_BATCH = 200
 # Operations, request ids and events.
 RETENTION_SECONDS = DAY
 # What was deleted is known for at least this long, so a worker can be away and still be cleaned.
-LEDGER_SECONDS = 7 * DAY
+KNOWN_ID_SECONDS = 7 * DAY
 MAX_PORT = 65535
 # A preview dies with the key or login that made it, and a revocation is kept for only 25 hours.
 MAX_PREVIEW_SECONDS = DAY
@@ -91,7 +92,7 @@ SESSIONS_FORGOTTEN_AT_ONCE = 1000
 # A signed URL names no sandbox, so checking one costs two hashes for each token that is tried.
 MAX_SEARCHED_SANDBOX_TOKENS = 10_000
 PRUNE_INTERVAL_SECONDS = 10 * MINUTE
-# Rows that one transaction of a timer handles, so that requests get a turn in between.
+# Rows that one transaction of a timer handles, so that requests can run in between.
 TIMER_BATCH = 100
 PRUNE_BATCH = 2000
 
@@ -105,7 +106,7 @@ STALL_SECONDS = 10.0
 BACKSTOP_SECONDS = 5.0
 # An idle action that failed, as on a full disk, is not tried with every report.
 IDLE_RETRY_SECONDS = MINUTE
-# A new VM needs room for its suspend, and this much for its first writes.
+# A new VM needs free disk for its suspend, and this much for its first writes.
 START_DISK_MIB = 64
 # A worker that has a sandbox's data is preferred until it is starting this many. Past that,
 # another worker's download costs less than the wait.
@@ -115,11 +116,11 @@ PROBE_SECONDS = 2.0
 # Each is a suspend and an upload, which slow the worker's other guests.
 DRAIN_MOVES_AT_ONCE = 4
 DRAIN_SECONDS = HOUR
-# Sandboxes that wait for room are read this many at a time, for as long as there is some.
+# Sandboxes that wait for capacity are read this many at a time, for as long as there is some.
 WAITING_BATCH = 20
 
-# A command that gets no answer is sent again: on a new connection, if the old one hung.
-COMMAND_SECONDS = 5 * MINUTE
+# An order that gets no answer is sent again: on a new connection, if the old one hung.
+ORDER_SECONDS = 5 * MINUTE
 QUERY_SECONDS = 30.0
 # A call that is safe to repeat waits this long for a service that is restarting.
 RESTART_SECONDS = 10.0

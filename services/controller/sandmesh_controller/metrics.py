@@ -25,7 +25,7 @@ _AMOUNTS = {"memory_bytes": ("memory_mib", 1 << 20), "vcpus": ("vcpus", 1), "vms
 
 
 def count_ended(operations: Iterable[Operation], now: float) -> None:
-    """Call it after the commit, since a transaction may be run more than once."""
+    """Counts ended operations. Call it after the commit, since a transaction may be retried."""
     for operation in operations:
         reason = views.stored_error(operation.error).reason.name if operation.error else "OK"
         _OPERATIONS.labels(operation.verb.value, reason).inc()
@@ -34,6 +34,7 @@ def count_ended(operations: Iterable[Operation], now: float) -> None:
 
 
 def read_fleet(tx: Transaction) -> list[Metric]:
+    """Reads the gauges of sandboxes, workers and capacity."""
     use = fleet_use(tx)
     counts = {row[0]: row[1] for row in tx.sql.execute(_BY_STATE)}
     states = {state.value: counts.get(state, 0) for state in State if state is not State.DELETED}

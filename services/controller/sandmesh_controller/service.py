@@ -46,11 +46,11 @@ from sandmesh_controller.api.secrets import SecretApi
 from sandmesh_controller.api.snapshots import SnapshotApi
 from sandmesh_controller.api.templates import TemplateApi
 from sandmesh_controller.api.vmms import VmmApi
-from sandmesh_controller.api.workers import FleetApi
+from sandmesh_controller.api.workers import WorkerApi
 from sandmesh_controller.builds.builder import Builder
-from sandmesh_controller.clients import Peers
-from sandmesh_controller.db.runner import Store, open_store
-from sandmesh_controller.gc.worker_gc import Collector
+from sandmesh_controller.clients import Clients
+from sandmesh_controller.db.runner import TransactionRunner, open_db
+from sandmesh_controller.gc.worker_gc import WorkerCollector
 from sandmesh_controller.metrics import count_ended, read_fleet
 from sandmesh_controller.sandboxes.lifecycle import settle
 from sandmesh_controller.timers import Timers
@@ -59,7 +59,9 @@ from sandmesh_controller.workers.reconciler import Reconciler
 
 @dataclass(frozen=True)
 class Controller:
-    store: Store
+    """The parts of a running controller that tests and benchmarks use."""
+
+    db: TransactionRunner
     timers: Timers
 
 
@@ -67,25 +69,26 @@ class Controller:
 async def run_controller(
     settings: Settings, clock: Callable[[], float] = time.time
 ) -> AsyncIterator[Controller]:
+    """Opens the database, starts the background tasks, and serves until the block ends."""
     enrolment = EnrolmentApi(settings) if settings.tls_folder else None
     async with contextlib.AsyncExitStack() as undo:
-        store = await undo.enter_async_context(open_store(settings, clock, settle))
-        peers = Peers(settings)
-        undo.push_async_callback(peers.close)
+        db = await undo.enter_async_context(open_db(settings, clock, settle))
+        clients = Clients(settings)
+        undo.push_async_callback(clients.close)
         tasks = await undo.enter_async_context(asyncio.TaskGroup())
-        reconciler, collector = Reconciler(store, peers, tasks), Collector(store, peers, tasks)
+        reconciler, collector = Reconciler(db, clients, tasks), WorkerCollector(db, clients, tasks)
         undo.callback(reconciler.close)
         undo.callback(collector.close)
-        undo.enter_context(metrics.reading(lambda: store.read(read_fleet)))
-        store.after_commit.append(lambda tx: reconciler.notice(tx.changed.values()))
-        store.after_commit.append(lambda tx: count_ended(tx.ended, tx.now))
-        timers = Timers(store, peers, reconciler)
+        undo.enter_context(metrics.reading(lambda: db.read(read_fleet)))
+        db.after_commit.append(lambda tx: reconciler.notice(tx.changed.values()))
+        db.after_commit.append(lambda tx: count_ended(tx.ended, tx.now))
+        timers = Timers(db, clients, reconciler)
         undo.callback(tasks.create_task(timers.run()).cancel)
-        undo.callback(tasks.create_task(Builder(store, peers).run()).cancel)
+        undo.callback(tasks.create_task(Builder(db, clients).run()).cancel)
 
-        reports, stack = ReportApi(store, collector), StackApi(store, peers)
+        reports, stack = ReportApi(db, collector), StackApi(db, clients)
         callers: dict[rpc.Service, rpc.Register] = {
-            rpc.Service.GATEWAY: lambda server: _serve_gateway(server, store, peers),
+            rpc.Service.GATEWAY: lambda server: _serve_gateway(server, db, clients),
             rpc.Service.WORKER: lambda server: _serve_worker(server, reports, enrolment),
             rpc.Service.LOCAL: lambda server: (
                 controller_pb2_grpc.add_StackServiceServicer_to_server(stack, server)
@@ -96,7 +99,7 @@ async def run_controller(
                 enrolment_pb2_grpc.add_EnrolmentServiceServicer_to_server(enrolment, server)
             )
         await undo.enter_async_context(rpc.serve(settings, rpc.Service.CONTROLLER, callers))
-        yield Controller(store, timers)
+        yield Controller(db, timers)
 
 
 def _serve_worker(
@@ -107,24 +110,24 @@ def _serve_worker(
         enrolment_pb2_grpc.add_DelegationServiceServicer_to_server(enrolment, server)
 
 
-def _serve_gateway(server: grpc.aio.Server, store: Store, peers: Peers) -> None:
-    processes, fleet = ProcessApi(store, peers), FleetApi(store, peers)
-    sandboxes_pb2_grpc.add_SandboxServiceServicer_to_server(SandboxApi(store, peers), server)
-    operations_pb2_grpc.add_OperationServiceServicer_to_server(OperationApi(store, peers), server)
+def _serve_gateway(server: grpc.aio.Server, db: TransactionRunner, clients: Clients) -> None:
+    processes, fleet = ProcessApi(db, clients), WorkerApi(db, clients)
+    sandboxes_pb2_grpc.add_SandboxServiceServicer_to_server(SandboxApi(db, clients), server)
+    operations_pb2_grpc.add_OperationServiceServicer_to_server(OperationApi(db, clients), server)
     processes_pb2_grpc.add_ProcessServiceServicer_to_server(processes, server)
     sessions_pb2_grpc.add_SessionServiceServicer_to_server(processes, server)
-    previews = PreviewApi(store, peers)
+    previews = PreviewApi(db, clients)
     ports_pb2_grpc.add_PreviewServiceServicer_to_server(previews, server)
     previews_pb2_grpc.add_PreviewAccessServiceServicer_to_server(previews, server)
     sandbox_tokens_pb2_grpc.add_SandboxTokenServiceServicer_to_server(
-        SandboxTokenApi(store, peers), server
+        SandboxTokenApi(db, clients), server
     )
-    snapshots_pb2_grpc.add_SnapshotServiceServicer_to_server(SnapshotApi(store, peers), server)
-    policies_pb2_grpc.add_PolicyServiceServicer_to_server(PolicyApi(store, peers), server)
-    secrets_pb2_grpc.add_SecretServiceServicer_to_server(SecretApi(store, peers), server)
-    templates_pb2_grpc.add_TemplateServiceServicer_to_server(TemplateApi(store, peers), server)
+    snapshots_pb2_grpc.add_SnapshotServiceServicer_to_server(SnapshotApi(db, clients), server)
+    policies_pb2_grpc.add_PolicyServiceServicer_to_server(PolicyApi(db, clients), server)
+    secrets_pb2_grpc.add_SecretServiceServicer_to_server(SecretApi(db, clients), server)
+    templates_pb2_grpc.add_TemplateServiceServicer_to_server(TemplateApi(db, clients), server)
     workers_pb2_grpc.add_WorkerServiceServicer_to_server(fleet, server)
-    vmms_pb2_grpc.add_VmmServiceServicer_to_server(VmmApi(store, peers), server)
-    quotas_pb2_grpc.add_QuotaServiceServicer_to_server(QuotaApi(store, peers), server)
-    events_pb2_grpc.add_EventServiceServicer_to_server(EventApi(store, peers), server)
-    controller_pb2_grpc.add_RouteServiceServicer_to_server(RouteApi(store, peers), server)
+    vmms_pb2_grpc.add_VmmServiceServicer_to_server(VmmApi(db, clients), server)
+    quotas_pb2_grpc.add_QuotaServiceServicer_to_server(QuotaApi(db, clients), server)
+    events_pb2_grpc.add_EventServiceServicer_to_server(EventApi(db, clients), server)
+    controller_pb2_grpc.add_RouteServiceServicer_to_server(RouteApi(db, clients), server)

@@ -1,4 +1,4 @@
-"""What happens because time has passed: deadlines, expiry, lost workers, and forgetting."""
+"""Does periodic work: deadlines, expiry, lost workers, drains, and pruning old rows."""
 
 import asyncio
 import math
@@ -10,16 +10,16 @@ from sqlalchemy import orm
 from sandmesh_common.errors import ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import RevokeSessionRequest
 from sandmesh_controller import limits
-from sandmesh_controller.clients import Peers, answer_of
+from sandmesh_controller.clients import Clients, answer_of
 from sandmesh_controller.db import known_ids
-from sandmesh_controller.db.models import Event, Operation, Request, Sandbox, Session, State, Worker
-from sandmesh_controller.db.preview_model import Preview
-from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.models import Event, Operation, Request, Sandbox, State, Worker
+from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.scheduling import drains
 from sandmesh_controller.workers import observations
 from sandmesh_controller.workers.reconciler import Reconciler
-from sandmesh_controller.workers.uptime import Wakefulness
+from sandmesh_controller.workers.uptime import Uptime
 
 log = structlog.get_logger()
 
@@ -28,7 +28,7 @@ _DUE = sa.select(Sandbox).where(_IS_DUE).order_by(Sandbox.due_time).limit(limits
 _IS_SILENT = Worker.lease_expire_time <= sa.bindparam("silent_since")
 # Also what was asked of a worker after it was lost, such as a delete.
 _IS_STRANDED = (Sandbox.worker_id.in_(sa.select(Worker.id).where(_IS_SILENT))) & (
-    Sandbox.command.is_not(None) | Sandbox.state.in_([State.RUNNING, State.PAUSED])
+    Sandbox.order.is_not(None) | Sandbox.state.in_([State.RUNNING, State.PAUSED])
 )
 _STRANDED = sa.select(Sandbox).where(_IS_STRANDED).limit(limits.TIMER_BATCH)
 _ANYTHING_DUE = sa.select(sa.exists().where(_IS_DUE) | sa.exists().where(_IS_STRANDED))
@@ -36,11 +36,13 @@ _UNREVOKED = sa.select(Session.id).where(Session.revoke_due == sa.true()).limit(
 
 
 class Timers:
-    def __init__(self, store: Store, peers: Peers, reconciler: Reconciler) -> None:
-        self._store = store
-        self._peers = peers
+    """Runs the periodic work, on every replica."""
+
+    def __init__(self, db: TransactionRunner, clients: Clients, reconciler: Reconciler) -> None:
+        self._db = db
+        self._clients = clients
         self._reconciler = reconciler
-        self._awake = Wakefulness(store)
+        self._uptime = Uptime(db)
         self._backstop_time = self._prune_time = -math.inf
 
     async def run(self) -> None:
@@ -54,40 +56,42 @@ class Timers:
             await asyncio.sleep(limits.TICK_SECONDS)
 
     async def tick(self) -> None:
-        self._store.vault.refresh()
-        now = self._store.clock()
-        silent_since = now - self._store.settings.worker_grace_seconds
-        if silent_since < self._awake.since() + limits.LEASE_SECONDS:
+        """Does all that is due now."""
+        self._db.vault.refresh()
+        now = self._db.clock()
+        silent_since = now - self._db.settings.worker_grace_seconds
+        if silent_since < self._uptime.since() + limits.LEASE_SECONDS:
             silent_since = 0.0
         times = {"now": now, "silent_since": silent_since}
-        while await self._store.read(lambda tx: tx.sql.scalar(_ANYTHING_DUE, times)):
-            await self._store.write(lambda tx: _fire(tx, times), allow_on_full_disk=True)
+        while await self._db.read(lambda tx: tx.sql.scalar(_ANYTHING_DUE, times)):
+            await self._db.write(lambda tx: _fire(tx, times), allow_on_full_disk=True)
         await self._reconciler.take_over()
-        if await self._store.read(drains.any_open):
-            await self._store.write(drains.advance_all, allow_on_full_disk=True)
+        if await self._db.read(drains.any_open):
+            await self._db.write(drains.advance_all, allow_on_full_disk=True)
         if abs(now - self._backstop_time) >= limits.BACKSTOP_SECONDS:
             self._backstop_time = now
             await self._reconciler.resume()
-            for session_id in await self._store.read(lambda tx: list(tx.sql.scalars(_UNREVOKED))):
-                await revoke_session(self._store, self._peers, session_id)
+            for session_id in await self._db.read(lambda tx: list(tx.sql.scalars(_UNREVOKED))):
+                await revoke_session(self._db, self._clients, session_id)
         if abs(now - self._prune_time) >= limits.PRUNE_INTERVAL_SECONDS:
             self._prune_time = now
-            while await self._store.write(_prune, durable=False):
+            while await self._db.write(_prune, durable=False):
                 pass
 
 
-async def revoke_session(store: Store, peers: Peers, session_id: str) -> None:
+async def revoke_session(db: TransactionRunner, clients: Clients, session_id: str) -> None:
+    """Tells the token service that a session is revoked, and records that it was told."""
     request = RevokeSessionRequest(session_id=session_id)
-    await answer_of(peers.tokens.RevokeSession(request, timeout=limits.BACKSTOP_SECONDS))
+    await answer_of(clients.tokens.RevokeSession(request, timeout=limits.BACKSTOP_SECONDS))
     done = sa.update(Session).where(Session.id == session_id).values(revoke_due=False)
-    await store.write(lambda tx: tx.sql.execute(done).close(), durable=False)
+    await db.write(lambda tx: tx.sql.execute(done).close(), durable=False)
 
 
 def _fire(tx: Transaction, times: dict[str, float]) -> None:
     tx.now = max(tx.now, times["now"])
     for sandbox in tx.sql.scalars(_STRANDED, times).all():
         log.warning("a sandbox's worker is lost", sandbox=sandbox.id, worker=sandbox.worker_id)
-        observations.lose(tx, sandbox)
+        observations.mark_lost(tx, sandbox)
     for sandbox in tx.sql.scalars(_DUE, times).all():
         tx.touch(sandbox)
 

@@ -1,1 +1,1 @@
-"""The gRPC services. Each checks a request, and leaves the rest to the modules above."""
+"""The gRPC servicers. Each checks a request, and delegates to the other packages."""

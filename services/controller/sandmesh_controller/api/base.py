@@ -1,4 +1,4 @@
-"""What every service needs."""
+"""The servicers' base class, and their shared helpers for paging and for workers' answers."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
@@ -10,9 +10,9 @@ from sqlalchemy.orm import InstrumentedAttribute
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
-from sandmesh_controller.clients import Peers
+from sandmesh_controller.clients import Clients
 from sandmesh_controller.db.models import Sandbox
-from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import MAX_PAGE_BYTES
 from sandmesh_controller.workers import locate
@@ -25,19 +25,24 @@ M = TypeVar("M", bound=Message)
 
 
 class Api:
-    def __init__(self, store: Store, peers: Peers) -> None:
-        self._store = store
-        self._peers = peers
+    """Gives a servicer the database and the clients of other services."""
+
+    def __init__(self, db: TransactionRunner, clients: Clients) -> None:
+        self._db = db
+        self._clients = clients
 
     async def _locate(self, caller: Principal, name: str) -> "tuple[Sandbox, Machines | None]":
-        """A sandbox, and its worker if that is known to have had anything of it."""
-        found = await locate.locate(self._store, self._peers, caller, name)
+        """Finds a sandbox, and its worker's stub if that is known to have had anything of it."""
+        found = await locate.locate(self._db, self._clients, caller, name)
         worker = found.worker if found.sandbox.observed_generation else None
-        return found.sandbox, self._peers.worker(worker) if worker else None
+        return found.sandbox, self._clients.worker(worker) if worker else None
 
 
-async def if_kept(answer: Awaitable[M]) -> M | None:
-    """`None` where the worker has nothing to show, as for a sandbox that failed before it ran."""
+async def none_if_missing(answer: Awaitable[M]) -> M | None:
+    """Awaits a worker's answer, and gives `None` if the worker has nothing to show.
+
+    That is so for a sandbox that failed before it ran.
+    """
     try:
         return await answer
     except ServiceError as error:
@@ -56,7 +61,7 @@ def read_page(
     *,
     descending: bool = False,
 ) -> tuple[list[M], str]:
-    """One page in the order of `key`, and the next page's token."""
+    """Reads one page in the order of `key`, and gives it with the next page's token."""
     query = sa.select(table).where(*conditions).limit(page.fetch)
     if page.after:
         query = query.where(key < page.after if descending else key > page.after)

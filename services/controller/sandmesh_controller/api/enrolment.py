@@ -29,6 +29,8 @@ MAX_SIGNING_REQUEST_BYTES = 4096
 class EnrolmentApi(
     enrolment_pb2_grpc.EnrolmentServiceServicer, enrolment_pb2_grpc.DelegationServiceServicer
 ):
+    """Serves `EnrolmentService` and `DelegationService`."""
+
     def __init__(self, settings: Settings) -> None:
         self._own = load_identity(settings, Service.CONTROLLER)
         self._nodes = TlsFolder(

@@ -1,4 +1,4 @@
-"""`EventService`."""
+"""`EventService`: streams a project's changes of sandbox state."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -24,6 +24,8 @@ _FIRST = sa.select(sa.func.min(Event.sequence)).where(
 
 
 class EventApi(Api, EventServiceServicer):
+    """Serves `EventService` from the table of events."""
+
     async def WatchEvents(
         self, request: pb.WatchEventsRequest, context: Context
     ) -> AsyncIterator[pb.WatchEventsResponse]:
@@ -35,7 +37,7 @@ class EventApi(Api, EventServiceServicer):
             access.has_labels(Event.labels, caller.sandbox_labels, *filters),
         )
         if request.sandbox_id:
-            sandbox_id = await self._store.read(
+            sandbox_id = await self._db.read(
                 lambda tx: access.sandbox_id_of(tx, caller, request.sandbox_id)
             )
             query = query.where(Event.sandbox_id == sandbox_id)
@@ -46,21 +48,21 @@ class EventApi(Api, EventServiceServicer):
             return tx.sql.scalars(query, {"after": position}).all(), last
 
         signal = events_signal(caller.project_id)
-        if self._store.signals.count(signal) >= limits.MAX_WATCHES_PER_PROJECT:
+        if self._db.signals.count(signal) >= limits.MAX_WATCHES_PER_PROJECT:
             raise ServiceError(
                 Reason.RATE_LIMITED,
                 f"the project has {limits.MAX_WATCHES_PER_PROJECT} open watches; close one",
             )
         clock = asyncio.get_running_loop().time
-        with self._store.signals.listen(signal) as changes:
-            position = await self._store.read(lambda tx: _start(tx, caller.project_id, request))
+        with self._db.signals.listen(signal) as changes:
+            position = await self._db.read(lambda tx: _start(tx, caller.project_id, request))
             heartbeat_time = clock()
             while True:
                 if clock() >= heartbeat_time:
                     heartbeat_time = clock() + limits.WATCH_HEARTBEAT_SECONDS
                     yield pb.WatchEventsResponse(heartbeat=Empty(), sequence=position)
                 try:
-                    events, last = await self._store.read(read)
+                    events, last = await self._db.read(read)
                 except ServiceError as error:
                     yield pb.WatchEventsResponse(error=error.to_status(), sequence=position)
                     return
@@ -91,7 +93,7 @@ def _start(tx: Transaction, project_id: str, request: pb.WatchEventsRequest) -> 
 
 
 def _check_kept(tx: Transaction, project_id: str, position: int) -> int:
-    """Returns the latest position."""
+    """Raises unless all events after `position` are still kept. Returns the latest position."""
     earliest, last = _bounds(tx, project_id)
     if not earliest <= position <= last:
         raise ServiceError(

@@ -11,7 +11,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import Operation, Request
-from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, fields, views
 from sandmesh_controller.sandboxes.lifecycle import settle
@@ -30,7 +30,7 @@ _AMEND = sa.update(Request).where(_IS_THE_ONE).values(sealed_result=sa.bindparam
 
 
 def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[], bytes]) -> bytes:
-    """The result of `work`, or of the first request that had this id. A refusal is not kept."""
+    """Returns the result of `work`, or of the first request with this id. A refusal is not kept."""
     request_id: str = request.request_id  # type: ignore[attr-defined]
     if not request_id:
         return work()
@@ -72,7 +72,7 @@ def _key(caller: Principal, request_id: str) -> dict[str, str]:
 
 
 async def mutate(
-    store: Store,
+    db: TransactionRunner,
     caller: Principal,
     request: Message,
     response_type: type[M],
@@ -80,8 +80,8 @@ async def mutate(
     *,
     allow_on_full_disk: bool = False,
 ) -> M:
-    """For a mutation that is complete when it returns."""
-    result = await store.write(
+    """Runs a mutation that is complete when it returns, once for each request id."""
+    result = await db.write(
         lambda tx: once(tx, caller, request, lambda: work(tx).SerializeToString()),
         allow_on_full_disk=allow_on_full_disk,
         lock_key=caller.project_id,
@@ -90,14 +90,17 @@ async def mutate(
 
 
 async def operate(
-    store: Store,
+    db: TransactionRunner,
     caller: Principal,
     request: Message,
     work: Callable[[Transaction], Operation],
     *,
     allow_on_full_disk: bool = False,
 ) -> operations_pb2.Operation:
-    """For a mutation that opens an operation. One that fails at once is refused, and undone."""
+    """Runs a mutation that opens an operation, once for each request id.
+
+    An operation that fails at once is rolled back, and its error is raised.
+    """
 
     def run(tx: Transaction) -> operations_pb2.Operation:
         operation = None
@@ -114,4 +117,4 @@ async def operate(
         found = operation or tx.sql.get_one(Operation, operation_id)
         return views.operation_view(found, tx.vault, with_env=access.sees_env(caller))
 
-    return await store.write(run, allow_on_full_disk=allow_on_full_disk, lock_key=caller.project_id)
+    return await db.write(run, allow_on_full_disk=allow_on_full_disk, lock_key=caller.project_id)

@@ -1,4 +1,4 @@
-"""The services that only other services can reach: reports, routes, and parking."""
+"""The services that only other services can reach: reports, routes, and a stack's down and up."""
 
 import asyncio
 import contextlib
@@ -12,48 +12,52 @@ from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.db import stored_snapshots
 from sandmesh_controller.db.models import Operation, Sandbox, State
-from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.gc.worker_gc import Collector
+from sandmesh_controller.db.worker_info import WorkerInfo
+from sandmesh_controller.gc.worker_gc import WorkerCollector
 from sandmesh_controller.resources import fields, views
 from sandmesh_controller.sandboxes import readiness, shutdown, state_machine
 from sandmesh_controller.workers import locate, reports
 
 
 class ReportApi(controller_pb2_grpc.ReportServiceServicer):
-    def __init__(self, store: Store, collector: Collector) -> None:
-        self._store = store
+    """Serves `ReportService`, to which each worker sends its reports."""
+
+    def __init__(self, db: TransactionRunner, collector: WorkerCollector) -> None:
+        self._db = db
         self._collector = collector
 
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
         for field in ("worker_id", "control_address", "data_address"):
             if not getattr(request, field):
                 raise fields.invalid(field, "is required")
-        if self._store.settings.tls_folder:
+        if self._db.settings.tls_folder:
             _check_addresses(request)
         # The next report says it all again, so a heartbeat need not wait for the disk. It is
-        # Allowed on a full disk, since it is what keeps the lease and frees snapshots.
-        findings = await self._store.write(
-            lambda tx: reports.take_report(tx, request), durable=False, allow_on_full_disk=True
+        # allowed on a full disk, since it is what keeps the lease and frees snapshots.
+        findings = await self._db.write(
+            lambda tx: reports.process_report(tx, request), durable=False, allow_on_full_disk=True
         )
-        if findings.news:
-            await self._store.write(
-                lambda tx: reports.take_news(tx, request.worker_id, findings.news),
+        if findings.changes:
+            await self._db.write(
+                lambda tx: reports.apply_changes(tx, request.worker_id, findings.changes),
                 allow_on_full_disk=True,
             )
-        self._collector.collect(request, findings)
+        self._collector.collect(WorkerInfo.from_report(request), findings)
         return pb.ReportResponse(
-            next_report=views.duration(self._store.settings.worker_report_seconds),
+            next_report=views.duration(self._db.settings.worker_report_seconds),
             wanted_template_digests=sorted(findings.wanted_digests),
-            store_secret=stored_snapshots.secret(self._store.vault)
-            if request.store_shared
-            else b"",
+            store_secret=stored_snapshots.secret(self._db.vault) if request.store_shared else b"",
             open_build_ids=findings.open_builds,
         )
 
 
 def _check_addresses(report: pb.ReportRequest) -> None:
-    """Or a node could have its sandboxes' commands and streams sent to another."""
+    """Checks that the addresses in a report name the worker that sent it.
+
+    Otherwise a node could have its sandboxes' orders and streams sent to another.
+    """
     for field in ("control_address", "data_address"):
         try:
             worker, _ = split_worker_address(getattr(report, field))
@@ -64,15 +68,17 @@ def _check_addresses(report: pb.ReportRequest) -> None:
 
 
 class RouteApi(Api, controller_pb2_grpc.RouteServiceServicer):
+    """Serves `RouteService`, which tells a gateway the address of a sandbox's worker."""
+
     async def RouteSandbox(
         self, request: pb.RouteSandboxRequest, context: Context
     ) -> pb.RouteSandboxResponse:
         project = Principal(project_id=request.project_id)
 
         if request.wake:
-            worker = await readiness.until_ready(self._store, project, request.sandbox_id)
+            worker = await readiness.until_ready(self._db, project, request.sandbox_id)
         else:
-            found = await locate.locate(self._store, self._peers, project, request.sandbox_id)
+            found = await locate.locate(self._db, self._clients, project, request.sandbox_id)
             if found.worker is None:
                 raise state_machine.wrong_state(found.sandbox, found.sandbox.state, "use it")
             worker = found.worker
@@ -80,32 +86,34 @@ class RouteApi(Api, controller_pb2_grpc.RouteServiceServicer):
 
 
 class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
+    """Serves `StackService`, for `sandmesh down` and `sandmesh up`."""
+
     async def Park(self, request: pb.ParkRequest, context: Context) -> pb.ParkResponse:
-        self._store.parked = True
+        self._db.shutting_down = True
         response = pb.ParkResponse()
-        for operation_id in await self._store.write(shutdown.park, allow_on_full_disk=True):
-            suspend, sandbox = await self._ended(operation_id)
+        for operation_id in await self._db.write(shutdown.suspend_all, allow_on_full_disk=True):
+            suspend, sandbox = await self._wait_for_end(operation_id)
             if sandbox is not None and sandbox.state is State.SUSPENDED:
                 response.suspended += 1
             elif sandbox is not None and sandbox.has_vm and suspend.error:
                 why = views.stored_error(suspend.error).message
                 response.failures.append(f"{sandbox.id}: {why}")
-        response.forecast.CopyFrom(await self._store.read(shutdown.forecast))
+        response.forecast.CopyFrom(await self._db.read(shutdown.forecast))
         return response
 
-    async def _ended(self, operation_id: str) -> tuple[Operation, Sandbox | None]:
+    async def _wait_for_end(self, operation_id: str) -> tuple[Operation, Sandbox | None]:
         def read(tx: Transaction) -> tuple[Operation, Sandbox | None]:
             operation = tx.sql.get_one(Operation, operation_id)
             return operation, tx.sandbox(operation.sandbox_id or "")
 
-        with self._store.signals.listen(operation_id) as changes:
-            while (found := await self._store.read(read))[0].end_time is None:
+        with self._db.signals.listen(operation_id) as changes:
+            while (found := await self._db.read(read))[0].end_time is None:
                 await changes.wait(limits.BACKSTOP_SECONDS)
         return found
 
     async def Unpark(self, request: pb.UnparkRequest, context: Context) -> pb.UnparkResponse:
-        self._store.parked = False
-        return await self._store.write(shutdown.unpark, allow_on_full_disk=True)
+        self._db.shutting_down = False
+        return await self._db.write(shutdown.wake_all, allow_on_full_disk=True)
 
     async def WaitForWakes(
         self, request: pb.WaitForWakesRequest, context: Context
@@ -113,5 +121,5 @@ class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(request.timeout.ToTimedelta().total_seconds()):
                 for operation_id in request.operation_ids:
-                    await self._ended(operation_id)
-        return await self._store.read(lambda tx: shutdown.outcome(tx, request.operation_ids))
+                    await self._wait_for_end(operation_id)
+        return await self._db.read(lambda tx: shutdown.outcome(tx, request.operation_ids))

@@ -19,6 +19,7 @@ Named = TypeVar("Named", Policy, Secret)
 def find(
     tx: Transaction, table: type[Named], caller: Principal, name: str, *, lock: bool = False
 ) -> Named:
+    """Loads a policy or a secret of the caller's project, or raises `NOT_FOUND`."""
     found = tx.sql.get(table, (caller.project_id, name), with_for_update=lock)
     if found is None:
         raise access.not_found(table.__name__.lower(), name, "name")
@@ -26,6 +27,7 @@ def find(
 
 
 def admit(tx: Transaction, table: type[Named], caller: Principal, name: str, most: int) -> None:
+    """Checks that a new name is valid and free, and that the project stays within `most`."""
     kind = table.__name__.lower()
     fields.check_name(name, f"{kind}.name")
     tx.project(caller.project_id)
@@ -37,31 +39,37 @@ def admit(tx: Transaction, table: type[Named], caller: Principal, name: str, mos
     quotas.check_count(tx.sql.execute(count).scalar_one() + 1, most, table.__tablename__)
 
 
-def spread(tx: Transaction, verb: Verb, sandbox: Sandbox, whole: Operation) -> None:
-    """Takes a change to one of its users. Only one that may be running has to be waited for."""
+def propagate(tx: Transaction, verb: Verb, sandbox: Sandbox, parent: Operation) -> None:
+    """Passes a changed policy or secret on to one sandbox that uses it.
+
+    `parent` waits only for a sandbox that may be running.
+    """
     if state_machine.is_enforced(sandbox, sandbox.egress_revision + 1):
         sandbox.egress_revision += 1
     else:
-        network_policy.begin_change(tx, verb, sandbox, whole)
+        network_policy.begin_change(tx, verb, sandbox, parent)
 
 
-def out_of_sight(kind: str, name: str) -> ServiceError:
+def outside_labels(kind: str, name: str) -> ServiceError:
+    """The error for a change that would reach sandboxes which the caller's key cannot see."""
     return ServiceError(
         Reason.PERMISSION_DENIED,
         f"the {kind} {name!r} also applies to sandboxes outside this key's labels",
     )
 
 
-def check_all_in_sight(caller: Principal, kind: str, name: str, users: Sequence[Sandbox]) -> None:
+def check_all_visible(caller: Principal, kind: str, name: str, users: Sequence[Sandbox]) -> None:
+    """Raises unless the caller's key sees every one of `users`."""
     if not all(access.sees(caller, sandbox.labels) for sandbox in users):
-        raise out_of_sight(kind, name)
+        raise outside_labels(kind, name)
 
 
 def check_unused(caller: Principal, row: Policy | Secret, users: Sequence[Sandbox]) -> None:
+    """Raises `IN_USE` if any sandbox uses the policy or secret."""
     if not users:
         return
     kind = type(row).__name__.lower()
-    check_all_in_sight(caller, kind, row.name, users)
+    check_all_visible(caller, kind, row.name, users)
     others = f" and {len(users) - 1} more" if len(users) > 1 else ""
     call = "SetNetworkPolicy" if isinstance(row, Policy) else "SetSecrets"
     raise ServiceError(

@@ -1,4 +1,4 @@
-"""`OperationService`."""
+"""`OperationService`: gets, lists and waits for operations."""
 
 import asyncio
 
@@ -23,11 +23,13 @@ _BY_ID = sa.select(Operation).where(Operation.id == sa.bindparam("id"))
 
 
 class OperationApi(Api, OperationServiceServicer):
+    """Serves `OperationService`. A caller needs no scope to read its own operations."""
+
     async def GetOperation(
         self, request: pb.GetOperationRequest, context: Context
     ) -> OperationView:
         caller = access.caller_of(context)
-        return await self._store.read(lambda tx: _read(tx, caller, request.name))
+        return await self._db.read(lambda tx: _read(tx, caller, request.name))
 
     async def WaitOperation(
         self, request: pb.WaitOperationRequest, context: Context
@@ -37,9 +39,9 @@ class OperationApi(Api, OperationServiceServicer):
         if request.HasField("timeout"):
             timeout = fields.seconds(request.timeout, 0, limits.MAX_WAIT_SECONDS, "timeout")
         deadline = asyncio.get_running_loop().time() + timeout
-        with self._store.signals.listen(request.name.removeprefix(_PREFIX)) as changes:
+        with self._db.signals.listen(request.name.removeprefix(_PREFIX)) as changes:
             while True:
-                operation = await self._store.read(lambda tx: _read(tx, caller, request.name))
+                operation = await self._db.read(lambda tx: _read(tx, caller, request.name))
                 left = deadline - asyncio.get_running_loop().time()
                 if operation.done or left <= 0:
                     return operation
@@ -66,7 +68,7 @@ class OperationApi(Api, OperationServiceServicer):
                 tx, page, Operation, Operation.id, conditions, lambda row: _view(tx, caller, row)
             )
 
-        found, token = await self._store.read(read)
+        found, token = await self._db.read(read)
         return pb.ListOperationsResponse(operations=found, next_page_token=token)
 
 

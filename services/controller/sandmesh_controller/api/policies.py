@@ -1,4 +1,4 @@
-"""`PolicyService`."""
+"""`PolicyService`: a project's named network policies."""
 
 import secrets
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ _CHANGEABLE = ("description", "network_policy")
 
 
 class PolicyApi(Api, PolicyServiceServicer):
+    """Serves `PolicyService`. An update ends once it is in force on every follower."""
+
     async def CreatePolicy(self, request: pb.CreatePolicyRequest, context: Context) -> pb.Policy:
         caller, spec = access.caller_of(context), request.policy
 
@@ -44,13 +46,11 @@ class PolicyApi(Api, PolicyServiceServicer):
             tx.sql.add(policy)
             return _view(policy)
 
-        return await mutate(self._store, caller, request, pb.Policy, work)
+        return await mutate(self._db, caller, request, pb.Policy, work)
 
     async def GetPolicy(self, request: pb.GetPolicyRequest, context: Context) -> pb.Policy:
         caller = access.caller_of(context)
-        return _view(
-            await self._store.read(lambda tx: named.find(tx, Policy, caller, request.name))
-        )
+        return _view(await self._db.read(lambda tx: named.find(tx, Policy, caller, request.name)))
 
     async def ListPolicies(
         self, request: pb.ListPoliciesRequest, context: Context
@@ -58,7 +58,7 @@ class PolicyApi(Api, PolicyServiceServicer):
         caller = access.caller_of(context)
         page = Page.of(request.page_size, request.page_token, "policies", caller.project_id)
         own = [Policy.project_id == caller.project_id]
-        found, token = await self._store.read(
+        found, token = await self._db.read(
             lambda tx: read_page(tx, page, Policy, Policy.name, own, _view)
         )
         return pb.ListPoliciesResponse(policies=found, next_page_token=token)
@@ -85,11 +85,11 @@ class PolicyApi(Api, PolicyServiceServicer):
             operation = operations.begin_many(tx, Verb.UPDATE_POLICY, caller, _view(policy))
             for sandbox in followers if "network_policy" in paths else ():
                 network_policy.set_policy(sandbox, network_policy.followed_policy(policy))
-                named.spread(tx, Verb.SET_NETWORK_POLICY, sandbox, operation)
-            operations.finish_if_whole(tx, operation)
+                named.propagate(tx, Verb.SET_NETWORK_POLICY, sandbox, operation)
+            operations.finish_if_parts_ended(tx, operation)
             return operation
 
-        return await operate(self._store, caller, request, work)
+        return await operate(self._db, caller, request, work)
 
     async def DeletePolicy(self, request: pb.DeletePolicyRequest, context: Context) -> Empty:
         caller = access.caller_of(context)
@@ -101,7 +101,7 @@ class PolicyApi(Api, PolicyServiceServicer):
             tx.sql.delete(policy)
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
+        return await mutate(self._db, caller, request, Empty, work, allow_on_full_disk=True)
 
 
 def _followers(tx: Transaction, policy: Policy) -> Sequence[Sandbox]:
@@ -114,8 +114,8 @@ def _followers(tx: Transaction, policy: Policy) -> Sequence[Sandbox]:
 def _check_may_change(caller: Principal, name: str, followers: Sequence[Sandbox]) -> None:
     # The default reaches every sandbox that is yet to be created.
     if caller.sandbox_labels and name == limits.DEFAULT_POLICY:
-        raise named.out_of_sight("policy", name)
-    named.check_all_in_sight(caller, "policy", name, followers)
+        raise named.outside_labels("policy", name)
+    named.check_all_visible(caller, "policy", name, followers)
 
 
 def _description(spec: pb.Policy) -> str:

@@ -23,25 +23,27 @@ from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, read_page
 from sandmesh_controller.api.idempotency import mutate
-from sandmesh_controller.clients import patiently
-from sandmesh_controller.db.models import Sandbox, Session, State
-from sandmesh_controller.db.preview_model import Preview
+from sandmesh_controller.clients import with_retries
+from sandmesh_controller.db.models import Sandbox, State
+from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, fields, views
 from sandmesh_controller.sandboxes.sessions import open_session
 
 
 class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
+    """Serves `PreviewService` for users, and `PreviewAccessService` for the gateway."""
+
     async def CreatePreview(self, request: pb.CreatePreviewRequest, context: Context) -> pb.Preview:
-        caller, site = access.caller_of(context), self._store.settings.preview_site
+        caller, site = access.caller_of(context), self._db.settings.preview_site
         return await mutate(
-            self._store, caller, request, pb.Preview, lambda tx: _create(tx, caller, request, site)
+            self._db, caller, request, pb.Preview, lambda tx: _create(tx, caller, request, site)
         )
 
     async def ListPreviews(
         self, request: pb.ListPreviewsRequest, context: Context
     ) -> pb.ListPreviewsResponse:
-        caller, site = access.caller_of(context), self._store.settings.preview_site
+        caller, site = access.caller_of(context), self._db.settings.preview_site
         query = ("previews", caller.project_id, request.sandbox_id)
         page = Page.of(request.page_size, request.page_token, *query)
 
@@ -52,13 +54,13 @@ class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
             live = _live(tx, access.find_sandbox(tx, caller, request.sandbox_id))
             return read_page(tx, page, Preview, Preview.session_id, live, view)
 
-        previews, token = await self._store.read(read)
+        previews, token = await self._db.read(read)
         return pb.ListPreviewsResponse(previews=previews, next_page_token=token)
 
     async def ResolvePreview(
         self, request: internal.ResolvePreviewRequest, context: Context
     ) -> internal.ResolvePreviewResponse:
-        preview, session = await self._store.read(lambda tx: _find(tx, request.label))
+        preview, session = await self._db.read(lambda tx: _find(tx, request.label))
         attachment = Attachment(
             session_id=session.id,
             kind=SESSION_KIND_PORT,
@@ -68,8 +70,8 @@ class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
             subject=preview.subject,
             credential_id=preview.credential_id,
         )
-        minted = await patiently(
-            self._peers.tokens.MintAttachmentToken,
+        minted = await with_retries(
+            self._clients.tokens.MintAttachmentToken,
             MintAttachmentTokenRequest(attachment=attachment),
         )
         return internal.ResolvePreviewResponse(
@@ -100,9 +102,9 @@ class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
                 raise _bad_ticket()
             return preview.expire_time
 
-        # Anyone can send a ticket, and a wrong one must not wait in line with real writes.
-        await self._store.read(check)
-        expire_time = await self._store.write(redeem)
+        # Anyone can send a ticket, and a wrong one must not queue with real writes.
+        await self._db.read(check)
+        expire_time = await self._db.write(redeem)
         return internal.RedeemTicketResponse(
             cookie=cookie, expire_time=views.timestamp(expire_time)
         )

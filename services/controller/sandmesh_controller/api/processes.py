@@ -20,14 +20,14 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id, new_id
 from sandmesh_common.internal.v1 import authority_pb2, worker_pb2
 from sandmesh_common.internal.v1.authority_pb2 import Principal
-from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
-from sandmesh_controller.api.base import Api, if_kept
+from sandmesh_controller.api.base import Api, none_if_missing
 from sandmesh_controller.api.idempotency import amend, once
-from sandmesh_controller.clients import backoff, patiently
-from sandmesh_controller.db.models import Session
+from sandmesh_controller.clients import backoff, with_retries
+from sandmesh_controller.db.session_models import Session
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.resources import access, fields
 from sandmesh_controller.sandboxes import readiness
 from sandmesh_controller.sandboxes.sessions import open_session
@@ -39,22 +39,24 @@ _STARTED = " started"
 
 
 class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
+    """Serves `ProcessService` and `SessionService`."""
+
     async def CreateProcess(
         self, request: pb.CreateProcessRequest, context: Context
     ) -> pb.CreateProcessResponse:
         caller = access.caller_of(context)
         process = _checked_process(request.process)
-        outlook = readiness.Outlook()
+        status = readiness.Readiness()
         repeat, has_run = True, False
 
         def record(tx: Transaction) -> Session:
-            nonlocal has_run, outlook, repeat
-            session, outlook, repeat = None, readiness.Outlook(), True
+            nonlocal has_run, status, repeat
+            session, status, repeat = None, readiness.Readiness(), True
 
             def first_time() -> bytes:
-                nonlocal session, outlook, repeat
+                nonlocal session, status, repeat
                 sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
-                outlook, repeat = readiness.outlook(tx, sandbox), False
+                status, repeat = readiness.check(tx, sandbox), False
                 mark_active(tx, [{"sandbox": sandbox.id, "time": tx.now}])
                 session = open_session(tx, sandbox, SESSION_KIND_PROCESS, new_id("prc"))
                 return session.id.encode()
@@ -64,7 +66,7 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
             return session or _find_session(tx, caller, remembered.removesuffix(_STARTED))
 
         # A process does not outlive a power loss, so its session need not wait for the disk.
-        session = await self._store.write(record, durable=False)
+        session = await self._db.write(record, durable=False)
         process.id, process.sandbox_id = session.process_id, session.sandbox_id
         try:
             # A repeat must not wake the sandbox only to learn that there is nothing to start.
@@ -79,8 +81,8 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
                     f"this request already ran as process {process.id}, which is no longer kept",
                     field="request_id",
                 )
-            worker = outlook.worker or await readiness.until_ready(
-                self._store, caller, session.sandbox_id, parked=outlook.needs_wake
+            worker = status.worker or await readiness.until_ready(
+                self._db, caller, session.sandbox_id, parked=status.needs_wake
             )
             # Before the start, so that no process runs whose caller got only an error.
             issued = await self._issue(caller, session)
@@ -91,41 +93,44 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
             # With a request id, the session is what makes a repeat use the same process id.
             if not request.request_id:
                 unused = sa.delete(Session).where(Session.id == session.id)
-                await self._store.write(lambda tx: tx.sql.execute(unused).close(), durable=False)
+                await self._db.write(lambda tx: tx.sql.execute(unused).close(), durable=False)
             raise
 
     async def _note_start(self, caller: Principal, request_id: str, session: Session) -> None:
-        """A worker forgets old processes sooner than we forget requests, and would start anew."""
+        """Records with the request that its process has started.
+
+        A worker forgets old processes sooner than we forget requests, and would start anew.
+        """
         if request_id:
             result = f"{session.id}{_STARTED}".encode()
             # The process runs, so its caller must get it even if the disk is full.
             with contextlib.suppress(ServiceError):
-                await self._store.write(
+                await self._db.write(
                     lambda tx: amend(tx, caller, request_id, result), durable=False
                 )
 
     async def _start(
-        self, caller: Principal, worker: ReportRequest, process: pb.Process
+        self, caller: Principal, worker: WorkerInfo, process: pb.Process
     ) -> pb.Process:
         request = worker_pb2.StartProcessRequest(process=process)
         delays, waited = backoff(), 0.0
         while True:
             try:
-                return await patiently(self._peers.worker(worker).StartProcess, request)
+                return await with_retries(self._clients.worker(worker).StartProcess, request)
             except ServiceError as error:
                 if error.reason is not Reason.WRONG_STATE or waited > limits.RESTART_SECONDS:
                     raise
             # A pause or a suspend got in between, or the VM has ended and its report is on its way.
             await asyncio.sleep(delay := next(delays))
             waited += delay
-            worker = await readiness.until_ready(self._store, caller, process.sandbox_id)
+            worker = await readiness.until_ready(self._db, caller, process.sandbox_id)
 
     async def _process(self, caller: Principal, name: str, process_id: str) -> pb.Process | None:
         sandbox, worker = await self._locate(caller, name)
         if worker is None or not is_id(process_id, "prc"):
             return None
         request = pb.GetProcessRequest(sandbox_id=sandbox.id, process_id=process_id)
-        return await if_kept(patiently(worker.GetProcess, request))
+        return await none_if_missing(with_retries(worker.GetProcess, request))
 
     async def GetProcess(self, request: pb.GetProcessRequest, context: Context) -> pb.Process:
         caller = access.caller_of(context)
@@ -144,7 +149,10 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
         if worker is None:
             return pb.ListProcessesResponse()
         request.sandbox_id = sandbox.id
-        return await if_kept(patiently(worker.ListProcesses, request)) or pb.ListProcessesResponse()
+        return (
+            await none_if_missing(with_retries(worker.ListProcesses, request))
+            or pb.ListProcessesResponse()
+        )
 
     async def CreateSession(
         self, request: sessions_pb2.CreateSessionRequest, context: Context
@@ -163,7 +171,7 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
 
             return _find_session(tx, caller, once(tx, caller, request, first_time).decode())
 
-        return await self._issue(caller, await self._store.write(record, durable=False))
+        return await self._issue(caller, await self._db.write(record, durable=False))
 
     async def RenewSession(
         self, request: sessions_pb2.RenewSessionRequest, context: Context
@@ -177,7 +185,7 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
             session.token_time = tx.now
             return session
 
-        return await self._issue(caller, await self._store.write(renew, durable=False))
+        return await self._issue(caller, await self._db.write(renew, durable=False))
 
     async def DeleteSession(
         self, request: sessions_pb2.DeleteSessionRequest, context: Context
@@ -189,9 +197,9 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
             session = _find_session(tx, caller, request.session_id, even_revoked=True)
             session.revoked = session.revoke_due = True
 
-        await self._store.write(revoke, allow_on_full_disk=True)
+        await self._db.write(revoke, allow_on_full_disk=True)
         # If this fails, the timers finish it.
-        await revoke_session(self._store, self._peers, request.session_id)
+        await revoke_session(self._db, self._clients, request.session_id)
         return Empty()
 
     async def _issue(self, caller: Principal, session: Session) -> sessions_pb2.Session:
@@ -207,11 +215,11 @@ class ProcessApi(Api, ProcessServiceServicer, SessionServiceServicer):
             credential_id=caller.credential_id,
         )
         request = authority_pb2.MintAttachmentTokenRequest(attachment=attachment)
-        minted = await patiently(self._peers.tokens.MintAttachmentToken, request)
+        minted = await with_retries(self._clients.tokens.MintAttachmentToken, request)
         return sessions_pb2.Session(
             id=session.id,
             token=minted.token,
-            url=f"{self._store.settings.data_plane_url.rstrip('/')}/v1/sessions/{session.id}",
+            url=f"{self._db.settings.data_plane_url.rstrip('/')}/v1/sessions/{session.id}",
             expire_time=minted.expire_time,
             kind=kind,
             sandbox_id=session.sandbox_id,

@@ -1,4 +1,4 @@
-"""`QuotaService`."""
+"""`QuotaService`: reads a project's quota and use, and lets an operator set the quota."""
 
 from sandmesh.v1 import quotas_pb2 as pb
 from sandmesh.v1.quotas_pb2_grpc import QuotaServiceServicer
@@ -6,7 +6,7 @@ from sandmesh_common.internal.v1.authority_pb2 import FindProjectRequest
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.idempotency import mutate
-from sandmesh_controller.clients import patiently
+from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db.models import Project
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, fields
@@ -16,6 +16,8 @@ _CHANGEABLE = [f"limits.{field.name}" for field in pb.QuotaAmounts.DESCRIPTOR.fi
 
 
 class QuotaApi(Api, QuotaServiceServicer):
+    """Serves `QuotaService`."""
+
     async def GetQuota(self, request: pb.GetQuotaRequest, context: Context) -> pb.Quota:
         return await self._read(access.caller_of(context).project_id)
 
@@ -44,17 +46,20 @@ class QuotaApi(Api, QuotaServiceServicer):
             project.limits_version += 1
             return _view(tx, project)
 
-        return await mutate(self._store, caller, request, pb.Quota, work)
+        return await mutate(self._db, caller, request, pb.Quota, work)
 
     async def _find(self, name: str) -> str:
-        """Asked, so that a misspelt name is an error and not a quota that binds nobody."""
+        """Asks the token service for a project's id.
+
+        So a misspelt name is an error, and not a quota that binds nobody.
+        """
         if not name:
             raise fields.invalid("project_id", "is required")
         request = FindProjectRequest(project_id=name)
-        return (await patiently(self._peers.directory.FindProject, request)).project_id
+        return (await with_retries(self._clients.directory.FindProject, request)).project_id
 
     async def _read(self, project_id: str) -> pb.Quota:
-        return await self._store.read(
+        return await self._db.read(
             lambda tx: _view(tx, tx.sql.get(Project, project_id) or Project(id=project_id))
         )
 

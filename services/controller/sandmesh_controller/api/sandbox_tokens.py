@@ -1,4 +1,4 @@
-"""`SandboxTokenService`."""
+"""`SandboxTokenService`: issues tokens for one sandbox, and trades them for access tokens."""
 
 import asyncio
 import hashlib
@@ -16,8 +16,8 @@ from sandmesh_common.internal.v1.sandbox_tokens_pb2_grpc import SandboxTokenServ
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
-from sandmesh_controller.clients import patiently
-from sandmesh_controller.db.sandbox_token_model import SandboxToken
+from sandmesh_controller.clients import with_retries
+from sandmesh_controller.db.session_models import SandboxToken
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
 from sandmesh_controller.resources import access
@@ -30,6 +30,8 @@ _NEWEST = (
 
 
 class SandboxTokenApi(Api, SandboxTokenServiceServicer):
+    """Serves `SandboxTokenService`."""
+
     async def IssueSandboxToken(
         self, request: pb.IssueSandboxTokenRequest, context: Context
     ) -> pb.IssueSandboxTokenResponse:
@@ -45,7 +47,7 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
             tx.sql.merge(SandboxToken(sandbox_id=sandbox.id, api_key_id=key_id, issue_time=tx.now))
             return token_of(tx.vault, sandbox.id, key_id)
 
-        return pb.IssueSandboxTokenResponse(token=await self._store.write(issue, durable=False))
+        return pb.IssueSandboxTokenResponse(token=await self._db.write(issue, durable=False))
 
     async def RedeemSandboxToken(
         self, request: pb.RedeemSandboxTokenRequest, context: Context
@@ -55,24 +57,25 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
         else:
             # From the token alone, so that a stranger does not learn whether the sandbox exists.
             sandbox_id, key_id = request.sandbox_id, f"key_{request.token[4:].partition('_')[0]}"
-            right = await self._store.read(lambda tx: token_of(tx.vault, sandbox_id, key_id))
+            right = await self._db.read(lambda tx: token_of(tx.vault, sandbox_id, key_id))
             if not hmac.compare_digest(right.encode(), request.token.encode()):
                 raise ServiceError(
                     Reason.UNAUTHENTICATED, "the access token is not valid for this sandbox"
                 )
         mint = MintKeyTokenRequest(api_key_id=key_id)
-        minted = await patiently(self._peers.tokens.MintKeyToken, mint)
+        minted = await with_retries(self._clients.tokens.MintKeyToken, mint)
         return pb.RedeemSandboxTokenResponse(sandbox_id=sandbox_id, access_token=minted)
 
     async def _signer(self, sandbox_id: str, signature: pb.TokenSignature) -> tuple[str, str]:
         query = _NEWEST.where(SandboxToken.sandbox_id == sandbox_id) if sandbox_id else _NEWEST
-        vault, issued = await self._store.read(
+        vault, issued = await self._db.read(
             lambda tx: (tx.vault, [(row[0], row[1]) for row in tx.sql.execute(query)])
         )
         return await asyncio.to_thread(_find_signer, vault, issued, signature)
 
 
 def token_of(vault: Vault, sandbox_id: str, key_id: str) -> str:
+    """Derives the sandbox token for one sandbox and one API key."""
     secret = vault.fingerprint(repr(("sandbox token", 1, sandbox_id, key_id)).encode())
     return f"smx_{key_id.removeprefix('key_')}_{secret.hex()}"
 

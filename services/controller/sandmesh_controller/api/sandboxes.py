@@ -1,4 +1,4 @@
-"""`SandboxService`."""
+"""`SandboxService`: a sandbox's lifecycle, network policy, secrets, egress log and usage."""
 
 import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
@@ -13,9 +13,9 @@ from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page, bad_page_token
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
-from sandmesh_controller.api.base import Api, if_kept, read_page
+from sandmesh_controller.api.base import Api, none_if_missing, read_page
 from sandmesh_controller.api.idempotency import mutate, operate
-from sandmesh_controller.clients import patiently
+from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db import label_index
 from sandmesh_controller.db.models import Operation, Sandbox, State, Verb
 from sandmesh_controller.db.transaction import Transaction
@@ -36,23 +36,25 @@ _Transition = (
 
 
 class SandboxApi(Api, SandboxServiceServicer):
+    """Serves `SandboxService`."""
+
     async def CreateSandbox(
         self, request: pb.CreateSandboxRequest, context: Context
     ) -> OperationView:
         caller = access.caller_of(context)
         return await operate(
-            self._store, caller, request, lambda tx: creation.create(tx, caller, request)
+            self._db, caller, request, lambda tx: creation.create(tx, caller, request)
         )
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest, context: Context) -> OperationView:
         caller = access.caller_of(context)
         return await operate(
-            self._store, caller, request, lambda tx: creation.fork(tx, caller, request)
+            self._db, caller, request, lambda tx: creation.fork(tx, caller, request)
         )
 
     async def GetSandbox(self, request: pb.GetSandboxRequest, context: Context) -> pb.Sandbox:
         caller = access.caller_of(context)
-        return await self._store.read(
+        return await self._db.read(
             lambda tx: _view(tx, caller, access.find_sandbox(tx, caller, request.sandbox_id))
         )
 
@@ -77,7 +79,7 @@ class SandboxApi(Api, SandboxServiceServicer):
                 descending=request.newest_first,
             ),
         )
-        found, token = await self._store.read(
+        found, token = await self._db.read(
             lambda tx: read_page(
                 tx,
                 page,
@@ -93,7 +95,7 @@ class SandboxApi(Api, SandboxServiceServicer):
     async def UpdateSandbox(self, request: pb.UpdateSandboxRequest, context: Context) -> pb.Sandbox:
         caller = access.caller_of(context)
         updated = await mutate(
-            self._store, caller, request, pb.Sandbox, lambda tx: _update(tx, caller, request)
+            self._db, caller, request, pb.Sandbox, lambda tx: _update(tx, caller, request)
         )
         # The first result may have been made under a token that could see it.
         if not access.sees_env(caller):
@@ -110,7 +112,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             access.check_etag(views.sandbox_etag(sandbox), request.etag)
             return lifecycle.delete(tx, sandbox, caller)
 
-        return await operate(self._store, caller, request, work, allow_on_full_disk=True)
+        return await operate(self._db, caller, request, work, allow_on_full_disk=True)
 
     async def PurgeSandboxes(
         self, request: pb.PurgeSandboxesRequest, context: Context
@@ -120,7 +122,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             raise fields.invalid("labels", "needs at least one label")
         fields.check_labels(request.labels, "labels")
         return await operate(
-            self._store,
+            self._db,
             caller,
             request,
             lambda tx: _purge(tx, caller, request),
@@ -155,7 +157,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
             return operations.enqueue(tx, verb, sandbox, caller, capacity_seconds=seconds)
 
-        return await operate(self._store, caller, request, work)
+        return await operate(self._db, caller, request, work)
 
     async def SetNetworkPolicy(
         self, request: pb.SetNetworkPolicyRequest, context: Context
@@ -169,7 +171,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             network_policy.choose_policy(tx, sandbox, policy, "network_policy")
             return network_policy.begin_change(tx, Verb.SET_NETWORK_POLICY, sandbox, caller)
 
-        return await operate(self._store, caller, request, work)
+        return await operate(self._db, caller, request, work)
 
     async def EditNetworkPolicy(
         self, request: pb.EditNetworkPolicyRequest, context: Context
@@ -188,7 +190,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             )
             return network_policy.begin_change(tx, Verb.SET_NETWORK_POLICY, sandbox, caller)
 
-        return await operate(self._store, caller, request, work)
+        return await operate(self._db, caller, request, work)
 
     async def SetSecrets(self, request: pb.SetSecretsRequest, context: Context) -> OperationView:
         caller = access.caller_of(context)
@@ -200,7 +202,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             network_policy.attach_secrets(tx, sandbox, request.secrets, "secrets")
             return network_policy.begin_change(tx, Verb.SET_SECRETS, sandbox, caller)
 
-        return await operate(self._store, caller, request, work)
+        return await operate(self._db, caller, request, work)
 
     async def ListEgressLog(
         self, request: pb.ListEgressLogRequest, context: Context
@@ -222,7 +224,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             limit=page.fetch,
             denied_only=request.denied_only,
         )
-        log = await if_kept(patiently(worker.ReadEgressLog, read))
+        log = await none_if_missing(with_retries(worker.ReadEgressLog, read))
         if log is None:
             return pb.ListEgressLogResponse()
         entries, token = page.cut(log.entries, key=lambda entry: str(entry.sequence))
@@ -232,8 +234,8 @@ class SandboxApi(Api, SandboxServiceServicer):
         caller = access.caller_of(context)
         sandbox, worker = await self._locate(caller, request.sandbox_id)
         measure = worker_pb2.GetUsageRequest(sandbox_id=sandbox.id)
-        usage = await if_kept(patiently(worker.GetUsage, measure)) if worker else None
-        return usage or pb.Usage(measure_time=views.timestamp(self._store.clock()))
+        usage = await none_if_missing(with_retries(worker.GetUsage, measure)) if worker else None
+        return usage or pb.Usage(measure_time=views.timestamp(self._db.clock()))
 
 
 def _view(tx: Transaction, caller: Principal, sandbox: Sandbox) -> pb.Sandbox:
@@ -252,7 +254,7 @@ def _update(tx: Transaction, caller: Principal, request: pb.UpdateSandboxRequest
         )
     if "labels" in paths:
         fields.check_labels(spec.labels, "sandbox.labels")
-        access.keep_in_sight(caller, spec.labels, "sandbox.labels")
+        access.require_visible(caller, spec.labels, "sandbox.labels")
         label_index.relabel(tx, sandbox, dict(spec.labels))
         _relabel_operations(tx, sandbox)
     specs.apply_lifecycle(sandbox, spec.lifecycle, paths, tx.now)
@@ -283,7 +285,10 @@ def _implied_paths(spec: pb.Sandbox, current: pb.Sandbox) -> list[str]:
 
 
 def _relabel_operations(tx: Transaction, sandbox: Sandbox) -> None:
-    """A key that loses sight of a sandbox loses sight of its operations too."""
+    """Copies a sandbox's new labels to its operations.
+
+    A key that can no longer see a sandbox must not see its operations either.
+    """
     own = Operation.sandbox_id == sandbox.id
     # These also show what they made, which has labels of its own.
     makes = Operation.verb.in_([Verb.FORK, Verb.SNAPSHOT])
@@ -312,5 +317,5 @@ def _purge(tx: Transaction, caller: Principal, request: pb.PurgeSandboxesRequest
     for sandbox in sorted(found, key=lambda sandbox: not sandbox.awaits_snapshot):
         if sandbox.state is not State.DELETED:
             lifecycle.delete(tx, sandbox, purge)
-    operations.finish_if_whole(tx, purge)
+    operations.finish_if_parts_ended(tx, purge)
     return purge

@@ -1,4 +1,4 @@
-"""`SecretService`. No answer has a value."""
+"""`SecretService`: a project's secrets. No answer has a secret's value."""
 
 from collections.abc import Sequence
 
@@ -24,6 +24,8 @@ from sandmesh_controller.sandboxes import network_policy
 
 
 class SecretApi(Api, SecretServiceServicer):
+    """Serves `SecretService`. A rotation ends once it is in force on every user."""
+
     async def CreateSecret(self, request: pb.CreateSecretRequest, context: Context) -> pb.Secret:
         caller, spec = access.caller_of(context), request.secret
 
@@ -36,11 +38,11 @@ class SecretApi(Api, SecretServiceServicer):
             tx.sql.add(row)
             return _view(tx, row)
 
-        return await mutate(self._store, caller, request, pb.Secret, work)
+        return await mutate(self._db, caller, request, pb.Secret, work)
 
     async def GetSecret(self, request: pb.GetSecretRequest, context: Context) -> pb.Secret:
         caller = access.caller_of(context)
-        return await self._store.read(
+        return await self._db.read(
             lambda tx: _view(tx, named.find(tx, Secret, caller, request.name))
         )
 
@@ -50,7 +52,7 @@ class SecretApi(Api, SecretServiceServicer):
         caller = access.caller_of(context)
         page = Page.of(request.page_size, request.page_token, "secrets", caller.project_id)
         own = [Secret.project_id == caller.project_id]
-        found, token = await self._store.read(
+        found, token = await self._db.read(
             lambda tx: read_page(tx, page, Secret, Secret.name, own, lambda row: _view(tx, row))
         )
         return pb.ListSecretsResponse(secrets=found, next_page_token=token)
@@ -63,7 +65,7 @@ class SecretApi(Api, SecretServiceServicer):
         def work(tx: Transaction) -> Operation:
             row = named.find(tx, Secret, caller, request.name, lock=True)
             users = _users(tx, row)
-            named.check_all_in_sight(caller, "secret", row.name, users)
+            named.check_all_visible(caller, "secret", row.name, users)
             old = network_policy.open_secret(tx, row)
             old.value = request.value
             if request.hosts:
@@ -73,11 +75,11 @@ class SecretApi(Api, SecretServiceServicer):
             row.sealed_secret = network_policy.seal_secret(tx, caller.project_id, new)
             operation = operations.begin_many(tx, Verb.ROTATE_SECRET, caller, _view(tx, row))
             for sandbox in users:
-                named.spread(tx, Verb.SET_SECRETS, sandbox, operation)
-            operations.finish_if_whole(tx, operation)
+                named.propagate(tx, Verb.SET_SECRETS, sandbox, operation)
+            operations.finish_if_parts_ended(tx, operation)
             return operation
 
-        return await operate(self._store, caller, request, work)
+        return await operate(self._db, caller, request, work)
 
     async def DeleteSecret(self, request: pb.DeleteSecretRequest, context: Context) -> Empty:
         caller = access.caller_of(context)
@@ -88,7 +90,7 @@ class SecretApi(Api, SecretServiceServicer):
             tx.sql.delete(row)
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
+        return await mutate(self._db, caller, request, Empty, work, allow_on_full_disk=True)
 
 
 def _checked(spec: pb.Secret, field: str, version: int, now: float) -> pb.Secret:

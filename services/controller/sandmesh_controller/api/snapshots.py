@@ -1,4 +1,4 @@
-"""`SnapshotService`."""
+"""`SnapshotService`: a project's named snapshots."""
 
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.empty_pb2 import Empty
@@ -19,17 +19,19 @@ from sandmesh_controller.scheduling import quotas
 
 
 class SnapshotApi(Api, SnapshotServiceServicer):
+    """Serves `SnapshotService`."""
+
     async def CreateSnapshot(
         self, request: pb.CreateSnapshotRequest, context: Context
     ) -> OperationView:
         caller = access.caller_of(context)
         return await operate(
-            self._store, caller, request, lambda tx: _create(tx, caller, request.snapshot)
+            self._db, caller, request, lambda tx: _create(tx, caller, request.snapshot)
         )
 
     async def GetSnapshot(self, request: pb.GetSnapshotRequest, context: Context) -> pb.Snapshot:
         caller = access.caller_of(context)
-        found = await self._store.read(
+        found = await self._db.read(
             lambda tx: access.find_snapshot(tx, caller, request.snapshot_id, "snapshot_id")
         )
         return views.snapshot_view(found)
@@ -53,7 +55,7 @@ class SnapshotApi(Api, SnapshotServiceServicer):
                 conditions.append(Snapshot.sandbox_id == sandbox_id)
             return read_page(tx, page, Snapshot, Snapshot.id, conditions, views.snapshot_view)
 
-        found, token = await self._store.read(read)
+        found, token = await self._db.read(read)
         return pb.ListSnapshotsResponse(snapshots=found, next_page_token=token)
 
     async def DeleteSnapshot(self, request: pb.DeleteSnapshotRequest, context: Context) -> Empty:
@@ -64,7 +66,7 @@ class SnapshotApi(Api, SnapshotServiceServicer):
             tx.sql.delete(access.find_snapshot(tx, caller, request.snapshot_id, "snapshot_id"))
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
+        return await mutate(self._db, caller, request, Empty, work, allow_on_full_disk=True)
 
 
 def _create(tx: Transaction, caller: Principal, spec: pb.Snapshot) -> Operation:

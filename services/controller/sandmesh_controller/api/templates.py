@@ -1,4 +1,4 @@
-"""`TemplateService`."""
+"""`TemplateService`: templates, their builds and uploads, and a project's restriction."""
 
 import asyncio
 import contextlib
@@ -12,27 +12,27 @@ from sandmesh.v1 import templates_pb2 as pb
 from sandmesh.v1.templates_pb2_grpc import TemplateServiceServicer
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.builds_pb2 import FetchLogRequest
-from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.idempotency import mutate, operate
 from sandmesh_controller.builds import lifecycle, specs, uploads
-from sandmesh_controller.builds.upload_storage import shelf_of
-from sandmesh_controller.clients import load_worker, patiently
+from sandmesh_controller.builds.upload_storage import storage_for
+from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db.template_models import Restriction, Upload
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
 from sandmesh_controller.limits import MAX_PAGE_BYTES, WATCH_HEARTBEAT_SECONDS
 from sandmesh_controller.resources import access, fields
 from sandmesh_controller.templates import catalog, limits
 
 
 class TemplateApi(Api, TemplateServiceServicer):
+    """Serves `TemplateService`."""
+
     async def GetTemplate(self, request: pb.GetTemplateRequest, context: Context) -> pb.Template:
         project_id = access.caller_of(context).project_id
-        found = await self._store.read(
-            lambda tx: catalog.find(tx, project_id, request.name, "name")
-        )
+        found = await self._db.read(lambda tx: catalog.find(tx, project_id, request.name, "name"))
         return found.template
 
     async def ListTemplates(
@@ -40,7 +40,7 @@ class TemplateApi(Api, TemplateServiceServicer):
     ) -> pb.ListTemplatesResponse:
         project_id = access.caller_of(context).project_id
         page = Page.of(request.page_size, request.page_token, "templates", project_id)
-        found = await self._store.read(
+        found = await self._db.read(
             lambda tx: catalog.listing(tx, project_id, page.after, page.fetch)
         )
         response, size = pb.ListTemplatesResponse(), 0
@@ -64,7 +64,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             with contextlib.suppress(ServiceError):
                 await self._locate(caller, spec.sandbox_id)
         return await operate(
-            self._store, caller, request, lambda tx: lifecycle.begin(tx, caller, spec, names)
+            self._db, caller, request, lambda tx: lifecycle.begin(tx, caller, spec, names)
         )
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:
@@ -74,7 +74,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             catalog.delete(tx, caller.project_id, request.name)
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
+        return await mutate(self._db, caller, request, Empty, work, allow_on_full_disk=True)
 
     async def ReadBuildLog(
         self, request: pb.ReadBuildLogRequest, context: Context
@@ -83,16 +83,16 @@ class TemplateApi(Api, TemplateServiceServicer):
         if request.offset < 0:
             raise fields.invalid("offset", "must not be negative")
 
-        def read(tx: Transaction) -> tuple[bool, ReportRequest]:
+        def read(tx: Transaction) -> tuple[bool, WorkerInfo]:
             build = lifecycle.find(tx, project_id, request.build_id)
-            return build.end_time is None, load_worker(tx, build.worker_id)[0]
+            return build.end_time is None, load_worker(tx, build.worker_id)
 
         fetch = FetchLogRequest(build_id=request.build_id, offset=request.offset)
         heartbeat_time = 0.0
         while True:
             # Read first, so that nothing that was logged before the end can be missed.
-            fetch.wait, worker = await self._store.read(read)
-            data = (await patiently(self._peers.builder(worker).FetchLog, fetch)).data
+            fetch.wait, worker = await self._db.read(read)
+            data = (await with_retries(self._clients.builder(worker).FetchLog, fetch)).data
             if data:
                 yield pb.BuildLogEvent(chunk=pb.BuildLogChunk(offset=fetch.offset, data=data))
                 fetch.offset += len(data)
@@ -113,7 +113,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             lifecycle.end(tx, build.id, ServiceError(Reason.OPERATION_ABORTED, "it was cancelled"))
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
+        return await mutate(self._db, caller, request, Empty, work, allow_on_full_disk=True)
 
     async def CreateUpload(self, request: pb.CreateUploadRequest, context: Context) -> pb.Upload:
         caller = access.caller_of(context)
@@ -121,7 +121,7 @@ class TemplateApi(Api, TemplateServiceServicer):
         def work(tx: Transaction) -> pb.Upload:
             return uploads.create(tx, caller.project_id, request.size_bytes)
 
-        return await mutate(self._store, caller, request, pb.Upload, work)
+        return await mutate(self._db, caller, request, pb.Upload, work)
 
     async def WriteUpload(self, request: pb.WriteUploadRequest, context: Context) -> pb.Upload:
         project_id = access.caller_of(context).project_id
@@ -131,10 +131,10 @@ class TemplateApi(Api, TemplateServiceServicer):
             upload.write_time = tx.now
             return upload
 
-        upload = await self._store.write(touch, durable=False)
+        upload = await self._db.write(touch, durable=False)
         fields.check_size(request.data, limits.MAX_UPLOAD_PIECE_BYTES, "bytes", "data")
-        shelf = shelf_of(self._store.settings)
-        received = await shelf.write(self._store, upload, request.offset, request.data)
+        storage = storage_for(self._db.settings)
+        received = await storage.write(self._db, upload, request.offset, request.data)
         return pb.Upload(id=upload.id, size_bytes=upload.size_bytes, received_bytes=received)
 
     async def DeleteUpload(self, request: pb.DeleteUploadRequest, context: Context) -> Empty:
@@ -144,13 +144,13 @@ class TemplateApi(Api, TemplateServiceServicer):
             tx.sql.delete(uploads.find(tx, caller.project_id, request.upload_id, "upload_id"))
             return Empty()
 
-        return await mutate(self._store, caller, request, Empty, work, allow_on_full_disk=True)
+        return await mutate(self._db, caller, request, Empty, work, allow_on_full_disk=True)
 
     async def GetTemplateRestriction(
         self, request: pb.GetTemplateRestrictionRequest, context: Context
     ) -> pb.TemplateRestriction:
         project_id = access.caller_of(context).project_id
-        return _view(await self._store.read(lambda tx: catalog.restriction_of(tx, project_id)))
+        return _view(await self._db.read(lambda tx: catalog.restriction_of(tx, project_id)))
 
     async def SetTemplateRestriction(
         self, request: pb.SetTemplateRestrictionRequest, context: Context
@@ -166,7 +166,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             tx.sql.add(restriction)
             return _view(restriction)
 
-        return await mutate(self._store, caller, request, pb.TemplateRestriction, work)
+        return await mutate(self._db, caller, request, pb.TemplateRestriction, work)
 
 
 def _view(restriction: Restriction) -> pb.TemplateRestriction:

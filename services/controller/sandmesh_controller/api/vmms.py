@@ -1,4 +1,4 @@
-"""`VmmService`."""
+"""`VmmService`: lets an operator list, retire and reinstate VMMs."""
 
 from sandmesh.v1 import vmms_pb2 as pb
 from sandmesh.v1.vmms_pb2_grpc import VmmServiceServicer
@@ -12,10 +12,12 @@ from sandmesh_controller.workers import vmms
 
 
 class VmmApi(Api, VmmServiceServicer):
+    """Serves `VmmService`."""
+
     async def ListVmms(self, request: pb.ListVmmsRequest, context: Context) -> pb.ListVmmsResponse:
         access.caller_of(context)
         page = Page.of(request.page_size, request.page_token, "vmms")
-        rest = [vmm for vmm in await self._store.read(vmms.survey) if vmm.name > page.after]
+        rest = [vmm for vmm in await self._db.read(vmms.list_vmms) if vmm.name > page.after]
         found, token = page.cut(rest, key=lambda vmm: vmm.name)
         return pb.ListVmmsResponse(vmms=found, next_page_token=token)
 
@@ -28,13 +30,13 @@ class VmmApi(Api, VmmServiceServicer):
             return vmms.retire(tx, request.name, validate_only=request.validate_only)
 
         if request.validate_only:
-            return await self._store.read(work)
-        return await mutate(self._store, caller, request, pb.RetireVmmResponse, work)
+            return await self._db.read(work)
+        return await mutate(self._db, caller, request, pb.RetireVmmResponse, work)
 
     async def ReinstateVmm(
         self, request: pb.ReinstateVmmRequest, context: Context
     ) -> pb.ReinstateVmmResponse:
         caller, kind = access.caller_of(context), pb.ReinstateVmmResponse
         return await mutate(
-            self._store, caller, request, kind, lambda tx: vmms.reinstate(tx, request.name)
+            self._db, caller, request, kind, lambda tx: vmms.reinstate(tx, request.name)
         )

@@ -1,4 +1,4 @@
-"""`WorkerService`."""
+"""`WorkerService`: lets an operator list, cordon, drain and remove workers."""
 
 import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
@@ -17,13 +17,15 @@ from sandmesh_controller.scheduling import capacity, cordons, drains
 from sandmesh_controller.workers import observations
 
 
-class FleetApi(Api, WorkerServiceServicer):
+class WorkerApi(Api, WorkerServiceServicer):
+    """Serves `WorkerService`."""
+
     async def ListWorkers(
         self, request: pb.ListWorkersRequest, context: Context
     ) -> pb.ListWorkersResponse:
         access.caller_of(context)
         page = Page.of(request.page_size, request.page_token, "workers")
-        every = [cordons.view(room) for room in await self._store.read(capacity.load_rooms)]
+        every = [cordons.view(worker) for worker in await self._db.read(capacity.load_capacities)]
         rest = sorted((each for each in every if each.id > page.after), key=lambda each: each.id)
         found, token = page.cut(rest, key=lambda worker: worker.id)
         return pb.ListWorkersResponse(workers=found, next_page_token=token)
@@ -34,7 +36,7 @@ class FleetApi(Api, WorkerServiceServicer):
             cordons.set_cordon(tx, worker_id, cordoned=True)
             return cordons.view(cordons.find(tx, worker_id))
 
-        return await mutate(self._store, access.caller_of(context), request, pb.Worker, work)
+        return await mutate(self._db, access.caller_of(context), request, pb.Worker, work)
 
     async def UncordonWorker(
         self, request: pb.UncordonWorkerRequest, context: Context
@@ -45,7 +47,7 @@ class FleetApi(Api, WorkerServiceServicer):
             cordons.set_cordon(tx, worker_id, cordoned=False)
             return cordons.view(cordons.find(tx, worker_id))
 
-        return await mutate(self._store, access.caller_of(context), request, pb.Worker, work)
+        return await mutate(self._db, access.caller_of(context), request, pb.Worker, work)
 
     async def DrainWorker(self, request: pb.DrainWorkerRequest, context: Context) -> OperationView:
         caller = access.caller_of(context)
@@ -54,17 +56,17 @@ class FleetApi(Api, WorkerServiceServicer):
         def work(tx: Transaction) -> Operation:
             return drains.begin(tx, caller, cordons.find(tx, request.worker_id), seconds)
 
-        return await operate(self._store, caller, request, work)
+        return await operate(self._db, caller, request, work)
 
     async def DeleteWorker(self, request: pb.DeleteWorkerRequest, context: Context) -> Empty:
         def work(tx: Transaction) -> Empty:
-            room = cordons.find(tx, request.worker_id)
-            cordons.remove(tx, room)
-            drains.abort(tx, room.id, "removed")
-            busy = Sandbox.reserved | Sandbox.command.is_not(None)
-            stranded = sa.select(Sandbox).where(Sandbox.worker_id == room.id, busy)
+            worker = cordons.find(tx, request.worker_id)
+            cordons.remove(tx, worker)
+            drains.abort(tx, worker.id, "removed")
+            busy = Sandbox.reserved | Sandbox.order.is_not(None)
+            stranded = sa.select(Sandbox).where(Sandbox.worker_id == worker.id, busy)
             for sandbox in tx.sql.scalars(stranded).all():
-                observations.lose(tx, sandbox)
+                observations.mark_lost(tx, sandbox)
             return Empty()
 
-        return await mutate(self._store, access.caller_of(context), request, Empty, work)
+        return await mutate(self._db, access.caller_of(context), request, Empty, work)

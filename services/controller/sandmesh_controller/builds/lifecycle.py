@@ -16,7 +16,7 @@ from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, views
 from sandmesh_controller.sandboxes import network_policy, state_machine
 from sandmesh_controller.scheduling import placement, quotas
-from sandmesh_controller.scheduling.capacity import load_rooms
+from sandmesh_controller.scheduling.capacity import load_capacities
 from sandmesh_controller.templates import catalog, limits
 
 OPEN = sa.select(Build).where(Build.end_time.is_(None))
@@ -25,7 +25,10 @@ OPEN = sa.select(Build).where(Build.end_time.is_(None))
 def begin(
     tx: Transaction, caller: Principal, spec: BuildTemplateRequest, names: dict[str, int]
 ) -> Operation:
-    """`spec` has been checked, and `names` are those that its Dockerfile uses."""
+    """Admits a build, places it on a worker, and opens its operation.
+
+    `spec` has been checked, and `names` are those that its Dockerfile uses.
+    """
     project_id = tx.project(caller.project_id).id
     order = RunBuildRequest(build_id=new_id("bld"), project_id=project_id, spec=spec)
     policy = None
@@ -34,7 +37,7 @@ def begin(
     policy = network_policy.resolved_policy(tx, project_id, policy, "network_policy")
     order.spec.network_policy.CopyFrom(policy)
     _admit(tx, project_id, spec.name)
-    keeper = _take_sandbox(tx, caller, order) if spec.sandbox_id else ""
+    only_worker = _use_sandbox(tx, caller, order) if spec.sandbox_id else ""
     stores: set[str] = set()
     for name, line in names.items():
         if name.startswith("sha256:"):
@@ -49,7 +52,7 @@ def begin(
         uploads.take(tx, project_id, upload_id, field)
     resources = order.spec.resources
     quotas.admit_build(tx, project_id, resources.vcpus, resources.memory_mib)
-    worker_id = _place(tx, order, keeper, stores)
+    worker_id = _place(tx, order, only_worker, stores)
 
     operation = operations.begin_many(tx, Verb.BUILD, caller, Template())
     operation.build_id = order.build_id
@@ -74,7 +77,10 @@ def begin(
 
 
 def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> None:
-    """Does nothing to a build that has ended, so a late result never moves a name."""
+    """Records a build's result, and ends its operation.
+
+    It does nothing to a build that has ended, so a late result never moves a name.
+    """
     build = tx.sql.get_one(Build, build_id)
     if build.end_time is not None:
         return
@@ -82,9 +88,9 @@ def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> None
         result = catalog.record(tx, build, result)
     operations.finish(tx, tx.sql.get_one(Operation, build.operation_id), result)
     build.end_time, build.sealed_order = tx.now, b""
-    known_ids.enter(tx, build_id, result.digest if isinstance(result, Template) else "")
+    known_ids.record(tx, build_id, result.digest if isinstance(result, Template) else "")
     tx.sql.execute(sa.delete(Upload).where(Upload.id == build.upload_id))
-    tx.room_changed = True
+    tx.capacity_changed = True
     tx.signals.add(Build.__tablename__)
 
 
@@ -96,12 +102,13 @@ def find(tx: Transaction, project_id: str, build_id: str) -> Build:
 
 
 def forget_old(tx: Transaction) -> None:
+    """Deletes the rows of builds that are past their retention."""
     oldest = tx.now - limits.BUILD_RETENTION_SECONDS
     tx.sql.execute(sa.delete(Build).where(Build.end_time < oldest))
 
 
 def _admit(tx: Transaction, project_id: str, name: str) -> None:
-    if tx.parked:
+    if tx.shutting_down:
         raise ServiceError(Reason.UNAVAILABLE, "the stack is going down")
     catalog.admit(tx, project_id, name)
     running = tx.sql.scalars(OPEN.where(Build.project_id == project_id)).all()
@@ -112,8 +119,8 @@ def _admit(tx: Transaction, project_id: str, name: str) -> None:
         )
 
 
-def _take_sandbox(tx: Transaction, caller: Principal, order: RunBuildRequest) -> str:
-    """Returns its worker."""
+def _use_sandbox(tx: Transaction, caller: Principal, order: RunBuildRequest) -> str:
+    """Checks the sandbox that a build copies, and returns its worker's id."""
     if SCOPE_EXEC not in caller.scopes:
         message = "a template of a sandbox shows its files, so this needs the exec scope"
         raise ServiceError(Reason.MISSING_SCOPE, message, field="sandbox_id")
@@ -124,8 +131,8 @@ def _take_sandbox(tx: Transaction, caller: Principal, order: RunBuildRequest) ->
     return sandbox.worker_id
 
 
-def _place(tx: Transaction, order: RunBuildRequest, keeper: str, stores: set[str]) -> str:
-    """A worker that can read what the build starts from: if it can be, the project's last one."""
+def _place(tx: Transaction, order: RunBuildRequest, only_worker: str, stores: set[str]) -> str:
+    """Chooses a worker that can read the build's source, and prefers the project's last one."""
     if len(stores) > 1:
         message = "the templates that it uses are on different workers"
         raise ServiceError(Reason.NO_SUITABLE_WORKER, message, field="dockerfile")
@@ -135,12 +142,12 @@ def _place(tx: Transaction, order: RunBuildRequest, keeper: str, stores: set[str
         vcpus=resources.vcpus,
         memory_mib=resources.memory_mib,
         disk_mib=resources.disk_mib,
-        only=keeper,
+        only=only_worker,
         store_id=next(iter(stores), ""),
         near=tx.sql.scalar(own.order_by(Build.id.desc()).limit(1)) or "",
     )
     try:
-        return placement.choose(need, load_rooms(tx)).id
+        return placement.choose(need, load_capacities(tx)).id
     except ServiceError as error:
         message = error.message.replace("set capacity_timeout to wait, ", "")
         raise ServiceError(

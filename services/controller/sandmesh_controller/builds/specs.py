@@ -17,6 +17,7 @@ _READY_PATH = re.compile(rf"/[!-~]{{0,{limits.MAX_READY_PATH_LENGTH}}}")
 
 
 def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
+    """Returns a checked copy of the request, with its defaults filled in."""
     spec = BuildTemplateRequest()
     spec.CopyFrom(request)
     spec.name = catalog.checked_name(spec.name, "name")

@@ -1,4 +1,4 @@
-"""Where an upload's bytes wait for their build: in a file, or in a shared database."""
+"""Stores an upload's bytes until its build reads them: in a file, or in a shared database."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings import Settings
-from sandmesh_controller.db.runner import Store
+from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.template_models import Upload, UploadPiece
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import fields
@@ -37,21 +37,24 @@ _ORPHANS = (
 )
 
 
-class Shelf(Protocol):
-    def require_room(self, size_bytes: int) -> None: ...
+class UploadStorage(Protocol):
+    """Holds the bytes of uploads, which arrive in order and may be sent again."""
+
+    def require_free_space(self, size_bytes: int) -> None: ...
 
     def received(self, tx: Transaction, upload_id: str) -> int: ...
 
-    async def write(self, store: Store, upload: Upload, offset: int, data: bytes) -> int:
+    async def write(self, db: TransactionRunner, upload: Upload, offset: int, data: bytes) -> int:
         """Keeps the part of `data` that is new, and returns how much has arrived in all."""
 
-    def read(self, store: Store, upload_id: str) -> AsyncIterator[bytes]: ...
+    def read(self, db: TransactionRunner, upload_id: str) -> AsyncIterator[bytes]: ...
 
-    async def remove_orphans(self, store: Store) -> None: ...
+    async def remove_orphans(self, db: TransactionRunner) -> None: ...
 
 
-def shelf_of(settings: Settings) -> Shelf:
-    return _Rows() if settings.database_url else _Folder(settings)
+def storage_for(settings: Settings) -> UploadStorage:
+    """Chooses the database when replicas share one, and otherwise a local folder."""
+    return _DatabaseStorage() if settings.database_url else _FolderStorage(settings)
 
 
 def _new_part(upload: Upload, received: int, offset: int, data: bytes) -> bytes:
@@ -63,13 +66,15 @@ def _new_part(upload: Upload, received: int, offset: int, data: bytes) -> bytes:
     return data[received - offset :]
 
 
-class _Folder:
+class _FolderStorage:
+    """Keeps each upload as a file in the controller's state folder."""
+
     def __init__(self, settings: Settings) -> None:
         self._path = settings.make_state_dir("controller") / "uploads"
         self._path.mkdir(mode=0o700, exist_ok=True)
         self._reserve_bytes = settings.worker_disk_reserve_mib << 20
 
-    def require_room(self, size_bytes: int) -> None:
+    def require_free_space(self, size_bytes: int) -> None:
         if size_bytes > shutil.disk_usage(self._path).free - self._reserve_bytes:
             message = "the controller's disk has no room for the upload; free some space"
             raise ServiceError(Reason.DISK_FULL, message, retry_after=30)
@@ -78,9 +83,9 @@ class _Folder:
         path = self._path / upload_id
         return path.stat().st_size if path.exists() else 0
 
-    async def write(self, store: Store, upload: Upload, offset: int, data: bytes) -> int:
+    async def write(self, db: TransactionRunner, upload: Upload, offset: int, data: bytes) -> int:
         def append() -> int:
-            self.require_room(len(data))
+            self.require_free_space(len(data))
             descriptor = os.open(self._path / upload.id, os.O_WRONLY | os.O_CREAT, 0o600)
             with open(descriptor, "wb") as file:
                 file.write(_new_part(upload, file.seek(0, os.SEEK_END), offset, data))
@@ -91,13 +96,16 @@ class _Folder:
 
         return await asyncio.to_thread(append)
 
-    async def read(self, store: Store, upload_id: str) -> AsyncIterator[bytes]:
+    async def read(self, db: TransactionRunner, upload_id: str) -> AsyncIterator[bytes]:
         with (self._path / upload_id).open("rb") as file:
             while data := await asyncio.to_thread(file.read, limits.SEND_PIECE_BYTES):
                 yield data
 
-    async def remove_orphans(self, store: Store) -> None:
-        """A row comes before its file, so a file that is listed first and has none is over."""
+    async def remove_orphans(self, db: TransactionRunner) -> None:
+        """Deletes the files that have no row.
+
+        A row comes before its file, so a file that is listed first and has no row is garbage.
+        """
 
         def remove(tx: Transaction, paths: list[Path]) -> None:
             for path in paths:
@@ -105,17 +113,19 @@ class _Folder:
                     path.unlink(missing_ok=True)
 
         if paths := list(self._path.iterdir()):
-            await store.read(lambda tx: remove(tx, paths))
+            await db.read(lambda tx: remove(tx, paths))
 
 
-class _Rows:
-    def require_room(self, size_bytes: int) -> None:
-        """The server's disk cannot be seen from here."""
+class _DatabaseStorage:
+    """Keeps each upload as sealed rows, which any replica can read."""
+
+    def require_free_space(self, size_bytes: int) -> None:
+        """Checks nothing, since the database server's disk cannot be seen from here."""
 
     def received(self, tx: Transaction, upload_id: str) -> int:
         return tx.sql.scalar(_LAST_PIECE, {"upload_id": upload_id}) or 0
 
-    async def write(self, store: Store, upload: Upload, offset: int, data: bytes) -> int:
+    async def write(self, db: TransactionRunner, upload: Upload, offset: int, data: bytes) -> int:
         def append(tx: Transaction) -> int:
             received = self.received(tx, upload.id)
             if new := _new_part(upload, received, offset, data):
@@ -126,18 +136,18 @@ class _Rows:
                 )
             return received
 
-        return await store.write(append, lock_key=upload.id)
+        return await db.write(append, lock_key=upload.id)
 
-    async def read(self, store: Store, upload_id: str) -> AsyncIterator[bytes]:
+    async def read(self, db: TransactionRunner, upload_id: str) -> AsyncIterator[bytes]:
         after = {"upload_id": upload_id, "offset": 0}
-        while piece := await store.read(lambda tx: tx.sql.scalar(_NEXT_PIECE, after)):
+        while piece := await db.read(lambda tx: tx.sql.scalar(_NEXT_PIECE, after)):
             after["offset"] = piece.end_offset
-            data = store.vault.open(piece.sealed_data, f"{upload_id}/{piece.end_offset}")
+            data = db.vault.open(piece.sealed_data, f"{upload_id}/{piece.end_offset}")
             for start in range(0, len(data), limits.SEND_PIECE_BYTES):
                 yield data[start : start + limits.SEND_PIECE_BYTES]
 
-    async def remove_orphans(self, store: Store) -> None:
+    async def remove_orphans(self, db: TransactionRunner) -> None:
         key = sa.tuple_(UploadPiece.upload_id, UploadPiece.end_offset)
-        if orphans := await store.read(lambda tx: tx.sql.execute(_ORPHANS).all()):
+        if orphans := await db.read(lambda tx: tx.sql.execute(_ORPHANS).all()):
             remove = sa.delete(UploadPiece).where(key.in_(orphans))
-            await store.write(lambda tx: tx.sql.connection().execute(remove).close())
+            await db.write(lambda tx: tx.sql.connection().execute(remove).close())

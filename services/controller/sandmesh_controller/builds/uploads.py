@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from sandmesh.v1 import templates_pb2
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id, new_id
-from sandmesh_controller.builds.upload_storage import shelf_of
+from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.db.template_models import Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, fields
@@ -20,7 +20,7 @@ def create(tx: Transaction, project_id: str, size_bytes: int) -> templates_pb2.U
             Reason.QUOTA_EXCEEDED,
             f"a project has at most {limits.MAX_UPLOADS_PER_PROJECT} uploads; delete one, or wait",
         )
-    shelf_of(tx.settings).require_room(size_bytes)
+    storage_for(tx.settings).require_free_space(size_bytes)
     upload = Upload(
         id=new_id("upl"), project_id=project_id, size_bytes=size_bytes, write_time=tx.now
     )
@@ -29,6 +29,7 @@ def create(tx: Transaction, project_id: str, size_bytes: int) -> templates_pb2.U
 
 
 def find(tx: Transaction, project_id: str, upload_id: str, field: str) -> Upload:
+    """Loads an upload of the project. Raises if there is none, or a build is using it."""
     upload = tx.sql.get(Upload, upload_id) if is_id(upload_id, "upl") else None
     if upload is None or upload.project_id != project_id:
         raise access.not_found("upload", upload_id, field)
@@ -38,13 +39,15 @@ def find(tx: Transaction, project_id: str, upload_id: str, field: str) -> Upload
 
 
 def take(tx: Transaction, project_id: str, upload_id: str, field: str) -> None:
+    """Gives an upload to a build. Raises unless all of its bytes have arrived."""
     upload = find(tx, project_id, upload_id, field)
-    received = shelf_of(tx.settings).received(tx, upload_id)
+    received = storage_for(tx.settings).received(tx, upload_id)
     if received != upload.size_bytes:
         raise fields.invalid(field, f"has only {received} of its {upload.size_bytes} bytes")
     upload.taken = True
 
 
 def forget_stale(tx: Transaction) -> None:
+    """Deletes the uploads that no build has taken and that nobody still writes."""
     stale = (Upload.write_time < tx.now - limits.UPLOAD_SECONDS) & ~Upload.taken
     tx.sql.execute(sa.delete(Upload).where(stale))

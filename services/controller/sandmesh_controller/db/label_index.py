@@ -1,4 +1,4 @@
-"""A row for each label of each sandbox, so that a filter finds a few among very many."""
+"""Indexes sandboxes by label, a row for each, so that a filter finds a few among very many."""
 
 from collections.abc import Mapping
 

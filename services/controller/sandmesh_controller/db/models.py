@@ -1,4 +1,4 @@
-"""The tables. Times are seconds since the epoch, and a `sealed_` column is encrypted."""
+"""The main tables. Times are seconds since the epoch, and a `sealed_` column is encrypted."""
 
 from enum import StrEnum
 from typing import Any, ClassVar
@@ -12,6 +12,8 @@ Labels = dict[str, str]
 
 
 class State(StrEnum):
+    """A sandbox's state."""
+
     PENDING = "pending"
     RUNNING = "running"
     PAUSED = "paused"
@@ -21,7 +23,7 @@ class State(StrEnum):
 
 
 class Verb(StrEnum):
-    """`OperationMetadata.verb`. The values are public and permanent."""
+    """What an operation does: `OperationMetadata.verb`. The values are public and permanent."""
 
     CREATE = "create"
     DELETE = "delete"
@@ -40,10 +42,11 @@ class Verb(StrEnum):
     DRAIN = "drain"
 
 
-class Command(StrEnum):
-    """What a sandbox's worker is being asked to do."""
+class Order(StrEnum):
+    """What the controller tells a sandbox's worker to do."""
 
-    # Only to answer. A start that gets no answer may have run, and so cannot go to another worker.
+    # Checks that the worker answers. A start that gets no answer may have run, and so cannot go to
+    # another worker.
     PROBE = "probe"
     START = "start"
     RESTART = "restart"
@@ -57,7 +60,7 @@ class Command(StrEnum):
 
 
 class Cause(StrEnum):
-    """`Event.cause`, unless the sandbox failed."""
+    """Why a sandbox changed its state: `Event.cause`, unless the sandbox failed."""
 
     REQUESTED = "requested"
     IDLE = "idle"
@@ -70,6 +73,8 @@ class Cause(StrEnum):
 
 
 class IdleAction(StrEnum):
+    """What is done to a sandbox that has been idle for its timeout."""
+
     NONE = "none"
     PAUSE = "pause"
     SUSPEND = "suspend"
@@ -77,6 +82,8 @@ class IdleAction(StrEnum):
 
 
 class Base(MappedAsDataclass, DeclarativeBase, kw_only=True, eq=False):
+    """The base class of every table of the controller."""
+
     type_annotation_map: ClassVar[dict[Any, Any]] = {
         int: sa.BigInteger,
         float: sa.Double,
@@ -91,6 +98,8 @@ root_table(Base.metadata)
 
 
 class Project(Base, kw_only=True):
+    """A project's quota, its use, and the counter that numbers its events."""
+
     __tablename__ = "projects"
 
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -107,6 +116,8 @@ class Project(Base, kw_only=True):
 
 
 class Worker(Base, kw_only=True):
+    """A worker's last report, lease and load, and what an operator has done to it."""
+
     __tablename__ = "workers"
 
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -123,7 +134,7 @@ class Worker(Base, kw_only=True):
     drain_id: Mapped[str | None] = mapped_column(default=None)
     # An operator has declared it gone for good.
     removed: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
-    # Its load. See `rooms.recount`.
+    # Its load. See `capacity.recount`.
     sandboxes: Mapped[int] = mapped_column(default=0, server_default="0")
     vcpus: Mapped[int] = mapped_column(default=0, server_default="0")
     memory_mib: Mapped[int] = mapped_column(default=0, server_default="0")
@@ -133,6 +144,8 @@ class Worker(Base, kw_only=True):
 
 
 class Sandbox(Base, kw_only=True):
+    """A sandbox: what its owner asked for, its state, and its placement."""
+
     __tablename__ = "sandboxes"
     __table_args__ = (
         sa.Index("sandboxes_by_project", "project_id", "id"),
@@ -167,7 +180,8 @@ class Sandbox(Base, kw_only=True):
     # It was made from its snapshot's disk alone. See `boots_cold`.
     cold: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
     offline: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
-    # Each is a `RateLimits`: those that it asked for, and those of its latest start. See `rates`.
+    # Each is a `RateLimits`: those that it asked for, and those of its latest start. See
+    # `resources.rate_limits`.
     rate_limits: Mapped[bytes | None] = mapped_column(default=None)
     vm_rate_limits: Mapped[bytes | None] = mapped_column(default=None)
     sealed_env: Mapped[bytes] = mapped_column(default=b"")
@@ -201,7 +215,7 @@ class Sandbox(Base, kw_only=True):
     failure: Mapped[bytes | None] = mapped_column(default=None)
     has_run: Mapped[bool] = mapped_column(default=False)
     # The state that `sandmesh up` brings it back to.
-    parked_state: Mapped[State | None] = mapped_column(default=None)
+    state_before_shutdown: Mapped[State | None] = mapped_column("parked_state", default=None)
 
     # The worker that has it, or that last had its data, and its first generation of this stay.
     worker_id: Mapped[str | None] = mapped_column(default=None)
@@ -215,7 +229,7 @@ class Sandbox(Base, kw_only=True):
     # It has, or is getting, a VM, and counts against that worker's capacity.
     reserved: Mapped[bool] = mapped_column(default=False)
     reserve_time: Mapped[float] = mapped_column(default=0.0)
-    awaits_room: Mapped[bool] = mapped_column(default=False, index=True)
+    awaits_capacity: Mapped[bool] = mapped_column("awaits_room", default=False, index=True)
     # A fork's child, until its parent's snapshot is committed.
     awaits_snapshot: Mapped[bool] = mapped_column(default=False)
     generation: Mapped[int] = mapped_column(default=0)
@@ -225,8 +239,8 @@ class Sandbox(Base, kw_only=True):
 
     # Recorded before it is sent, and repeated until the worker answers it or is lost. So no
     # outcome stays unknown, even when the operation that asked for it has passed its deadline.
-    command: Mapped[Command | None] = mapped_column(default=None, index=True)
-    command_sequence: Mapped[int] = mapped_column(default=0)
+    order: Mapped[Order | None] = mapped_column("command", default=None, index=True)
+    order_sequence: Mapped[int] = mapped_column("command_sequence", default=0)
     # While its worker has something to be told: the replica that does it, and what that is.
     replica: Mapped[int | None] = mapped_column(default=None, index=True)
     replica_goal: Mapped[str | None] = mapped_column(default=None)
@@ -244,7 +258,8 @@ class Sandbox(Base, kw_only=True):
 
     @property
     def starting(self) -> bool:
-        return self.command in (Command.START, Command.RESTART)
+        """Whether an order to start or restart it is outstanding."""
+        return self.order in (Order.START, Order.RESTART)
 
     @property
     def has_vm(self) -> bool:
@@ -257,7 +272,7 @@ class Sandbox(Base, kw_only=True):
 
 
 class SandboxLabel(Base, kw_only=True):
-    """A copy of `Sandbox.labels`. See `label_index`."""
+    """One label of a sandbox, copied from `Sandbox.labels`. See `label_index`."""
 
     __tablename__ = "sandbox_labels"
     __table_args__ = (
@@ -272,6 +287,8 @@ class SandboxLabel(Base, kw_only=True):
 
 
 class Operation(Base, kw_only=True):
+    """A change that takes time, and its result once it has ended."""
+
     __tablename__ = "operations"
     __table_args__ = (
         sa.Index("operations_by_project", "project_id", "id"),
@@ -291,11 +308,11 @@ class Operation(Base, kw_only=True):
     parent_id: Mapped[str | None] = mapped_column(default=None)
     child_ids: Mapped[list[str]] = mapped_column(default_factory=list)
 
-    # Its place in the sandbox's line, while it is in that line.
+    # Its place in the sandbox's operation queue, while it is in that queue.
     sequence: Mapped[int | None] = mapped_column(default=None)
     # For a change of policy: the revision that must be in force.
     egress_revision: Mapped[int | None] = mapped_column(default=None)
-    # Its command has been issued.
+    # Its order has been issued.
     begun: Mapped[bool] = mapped_column(default=False)
     build_id: Mapped[str | None] = mapped_column(default=None)
     # The named snapshot that it makes.
@@ -341,15 +358,15 @@ class Snapshot(Base, kw_only=True):
 
 
 class RetiredVmm(Base, kw_only=True):
-    """See `vmms`."""
+    """A VMM with which nothing may start or be restored. See `workers.vmms`."""
 
     __tablename__ = "retired_vmms"
 
     name: Mapped[str] = mapped_column(primary_key=True)
 
 
-class LedgerEntry(Base, kw_only=True):
-    """See `ledger`."""
+class KnownId(Base, kw_only=True):
+    """An id that this database has had. See `known_ids`."""
 
     __tablename__ = "ledger"
 
@@ -362,6 +379,8 @@ class LedgerEntry(Base, kw_only=True):
 
 
 class Policy(Base, kw_only=True):
+    """A named network policy."""
+
     __tablename__ = "policies"
 
     project_id: Mapped[str] = mapped_column(primary_key=True)
@@ -374,6 +393,8 @@ class Policy(Base, kw_only=True):
 
 
 class Secret(Base, kw_only=True):
+    """A credential that the egress proxy adds to a sandbox's requests."""
+
     __tablename__ = "secrets"
 
     project_id: Mapped[str] = mapped_column(primary_key=True)
@@ -383,6 +404,8 @@ class Secret(Base, kw_only=True):
 
 
 class SecretUse(Base, kw_only=True):
+    """Records that a secret is attached to a sandbox, so that a rotation finds its users."""
+
     __tablename__ = "secret_uses"
     __table_args__ = (sa.Index("secret_uses_by_secret", "project_id", "name"),)
 
@@ -391,23 +414,9 @@ class SecretUse(Base, kw_only=True):
     project_id: Mapped[str]
 
 
-class Session(Base, kw_only=True):
-    __tablename__ = "sessions"
-
-    id: Mapped[str] = mapped_column(primary_key=True)
-    project_id: Mapped[str]
-    sandbox_id: Mapped[str] = mapped_column(index=True)
-    # A `SessionKind`.
-    kind: Mapped[int]
-    process_id: Mapped[str]
-    token_time: Mapped[float] = mapped_column(index=True)
-    # Set before the token service is told, and `revoke_due` is cleared once it has been.
-    revoked: Mapped[bool] = mapped_column(default=False)
-    revoke_due: Mapped[bool] = mapped_column(default=False, index=True)
-    port: Mapped[int] = mapped_column(default=0, server_default="0")
-
-
 class Event(Base, kw_only=True):
+    """One change of a sandbox's state, numbered within its project."""
+
     __tablename__ = "events"
 
     project_id: Mapped[str] = mapped_column(primary_key=True)

@@ -26,7 +26,9 @@ Hook = Callable[[Transaction], None]
 MIGRATIONS = Path(__file__).parent / "migrations"
 
 
-class Store:
+class TransactionRunner:
+    """Runs functions as transactions, and the hooks before and after each commit."""
+
     def __init__(
         self,
         database: Database,
@@ -39,7 +41,7 @@ class Store:
         self.settings = settings
         self.clock = clock
         self.signals = Signals()
-        self.parked = False
+        self.shutting_down = False
         self._before_commit = before_commit
         self.after_commit: list[Hook] = []
         self.database = database
@@ -61,9 +63,10 @@ class Store:
         allow_on_full_disk: bool = False,
         lock_key: str = "",
     ) -> T:
-        """A caller that goes away meanwhile stops neither the commit nor what follows from it.
+        """Runs `work` in a write transaction, and then signals those who wait on its changes.
 
-        Changes of state in one project all number its events, so its id is their `lock_key`.
+        A caller that goes away meanwhile stops neither the commit nor what follows from it. Changes
+        of state in one project all number its events, so its id is their `lock_key`.
         """
 
         def run(connection: sa.Connection) -> tuple[T, Transaction]:
@@ -88,31 +91,38 @@ class Store:
         task.add_done_callback(self._writes.discard)
         return await asyncio.shield(task)
 
-    async def drain(self) -> None:
+    async def wait_for_writes(self) -> None:
         await asyncio.gather(*self._writes, return_exceptions=True)
 
     @contextlib.contextmanager
     def _begin(self, connection: sa.Connection) -> Iterator[Transaction]:
         with orm.Session(connection, join_transaction_mode="rollback_only") as session:
             yield Transaction(
-                session, self.clock(), self.vault, self.settings, self.parked, self.database.replica
+                session,
+                self.clock(),
+                self.vault,
+                self.settings,
+                self.shutting_down,
+                self.database.replica,
             )
 
 
 @contextlib.asynccontextmanager
-async def open_store(
+async def open_db(
     settings: Settings, clock: Callable[[], float], before_commit: Hook
-) -> AsyncIterator[Store]:
+) -> AsyncIterator[TransactionRunner]:
+    """Opens and migrates the controller's database, and loads its keys."""
     encrypted_columns.key_file(settings, "controller")
     async with open_database(settings, "controller", MIGRATIONS) as database:
         vault = Vault(*await encrypted_columns.unlock(settings, "controller", database))
-        store = Store(database, vault, settings, clock, before_commit)
+        db = TransactionRunner(database, vault, settings, clock, before_commit)
         try:
-            yield store
+            yield db
         finally:
-            await store.drain()
+            await db.wait_for_writes()
 
 
 def sealed_columns() -> list[sa.Column[Any]]:
+    """Every column that a rotation of the key file must reseal."""
     tables = Base.metadata.tables.values()
     return [column for table in tables for column in table.c if column.name.startswith("sealed_")]

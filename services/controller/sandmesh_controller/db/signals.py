@@ -8,6 +8,8 @@ from sandmesh_controller.limits import BACKSTOP_SECONDS
 
 
 class Listener:
+    """One caller's subscription to a key."""
+
     def __init__(self) -> None:
         self.event = asyncio.Event()
 
@@ -20,12 +22,14 @@ class Listener:
 
 
 class Signals:
+    """Publishes and subscribes within this process, by key. A signal carries no data."""
+
     def __init__(self) -> None:
         self._listeners: dict[str, set[Listener]] = {}
 
     @contextlib.contextmanager
     def listen(self, key: str) -> Iterator[Listener]:
-        """Enter this before the first read, so that no change falls between the two."""
+        """Subscribes to a key. Enter it before the first read, so that no change is missed."""
         listener = Listener()
         listeners = self._listeners.setdefault(key, set())
         listeners.add(listener)
@@ -37,10 +41,11 @@ class Signals:
                 del self._listeners[key]
 
     def count(self, key: str) -> int:
+        """How many listeners the key has."""
         return len(self._listeners.get(key, ()))
 
     def send(self, keys: Iterable[str] | None) -> None:
-        """`None` wakes everyone, for when signals may have been lost."""
+        """Wakes the keys' listeners. `None` wakes all, for when signals may have been lost."""
         for key in self._listeners if keys is None else keys:
             for listener in self._listeners.get(key, ()):
                 listener.event.set()

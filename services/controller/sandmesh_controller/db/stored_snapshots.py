@@ -1,14 +1,14 @@
-"""What the rows say of a snapshot in a store, and the key that opens it."""
+"""Reads and writes the rows' references to snapshots in a store, and derives their keys."""
 
 from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_common.internal.v1.worker_pb2 import StoredSnapshot
 from sandmesh_controller.db.models import Sandbox, Snapshot, State
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
+from sandmesh_controller.db.worker_info import WorkerInfo
 
 _IDS = sa.bindparam("ids", expanding=True, type_=sa.String)
 # One statement, so that an id that passes from one column to another is seen in one of them.
@@ -22,21 +22,26 @@ _IDS_IN_QUERY = 1000
 
 
 def secret(vault: Vault) -> bytes:
+    """The secret that all workers of a shared store are given."""
     return vault.derive("store/shared")
 
 
 def key_of(tx: Transaction, snapshot_id: str) -> bytes:
+    """The key that encrypts one snapshot in a shared store."""
     return tx.vault.derive(f"store/snapshots/{snapshot_id}")
 
 
-def is_anothers(tx: Transaction, sandbox: Sandbox, snapshot_id: str) -> bool:
-    """A worker that could give its sandbox any snapshot would get the key with the next wake."""
+def belongs_to_another(tx: Transaction, sandbox: Sandbox, snapshot_id: str) -> bool:
+    """Whether a row other than this sandbox's refers to the snapshot.
+
+    A worker that could give its sandbox any snapshot would get the key with the next wake.
+    """
     own = snapshot_id in (sandbox.snapshot_id, sandbox.new_snapshot_id)
     return not own and not unreferenced(tx, [snapshot_id])
 
 
 def unreferenced(tx: Transaction, snapshot_ids: Sequence[str]) -> list[str]:
-    """Those that no row has, on whichever worker. Nothing can come to refer to them again."""
+    """Returns the ids that no row has, on whichever worker. Nothing can refer to them again."""
     referenced: set[str] = set()
     for start in range(0, len(snapshot_ids), _IDS_IN_QUERY):
         ids = list(snapshot_ids[start : start + _IDS_IN_QUERY])
@@ -53,7 +58,7 @@ def of_sandbox(sandbox: Sandbox) -> StoredSnapshot:
     )
 
 
-def to_come(sandbox: Sandbox, worker: ReportRequest) -> StoredSnapshot:
+def expected_for(sandbox: Sandbox, worker: WorkerInfo) -> StoredSnapshot:
     """The store and the compatibility that a snapshot of the sandbox would have now."""
     if sandbox.state is State.SUSPENDED:
         return of_sandbox(sandbox)
@@ -70,11 +75,11 @@ def of_snapshot(snapshot: Snapshot) -> StoredSnapshot:
     )
 
 
-def give_sandbox(sandbox: Sandbox, kept: StoredSnapshot) -> None:
+def assign_to_sandbox(sandbox: Sandbox, kept: StoredSnapshot) -> None:
     sandbox.snapshot_id, sandbox.snapshot_bytes = kept.id, kept.size_bytes
     sandbox.snapshot_store_id, sandbox.snapshot_compatibility = kept.store_id, kept.compatibility
 
 
-def give_snapshot(snapshot: Snapshot, kept: StoredSnapshot) -> None:
+def assign_to_snapshot(snapshot: Snapshot, kept: StoredSnapshot) -> None:
     snapshot.stored_id, snapshot.size_bytes = kept.id, kept.size_bytes
     snapshot.store_id, snapshot.compatibility = kept.store_id, kept.compatibility

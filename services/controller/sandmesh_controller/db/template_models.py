@@ -7,6 +7,8 @@ from sandmesh_controller.db.models import Base
 
 
 class BuiltTemplate(Base, kw_only=True):
+    """A template that a project has built, by its digest."""
+
     __tablename__ = "templates"
 
     project_id: Mapped[str] = mapped_column(primary_key=True)
@@ -21,6 +23,8 @@ class BuiltTemplate(Base, kw_only=True):
 
 
 class TemplateName(Base, kw_only=True):
+    """A name, and the digest that it points at."""
+
     __tablename__ = "template_names"
 
     project_id: Mapped[str] = mapped_column(primary_key=True)
@@ -29,6 +33,8 @@ class TemplateName(Base, kw_only=True):
 
 
 class Restriction(Base, kw_only=True):
+    """The digests that a project allows its sandboxes to start from."""
+
     __tablename__ = "template_restrictions"
 
     project_id: Mapped[str] = mapped_column(primary_key=True)
@@ -38,6 +44,8 @@ class Restriction(Base, kw_only=True):
 
 
 class Build(Base, kw_only=True):
+    """A template build, open or ended."""
+
     __tablename__ = "builds"
     __table_args__ = (sa.Index("builds_by_project", "project_id", "id"),)
 
@@ -60,7 +68,7 @@ class Build(Base, kw_only=True):
 
 
 class Upload(Base, kw_only=True):
-    """Its bytes are on a shelf, which knows how many have arrived."""
+    """A build context or an image archive. `UploadStorage` has its bytes, and counts them."""
 
     __tablename__ = "uploads"
 
@@ -73,6 +81,8 @@ class Upload(Base, kw_only=True):
 
 
 class UploadPiece(Base, kw_only=True):
+    """A part of an upload's bytes, where replicas share the database."""
+
     __tablename__ = "upload_pieces"
 
     upload_id: Mapped[str] = mapped_column(primary_key=True)

@@ -16,18 +16,20 @@ _OPEN_OPERATIONS = sa.select(Operation).where(
 
 @dataclass
 class Transaction:
+    """A SQL session, its time, and what it has changed so far."""
+
     sql: orm.Session
     now: float
     vault: Vault
     settings: Settings
     # New starts are refused, since the stack is going down.
-    parked: bool
+    shutting_down: bool
     replica: int
 
     # Sandboxes whose operations have yet to be looked at in this transaction.
     unsettled: dict[str, Sandbox] = field(default_factory=dict)
     # Capacity may have been freed.
-    room_changed: bool = False
+    capacity_changed: bool = False
     # Workers whose load must be counted again.
     loads_changed: set[str] = field(default_factory=set)
     # For after the commit: every changed sandbox, and the ids that callers may be waiting on.
@@ -39,6 +41,7 @@ class Transaction:
     _projects: dict[str, Project] = field(default_factory=dict)
 
     def touch(self, sandbox: Sandbox) -> None:
+        """Marks a sandbox as changed, so that the state machine runs on it before the commit."""
         self.unsettled[sandbox.id] = self.changed[sandbox.id] = sandbox
         self.signals.add(sandbox.id)
 
@@ -59,7 +62,7 @@ class Transaction:
     def open_operations(self, sandbox: Sandbox) -> list[Operation]:
         return [each for each in self._load_operations(sandbox.id) if each.end_time is None]
 
-    def line(self, sandbox: Sandbox) -> list[Operation]:
+    def operation_queue(self, sandbox: Sandbox) -> list[Operation]:
         """The sandbox's lifecycle operations, in request order."""
         waiting = (each for each in self.open_operations(sandbox) if each.sequence is not None)
         return sorted(waiting, key=lambda operation: operation.sequence or 0)

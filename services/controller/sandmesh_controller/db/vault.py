@@ -7,6 +7,8 @@ from sandmesh_common.keyring import Keyring, derive
 
 
 class Vault:
+    """Seals and opens values with the key file, and derives keys from the root secret."""
+
     def __init__(self, keyring: Keyring, root: bytes) -> None:
         self.refresh = keyring.refresh
         # A `sealed_` column's owner is its row's primary key, with `/` between the parts.
@@ -22,8 +24,9 @@ class Vault:
         return json.loads(self.open(sealed, owner)) if sealed else {}
 
     def fingerprint(self, data: bytes) -> bytes:
+        """A keyed hash of `data`."""
         return derive(self._fingerprint_key, data)
 
     def derive(self, label: str) -> bytes:
-        """A key that every replica agrees on, and that no rotation changes."""
+        """Derives a key that every replica agrees on, and that no rotation changes."""
         return derive(self._root, f"key/{label}".encode())

@@ -1,4 +1,4 @@
-"""Tells the operator of what a worker or a store has, and the database has never had."""
+"""Warns the operator of ids that a worker or a store has, and the database has never had."""
 
 from collections.abc import Collection
 
@@ -13,12 +13,14 @@ _FINDS = Counter(
 _IDS_IN_WARNING = 5
 
 
-class Unknowns:
+class UnknownIds:
+    """Counts unknown ids by worker or store, so that a warning is not repeated."""
+
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
 
     def note(self, place: str, ids: Collection[str]) -> None:
-        """`ids` is all that is unknown on one worker or in one store. Warns when that changes."""
+        """Takes all that is unknown on one worker or in one store. Warns if the count changed."""
         before = self._counts.pop(place, 0)
         if not ids:
             return

@@ -1,4 +1,4 @@
-"""What exists for a caller: its project's resources, narrowed by its key's labels."""
+"""Decides what a caller can see: its project's resources, narrowed by its key's labels."""
 
 from collections.abc import Mapping
 
@@ -24,6 +24,7 @@ _SANDBOX_BY_ID, _SANDBOX_BY_ALIAS = (
 
 
 def caller_of(context: rpc.Context) -> Principal:
+    """Reads the principal that the gateway put in the call's metadata."""
     caller = Principal()
     rpc.read_metadata(context, rpc.PRINCIPAL_KEY, caller)
     if not caller.project_id:
@@ -32,10 +33,12 @@ def caller_of(context: rpc.Context) -> Principal:
 
 
 def sees(caller: Principal, labels: Mapping[str, str]) -> bool:
+    """Whether the caller's key may see something that has these labels."""
     return all(labels.get(key) == value for key, value in caller.sandbox_labels.items())
 
 
 def sees_env(caller: Principal) -> bool:
+    """Whether the caller may read a sandbox's environment."""
     return SCOPE_EXEC in caller.scopes
 
 
@@ -57,8 +60,8 @@ def require_policy_scope(caller: Principal, action: str, field: str) -> None:
         raise ServiceError(Reason.MISSING_SCOPE, f"{action} needs the policy scope", field=field)
 
 
-def keep_in_sight(caller: Principal, labels: Mapping[str, str], field: str) -> None:
-    """A label-limited key may not put anything where it could not see it."""
+def require_visible(caller: Principal, labels: Mapping[str, str], field: str) -> None:
+    """Raises unless the caller's key would still see something that has these labels."""
     for key, value in caller.sandbox_labels.items():
         if labels.get(key) != value:
             raise ServiceError(
@@ -75,6 +78,7 @@ def not_found(kind: str, name: str, field: str = "") -> ServiceError:
 def find_sandbox(
     tx: Transaction, caller: Principal, name: str, field: str = "sandbox_id"
 ) -> Sandbox:
+    """Loads a sandbox by id or alias. One that the caller cannot see is `NOT_FOUND`."""
     if not name:
         raise invalid(field, "is required")
     query = _SANDBOX_BY_ID if name.startswith("sbx_") else _SANDBOX_BY_ALIAS
@@ -85,6 +89,7 @@ def find_sandbox(
 
 
 def find_snapshot(tx: Transaction, caller: Principal, name: str, field: str) -> Snapshot:
+    """Loads a snapshot by id or alias. One that the caller cannot see is `NOT_FOUND`."""
     column = Snapshot.id if name.startswith("snp_") else Snapshot.alias
     snapshot = tx.sql.scalar(
         sa.select(Snapshot).where(Snapshot.project_id == caller.project_id, column == name)
@@ -97,7 +102,7 @@ def find_snapshot(tx: Transaction, caller: Principal, name: str, field: str) -> 
 def claim_alias(
     tx: Transaction, table: type[Sandbox | Snapshot], project_id: str, alias: str, field: str
 ) -> str | None:
-    """Returns the value for the column. Its unique index is what settles a race."""
+    """Checks that an alias is free, and returns the column's value. Its index settles a race."""
     if not alias:
         return None
     taken = sa.select(table.id).where(table.project_id == project_id, table.alias == alias)
@@ -118,5 +123,5 @@ def check_etag(current: str, *given: str) -> None:
 
 
 def sandbox_id_of(tx: Transaction, caller: Principal, name: str) -> str:
-    """For a filter on what outlives a sandbox: an id still works once it has been deleted."""
+    """Resolves a name to an id, for filters. A deleted sandbox's id still works."""
     return name if is_id(name, "sbx") else find_sandbox(tx, caller, name).id

@@ -109,6 +109,7 @@ def check_env(env: Mapping[str, str], field: str) -> None:
 
 
 def seconds(duration: Duration, least: float, most: float, field: str) -> float:
+    """Converts a duration to seconds, and checks its range."""
     if abs(duration.nanos) >= _NANOS or duration.seconds * duration.nanos < 0:
         raise invalid(field, "is not a valid duration")
     value = duration.seconds + duration.nanos / _NANOS

@@ -54,7 +54,7 @@ def enqueue(
     *,
     capacity_seconds: float = 0.0,
 ) -> Operation:
-    """Puts a lifecycle operation at the end of the sandbox's line."""
+    """Opens a lifecycle operation, at the end of the sandbox's queue."""
     operation = begin(tx, verb, sandbox, origin, capacity_seconds=capacity_seconds)
     # From the clock, so that it also passes those that a restored database has forgotten.
     sandbox.last_sequence = max(sandbox.last_sequence + 1, int(tx.now * 1000))
@@ -63,7 +63,10 @@ def enqueue(
 
 
 def begin_many(tx: Transaction, verb: Verb, caller: Principal, response: Message) -> Operation:
-    """Opens an operation that gives `response` once its parts end. Then call `finish_if_whole`."""
+    """Opens an operation that gives `response` once its parts end.
+
+    Call `finish_if_parts_ended` once they have all been begun.
+    """
     operation = _new(tx, verb, caller.project_id, 0.0)
     operation.credential_id = caller.credential_id
     _keep(tx, operation, response)
@@ -101,15 +104,16 @@ def finish(tx: Transaction, operation: Operation, result: Message | ServiceError
     elif result is not None:
         _keep(tx, operation, result)
     if operation.parent_id and (parent := tx.sql.get(Operation, operation.parent_id)):
-        finish_if_whole(tx, parent)
+        finish_if_parts_ended(tx, parent)
 
 
-def finish_if_whole(tx: Transaction, operation: Operation) -> None:
+def finish_if_parts_ended(tx: Transaction, operation: Operation) -> None:
+    """Ends an operation if all of its parts have ended, with the result that they give."""
     if operation.verb is Verb.DRAIN:
         # It begins more parts as these end.
         return
     parameters = {"parent_id": operation.id}
-    # A fork that is still in line has yet to take its snapshot, whatever became of its children.
+    # A fork that is still queued has yet to take its snapshot, whatever became of its children.
     if operation.sequence is not None or tx.sql.scalar(_OPEN_PART, parameters):
         return
     parts = tx.sql.scalars(_PARTS, parameters).all()

@@ -8,7 +8,7 @@ from sandmesh_controller.resources import fields
 
 
 def checked(asked: RateLimits, settings: Settings) -> bytes | None:
-    """The limits as they are stored, or `None` if none was given."""
+    """Checks the limits, and returns them as they are stored, or `None` if none was given."""
     for given, rate in asked.ListFields():
         name, field = given.name, f"sandbox.rate_limits.{given.name}"
         if rate > (most := getattr(settings, name)):
@@ -19,14 +19,14 @@ def checked(asked: RateLimits, settings: Settings) -> bytes | None:
 
 
 def for_start(sandbox: Sandbox, settings: Settings) -> RateLimits:
-    """With every field set. A setting that has been lowered since also caps the sandbox's own."""
+    """The limits for a new VM, all set. A setting that was lowered caps the sandbox's own."""
     own = RateLimits.FromString(sandbox.rate_limits or b"")
     most = {name: getattr(settings, name) for name in LEAST_RATES}
     return RateLimits(**{name: min(getattr(own, name) or top, top) for name, top in most.items()})
 
 
 def in_force(sandbox: Sandbox, settings: Settings) -> RateLimits:
-    """A VM keeps what it was started with, whatever the settings have become."""
+    """The limits that apply now. A VM keeps those of its start, whatever the settings become."""
     if sandbox.has_vm:
         return RateLimits.FromString(sandbox.vm_rate_limits or b"")
     return for_start(sandbox, settings)

@@ -1,4 +1,4 @@
-"""Rows as the API shows them."""
+"""Converts rows to the messages of the API."""
 
 from google.longrunning import operations_pb2
 from google.protobuf import any_pb2, duration_pb2, timestamp_pb2
@@ -42,6 +42,7 @@ def pack(message: Message) -> any_pb2.Any:
 
 
 def stored_error(status: bytes) -> ServiceError:
+    """Parses a serialised `google.rpc.Status`."""
     return ServiceError.from_status(status_pb2.Status.FromString(status))
 
 
@@ -134,6 +135,7 @@ def event_view(event: Event) -> events_pb2.Event:
 
 
 def response_of(operation: Operation, vault: Vault) -> any_pb2.Any:
+    """Opens an operation's sealed response."""
     assert operation.sealed_response is not None
     return any_pb2.Any.FromString(vault.open(operation.sealed_response, operation.id))
 

@@ -6,20 +6,21 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
-from sandmesh_controller.clients import load_worker
 from sandmesh_controller.db import label_index, stored_snapshots
 from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, State, Verb
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import access, fields, operations, rate_limits, views
 from sandmesh_controller.sandboxes import lifecycle, network_policy, specs, state_machine
 from sandmesh_controller.scheduling import cordons, quotas, restores
-from sandmesh_controller.scheduling.capacity import Room
+from sandmesh_controller.scheduling.capacity import WorkerCapacity
 from sandmesh_controller.templates import catalog
 
 
 def create(
     tx: Transaction, caller: Principal, request: sandboxes_pb2.CreateSandboxRequest
 ) -> Operation:
+    """Checks a request, adds its sandbox, and opens the create operation."""
     spec, project_id = request.sandbox, caller.project_id
     capacity_seconds = fields.capacity_seconds(request.capacity_timeout)
     fields.check_alias(spec.alias, "sandbox.alias")
@@ -83,7 +84,7 @@ def create(
     )
     if snapshot is not None:
         sandbox.source_snapshot = snapshot.id
-        stored_snapshots.give_sandbox(sandbox, stored_snapshots.of_snapshot(snapshot))
+        stored_snapshots.assign_to_sandbox(sandbox, stored_snapshots.of_snapshot(snapshot))
     specs.apply_lifecycle(sandbox, spec.lifecycle, specs.LIFECYCLE_PATHS, tx.now)
     network_policy.choose_policy(tx, sandbox, policy, "sandbox.network_policy")
     network_policy.attach_secrets(tx, sandbox, spec.secrets, "sandbox.secrets")
@@ -91,7 +92,7 @@ def create(
     return _admit(tx, sandbox, caller, capacity_seconds)
 
 
-def _pinned_worker(tx: Transaction, caller: Principal, name: str) -> Room:
+def _pinned_worker(tx: Transaction, caller: Principal, name: str) -> WorkerCapacity:
     if not caller.operator:
         message = "only an operator's login may choose a sandbox's worker"
         raise ServiceError(Reason.PERMISSION_DENIED, message, field="worker_id")
@@ -138,10 +139,13 @@ def _admit(
 
 
 def check_can_snapshot(tx: Transaction, sandbox: Sandbox, action: str) -> None:
-    """Refuses before anything is set aside, so that the error is about the state."""
+    """Raises if the sandbox's state allows no snapshot.
+
+    Call it before anything is reserved, so that the error is about the state.
+    """
     if (
         sandbox.worker_id is None
-        or state_machine.eventual_state(sandbox, tx.line(sandbox)) is State.FAILED
+        or state_machine.eventual_state(sandbox, tx.operation_queue(sandbox)) is State.FAILED
     ):
         raise state_machine.wrong_state(sandbox, sandbox.state, action)
 
@@ -149,6 +153,7 @@ def check_can_snapshot(tx: Transaction, sandbox: Sandbox, action: str) -> None:
 def fork(
     tx: Transaction, caller: Principal, request: sandboxes_pb2.ForkSandboxRequest
 ) -> Operation:
+    """Adds the children, which wait for their parent's snapshot, and opens the fork."""
     count = _child_count(request)
     capacity_seconds = fields.capacity_seconds(request.capacity_timeout)
     if request.inherit_secrets:
@@ -161,15 +166,15 @@ def fork(
 
     operation = operations.enqueue(tx, Verb.FORK, parent, caller, capacity_seconds=capacity_seconds)
     operation.child_ids = sorted(new_id("sbx") for _ in range(count))
-    coming = stored_snapshots.to_come(parent, load_worker(tx, parent.worker_id)[0])
+    expected = stored_snapshots.expected_for(parent, load_worker(tx, parent.worker_id))
     near = parent.worker_id
     for index, child_id in enumerate(operation.child_ids):
         field = f"children[{index}]"
         own = request.children[index] if request.children else sandboxes_pb2.ForkChild()
         fields.check_alias(own.alias, f"{field}.alias")
         child = _child_of(parent, child_id, tx.now)
-        child.snapshot_store_id = coming.store_id
-        child.snapshot_compatibility = coming.compatibility
+        child.snapshot_store_id = expected.store_id
+        child.snapshot_compatibility = expected.compatibility
         # Beside its sibling, so that each worker's download serves several children.
         child.worker_id = near
         child.alias = access.claim_alias(

@@ -8,32 +8,31 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.worker_pb2 import StoredSnapshot
 from sandmesh_controller import limits
-from sandmesh_controller.clients import load_worker
 from sandmesh_controller.db import known_ids, label_index, stored_snapshots
 from sandmesh_controller.db.models import (
     Cause,
-    Command,
     Event,
     Operation,
+    Order,
     Sandbox,
     SecretUse,
-    Session,
     Snapshot,
     State,
     Verb,
 )
-from sandmesh_controller.db.sandbox_token_model import SandboxToken
+from sandmesh_controller.db.session_models import SandboxToken, Session
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import operations, rate_limits, views
 from sandmesh_controller.sandboxes import state_machine
 from sandmesh_controller.sandboxes.ownership import claim_changed
 from sandmesh_controller.scheduling import capacity, placement, quotas
 
-_ANY_WAITING = sa.select(sa.exists().where(Sandbox.awaits_room == sa.true()))
+_ANY_WAITING = sa.select(sa.exists().where(Sandbox.awaits_capacity == sa.true()))
 _WAITING = (
     sa.select(Sandbox)
     .where(
-        Sandbox.awaits_room == sa.true(),
+        Sandbox.awaits_capacity == sa.true(),
         Sandbox.id > sa.bindparam("after"),
         Sandbox.vcpus <= sa.bindparam("vcpus"),
         Sandbox.memory_mib <= sa.bindparam("memory_mib"),
@@ -44,23 +43,25 @@ _WAITING = (
 
 
 def events_signal(project_id: str) -> str:
+    """The key that is signalled when a project has a new event."""
     return f"events/{project_id}"
 
 
 def settle(tx: Transaction) -> None:
-    """Takes every touched sandbox as far as it can go without its worker."""
-    while tx.unsettled or tx.room_changed:
+    """Runs the state machine on every touched sandbox, as far as it goes without a worker."""
+    while tx.unsettled or tx.capacity_changed:
         if tx.unsettled:
             _advance(tx, tx.unsettled.pop(next(iter(tx.unsettled))))
         else:
-            tx.room_changed = False
-            _offer_room(tx)
-    # First, since counting writes the rows out.
+            tx.capacity_changed = False
+            _offer_capacity(tx)
+    # Claim before recounting: the recount flushes the session.
     claim_changed(tx)
     capacity.recount(tx)
 
 
 def set_state(tx: Transaction, sandbox: Sandbox, state: State, cause: str) -> None:
+    """Changes a sandbox's state and what depends on that, and records the event."""
     previous = sandbox.state
     if state is previous:
         return
@@ -73,10 +74,10 @@ def set_state(tx: Transaction, sandbox: Sandbox, state: State, cause: str) -> No
     if state is not State.RUNNING:
         sandbox.ready = False
     if state is not State.SUSPENDED:
-        sandbox.parked_state = None
+        sandbox.state_before_shutdown = None
     # A move does not begin the run anew.
-    put_away = state is State.SUSPENDED and cause != Cause.DRAIN
-    if state is State.DELETED or put_away or cause == Cause.RUN_TIMEOUT:
+    ends_run = state is State.SUSPENDED and cause != Cause.DRAIN
+    if state is State.DELETED or ends_run or cause == Cause.RUN_TIMEOUT:
         sandbox.run_end_time = None
     elif sandbox.run_seconds and (sandbox.run_end_time is None or previous is State.FAILED):
         sandbox.run_end_time = tx.now + sandbox.run_seconds
@@ -102,7 +103,7 @@ def record_event(tx: Transaction, sandbox: Sandbox, previous: State | None, caus
 
 
 def fail(tx: Transaction, sandbox: Sandbox, error: ServiceError) -> None:
-    """The sandbox keeps its disk and its last snapshot."""
+    """Marks a sandbox as failed, and frees its capacity. It keeps its disk and last snapshot."""
     sandbox.failure = error.to_status().SerializeToString()
     set_state(tx, sandbox, State.FAILED, error.message)
     release(tx, sandbox)
@@ -110,14 +111,18 @@ def fail(tx: Transaction, sandbox: Sandbox, error: ServiceError) -> None:
 
 
 def release(tx: Transaction, sandbox: Sandbox) -> None:
-    tx.room_changed |= sandbox.reserved
+    """Frees the capacity that a sandbox has reserved on its worker."""
+    tx.capacity_changed |= sandbox.reserved
     capacity.note_load(tx, sandbox)
     sandbox.reserved = sandbox.needs_probe = False
     sandbox.enforced_revision = 0
 
 
 def delete(tx: Transaction, sandbox: Sandbox, origin: Principal | Operation | Cause) -> Operation:
-    """From here on the sandbox is `NOT_FOUND`. Its row stays until its worker has removed it."""
+    """Deletes a sandbox, and aborts its queued operations.
+
+    From here on it is `NOT_FOUND`. Its row stays until its worker has removed it.
+    """
     # Only a start gives a worker anything of a sandbox. What a silent worker has of a suspended
     # one is collected when it reports again.
     needs_worker = sandbox.generation and not (
@@ -128,9 +133,9 @@ def delete(tx: Transaction, sandbox: Sandbox, origin: Principal | Operation | Ca
     set_state(tx, sandbox, State.DELETED, origin if isinstance(origin, Cause) else Cause.REQUESTED)
     sandbox.desired_state = State.DELETED
     sandbox.alias = sandbox.policy_name = sandbox.expire_time = None
-    sandbox.awaits_room = False
+    sandbox.awaits_capacity = False
     sandbox.sealed_env = b""
-    sandbox.command = Command.DELETE if needs_worker else None
+    sandbox.order = Order.DELETE if needs_worker else None
     label_index.forget(tx, sandbox)
     quotas.account(tx, sandbox)
     aborted = ServiceError(Reason.OPERATION_ABORTED, f"sandbox {sandbox.id} was deleted")
@@ -147,12 +152,12 @@ def delete(tx: Transaction, sandbox: Sandbox, origin: Principal | Operation | Ca
 
 
 def abandon(tx: Transaction, sandbox: Sandbox, operation: Operation, error: ServiceError) -> None:
-    """Ends an operation with an error, and lets go of what was set aside for it."""
+    """Ends an operation with an error, and frees what was reserved for it."""
     operations.finish(tx, operation, error)
-    if operation.sequence == sandbox.command_sequence:
-        sandbox.awaits_room = False
-        if sandbox.command is Command.PROBE:
-            sandbox.command = None
+    if operation.sequence == sandbox.order_sequence:
+        sandbox.awaits_capacity = False
+        if sandbox.order is Order.PROBE:
+            sandbox.order = None
     if operation.verb is Verb.FORK:
         for child in _waiting_children(tx, operation):
             delete(tx, child, operation.cause)
@@ -163,10 +168,12 @@ def abandon(tx: Transaction, sandbox: Sandbox, operation: Operation, error: Serv
         elif sandbox.state is State.PENDING and not sandbox.starting:
             fail(tx, sandbox, error)
     elif operation.cause is Cause.SHUTDOWN:
-        sandbox.parked_state = None
+        sandbox.state_before_shutdown = None
     elif operation.cause is Cause.DRAIN:
         # The rest of the move would only disturb it.
-        rest = [each for each in tx.line(sandbox) if each.parent_id == operation.parent_id]
+        rest = [
+            each for each in tx.operation_queue(sandbox) if each.parent_id == operation.parent_id
+        ]
         if rest:
             abandon(tx, sandbox, rest[0], error)
 
@@ -182,7 +189,7 @@ def use_snapshot(
     """Gives a fork or a named snapshot the committed snapshot that it was waiting for."""
     if operation.verb is Verb.SNAPSHOT:
         snapshot = tx.sql.get_one(Snapshot, operation.snapshot_id)
-        stored_snapshots.give_snapshot(snapshot, kept)
+        stored_snapshots.assign_to_snapshot(snapshot, kept)
         snapshot.worker_id = sandbox.worker_id
         operations.finish(tx, operation, views.snapshot_view(snapshot))
         return
@@ -190,13 +197,13 @@ def use_snapshot(
         expected = (child.snapshot_store_id, child.snapshot_compatibility)
         if expected != (kept.store_id, kept.compatibility):
             release(tx, child)
-        stored_snapshots.give_sandbox(child, kept)
+        stored_snapshots.assign_to_sandbox(child, kept)
         if not child.reserved:
             child.worker_id = sandbox.worker_id
         child.awaits_snapshot = False
         tx.touch(child)
     operation.sequence = None
-    operations.finish_if_whole(tx, operation)
+    operations.finish_if_parts_ended(tx, operation)
 
 
 def _advance(tx: Transaction, sandbox: Sandbox) -> None:
@@ -208,48 +215,48 @@ def _advance(tx: Transaction, sandbox: Sandbox) -> None:
         if operation.deadline_time <= tx.now and operation.end_time is None:
             late = f"{operation.verb} of sandbox {sandbox.id} did not end by its deadline"
             abandon(tx, sandbox, operation, ServiceError(Reason.DEADLINE_EXCEEDED, late))
-    while (line := tx.line(sandbox)) and _take_step(tx, sandbox, line[0]):
+    while (queue := tx.operation_queue(sandbox)) and _take_step(tx, sandbox, queue[0]):
         pass
-    if sandbox.reserved and not (line or sandbox.has_vm or sandbox.command):
+    if sandbox.reserved and not (queue or sandbox.has_vm or sandbox.order):
         # The start that it was probing for has been given up.
         release(tx, sandbox)
     quotas.account(tx, sandbox)
     if sandbox.state is not State.DELETED:
-        sandbox.desired_state = state_machine.desired_state(sandbox, line[0] if line else None)
+        sandbox.desired_state = state_machine.desired_state(sandbox, queue[0] if queue else None)
         for operation in tx.open_operations(sandbox):
             if operation.egress_revision and state_machine.is_enforced(
                 sandbox, operation.egress_revision
             ):
                 _succeed(tx, sandbox, operation)
-    elif sandbox.command is None:
+    elif sandbox.order is None:
         _remove(tx, sandbox)
         return
     sandbox.due_time = state_machine.due_time(sandbox, _own_operations(tx, sandbox), tx.now)
 
 
 def _end_run(tx: Transaction, sandbox: Sandbox) -> None:
-    line = tx.line(sandbox)
-    state = state_machine.eventual_state(sandbox, line)
+    queue = tx.operation_queue(sandbox)
+    state = state_machine.eventual_state(sandbox, queue)
     # Reaching `SUSPENDED` clears this, so it is only for a suspend that fails.
     sandbox.run_end_time = tx.now + limits.IDLE_RETRY_SECONDS
-    if sandbox.state is State.SUSPENDED and not line:
+    if sandbox.state is State.SUSPENDED and not queue:
         sandbox.run_end_time = None
-    if state is State.SUSPENDED or any(each.verb is Verb.SUSPEND for each in line):
+    if state is State.SUSPENDED or any(each.verb is Verb.SUSPEND for each in queue):
         return
     if sandbox.run_ends_in_delete:
         delete(tx, sandbox, Cause.RUN_TIMEOUT)
-    elif state is State.FAILED or not put_to_rest(tx, sandbox, Cause.RUN_TIMEOUT):
+    elif state is State.FAILED or not park(tx, sandbox, Cause.RUN_TIMEOUT):
         sandbox.run_end_time = None
 
 
-def put_to_rest(tx: Transaction, sandbox: Sandbox, cause: Cause) -> bool:
+def park(tx: Transaction, sandbox: Sandbox, cause: Cause) -> bool:
     """Suspends a sandbox for a timer, or pauses it if it could never wake.
 
     Returns whether there was anything to do.
     """
     if not (sandbox.has_vm and placement.obstacle_to_wake(tx, sandbox)):
         operations.enqueue(tx, Verb.SUSPEND, sandbox, cause)
-    elif state_machine.eventual_state(sandbox, tx.line(sandbox)) is not State.PAUSED:
+    elif state_machine.eventual_state(sandbox, tx.operation_queue(sandbox)) is not State.PAUSED:
         operations.enqueue(tx, Verb.PAUSE, sandbox, cause)
     else:
         return False
@@ -257,28 +264,28 @@ def put_to_rest(tx: Transaction, sandbox: Sandbox, cause: Cause) -> bool:
 
 
 def _own_operations(tx: Transaction, sandbox: Sandbox) -> list[Operation]:
-    """All but forks that have left the line: those end with their children's creates."""
+    """The open operations, less forks that have left the queue: those end with their children."""
     found = tx.open_operations(sandbox)
     return [each for each in found if each.verb is not Verb.FORK or each.sequence is not None]
 
 
 def _take_step(tx: Transaction, sandbox: Sandbox, operation: Operation) -> bool:
-    """Returns whether the operation has left the line."""
+    """Takes an operation's next step, and returns whether it has left the queue."""
     match state_machine.next_step(sandbox, operation):
         case state_machine.Finish() if operation.verb in (Verb.FORK, Verb.SNAPSHOT):
             assert sandbox.snapshot_id is not None
             use_snapshot(tx, sandbox, operation, stored_snapshots.of_sandbox(sandbox))
         case state_machine.Finish():
             if operation.verb is Verb.SUSPEND and operation.cause is Cause.REQUESTED:
-                sandbox.parked_state = None
+                sandbox.state_before_shutdown = None
             _succeed(tx, sandbox, operation)
         case state_machine.Refuse(error):
             abandon(tx, sandbox, operation, error)
-        case state_machine.Issue(command):
+        case state_machine.Issue(order):
             try:
-                _issue(tx, sandbox, operation, command)
+                _issue(tx, sandbox, operation, order)
             except ServiceError as error:
-                sandbox.awaits_room = True
+                sandbox.awaits_capacity = True
                 if error.retry_after is None or operation.capacity_time <= tx.now:
                     abandon(tx, sandbox, operation, error)
     return operation.end_time is not None or operation.sequence is None
@@ -286,43 +293,43 @@ def _take_step(tx: Transaction, sandbox: Sandbox, operation: Operation) -> bool:
 
 def _succeed(tx: Transaction, sandbox: Sandbox, operation: Operation) -> None:
     if operation.sequence is not None:
-        sandbox.awaits_room = False
+        sandbox.awaits_capacity = False
         sandbox.desired_state = state_machine.desired_state(sandbox, operation)
     operations.finish(tx, operation, views.sandbox_view(tx, sandbox, with_env=True))
 
 
-def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, command: Command) -> None:
+def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order) -> None:
     assert operation.sequence is not None
-    sandbox.command_sequence = operation.sequence
-    if command in (Command.START, Command.RESTART):
+    sandbox.order_sequence = operation.sequence
+    if order in (Order.START, Order.RESTART):
         # What the platform itself suspended was admitted before.
         if operation.cause not in (Cause.DRAIN, Cause.STARTUP):
             quotas.admit_vm(tx, sandbox)
-        reserve(tx, sandbox, restart=command is Command.RESTART)
-        sandbox.awaits_room = False
+        reserve(tx, sandbox, restart=order is Order.RESTART)
+        sandbox.awaits_capacity = False
         if sandbox.needs_probe:
-            sandbox.command = Command.PROBE
+            sandbox.order = Order.PROBE
             return
-        worker = load_worker(tx, sandbox.worker_id)[0]
+        worker = load_worker(tx, sandbox.worker_id)
         placement.check_protocol(sandbox, worker)
-        # It has its room already, so placement has not looked at its worker.
+        # It has its reservation already, so placement has not looked at its worker.
         if sandbox.has_vm and worker.problem:
-            message = f"worker {worker.worker_id} can start nothing now: {worker.problem}"
+            message = f"worker {worker.id} can start nothing now: {worker.problem}"
             raise ServiceError(Reason.NO_SUITABLE_WORKER, message)
         rates = rate_limits.for_start(sandbox, tx.settings).SerializeToString()
         sandbox.vm_rate_limits = rates if worker.protocol else None
         sandbox.generation += 1
         sandbox.ready = False
         sandbox.start_revision, sandbox.enforced_revision = sandbox.egress_revision, 0
-    elif command in (Command.SUSPEND, Command.SNAPSHOT):
+    elif order in (Order.SUSPEND, Order.SNAPSHOT):
         # At a shutdown the VM ends anyway, and `down` names what cannot wake.
-        if command is Command.SUSPEND and operation.cause is not Cause.SHUTDOWN:
+        if order is Order.SUSPEND and operation.cause is not Cause.SHUTDOWN:
             _check_can_wake(tx, sandbox)
         sandbox.new_snapshot_id = new_id("snp")
-        known_ids.enter(tx, sandbox.new_snapshot_id)
+        known_ids.record(tx, sandbox.new_snapshot_id)
         if operation.cause is Cause.SHUTDOWN:
-            sandbox.parked_state = sandbox.state
-    sandbox.command = command
+            sandbox.state_before_shutdown = sandbox.state
+    sandbox.order = order
     operation.begun = True
 
 
@@ -333,16 +340,17 @@ def _check_can_wake(tx: Transaction, sandbox: Sandbox) -> None:
 
 
 def reserve(tx: Transaction, sandbox: Sandbox, *, restart: bool = False) -> None:
-    if tx.parked:
+    """Reserves capacity for a sandbox's VM, unless the stack is shutting down."""
+    if tx.shutting_down:
         raise ServiceError(Reason.UNAVAILABLE, "the stack is shutting down, and starts nothing")
     placement.reserve(tx, sandbox, restart=restart)
 
 
-def _offer_room(tx: Transaction) -> None:
-    """Lets waiting sandboxes take freed room, oldest first, before any new request can."""
-    if tx.parked or not tx.sql.scalar(_ANY_WAITING):
+def _offer_capacity(tx: Transaction) -> None:
+    """Lets waiting sandboxes take freed capacity, oldest first, before any new request can."""
+    if tx.shutting_down or not tx.sql.scalar(_ANY_WAITING):
         return
-    found, after = capacity.load_rooms(tx), ""
+    found, after = capacity.load_capacities(tx), ""
     while (most := capacity.largest_vm(found)) is not None:
         fits = {"after": after, "vcpus": most.vcpus, "memory_mib": most.memory_mib}
         if not (waiting := tx.sql.scalars(_WAITING, fits).all()):
@@ -356,7 +364,7 @@ def _offer_room(tx: Transaction) -> None:
                 continue
             tx.touch(sandbox)
             _advance(tx, tx.unsettled.pop(sandbox.id))
-            found = capacity.load_rooms(tx)
+            found = capacity.load_capacities(tx)
 
 
 def _remove(tx: Transaction, sandbox: Sandbox) -> None:
@@ -364,7 +372,7 @@ def _remove(tx: Transaction, sandbox: Sandbox) -> None:
     for operation in _own_operations(tx, sandbox):
         operations.finish(tx, operation, Empty())
     tx.unsettled.pop(sandbox.id, None)
-    known_ids.enter(tx, sandbox.id)
+    known_ids.record(tx, sandbox.id)
     # A row that this transaction added must reach the database before it can leave it.
     tx.sql.flush()
     tx.sql.delete(sandbox)

@@ -1,4 +1,4 @@
-"""A sandbox's network policy and secrets: checked, stored, and put together for its worker."""
+"""Checks and stores a sandbox's network policy and secrets, and assembles them for its worker."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from sandmesh_controller.resources import access, fields, operations, views
 
 @contextlib.contextmanager
 def rule_errors(parent: str, reason: Reason = Reason.INVALID_RULE) -> Iterator[None]:
-    """Gives a `RuleError` its place in the request."""
+    """Turns a `RuleError` into a `ServiceError` that names its field in the request."""
     try:
         yield
     except rules.RuleError as error:
@@ -58,6 +58,7 @@ def checked_policy(caller: Principal, policy: NetworkPolicy, field: str) -> Netw
 
 
 def require_network(sandbox: Sandbox, field: str) -> None:
+    """Raises if the sandbox is offline."""
     if sandbox.offline:
         raise fields.invalid(
             field,
@@ -78,7 +79,7 @@ def choose_policy(
 
 
 def _may_allow(policy: NetworkPolicy) -> bool:
-    """A named policy may come to, whatever it says now."""
+    """Whether a policy could let traffic out. A named one may come to, whatever it says now."""
     allows = any(rule.action != NetworkRule.ACTION_DENY for rule in policy.effective_rules)
     return allows or policy.allow_public or bool(policy.name)
 
@@ -105,6 +106,7 @@ def resolved_policy(
 
 
 def followed_policy(named: Policy) -> NetworkPolicy:
+    """A named policy as it is stored on a sandbox that follows it."""
     policy = NetworkPolicy.FromString(named.network_policy)
     policy.name = named.name
     return policy
@@ -118,7 +120,10 @@ def set_policy(sandbox: Sandbox, policy: NetworkPolicy) -> None:
 def edited_policy(
     policy: NetworkPolicy, allow: Sequence[str], revoke: Sequence[str]
 ) -> NetworkPolicy:
-    """Compares rules by meaning, not by spelling. The result follows no named policy."""
+    """Returns the policy with allow rules added and revoked.
+
+    It compares rules by meaning, not by spelling. The result follows no named policy.
+    """
     with rule_errors(""):
         added = rules.compile_policy(NetworkPolicy(allow=allow))
     meanings = [rules.parse_rule(text) for text in policy.allow]
@@ -175,6 +180,7 @@ def check_attachments(attachments: Sequence[SecretAttachment], field: str) -> No
 def attach_secrets(
     tx: Transaction, sandbox: Sandbox, attachments: Sequence[SecretAttachment], field: str
 ) -> None:
+    """Replaces the sandbox's secrets with these."""
     if attachments:
         require_network(sandbox, field)
     for index, attachment in enumerate(attachments):
@@ -211,6 +217,7 @@ def open_secret(tx: Transaction, row: Secret) -> secrets_pb2.Secret:
 
 
 def egress_config(tx: Transaction, sandbox: Sandbox) -> EgressConfig:
+    """Assembles the policy and the secrets' values for the sandbox's worker."""
     config = EgressConfig(revision=sandbox.egress_revision)
     config.policy.SetInParent()
     config.policy.MergeFromString(sandbox.network_policy)

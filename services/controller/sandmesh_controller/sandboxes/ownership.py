@@ -1,13 +1,13 @@
-"""Which replica talks to a sandbox's worker: the one that committed what there is to say.
+"""Decides which replica talks to a sandbox's worker: the one that committed the order or policy.
 
-A claim only spares the worker a second call. Nothing depends on it being exclusive, since any
-command may be repeated and carries a fence.
+A claim only spares the worker a second call. Nothing depends on it being exclusive, since any order
+may be repeated and carries a fence.
 """
 
 import sqlalchemy as sa
 
 from sandmesh_common.database import Database
-from sandmesh_controller.db.models import Command, Sandbox
+from sandmesh_controller.db.models import Order, Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import TIMER_BATCH
 from sandmesh_controller.sandboxes.state_machine import needs_egress
@@ -16,28 +16,31 @@ HELD_BY = sa.select(Sandbox).where(Sandbox.replica == sa.bindparam("replica"))
 _HOLDERS = sa.select(Sandbox.replica).where(Sandbox.replica.is_not(None)).distinct()
 
 
-def command_key(sandbox: Sandbox) -> tuple[Command | None, int, int, str | None]:
-    """Tells one command of a sandbox from its others."""
-    return sandbox.command, sandbox.generation, sandbox.command_sequence, sandbox.worker_id
+def order_key(sandbox: Sandbox) -> tuple[Order | None, int, int, str | None]:
+    """Identifies a sandbox's current order among all of its orders."""
+    return sandbox.order, sandbox.generation, sandbox.order_sequence, sandbox.worker_id
 
 
 def goals(sandbox: Sandbox) -> tuple[object, object]:
-    """The command to carry out and the revision of policy to put in force, where there is one."""
+    """The order to carry out and the revision of policy to put in force, where there is one."""
     return (
-        command_key(sandbox) if sandbox.command else None,
+        order_key(sandbox) if sandbox.order else None,
         sandbox.egress_revision if needs_egress(sandbox) else None,
     )
 
 
 def claim_changed(tx: Transaction) -> None:
+    """Claims for this replica each changed sandbox whose goals are new."""
     for sandbox in tx.changed.values():
         wanted = goals(sandbox)
-        goal = repr(wanted) if any(wanted) else None
+        # Replicas of different releases compare this text, so it keeps its stored spelling.
+        goal = repr(wanted).replace("<Order.", "<Command.") if any(wanted) else None
         if goal != sandbox.replica_goal:
             sandbox.replica, sandbox.replica_goal = tx.replica if goal else None, goal
 
 
 def absent_holders(tx: Transaction, database: Database) -> list[int]:
+    """The replicas that have claims and are no longer connected to the database."""
     holders = tx.sql.scalars(_HOLDERS).all()
     return [
         holder

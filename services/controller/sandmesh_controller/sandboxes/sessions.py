@@ -5,8 +5,8 @@ import sqlalchemy as sa
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import Sandbox, Session
-from sandmesh_controller.db.preview_model import Preview
+from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
 
 _COUNT = sa.select(sa.func.count()).where(Session.sandbox_id == sa.bindparam("sandbox_id"))
@@ -15,7 +15,7 @@ _COUNT = sa.select(sa.func.count()).where(Session.sandbox_id == sa.bindparam("sa
 def open_session(
     tx: Transaction, sandbox: Sandbox, kind: int, process_id: str, port: int = 0
 ) -> Session:
-    _make_room(tx, sandbox)
+    _evict_if_full(tx, sandbox)
     session = Session(
         id=new_id("ses"),
         project_id=sandbox.project_id,
@@ -29,8 +29,11 @@ def open_session(
     return session
 
 
-def _make_room(tx: Transaction, sandbox: Sandbox) -> None:
-    """Every command opens a session, so a sandbox that is long in use must not just be refused."""
+def _evict_if_full(tx: Transaction, sandbox: Sandbox) -> None:
+    """Deletes a sandbox's oldest unused sessions once it has the most allowed.
+
+    Every command opens a session, so a sandbox that is long in use must not just be refused.
+    """
     if tx.sql.execute(_COUNT, {"sandbox_id": sandbox.id}).scalar_one() < limits.MAX_SESSIONS:
         return
     unused = sa.select(Session.id).where(

@@ -27,7 +27,7 @@ _IDLE_ACTIONS = {number: action for action, number in views.WIRE_IDLE_ACTIONS.it
 
 
 def checked_resources(resources: sandboxes_pb2.Resources) -> dict[str, int]:
-    """The amounts that were given."""
+    """Checks the amounts that were given, and returns only those."""
     given = {field.name: amount for field, amount in resources.ListFields()}
     for name, amount in given.items():
         least, _, most = RESOURCES[name]
@@ -36,16 +36,17 @@ def checked_resources(resources: sandboxes_pb2.Resources) -> dict[str, int]:
 
 
 def layered_labels(caller: Principal, field: str, *layers: Mapping[str, str]) -> Labels:
-    """Later layers win. A label-limited key's own labels need not be repeated."""
+    """Merges and checks labels. Later layers win, and the key's own labels are implied."""
     labels = dict(caller.sandbox_labels)
     for layer in layers:
         labels.update(layer)
     fields.check_labels(labels, field)
-    access.keep_in_sight(caller, labels, field)
+    access.require_visible(caller, labels, field)
     return labels
 
 
 def layered_env(field: str, *layers: Mapping[str, str]) -> dict[str, str]:
+    """Merges and checks environments. Later layers win."""
     env = {name: value for layer in layers for name, value in layer.items()}
     fields.check_env(env, field)
     return env
@@ -54,7 +55,7 @@ def layered_env(field: str, *layers: Mapping[str, str]) -> dict[str, str]:
 def apply_lifecycle(
     sandbox: Sandbox, lifecycle: sandboxes_pb2.Lifecycle, paths: Collection[str], now: float
 ) -> None:
-    """A named path that is unset in `lifecycle` gets its default."""
+    """Sets the lifecycle fields in `paths`. One that is unset in `lifecycle` gets its default."""
     if "lifecycle.idle_timeout" in paths:
         sandbox.idle_seconds = limits.DEFAULT_IDLE_SECONDS
         if lifecycle.HasField("idle_timeout"):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.db.models import Command, Operation, Sandbox, State, Verb
+from sandmesh_controller.db.models import Operation, Order, Sandbox, State, Verb
 from sandmesh_controller.resources.views import stored_error
 
 TARGETS = {
@@ -18,31 +18,35 @@ TARGETS = {
 
 @dataclass(frozen=True)
 class Finish:
-    """The sandbox is as the operation wants it."""
+    """End the operation: the sandbox is as it wants."""
 
 
 @dataclass(frozen=True)
 class Refuse:
+    """End the operation with an error."""
+
     error: ServiceError
 
 
 @dataclass(frozen=True)
 class Issue:
-    command: Command
+    """Send an order to the sandbox's worker."""
+
+    order: Order
 
 
 Step = Finish | Refuse | Issue
 
 
 def next_step(sandbox: Sandbox, operation: Operation) -> Step | None:
-    """What to do for the first operation in a sandbox's line. `None` is to wait."""
-    if sandbox.command is not None or sandbox.awaits_snapshot:
+    """What to do for the first operation in a sandbox's queue. `None` is to wait."""
+    if sandbox.order is not None or sandbox.awaits_snapshot:
         return None
     verb = operation.verb
     match verb, sandbox.state:
         case Verb.RESTART, _ if not operation.begun:
             # One that has never run has no disk to keep, so it starts from its source again.
-            return Issue(Command.RESTART if sandbox.has_run else Command.START)
+            return Issue(Order.RESTART if sandbox.has_run else Order.START)
         case _, State.FAILED if sandbox.failure and (operation.begun or verb is Verb.CREATE):
             return Refuse(stored_error(sandbox.failure))
         case Verb.CREATE | Verb.WAKE | Verb.RESTART, State.RUNNING:
@@ -52,19 +56,20 @@ def next_step(sandbox: Sandbox, operation: Operation) -> Step | None:
         case Verb.FORK | Verb.SNAPSHOT, State.SUSPENDED:
             return Finish()
         case (Verb.CREATE, State.PENDING) | (Verb.WAKE, State.SUSPENDED):
-            return Issue(Command.START)
+            return Issue(Order.START)
         case Verb.WAKE, State.PAUSED:
-            return Issue(Command.RESUME)
+            return Issue(Order.RESUME)
         case Verb.PAUSE, State.RUNNING:
-            return Issue(Command.PAUSE)
+            return Issue(Order.PAUSE)
         case Verb.SUSPEND, State.RUNNING | State.PAUSED:
-            return Issue(Command.SUSPEND)
+            return Issue(Order.SUSPEND)
         case Verb.FORK | Verb.SNAPSHOT, State.RUNNING | State.PAUSED:
-            return Issue(Command.SNAPSHOT)
+            return Issue(Order.SNAPSHOT)
     return Refuse(wrong_state(sandbox, sandbox.state, f"{verb} it"))
 
 
 def wrong_state(sandbox: Sandbox, state: State, action: str) -> ServiceError:
+    """The error for an action that the state does not allow, with what to do about it."""
     if state is State.FAILED:
         cause = f" ({stored_error(sandbox.failure).message[:300]})" if sandbox.failure else ""
         advice = f"failed{cause}; restart it to {action}, or delete it"
@@ -76,6 +81,7 @@ def wrong_state(sandbox: Sandbox, state: State, action: str) -> ServiceError:
 
 
 def desired_state(sandbox: Sandbox, first: Operation | None) -> State:
+    """The state that the sandbox is heading for, given the first operation in its queue."""
     if first is not None and first.verb in TARGETS:
         return TARGETS[first.verb]
     if sandbox.starting or sandbox.state is State.PENDING:
@@ -83,16 +89,16 @@ def desired_state(sandbox: Sandbox, first: Operation | None) -> State:
     return sandbox.desired_state if sandbox.state is State.FAILED else sandbox.state
 
 
-def eventual_state(sandbox: Sandbox, line: Iterable[Operation]) -> State:
-    """Where the sandbox ends up, if all that is in line and allowed succeeds."""
+def eventual_state(sandbox: Sandbox, queue: Iterable[Operation]) -> State:
+    """Where the sandbox ends up, if all that is queued and allowed succeeds."""
     state = sandbox.state
-    if sandbox.starting or sandbox.command is Command.RESUME or state is State.PENDING:
+    if sandbox.starting or sandbox.order is Order.RESUME or state is State.PENDING:
         state = State.RUNNING
-    elif sandbox.command is Command.PAUSE:
+    elif sandbox.order is Order.PAUSE:
         state = State.PAUSED
-    elif sandbox.command is Command.SUSPEND:
+    elif sandbox.order is Order.SUSPEND:
         state = State.SUSPENDED
-    for operation in line:
+    for operation in queue:
         refused = (operation.verb, state) == (Verb.PAUSE, State.SUSPENDED) or (
             state is State.FAILED and operation.verb is not Verb.RESTART
         )
@@ -103,7 +109,7 @@ def eventual_state(sandbox: Sandbox, line: Iterable[Operation]) -> State:
 
 def is_enforced(sandbox: Sandbox, revision: int) -> bool:
     """Whether no packet of the sandbox can still pass under an older policy."""
-    may_run = sandbox.has_vm or sandbox.starting or sandbox.command is Command.STOP
+    may_run = sandbox.has_vm or sandbox.starting or sandbox.order is Order.STOP
     return not may_run or sandbox.enforced_revision >= revision
 
 
@@ -117,8 +123,9 @@ def needs_egress(sandbox: Sandbox) -> bool:
 
 
 def due_time(sandbox: Sandbox, operations: Iterable[Operation], now: float) -> float | None:
+    """When a timer must next look at the sandbox, if ever."""
     times = [time for time in (sandbox.expire_time, sandbox.run_end_time) if time is not None]
     for operation in operations:
-        waits = sandbox.awaits_room and operation.capacity_time > now
+        waits = sandbox.awaits_capacity and operation.capacity_time > now
         times.append(operation.capacity_time if waits else operation.deadline_time)
     return min(times, default=None)

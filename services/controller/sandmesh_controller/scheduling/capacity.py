@@ -1,7 +1,7 @@
-"""Each worker's capacity and load, read without a look at any sandbox.
+"""Reads and counts each worker's capacity and load.
 
-A worker's row carries its load. A transaction that changes the load counts that one worker's VMs
-again before it commits, so the figure cannot drift.
+A worker's row carries its load, so placement reads no sandbox. A transaction that changes the load
+counts that one worker's VMs again before it commits, so the figure cannot drift.
 """
 
 from collections import Counter
@@ -16,6 +16,7 @@ from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller.db.models import RetiredVmm, Sandbox, State, Worker
 from sandmesh_controller.db.template_models import Build
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import WorkerInfo
 
 AMOUNTS = ("sandboxes", "vcpus", "memory_mib", "disk_mib")
 
@@ -42,20 +43,20 @@ _COUNT = (
 _KEEP = sa.update(Worker).where(Worker.id == sa.bindparam("worker_id"))
 # Read with the workers, since a query of its own would cost every start a round trip.
 _RETIRED = sa.select(sa.func.aggregate_strings(RetiredVmm.name, " ")).scalar_subquery()
-_ROOMS = (
+_WORKERS = (
     sa.select(*(column for column in Worker.__table__.c if column.name != "cached"))
     .add_columns(_RETIRED.label("retired_vmms"))
     .where(Worker.removed == sa.false())
     .order_by(Worker.id)
 )
-_ROOMS_WITH_DATA = _ROOMS.add_columns(
+_WORKERS_WITH_DATA = _WORKERS.add_columns(
     Worker.cached.contains(sa.bindparam("data_id")).label("has_data")
 )
 _BUILDS = sa.select(Build.worker_id, Build.vcpus, Build.memory_mib).where(Build.end_time.is_(None))
 _WAITING = sa.select(
     sa.func.count(),
     *(sa.func.coalesce(sa.func.sum(getattr(Sandbox, amount)), 0) for amount in AMOUNTS[1:]),
-).where(Sandbox.awaits_room == sa.true())
+).where(Sandbox.awaits_capacity == sa.true())
 
 
 def vmm_of(compatibility: str) -> str:
@@ -65,8 +66,8 @@ def vmm_of(compatibility: str) -> str:
 
 
 @dataclass
-class Room:
-    """One worker, and what is left of it."""
+class WorkerCapacity:
+    """One worker as placement sees it: its last report, health and load."""
 
     report: ReportRequest
     heartbeat_time: float
@@ -76,9 +77,9 @@ class Room:
     draining: bool
     allocated: Capacity
     free_disk_mib: int
-    # VMs that have room here and do not run yet.
+    # VMs that have a reservation here and do not run yet.
     starting: int
-    # It has cached what `load_rooms` was asked about.
+    # It has cached what `load_capacities` was asked about.
     has_data: bool
     # The same for every worker.
     retired_vmms: list[str]
@@ -88,7 +89,12 @@ class Room:
         return self.report.worker_id
 
     @property
+    def info(self) -> WorkerInfo:
+        return WorkerInfo.from_report(self.report)
+
+    @property
     def problem(self) -> str:
+        """Why it can start nothing now. Empty if it can."""
         if not self.leased:
             return "it has stopped reporting"
         if self.retired_vmms and (vmm := vmm_of(self.report.compatibility)) in self.retired_vmms:
@@ -102,20 +108,26 @@ class Room:
         self.allocated.memory_mib += memory_mib
 
 
-def _bound_overcommit(room: Room) -> None:
-    """VMs that have ended since the report freed less than their size, so offer only the known."""
-    if room.report.HasField("overcommit"):
-        capacity, measured = room.report.capacity, room.report.overcommit
-        known = max(measured.budget_mib, room.allocated.memory_mib + measured.headroom_mib)
+def _bound_overcommit(worker: WorkerCapacity) -> None:
+    """Lowers an overcommitted worker's memory capacity to what is known to be there.
+
+    VMs that have ended since the report freed less than their size.
+    """
+    if worker.report.HasField("overcommit"):
+        capacity, measured = worker.report.capacity, worker.report.overcommit
+        known = max(measured.budget_mib, worker.allocated.memory_mib + measured.headroom_mib)
         capacity.memory_mib = min(capacity.memory_mib, known)
 
 
-def load_rooms(tx: Transaction, data_id: str = "") -> list[Room]:
-    """`data_id` is a stored snapshot's id or a template's digest."""
+def load_capacities(tx: Transaction, data_id: str = "") -> list[WorkerCapacity]:
+    """Reads every worker that has not been removed.
+
+    `data_id` is a stored snapshot's id or a template's digest, and decides `has_data`.
+    """
     recount(tx)
-    query = _ROOMS_WITH_DATA if data_id else _ROOMS
-    rooms = {
-        row.id: Room(
+    query = _WORKERS_WITH_DATA if data_id else _WORKERS
+    workers = {
+        row.id: WorkerCapacity(
             report=(report := ReportRequest.FromString(row.report)),
             heartbeat_time=row.heartbeat_time,
             leased=row.lease_expire_time > tx.now,
@@ -135,17 +147,17 @@ def load_rooms(tx: Transaction, data_id: str = "") -> list[Room]:
         )
         for row in tx.sql.execute(query, {"data_id": data_id}).all()
     }
-    for room in rooms.values():
-        _bound_overcommit(room)
+    for worker in workers.values():
+        _bound_overcommit(worker)
     for worker_id, vcpus, memory_mib in tx.sql.execute(_BUILDS):
-        if worker_id in rooms:
-            rooms[worker_id].take(vcpus, memory_mib)
-    return list(rooms.values())
+        if worker_id in workers:
+            workers[worker_id].take(vcpus, memory_mib)
+    return list(workers.values())
 
 
-def largest_vm(rooms: Iterable[Room]) -> Capacity | None:
-    """Nothing larger fits any worker. `None` if nothing at all does."""
-    pairs = [(room.report.capacity, room.allocated) for room in rooms if not room.problem]
+def largest_vm(workers: Iterable[WorkerCapacity]) -> Capacity | None:
+    """An upper bound on the VM that fits any worker now. `None` if nothing at all fits."""
+    pairs = [(worker.report.capacity, worker.allocated) for worker in workers if not worker.problem]
     pairs = [(total, used) for total, used in pairs if used.sandboxes < total.sandboxes]
     if not pairs:
         return None
@@ -156,18 +168,22 @@ def largest_vm(rooms: Iterable[Room]) -> Capacity | None:
 
 
 def is_silent(tx: Transaction, sandbox: Sandbox) -> bool:
-    """Of the sandbox's worker."""
+    """Whether the sandbox's worker has stopped reporting, or cannot be reached."""
     worker = tx.sql.get_one(Worker, sandbox.worker_id)
     return worker.lease_expire_time <= tx.now or not worker.reachable
 
 
 def note_load(tx: Transaction, sandbox: Sandbox) -> None:
-    """Call it when a sandbox gains or loses its room, or changes its state while it has some."""
+    """Marks the load of the sandbox's worker for a recount.
+
+    Call it when a sandbox gains or loses its reservation, or changes its state while it has one.
+    """
     if sandbox.reserved and sandbox.worker_id is not None:
         tx.loads_changed.add(sandbox.worker_id)
 
 
 def recount(tx: Transaction) -> None:
+    """Counts the load of each marked worker again, and writes it to the worker's row."""
     if not tx.loads_changed:
         return
     tx.sql.flush()
@@ -181,28 +197,30 @@ def recount(tx: Transaction) -> None:
 
 @dataclass(frozen=True)
 class FleetUse:
+    """The fleet's capacity, what is allocated of it, and what waits for it."""
+
     # By `open`, `cordoned`, `draining` and `unhealthy`.
     workers: Counter[str] = field(default_factory=Counter)
-    # Of the open workers only: the others give no room, and what they hold is on its way out.
+    # Of the open workers only: the others offer nothing, and what they hold is leaving.
     capacity: Capacity = field(default_factory=Capacity)
     allocated: Capacity = field(default_factory=Capacity)
-    # What the sandboxes that wait for room ask for.
+    # What the sandboxes that wait for capacity ask for.
     waiting: Capacity = field(default_factory=Capacity)
 
 
 def fleet_use(tx: Transaction) -> FleetUse:
-    """What an autoscaler needs. It reads the workers' rows, and only the sandboxes that wait."""
+    """Sums the fleet's use for an autoscaler, from the workers and the waiting sandboxes only."""
     waiting = dict(zip(AMOUNTS, map(int, tx.sql.execute(_WAITING).one()), strict=True))
     use = FleetUse(
         workers=Counter(open=0, cordoned=0, draining=0, unhealthy=0), waiting=Capacity(**waiting)
     )
-    for room in load_rooms(tx):
-        closed = "draining" if room.draining else "cordoned" if room.cordoned else ""
-        standing = "unhealthy" if room.problem else closed or "open"
+    for worker in load_capacities(tx):
+        closed = "draining" if worker.draining else "cordoned" if worker.cordoned else ""
+        standing = "unhealthy" if worker.problem else closed or "open"
         use.workers[standing] += 1
         if standing == "open":
-            _add(use.capacity, room.report.capacity)
-            _add(use.allocated, room.allocated)
+            _add(use.capacity, worker.report.capacity)
+            _add(use.allocated, worker.allocated)
     return use
 
 

@@ -1,4 +1,4 @@
-"""What an operator does to a worker, short of a drain: find, cordon and remove it."""
+"""Finds, cordons and removes workers, for an operator."""
 
 import sqlalchemy as sa
 
@@ -8,7 +8,7 @@ from sandmesh_controller.db.models import Sandbox, Snapshot, Worker
 from sandmesh_controller.db.template_models import Build, BuiltTemplate
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, fields, views
-from sandmesh_controller.scheduling.capacity import Room, load_rooms
+from sandmesh_controller.scheduling.capacity import WorkerCapacity, load_capacities
 
 _UNMENTIONED = sa.delete(Worker).where(
     Worker.removed == sa.true(),
@@ -19,56 +19,60 @@ _UNMENTIONED = sa.delete(Worker).where(
 )
 
 
-def find(tx: Transaction, name: str) -> Room:
-    """By id, or by the name of its machine."""
+def find(tx: Transaction, name: str) -> WorkerCapacity:
+    """Finds a worker by its id, or by the name of its machine."""
     if not name:
         raise fields.invalid("worker_id", "is required")
-    rooms = load_rooms(tx)
-    found = [room for room in rooms if room.id == name]
-    found = found or [room for room in rooms if room.report.host == name]
+    workers = load_capacities(tx)
+    found = [worker for worker in workers if worker.id == name]
+    found = found or [worker for worker in workers if worker.report.host == name]
     if not found:
         raise access.not_found("worker", name, "worker_id")
     if len(found) > 1:
-        listed = ", ".join(room.id for room in found)
+        listed = ", ".join(worker.id for worker in found)
         raise fields.invalid("worker_id", f"is the host of several workers; choose from {listed}")
     return found[0]
 
 
 def set_cordon(tx: Transaction, worker_id: str, *, cordoned: bool) -> None:
     tx.sql.get_one(Worker, worker_id).cordoned = cordoned
-    tx.room_changed |= not cordoned
+    tx.capacity_changed |= not cordoned
 
 
-def remove(tx: Transaction, room: Room) -> None:
-    """Destroys nothing. A worker that reports again is back, and stops what it should not run."""
-    if room.leased:
+def remove(tx: Transaction, worker: WorkerCapacity) -> None:
+    """Marks a silent worker as gone for good.
+
+    It destroys nothing. A worker that reports again is back, and stops what it should not run.
+    """
+    if worker.leased:
         raise ServiceError(
             Reason.IN_USE,
-            f"worker {room.id} reported {tx.now - room.heartbeat_time:.0f} seconds ago; drain it, "
-            "stop it, and remove it once it is listed as having stopped reporting",
+            f"worker {worker.id} reported {tx.now - worker.heartbeat_time:.0f} seconds ago; "
+            "drain it, stop it, and remove it once it is listed as having stopped reporting",
             field="worker_id",
         )
     tx.sql.execute(_UNMENTIONED)
-    worker = tx.sql.get_one(Worker, room.id)
+    row = tx.sql.get_one(Worker, worker.id)
     # The row stays while others name it. Its grace period is over.
-    worker.removed, worker.lease_expire_time = True, 0.0
+    row.removed, row.lease_expire_time = True, 0.0
 
 
-def view(room: Room) -> workers_pb2.Worker:
-    report = room.report
+def view(worker: WorkerCapacity) -> workers_pb2.Worker:
+    """The worker as the API shows it."""
+    report = worker.report
     return workers_pb2.Worker(
         id=report.worker_id,
-        healthy=not room.problem,
-        problem=room.problem,
+        healthy=not worker.problem,
+        problem=worker.problem,
         isolation=report.isolation,
         driver=report.driver,
         driver_version=report.driver_version,
         driver_reason=report.driver_reason,
         capacity=report.capacity,
-        allocated=room.allocated,
-        heartbeat_time=views.timestamp(room.heartbeat_time),
-        cordoned=room.cordoned,
-        draining=room.draining,
+        allocated=worker.allocated,
+        heartbeat_time=views.timestamp(worker.heartbeat_time),
+        cordoned=worker.cordoned,
+        draining=worker.draining,
         shared_store=report.store_shared,
         host=report.host,
     )

@@ -1,7 +1,7 @@
 """Empties a worker: suspends each of its sandboxes, and wakes it on another.
 
 A drain is looked at again with every tick, from the rows alone. Each move is a few ordinary
-operations in its sandbox's line, so it keeps its order with what the owner asks for meanwhile.
+operations in its sandbox's queue, so it keeps its place among what the owner asks for meanwhile.
 """
 
 import sqlalchemy as sa
@@ -15,7 +15,7 @@ from sandmesh_controller.db.template_models import Build, BuiltTemplate
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import operations, views
 from sandmesh_controller.scheduling import cordons, placement
-from sandmesh_controller.scheduling.capacity import Room, load_rooms
+from sandmesh_controller.scheduling.capacity import WorkerCapacity, load_capacities
 
 _DRAINING = sa.select(Worker).where(Worker.drain_id.is_not(None)).order_by(Worker.id)
 _OF_DRAIN = Operation.parent_id == sa.bindparam("drain_id")
@@ -26,7 +26,7 @@ _FAILED_MOVES = (
     .where(_OF_DRAIN, Operation.error.is_not(None), Sandbox.state != State.DELETED)
 )
 _HERE = Sandbox.worker_id == sa.bindparam("worker_id")
-_HOUSED = sa.select(Sandbox).where(_HERE, Sandbox.reserved == sa.true()).order_by(Sandbox.id)
+_RESERVED = sa.select(Sandbox).where(_HERE, Sandbox.reserved == sa.true()).order_by(Sandbox.id)
 _ON_ITS_DISK = {
     "the disks of failed sandboxes, which need a restart or a delete": sa.select(Sandbox.id).where(
         _HERE, Sandbox.state == State.FAILED, Sandbox.has_run == sa.true()
@@ -46,8 +46,8 @@ _IN_ITS_FOLDER = {
 _BUILDING = sa.select(Build.id).where(
     Build.worker_id == sa.bindparam("worker_id"), Build.end_time.is_(None)
 )
-# Another drain's too, since they compete for the same room.
-_ON_THEIR_WAY = (
+# Another drain's too, since they compete for the same capacity.
+_LEAVING = (
     sa.select(Sandbox)
     .join(Operation, Operation.sandbox_id == Sandbox.id)
     .where(
@@ -57,26 +57,28 @@ _ON_THEIR_WAY = (
 _MAX_IDS_IN_ERROR = 5
 
 
-def begin(tx: Transaction, caller: Principal, room: Room, capacity_seconds: float) -> Operation:
-    """A worker has one drain at a time, so a second request joins the first."""
-    worker = tx.sql.get_one(Worker, room.id)
-    if worker.drain_id is not None:
-        drain = tx.sql.get_one(Operation, worker.drain_id)
+def begin(
+    tx: Transaction, caller: Principal, worker: WorkerCapacity, capacity_seconds: float
+) -> Operation:
+    """Cordons a worker and opens its drain. It has one at a time, so a second request joins it."""
+    worker_row = tx.sql.get_one(Worker, worker.id)
+    if worker_row.drain_id is not None:
+        drain = tx.sql.get_one(Operation, worker_row.drain_id)
         if drain.project_id != caller.project_id:
-            message = f"an operator of another project is draining worker {room.id}"
+            message = f"an operator of another project is draining worker {worker.id}"
             raise ServiceError(Reason.WRONG_STATE, message, field="worker_id")
         return drain
     drain = operations.begin_many(tx, Verb.DRAIN, caller, workers_pb2.Worker())
     drain.capacity_time = tx.now + capacity_seconds
     drain.deadline_time = drain.capacity_time + limits.DRAIN_SECONDS
-    worker.cordoned, worker.drain_id = True, drain.id
+    worker_row.cordoned, worker_row.drain_id = True, drain.id
     return drain
 
 
 def abort(tx: Transaction, worker_id: str, why: str) -> None:
-    """Moves that have begun go on."""
-    worker = tx.sql.get_one(Worker, worker_id)
-    _end(tx, worker, ServiceError(Reason.OPERATION_ABORTED, f"worker {worker_id} was {why}"))
+    """Ends the worker's drain, if it has one. Moves that have begun go on."""
+    worker_row = tx.sql.get_one(Worker, worker_id)
+    _end(tx, worker_row, ServiceError(Reason.OPERATION_ABORTED, f"worker {worker_id} was {why}"))
 
 
 def any_open(tx: Transaction) -> bool:
@@ -84,29 +86,30 @@ def any_open(tx: Transaction) -> bool:
 
 
 def advance_all(tx: Transaction) -> None:
-    for worker in tx.sql.scalars(_DRAINING).all():
-        _advance(tx, worker, tx.sql.get_one(Operation, worker.drain_id))
+    """Starts the next moves of every open drain, and ends those that can go no further."""
+    for worker_row in tx.sql.scalars(_DRAINING).all():
+        _advance(tx, worker_row, tx.sql.get_one(Operation, worker_row.drain_id))
 
 
-def _advance(tx: Transaction, worker: Worker, drain: Operation) -> None:
-    rooms = load_rooms(tx)
-    room = next(room for room in rooms if room.id == worker.id)
-    keys = {"worker_id": worker.id, "drain_id": drain.id}
+def _advance(tx: Transaction, worker_row: Worker, drain: Operation) -> None:
+    workers = load_capacities(tx)
+    worker = next(worker for worker in workers if worker.id == worker_row.id)
+    keys = {"worker_id": worker_row.id, "drain_id": drain.id}
     moving = set(tx.sql.scalars(_MOVING, keys))
     errors = tx.sql.execute(_FAILED_MOVES, keys)
     failed = {row.sandbox_id: views.stored_error(row.error) for row in errors}
     problems = [_about(sandbox_id, error) for sandbox_id, error in failed.items()]
     waits = bool(moving or tx.sql.scalar(_BUILDING, keys))
-    for sandbox in tx.sql.scalars(_ON_THEIR_WAY).all():
-        origin = next((each for each in rooms if each.id == sandbox.worker_id), room)
-        _set_aside(sandbox, origin, rooms)
-    for sandbox in tx.sql.scalars(_HOUSED, keys).all():
+    for sandbox in tx.sql.scalars(_LEAVING).all():
+        origin = next((each for each in workers if each.id == sandbox.worker_id), worker)
+        _simulate_move(sandbox, origin, workers)
+    for sandbox in tx.sql.scalars(_RESERVED, keys).all():
         if sandbox.id in moving or sandbox.id in failed:
             continue
-        busy = not sandbox.has_vm or sandbox.command is not None or tx.line(sandbox)
+        busy = not sandbox.has_vm or sandbox.order is not None or tx.operation_queue(sandbox)
         if busy or len(moving) >= limits.DRAIN_MOVES_AT_ONCE:
             waits = True
-        elif refusal := _set_aside(sandbox, room, rooms):
+        elif refusal := _simulate_move(sandbox, worker, workers):
             problems.append(_about(sandbox.id, refusal))
             waits |= refusal.retry_after is not None and tx.now < drain.capacity_time
         else:
@@ -117,34 +120,36 @@ def _advance(tx: Transaction, worker: Worker, drain: Operation) -> None:
         return
     if waits:
         problems.append(ServiceError(Reason.DEADLINE_EXCEEDED, "it ran out of time"))
-    if problem := next(iter(problems), None) or _what_is_kept(tx, room):
+    if problem := next(iter(problems), None) or _data_left_behind(tx, worker):
         more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-        message = f"worker {room.id} is cordoned but not drained: {problem.message}{more}"
-        _end(tx, worker, ServiceError(problem.reason, message, retry_after=problem.retry_after))
+        message = f"worker {worker.id} is cordoned but not drained: {problem.message}{more}"
+        _end(tx, worker_row, ServiceError(problem.reason, message, retry_after=problem.retry_after))
     else:
-        room.draining = False
-        _end(tx, worker, cordons.view(room))
+        worker.draining = False
+        _end(tx, worker_row, cordons.view(worker))
 
 
-def _set_aside(sandbox: Sandbox, origin: Room, rooms: list[Room]) -> ServiceError | None:
+def _simulate_move(
+    sandbox: Sandbox, origin: WorkerCapacity, workers: list[WorkerCapacity]
+) -> ServiceError | None:
     """Counts the sandbox against the worker that it would wake on, or says why there is none."""
     if not origin.report.store_shared:
         return ServiceError(
             Reason.NO_SUITABLE_WORKER,
             "the worker keeps snapshots in its own folder; moving needs SANDMESH_STORE_URL",
         )
-    others = [room for room in rooms if room is not origin]
+    others = [worker for worker in workers if worker is not origin]
     if not others:
         return ServiceError(Reason.NO_CAPACITY, "there is no other worker")
-    return placement.set_aside(placement.need_to_wake(sandbox, origin.report), others)
+    return placement.simulate(placement.need_to_wake(sandbox, origin.info), others)
 
 
 def _move(tx: Transaction, sandbox: Sandbox, drain: Operation) -> None:
     verbs = [Verb.SUSPEND, Verb.WAKE, *([Verb.PAUSE] if sandbox.state is State.PAUSED else [])]
-    # A create may take the room while the sandbox is being suspended.
-    patience = limits.UNPARK_CAPACITY_SECONDS
+    # A create may take the capacity while the sandbox is being suspended.
+    wait_seconds = limits.AUTOMATIC_WAKE_CAPACITY_SECONDS
     for verb in verbs:
-        part = operations.enqueue(tx, verb, sandbox, Cause.DRAIN, capacity_seconds=patience)
+        part = operations.enqueue(tx, verb, sandbox, Cause.DRAIN, capacity_seconds=wait_seconds)
         part.parent_id = drain.id
 
 
@@ -153,10 +158,10 @@ def _about(sandbox_id: str | None, error: ServiceError) -> ServiceError:
     return ServiceError(error.reason, message, retry_after=error.retry_after)
 
 
-def _what_is_kept(tx: Transaction, room: Room) -> ServiceError | None:
-    """What has no VM, and yet would be lost with the worker."""
-    here = {"worker_id": room.id}
-    kept = _ON_ITS_DISK if room.report.store_shared else _ON_ITS_DISK | _IN_ITS_FOLDER
+def _data_left_behind(tx: Transaction, worker: WorkerCapacity) -> ServiceError | None:
+    """An error that names what has no VM, and yet would be lost with the worker."""
+    here = {"worker_id": worker.id}
+    kept = _ON_ITS_DISK if worker.report.store_shared else _ON_ITS_DISK | _IN_ITS_FOLDER
     for what, query in kept.items():
         if ids := tx.sql.scalars(query.limit(_MAX_IDS_IN_ERROR + 1), here).all():
             listed = ", ".join(ids[:_MAX_IDS_IN_ERROR]) + (", ..." * (len(ids) > _MAX_IDS_IN_ERROR))
@@ -164,7 +169,7 @@ def _what_is_kept(tx: Transaction, room: Room) -> ServiceError | None:
     return None
 
 
-def _end(tx: Transaction, worker: Worker, result: workers_pb2.Worker | ServiceError) -> None:
-    if worker.drain_id is not None:
-        operations.finish(tx, tx.sql.get_one(Operation, worker.drain_id), result)
-        worker.drain_id = None
+def _end(tx: Transaction, worker_row: Worker, result: workers_pb2.Worker | ServiceError) -> None:
+    if worker_row.drain_id is not None:
+        operations.finish(tx, tx.sql.get_one(Operation, worker_row.drain_id), result)
+        worker_row.drain_id = None

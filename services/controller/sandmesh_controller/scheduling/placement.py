@@ -12,9 +12,10 @@ from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller.db import stored_snapshots
 from sandmesh_controller.db.models import Sandbox, State, Worker
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.limits import START_DISK_MIB, STARTS_FOR_ONE_DOWNLOAD
 from sandmesh_controller.scheduling import restores
-from sandmesh_controller.scheduling.capacity import Room, load_rooms, note_load
+from sandmesh_controller.scheduling.capacity import WorkerCapacity, load_capacities, note_load
 
 DISK_RETRY_SECONDS = 10.0
 
@@ -39,7 +40,7 @@ class Need:
     store_id: str = ""
     compatibility: str = ""
     # What its owner can do if nothing can.
-    way_out: str = restores.RESTART
+    remedy: str = restores.RESTART
     # A field of the sandbox that a worker of 0.1.0 would ignore.
     new_field: str = ""
     built_in_digest: str = ""
@@ -49,11 +50,12 @@ class Need:
     near: str = ""
 
 
-def need_of(sandbox: Sandbox, rooms: Sequence[Room], *, restart: bool) -> Need:
+def need_of(sandbox: Sandbox, workers: Sequence[WorkerCapacity], *, restart: bool) -> Need:
+    """What the sandbox's next start asks of a worker."""
     only = "" if sandbox.has_run else sandbox.pinned_worker_id or ""
     store_id = sandbox.snapshot_store_id or sandbox.template_store_id
     if sandbox.state is State.FAILED and sandbox.has_run:
-        only = _keeper_of_disk(sandbox, rooms)
+        only = _worker_with_disk(sandbox, workers)
         store_id = "" if only else store_id
     from_template = not (sandbox.has_run or sandbox.snapshot_id or sandbox.awaits_snapshot)
     return Need(
@@ -65,7 +67,7 @@ def need_of(sandbox: Sandbox, rooms: Sequence[Room], *, restart: bool) -> Need:
         only=only,
         store_id=store_id,
         compatibility="" if restart or sandbox.boots_cold else sandbox.snapshot_compatibility,
-        way_out=restores.way_out(sandbox),
+        remedy=restores.remedy(sandbox),
         new_field=_new_field(sandbox),
         built_in_digest=sandbox.template_digest if from_template and not store_id else "",
         returning=sandbox.has_run,
@@ -73,9 +75,9 @@ def need_of(sandbox: Sandbox, rooms: Sequence[Room], *, restart: bool) -> Need:
     )
 
 
-def need_to_wake(sandbox: Sandbox, worker: ReportRequest) -> Need:
+def need_to_wake(sandbox: Sandbox, worker: WorkerInfo) -> Need:
     """What a sandbox on `worker` would ask for if it were suspended now, and then woken."""
-    snapshot = stored_snapshots.to_come(sandbox, worker)
+    snapshot = stored_snapshots.expected_for(sandbox, worker)
     return Need(
         vcpus=sandbox.vcpus,
         memory_mib=sandbox.memory_mib,
@@ -89,26 +91,26 @@ def need_to_wake(sandbox: Sandbox, worker: ReportRequest) -> Need:
 
 
 def obstacle_to_wake(tx: Transaction, sandbox: Sandbox) -> ServiceError | None:
-    """Why no worker could restore the memory of the sandbox's VM, however much room it had."""
-    rooms = load_rooms(tx)
-    own = next((room for room in rooms if room.id == sandbox.worker_id), None)
+    """Why no worker could restore the memory of the sandbox's VM, whatever its free capacity."""
+    workers = load_capacities(tx)
+    own = next((worker for worker in workers if worker.id == sandbox.worker_id), None)
     if own is None:
         return None
     try:
-        _with_data(need_to_wake(sandbox, own.report), rooms)
+        _with_data(need_to_wake(sandbox, own.info), workers)
     except ServiceError as error:
         return error
     return None
 
 
-def set_aside(need: Need, rooms: Sequence[Room]) -> ServiceError | None:
-    """Counts a VM against the worker that it would get, in `rooms` only, or says why none."""
+def simulate(need: Need, workers: Sequence[WorkerCapacity]) -> ServiceError | None:
+    """Places a VM in these copies of the workers only. Returns why, if it fits none."""
     try:
-        room = choose(need, rooms)
+        worker = choose(need, workers)
     except ServiceError as error:
         return error
-    room.take(need.vcpus, need.memory_mib)
-    room.free_disk_mib -= need.memory_mib
+    worker.take(need.vcpus, need.memory_mib)
+    worker.free_disk_mib -= need.memory_mib
     return None
 
 
@@ -116,65 +118,75 @@ def _new_field(sandbox: Sandbox) -> str:
     return next((name for name in ("offline", "cold", "rate_limits") if getattr(sandbox, name)), "")
 
 
-def check_protocol(sandbox: Sandbox, worker: ReportRequest) -> None:
-    """For a sandbox that has its room already: the worker may have been rolled back since."""
+def check_protocol(sandbox: Sandbox, worker: WorkerInfo) -> None:
+    """Raises if the worker is too old for the sandbox's fields.
+
+    A sandbox that has its reservation is not placed again, and its worker may have been rolled back
+    since.
+    """
     if (field := _new_field(sandbox)) and not worker.protocol:
-        raise _too_old(field, worker)
+        raise _too_old(field, worker.id)
 
 
-def _too_old(field: str, worker: ReportRequest) -> ServiceError:
-    return _unsuitable(field, f"worker {worker.worker_id} is too old to obey this; upgrade it")
+def _too_old(field: str, worker_id: str) -> ServiceError:
+    return _unsuitable(field, f"worker {worker_id} is too old to obey this; upgrade it")
 
 
-def _keeper_of_disk(sandbox: Sandbox, rooms: Sequence[Room]) -> str:
-    """A failed sandbox's disk is on its worker, and on a silent one its VM may still run."""
-    keeper = next((room for room in rooms if room.id == sandbox.worker_id), None)
-    if keeper is None and not sandbox.snapshot_id:
+def _worker_with_disk(sandbox: Sandbox, workers: Sequence[WorkerCapacity]) -> str:
+    """The id of the worker that has a failed sandbox's disk, or empty if it was removed.
+
+    Raises if that worker is silent, since the VM may still run there.
+    """
+    holder = next((worker for worker in workers if worker.id == sandbox.worker_id), None)
+    if holder is None and not sandbox.snapshot_id:
         raise ServiceError(
             Reason.WORKER_LOST,
             f"worker {sandbox.worker_id} was removed with the only disk of sandbox {sandbox.id}, "
             "which has no snapshot; delete it",
         )
-    if keeper is not None and not keeper.leased:
+    if holder is not None and not holder.leased:
         raise ServiceError(
             Reason.UNAVAILABLE,
-            f"worker {keeper.id} has the disk of sandbox {sandbox.id}, may still run it, and has "
+            f"worker {holder.id} has the disk of sandbox {sandbox.id}, may still run it, and has "
             "stopped reporting; wait for it, or have an operator remove it if it is gone for good",
         )
-    return keeper.id if keeper else ""
+    return holder.id if holder else ""
 
 
 def reserve(tx: Transaction, sandbox: Sandbox, *, restart: bool = False) -> None:
-    """Takes room for the sandbox's VM. A refusal that has `retry_after` is worth waiting out."""
+    """Reserves capacity for the sandbox's VM. A refusal with `retry_after` is worth waiting out."""
     if sandbox.reserved:
         return
     built = sandbox.template_digest if sandbox.template_store_id else ""
-    rooms = load_rooms(tx, sandbox.snapshot_id or built)
-    need = need_of(sandbox, rooms, restart=restart)
-    room = choose(need, rooms)
-    move(sandbox, room.id)
-    sandbox.isolation = room.report.isolation
+    workers = load_capacities(tx, sandbox.snapshot_id or built)
+    need = need_of(sandbox, workers, restart=restart)
+    worker = choose(need, workers)
+    move(sandbox, worker.id)
+    sandbox.isolation = worker.report.isolation
     sandbox.reserved = True
     sandbox.reserve_time = tx.now
-    sandbox.needs_probe = room.report.store_shared and not need.only
+    sandbox.needs_probe = worker.report.store_shared and not need.only
     note_load(tx, sandbox)
 
 
 def move(sandbox: Sandbox, worker_id: str) -> None:
+    """Assigns the sandbox to a worker."""
     if sandbox.worker_id != worker_id:
         sandbox.worker_id = worker_id
         sandbox.arrival_generation = sandbox.generation + 1
 
 
-def choose(need: Need, rooms: Sequence[Room]) -> Room:
-    """One that has the data and is not busy with starts, or else the least loaded."""
-    suitable = _suitable(need, rooms)
-    healthy = [room for room in suitable if not room.problem]
-    roomy = [room for room in healthy if not _shortage(need, room)]
+def choose(need: Need, workers: Sequence[WorkerCapacity]) -> WorkerCapacity:
+    """Chooses a worker that has the data and is not busy with starts, or else the least loaded."""
+    suitable = _suitable(need, workers)
+    healthy = [worker for worker in suitable if not worker.problem]
+    fitting = [worker for worker in healthy if not _shortage(need, worker)]
     needed = need.memory_mib + START_DISK_MIB
-    if usable := [room for room in roomy if room.free_disk_mib >= needed]:
-        return min(usable, key=lambda room: _cost(need, room))
-    if full := roomy or [room for room in suitable if room.leased and room.free_disk_mib <= 0]:
+    if usable := [worker for worker in fitting if worker.free_disk_mib >= needed]:
+        return min(usable, key=lambda worker: _cost(need, worker))
+    if full := fitting or [
+        worker for worker in suitable if worker.leased and worker.free_disk_mib <= 0
+    ]:
         raise ServiceError(
             Reason.DISK_FULL,
             f"worker {full[0].id} has {max(full[0].free_disk_mib, 0)} MiB of disk "
@@ -182,7 +194,7 @@ def choose(need: Need, rooms: Sequence[Room]) -> Room:
             retry_after=DISK_RETRY_SECONDS,
         )
     if healthy:
-        likeliest = min(healthy, key=lambda room: room.cordoned)
+        likeliest = min(healthy, key=lambda worker: worker.cordoned)
         raise ServiceError(
             Reason.NO_CAPACITY,
             f"no worker has room now ({_shortage(need, likeliest)}); try again, "
@@ -193,33 +205,33 @@ def choose(need: Need, rooms: Sequence[Room]) -> Room:
     )
 
 
-def _cost(need: Need, room: Room) -> tuple[bool, bool, float]:
-    free = room.starting < STARTS_FOR_ONE_DOWNLOAD
-    load = room.allocated.memory_mib / room.report.capacity.memory_mib
-    near = room.id == need.near
+def _cost(need: Need, worker: WorkerCapacity) -> tuple[bool, bool, float]:
+    free = worker.starting < STARTS_FOR_ONE_DOWNLOAD
+    load = worker.allocated.memory_mib / worker.report.capacity.memory_mib
+    near = worker.id == need.near
     # Its own worker has a returning sandbox's logs too.
-    return not (free and near and need.returning), not (free and (near or room.has_data)), load
+    return not (free and near and need.returning), not (free and (near or worker.has_data)), load
 
 
-def _suitable(need: Need, rooms: Sequence[Room]) -> list[Room]:
+def _suitable(need: Need, workers: Sequence[WorkerCapacity]) -> list[WorkerCapacity]:
     """The workers that could start the VM if they were empty and healthy."""
-    found = [room for room in rooms if need.only in ("", room.id)]
+    found = [worker for worker in workers if need.only in ("", worker.id)]
     if not found:
         raise _unsuitable("", f"worker {need.only} was removed") if need.only else no_worker()
     found = _with_data(need, found)
     if need.new_field:
-        refusal = _too_old(need.new_field, found[0].report)
-        if not (found := [room for room in found if room.report.protocol]):
+        refusal = _too_old(need.new_field, found[0].id)
+        if not (found := [worker for worker in found if worker.report.protocol]):
             raise refusal
     if need.kvm:
         reason = found[0].report.driver_reason
-        found = [room for room in found if room.report.isolation == ISOLATION_KVM]
+        found = [worker for worker in found if worker.report.isolation == ISOLATION_KVM]
         if not found:
             raise _unsuitable("isolation", f"no suitable worker has KVM: {reason}")
     for amount in ("vcpus", "memory_mib", "disk_mib"):
         wanted = getattr(need, amount)
-        largest = max(getattr(room.report.capacity, amount) for room in found)
-        found = [room for room in found if getattr(room.report.capacity, amount) >= wanted]
+        largest = max(getattr(worker.report.capacity, amount) for worker in found)
+        found = [worker for worker in found if getattr(worker.report.capacity, amount) >= wanted]
         if not found:
             raise _unsuitable(
                 f"resources.{amount}",
@@ -228,31 +240,31 @@ def _suitable(need: Need, rooms: Sequence[Room]) -> list[Room]:
     return found
 
 
-def _with_data(need: Need, found: list[Room]) -> list[Room]:
+def _with_data(need: Need, found: list[WorkerCapacity]) -> list[WorkerCapacity]:
     if digest := need.built_in_digest:
         found = [r for r in found if any(each.digest == digest for each in r.report.templates)]
         if not found:
             raise _unsuitable("template", f"no worker has the template {digest}")
     if need.store_id:
-        found = [room for room in found if room.report.store_id == need.store_id]
+        found = [worker for worker in found if worker.report.store_id == need.store_id]
         if not found:
             user = f"worker {need.only} does not use" if need.only else "no worker uses"
             raise _unsuitable("", f"{user} the store that has its data, {need.store_id}")
     if need.compatibility:
-        found = restores.able_workers(need.compatibility, found, need.way_out)
+        found = restores.able_workers(need.compatibility, found, need.remedy)
     return found
 
 
-def _shortage(need: Need, room: Room) -> str:
-    stays = need.only or (need.returning and not room.report.store_shared)
-    if room.cordoned and not stays:
-        return f"worker {room.id} is cordoned"
+def _shortage(need: Need, worker: WorkerCapacity) -> str:
+    stays = need.only or (need.returning and not worker.report.store_shared)
+    if worker.cordoned and not stays:
+        return f"worker {worker.id} is cordoned"
     for amount, wanted in (
         ("sandboxes", 1),
         ("vcpus", need.vcpus),
         ("memory_mib", need.memory_mib),
     ):
-        used, total = getattr(room.allocated, amount), getattr(room.report.capacity, amount)
+        used, total = getattr(worker.allocated, amount), getattr(worker.report.capacity, amount)
         if used + wanted > total:
             return f"{amount}: {used} of {total} are in use, and this needs {wanted}"
     return ""
@@ -270,7 +282,10 @@ def no_worker() -> ServiceError:
 
 
 def load_templates(tx: Transaction) -> list[Template]:
-    """Each template once. Of a name, it is the newest build on a worker that takes sandboxes."""
+    """Lists the workers' built-in templates, each once.
+
+    A name goes to the newest one on a worker that takes sandboxes.
+    """
     offered = [
         (bool(each.name), lease > tx.now, not cordoned, each.create_time.ToNanoseconds(), each)
         for report, lease, cordoned in tx.sql.execute(_REPORTS)

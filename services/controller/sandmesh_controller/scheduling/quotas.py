@@ -1,4 +1,4 @@
-"""What a project uses, against what it may."""
+"""Counts what a project uses, and enforces its quota."""
 
 import sqlalchemy as sa
 
@@ -31,7 +31,7 @@ def account(tx: Transaction, sandbox: Sandbox) -> None:
 
 
 def _is_active(sandbox: Sandbox) -> bool:
-    return sandbox.reserved or sandbox.awaits_room or sandbox.state is State.PENDING
+    return sandbox.reserved or sandbox.awaits_capacity or sandbox.state is State.PENDING
 
 
 def usage(tx: Transaction, project: Project, *, with_snapshots: bool = True) -> QuotaAmounts:
@@ -52,7 +52,10 @@ def usage(tx: Transaction, project: Project, *, with_snapshots: bool = True) -> 
 
 
 def admit_sandboxes(tx: Transaction, like: Sandbox, count: int) -> None:
-    """Call these before adding what they admit."""
+    """Raises unless the quota allows `count` more sandboxes like this one.
+
+    Call it, like each `admit_` function, before adding what it admits.
+    """
     _admit(
         tx, like.project_id, sandboxes=count, disk_mib=like.disk_mib * count, **_vms(like, count)
     )

@@ -3,7 +3,7 @@
 from sandmesh_common.compatibility import obstacle_to_restore
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller.db.models import Sandbox
-from sandmesh_controller.scheduling.capacity import Room, vmm_of
+from sandmesh_controller.scheduling.capacity import WorkerCapacity, vmm_of
 
 COLD_START = "create the sandbox with cold=True (--cold), which boots the disk without the memory"
 RESTART = (
@@ -14,24 +14,28 @@ RESTART = (
 _MAX_OBSTACLES_IN_ERROR = 3
 
 
-def way_out(sandbox: Sandbox) -> str:
-    """For a sandbox whose start cannot restore its memory. A fork's is its parent's."""
+def remedy(sandbox: Sandbox) -> str:
+    """What an owner can do when a start cannot restore its memory. A fork's is its parent's."""
     return RESTART if sandbox.has_run or sandbox.parent_id else COLD_START
 
 
-def able_workers(compatibility: str, rooms: list[Room], advice: str) -> list[Room]:
-    """Those of `rooms` that may restore such a snapshot. Raises if there is none."""
-    if (vmm := vmm_of(compatibility)) in rooms[0].retired_vmms:
+def able_workers(
+    compatibility: str, workers: list[WorkerCapacity], advice: str
+) -> list[WorkerCapacity]:
+    """Returns those of `workers` that may restore such a snapshot. Raises if there is none."""
+    if (vmm := vmm_of(compatibility)) in workers[0].retired_vmms:
         raise ServiceError(
             Reason.SNAPSHOT_INCOMPATIBLE,
             f"the memory needs {vmm}, which is retired; have an operator run "
             f"`sandmesh vmm reinstate {vmm}`, or {advice}",
         )
     obstacles = [
-        obstacle_to_restore(compatibility, room.report.compatibility, room.report.kept_vmms)
-        for room in rooms
+        obstacle_to_restore(compatibility, worker.report.compatibility, worker.report.kept_vmms)
+        for worker in workers
     ]
-    if able := [room for room, obstacle in zip(rooms, obstacles, strict=True) if not obstacle]:
+    if able := [
+        worker for worker, obstacle in zip(workers, obstacles, strict=True) if not obstacle
+    ]:
         return able
     why = "; ".join(sorted(set(filter(None, obstacles)))[:_MAX_OBSTACLES_IN_ERROR])
     raise ServiceError(
@@ -40,9 +44,9 @@ def able_workers(compatibility: str, rooms: list[Room], advice: str) -> list[Roo
     )
 
 
-def with_way_out(error: ServiceError, sandbox: Sandbox) -> ServiceError:
-    """Adds the way out to a worker's refusal to restore the memory, unless that names it."""
+def with_remedy(error: ServiceError, sandbox: Sandbox) -> ServiceError:
+    """Adds the remedy to a worker's refusal to restore the memory, unless that names it."""
     refused = error.reason in (Reason.SNAPSHOT_INCOMPATIBLE, Reason.SNAPSHOT_CORRUPT)
     if not refused or "cold=True" in error.message:
         return error
-    return ServiceError(error.reason, f"{error.message}; {way_out(sandbox)}")
+    return ServiceError(error.reason, f"{error.message}; {remedy(sandbox)}")

@@ -9,10 +9,10 @@ from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common.dockerfile.references import DIGEST
 from sandmesh_common.dockerfile.stages import SCRATCH
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.clients import load_worker
 from sandmesh_controller.db.models import Sandbox, Snapshot
 from sandmesh_controller.db.template_models import Build, BuiltTemplate, Restriction, TemplateName
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.limits import DEFAULT_TEMPLATE
 from sandmesh_controller.resources import fields, views
 from sandmesh_controller.scheduling import placement
@@ -28,6 +28,8 @@ _NAME_OF_TEMPLATE = (TemplateName.project_id == BuiltTemplate.project_id) & (
 
 @dataclass(frozen=True)
 class Found:
+    """A template, and where its disk is."""
+
     template: Template
     # Unset for a built-in template.
     worker_id: str | None = None
@@ -35,6 +37,7 @@ class Found:
 
 
 def plain_name(name: str) -> str:
+    """Drops the default tag from a name."""
     return name.removesuffix(":latest")
 
 
@@ -49,6 +52,7 @@ def checked_name(name: str, field: str) -> str:
 
 
 def look_up(tx: Transaction, project_id: str, name: str) -> Found | None:
+    """Finds a template by name or digest, among the project's own and then the built-in ones."""
     name = plain_name(name)
     if name != DEFAULT_TEMPLATE:
         named = tx.sql.get(TemplateName, (project_id, name))
@@ -60,6 +64,7 @@ def look_up(tx: Transaction, project_id: str, name: str) -> Found | None:
 
 
 def find(tx: Transaction, project_id: str, name: str, field: str) -> Found:
+    """As `look_up`, but raises an error that lists the templates that there are."""
     if found := look_up(tx, project_id, name):
         return found
     known = [template.name for template in placement.load_templates(tx) if template.name]
@@ -73,7 +78,7 @@ def find(tx: Transaction, project_id: str, name: str, field: str) -> Found:
 
 
 def sort_key(template: Template) -> str:
-    """By name, and those that have lost theirs last."""
+    """Orders templates by name, and those that have lost theirs last."""
     return template.name or f"~{template.digest}"
 
 
@@ -93,6 +98,7 @@ def listing(tx: Transaction, project_id: str, after: str, count: int) -> list[Te
 
 
 def admit(tx: Transaction, project_id: str, name: str) -> None:
+    """Raises unless the project may have one more template, with this name."""
     counted = [(BuiltTemplate, limits.MAX_TEMPLATES_PER_PROJECT, "templates")]
     if tx.sql.get(TemplateName, (project_id, name)) is None:
         counted.append((TemplateName, limits.MAX_NAMES_PER_PROJECT, "names"))  # type: ignore[arg-type]
@@ -115,7 +121,7 @@ def record(tx: Transaction, build: Build, template: Template) -> Template:
             digest=template.digest,
             description=row.description if row else template.SerializeToString(),
             worker_id=build.worker_id,
-            store_id=load_worker(tx, build.worker_id)[0].store_id,
+            store_id=load_worker(tx, build.worker_id).store_id,
             name_time=tx.now,
         )
     )
@@ -127,16 +133,19 @@ def record(tx: Transaction, build: Build, template: Template) -> Template:
 
 
 def delete(tx: Transaction, project_id: str, name: str) -> None:
-    """A worker keeps the files for as long as a sandbox or a snapshot has the digest."""
+    """Deletes a name, or a digest with all its names. A template goes with its last name.
+
+    A worker keeps the files for as long as a sandbox or a snapshot has the digest.
+    """
     found = find(tx, project_id, name, "name")
     if found.worker_id is None:
         raise fields.invalid("name", "is a built-in template, which cannot be deleted")
     row = tx.sql.get_one(BuiltTemplate, (project_id, found.template.digest))
     names = tx.sql.scalars(_names_of(row)).all()
-    doomed = [each for each in names if name == row.digest or each.name == plain_name(name)]
-    for each in doomed:
+    to_delete = [each for each in names if name == row.digest or each.name == plain_name(name)]
+    for each in to_delete:
         tx.sql.delete(each)
-    if len(doomed) == len(names):
+    if len(to_delete) == len(names):
         tx.sql.delete(row)
 
 
@@ -171,6 +180,7 @@ def checked_digests(digests: list[str], field: str) -> list[str]:
 
 
 def check_allowed(tx: Transaction, sandbox: Sandbox) -> None:
+    """Raises if the project's restriction does not list the sandbox's template."""
     restriction = restriction_of(tx, sandbox.project_id)
     if restriction.enforced and sandbox.template_digest not in restriction.digests:
         raise ServiceError(

@@ -17,7 +17,7 @@ MAX_BUILD_SECONDS = 12 * HOUR
 # As long as a worker keeps a build's log.
 BUILD_RETENTION_SECONDS = 7 * DAY
 DEFAULT_READY_SECONDS = 60.0
-# A create in a new shape waits for the start command, within the time of one command.
+# A create in a new shape waits for the start command, within the time of one order.
 MAX_READY_SECONDS = 240.0
 MAX_REGISTRY_LOGINS = 16
 # Some registries' passwords are long tokens.
@@ -35,7 +35,7 @@ SEND_PIECE_BYTES = 1 << 20
 PIECES_REMOVED_AT_ONCE = 32
 
 # Deadlines of builds are this precise.
-LOOK_SECONDS = 1.0
+POLL_SECONDS = 1.0
 SWEEP_SECONDS = 60.0
 # Between a build's end on its worker and here, its log answers at once and has nothing.
 LOG_PAUSE_SECONDS = 0.05

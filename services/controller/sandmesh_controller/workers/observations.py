@@ -1,30 +1,30 @@
-"""Takes in what workers say: their answers to commands, and what they report unasked."""
+"""Records what workers say of sandboxes: their answers to orders, and what they report unasked."""
 
 from dataclasses import dataclass
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.worker_pb2 import Observation, StoredSnapshot
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import Cause, Command, Operation, Sandbox, State, Worker
+from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Worker
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
 from sandmesh_controller.sandboxes import lifecycle
-from sandmesh_controller.sandboxes.ownership import command_key
+from sandmesh_controller.sandboxes.ownership import order_key
 from sandmesh_controller.scheduling import restores
 
-# Commands that no operation asked for.
-_HOUSEKEEPING = (Command.STOP, Command.OBSERVE)
-_RESULTS: dict[Command | None, State] = {
-    Command.PAUSE: State.PAUSED,
-    Command.SUSPEND: State.SUSPENDED,
+# Orders that no operation asked for.
+_HOUSEKEEPING = (Order.STOP, Order.OBSERVE)
+_RESULTS: dict[Order | None, State] = {
+    Order.PAUSE: State.PAUSED,
+    Order.SUSPEND: State.SUSPENDED,
 }
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A worker's final word on a command."""
+    """A worker's final answer to an order."""
 
-    # `None` if it has nothing of the sandbox, or if the command gives no observation. One of an
+    # `None` if it has nothing of the sandbox, or if the order gives no observation. One of an
     # older generation than is known means that a power loss took the worker's record.
     observation: Observation | None = None
     snapshot: StoredSnapshot | None = None
@@ -32,73 +32,76 @@ class Answer:
 
 
 def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:
-    """`asked` is the sandbox as it was when its command was sent."""
+    """Applies a worker's answer, unless the order has been replaced since.
+
+    `asked` is the sandbox as it was when its order was sent.
+    """
     sandbox = tx.sandbox(asked.id)
-    if sandbox is None or command_key(sandbox) != command_key(asked):
+    if sandbox is None or order_key(sandbox) != order_key(asked):
         return
     tx.touch(sandbox)
-    command, sandbox.command = sandbox.command, None
-    if command is Command.DELETE:
+    order, sandbox.order = sandbox.order, None
+    if order is Order.DELETE:
         return
-    if command is Command.PROBE:
-        _take_probe(tx, sandbox, answered=answer.error is None)
+    if order is Order.PROBE:
+        _record_probe(tx, sandbox, answered=answer.error is None)
         return
-    operation = _operation_of_command(tx, sandbox)
+    operation = _operation_of_order(tx, sandbox)
     error = answer.error
-    restored = command is Command.START and sandbox.snapshot_id and not sandbox.boots_cold
+    restored = order is Order.START and sandbox.snapshot_id and not sandbox.boots_cold
     if answer.snapshot is not None:
         if operation is not None:
             lifecycle.use_snapshot(tx, sandbox, operation, answer.snapshot)
     elif (seen := answer.observation) and seen.generation >= sandbox.observed_generation:
         cause = operation.cause if operation else Cause.REQUESTED
-        _apply(tx, sandbox, seen, cause, stopped=command is Command.STOP and error is None)
-        error = error or _unmet(sandbox, command, seen)
+        _apply(tx, sandbox, seen, cause, stopped=order is Order.STOP and error is None)
+        error = error or _unmet(sandbox, order, seen)
     elif sandbox.has_vm:
         lost = f"worker {sandbox.worker_id} no longer has this sandbox's VM or disk"
         lifecycle.fail(tx, sandbox, ServiceError(Reason.WORKER_LOST, lost))
-    if command in (Command.SUSPEND, Command.SNAPSHOT):
+    if order in (Order.SUSPEND, Order.SNAPSHOT):
         sandbox.new_snapshot_id = None
-    if command is Command.STOP:
-        # Even if the worker refused. The next report brings the command back if it is needed.
-        sandbox.command = None
+    if order is Order.STOP:
+        # Even if the worker refused. The next report brings the order back if it is needed.
+        sandbox.order = None
     if error is not None and restored:
-        error = restores.with_way_out(error, sandbox)
+        error = restores.with_remedy(error, sandbox)
     if error is not None and sandbox.state is State.PENDING:
         lifecycle.fail(tx, sandbox, error)
-    if not sandbox.has_vm and sandbox.command is None:
+    if not sandbox.has_vm and sandbox.order is None:
         lifecycle.release(tx, sandbox)
-    if error is not None and operation is not None and command not in _HOUSEKEEPING:
+    if error is not None and operation is not None and order not in _HOUSEKEEPING:
         lifecycle.abandon(tx, sandbox, operation, error)
 
 
-def _take_probe(tx: Transaction, sandbox: Sandbox, *, answered: bool) -> None:
+def _record_probe(tx: Transaction, sandbox: Sandbox, *, answered: bool) -> None:
     sandbox.needs_probe = False
     if answered:
         return
     tx.sql.get_one(Worker, sandbox.worker_id).reachable = False
     lifecycle.release(tx, sandbox)
     # It was admitted, so with no other worker it waits: this one may only be restarting.
-    sandbox.awaits_room = True
-    operation = tx.line(sandbox)[0]
-    patience = operation.create_time + tx.settings.worker_grace_seconds
-    operation.capacity_time = max(operation.capacity_time, patience)
+    sandbox.awaits_capacity = True
+    operation = tx.operation_queue(sandbox)[0]
+    give_up_time = operation.create_time + tx.settings.worker_grace_seconds
+    operation.capacity_time = max(operation.capacity_time, give_up_time)
 
 
-def _operation_of_command(tx: Transaction, sandbox: Sandbox) -> Operation | None:
-    line = tx.line(sandbox)
-    if line and line[0].begun and line[0].sequence == sandbox.command_sequence:
-        return line[0]
+def _operation_of_order(tx: Transaction, sandbox: Sandbox) -> Operation | None:
+    queue = tx.operation_queue(sandbox)
+    if queue and queue[0].begun and queue[0].sequence == sandbox.order_sequence:
+        return queue[0]
     return None
 
 
-def _unmet(sandbox: Sandbox, command: Command | None, seen: Observation) -> ServiceError | None:
-    """Why a command that gave no error did not do its job. A repeat of a failed start is one."""
-    if sandbox.state is _RESULTS.get(command, State.RUNNING):
+def _unmet(sandbox: Sandbox, order: Order | None, seen: Observation) -> ServiceError | None:
+    """Why an order that gave no error did not do its job. A repeat of a failed start is one."""
+    if sandbox.state is _RESULTS.get(order, State.RUNNING):
         return None
     if views.STATES.get(seen.state) is State.FAILED:
         return _failure(seen)
     return ServiceError(
-        Reason.OPERATION_ABORTED, f"sandbox {sandbox.id} is {sandbox.state} after its {command}"
+        Reason.OPERATION_ABORTED, f"sandbox {sandbox.id} is {sandbox.state} after its {order}"
     )
 
 
@@ -109,13 +112,13 @@ def _failure(seen: Observation) -> ServiceError:
 
 
 def observe(tx: Transaction, sandbox: Sandbox, seen: Observation) -> None:
-    """Takes an observation that is not the answer to a lifecycle command."""
+    """Takes an observation that is not the answer to a lifecycle order."""
     if sandbox.state is State.DELETED or _is_stale(sandbox, seen):
         return
     tx.touch(sandbox)
-    if sandbox.command is None:
+    if sandbox.order is None:
         _apply(tx, sandbox, seen, Cause.REQUESTED)
-    # The command's own answer will give the state, but a change of policy overtakes it.
+    # The order's own answer will give the state, but a change of policy overtakes it.
     elif not sandbox.starting or seen.generation == sandbox.generation:
         sandbox.enforced_revision = max(sandbox.enforced_revision, seen.egress_revision)
 
@@ -132,16 +135,18 @@ def _apply(
     # A start that is under way may yet be undone, and leave the older generation as it was.
     if state in (None, State.PENDING, State.DELETED) or _is_stale(sandbox, seen):
         return
-    if state is State.SUSPENDED and stored_snapshots.is_anothers(tx, sandbox, seen.snapshot.id):
+    if state is State.SUSPENDED and stored_snapshots.belongs_to_another(
+        tx, sandbox, seen.snapshot.id
+    ):
         return
     # Nobody asked a failed sandbox to run, unless this is the answer to its restart.
-    condemned = sandbox.state is State.FAILED and not sandbox.reserved
+    must_stop = sandbox.state is State.FAILED and not sandbox.reserved
     sandbox.observed_generation, sandbox.observed_version = seen.generation, seen.version
     sandbox.generation = max(sandbox.generation, seen.generation)
     sandbox.has_run |= seen.has_run or state in (State.RUNNING, State.PAUSED)
 
-    if condemned and state in (State.RUNNING, State.PAUSED):
-        sandbox.command = Command.STOP
+    if must_stop and state in (State.RUNNING, State.PAUSED):
+        sandbox.order = Order.STOP
     elif state in (State.RUNNING, State.PAUSED):
         if state is State.RUNNING and (sandbox.state is not state or not sandbox.ready):
             sandbox.last_active_time = max(sandbox.last_active_time, tx.now)
@@ -155,10 +160,10 @@ def _apply(
         # For a failed sandbox, an older generation says nothing of the start that came after it.
         # Only the answer to a stop shows that it never ran, and that the snapshot is the latest.
         if sandbox.state is State.FAILED and seen.generation < sandbox.generation and not stopped:
-            if condemned:
-                sandbox.command = Command.STOP
+            if must_stop:
+                sandbox.order = Order.STOP
             return
-        stored_snapshots.give_sandbox(sandbox, seen.snapshot)
+        stored_snapshots.assign_to_sandbox(sandbox, seen.snapshot)
         sandbox.new_snapshot_id = None
         lifecycle.set_state(tx, sandbox, state, cause)
         lifecycle.release(tx, sandbox)
@@ -169,23 +174,23 @@ def _apply(
             if seen.generation == sandbox.arrival_generation:
                 # It may not have got as far as the output logs.
                 sandbox.arrival_generation += 1
-        elif not condemned:
+        elif not must_stop:
             lifecycle.fail(tx, sandbox, _failure(seen))
 
 
-def lose(tx: Transaction, sandbox: Sandbox) -> None:
-    """The sandbox's worker has been silent for its whole grace period."""
+def mark_lost(tx: Transaction, sandbox: Sandbox) -> None:
+    """Gives up on a sandbox's order and VM, since its worker's grace period is over."""
     tx.touch(sandbox)
     may_have_run = sandbox.has_vm or sandbox.starting
-    if sandbox.command is Command.PROBE:
-        _take_probe(tx, sandbox, answered=False)
+    if sandbox.order is Order.PROBE:
+        _record_probe(tx, sandbox, answered=False)
     # `new_snapshot_id` stays: the worker may come back with that suspend complete.
-    sandbox.command = None
+    sandbox.order = None
     if not may_have_run:
         return
     sandbox.has_run = True
     error = ServiceError(Reason.WORKER_LOST, f"worker {sandbox.worker_id} stopped reporting")
-    operation = _operation_of_command(tx, sandbox)
+    operation = _operation_of_order(tx, sandbox)
     lifecycle.fail(tx, sandbox, error)
     if operation is not None:
         lifecycle.abandon(tx, sandbox, operation, error)

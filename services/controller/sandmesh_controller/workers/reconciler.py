@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import structlog
 
 from sandmesh_common.errors import ServiceError
-from sandmesh_controller.clients import Peers, backoff
-from sandmesh_controller.db.models import Command, Sandbox
-from sandmesh_controller.db.runner import Store
+from sandmesh_controller.clients import Clients, backoff
+from sandmesh_controller.db.models import Order, Sandbox
+from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.sandboxes import ownership
 from sandmesh_controller.workers import observations, orders
@@ -24,6 +24,8 @@ log = structlog.get_logger()
 
 @dataclass
 class _Job:
+    """The task that pursues one goal of one sandbox."""
+
     goal: object
     # Of the row that the goal is from.
     version: int
@@ -31,12 +33,12 @@ class _Job:
 
 
 class Reconciler:
-    """A sandbox with a command has one task, and a second while a policy overtakes it."""
+    """Runs one task for each sandbox that has an order, and one for each policy to apply."""
 
-    def __init__(self, store: Store, peers: Peers, tasks: asyncio.TaskGroup) -> None:
-        self._store = store
-        self._replica = store.database.replica
-        self._peers = peers
+    def __init__(self, db: TransactionRunner, clients: Clients, tasks: asyncio.TaskGroup) -> None:
+        self._db = db
+        self._replica = db.database.replica
+        self._clients = clients
         self._tasks = tasks
         self._jobs: dict[tuple[str, str], _Job] = {}
         self._closed = False
@@ -44,17 +46,16 @@ class Reconciler:
     async def resume(self) -> None:
         """Finds this replica's work that no commit has announced, as when its answer was lost."""
         mine = {"replica": self._replica}
-        self.notice(
-            await self._store.read(lambda tx: tx.sql.scalars(ownership.HELD_BY, mine).all())
-        )
+        self.notice(await self._db.read(lambda tx: tx.sql.scalars(ownership.HELD_BY, mine).all()))
 
     async def take_over(self) -> None:
-        database = self._store.database
+        """Claims the sandboxes of replicas that have gone."""
+        database = self._db.database
         if not database.shared:
             return
-        for holder in await self._store.read(lambda tx: ownership.absent_holders(tx, database)):
+        for holder in await self._db.read(lambda tx: ownership.absent_holders(tx, database)):
             take = functools.partial(ownership.take_over, holder=holder)
-            while count := await self._store.write(take):
+            while count := await self._db.write(take):
                 log.info("took over from a replica that has gone", sandboxes=count)
 
     def close(self) -> None:
@@ -63,12 +64,13 @@ class Reconciler:
             job.task.cancel()
 
     def notice(self, sandboxes: Iterable[Sandbox]) -> None:
-        """Takes sandboxes as they were committed, though maybe not in that order."""
+        """Starts and cancels tasks to match these committed rows, which may come out of order."""
         for sandbox in sandboxes:
             is_mine = sandbox.replica == self._replica
-            command, revision = ownership.goals(sandbox) if is_mine else (None, None)
+            order, revision = ownership.goals(sandbox) if is_mine else (None, None)
             for kind, goal, attempt in (
-                ("command", command, self._run_command),
+                # The first item begins the log events of its task.
+                ("command", order, self._run_order),
                 ("egress", revision, self._apply_egress),
             ):
                 key = (sandbox.id, kind)
@@ -78,12 +80,10 @@ class Reconciler:
                         # Whatever the worker is doing runs to its end; we only stop listening.
                         self._jobs.pop(key).task.cancel()
                 if goal is not None and key not in self._jobs and not self._closed:
-                    task = self._tasks.create_task(self._pursue(key, attempt))
+                    task = self._tasks.create_task(self._retry(key, attempt))
                     self._jobs[key] = _Job(goal, sandbox.row_version, task)
 
-    async def _pursue(
-        self, key: tuple[str, str], attempt: Callable[[str], Awaitable[bool]]
-    ) -> None:
+    async def _retry(self, key: tuple[str, str], attempt: Callable[[str], Awaitable[bool]]) -> None:
         """Makes attempts until there is nothing left to do, or a commit replaces this job."""
         sandbox_id, kind = key
         last_problem = ""
@@ -105,18 +105,18 @@ class Reconciler:
             if key in self._jobs and self._jobs[key].task is asyncio.current_task():
                 del self._jobs[key]
 
-    async def _run_command(self, sandbox_id: str) -> bool:
-        order = await self._store.read(lambda tx: orders.load_command(tx, sandbox_id))
-        if order is None or order.sandbox.replica != self._replica:
+    async def _run_order(self, sandbox_id: str) -> bool:
+        prepared = await self._db.read(lambda tx: orders.load_order(tx, sandbox_id))
+        if prepared is None or prepared.sandbox.replica != self._replica:
             return False
-        answer = await orders.send_command(self._peers, order)
-        asked = order.sandbox
+        answer = await orders.send_order(self._clients, prepared)
+        asked = prepared.sandbox
         if answer.error is not None:
-            log.warning(f"{asked.command} failed", sandbox=sandbox_id, why=answer.error.message)
-        # Urgent, so that work which was accepted can end on a full disk.
-        # A VM does not outlive a power loss, so the news that it runs need not wait for the disk.
-        runs = answer.error is None and asked.command in (Command.START, Command.RESUME)
-        await self._store.write(
+            log.warning(f"{asked.order} failed", sandbox=sandbox_id, why=answer.error.message)
+        # Allowed on a full disk, so that work which was accepted can end.
+        # A VM does not outlive a power loss, so the record that it runs need not wait for the disk.
+        runs = answer.error is None and asked.order in (Order.START, Order.RESUME)
+        await self._db.write(
             lambda tx: observations.record_answer(tx, asked, answer),
             durable=not runs,
             allow_on_full_disk=True,
@@ -125,14 +125,14 @@ class Reconciler:
         return True
 
     async def _apply_egress(self, sandbox_id: str) -> bool:
-        order = await self._store.read(lambda tx: orders.load_egress(tx, sandbox_id))
-        if order is None or order.sandbox.replica != self._replica:
+        prepared = await self._db.read(lambda tx: orders.load_egress(tx, sandbox_id))
+        if prepared is None or prepared.sandbox.replica != self._replica:
             return False
-        seen = await orders.send_egress(self._peers, order)
+        seen = await orders.send_egress(self._clients, prepared)
 
         def record(tx: Transaction) -> None:
             if sandbox := tx.sandbox(sandbox_id):
                 observations.observe(tx, sandbox, seen)
 
-        await self._store.write(record, allow_on_full_disk=True, lock_key=order.sandbox.project_id)
+        await self._db.write(record, allow_on_full_disk=True, lock_key=prepared.sandbox.project_id)
         return True

@@ -13,8 +13,8 @@ from sandmesh_controller import limits
 from sandmesh_controller.db import known_ids, stored_snapshots
 from sandmesh_controller.db.models import (
     Cause,
-    Command,
     IdleAction,
+    Order,
     Sandbox,
     Snapshot,
     State,
@@ -30,7 +30,8 @@ from sandmesh_controller.workers import observations
 _SUMMARIES = sa.select(
     Sandbox.id,
     Sandbox.state,
-    Sandbox.command,
+    # Outside the ORM, a row would name it by its column.
+    Sandbox.order.label("order"),
     Sandbox.observed_generation,
     Sandbox.observed_version,
     Sandbox.enforced_revision,
@@ -69,8 +70,10 @@ _MARK_ACTIVE = (
 
 @dataclass
 class Findings:
+    """What a report shows, once it has been compared with the rows."""
+
     # Sandboxes that need a closer look, with what the report says of each.
-    news: dict[str, Observation | None] = field(default_factory=dict)
+    changes: dict[str, Observation | None] = field(default_factory=dict)
     orphans: list[str] = field(default_factory=list)
     # Sandboxes that are another worker's now, each with its generation there.
     moved: dict[str, int] = field(default_factory=dict)
@@ -81,11 +84,11 @@ class Findings:
     unknown: list[str] = field(default_factory=list)
 
 
-def take_report(tx: Transaction, report: ReportRequest) -> Findings:
-    """Renews the lease, notes activity, and sorts the rest.
+def process_report(tx: Transaction, report: ReportRequest) -> Findings:
+    """Renews the worker's lease, records activity, and classifies all that the report lists.
 
     Rows are committed before a worker hears of them, and ids are never used again. So whatever a
-    report has and only the ledger remembers is garbage, however late the report is.
+    report has and only `known_ids` remembers is garbage, however late the report is.
     """
     _renew(tx, report)
     findings = Findings()
@@ -103,8 +106,8 @@ def take_report(tx: Transaction, report: ReportRequest) -> Findings:
             if (reported := min(views.time_of(seen.last_active_time), tx.now)) > active_time:
                 active_time = reported
                 activity.append({"sandbox": row.id, "time": reported})
-        if row.command is None and _is_news(row, seen, active_time, tx.now):
-            findings.news[row.id] = seen
+        if row.order is None and _has_changed(row, seen, active_time, tx.now):
+            findings.changes[row.id] = seen
     mark_active(tx, activity)
     # A template's digest opens it in the store, so a worker learns none that it has no claim to.
     known = {*report.cached_template_digests, *(each.digest for each in report.templates)}
@@ -117,13 +120,14 @@ def take_report(tx: Transaction, report: ReportRequest) -> Findings:
             findings.open_builds.append(name)
         elif kind == "template" or name in known:
             findings.wanted_digests.add(name)
-    _sort_unclaimed(tx, unclaimed, findings)
-    _sort_snapshots(tx, [id for id in report.snapshot_ids if id not in referenced], findings)
-    _sort_built(tx, report.built_templates, findings)
+    _classify_unclaimed(tx, unclaimed, findings)
+    _classify_snapshots(tx, [id for id in report.snapshot_ids if id not in referenced], findings)
+    _classify_built(tx, report.built_templates, findings)
     return findings
 
 
 def mark_active(tx: Transaction, activity: list[dict[str, Any]]) -> None:
+    """Moves sandboxes' last active times forward. Each item has a `sandbox` id and a `time`."""
     if activity:
         tx.sql.connection().execute(_MARK_ACTIVE, activity)
 
@@ -143,7 +147,7 @@ def _renew(tx: Transaction, report: ReportRequest) -> None:
         worker = Worker(id=report.worker_id, report=b"", heartbeat_time=0, lease_expire_time=0)
         tx.sql.add(worker)
     as_before = worker.report == stored and worker.reachable and not worker.owed_disk_mib
-    tx.room_changed |= not as_before or worker.lease_expire_time <= tx.now
+    tx.capacity_changed |= not as_before or worker.lease_expire_time <= tx.now
     worker.report, worker.reachable, worker.removed = stored, True, False
     worker.cached = " ".join([*report.cached_snapshot_ids, *report.cached_template_digests])
     worker.heartbeat_time, worker.lease_expire_time = tx.now, tx.now + limits.LEASE_SECONDS
@@ -151,7 +155,9 @@ def _renew(tx: Transaction, report: ReportRequest) -> None:
         tx.loads_changed.add(worker.id)
 
 
-def _sort_unclaimed(tx: Transaction, unclaimed: dict[str, Observation], findings: Findings) -> None:
+def _classify_unclaimed(
+    tx: Transaction, unclaimed: dict[str, Observation], findings: Findings
+) -> None:
     sandbox_ids = list(unclaimed)
     generations: dict[str, int] = {}
     for start in range(0, len(sandbox_ids), limits.PRUNE_BATCH):
@@ -159,7 +165,7 @@ def _sort_unclaimed(tx: Transaction, unclaimed: dict[str, Observation], findings
             _GENERATIONS, {"ids": sandbox_ids[start : start + limits.PRUNE_BATCH]}
         )
         generations |= {row.id: row.generation for row in rows}
-    findings.orphans, unknown = known_ids.sort(
+    findings.orphans, unknown = known_ids.classify(
         tx, [id for id in sandbox_ids if id not in generations]
     )
     findings.unknown += unknown
@@ -172,24 +178,30 @@ def _sort_unclaimed(tx: Transaction, unclaimed: dict[str, Observation], findings
             findings.unknown.append(sandbox_id)
 
 
-def _sort_snapshots(tx: Transaction, snapshot_ids: list[str], findings: Findings) -> None:
-    """No row on this worker has these. A row elsewhere may, if the worker only caches one."""
-    garbage, unknown = known_ids.sort(tx, stored_snapshots.unreferenced(tx, snapshot_ids))
+def _classify_snapshots(tx: Transaction, snapshot_ids: list[str], findings: Findings) -> None:
+    """Finds the garbage and the unknown among snapshots that no row on this worker has.
+
+    A row elsewhere may have one, if this worker only caches it.
+    """
+    garbage, unknown = known_ids.classify(tx, stored_snapshots.unreferenced(tx, snapshot_ids))
     findings.unreferenced_snapshots = garbage
     findings.unknown += unknown
 
 
-def _sort_built(tx: Transaction, built: Mapping[str, str], findings: Findings) -> None:
-    """A worker drops each template in its own folder that it is not told to keep."""
+def _classify_built(tx: Transaction, built: Mapping[str, str], findings: Findings) -> None:
+    """Adds to the wanted templates those whose build is open or unknown.
+
+    A worker drops each template in its own folder that it is not told to keep.
+    """
     spare = {built[digest]: digest for digest in built.keys() - findings.wanted_digests}
-    _, unknown = known_ids.sort(tx, [id for id in spare if id not in findings.open_builds])
+    _, unknown = known_ids.classify(tx, [id for id in spare if id not in findings.open_builds])
     findings.wanted_digests.update(
         spare[id] for id in (*unknown, *findings.open_builds) if id in spare
     )
     findings.unknown += unknown
 
 
-def _is_news(row: Any, seen: Observation | None, active_time: float, now: float) -> bool:
+def _has_changed(row: Any, seen: Observation | None, active_time: float, now: float) -> bool:
     has_vm = row.state in (State.RUNNING, State.PAUSED)
     if seen is None or seen.generation < row.observed_generation:
         return has_vm
@@ -215,23 +227,27 @@ def _is_idle(row: Any, active_time: float, now: float) -> bool:
     return bool(now >= active_time + row.idle_seconds)
 
 
-def take_news(tx: Transaction, worker_id: str, news: dict[str, Observation | None]) -> None:
-    for sandbox_id, seen in news.items():
+def apply_changes(tx: Transaction, worker_id: str, changes: dict[str, Observation | None]) -> None:
+    """Applies the observations that `process_report` found to differ from the rows."""
+    for sandbox_id, seen in changes.items():
         sandbox = tx.sandbox(sandbox_id)
-        if sandbox is None or sandbox.command is not None or sandbox.worker_id != worker_id:
+        if sandbox is None or sandbox.order is not None or sandbox.worker_id != worker_id:
             continue
         if seen is not None and seen.generation >= sandbox.observed_generation:
             observations.observe(tx, sandbox, seen)
             _act_if_idle(tx, sandbox)
         elif sandbox.has_vm:
             # The report may be older than the sandbox's start, so only a fresh answer counts.
-            sandbox.command = Command.OBSERVE
+            sandbox.order = Order.OBSERVE
             tx.touch(sandbox)
 
 
 def _act_if_idle(tx: Transaction, sandbox: Sandbox) -> None:
-    """Only a report can show idleness: while the worker is silent, its sandboxes may be busy."""
-    if not sandbox.has_vm or tx.line(sandbox):
+    """Takes the sandbox's idle action, if it is due.
+
+    Only a report can show idleness: while the worker is silent, its sandboxes may be busy.
+    """
+    if not sandbox.has_vm or tx.operation_queue(sandbox):
         return
     if not _is_idle(sandbox, sandbox.last_active_time, tx.now):
         return
@@ -242,4 +258,4 @@ def _act_if_idle(tx: Transaction, sandbox: Sandbox) -> None:
     if sandbox.idle_action is IdleAction.PAUSE:
         operations.enqueue(tx, Verb.PAUSE, sandbox, Cause.IDLE)
     else:
-        lifecycle.put_to_rest(tx, sandbox, Cause.IDLE)
+        lifecycle.park(tx, sandbox, Cause.IDLE)

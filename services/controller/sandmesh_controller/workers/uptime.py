@@ -1,21 +1,28 @@
-"""A worker cannot report while the controller or its database is down. That is not its fault."""
+"""Tracks how long this replica has been able to take reports.
 
-from sandmesh_controller.db.runner import Store
+A worker cannot report while the controller or its database is down, and must not count as lost for
+that.
+"""
+
+from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.limits import STALL_SECONDS
 
 
-class Wakefulness:
-    """Each replica judges only from its own unbroken run, so no replica need trust another's."""
+class Uptime:
+    """Measures this replica's own unbroken run, so that no replica need trust another's."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._since = self._last_look = store.clock()
-        self._outages = store.database.outages
+    def __init__(self, db: TransactionRunner) -> None:
+        self._db = db
+        self._since = self._last_check = db.clock()
+        self._outages = db.database.outages
 
     def since(self) -> float:
-        """When this replica last became able to take reports. Call it several times a stall."""
-        now, outages = self._store.clock(), self._store.database.outages
-        if now - self._last_look > STALL_SECONDS or outages != self._outages:
+        """When this replica last became able to take reports.
+
+        Call it several times in every `STALL_SECONDS`: a longer gap counts as an outage.
+        """
+        now, outages = self._db.clock(), self._db.database.outages
+        if now - self._last_check > STALL_SECONDS or outages != self._outages:
             self._since = now
-        self._last_look, self._outages = now, outages
+        self._last_check, self._outages = now, outages
         return self._since

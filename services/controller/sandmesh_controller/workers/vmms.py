@@ -16,7 +16,7 @@ from sandmesh_controller.db.models import RetiredVmm, Sandbox, Snapshot, State, 
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import fields
 from sandmesh_controller.sandboxes import lifecycle
-from sandmesh_controller.scheduling.capacity import load_rooms, vmm_of
+from sandmesh_controller.scheduling.capacity import load_capacities, vmm_of
 
 _HAS_VM = Sandbox.state.in_([State.RUNNING, State.PAUSED])
 _PLACED_AND_NOT_STARTED = sa.select(Sandbox).where(Sandbox.reserved == sa.true(), ~_HAS_VM)
@@ -57,13 +57,13 @@ def _kinds(tx: Transaction) -> Iterator[_Dependents]:
 
 
 def _counts(tx: Transaction, each: _Dependents) -> dict[str, int]:
-    """By compatibility."""
+    """Counts the rows of one kind, by compatibility."""
     rows = sa.select(sa.label("saved", each.compatibility)).where(each.condition).subquery()
     counted = tx.sql.execute(sa.select(rows.c.saved, sa.func.count()).group_by(rows.c.saved))
     return {row[0]: row[1] for row in counted}
 
 
-def survey(tx: Transaction) -> list[pb.Vmm]:
+def list_vmms(tx: Transaction) -> list[pb.Vmm]:
     """Every VMM that is in use, that a worker has, or that is retired, by name."""
     found: dict[str, pb.Vmm] = {}
 
@@ -74,9 +74,9 @@ def survey(tx: Transaction) -> list[pb.Vmm]:
         for compatibility, count in _counts(tx, each).items():
             vmm = entry(vmm_of(compatibility))
             setattr(vmm, each.total, getattr(vmm, each.total) + count)
-    for room in load_rooms(tx):
-        entry(vmm_of(room.report.compatibility)).is_default |= room.leased
-        for name in room.report.kept_vmms:
+    for worker in load_capacities(tx):
+        entry(vmm_of(worker.report.compatibility)).is_default |= worker.leased
+        for name in worker.report.kept_vmms:
             entry(name)
     for name in tx.sql.scalars(sa.select(RetiredVmm.name)):
         entry(name).retired = True
@@ -86,7 +86,7 @@ def survey(tx: Transaction) -> list[pb.Vmm]:
 def _find(tx: Transaction, name: str) -> list[pb.Vmm]:
     if not name:
         raise fields.invalid("name", "is required")
-    found = [vmm for vmm in survey(tx) if name in (vmm.name, vmm.name.partition("/")[0])]
+    found = [vmm for vmm in list_vmms(tx) if name in (vmm.name, vmm.name.partition("/")[0])]
     if not found:
         message = f"there is no VMM {fields.quoted(name)}; `sandmesh vmm list` shows their names"
         raise ServiceError(Reason.NOT_FOUND, message, field="name")
@@ -94,13 +94,14 @@ def _find(tx: Transaction, name: str) -> list[pb.Vmm]:
 
 
 def retire(tx: Transaction, name: str, *, validate_only: bool) -> pb.RetireVmmResponse:
+    """Retires the VMMs that `name` matches, and lists what depends on them."""
     found = _find(tx, name)
     names = {vmm.name for vmm in found}
-    for room in load_rooms(tx):
-        if room.leased and (default := vmm_of(room.report.compatibility)) in names:
+    for worker in load_capacities(tx):
+        if worker.leased and (default := vmm_of(worker.report.compatibility)) in names:
             raise ServiceError(
                 Reason.IN_USE,
-                f"worker {room.id} gives {default} to new sandboxes; upgrade or stop that "
+                f"worker {worker.id} gives {default} to new sandboxes; upgrade or stop that "
                 "worker first",
                 field="name",
             )
@@ -123,7 +124,10 @@ def _dependents(tx: Transaction, names: Collection[str]) -> Iterator[pb.VmmDepen
 
 
 def _place_again(tx: Transaction, names: Collection[str]) -> None:
-    """A sandbox that has its room, and whose start is yet to be sent, would not be judged again."""
+    """Releases the reservations of sandboxes that need these VMMs and have yet to start.
+
+    Placement would not otherwise check them again.
+    """
     for sandbox in tx.sql.scalars(_PLACED_AND_NOT_STARTED).all():
         waits = sandbox.awaits_snapshot or sandbox.needs_probe
         if waits and vmm_of(sandbox.snapshot_compatibility) in names:
@@ -137,5 +141,5 @@ def reinstate(tx: Transaction, name: str) -> pb.ReinstateVmmResponse:
         tx.sql.execute(sa.delete(RetiredVmm).where(RetiredVmm.name == vmm.name))
         vmm.retired = False
     # A worker whose default it is takes sandboxes again.
-    tx.room_changed = True
+    tx.capacity_changed = True
     return pb.ReinstateVmmResponse(vmms=found)
