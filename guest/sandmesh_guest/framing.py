@@ -8,8 +8,6 @@ The marker has no zero byte, so it can neither span frames nor pass for the end 
 """
 
 VERSION = 2
-# The first version with byte streams.
-STREAMS_VERSION = 2
 # The peer chooses the frame length, so it must not choose our allocation.
 MAX_FRAME_BYTES = 2 << 20
 # The most output or input in one frame, so that no stream holds up the others for long.

@@ -110,11 +110,6 @@ async def test_the_number_of_streams_is_bounded_and_closing_frees_one(guest):
         streams.enter_context(await guest.dial(port))
 
 
-async def test_an_older_agent_is_not_asked_for_a_stream(agent):  # noqa: F811
-    await agent.greet(version=1)
-    assert await reason_of(agent.guest.dial(80)) is Reason.UNSUPPORTED
-
-
 HOSTILE = {
     "past the window": [{"data": bytes(WINDOW)}, {"data": b"x"}],
     "unearned credit": [{"credit": 1}],
@@ -127,7 +122,7 @@ HOSTILE = {
 
 @pytest.mark.parametrize("name", HOSTILE)
 async def test_an_agent_that_breaks_the_rules_of_a_stream_is_at_fault(agent, name):  # noqa: F811
-    await agent.greet(version=framing.VERSION)
+    await agent.greet()
     dialling = asyncio.create_task(agent.guest.dial(80))
     stream_id = (await agent.receive()).stream.id
     await agent.send(frame(stream=wire.StreamFrame(id=stream_id, opened=True)))

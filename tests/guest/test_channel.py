@@ -34,7 +34,7 @@ class FakeAgent:
         self.connections.put_nowait(ours)
         return await asyncio.open_connection(sock=theirs)
 
-    async def greet(self, stale=b"", version=1, **fields) -> wire.Hello:
+    async def greet(self, stale=b"", version=framing.VERSION, **fields) -> wire.Hello:
         if self.socket:
             self.socket.close()
         self.socket, self.decoder = await self.connections.get(), framing.Decoder()
@@ -121,8 +121,9 @@ async def test_a_guests_ids_make_no_files_and_its_text_is_made_safe(agent, tmp_p
     assert agent.processes.get(process).cwd == "/\ufffd[2J"
 
 
-async def test_an_agent_of_an_unknown_version_is_refused(agent):
-    await agent.greet(version=framing.VERSION + 1)
+@pytest.mark.parametrize("version", [1, framing.VERSION + 1])
+async def test_an_agent_of_an_unknown_version_is_refused(agent, version):
+    await agent.greet(version=version)
     with pytest.raises(GuestFault, match="protocol"):
         await agent.task
 
@@ -134,7 +135,7 @@ async def test_a_reset_repeats_requests_and_skips_stale_bytes(agent):
     assert (await agent.receive()).acknowledgement.offset == 4
     flushing = asyncio.create_task(agent.guest.flush())
     request = (await agent.receive()).request
-    old = framing.MARKER + frame(welcome=wire.Welcome(version=1, nonce=b"old"))
+    old = framing.MARKER + frame(welcome=wire.Welcome(version=framing.VERSION, nonce=b"old"))
     hello = await agent.greet(stale=b"tail" + old + output(process, 4, b"stale")[:-3])
     assert dict(hello.offsets) == {process: 4}
     assert (await agent.receive()).request == request

@@ -786,7 +786,7 @@ Global___Ended: _TypeAlias = Ended  # noqa: Y015
 
 @_typing.final
 class StreamFrame(_message.Message):
-    """A step of a two-way byte stream, since version 2. Unlike all else here it is never repeated:
+    """A step of a two-way byte stream. Unlike all else here it is never repeated:
     a new conversation ends every stream.
     """
 

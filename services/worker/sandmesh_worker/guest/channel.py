@@ -20,7 +20,8 @@ from sandmesh_worker.guest.streams import Stream, Streams
 
 Connect = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
 
-_OLDEST_VERSION = 1
+# Released agents live on inside snapshots, so this does not rise with `framing.VERSION`.
+_OLDEST_VERSION = 2
 _READ_BYTES = 256 << 10
 _TICK_SECONDS = limits.DISK_RETRY_SECONDS
 # A hello can be lost in a reset, or be slow. The wait doubles between these.
@@ -56,7 +57,6 @@ class Channel:
         self._silent_seconds = 0.0
         self._paid_until = 0.0
         self._ended: ServiceError | None = None
-        self._version = 0
         self._streams = Streams(self._send_stream_frame, touch)
         # Set at a welcome, a pause and the end, for those who wait to open a stream.
         self._changed = asyncio.Event()
@@ -121,10 +121,6 @@ class Channel:
             self._changed.clear()
             await self._changed.wait()
             self._require_running()
-        if self._version < framing.STREAMS_VERSION:
-            raise ServiceError(
-                Reason.UNSUPPORTED, "the sandbox's agent is too old for this; restart the sandbox"
-            )
         stream = self._streams.start(request)
         try:
             await stream.opened()
@@ -197,7 +193,6 @@ class Channel:
             raise GuestFault(f"the agent speaks protocol {welcome.version}; this worker does not")
         self._intake.welcome(welcome)
         self._welcomed = self.ever_welcomed = True
-        self._version = welcome.version
         self._changed.set()
         for call_id, call in self._calls.items():
             self._send_request(call_id, call.make_request())
