@@ -21,7 +21,7 @@ async def from_the_pool(rig: Rig) -> list[Row]:
         await rig.wait_until_idle()
         async with rig.floor.bare() as bare:
             floor.add_laps(await bare.restore())
-            await bare.guest.rehearse()
+            await bare.agent.rehearse()
             await rig.wait_until_idle()
             agent.add((await bare.first_output()).total)
         await _create(rig, measured, pooled=True)
@@ -54,7 +54,7 @@ async def steadily(rig: Rig) -> list[Row]:
         await rig.wait_until_idle()
         async with rig.floor.bare() as bare:
             floor.add_laps(await bare.restore())
-            await bare.guest.rehearse()
+            await bare.agent.rehearse()
             agent.add((await bare.first_output()).total)
     await rig.wait_until_idle()
     interval = STEADY_FLOORS * floor.median / 1000

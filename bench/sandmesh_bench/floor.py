@@ -34,7 +34,7 @@ class BareVm:
     """One VM and its agent. Until it is started, it is only a slot and a folder."""
 
     vm: Vm
-    guest: AgentClient
+    agent: AgentClient
 
     def __init__(
         self, floor: "Floor", boot_snapshot: BootSnapshot, undo: AsyncExitStack, slot: int
@@ -54,10 +54,10 @@ class BareVm:
         await asyncio.to_thread(sparse.clone, self._boot_snapshot.disk, self._spec.writable_disk)
         laps.lap("copy the disk")
         self._connect_agent(await self._floor.driver.restore(self._spec, self._boot_snapshot.image))
-        self.guest.paused()
+        self.agent.paused()
         laps.lap("restore")
         await self.vm.resume()
-        self.guest.resumed()
+        self.agent.resumed()
         laps.lap("resume")
         return await self.first_output(laps)
 
@@ -91,7 +91,7 @@ class BareVm:
     async def events(self, argv: Sequence[str]) -> AsyncGenerator[OutputEvent, None]:
         # As the user whose commands a sandbox runs.
         user = self._floor.assets.template(self._boot_snapshot.manifest.boot_spec.template).user
-        process = await self.guest.start_process(Process(id=new_id("prc"), argv=argv, user=user))
+        process = await self.agent.start_process(Process(id=new_id("prc"), argv=argv, user=user))
         async with aclosing(self._processes.read_output(process.id)) as events:
             async for event in events:
                 yield event
@@ -99,8 +99,8 @@ class BareVm:
     def _connect_agent(self, vm: Vm) -> None:
         self.vm = vm
         self._undo.push_async_callback(vm.destroy)
-        self.guest = AgentClient(vm.connect, self._processes)
-        talking = asyncio.create_task(self.guest.run())
+        self.agent = AgentClient(vm.connect, self._processes)
+        talking = asyncio.create_task(self.agent.run())
         self._undo.push_async_callback(asyncio.wait, [talking])
         self._undo.callback(talking.cancel)
 

@@ -104,7 +104,7 @@ async def _read(box: AsyncSandbox) -> int:
 
 async def _bare_write(bare: BareVm, content: bytes) -> int:
     operation = FileOperation(path=_PATH, write=FileOperation.Write())
-    with Exchange(await bare.guest.open_stream(Open(file=operation))) as exchange:
+    with Exchange(await bare.agent.open_stream(Open(file=operation))) as exchange:
         await exchange.expect("ready")
         await exchange.send(content)
         await exchange.commit()
@@ -113,7 +113,7 @@ async def _bare_write(bare: BareVm, content: bytes) -> int:
 
 async def _bare_read(bare: BareVm) -> int:
     operation, size = FileOperation(path=_PATH, read=FileOperation.Read()), 0
-    with Exchange(await bare.guest.open_stream(Open(file=operation))) as exchange:
+    with Exchange(await bare.agent.open_stream(Open(file=operation))) as exchange:
         await exchange.expect("reading")
         while not isinstance(record := await exchange.receive(), FileReply):
             size += record if isinstance(record, int) else len(record)
