@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m sandmesh`."""
+
 import sys
 
 from sandmesh.cli import main

@@ -1,7 +1,7 @@
-"""A local directory as a tar stream, and a guest's tar stream as a local directory.
+"""Packs a local directory as a tar stream, and safely unpacks a guest's tar stream.
 
-The guest writes the stream, so nothing in it is believed. `tarfile` only decodes single headers:
-its extraction has no filters before Python 3.11.4, and it would read a header of any size.
+The guest writes the stream, so nothing in it is trusted. `tarfile` only decodes single headers: its
+extraction has no filters before Python 3.11.4, and it would read a header of any size.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sandmesh import _limits
 from sandmesh._file_records import Transfer
-from sandmesh._local_files import Draft, draft_path, read_pieces
+from sandmesh._local_files import AtomicFile, read_pieces, temporary_path
 from sandmesh.errors import InvalidArgumentError, SandmeshError
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -23,18 +23,20 @@ _BLOCK = tarfile.BLOCKSIZE
 _NOT_IN_A_NAME = "\0\\:" if os.name == "nt" else "\0"
 
 
-def unsafe(problem: str) -> SandmeshError:
+def unsafe_content(problem: str) -> SandmeshError:
+    """Returns the error for content from a guest that is refused."""
     return SandmeshError(f"refused what the sandbox sent: {problem}", reason="UNSAFE_CONTENT")
 
 
 def is_plain_name(name: str) -> bool:
+    """Whether `name` is one ordinary path component on this system."""
     if os.name == "nt" and name != name.rstrip(". "):
         return False
     return name not in ("", ".", "..") and not any(each in name for each in "/" + _NOT_IN_A_NAME)
 
 
 def walk(root: Path) -> Iterator[tuple[Path, str, os.stat_result]]:
-    """Everything in a directory, each before what it holds, with its name in an archive."""
+    """Yields the path, archive name and status of everything in a directory, parents first."""
     pending = [(root, ".", root.stat())]
     while pending:
         path, name, status = pending.pop()
@@ -46,11 +48,12 @@ def walk(root: Path) -> Iterator[tuple[Path, str, os.stat_result]]:
 
 
 def is_special(status: os.stat_result) -> bool:
+    """Whether it is a FIFO, socket or device: not a file, directory or link."""
     return stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
-def survey(root: Path) -> Transfer:
-    """What packing a directory will carry, and what it will leave out."""
+def measure(root: Path) -> Transfer:
+    """Returns the size of a directory's files, and the special files that `pack` will skip."""
     size, skipped = 0, []
     for _, name, status in walk(root):
         if stat.S_ISREG(status.st_mode):
@@ -63,8 +66,11 @@ def survey(root: Path) -> Transfer:
 def pack(
     members: Iterable[tuple[Path, str, os.stat_result]], count: Callable[[int], None]
 ) -> Iterator[bytes]:
-    """`count` hears of the bytes of files' content. Special files are left out."""
-    held = bytearray()
+    """Yields a tar stream of `members`, without special files.
+
+    `count` is called with the size of each piece of file content.
+    """
+    buffer = bytearray()
     first_names: dict[tuple[int, int], str] = {}
     for path, name, status in members:
         if is_special(status):
@@ -80,23 +86,26 @@ def pack(
             count(status.st_size)
         else:
             member.size = status.st_size
-        held += member.tobuf(tarfile.PAX_FORMAT, "utf-8")
-        # An empty piece too, so that a long run of headers is not held back either.
+        buffer += member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+        # Loop once even with no content, so that a long run of headers is flushed too.
         for piece in read_pieces(path, member.size) if member.size else [b""]:
-            held += piece
+            buffer += piece
             count(len(piece))
-            if len(held) >= _limits.FILE_CHUNK_BYTES:
-                yield bytes(held)
-                held.clear()
-        held += bytes(-member.size % _BLOCK)
-    yield bytes(held + bytes(2 * _BLOCK))
+            if len(buffer) >= _limits.FILE_CHUNK_BYTES:
+                yield bytes(buffer)
+                buffer.clear()
+        buffer += bytes(-member.size % _BLOCK)
+    yield bytes(buffer + bytes(2 * _BLOCK))
 
 
 class Unpacker:
-    """Takes a tar stream in pieces. It follows no link, so it writes only under `root`."""
+    """Extracts a tar stream that arrives in pieces.
+
+    It follows no link, so it writes only under `root`.
+    """
 
     def __init__(self, root: Path, max_bytes: int | None) -> None:
-        # The last member that is whole, after which a cut stream resumes.
+        # The last complete member, after which an interrupted stream resumes.
         self.last_name: str | None = None
         self.size = 0
         self.skipped: list[str] = []
@@ -104,7 +113,7 @@ class Unpacker:
         self._max_bytes = max_bytes
         self._made_root = False
         self._directories: dict[Path, tuple[int, float]] = {}
-        self._whole_size = self._members = self._name_bytes = 0
+        self._complete_size = self._members = self._name_bytes = 0
         self._buffer = bytearray()
         self._parser = self._parse()
         self._ended = False
@@ -112,24 +121,26 @@ class Unpacker:
         self._lock = threading.Lock()
 
     def restart(self) -> None:
-        """Drops a member that was cut, and expects a new stream."""
+        """Drops a partly received member, and expects a new stream."""
         self.close()
         self._buffer.clear()
-        self._parser, self._ended, self.size = self._parse(), False, self._whole_size
+        self._parser, self._ended, self.size = self._parse(), False, self._complete_size
 
     def feed(self, data: bytes) -> None:
+        """Extracts as much as the next bytes of the stream allow."""
         if self._ended:
-            raise unsafe("the archive goes on after its end")
+            raise unsafe_content("the archive goes on after its end")
         self._buffer += data
         try:
             with self._lock:
                 next(self._parser, None)
         except (tarfile.HeaderError, ValueError, OverflowError) as error:
-            raise unsafe(f"the archive is damaged ({error})") from None
+            raise unsafe_content(f"the archive is damaged ({error})") from None
 
     def finish(self) -> None:
+        """Checks that the archive was complete, and sets the directories' modes and times."""
         if not self._ended:
-            raise unsafe("the archive has no end")
+            raise unsafe_content("the archive has no end")
         # Last and deepest first: filling a directory needs permission, and changes its time.
         for path, (mode, time) in sorted(self._directories.items(), reverse=True):
             with contextlib.suppress(PermissionError):
@@ -141,20 +152,20 @@ class Unpacker:
             self._parser.close()
 
     def _parse(self) -> Generator[None, None, None]:
-        """Yields whenever it needs more bytes."""
+        """Extracts each member, and yields whenever it needs more bytes."""
         extended: dict[str, str] | None = None
         while any(block := (yield from self._take(_BLOCK))):
             member = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
             if member.type == tarfile.XHDTYPE:
                 if extended is not None or not 0 <= member.size <= _limits.MAX_TAR_HEADER_BYTES:
-                    raise unsafe("a member's header is too large")
+                    raise unsafe_content("a member's header is too large")
                 padded = yield from self._take(member.size + -member.size % _BLOCK)
-                extended = _extended_header(padded[: member.size])
+                extended = _parse_extended_header(padded[: member.size])
                 continue
-            _extend(member, extended or {})
+            _apply_extended_header(member, extended or {})
             extended = None
             yield from self._add(member)
-            self.last_name, self._whole_size = member.name, self.size
+            self.last_name, self._complete_size = member.name, self.size
             self._members += 1
         yield from self._take(_BLOCK)
         self._ended = True
@@ -170,52 +181,54 @@ class Unpacker:
         if not self._root.is_dir():
             self._root.mkdir()
             self._made_root = True
-        path = self._place(member.name)
+        path = self._safe_path(member.name)
         # Never set-user-ID: here that would be the caller's id, on the guest's program.
         mode = member.mode & 0o777
         is_file = member.type in (tarfile.REGTYPE, tarfile.AREGTYPE)
         if member.size < 0 or (member.size and not is_file):
-            raise unsafe(f"{member.name!r} has a size that it cannot have")
-        self._spend(member)
+            raise unsafe_content(f"{member.name!r} has a size that it cannot have")
+        self._check_limits(member)
         if member.isdir():
             self._add_directory(path, mode, member.mtime)
         elif path == self._root:
-            raise unsafe("the archive would replace its own directory")
+            raise unsafe_content("the archive would replace its own directory")
         elif member.issym():
             make_link(path, partial(os.symlink, member.linkname))
         elif member.islnk():
-            source = self._place(member.linkname)
+            source = self._safe_path(member.linkname)
             if not stat.S_ISREG(source.lstat().st_mode):
-                raise unsafe(f"{member.name!r} is a hard link to what is not a regular file")
+                raise unsafe_content(
+                    f"{member.name!r} is a hard link to what is not a regular file"
+                )
             make_link(path, partial(os.link, source))
         elif is_file:
-            with Draft(path) as draft:
+            with AtomicFile(path) as temporary:
                 left = member.size
                 while left:
                     piece = yield from self._take(min(left, len(self._buffer) or 1))
-                    draft.write(piece)
+                    temporary.write(piece)
                     left -= len(piece)
                     self.size += len(piece)
                 yield from self._take(-member.size % _BLOCK)
-                draft.publish(mode, member.mtime)
+                temporary.commit(mode, member.mtime)
         elif member.isdev():
             self.skipped.append(member.name.removeprefix("./"))
         else:
-            raise unsafe(f"{member.name!r} is of no known type")
+            raise unsafe_content(f"{member.name!r} is of no known type")
 
-    def _spend(self, member: tarfile.TarInfo) -> None:
-        if (most := self._max_bytes) is not None and (
-            self.size + member.size > most
-            or self._members >= _limits.UNCOUNTED_MEMBERS + most // _BLOCK
+    def _check_limits(self, member: tarfile.TarInfo) -> None:
+        if (max_bytes := self._max_bytes) is not None and (
+            self.size + member.size > max_bytes
+            or self._members >= _limits.UNCOUNTED_MEMBERS + max_bytes // _BLOCK
         ):
-            raise too_large(most)
+            raise too_large(max_bytes)
         if member.isdir() or member.isdev():
             self._name_bytes += len(member.name.encode(errors="surrogateescape"))
         if (
             len(self._directories) + len(self.skipped) > _limits.MAX_LISTED_FILES
             or self._name_bytes > _limits.MAX_REMEMBERED_NAME_BYTES
         ):
-            raise unsafe("the archive has too many directories and special files")
+            raise unsafe_content("the archive has too many directories and special files")
 
     def _add_directory(self, path: Path, mode: int, time: float) -> None:
         if path == self._root:
@@ -229,22 +242,24 @@ class Unpacker:
             path.chmod(mode | 0o700)
         self._directories[path] = (mode, time)
 
-    def _place(self, name: str) -> Path:
+    def _safe_path(self, name: str) -> Path:
+        """Returns a member's local path, and refuses a name that could lead out of the root."""
         parts = [part for part in name.rstrip("/").split("/") if part != "."]
         if not all(map(is_plain_name, parts)):
-            raise unsafe(f"the name {name[:200]!r} leads out of the directory")
+            raise unsafe_content(f"the name {name[:200]!r} leads out of the directory")
         path = self._root
         for part in parts[:-1]:
             path /= part
             # Asked of the filesystem each time, since it may not tell `a` from `A`.
             if path.is_symlink():
-                raise unsafe(f"the name {name[:200]!r} leads through a link")
+                raise unsafe_content(f"the name {name[:200]!r} leads through a link")
             if not path.is_dir():
-                raise unsafe(f"{name[:200]!r} comes before its directory")
+                raise unsafe_content(f"{name[:200]!r} comes before its directory")
         return path.joinpath(*parts[-1:])
 
 
 def too_large(max_bytes: int) -> SandmeshError:
+    """Returns the error for content that exceeds `max_bytes`."""
     return InvalidArgumentError(
         f"the content is larger than max_bytes, {max_bytes}",
         reason="LIMIT_EXCEEDED",
@@ -253,16 +268,16 @@ def too_large(max_bytes: int) -> SandmeshError:
 
 
 def make_link(path: Path, make: Callable[[Path], None]) -> None:
-    """Puts a link in the place of anything but a directory."""
-    make(draft := draft_path(path))
+    """Creates a link with `make`, atomically replacing anything at `path` but a directory."""
+    make(temporary := temporary_path(path))
     try:
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _extended_header(data: bytes) -> dict[str, str]:
-    """PAX records, each `length key=value` and a newline."""
+def _parse_extended_header(data: bytes) -> dict[str, str]:
+    """Parses PAX records, each `length key=value` and a newline."""
     fields = {}
     while data:
         digits, _, _ = data[:20].partition(b" ")
@@ -274,7 +289,7 @@ def _extended_header(data: bytes) -> dict[str, str]:
     return fields
 
 
-def _extend(member: tarfile.TarInfo, fields: dict[str, str]) -> None:
+def _apply_extended_header(member: tarfile.TarInfo, fields: dict[str, str]) -> None:
     member.name = fields.get("path", member.name)
     member.linkname = fields.get("linkpath", member.linkname)
     member.size = int(fields.get("size", member.size))

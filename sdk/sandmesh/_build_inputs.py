@@ -17,6 +17,7 @@ DOCKERFILE = "Dockerfile"
 
 @contextlib.contextmanager
 def _reading(field: str, path: Path) -> Iterator[None]:
+    """Turns a failure to read `path` into an `InvalidArgumentError` about `field`."""
     try:
         yield
     except OSError as error:
@@ -27,6 +28,7 @@ def _reading(field: str, path: Path) -> Iterator[None]:
 
 
 def read_dockerfile(path: Path) -> str:
+    """Returns a Dockerfile's text. A missing `Dockerfile` falls back to `dockerfile`."""
     with _reading("dockerfile", path):
         if not path.exists() and path.name == DOCKERFILE and path.with_name("dockerfile").exists():
             path = path.with_name("dockerfile")
@@ -34,7 +36,7 @@ def read_dockerfile(path: Path) -> str:
 
 
 def open_packed(path: Path, field: str) -> IO[bytes]:
-    """A file as it is, or a tar of a folder without what its `.dockerignore` excludes."""
+    """Opens a file as it is, or a tar of a folder without what its `.dockerignore` excludes."""
     with _reading(field, path), contextlib.ExitStack() as undo:
         if not path.is_dir():
             return path.open("rb")
@@ -43,7 +45,7 @@ def open_packed(path: Path, field: str) -> IO[bytes]:
         packed = undo.enter_context(tempfile.TemporaryFile())
         with tarfile.open(fileobj=packed, mode="w", format=tarfile.PAX_FORMAT) as tar:
             for name in _included(path, ignore):
-                tar.add(path / name, name, recursive=False, filter=_ownerless)
+                tar.add(path / name, name, recursive=False, filter=_without_owner)
         packed.flush()
         undo.pop_all()
         return packed
@@ -60,11 +62,11 @@ def _included(root: Path, ignore: Ignore) -> Iterator[str]:
                 if not excluded:
                     yield name
                 is_folder = entry.is_dir(follow_symlinks=False)
-                if is_folder and (not excluded or ignore.may_bring_back(name)):
+                if is_folder and (not excluded or ignore.may_reinclude(name)):
                     folders.append(f"{name}/")
 
 
-def _ownerless(member: tarfile.TarInfo) -> tarfile.TarInfo:
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     member.mtime = int(member.mtime)

@@ -1,4 +1,4 @@
-"""Which stack a client talks to, and with which key."""
+"""Resolves a client's address, API key and trusted certificates."""
 
 import ipaddress
 import os
@@ -17,13 +17,15 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's scheme, host and port."""
+
     scheme: str
     host: str
     port: int
 
     @classmethod
     def parse(cls, url: str, source: str) -> "Endpoint":
-        """The origin of a URL, or of a bare `host:port`."""
+        """Parses the origin of a URL or a bare `host:port`. `source` names it in an error."""
         url = url.strip()
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -55,6 +57,8 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Config:
+    """A client's resolved settings."""
+
     endpoint: Endpoint
     data_endpoint: Endpoint | None
     """Used instead of the address in a session."""
@@ -69,6 +73,8 @@ def resolve_config(
     environment: Mapping[str, str] = os.environ,
     ca_file: str | os.PathLike[str] | None = None,
 ) -> Config:
+    """Takes each setting from the arguments, else the environment, else the profile."""
+
     def variable(name: str) -> str:
         return environment.get(name, "").strip()
 

@@ -1,4 +1,4 @@
-"""Between plain Python values and protobuf messages, field by field of the same name."""
+"""Converts between plain Python values and protobuf messages, matching fields by name."""
 
 import dataclasses
 import functools
@@ -21,18 +21,18 @@ _DURATION = "google.protobuf.Duration"
 _TIMESTAMP = "google.protobuf.Timestamp"
 
 
-def build(kind: type[M], /, **values: object) -> M:
-    """A message from the values that are not `None`. A bad one is an error naming its field."""
+def to_message(kind: type[M], /, **values: object) -> M:
+    """Makes a message from the values that are not `None`. An error names the bad field."""
     message = kind()
     _fill(message, values, "")
     return message
 
 
-def read(kind: type[T], message: Message, /, **given: object) -> T:
-    """A record from a message. `given` supplies the fields that the message lacks."""
+def to_record(kind: type[T], message: Message, /, **given: object) -> T:
+    """Makes a record from a message. `given` supplies the fields that the message lacks."""
     values = {
         name: _read_field(message, name, hint)
-        for name, hint in _hints(typing.cast(Any, kind)).items()
+        for name, hint in _type_hints(typing.cast(Any, kind)).items()
         if name not in given
     }
     return kind(**values, **given)
@@ -97,7 +97,7 @@ def _fill_message(target: Any, value: Any, path: str) -> None:
 
 def _scalar(field: Any, value: Any) -> Any:
     if field.enum_type:
-        numbers = {word: number for number, word in _words(field.enum_type).items()}
+        numbers = {word: number for number, word in _enum_names(field.enum_type).items()}
         if str(value).lower() not in numbers:
             raise ValueError(f"{value!r} is not one of {', '.join(numbers)}")
         return numbers[str(value).lower()]
@@ -112,13 +112,14 @@ def _text(value: object) -> str:
 
 
 @functools.cache
-def _words(enum: Any) -> dict[int, str]:
+def _enum_names(enum: Any) -> dict[int, str]:
+    """Maps an enum's numbers to their names, in lower case and without the prefix."""
     prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
     return {value.number: value.name.removeprefix(prefix).lower() for value in enum.values[1:]}
 
 
 @functools.cache
-def _hints(kind: Any) -> dict[str, Any]:
+def _type_hints(kind: Any) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
@@ -140,7 +141,7 @@ def _read_field(message: Message, name: str, hint: Any) -> object:
 def _read_value(field: Any, value: Any, hint: Any) -> object:
     if field.enum_type:
         # A newer server may have values that this client has not heard of.
-        return _words(field.enum_type).get(value, "unknown") if value else None
+        return _enum_names(field.enum_type).get(value, "unknown") if value else None
     if not field.message_type:
         return value
     if field.message_type.full_name == _DURATION:
@@ -148,9 +149,10 @@ def _read_value(field: Any, value: Any, hint: Any) -> object:
     if field.message_type.full_name == _TIMESTAMP:
         return value.ToDatetime(UTC)
     if hint is records.Failure:
-        return read_failure(value)
-    return read(hint, value)
+        return to_failure(value)
+    return to_record(hint, value)
 
 
-def read_failure(status: Any) -> records.Failure:
+def to_failure(status: Any) -> records.Failure:
+    """Makes a `Failure` from a `google.rpc.Status`."""
     return records.Failure(error_from_status(status).reason, status.message)

@@ -1,19 +1,21 @@
-"""What file calls return."""
+"""The records that file calls return."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from sandmesh._convert import read
+from sandmesh._convert import to_record
 from sandmesh.v1 import files_pb2
 
 Progress = Callable[[int, int | None], object]
-"""Hears how many bytes are done, and of how many if that is known. A retry may go back."""
+"""Called with the bytes done, and the total if that is known. A retry may lower the count."""
 
 
 @dataclass(frozen=True)
 class FileInfo:
+    """The metadata of a file, directory or link in a sandbox."""
+
     name: str
     path: str
     """Absolute."""
@@ -35,6 +37,8 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class FileChange:
+    """One change that a watch reports."""
+
     kind: Literal["created", "modified", "removed", "moved", "missed"]
     """After `"missed"`, changes may have gone unreported: look at `path` again."""
     path: str
@@ -53,6 +57,6 @@ class Transfer:
 
 
 def file_info(message: files_pb2.FileInfo, sha256: str = "") -> FileInfo:
-    return read(
+    return to_record(
         FileInfo, message, mode=int(message.mode or "0", 8), sha256=sha256 or message.sha256
     )

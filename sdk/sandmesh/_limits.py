@@ -1,4 +1,4 @@
-"""The client's bounds."""
+"""The client's timeouts and size limits."""
 
 # Long enough for a killed service to be started again, even on a loaded machine.
 DEFAULT_RETRY_SECONDS = 60.0
@@ -22,8 +22,8 @@ DEFAULT_MAX_OUTPUT_BYTES = 64 << 20
 INPUT_CHUNK_BYTES = 512 << 10
 # A page of sandboxes with large environments is the largest reply.
 MAX_REPLY_BYTES = 64 << 20
-# Every call that needs a token queues behind the exchange, so it must not hang for long.
-EXCHANGE_SECONDS = 20.0
+# Every call that needs a token queues behind the API key's exchange, so that must be short.
+KEY_EXCHANGE_SECONDS = 20.0
 # Many times a bundle of every public root.
 MAX_CA_FILE_BYTES = 4 << 20
 # One request of an upload.

@@ -1,4 +1,4 @@
-"""The caller's own files, as a transfer reads and writes them."""
+"""Reads and writes the caller's own files, for uploads and downloads."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ def require_regular(path: Path, status: os.stat_result) -> None:
 
 
 def read_pieces(path: Path, size: int) -> Iterator[bytes]:
-    """The first `size` bytes. It never waits on a FIFO that has taken the file's place."""
+    """Yields a file's first `size` bytes. Never blocks on a FIFO that has replaced the file."""
 
     def opener(name: str, flags: int) -> int:
         return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
@@ -37,8 +37,8 @@ def read_pieces(path: Path, size: int) -> Iterator[bytes]:
             yield piece
 
 
-class Rereader:
-    """Reads an open file from where it stood, as often as an upload is tried."""
+class RewindableReader:
+    """Reads an open file from its starting position again for each attempt of an upload."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.can_repeat = getattr(file, "seekable", bool)()
@@ -62,19 +62,20 @@ class Rereader:
             yield piece
 
 
-def draft_path(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
+    """Returns a random name beside `path`, to be renamed to it."""
     return path.with_name(f".sandmesh-draft-{os.urandom(8).hex()}")
 
 
-class Draft:
-    """A file that takes the place of `path` when it is whole. It never writes through a link."""
+class AtomicFile:
+    """A temporary file that replaces `path` on `commit`. It never writes through a link."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._draft = draft_path(path)
+        self._temporary = temporary_path(path)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
         try:
-            self._file = os.fdopen(os.open(self._draft, flags, 0o600), "wb")
+            self._file = os.fdopen(os.open(self._temporary, flags, 0o600), "wb")
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from None
 
@@ -84,20 +85,22 @@ class Draft:
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
-        self._draft.unlink(missing_ok=True)
+        self._temporary.unlink(missing_ok=True)
 
     def write(self, data: bytes) -> None:
+        """Appends `data`. A long run of zeros becomes a hole."""
         if len(data) >= _SHORTEST_HOLE_BYTES and _ZEROS.startswith(data):
             self._file.seek(len(data), os.SEEK_CUR)
         else:
             self._file.write(data)
 
-    def publish(self, mode: int, time: float) -> None:
+    def commit(self, mode: int, time: float) -> None:
+        """Sets the file's mode and modification time, and renames it into place."""
         self._file.truncate()
         self._file.close()
-        self._draft.chmod(mode)
-        os.utime(self._draft, (time, time))
+        self._temporary.chmod(mode)
+        os.utime(self._temporary, (time, time))
         try:
-            self._draft.replace(self._path)
+            self._temporary.replace(self._path)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self._path)) from None

@@ -1,17 +1,18 @@
-"""Keeping a reader's place in an output log, and a bounded part of what it read."""
+"""Tracks a reader's offset in a process's output, and keeps a bounded tail of it."""
 
 from sandmesh.records import Chunk, Outcome, Result
 from sandmesh.v1 import processes_pb2
 
 
 class Cursor:
-    """Passes each byte of the log once, in order, however often its stream starts again."""
+    """Tracks an offset in the output, so each byte is delivered once across reconnects."""
 
     def __init__(self, offset: int) -> None:
         self.offset = offset
         self._gap = 0
 
     def advance(self, event: processes_pb2.OutputEvent) -> Chunk | None:
+        """Moves past an event, and returns the bytes in it that are new, if any."""
         if event.HasField("gap"):
             self._skip_to(event.gap.offset + event.gap.size)
         elif event.HasField("chunk"):
@@ -25,7 +26,7 @@ class Cursor:
         return None
 
     def unreported_gap(self) -> Chunk | None:
-        """An empty chunk, for a gap that no bytes followed."""
+        """Returns an empty chunk for a gap that no bytes followed, if there is one."""
         return Chunk(b"", "stdout", self.offset, self._gap) if self._gap else None
 
     def _skip_to(self, offset: int) -> None:
@@ -34,7 +35,7 @@ class Cursor:
 
 
 class Tail:
-    """The last `limit` bytes of each stream."""
+    """Keeps the last `limit` bytes of stdout, and of stderr."""
 
     def __init__(self, limit: int, *, truncated: bool = False) -> None:
         self._limit = limit

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Final
 
-from sandmesh._convert import build
+from sandmesh._convert import to_message
 from sandmesh.records import NetworkPolicy, Rule, SecretAttachment
 from sandmesh.v1 import network_pb2
 
@@ -31,43 +31,50 @@ def network_policy(
     rules: Rules | None,
     allow_public: bool | None,
 ) -> network_pb2.NetworkPolicy | None:
-    """`None` if nothing was said, which leaves the choice to the project's default."""
+    """Merges a call's policy arguments into one message.
+
+    Returns `None` if none was given, which leaves the choice to the project's default.
+    """
     if all(part is None for part in (policy, allow, deny, rules, allow_public)):
         return None
     kind = network_pb2.NetworkPolicy
     if not isinstance(policy, NetworkPolicy):
-        message = build(kind, name=policy)
+        message = to_message(kind, name=policy)
     elif policy.name:
         # As read from a sandbox, it also lists the named policy's rules.
-        message = build(kind, name=policy.name)
+        message = to_message(kind, name=policy.name)
     else:
-        message = build(kind, **vars(policy) | {"effective_rules": None})
-    message.MergeFrom(build(kind, allow=allow, deny=deny, rules=rules, allow_public=allow_public))
+        message = to_message(kind, **vars(policy) | {"effective_rules": None})
+    message.MergeFrom(
+        to_message(kind, allow=allow, deny=deny, rules=rules, allow_public=allow_public)
+    )
     return message
 
 
 def attachments(secrets: Secrets | None) -> list[SecretAttachment]:
+    """Turns secrets' names into `SecretAttachment`s."""
     items = [secrets] if isinstance(secrets, str | SecretAttachment) else secrets or ()
     return [SecretAttachment(item) if isinstance(item, str) else item for item in items]
 
 
 def label_filter(labels: LabelFilter | None) -> list[str]:
+    """Formats labels for a list request: `key=value`, or `key` for any value."""
     return [key if value is None else f"{key}={value}" for key, value in (labels or {}).items()]
 
 
-def mask(paths: Iterable[str]) -> dict[str, list[str]]:
+def field_mask(paths: Iterable[str]) -> dict[str, list[str]]:
     return {"paths": list(paths)}
 
 
-def stated(**values: object) -> dict[str, object]:
+def drop_none(**values: object) -> dict[str, object]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def changed(**values: object) -> dict[str, object]:
+def drop_unchanged(**values: object) -> dict[str, object]:
     return {name: value for name, value in values.items() if value is not UNCHANGED}
 
 
 def expiry(ttl: object, expire_time: object) -> dict[str, object]:
-    """For an update: either of the two, as `None`, removes the one deadline that they set."""
-    given = changed(ttl=ttl, expire_time=expire_time)
-    return stated(**given) or ({"expire_time": None} if given else {})
+    """Returns an update's expiry field. `None` for either removes the deadline that both set."""
+    given = drop_unchanged(ttl=ttl, expire_time=expire_time)
+    return drop_none(**given) or ({"expire_time": None} if given else {})

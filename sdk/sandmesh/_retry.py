@@ -1,4 +1,4 @@
-"""Whether to try again, and when."""
+"""Decides whether and when to retry a call, and when to renew a token."""
 
 import random
 import time
@@ -9,12 +9,12 @@ from sandmesh.errors import SandmeshError, UnavailableError
 
 
 def is_transient(error: SandmeshError) -> bool:
-    """A lack of room is not: whether to wait for that is the caller's choice."""
+    """Whether to retry. A lack of capacity is not retried: waiting is the caller's choice."""
     return isinstance(error, UnavailableError) or error.reason == "RATE_LIMITED"
 
 
 class Backoff:
-    """Paces the attempts of one call. Its window opens at the first failure."""
+    """Exponential backoff for one call. Its retry window starts at the first failure."""
 
     def __init__(self) -> None:
         self.reset()
@@ -24,7 +24,7 @@ class Backoff:
         self._delay = _limits.FIRST_BACKOFF_SECONDS
 
     def delay_after(self, error: SandmeshError, window: float) -> float | None:
-        """Seconds until the next attempt, or `None` if there is to be none."""
+        """Returns the seconds until the next attempt, or `None` if there is to be none."""
         if not is_transient(error):
             return None
         now = time.monotonic()
@@ -38,11 +38,14 @@ class Backoff:
 
 @dataclass(frozen=True)
 class Token:
+    """A bearer token, and the time at which to renew it."""
+
     value: str = field(repr=False)
     renew_time: float
 
     @classmethod
     def expiring(cls, value: str, expire_time: float) -> "Token":
+        """Makes a token that is due for renewal shortly before `expire_time`."""
         # With a clock that runs far ahead, every token would look stale on arrival.
         margin = _limits.TOKEN_MARGIN_SECONDS
         return cls(value, max(expire_time - margin, time.time() + margin))

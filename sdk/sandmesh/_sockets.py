@@ -1,4 +1,4 @@
-"""The local end of a forwarded port."""
+"""Socket helpers for the local end of a forwarded port."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 def reset(connection: socket.socket) -> None:
-    """Wakes its reader, and makes its close a reset, which nobody takes for a whole answer."""
+    """Wakes a socket's reader and makes its close a TCP reset, so no peer sees a clean end."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         connection.shutdown(socket.SHUT_RD)

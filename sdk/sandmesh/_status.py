@@ -34,6 +34,7 @@ UNREACHABLE = "UNREACHABLE"
 
 
 def error_from_status(status: status_pb2.Status) -> errors.SandmeshError:
+    """Returns the exception for a `google.rpc.Status` from the API."""
     info = error_details_pb2.ErrorInfo()
     bad_request = error_details_pb2.BadRequest()
     retry = error_details_pb2.RetryInfo()
@@ -53,6 +54,7 @@ def error_from_status(status: status_pb2.Status) -> errors.SandmeshError:
 
 
 def error_from_rpc(error: grpc.RpcError, endpoint: Endpoint) -> errors.SandmeshError:
+    """Returns the exception for a failed call, also one that never reached the API."""
     trailers: Any = error.trailing_metadata()
     for key, value in trailers or ():
         if key == "grpc-status-details-bin":

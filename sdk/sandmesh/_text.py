@@ -1,4 +1,4 @@
-"""Text from people and from guests: reading it as it was saved, and printing it harmlessly."""
+"""Decodes users' text files, and escapes untrusted text for printing."""
 
 import codecs
 
@@ -11,7 +11,7 @@ _BYTE_ORDER_MARKS = (
 
 
 def decode_saved(raw: bytes) -> str:
-    """A file's text with plain newlines and no byte order mark. Raises `ValueError`."""
+    """Decodes a text file, with plain newlines and no byte order mark. Raises `ValueError`."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8")
     try:
         text = raw.decode(encoding)
@@ -23,6 +23,9 @@ def decode_saved(raw: bytes) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def inert(text: str) -> str:
-    """One line in which nothing can move a cursor, set a colour or reorder its neighbours."""
+def escape_unprintable(text: str) -> str:
+    """Escapes what is not printable, so text cannot move a cursor, set a colour or reorder.
+
+    Newlines are escaped too, so the result is one line.
+    """
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

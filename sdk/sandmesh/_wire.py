@@ -1,4 +1,4 @@
-"""What both kinds of channel need to make a gRPC call."""
+"""gRPC details that the asyncio and blocking channels share."""
 
 from google.protobuf.message import Message
 
@@ -8,7 +8,7 @@ from sandmesh.errors import UnavailableError
 
 
 def method_path(request_type: type[Message]) -> str:
-    """Each request message belongs to exactly one method, in its own file."""
+    """Returns the gRPC path of the one method, in the same proto file, that takes this request."""
     descriptor = request_type.DESCRIPTOR
     return next(
         f"/{service.full_name}/{method.name}"
@@ -35,11 +35,13 @@ def channel_options(endpoint: Endpoint) -> list[tuple[str, int]]:
 
 
 def target(endpoint: Endpoint) -> str:
+    """Returns the gRPC target for an endpoint."""
     # With its scheme, so that a host named `unix` or `vsock` is still a host.
     return f"dns:///{endpoint.authority}"
 
 
 def metadata(token: str) -> tuple[tuple[str, str], ...]:
+    """Returns the call metadata that carries a bearer token, if there is one."""
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 

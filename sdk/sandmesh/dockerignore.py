@@ -1,4 +1,4 @@
-"""Wildcards in paths, and the `.dockerignore` files that are made of them."""
+"""Matches paths against wildcard patterns and `.dockerignore` files."""
 
 import posixpath
 import re
@@ -13,7 +13,7 @@ MAX_IGNORE_BYTES = 64 << 10
 
 
 def clean(path: str) -> str:
-    """Relative to the root, and never above it. The root itself is the empty string."""
+    """Normalizes a path to be relative to the root, and never above it. The root is `""`."""
     return posixpath.normpath(f"/{path}").lstrip("/")
 
 
@@ -22,7 +22,7 @@ def has_wildcards(path: str) -> bool:
 
 
 class Pattern:
-    """`*`, `?` and `[a-z]` stay within one name, and `**` is any number of folders."""
+    """A path pattern. `*`, `?` and `[a-z]` stay within one name; `**` is any number of folders."""
 
     def __init__(self, text: str) -> None:
         unescaped = re.sub(
@@ -41,30 +41,34 @@ class Pattern:
 
     def covers(self, path: str) -> bool:
         """Whether it matches the path or a folder above it."""
-        return any(len(self._parts) in places for places in self._walk(path.split("/")))
+        return any(len(self._parts) in positions for positions in self._walk(path.split("/")))
 
-    def reaches_into(self, folder: str) -> bool:
+    def may_match_under(self, folder: str) -> bool:
+        """Whether it could cover some path inside `folder`."""
         return bool(self._walk(folder.split("/"))[-1]) or self.covers(folder)
 
     def _walk(self, names: Sequence[str]) -> list[set[int]]:
-        """How far into the pattern each name may lead. Nothing is tried twice."""
-        parts, places, trail = self._parts, {0}, []
+        """Returns, after each name, the positions in the pattern that it can reach.
+
+        It tracks them as sets, so it never backtracks.
+        """
+        parts, positions, steps = self._parts, {0}, []
         for name in names:
             following = set()
-            for place in places:
-                while place < len(parts) and parts[place] == "**":
-                    following.add(place)
-                    place += 1
-                if place < len(parts) and fnmatchcase(name, parts[place]):
-                    following.add(place + 1)
-            trail.append(places := following)
-            if not places:
+            for position in positions:
+                while position < len(parts) and parts[position] == "**":
+                    following.add(position)
+                    position += 1
+                if position < len(parts) and fnmatchcase(name, parts[position]):
+                    following.add(position + 1)
+            steps.append(positions := following)
+            if not positions:
                 break
-        return trail
+        return steps
 
 
 class Ignore:
-    """A `.dockerignore`. The last line that matches a path decides, and `!` brings it back."""
+    """A parsed `.dockerignore`. The last line that matches a path decides; `!` re-includes it."""
 
     def __init__(self, data: bytes = b"") -> None:
         if len(data) > MAX_IGNORE_BYTES:
@@ -83,6 +87,6 @@ class Ignore:
     def excludes(self, path: str) -> bool:
         return next((excluded for rule, excluded in self._rules if rule.covers(path)), False)
 
-    def may_bring_back(self, folder: str) -> bool:
-        """Whether an excluded folder is still worth looking into."""
-        return any(rule.reaches_into(folder) for rule, excluded in self._rules if not excluded)
+    def may_reinclude(self, folder: str) -> bool:
+        """Whether a `!` line could re-include something inside an excluded folder."""
+        return any(rule.may_match_under(folder) for rule, excluded in self._rules if not excluded)

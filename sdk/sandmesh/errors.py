@@ -1,4 +1,4 @@
-"""What the client raises. Catch by class; tell cases apart by `reason`."""
+"""The client's exceptions. Catch them by class, and tell cases apart by `reason`."""
 
 
 class SandmeshError(Exception):
@@ -31,7 +31,7 @@ class ConfigurationError(SandmeshError):
 
 
 class InvalidArgumentError(SandmeshError):
-    """The request is wrong as it stands."""
+    """The request is invalid. `field` says which part, if that is known."""
 
     default_reason = "INVALID_FIELD"
 
@@ -54,7 +54,7 @@ class AuthenticationError(SandmeshError):
 
 
 class PermissionDeniedError(SandmeshError):
-    """The credential is good, but may not do this."""
+    """The credential is valid, but may not do this."""
 
     default_reason = "PERMISSION_DENIED"
 
@@ -78,7 +78,7 @@ class StateError(SandmeshError):
 
 
 class CapacityError(SandmeshError):
-    """No room, a quota or a rate limit."""
+    """No worker has capacity, or a quota or a rate limit was reached."""
 
     default_reason = "NO_CAPACITY"
 
@@ -90,6 +90,6 @@ class UnavailableError(SandmeshError):
 
 
 class DeadlineExceededError(SandmeshError, TimeoutError):
-    """An operation's deadline passed, or a wait's."""
+    """An operation's deadline or a wait's timeout passed."""
 
     default_reason = "DEADLINE_EXCEEDED"

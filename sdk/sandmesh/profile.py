@@ -17,6 +17,8 @@ _KEYS = ("url", "data_url", "api_key")
 
 @dataclass(frozen=True)
 class Profile:
+    """A stack's management and data-plane URLs, and an API key for it."""
+
     url: str
     data_url: str
     api_key: str = field(repr=False)
@@ -27,7 +29,7 @@ class Profile:
 
     @classmethod
     def from_toml(cls, text: str) -> "Profile":
-        """Raises `ValueError` with what is wrong."""
+        """Parses a profile. Raises `ValueError` with what is wrong."""
         table = {key.lower().replace("-", "_"): value for key, value in tomllib.loads(text).items()}
         version = str(table.pop("version", VERSION))
         if version != str(VERSION):
@@ -44,14 +46,14 @@ class Profile:
 def profile_path(
     user_home: Path | None = None, environment: Mapping[str, str] = os.environ
 ) -> Path:
-    """In `SANDMESH_HOME` if that is set, and otherwise under the user's home."""
+    """Returns the profile's path: in `SANDMESH_HOME` if that is set, else under the user's home."""
     if stack_home := environment.get("SANDMESH_HOME", "").strip():
         return Path(stack_home).expanduser() / FILE_NAME
     return (user_home or Path(os.path.expanduser("~"))) / ".config" / "sandmesh" / FILE_NAME
 
 
 def load_profile(path: Path | None = None) -> Profile | None:
-    """The profile, or `None` if there is no such file."""
+    """Reads the profile. Returns `None` if there is no such file."""
     path = path or profile_path()
     try:
         return Profile.from_toml(decode_saved(path.read_bytes()))
@@ -71,7 +73,7 @@ def save_profile(profile: Profile, path: Path | None = None) -> Path:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Replaces `path` in one step, with mode 0600."""
+    """Replaces `path` atomically, with mode 0600."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:

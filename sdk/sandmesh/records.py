@@ -1,4 +1,4 @@
-"""What calls take and return: plain, frozen values, with the API's own field names.
+"""The records that calls take and return: frozen dataclasses, with the API's field names.
 
 An enum is its name in lower case, without its prefix. A duration is a number of seconds.
 """
@@ -51,6 +51,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How and when a process ended."""
+
     kind: OutcomeKind
     exit_code: int | None
     signal: int | None
@@ -60,12 +62,16 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Terminal:
+    """The size of a process's terminal."""
+
     rows: int
     columns: int
 
 
 @dataclass(frozen=True)
 class ProcessInfo:
+    """A process's command and status."""
+
     id: str
     sandbox_id: str
     argv: Sequence[str]
@@ -101,6 +107,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class NetworkPolicy:
+    """What a sandbox may reach: its own rules, or the `name` of a policy that it follows."""
+
     name: str = ""
     allow: Sequence[str] = ()
     deny: Sequence[str] = ()
@@ -112,6 +120,8 @@ class NetworkPolicy:
 
 @dataclass(frozen=True)
 class Policy:
+    """A named network policy, which sandboxes can follow."""
+
     name: str
     description: str
     network_policy: NetworkPolicy
@@ -122,6 +132,12 @@ class Policy:
 
 @dataclass(frozen=True)
 class SecretAttachment:
+    """Has the proxy add the secret named `secret` to a sandbox's requests.
+
+    `placeholder_env` names a variable that gets a placeholder, for clients that demand a key.
+    `methods` and `path_prefix` narrow the requests, as in a `Rule`.
+    """
+
     secret: str
     placeholder_env: str = ""
     methods: Sequence[str] = ()
@@ -130,6 +146,8 @@ class SecretAttachment:
 
 @dataclass(frozen=True)
 class Secret:
+    """A credential that the proxy adds to requests, without its value."""
+
     name: str
     hosts: Sequence[str]
     header: str
@@ -142,6 +160,8 @@ class Secret:
 
 @dataclass(frozen=True)
 class Preview:
+    """A URL at which a browser can open a sandbox's port."""
+
     session_id: str
     sandbox_id: str
     port: int
@@ -154,6 +174,8 @@ class Preview:
 
 @dataclass(frozen=True)
 class EgressLogEntry:
+    """A decision of the network policy. It stands for `count` identical ones."""
+
     sequence: int
     time: datetime
     kind: Literal["dns", "http", "tls", "tcp", "udp", "other"]
@@ -176,6 +198,8 @@ class EgressLog(list[EgressLogEntry]):
 
 @dataclass(frozen=True)
 class Resources:
+    """A VM's shape: its vCPUs, memory and writable disk."""
+
     vcpus: int
     memory_mib: int
     disk_mib: int
@@ -183,7 +207,10 @@ class Resources:
 
 @dataclass(frozen=True)
 class RateLimits:
-    """`None` is no limit, which only a VM that a worker of 0.1.0 started has."""
+    """How fast a guest may use its host's disk and network.
+
+    `None` is no limit, which only a VM that a worker of 0.1.0 started has.
+    """
 
     disk_mib_per_second: int | None = None
     disk_operations_per_second: int | None = None
@@ -192,6 +219,8 @@ class RateLimits:
 
 @dataclass(frozen=True)
 class Lifecycle:
+    """A sandbox's timers: for idleness, expiry and running time."""
+
     idle_timeout: float | None
     idle_action: IdleAction
     wake_on_use: bool
@@ -203,12 +232,16 @@ class Lifecycle:
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a sandbox or an operation failed."""
+
     reason: str
     message: str
 
 
 @dataclass(frozen=True)
 class SandboxInfo:
+    """A sandbox's settings and state, as of one read."""
+
     id: str
     alias: str
     state: State
@@ -247,6 +280,8 @@ class ForkChild:
 
 @dataclass(frozen=True)
 class Usage:
+    """A sandbox's CPU time, memory and disk use, measured from outside the guest."""
+
     cpu_time: float
     memory_bytes: int
     disk_bytes: int
@@ -255,6 +290,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Event:
+    """One change of a sandbox's state."""
+
     sequence: int
     time: datetime
     sandbox_id: str
@@ -266,6 +303,8 @@ class Event:
 
 @dataclass(frozen=True)
 class Operation:
+    """A change that takes time, such as a create or a suspend."""
+
     name: str
     done: bool
     failure: Failure | None
@@ -280,6 +319,8 @@ class Operation:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A sandbox's saved memory and disk, which new sandboxes can start from."""
+
     id: str
     alias: str
     sandbox_id: str
@@ -293,6 +334,8 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class StartCommand:
+    """The command that a template has running in every new sandbox, and its readiness probe."""
+
     argv: tuple[str, ...]
     ready_port: int
     ready_path: str
@@ -302,6 +345,8 @@ class StartCommand:
 
 @dataclass(frozen=True)
 class BuildStep:
+    """One Dockerfile instruction of a build."""
+
     instruction: str
     line: int
     ran: bool
@@ -310,6 +355,8 @@ class BuildStep:
 
 @dataclass(frozen=True)
 class Provenance:
+    """What a template was built from, and by whom."""
+
     kind: Literal["image", "archive", "dockerfile", "sandbox"]
     source: str
     source_digest: str
@@ -321,6 +368,8 @@ class Provenance:
 
 @dataclass(frozen=True)
 class TemplateRestriction:
+    """The template digests that new sandboxes may use, if it is `enforced`."""
+
     enforced: bool
     digests: tuple[str, ...]
     etag: str
@@ -328,6 +377,8 @@ class TemplateRestriction:
 
 @dataclass(frozen=True)
 class Template:
+    """The disk and defaults that a sandbox starts from."""
+
     name: str
     digest: str
     user: str
@@ -345,6 +396,8 @@ class Template:
 
 @dataclass(frozen=True)
 class Capacity:
+    """What a worker can hold, or has allocated."""
+
     sandboxes: int
     vcpus: int
     memory_mib: int
@@ -353,6 +406,8 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Worker:
+    """A service that runs sandboxes on one node, with its health and capacity."""
+
     id: str
     healthy: bool
     problem: str
@@ -371,6 +426,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class Vmm:
+    """A VMM version, with counts of the sandboxes and snapshots that depend on it."""
+
     name: str
     running_sandboxes: int
     suspended_sandboxes: int
@@ -381,6 +438,8 @@ class Vmm:
 
 @dataclass(frozen=True)
 class VmmDependent:
+    """A sandbox or snapshot that depends on a VMM version."""
+
     id: str
     project_id: str
     kind: Literal["running", "suspended", "snapshot"]
@@ -388,6 +447,8 @@ class VmmDependent:
 
 @dataclass(frozen=True)
 class VmmRetirement:
+    """The VMM versions that a `retire` covers, and what depends on them."""
+
     vmms: Sequence[Vmm]
     dependents: Sequence[VmmDependent]
     """The first 100 of each kind. `vmms` counts them all."""
@@ -395,6 +456,8 @@ class VmmRetirement:
 
 @dataclass(frozen=True)
 class QuotaAmounts:
+    """An amount of each resource that a quota counts."""
+
     sandboxes: int | None
     active_sandboxes: int | None
     vcpus: int | None
@@ -405,6 +468,8 @@ class QuotaAmounts:
 
 @dataclass(frozen=True)
 class Quota:
+    """A project's limits, and how much of each it uses."""
+
     limits: QuotaAmounts
     """`None` is no limit."""
     used: QuotaAmounts
@@ -413,6 +478,8 @@ class Quota:
 
 @dataclass(frozen=True)
 class Project:
+    """A tenant, which owns sandboxes, templates, users and keys."""
+
     id: str
     name: str
     disabled: bool
@@ -421,6 +488,8 @@ class Project:
 
 @dataclass(frozen=True)
 class User:
+    """A person who can log in to a project."""
+
     id: str
     username: str
     role: Role
@@ -432,6 +501,8 @@ class User:
 
 @dataclass(frozen=True)
 class OidcProvider:
+    """The deployment's OIDC provider, as a client needs it to start a login."""
+
     issuer: str
     authorization_url: str
     client_id: str
@@ -440,6 +511,8 @@ class OidcProvider:
 
 @dataclass(frozen=True)
 class AuditEntry:
+    """One call in the audit log: who made it, on what, and how it ended."""
+
     id: str
     time: datetime
     project_id: str
@@ -454,13 +527,15 @@ class AuditEntry:
 
 @dataclass(frozen=True)
 class ApiKey:
+    """A credential for programs, limited by its scopes and sandbox labels."""
+
     id: str
     display_name: str
     scopes: Sequence[Scope]
     sandbox_labels: Mapping[str, str]
     expire_time: datetime | None
     secret: str = field(repr=False)
-    """Only in the answer that created the key."""
+    """The key itself. Only `keys.create` returns it."""
     creator_id: str
     create_time: datetime
     revoke_time: datetime | None
@@ -468,6 +543,8 @@ class ApiKey:
 
 @dataclass(frozen=True)
 class Identity:
+    """Who a client is: its project, its user or API key, and its scopes."""
+
     project: Project
     user: User | None
     api_key_id: str
@@ -477,5 +554,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class AccessToken:
+    """A login's token, for `Client(access_token=...)`."""
+
     access_token: str = field(repr=False)
     expire_time: datetime

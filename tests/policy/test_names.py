@@ -83,10 +83,10 @@ def test_a_malformed_host_header_is_refused(header):
 
 
 @given(names, names)
-def test_a_wildcard_matches_whole_labels_at_any_depth_and_not_the_apex(base, name):
-    wanted, labels = base.split("."), name.split(".")
+def test_a_wildcard_matches_whole_labels_at_any_depth_and_not_the_apex(domain, name):
+    wanted, labels = domain.split("."), name.split(".")
     below = len(labels) > len(wanted) and labels[-len(wanted) :] == wanted
-    assert NamePattern.parse(f"*.{base}").matches(name) == below
+    assert NamePattern.parse(f"*.{domain}").matches(name) == below
 
 
 @given(patterns.map(NamePattern.parse), patterns.map(NamePattern.parse))

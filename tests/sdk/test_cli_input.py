@@ -75,7 +75,7 @@ def test_an_endless_file_is_refused():
         (values.signal_number, "2", 2),
         (values.label_filter, ["a=b=c", "d"], {"a": "b=c", "d": None}),
         (
-            values.secret_uses,
+            values.secret_attachments,
             ["s,env=KEY,method=GET,method=PUT,path=/v1"],
             [SecretAttachment("s", "KEY", ["GET", "PUT"], "/v1")],
         ),
@@ -92,7 +92,7 @@ def test_values_are_read_as_typed(parse, text, expected):
         *((values.mebibytes, text) for text in ("0.3m", "512k", "lots")),
         (values.signal_number, "STOPP"),
         (values.label_filter, ["a=1", "a=2"]),
-        (values.secret_uses, ["s,paht=/v1"]),
+        (values.secret_attachments, ["s,paht=/v1"]),
     ],
 )
 def test_a_doubtful_value_is_refused(parse, text):

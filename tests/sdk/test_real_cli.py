@@ -73,9 +73,9 @@ def test_exec_tells_its_failures_apart(cli, box, argv, status):
 
 
 def test_shell_follows_the_terminal_and_restores_it(box):
-    screen, line = os.openpty()
-    termios.tcsetwinsize(line, (30, 100))
-    before, seen = termios.tcgetattr(line), bytearray()
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (30, 100))
+    before, seen = termios.tcgetattr(terminal), bytearray()
     os.set_blocking(screen, False)
 
     def shows(text, typing=b""):
@@ -84,19 +84,19 @@ def test_shell_follows_the_terminal_and_restores_it(box):
             seen.extend(reader.read() or b"")
         return text in seen
 
-    with spawn("shell", box, stdin=line, stdout=line, stderr=line) as process:
+    with spawn("shell", box, stdin=terminal, stdout=terminal, stderr=terminal) as process:
         wait_until(lambda: shows(b"$ "), "a prompt")
         os.write(screen, b"stty size; sh -c 'echo sleep$((1+1)); exec sleep 300'\r")
         wait_until(lambda: shows(b"30 100") and shows(b"sleep2"), "the command to start")
         os.write(screen, b"\x03")
-        termios.tcsetwinsize(line, (40, 120))
+        termios.tcsetwinsize(terminal, (40, 120))
         process.send_signal(signal.SIGWINCH)
         wait_until(lambda: shows(b"40 120", b"stty size\r"), "the new size", interval=0.5)
         os.write(screen, b"exit 3\r")
         assert process.wait() == 3
-    assert termios.tcgetattr(line) == before
+    assert termios.tcgetattr(terminal) == before
     os.close(screen)
-    os.close(line)
+    os.close(terminal)
 
 
 def test_a_detached_command_can_be_listed_read_signalled_and_killed(cli, box):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import sandmesh
 import sandmesh.v1
 from sandmesh import errors, records
-from sandmesh._convert import read
+from sandmesh._convert import to_record
 from sandmesh._output import Cursor
 from sandmesh.v1 import sandboxes_pb2
 from tests.sdk.fake_gateway import chunk
@@ -65,11 +65,11 @@ def test_every_record_can_be_read_from_its_message():
         if dataclasses.is_dataclass(kind) and name not in CLIENT_ONLY:
             full_name = f"sandmesh.v1.{MESSAGE_NAMES.get(name, name)}"
             descriptor = descriptor_pool.Default().FindMessageTypeByName(full_name)
-            assert isinstance(read(kind, message_factory.GetMessageClass(descriptor)()), kind)
+            assert isinstance(to_record(kind, message_factory.GetMessageClass(descriptor)()), kind)
 
 
 def test_a_state_from_a_newer_server_is_unknown():
-    assert read(records.SandboxInfo, sandboxes_pb2.Sandbox(state=99)).state == "unknown"
+    assert to_record(records.SandboxInfo, sandboxes_pb2.Sandbox(state=99)).state == "unknown"
 
 
 def test_an_error_crosses_processes_whole():

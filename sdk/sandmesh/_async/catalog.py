@@ -1,4 +1,4 @@
-"""A project's other resources, as attributes of the client."""
+"""The client's calls on snapshots, policies, secrets, workers, VMMs, operations and quotas."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandmesh import _requests, records
 from sandmesh._async.connection import Connection
-from sandmesh._convert import build, read, read_failure
+from sandmesh._convert import to_failure, to_message, to_record
 from sandmesh._requests import UNCHANGED, LabelFilter, Rules, Seconds, Unchanged
 from sandmesh.v1 import (
     operations_pb2,
@@ -19,33 +19,44 @@ from sandmesh.v1 import (
 )
 
 
-class Namespace:
+class ResourceClient:
+    """Base class for the calls on one kind of resource, such as `client.snapshots`."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
 
-class AsyncSnapshots(Namespace):
+class AsyncSnapshots(ResourceClient):
+    """`client.snapshots`: reads and deletes snapshots. `Sandbox.snapshot` creates them."""
+
     async def get(self, snapshot_id: str) -> records.Snapshot:
-        """By id or alias."""
-        request = build(snapshots_pb2.GetSnapshotRequest, snapshot_id=snapshot_id)
+        """Returns a snapshot, by id or alias."""
+        request = to_message(snapshots_pb2.GetSnapshotRequest, snapshot_id=snapshot_id)
         return await self._connection.fetch(request, snapshots_pb2.Snapshot, records.Snapshot)
 
     async def delete(self, snapshot_id: str) -> None:
-        """Sandboxes that started from it are unaffected."""
-        request = build(snapshots_pb2.DeleteSnapshotRequest, snapshot_id=snapshot_id)
+        """Deletes a snapshot. Sandboxes that started from it are unaffected."""
+        request = to_message(snapshots_pb2.DeleteSnapshotRequest, snapshot_id=snapshot_id)
         await self._connection.call(request, Empty)
 
     async def list(
         self, *, labels: LabelFilter | None = None, sandbox_id: str | None = None
     ) -> list[records.Snapshot]:
+        """Returns the snapshots that have all of `labels`, where `None` matches any value.
+
+        With `sandbox_id`, returns only those that were taken of that sandbox.
+        """
         label = _requests.label_filter(labels)
-        request = build(snapshots_pb2.ListSnapshotsRequest, label=label, sandbox_id=sandbox_id)
+        request = to_message(snapshots_pb2.ListSnapshotsRequest, label=label, sandbox_id=sandbox_id)
         reply = snapshots_pb2.ListSnapshotsResponse
         return await self._connection.fetch_all(request, reply, records.Snapshot)
 
 
-class AsyncPolicies(Namespace):
-    """Named network policies. The one named `default` applies where a create gives none."""
+class AsyncPolicies(ResourceClient):
+    """`client.policies`: manages named network policies.
+
+    The one named `default` applies to a sandbox that is created without a policy.
+    """
 
     async def create(
         self,
@@ -58,13 +69,19 @@ class AsyncPolicies(Namespace):
         allow_public: bool = False,
         description: str = "",
     ) -> records.Policy:
+        """Creates a named policy, from the rules in `policy` and those in the other arguments.
+
+        `allow` and `deny` are short rules, such as `*.example.com`, and `rules` are in full form.
+        `allow_public` allows any public destination that no rule denies.
+        """
         content = _requests.network_policy(policy, allow, deny, rules, allow_public)
         named = {"name": name, "description": description, "network_policy": content}
-        request = build(policies_pb2.CreatePolicyRequest, policy=named)
+        request = to_message(policies_pb2.CreatePolicyRequest, policy=named)
         return await self._connection.fetch(request, policies_pb2.Policy, records.Policy)
 
     async def get(self, name: str) -> records.Policy:
-        request = build(policies_pb2.GetPolicyRequest, name=name)
+        """Returns a named policy."""
+        request = to_message(policies_pb2.GetPolicyRequest, name=name)
         return await self._connection.fetch(request, policies_pb2.Policy, records.Policy)
 
     async def update(
@@ -79,30 +96,41 @@ class AsyncPolicies(Namespace):
         description: str | None = None,
         etag: str | None = None,
     ) -> records.Policy:
-        """Giving any rules replaces them all. Returns once every sandbox has the change."""
+        """Changes a policy, and returns once every sandbox that follows it has the change.
+
+        Rules are given as for `create`, and giving any replaces them all. With the policy's `etag`,
+        raises `ConflictError` if another change came first.
+        """
         content = _requests.network_policy(policy, allow, deny, rules, allow_public)
-        changes = _requests.stated(description=description, network_policy=content)
+        changes = _requests.drop_none(description=description, network_policy=content)
         if not changes:
             return await self.get(name)
-        request = build(
+        request = to_message(
             policies_pb2.UpdatePolicyRequest,
             name=name,
             policy=changes,
-            update_mask=_requests.mask(changes),
+            update_mask=_requests.field_mask(changes),
             etag=etag,
         )
-        return read(records.Policy, await self._connection.operate(request, policies_pb2.Policy))
+        return to_record(
+            records.Policy, await self._connection.run_operation(request, policies_pb2.Policy)
+        )
 
     async def delete(self, name: str) -> None:
-        await self._connection.call(build(policies_pb2.DeletePolicyRequest, name=name), Empty)
+        """Deletes a policy that no sandbox follows."""
+        await self._connection.call(to_message(policies_pb2.DeletePolicyRequest, name=name), Empty)
 
     async def list(self) -> list[records.Policy]:
+        """Returns the project's named policies."""
         request, reply = policies_pb2.ListPoliciesRequest(), policies_pb2.ListPoliciesResponse
         return await self._connection.fetch_all(request, reply, records.Policy)
 
 
-class AsyncSecrets(Namespace):
-    """Credentials that the proxy adds to requests. No call returns a value."""
+class AsyncSecrets(ResourceClient):
+    """`client.secrets`: manages credentials that the proxy adds to sandboxes' requests.
+
+    No call returns a secret's value.
+    """
 
     async def create(
         self,
@@ -114,7 +142,13 @@ class AsyncSecrets(Namespace):
         format: records.SecretFormat | None = None,
         username: str | None = None,
     ) -> records.Secret:
-        secret = build(
+        """Creates a secret, which can then be attached to sandboxes.
+
+        `hosts` are where the value may be sent, over TLS: `name`, `*.name` or `name:port`. It goes
+        in `header`, by default `Authorization`. `format` is `"bearer"` by default; `username` is
+        for `"basic"`.
+        """
+        secret = to_message(
             secrets_pb2.Secret,
             name=name,
             value=value,
@@ -127,37 +161,48 @@ class AsyncSecrets(Namespace):
         return await self._connection.fetch(request, secrets_pb2.Secret, records.Secret)
 
     async def get(self, name: str) -> records.Secret:
-        request = build(secrets_pb2.GetSecretRequest, name=name)
+        """Returns a secret, without its value."""
+        request = to_message(secrets_pb2.GetSecretRequest, name=name)
         return await self._connection.fetch(request, secrets_pb2.Secret, records.Secret)
 
     async def rotate(
         self, name: str, value: str, *, hosts: Sequence[str] | None = None
     ) -> records.Secret:
-        """Returns once no sandbox uses the old value."""
-        request = build(secrets_pb2.RotateSecretRequest, name=name, value=value, hosts=hosts)
-        return read(records.Secret, await self._connection.operate(request, secrets_pb2.Secret))
+        """Replaces a secret's value, and returns once no sandbox uses the old one.
+
+        `hosts` are where the new value may be sent; by default, the same as before.
+        """
+        request = to_message(secrets_pb2.RotateSecretRequest, name=name, value=value, hosts=hosts)
+        return to_record(
+            records.Secret, await self._connection.run_operation(request, secrets_pb2.Secret)
+        )
 
     async def delete(self, name: str) -> None:
-        await self._connection.call(build(secrets_pb2.DeleteSecretRequest, name=name), Empty)
+        """Deletes a secret that is attached to no sandbox."""
+        await self._connection.call(to_message(secrets_pb2.DeleteSecretRequest, name=name), Empty)
 
     async def list(self) -> list[records.Secret]:
+        """Returns the project's secrets, without their values."""
         request, reply = secrets_pb2.ListSecretsRequest(), secrets_pb2.ListSecretsResponse
         return await self._connection.fetch_all(request, reply, records.Secret)
 
 
-class AsyncWorkers(Namespace):
+class AsyncWorkers(ResourceClient):
+    """`client.workers`: lists and manages workers, each named by its id or its host."""
+
     async def list(self) -> list[records.Worker]:
+        """Returns the workers, with their health and capacity."""
         request, reply = workers_pb2.ListWorkersRequest(), workers_pb2.ListWorkersResponse
         return await self._connection.fetch_all(request, reply, records.Worker)
 
     async def cordon(self, worker: str) -> records.Worker:
-        """Gives a worker, by id or host, no new sandboxes. Needs an operator's login."""
-        request = build(workers_pb2.CordonWorkerRequest, worker_id=worker)
+        """Stops placing new sandboxes on a worker. Needs an operator's login."""
+        request = to_message(workers_pb2.CordonWorkerRequest, worker_id=worker)
         return await self._connection.fetch(request, workers_pb2.Worker, records.Worker)
 
     async def uncordon(self, worker: str) -> records.Worker:
         """Lets a worker take sandboxes again, and ends its drain. Needs an operator's login."""
-        request = build(workers_pb2.UncordonWorkerRequest, worker_id=worker)
+        request = to_message(workers_pb2.UncordonWorkerRequest, worker_id=worker)
         return await self._connection.fetch(request, workers_pb2.Worker, records.Worker)
 
     async def drain(
@@ -165,69 +210,85 @@ class AsyncWorkers(Namespace):
     ) -> records.Worker:
         """Cordons a worker and moves its sandboxes away. Needs an operator's login.
 
-        Returns once nothing would be lost with the worker, or raises what is left and why.
+        Returns once nothing would be lost with the worker, or raises an error that says what is
+        left and why. `capacity_timeout` is how long to wait for capacity on other workers.
         """
         kind = workers_pb2.DrainWorkerRequest
-        request = build(kind, worker_id=worker, capacity_timeout=capacity_timeout)
-        return read(records.Worker, await self._connection.operate(request, workers_pb2.Worker))
+        request = to_message(kind, worker_id=worker, capacity_timeout=capacity_timeout)
+        return to_record(
+            records.Worker, await self._connection.run_operation(request, workers_pb2.Worker)
+        )
 
     async def delete(self, worker: str) -> None:
-        """Declares a worker that has stopped reporting gone for good. Needs an operator's login."""
-        await self._connection.call(build(workers_pb2.DeleteWorkerRequest, worker_id=worker), Empty)
+        """Permanently removes a worker that has stopped reporting. Needs an operator's login."""
+        await self._connection.call(
+            to_message(workers_pb2.DeleteWorkerRequest, worker_id=worker), Empty
+        )
 
 
-class AsyncVmms(Namespace):
-    """The VMM versions that sandboxes and snapshots depend on. Needs an operator's login."""
+class AsyncVmms(ResourceClient):
+    """`client.vmms`: the VMM versions that sandboxes and snapshots depend on, for operators."""
 
     async def retire(self, name: str, *, validate_only: bool = False) -> records.VmmRetirement:
-        """Stops memory that this VMM saved from being restored, and says whose that is.
+        """Stops restoring memory that a VMM saved, and returns what depends on that VMM.
 
         A `name` without `/machine-N` means all of its machines. Nothing is deleted. With
         `validate_only`, nothing changes at all.
         """
-        request = build(vmms_pb2.RetireVmmRequest, name=name, validate_only=validate_only)
+        request = to_message(vmms_pb2.RetireVmmRequest, name=name, validate_only=validate_only)
         reply = vmms_pb2.RetireVmmResponse
         return await self._connection.fetch(request, reply, records.VmmRetirement)
 
     async def reinstate(self, name: str) -> list[records.Vmm]:
         """Undoes `retire`."""
-        request = build(vmms_pb2.ReinstateVmmRequest, name=name)
+        request = to_message(vmms_pb2.ReinstateVmmRequest, name=name)
         reply = await self._connection.call(request, vmms_pb2.ReinstateVmmResponse)
-        return [read(records.Vmm, vmm) for vmm in reply.vmms]
+        return [to_record(records.Vmm, vmm) for vmm in reply.vmms]
 
     async def list(self) -> list[records.Vmm]:
+        """Returns the VMM versions, with counts of what depends on each."""
         request, reply = vmms_pb2.ListVmmsRequest(), vmms_pb2.ListVmmsResponse
         return await self._connection.fetch_all(request, reply, records.Vmm)
 
 
-class AsyncOperations(Namespace):
+class AsyncOperations(ResourceClient):
+    """`client.operations`: lists changes that take time, such as creates and suspends."""
+
     async def list(
         self, *, sandbox_id: str | None = None, open_only: bool = False
     ) -> list[records.Operation]:
-        """The changes of the last 24 hours, oldest first."""
+        """Returns the operations of the last 24 hours, oldest first.
+
+        `sandbox_id` selects one sandbox's, and `open_only` those that have not ended.
+        """
         kind = operations_pb2.ListOperationsRequest
-        request = build(kind, sandbox_id=sandbox_id, open_only=open_only)
+        request = to_message(kind, sandbox_id=sandbox_id, open_only=open_only)
         pages = await self._connection.pages(request, operations_pb2.ListOperationsResponse)
         return [
-            read(
+            to_record(
                 records.Operation,
                 operations_pb2.OperationMetadata.FromString(operation.metadata.value),
                 name=operation.name,
                 done=operation.done,
-                failure=read_failure(operation.error) if operation.HasField("error") else None,
+                failure=to_failure(operation.error) if operation.HasField("error") else None,
             )
             for page in pages
             for operation in page.operations
         ]
 
 
-class AsyncQuotas(Namespace):
+class AsyncQuotas(ResourceClient):
+    """`client.quota`: reads and sets a project's limits."""
+
     async def get(self, project: str | None = None) -> records.Quota:
-        """This client's own quota. Naming a project, by id or name, needs an operator's login."""
+        """Returns the limits and usage of this client's project.
+
+        Naming a `project`, by id or name, needs an operator's login.
+        """
         request = (
             quotas_pb2.GetQuotaRequest()
             if project is None
-            else build(quotas_pb2.GetProjectQuotaRequest, project_id=project)
+            else to_message(quotas_pb2.GetProjectQuotaRequest, project_id=project)
         )
         return await self._connection.fetch(request, quotas_pb2.Quota, records.Quota)
 
@@ -243,8 +304,11 @@ class AsyncQuotas(Namespace):
         snapshots: int | Unchanged | None = UNCHANGED,
         etag: str | None = None,
     ) -> records.Quota:
-        """Changes the limits that are given; `None` removes one. Needs an operator's login."""
-        limits = _requests.changed(
+        """Changes the limits that are given; `None` removes one. Needs an operator's login.
+
+        With the quota's `etag`, raises `ConflictError` if another change came first.
+        """
+        limits = _requests.drop_unchanged(
             sandboxes=sandboxes,
             active_sandboxes=active_sandboxes,
             vcpus=vcpus,
@@ -254,11 +318,11 @@ class AsyncQuotas(Namespace):
         )
         if not limits:
             return await self.get(project)
-        request = build(
+        request = to_message(
             quotas_pb2.UpdateQuotaRequest,
             project_id=project,
             quota={"limits": limits},
-            update_mask=_requests.mask(f"limits.{name}" for name in limits),
+            update_mask=_requests.field_mask(f"limits.{name}" for name in limits),
             etag=etag,
         )
         return await self._connection.fetch(request, quotas_pb2.Quota, records.Quota)

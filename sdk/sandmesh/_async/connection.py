@@ -1,4 +1,4 @@
-"""What a client and its handles share: the two planes, the credential, operations and pages."""
+"""The connection that a client shares with its handles: transports, credential and paging."""
 
 import threading
 from collections.abc import AsyncGenerator, Callable
@@ -11,7 +11,7 @@ from sandmesh import _limits
 from sandmesh._async import runtime
 from sandmesh._async.transport import Transport
 from sandmesh._config import Config, Endpoint
-from sandmesh._convert import build, read
+from sandmesh._convert import to_message, to_record
 from sandmesh._retry import Token
 from sandmesh._status import error_from_status
 from sandmesh.errors import AuthenticationError, ConfigurationError
@@ -22,7 +22,11 @@ T = TypeVar("T")
 
 
 class ManagementCredential:
-    """A login's token as it was given, or service tokens for as long as the key is good."""
+    """Supplies tokens for the management plane.
+
+    A login's token is used as it was given. An API key is exchanged for a service token, and again
+    whenever that is about to expire.
+    """
 
     def __init__(self, transport: Transport, api_key: str, access_token: str | None) -> None:
         self._transport = transport
@@ -42,22 +46,24 @@ class ManagementCredential:
         async with self._lock:
             token = self._exchanged
             if token is None or not token.is_fresh:
-                request = build(tokens_pb2.ExchangeApiKeyRequest, api_key=self._api_key)
+                request = to_message(tokens_pb2.ExchangeApiKeyRequest, api_key=self._api_key)
                 reply = await self._transport.attempt(
-                    request, tokens_pb2.AccessToken, "", _limits.EXCHANGE_SECONDS
+                    request, tokens_pb2.AccessToken, "", _limits.KEY_EXCHANGE_SECONDS
                 )
                 token = Token.expiring(reply.access_token, reply.expire_time.seconds)
                 self._exchanged = token
             return token.value
 
     def discard(self, token: str, error: AuthenticationError) -> bool:
-        held = self._exchanged
-        if held and held.value == token:
+        cached = self._exchanged
+        if cached and cached.value == token:
             self._exchanged = None
         return not self._access_token
 
 
 class Connection:
+    """Makes management-plane calls, and keeps a transport for each data-plane address."""
+
     def __init__(self, config: Config, access_token: str | None, retry_timeout: float) -> None:
         self.config = config
         self.retry_timeout = retry_timeout
@@ -67,6 +73,7 @@ class Connection:
         self._data_planes_lock = threading.Lock()
 
     def data_plane(self, session_url: str) -> Transport:
+        """Returns the transport for a session's URL, unless the configuration overrides it."""
         endpoint = self.config.data_endpoint or Endpoint.parse(session_url, "the session's url")
         with self._data_planes_lock:
             if endpoint not in self._data_planes:
@@ -78,15 +85,19 @@ class Connection:
             return self._data_planes[endpoint]
 
     async def call(self, request: Message, reply: type[M], *, deadline: float | None = None) -> M:
+        """Makes a management-plane call, with retries. `deadline` is on the monotonic clock."""
         return await self.management.call(request, reply, self.credential, deadline=deadline)
 
     async def fetch(self, request: Message, reply: type[Message], record: type[T]) -> T:
-        return read(record, await self.call(request, reply))
+        """Makes a call, and converts its reply to a `record`."""
+        return to_record(record, await self.call(request, reply))
 
     def follow(self, resume: Callable[[], Message], reply: type[M]) -> AsyncGenerator[M, None]:
+        """Streams replies, and reconnects with the request from `resume()` after each failure."""
         return self.management.follow(resume, reply, self.credential)
 
     async def pages(self, request: Any, reply: type[M]) -> list[M]:
+        """Returns every page of a list call."""
         pages = []
         while True:
             page: Any = await self.call(request, reply)
@@ -96,25 +107,28 @@ class Connection:
             request.page_token = page.next_page_token
 
     async def fetch_all(self, request: Message, reply: type[Message], record: type[T]) -> list[T]:
-        """Every item of a list, whose reply has them in its first field."""
+        """Returns every item of a list call as a `record`. Items are the reply's first field."""
         items = reply.DESCRIPTOR.fields_by_number[1].name
         pages = await self.pages(request, reply)
-        return [read(record, item) for page in pages for item in getattr(page, items)]
+        return [to_record(record, item) for page in pages for item in getattr(page, items)]
 
-    async def operate(
+    async def run_operation(
         self, request: Message, result: type[M], *, deadline: float | None = None
     ) -> M:
-        """Begins an operation and waits for its result."""
+        """Starts an operation and waits for its result."""
         operation = await self.call(request, Operation, deadline=deadline)
-        return await self.result_of(operation, result, deadline=deadline)
+        return await self.wait_for_result(operation, result, deadline=deadline)
 
-    async def result_of(
+    async def wait_for_result(
         self, operation: Operation, result: type[M], *, deadline: float | None = None
     ) -> M:
+        """Long-polls an operation until it ends, then returns its result or raises its error."""
         # The server ends every operation by its deadline, so this loop ends too.
         while not operation.done:
             wait = _limits.OPERATION_WAIT_SECONDS
-            request = build(operations_pb2.WaitOperationRequest, name=operation.name, timeout=wait)
+            request = to_message(
+                operations_pb2.WaitOperationRequest, name=operation.name, timeout=wait
+            )
             operation = await self.management.call(
                 request, Operation, self.credential, timeout=wait * 1.5, deadline=deadline
             )

@@ -1,4 +1,4 @@
-"""Operations that make sandboxes, which must not outlive a caller who never got them."""
+"""Deletes the sandboxes of a failed or interrupted create or fork, so that none leaks."""
 
 import contextlib
 import time
@@ -17,15 +17,17 @@ from sandmesh.v1 import operations_pb2, sandboxes_pb2
 
 
 @contextlib.asynccontextmanager
-async def making(connection: Connection, request: Message) -> AsyncIterator[Operation]:
-    """Begins a create or a fork, and deletes what it made if the block does not finish."""
+async def creating(connection: Connection, request: Message) -> AsyncIterator[Operation]:
+    """Starts a create or a fork, and deletes its sandboxes if the block raises."""
     operation = None
     try:
         operation = await connection.call(request, Operation)
         yield operation
     except BaseException as error:
         if operation is not None or may_have_arrived(connection, error):
-            await runtime.finish(partial(_unmake, connection, request, operation, error))
+            await runtime.run_shielded(
+                partial(_delete_created, connection, request, operation, error)
+            )
         raise
 
 
@@ -37,7 +39,7 @@ def may_have_arrived(connection: Connection, error: BaseException) -> bool:
     return connection.management.was_reached or not connection.config.api_key
 
 
-async def _unmake(
+async def _delete_created(
     connection: Connection, request: Message, operation: Operation | None, cause: BaseException
 ) -> None:
     deadline = time.monotonic() + min(_limits.CLEAN_UP_SECONDS, max(connection.retry_timeout, 1))
@@ -55,7 +57,7 @@ async def _unmake(
     except SandmeshError as error:
         cause.add_note(f"a sandbox may be left behind: {error}")
         return
-    # Accepted is enough for them to go. Waiting frees their aliases for the caller's next try.
+    # An accepted delete always proceeds. Waiting for it frees the aliases for the caller's retry.
     with contextlib.suppress(SandmeshError):
         for deletion in deletions:
-            await connection.result_of(deletion, Empty, deadline=deadline)
+            await connection.wait_for_result(deletion, Empty, deadline=deadline)

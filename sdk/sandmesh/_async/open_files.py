@@ -1,4 +1,4 @@
-"""What `files.open` and `files.watch` give."""
+"""The reader, writer and watch objects that `files.open` and `files.watch` return."""
 
 import os
 import tempfile
@@ -9,14 +9,16 @@ from sandmesh import _limits
 from sandmesh._archives import too_large
 from sandmesh._async import runtime, transfers
 from sandmesh._async.session import Session
-from sandmesh._convert import read
+from sandmesh._convert import to_record
 from sandmesh._file_records import FileChange, FileInfo, file_info
-from sandmesh._local_files import Rereader
+from sandmesh._local_files import RewindableReader
 from sandmesh.errors import UnavailableError
 from sandmesh.v1 import files_pb2
 
 
 class _Closing:
+    """Base class for an object that `with` closes."""
+
     async def close(self) -> None:
         raise NotImplementedError
 
@@ -28,7 +30,7 @@ class _Closing:
 
 
 class AsyncFileReader(_Closing):
-    """A file in a sandbox, open for reading. It resumes after a cut, unless the file changed."""
+    """A sandbox's file, open for reading. An interrupted read resumes, unless the file changed."""
 
     info: FileInfo
 
@@ -41,15 +43,19 @@ class AsyncFileReader(_Closing):
         self._has_size = True
 
     def readable(self) -> bool:
+        """Returns `True`, as a file object that can be read does."""
         return True
 
     def seekable(self) -> bool:
+        """Returns `True`: `seek` works."""
         return True
 
     def tell(self) -> int:
+        """Returns the offset of the next byte to be read."""
         return self._request.offset - len(self._buffer)
 
     async def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Moves to `offset`, counted as `whence` says, and returns the new position."""
         position = offset + (0, self.tell(), self.info.size)[whence]
         if position < 0:
             raise ValueError("cannot seek to before the start of the file")
@@ -61,7 +67,7 @@ class AsyncFileReader(_Closing):
         return position
 
     async def read(self, size: int | None = -1) -> bytes:
-        """`size` bytes, or fewer at the end. Without it, the rest."""
+        """Reads `size` bytes, or fewer at the end of the file. Without `size`, reads the rest."""
         wanted = _limits.DEFAULT_MAX_READ_BYTES + 1 if size is None or size < 0 else size
         while len(self._buffer) < wanted and await self._fill():
             pass
@@ -70,6 +76,7 @@ class AsyncFileReader(_Closing):
         return self._take(wanted)
 
     async def readline(self) -> bytes:
+        """Reads the next line, with its newline. Returns `b""` at the end of the file."""
         searched = 0
         while (end := self._buffer.find(b"\n", searched)) < 0:
             if (searched := len(self._buffer)) > _limits.DEFAULT_MAX_READ_BYTES:
@@ -79,22 +86,23 @@ class AsyncFileReader(_Closing):
         return self._take(end + 1)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        """Its lines."""
+        """Yields the file's lines."""
         while line := await self.readline():
             yield line
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        """The rest, in pieces as they arrive."""
+        """Yields the rest of the file, in pieces as they arrive."""
         while self._buffer or await self._fill():
             if self._buffer:
                 yield self._take(len(self._buffer))
 
     async def close(self) -> None:
+        """Closes the file and ends its download."""
         self.closed = True
         await self._detach()
 
     async def _fill(self) -> bool:
-        """Takes the stream's next step. False at the end of the file."""
+        """Reads the stream's next event into the buffer. Returns false at the end of the file."""
         if self.closed:
             raise ValueError("the file is closed")
         request = self._request
@@ -105,7 +113,7 @@ class AsyncFileReader(_Closing):
         try:
             step = await anext(self._stream, None)
         except BaseException:
-            # Or the next read would take the dead stream for the end of the file.
+            # Drop the dead stream, or the next read would take it for the end of the file.
             self._stream = None
             raise
         if isinstance(step, bytes):
@@ -132,13 +140,17 @@ class AsyncFileReader(_Closing):
 
 
 async def open_reader(session: Session, request: files_pb2.ReadFileRequest) -> AsyncFileReader:
+    """Opens a reader and starts its download, so that a bad path fails here."""
     reader = AsyncFileReader(session, request)
     await reader._fill()
     return reader
 
 
 class AsyncFileWriter(_Closing):
-    """Gathers a file locally, and writes it when closed. An exception in `with` writes nothing."""
+    """A sandbox's file, open for writing. It is buffered locally and uploaded on close.
+
+    An exception in its `with` block writes nothing.
+    """
 
     def __init__(self, session: Session, request: files_pb2.WriteFileRequest) -> None:
         self._session = session
@@ -147,25 +159,32 @@ class AsyncFileWriter(_Closing):
 
     @property
     def closed(self) -> bool:
+        """Whether the file has been closed."""
         return self._spool.closed
 
     def writable(self) -> bool:
+        """Returns `True`, as a file object that can be written does."""
         return True
 
     def tell(self) -> int:
+        """Returns how many bytes have been written."""
         return self._spool.tell()
 
     async def write(self, data: bytes) -> int:
-        return await runtime.blocking(self._spool.write, data)
+        """Appends `data` to the local buffer, and returns its length."""
+        return await runtime.run_blocking(self._spool.write, data)
 
     async def flush(self) -> None:
         """Does nothing: the sandbox sees the file only when it is whole."""
 
     async def close(self) -> None:
+        """Uploads the file, atomically, and closes it."""
         if not self.closed:
             with self._spool:
                 self._spool.seek(0)
-                await transfers.send(self._session, self._request, Rereader(self._spool).pieces)
+                await transfers.send(
+                    self._session, self._request, RewindableReader(self._spool).pieces
+                )
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
         if error is not None:
@@ -174,7 +193,7 @@ class AsyncFileWriter(_Closing):
 
 
 class AsyncWatch(_Closing):
-    """Iterate it for changes. It ends when the watched directory is removed."""
+    """A watch on a path. Iterating it yields `FileChange`s until that path is removed."""
 
     def __init__(self, events: AsyncGenerator[files_pb2.WatchFilesEvent, None], path: str) -> None:
         self.path = path
@@ -184,18 +203,20 @@ class AsyncWatch(_Closing):
         while event := await anext(self._events, None):
             match event.WhichOneof("event"):
                 case "change":
-                    yield read(FileChange, event.change)
+                    yield to_record(FileChange, event.change)
                 case "watching":
                     yield FileChange("missed", self.path)
                 case "end":
                     await self.close()
 
     async def close(self) -> None:
+        """Stops watching."""
         async with runtime.closing(self._events):
             pass
 
 
 async def open_watch(session: Session, request: Callable[[str], Any]) -> AsyncWatch:
+    """Starts a watch and waits until it is in place. `request` takes the session's id."""
     events = await session.follow(request, files_pb2.WatchFilesEvent, False, None)
     if (first := await anext(events, None)) is None:
         raise UnavailableError("the stream was cut")

@@ -15,12 +15,12 @@ from sandmesh.v1.ports_pb2 import ConnectPortRequest, PortEvent
 
 
 class AsyncPortConnection:
-    """One TCP connection into a sandbox. One may read while another writes."""
+    """A TCP connection into a sandbox. One thread or task may read while another writes."""
 
     def __init__(self, call: streams.Duplex) -> None:
         self._call = call
         self._unread = b""
-        self._read_ended = self._write_ended = self._over = False
+        self._read_ended = self._write_ended = self._call_ended = False
         self._error: SandmeshError | None = None
         self._reading, self._writing = runtime.Lock(), runtime.Lock()
 
@@ -33,7 +33,7 @@ class AsyncPortConnection:
         self.abort()
 
     async def read(self, most: int = _limits.PORT_CHUNK_BYTES) -> bytes:
-        """Waits for the next bytes. Gives none once the server has ended its side."""
+        """Waits for data and returns up to `most` bytes, or `b""` once the server sends no more."""
         async with self._reading:
             while not (self._unread or self._read_ended):
                 await self._receive()
@@ -41,7 +41,7 @@ class AsyncPortConnection:
             return data
 
     async def write(self, data: bytes) -> None:
-        """Waits while the server is not reading."""
+        """Sends all of `data`, waiting while the server is not reading."""
         async with self._writing:
             for start in range(0, len(data), _limits.PORT_CHUNK_BYTES):
                 piece = bytes(data[start : start + _limits.PORT_CHUNK_BYTES])
@@ -56,12 +56,12 @@ class AsyncPortConnection:
                 await self._call.send(ConnectPortRequest(eof=True))
 
     async def close(self) -> None:
-        """Gives what was written a few seconds to arrive, and drops what is unread."""
+        """Closes the connection. Written data gets a few seconds to arrive; unread data is lost."""
         timer = self._call.cancel_after(_limits.PORT_LINGER_SECONDS)
         try:
             await self.write_eof()
             with contextlib.suppress(SandmeshError):
-                await self._until_over()
+                await self._wait_for_end()
         finally:
             timer.cancel()
             self.abort()
@@ -71,9 +71,9 @@ class AsyncPortConnection:
         self._error = self._error or _closed()
         self._call.cancel()
 
-    async def _until_over(self) -> None:
+    async def _wait_for_end(self) -> None:
         async with self._reading:
-            while not self._over:
+            while not self._call_ended:
                 await self._receive()
 
     async def _receive(self) -> None:
@@ -89,7 +89,7 @@ class AsyncPortConnection:
             self._error = error
             self._call.cancel()
             raise
-        self._over = event is None
+        self._call_ended = event is None
         if event is not None:
             self._unread = event.data
             self._read_ended |= event.HasField("eof")
@@ -100,6 +100,7 @@ def _closed() -> UnavailableError:
 
 
 async def connect(session: Session) -> AsyncPortConnection:
+    """Opens a TCP connection to the session's port."""
     call = await session.duplex(lambda name: ConnectPortRequest(session_id=name), PortEvent)
     return AsyncPortConnection(call)
 
@@ -108,60 +109,65 @@ async def connect(session: Session) -> AsyncPortConnection:
 async def forward(
     session: Session, address: str, port: int, on_error: Callable[[SandmeshError], object] | None
 ) -> AsyncIterator[int]:
+    """Listens locally and relays each connection to the session's port. Yields the local port."""
     _sockets.check_port(port, "local_port", least=0)
     with _sockets.listen(address, port) as listener:
         await session.open()
-        wanted: set[AsyncPortConnection] = set()
-        carry = functools.partial(_carry, session, wanted, on_error)
-        async with streams.accepting(listener, carry):
+        active: set[AsyncPortConnection] = set()
+        relay = functools.partial(_relay, session, active, on_error)
+        async with streams.accepting(listener, relay):
             try:
                 yield listener.getsockname()[1]
             finally:
-                for connection in list(wanted):
-                    wanted.discard(connection)
+                for connection in list(active):
+                    active.discard(connection)
                     connection.abort()
 
 
-async def _carry(
+async def _relay(
     session: Session,
-    wanted: set[AsyncPortConnection],
+    active: set[AsyncPortConnection],
     on_error: Callable[[SandmeshError], object] | None,
     peer: streams.Peer,
 ) -> None:
-    """A connection leaves `wanted` before our own side ends it, which is no error."""
+    """Copies bytes both ways between a local connection and the sandbox's port.
 
-    async def inward() -> None:
+    A connection is removed from `active` before this side ends it, so that its end is not reported
+    as an error.
+    """
+
+    async def to_sandbox() -> None:
         try:
             while data := await peer.read():
                 await connection.write(data)
             if not _sockets.was_reset(peer.socket):
                 return await connection.write_eof()
         except SandmeshError:
-            # What the server sent before it went is still to be passed on.
+            # Keep relaying what the server sent before it closed.
             return None
         except OSError:
             pass
-        wanted.discard(connection)
+        active.discard(connection)
         return connection.abort()
 
     try:
         peer.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        async with await connect(session) as connection, runtime.alongside(inward):
-            wanted.add(connection)
+        async with await connect(session) as connection, runtime.in_background(to_sandbox):
+            active.add(connection)
             try:
                 while data := await connection.read():
                     await peer.write(data)
                 peer.socket.shutdown(socket.SHUT_WR)
-                await connection._until_over()
+                await connection._wait_for_end()
             except (OSError, SandmeshError):
-                # Before the other direction is waited for, so that it ends.
-                report = connection in wanted
+                # Reset both sides before waiting for `to_sandbox`, so that it ends.
+                report = connection in active
                 _sockets.reset(peer.socket)
                 connection.abort()
                 if report:
                     raise
             finally:
-                wanted.discard(connection)
+                active.discard(connection)
     except (OSError, SandmeshError) as error:
         _sockets.reset(peer.socket)
         if on_error and isinstance(error, SandmeshError):

@@ -11,7 +11,7 @@ from sandmesh._async import runtime
 from sandmesh._async.connection import Connection
 from sandmesh._async.creation import may_have_arrived
 from sandmesh._async.session import Session
-from sandmesh._convert import build, read
+from sandmesh._convert import to_message, to_record
 from sandmesh._output import Cursor, Tail
 from sandmesh.errors import (
     NotFoundError,
@@ -63,7 +63,9 @@ class AsyncProcess:
 
         def resume(session_id: str) -> processes_pb2.ReadOutputRequest:
             kind = processes_pb2.ReadOutputRequest
-            return build(kind, session_id=session_id, offset=cursor.offset, no_follow=not follow)
+            return to_message(
+                kind, session_id=session_id, offset=cursor.offset, no_follow=not follow
+            )
 
         reply = processes_pb2.OutputEvent
         while True:
@@ -74,7 +76,7 @@ class AsyncProcess:
                     async for event in events:
                         was_attached = True
                         if event.HasField("outcome"):
-                            self._end = cursor.offset, read(Outcome, event.outcome)
+                            self._end = cursor.offset, to_record(Outcome, event.outcome)
                             break
                         if chunk := cursor.advance(event):
                             yield chunk
@@ -109,13 +111,13 @@ class AsyncProcess:
 
         Raises `StateError` with the reason `INPUT_CLOSED` if the command takes no more.
         """
-        if not await self._feed(data, close) and data and not close:
+        if not await self._write_input(data, close) and data and not close:
             message = "the command takes no input: it has ended, or its input is not open"
             raise StateError(message, reason="INPUT_CLOSED")
 
     async def close_stdin(self) -> None:
         """Gives the command end-of-file."""
-        await self._feed(b"", True)
+        await self._write_input(b"", True)
 
     async def kill(self) -> None:
         """Ends the command and all of its descendants."""
@@ -123,14 +125,18 @@ class AsyncProcess:
 
     async def signal(self, number: int) -> None:
         """Sends a signal, by its Linux number, to the command's process group."""
-        await self._session.call(build(processes_pb2.SignalProcessRequest, signal=number), Empty)
+        await self._session.call(
+            to_message(processes_pb2.SignalProcessRequest, signal=number), Empty
+        )
 
     async def resize(self, rows: int, columns: int) -> None:
         """Changes the size of the command's terminal."""
         size = {"rows": rows, "columns": columns}
-        await self._session.call(build(processes_pb2.ResizeTerminalRequest, terminal=size), Empty)
+        await self._session.call(
+            to_message(processes_pb2.ResizeTerminalRequest, terminal=size), Empty
+        )
 
-    async def _feed(self, data: bytes | str, close: bool) -> bool:
+    async def _write_input(self, data: bytes | str, close: bool) -> bool:
         raw = data.encode() if isinstance(data, str) else data
         size = _limits.INPUT_CHUNK_BYTES
         async with self._input_lock:
@@ -138,11 +144,11 @@ class AsyncProcess:
                 request = processes_pb2.WriteInputRequest(
                     data=bytes(raw[start : start + size]), close=close and start + size >= len(raw)
                 )
-                if (await self._deliver(request)).closed:
+                if (await self._write_chunk(request)).closed:
                     return False
         return True
 
-    async def _deliver(
+    async def _write_chunk(
         self, request: processes_pb2.WriteInputRequest
     ) -> processes_pb2.WriteInputResponse:
         kind = processes_pb2.WriteInputResponse
@@ -171,29 +177,29 @@ class AsyncProcess:
         """Like `wait`, but the command does not outlive a caller who was interrupted."""
         failures: list[SandmeshError] = []
 
-        async def feed() -> None:
+        async def write_stdin() -> None:
             try:
-                await self._feed(stdin or b"", True)
+                await self._write_input(stdin or b"", True)
             except SandmeshError as error:
                 # Left alone, the command would wait for the rest of its input for ever.
                 failures.append(error)
-                await self._abandon()
+                await self._kill_quietly()
 
         try:
             if not stdin:
                 return await self.wait(max_output_bytes=max_output_bytes)
-            async with runtime.alongside(feed):
+            async with runtime.in_background(write_stdin):
                 result = await self.wait(max_output_bytes=max_output_bytes)
         except SandmeshError:
             raise
         except BaseException:
-            await runtime.finish(self._abandon)
+            await runtime.run_shielded(self._kill_quietly)
             raise
         if failures and result.outcome == "signaled":
             raise failures[0]
         return result
 
-    async def _abandon(self) -> None:
+    async def _kill_quietly(self) -> None:
         deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
         with contextlib.suppress(SandmeshError):
             await self._session.call(processes_pb2.KillProcessRequest(), Empty, deadline=deadline)
@@ -207,17 +213,17 @@ async def start_process(
     async def start(deadline: float | None) -> AsyncProcess:
         kind = processes_pb2.CreateProcessResponse
         reply = await connection.call(request, kind, deadline=deadline)
-        return AsyncProcess(connection, read(ProcessInfo, reply.process), reply.session)
+        return AsyncProcess(connection, to_record(ProcessInfo, reply.process), reply.session)
 
     async def undo() -> None:
         # The request id is the same, so this starts nothing a second time.
         with contextlib.suppress(SandmeshError):
             process = await start(time.monotonic() + _limits.CLEAN_UP_SECONDS)
-            await process._abandon()
+            await process._kill_quietly()
 
     try:
         return await start(None)
     except BaseException as error:
         if not isinstance(error, SandmeshError) and may_have_arrived(connection, error):
-            await runtime.finish(undo)
+            await runtime.run_shielded(undo)
         raise

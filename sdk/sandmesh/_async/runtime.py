@@ -1,4 +1,4 @@
-"""What is particular to asyncio. `sandmesh._sync.runtime` offers the same with threads."""
+"""The client's asyncio primitives. `sandmesh._sync.runtime` offers the same with threads."""
 
 import asyncio
 import contextlib
@@ -32,11 +32,11 @@ Pieces = Iterable[bytes] | AsyncIterable[bytes]
 Lock = asyncio.Lock
 sleep = asyncio.sleep
 closing = contextlib.aclosing
-blocking = asyncio.to_thread
+run_blocking = asyncio.to_thread
 
 
 class Channel:
-    """A connection to one endpoint. It belongs to an event loop, so it opens on first use."""
+    """A gRPC channel to one endpoint. It belongs to an event loop, so it opens on first use."""
 
     def __init__(self, endpoint: Endpoint, roots: bytes | None) -> None:
         self._endpoint = endpoint
@@ -68,6 +68,7 @@ class Channel:
     async def stream(
         self, request: Message, reply: type[M], token: str, timeout: float | None, silence: float
     ) -> AsyncGenerator[M, None]:
+        """Yields a call's replies. Raises if the server sends none for `silence` seconds."""
         kind = type(request)
         method = self._channel().unary_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
@@ -87,7 +88,7 @@ class Channel:
         finally:
             call.cancel()
 
-    async def exchange(
+    async def bidi_stream(
         self,
         first: Message,
         rest: AsyncIterator[Message],
@@ -95,7 +96,10 @@ class Channel:
         token: str,
         silence: float,
     ) -> AsyncGenerator[M, None]:
-        """Streams both ways. `rest` is left alone until the first reply; its errors are raised."""
+        """Sends `first`, then `rest` after the first reply, and yields the replies.
+
+        An error from iterating `rest` is raised to the caller.
+        """
         kind = type(first)
         method = self._channel().stream_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
@@ -139,6 +143,7 @@ class Channel:
         sending.result()
 
     def duplex(self, kind: type[Message], reply: type[Message], token: str) -> Duplex:
+        """Starts a two-way call whose requests and replies the caller handles one by one."""
         method = self._channel().stream_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
         )
@@ -151,7 +156,7 @@ class Channel:
 
 
 async def iterate(pieces: Pieces) -> AsyncIterator[bytes]:
-    """Takes each piece of a plain iterable in a thread, since making it may block."""
+    """Yields each piece. A plain iterable is advanced in a thread, since it may block."""
     if isinstance(pieces, AsyncIterable):
         async for piece in pieces:
             yield piece
@@ -161,8 +166,8 @@ async def iterate(pieces: Pieces) -> AsyncIterator[bytes]:
         yield taken
 
 
-async def finish(clean_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Runs to the end, and only then passes on a cancellation that came meanwhile."""
+async def run_shielded(clean_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Runs `clean_up` to its end, and only then raises a cancellation that came meanwhile."""
     task = asyncio.create_task(clean_up())
     cancellation = None
     while not task.done():
@@ -176,8 +181,8 @@ async def finish(clean_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def alongside(work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
-    """Does `work`, which handles its own errors, for no longer than the block runs."""
+async def in_background(work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    """Runs `work` in a task that is cancelled when the block ends. It handles its own errors."""
     task = asyncio.create_task(work())
     try:
         yield
@@ -214,6 +219,8 @@ class Opening(Coroutine[Any, Any, R]):
 
 
 def opens(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Opening[R]]:
+    """Makes a coroutine function return an `Opening`. The blocking client drops this decorator."""
+
     @functools.wraps(function)
     def opening(*args: P.args, **kwargs: P.kwargs) -> Opening[R]:
         return Opening(function(*args, **kwargs))

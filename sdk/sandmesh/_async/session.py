@@ -10,7 +10,7 @@ from sandmesh._async import runtime
 from sandmesh._async.connection import Connection
 from sandmesh._async.streams import Duplex
 from sandmesh._async.transport import Transport
-from sandmesh._convert import build
+from sandmesh._convert import to_message
 from sandmesh._retry import Token
 from sandmesh.errors import AuthenticationError, NotFoundError
 from sandmesh.v1 import sessions_pb2
@@ -32,7 +32,7 @@ class Session:
         port: int | None = None,
     ) -> None:
         self._connection = connection
-        self._target = build(
+        self._target = to_message(
             sessions_pb2.CreateSessionRequest,
             sandbox_id=sandbox_id,
             process_id=process_id,
@@ -41,7 +41,7 @@ class Session:
         )
         self._granted = granted
         self._token = _token_of(granted) if granted else None
-        self._refusal: AuthenticationError | None = None
+        self._auth_error: AuthenticationError | None = None
         self._lock = runtime.Lock()
 
     async def call(
@@ -67,14 +67,14 @@ class Session:
             lambda: resume(session_id), reply, self, may_end=may_end, deadline=deadline
         )
 
-    async def exchange(
+    async def bidi_stream(
         self,
         begin: Callable[[str], tuple[Message, AsyncIterator[Message]]],
         reply: type[M],
         may_repeat: Callable[[], bool],
     ) -> AsyncGenerator[M, None]:
         transport, session_id = await self._open()
-        return transport.exchange(lambda: begin(session_id), reply, self, may_repeat)
+        return transport.bidi_stream(lambda: begin(session_id), reply, self, may_repeat)
 
     async def duplex(self, first: Callable[[str], Message], reply: type[Message]) -> Duplex:
         transport, session_id = await self._open()
@@ -91,10 +91,10 @@ class Session:
             return token.value
 
     def discard(self, token: str, error: AuthenticationError) -> bool:
-        held = self._token
-        if held and held.value == token:
+        cached = self._token
+        if cached and cached.value == token:
             self._token = None
-        self._refusal = error
+        self._auth_error = error
         return True
 
     async def _open(self) -> tuple[Transport, str]:
@@ -118,10 +118,10 @@ class Session:
         try:
             renewed = await self._connection.call(request, sessions_pb2.Session)
         except NotFoundError:
-            if self._refusal and self._refusal.reason == "TOKEN_REVOKED":
-                raise self._refusal from None
+            if self._auth_error and self._auth_error.reason == "TOKEN_REVOKED":
+                raise self._auth_error from None
             raise
-        self._refusal = None
+        self._auth_error = None
         self._token = token = _token_of(renewed)
         return token
 

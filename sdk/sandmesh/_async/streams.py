@@ -22,24 +22,24 @@ class Duplex:
         self._endpoint = endpoint
 
     async def send(self, request: Message) -> bool:
-        """False if the call has ended. Its reader learns why."""
+        """Sends a request. Returns false if the call has ended; `receive` then reports why."""
         try:
             await self._call.write(request)
         except (asyncio.InvalidStateError, grpc.RpcError):
             return False
         except asyncio.CancelledError:
-            _pass_on_own_cancellation()
+            _reraise_if_task_cancelled()
             return False
         return True
 
     async def receive(self) -> Any:
-        """The next reply, or `None` once the call has ended or been cancelled."""
+        """Returns the next reply, or `None` once the call has ended or been cancelled."""
         try:
             reply = await self._call.read()
         except grpc.RpcError as error:
             raise error_from_rpc(error, self._endpoint) from None
         except asyncio.CancelledError:
-            _pass_on_own_cancellation()
+            _reraise_if_task_cancelled()
             return None
         return reply if isinstance(reply, Message) else None
 
@@ -50,8 +50,8 @@ class Duplex:
         return asyncio.get_running_loop().call_later(seconds, self.cancel)
 
 
-def _pass_on_own_cancellation() -> None:
-    """gRPC raises the same for a cancelled call as asyncio does for a cancelled task."""
+def _reraise_if_task_cancelled() -> None:
+    """Raises if this task is being cancelled, since gRPC raises the same for a cancelled call."""
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError
 
@@ -75,7 +75,7 @@ async def accepting(
 ) -> AsyncIterator[None]:
     """Handles each connection while the block runs, and resets those still open at its end."""
     tasks: set[asyncio.Task[None]] = set()
-    room = asyncio.Semaphore(_limits.MAX_FORWARDED_CONNECTIONS)
+    free_connections = asyncio.Semaphore(_limits.MAX_FORWARDED_CONNECTIONS)
 
     async def serve(accepted: socket.socket) -> None:
         with accepted:
@@ -85,14 +85,14 @@ async def accepting(
                 _sockets.reset(accepted)
                 raise
             finally:
-                room.release()
+                free_connections.release()
 
     async def accept() -> None:
-        while await room.acquire():
+        while await free_connections.acquire():
             try:
                 accepted, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError:
-                room.release()
+                free_connections.release()
                 await asyncio.sleep(_limits.ACCEPT_PAUSE_SECONDS)
             else:
                 tasks.add(task := asyncio.create_task(serve(accepted)))

@@ -1,4 +1,4 @@
-"""Templates: reading them, building them, and saying which may be used."""
+"""`client.templates`: builds, reads, deletes and restricts templates."""
 
 import codecs
 import contextlib
@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from sandmesh import _convert, _limits, _requests, records
 from sandmesh._async import runtime
-from sandmesh._async.catalog import Namespace
+from sandmesh._async.catalog import ResourceClient
 from sandmesh._requests import Rules, Seconds
 from sandmesh.errors import InvalidArgumentError, SandmeshError
 from sandmesh.v1 import operations_pb2
@@ -28,10 +28,12 @@ Login = tuple[str, str]
 _UPLOAD_PIECE_BYTES = 2 << 20
 
 
-class AsyncTemplates(Namespace):
+class AsyncTemplates(ResourceClient):
+    """`client.templates`: builds and manages the templates that sandboxes start from."""
+
     async def get(self, name: str) -> records.Template:
-        """By name or digest."""
-        request = _convert.build(pb.GetTemplateRequest, name=name)
+        """Returns a template, by name or digest."""
+        request = _convert.to_message(pb.GetTemplateRequest, name=name)
         return await self._connection.fetch(request, pb.Template, records.Template)
 
     async def build(
@@ -63,14 +65,33 @@ class AsyncTemplates(Namespace):
         timeout: Seconds | None = None,
         on_log: Callable[[str], object] | None = None,
     ) -> records.Template:
-        """Builds from one source, and points `name` at the result. If interrupted, it cancels.
+        """Builds a template from one source, and points `name` at the result.
 
-        `archive` is a `docker save` file, or an OCI layout as a folder or a tar. `context` is a
-        folder or a tar. `dockerfile` is the text itself or a `Path`; by default, the one in
-        `context`. `login` is for `image`, or maps registries to logins. `start=True` starts the
-        image's own command.
+        The source is `image`, `archive`, `sandbox`, or a Dockerfile. If this call is interrupted,
+        the build is cancelled. `policy`, `allow`, `deny`, `rules` and `allow_public` are the
+        network policy of the `RUN` steps, and `vcpus`, `memory_mib` and `disk_mib` the shape of
+        their VM, as for `Client.create`.
+
+        Args:
+            name: `name` or `name:tag`.
+            image: An image in a registry, such as `python:3.13-slim`.
+            archive: A `docker save` file, or an OCI layout as a folder or a tar.
+            context: A folder or a tar, with the files that a Dockerfile may copy.
+            dockerfile: The text itself or a `Path`; by default, the one in `context`.
+            sandbox: A sandbox whose files become the template.
+            build_args: Values for the Dockerfile's `ARG`s.
+            target: The stage to build; by default, the last.
+            login: A username and password for `image`, or a mapping from registries to such pairs.
+            start: A command to have running in every new sandbox. `True` means the image's own.
+            ready_port: `start` is ready when something listens on this port.
+            ready_path: `start` is ready when a GET of this path on `ready_port` succeeds.
+            ready_command: `start` is ready when this command exits with 0.
+            ready_timeout: How long `start` may take to be ready; 60 seconds by default.
+            no_cache: Runs every step again.
+            timeout: For the whole build; 1 hour by default.
+            on_log: Called with each piece of the build's log.
         """
-        probe = _requests.stated(
+        probe = _requests.drop_none(
             ready_port=ready_port,
             ready_path=ready_path,
             ready_argv=_argv(ready_command),
@@ -82,7 +103,7 @@ class AsyncTemplates(Namespace):
             message = "give one source: image, archive, sandbox, or a context or dockerfile"
             raise InvalidArgumentError(message)
         logins = login if isinstance(login, Mapping) else {"": login} if login else {}
-        request = _convert.build(
+        request = _convert.to_message(
             pb.BuildTemplateRequest,
             name=name,
             image=image,
@@ -95,7 +116,7 @@ class AsyncTemplates(Namespace):
                 for registry, (username, password) in logins.items()
             ],
             network_policy=_requests.network_policy(policy, allow, deny, rules, allow_public),
-            resources=_requests.stated(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib),
+            resources=_requests.drop_none(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib),
             start=None if start is False else {"argv": _argv(start), **probe},
             no_cache=no_cache,
             timeout=timeout,
@@ -111,13 +132,16 @@ class AsyncTemplates(Namespace):
         return await self._follow(operation, on_log)
 
     async def logs(self, build: str, *, offset: int = 0) -> AsyncGenerator[bytes, None]:
-        """The log of a build, by its id or its template's name, followed until the build ends."""
+        """Yields a build's log from the byte `offset`, and follows it until the build ends.
+
+        `build` is a build's id, or the name of the template that it made.
+        """
         if not build.startswith("bld_"):
             provenance = (await self.get(build)).provenance
             if provenance is None:
                 raise InvalidArgumentError(f"{build!r} is built in, and has no log", field="build")
             build = provenance.build_id
-        request = _convert.build(pb.ReadBuildLogRequest, build_id=build, offset=offset)
+        request = _convert.to_message(pb.ReadBuildLogRequest, build_id=build, offset=offset)
         events = self._connection.follow(lambda: request, pb.BuildLogEvent)
         async with runtime.closing(events):
             async for event in events:
@@ -128,35 +152,48 @@ class AsyncTemplates(Namespace):
                     yield event.chunk.data
 
     async def cancel(self, build_id: str) -> None:
-        await self._connection.call(_convert.build(pb.CancelBuildRequest, build_id=build_id), Empty)
+        """Stops a running build."""
+        await self._connection.call(
+            _convert.to_message(pb.CancelBuildRequest, build_id=build_id), Empty
+        )
 
     async def delete(self, name: str) -> None:
-        """A name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
-        await self._connection.call(_convert.build(pb.DeleteTemplateRequest, name=name), Empty)
+        """Deletes a name, or a digest with all its names.
+
+        Sandboxes and snapshots are unaffected.
+        """
+        await self._connection.call(_convert.to_message(pb.DeleteTemplateRequest, name=name), Empty)
 
     async def restriction(self) -> records.TemplateRestriction:
+        """Returns which template digests new sandboxes may use, as set by `restrict`."""
         request, reply = pb.GetTemplateRestrictionRequest(), pb.TemplateRestriction
         return await self._connection.fetch(request, reply, records.TemplateRestriction)
 
     async def restrict(
         self, digests: Sequence[str] | None, *, etag: str | None = None
     ) -> records.TemplateRestriction:
-        """Allows new sandboxes only of these digests; `None` allows any. Needs an admin's login."""
+        """Allows new sandboxes only of these digests; `None` allows any. Needs an admin's login.
+
+        With the restriction's `etag`, raises `ConflictError` if another change came first.
+        """
         kind, reply = pb.SetTemplateRestrictionRequest, pb.TemplateRestriction
-        request = _convert.build(kind, enforced=digests is not None, digests=digests, etag=etag)
+        request = _convert.to_message(
+            kind, enforced=digests is not None, digests=digests, etag=etag
+        )
         return await self._connection.fetch(request, reply, records.TemplateRestriction)
 
     async def list(self) -> list[records.Template]:
+        """Returns the project's templates, and the built-in ones."""
         request, reply = pb.ListTemplatesRequest(), pb.ListTemplatesResponse
         return await self._connection.fetch_all(request, reply, records.Template)
 
     @contextlib.asynccontextmanager
     async def _uploading(self, path: Path, field: str) -> AsyncIterator[str]:
-        """Gives the id of a whole upload, and deletes it if the block does not finish."""
+        """Uploads a file or folder and yields the upload's id. Deletes it if the block raises."""
         from sandmesh._build_inputs import open_packed
 
         call = self._connection.call
-        with await runtime.blocking(partial(open_packed, path, field)) as file:
+        with await runtime.run_blocking(partial(open_packed, path, field)) as file:
             size = os.fstat(file.fileno()).st_size
             if not size:
                 raise InvalidArgumentError(f"{path} is empty, or is a pipe", field=field)
@@ -164,17 +201,18 @@ class AsyncTemplates(Namespace):
             try:
                 file.seek(0)
                 for offset in range(0, size, _UPLOAD_PIECE_BYTES):
-                    data = await runtime.blocking(partial(file.read, _UPLOAD_PIECE_BYTES))
+                    data = await runtime.run_blocking(partial(file.read, _UPLOAD_PIECE_BYTES))
                     piece = pb.WriteUploadRequest(upload_id=upload.id, offset=offset, data=data)
                     await call(piece, pb.Upload)
                 yield upload.id
             except BaseException:
-                await self._give_up(pb.DeleteUploadRequest(upload_id=upload.id))
+                await self._send_clean_up(pb.DeleteUploadRequest(upload_id=upload.id))
                 raise
 
     async def _follow(
         self, operation: Operation, on_log: Callable[[str], object] | None
     ) -> records.Template:
+        """Waits for a build, passing its log to `on_log`. Cancels the build if interrupted."""
         build_id = operations_pb2.OperationMetadata.FromString(operation.metadata.value).build_id
         try:
             if on_log:
@@ -182,22 +220,24 @@ class AsyncTemplates(Namespace):
                 async with runtime.closing(self.logs(build_id)) as pieces:
                     async for piece in pieces:
                         on_log(decoder.decode(piece))
-            template = await self._connection.result_of(operation, pb.Template)
+            template = await self._connection.wait_for_result(operation, pb.Template)
         except SandmeshError as error:
             error.add_note(f"the build's log: sandmesh template logs {build_id}")
             raise
         except BaseException:
-            await self._give_up(pb.CancelBuildRequest(build_id=build_id))
+            await self._send_clean_up(pb.CancelBuildRequest(build_id=build_id))
             raise
-        return _convert.read(records.Template, template)
+        return _convert.to_record(records.Template, template)
 
-    async def _give_up(self, request: Message) -> None:
+    async def _send_clean_up(self, request: Message) -> None:
+        """Sends a request that undoes something, shielded from cancellation. Ignores its errors."""
+
         async def send() -> None:
             deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
             with contextlib.suppress(SandmeshError):
                 await self._connection.call(request, Empty, deadline=deadline)
 
-        await runtime.finish(send)
+        await runtime.run_shielded(send)
 
 
 def _argv(command: Command | bool | None) -> Sequence[str] | None:

@@ -8,20 +8,24 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from sandmesh import _requests, records
-from sandmesh._convert import build, read
+from sandmesh._convert import to_message, to_record
 from sandmesh._requests import Seconds
-from sandmesh._sync.catalog import Namespace
+from sandmesh._sync.catalog import ResourceClient
 from sandmesh.v1 import api_keys_pb2, audit_pb2, projects_pb2, tokens_pb2, users_pb2
 
 _AUDIT_PAGE_SIZE = 500
 
 
-class Projects(Namespace):
-    """For operators. A project's name may stand for its id."""
+class Projects(ResourceClient):
+    """`client.projects`: manages projects, for operators. A project's name may stand for its id."""
 
     def create(
         self, name: str, *, admin_password: str, admin_username: str | None = None
     ) -> records.Project:
+        """Creates a project and its first admin, who is named `admin` by default.
+
+        `name` is lower-case letters, digits and hyphens, and begins with a letter.
+        """
         return self._project(
             projects_pb2.CreateProjectRequest,
             name=name,
@@ -30,26 +34,29 @@ class Projects(Namespace):
         )
 
     def get(self, project_id: str) -> records.Project:
+        """Returns a project, by id or name."""
         return self._project(projects_pb2.GetProjectRequest, project_id=project_id)
 
     def disable(self, project_id: str) -> records.Project:
-        """Revokes its logins and keys, and refuses new logins. Its sandboxes are kept."""
+        """Revokes a project's logins and keys, and refuses new logins. Its sandboxes are kept."""
         return self._project(projects_pb2.DisableProjectRequest, project_id=project_id)
 
     def enable(self, project_id: str) -> records.Project:
+        """Lets a disabled project's users log in again."""
         return self._project(projects_pb2.EnableProjectRequest, project_id=project_id)
 
     def list(self) -> list[records.Project]:
+        """Returns every project."""
         request, reply = projects_pb2.ListProjectsRequest(), projects_pb2.ListProjectsResponse
         return self._connection.fetch_all(request, reply, records.Project)
 
     def _project(self, kind: type[Message], **values: object) -> records.Project:
-        request = build(kind, **values)
+        request = to_message(kind, **values)
         return self._connection.fetch(request, projects_pb2.Project, records.Project)
 
 
-class Users(Namespace):
-    """For admins. A username may stand for its user's id."""
+class Users(ResourceClient):
+    """`client.users`: manages the project's users, for admins. A username may stand for an id."""
 
     def create(
         self,
@@ -60,11 +67,16 @@ class Users(Namespace):
         operator: bool = False,
         oidc: bool = False,
     ) -> records.User:
-        """With `oidc`, the user logs in through the deployment's provider, and has no password."""
+        """Creates a user, whose `role` is `"member"` by default.
+
+        An `operator` is an admin who also manages the deployment, and only an operator can create
+        one. With `oidc`, the user logs in through the deployment's provider, and has no password.
+        """
         user = {"username": username, "password": password, "role": role, "operator": operator}
         return self._user(users_pb2.CreateUserRequest, user={**user, "oidc": oidc})
 
     def get(self, user_id: str) -> records.User:
+        """Returns a user, by id or username."""
         return self._user(users_pb2.GetUserRequest, user_id=user_id)
 
     def update(
@@ -76,37 +88,42 @@ class Users(Namespace):
         password: str | None = None,
         etag: str | None = None,
     ) -> records.User:
-        """Changes what is given, and revokes the user's logins."""
-        changes = _requests.stated(role=role, operator=operator, password=password)
+        """Changes the fields that are given, and revokes the user's logins.
+
+        With the user's `etag`, raises `ConflictError` if another change came first.
+        """
+        changes = _requests.drop_none(role=role, operator=operator, password=password)
         if not changes:
             return self.get(user_id)
         return self._user(
             users_pb2.UpdateUserRequest,
             user_id=user_id,
             user=changes,
-            update_mask=_requests.mask(changes),
+            update_mask=_requests.field_mask(changes),
             etag=etag,
         )
 
     def change_password(self, current_password: str, new_password: str) -> None:
         """Changes the caller's own password. Any user may."""
         kind = users_pb2.ChangePasswordRequest
-        request = build(kind, current_password=current_password, new_password=new_password)
+        request = to_message(kind, current_password=current_password, new_password=new_password)
         self._connection.call(request, Empty)
 
     def delete(self, user_id: str) -> None:
-        self._connection.call(build(users_pb2.DeleteUserRequest, user_id=user_id), Empty)
+        """Deletes a user, and revokes their logins."""
+        self._connection.call(to_message(users_pb2.DeleteUserRequest, user_id=user_id), Empty)
 
     def list(self) -> list[records.User]:
+        """Returns the project's users."""
         request, reply = users_pb2.ListUsersRequest(), users_pb2.ListUsersResponse
         return self._connection.fetch_all(request, reply, records.User)
 
     def _user(self, kind: type[Message], **values: object) -> records.User:
-        return self._connection.fetch(build(kind, **values), users_pb2.User, records.User)
+        return self._connection.fetch(to_message(kind, **values), users_pb2.User, records.User)
 
 
-class Keys(Namespace):
-    """API keys, for admins."""
+class Keys(ResourceClient):
+    """`client.keys`: manages the project's API keys, for admins."""
 
     def create(
         self,
@@ -117,35 +134,44 @@ class Keys(Namespace):
         ttl: Seconds | None = None,
         expire_time: datetime | None = None,
     ) -> records.ApiKey:
-        """Only this answer has the key's `secret`."""
+        """Creates an API key. Only this call returns the key's `secret`.
+
+        `scopes` are what the key may do. With `sandbox_labels`, it sees only sandboxes that have
+        all of them. It expires after `ttl` or at `expire_time`, and by default never.
+        """
         key = {"display_name": display_name, "scopes": scopes, "sandbox_labels": sandbox_labels}
         expiry = {"ttl": ttl, "expire_time": expire_time}
         return self._key(api_keys_pb2.CreateApiKeyRequest, api_key={**key, **expiry})
 
     def get(self, key_id: str) -> records.ApiKey:
+        """Returns an API key's record, without its `secret`."""
         return self._key(api_keys_pb2.GetApiKeyRequest, api_key_id=key_id)
 
     def revoke(self, key_id: str) -> records.ApiKey:
-        """Ends the key, with its tokens and open streams."""
+        """Revokes an API key, which also ends its tokens and open streams."""
         return self._key(api_keys_pb2.RevokeApiKeyRequest, api_key_id=key_id)
 
     def rotate_signing_key(self, *, revoke_previous: bool = False) -> str:
-        """For operators: signs tokens with a new key from now on, and gives its id."""
-        request = build(tokens_pb2.RotateSigningKeyRequest, revoke_previous=revoke_previous)
+        """Switches to a new key for signing tokens, and returns its id. For operators.
+
+        `revoke_previous` also ends every earlier token, for when the old key has leaked.
+        """
+        request = to_message(tokens_pb2.RotateSigningKeyRequest, revoke_previous=revoke_previous)
         return (self._connection.call(request, tokens_pb2.JsonWebKeySet)).keys[0].kid
 
     def list(self, *, show_revoked: bool = False) -> list[records.ApiKey]:
-        request = build(api_keys_pb2.ListApiKeysRequest, show_revoked=show_revoked)
+        """Returns the project's API keys. `show_revoked` adds those revoked in the last 30 days."""
+        request = to_message(api_keys_pb2.ListApiKeysRequest, show_revoked=show_revoked)
         reply = api_keys_pb2.ListApiKeysResponse
         return self._connection.fetch_all(request, reply, records.ApiKey)
 
     def _key(self, kind: type[Message], **values: object) -> records.ApiKey:
-        request = build(kind, **values)
+        request = to_message(kind, **values)
         return self._connection.fetch(request, api_keys_pb2.ApiKey, records.ApiKey)
 
 
-class Audit(Namespace):
-    """The audit log, for admins."""
+class Audit(ResourceClient):
+    """`client.audit`: reads the audit log, for admins."""
 
     def entries(
         self,
@@ -156,8 +182,12 @@ class Audit(Namespace):
         subject: str | None = None,
         all_projects: bool = False,
     ) -> Generator[records.AuditEntry, None, None]:
-        """Yields entries, oldest first. `all_projects` is for operators."""
-        request = build(
+        """Yields audit entries from `start_time` until just before `end_time`, oldest first.
+
+        `sandbox_id` is an id, never an alias. `subject` is the id of a user or an API key.
+        `all_projects` is for operators.
+        """
+        request = to_message(
             audit_pb2.ListAuditEntriesRequest,
             page_size=_AUDIT_PAGE_SIZE,
             start_time=start_time,
@@ -169,7 +199,7 @@ class Audit(Namespace):
         while True:
             page = self._connection.call(request, audit_pb2.ListAuditEntriesResponse)
             for entry in page.audit_entries:
-                yield read(records.AuditEntry, entry)
+                yield to_record(records.AuditEntry, entry)
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token

@@ -1,5 +1,5 @@
 # Generated from sandmesh/_async/client.py by scripts/generate. DO NOT EDIT.
-"""The client."""
+"""The client, which is the SDK's entry point: it creates and finds sandboxes."""
 
 import builtins
 import os
@@ -11,23 +11,23 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandmesh import _limits, _requests, records
 from sandmesh._config import resolve_config
-from sandmesh._convert import build, read
+from sandmesh._convert import to_message, to_record
 from sandmesh._requests import LabelFilter, Rules, Seconds, Secrets
 from sandmesh._sync import accounts, catalog, runtime
 from sandmesh._sync.connection import Connection
-from sandmesh._sync.creation import making
+from sandmesh._sync.creation import creating
 from sandmesh._sync.sandbox import Sandbox
 from sandmesh._sync.templates import Templates
 from sandmesh.v1 import events_pb2, sandboxes_pb2, tokens_pb2
 
 
 class Client:
-    """One project of one Sandmesh deployment.
+    """A client for one project of one Sandmesh deployment.
 
     What is not given comes from `SANDMESH_URL` and `SANDMESH_API_KEY`, or else from the local
     profile. `access_token`, from `login`, is used instead of a key. A call is retried for
     `retry_timeout` seconds while the service is unavailable. `ca_file`, or `SANDMESH_CA_FILE`,
-    holds the roots to trust for an `https` URL, in place of the public ones.
+    holds the root certificates to trust for an `https` URL, in place of the public ones.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Closes the connections. Sandboxes and their commands go on."""
+        """Closes the connections. Sandboxes and their commands keep running."""
         self._connection.close()
 
     def create(
@@ -101,23 +101,53 @@ class Client:
         capacity_timeout: Seconds | None = None,
         worker: str | None = None,
     ) -> Sandbox:
-        """Creates a sandbox, from `base` by default. It is ready on return; `with` deletes it.
+        """Creates a sandbox and returns it once it is ready. Leaving its `with` block deletes it.
 
-        If the call fails or is interrupted, the sandbox is deleted. With no room it raises
-        `CapacityError`, at once or after waiting for `capacity_timeout`. An operator may name the
-        `worker` that it starts on.
+        If the call fails or is interrupted, the sandbox is deleted. Durations are seconds or a
+        `timedelta`.
 
-        `cold` boots the disk of `snapshot` without its memory. An `offline` sandbox has no network
-        device; by default, it is as its snapshot was. Each rate is by default the most that the
-        deployment allows.
+        Args:
+            template: A name or digest; `base` by default.
+            snapshot: A snapshot's id or alias, to start from instead of a template.
+            cold: Boots the disk of `snapshot` without its memory.
+            alias: A name, unique in the project, that can stand for the id.
+            vcpus: 1 by default.
+            memory_mib: 512 by default.
+            disk_mib: The writable disk, on top of the template's files; 4096 by default.
+            disk_mib_per_second: Limits disk reads and writes together. Each of the three rates is
+                by default the most that the deployment allows.
+            disk_operations_per_second: Limits disk requests.
+            network_mib_per_second: Limits traffic, in each direction.
+            offline: Gives it no network device. By default, it is as its snapshot was.
+            env: Environment variables for every command.
+            labels: Keys and values that `list`, `events` and `purge` can select by.
+            allow: Short network rules, such as `*.example.com`. An empty list denies everything.
+            deny: Short rules that override any allow.
+            rules: Network rules in full form.
+            allow_public: Allows any public destination that no rule denies.
+            policy: A named policy, or a `NetworkPolicy`. With no policy and no rules, the project's
+                policy named `default` applies, or else everything is denied.
+            secrets: Secrets for the proxy to add to requests: names, or `SecretAttachment`s.
+            idle_timeout: How long without activity counts as idle; 15 minutes by default.
+            idle_action: What happens when it is idle; `"suspend"` by default.
+            wake_on_use: Whether using a parked sandbox wakes it; true by default.
+            ttl: Deletes it after this long, in any state.
+            expire_time: Deletes it at this time, instead of after `ttl`.
+            run_timeout: Suspends it, however busy, this long after it starts or wakes from a
+                suspend.
+            delete_on_run_timeout: Deletes it at the end of `run_timeout` instead.
+            require_kvm: Refuses an emulated VM.
+            capacity_timeout: How long to wait for capacity before raising `CapacityError`. By
+                default, it raises at once.
+            worker: The worker to start on. For operators.
         """
-        resources = _requests.stated(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib)
-        rate_limits = _requests.stated(
+        resources = _requests.drop_none(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib)
+        rate_limits = _requests.drop_none(
             disk_mib_per_second=disk_mib_per_second,
             disk_operations_per_second=disk_operations_per_second,
             network_mib_per_second=network_mib_per_second,
         )
-        lifecycle = _requests.stated(
+        lifecycle = _requests.drop_none(
             idle_timeout=idle_timeout,
             idle_action=idle_action,
             wake_on_use=wake_on_use,
@@ -126,7 +156,7 @@ class Client:
             run_timeout=run_timeout,
             delete_on_run_timeout=delete_on_run_timeout,
         )
-        sandbox = build(
+        sandbox = to_message(
             sandboxes_pb2.Sandbox,
             template=template,
             snapshot=snapshot,
@@ -143,23 +173,25 @@ class Client:
             isolation="kvm" if require_kvm else None,
         )
         kind = sandboxes_pb2.CreateSandboxRequest
-        request = build(kind, sandbox=sandbox, capacity_timeout=capacity_timeout, worker_id=worker)
-        with making(self._connection, request) as operation:
-            ready = self._connection.result_of(operation, sandboxes_pb2.Sandbox)
-            return Sandbox(self._connection, read(records.SandboxInfo, ready), owned=True)
+        request = to_message(
+            kind, sandbox=sandbox, capacity_timeout=capacity_timeout, worker_id=worker
+        )
+        with creating(self._connection, request) as operation:
+            ready = self._connection.wait_for_result(operation, sandboxes_pb2.Sandbox)
+            return Sandbox(self._connection, to_record(records.SandboxInfo, ready), owned=True)
 
     def get(self, sandbox_id: str) -> Sandbox:
-        """A sandbox by id or alias. Never wakes it, and `with` does not delete it."""
-        request = build(sandboxes_pb2.GetSandboxRequest, sandbox_id=sandbox_id)
+        """Returns a sandbox, by id or alias. Never wakes it, and `with` does not delete it."""
+        request = to_message(sandboxes_pb2.GetSandboxRequest, sandbox_id=sandbox_id)
         info = self._connection.fetch(request, sandboxes_pb2.Sandbox, records.SandboxInfo)
         return Sandbox(self._connection, info)
 
     def sandbox(self, sandbox_id: str) -> Sandbox:
-        """Like `get`, but asks nothing, and so serves a key without the `read` scope.
+        """Returns a handle without calling the server, so it works without the `read` scope.
 
         Its `id` is the id or alias as given, and it has no `info` before a change or a `refresh`.
         """
-        request = build(sandboxes_pb2.GetSandboxRequest, sandbox_id=sandbox_id)
+        request = to_message(sandboxes_pb2.GetSandboxRequest, sandbox_id=sandbox_id)
         return Sandbox(self._connection, request.sandbox_id)
 
     def list(
@@ -168,17 +200,20 @@ class Client:
         labels: LabelFilter | None = None,
         state: records.State | Sequence[records.State] | None = None,
     ) -> builtins.list[Sandbox]:
-        """Sandboxes with all of `labels` (`None` is any value) in any of `state`, oldest first."""
+        """Returns the sandboxes that have all of `labels` and any of `state`, oldest first.
+
+        A label whose value is `None` matches any value.
+        """
         label = _requests.label_filter(labels)
-        request = build(sandboxes_pb2.ListSandboxesRequest, label=label, state=state)
+        request = to_message(sandboxes_pb2.ListSandboxesRequest, label=label, state=state)
         reply = sandboxes_pb2.ListSandboxesResponse
         infos = self._connection.fetch_all(request, reply, records.SandboxInfo)
         return [Sandbox(self._connection, info) for info in infos]
 
     def purge(self, *, labels: Mapping[str, str]) -> builtins.list[str]:
-        """Deletes every sandbox that has all of `labels`, and gives their ids."""
-        request = build(sandboxes_pb2.PurgeSandboxesRequest, labels=labels)
-        reply = self._connection.operate(request, sandboxes_pb2.PurgeSandboxesResponse)
+        """Deletes every sandbox that has all of `labels`, and returns their ids."""
+        request = to_message(sandboxes_pb2.PurgeSandboxesRequest, labels=labels)
+        reply = self._connection.run_operation(request, sandboxes_pb2.PurgeSandboxesResponse)
         return [*reply.sandbox_ids]
 
     def events(
@@ -188,46 +223,58 @@ class Client:
         labels: LabelFilter | None = None,
         after_sequence: int | None = None,
     ) -> Generator[records.Event, None, None]:
-        """Yields changes of state for ever: new ones, or all that came after `after_sequence`."""
+        """Yields sandboxes' changes of state as they happen, and never ends by itself.
+
+        `sandbox_id` and `labels` select sandboxes. With `after_sequence`, it first replays the
+        events that came after that one.
+        """
         label = _requests.label_filter(labels)
         kind = events_pb2.WatchEventsRequest
-        request = build(kind, sandbox_id=sandbox_id, label=label, after_sequence=after_sequence)
+        request = to_message(
+            kind, sandbox_id=sandbox_id, label=label, after_sequence=after_sequence
+        )
         replies = self._connection.follow(lambda: request, events_pb2.WatchEventsResponse)
         with runtime.closing(replies):
             for reply in replies:
                 request.after_sequence = reply.sequence
                 if reply.HasField("event"):
-                    yield read(records.Event, reply.event)
+                    yield to_record(records.Event, reply.event)
 
     def login(
         self, username: str, password: str, *, project: str | None = None
     ) -> records.AccessToken:
-        """A user's token, for `Client(access_token=...)`. This client stays who it was."""
+        """Logs a user in, and returns a token for `Client(access_token=...)`.
+
+        `project` is `default` unless given. This client keeps its own credential.
+        """
         kind = tokens_pb2.LoginRequest
-        request = build(kind, project=project, username=username, password=password)
+        request = to_message(kind, project=project, username=username, password=password)
         reply = self._connection.management.call(request, tokens_pb2.AccessToken, None)
-        return read(records.AccessToken, reply)
+        return to_record(records.AccessToken, reply)
 
     def oidc_provider(self) -> records.OidcProvider:
-        """Where to send a browser, for `login_with_oidc`."""
+        """Returns the OIDC provider to send a browser to, before `login_with_oidc`."""
         request = tokens_pb2.GetOidcProviderRequest()
         reply = self._connection.management.call(request, tokens_pb2.OidcProvider, None)
-        return read(records.OidcProvider, reply)
+        return to_record(records.OidcProvider, reply)
 
     def login_with_oidc(
         self, code: str, code_verifier: str, redirect_uri: str, *, project: str | None = None
     ) -> records.AccessToken:
-        """Like `login`, with the code that the provider gave the browser."""
+        """Logs a user in like `login`, with the code that the OIDC provider gave the browser.
+
+        `code_verifier` (for PKCE) and `redirect_uri` are those of the authorization request.
+        """
         proof = {"code": code, "code_verifier": code_verifier, "redirect_uri": redirect_uri}
-        request = build(tokens_pb2.LoginWithOidcRequest, project=project, **proof)
+        request = to_message(tokens_pb2.LoginWithOidcRequest, project=project, **proof)
         reply = self._connection.management.call(request, tokens_pb2.AccessToken, None)
-        return read(records.AccessToken, reply)
+        return to_record(records.AccessToken, reply)
 
     def logout(self) -> None:
         """Revokes this client's `access_token`."""
         self._connection.call(tokens_pb2.LogoutRequest(), Empty)
 
     def identity(self) -> records.Identity:
-        """Who this client is, and what it may do."""
+        """Returns this client's project, its user or API key, and its scopes."""
         request = tokens_pb2.GetIdentityRequest()
         return self._connection.fetch(request, tokens_pb2.Identity, records.Identity)

@@ -1,5 +1,5 @@
 # Generated from sandmesh/_async/connection.py by scripts/generate. DO NOT EDIT.
-"""What a client and its handles share: the two planes, the credential, operations and pages."""
+"""The connection that a client shares with its handles: transports, credential and paging."""
 
 import threading
 from collections.abc import Callable, Generator
@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from sandmesh import _limits
 from sandmesh._config import Config, Endpoint
-from sandmesh._convert import build, read
+from sandmesh._convert import to_message, to_record
 from sandmesh._retry import Token
 from sandmesh._status import error_from_status
 from sandmesh._sync import runtime
@@ -23,7 +23,11 @@ T = TypeVar("T")
 
 
 class ManagementCredential:
-    """A login's token as it was given, or service tokens for as long as the key is good."""
+    """Supplies tokens for the management plane.
+
+    A login's token is used as it was given. An API key is exchanged for a service token, and again
+    whenever that is about to expire.
+    """
 
     def __init__(self, transport: Transport, api_key: str, access_token: str | None) -> None:
         self._transport = transport
@@ -43,22 +47,24 @@ class ManagementCredential:
         with self._lock:
             token = self._exchanged
             if token is None or not token.is_fresh:
-                request = build(tokens_pb2.ExchangeApiKeyRequest, api_key=self._api_key)
+                request = to_message(tokens_pb2.ExchangeApiKeyRequest, api_key=self._api_key)
                 reply = self._transport.attempt(
-                    request, tokens_pb2.AccessToken, "", _limits.EXCHANGE_SECONDS
+                    request, tokens_pb2.AccessToken, "", _limits.KEY_EXCHANGE_SECONDS
                 )
                 token = Token.expiring(reply.access_token, reply.expire_time.seconds)
                 self._exchanged = token
             return token.value
 
     def discard(self, token: str, error: AuthenticationError) -> bool:
-        held = self._exchanged
-        if held and held.value == token:
+        cached = self._exchanged
+        if cached and cached.value == token:
             self._exchanged = None
         return not self._access_token
 
 
 class Connection:
+    """Makes management-plane calls, and keeps a transport for each data-plane address."""
+
     def __init__(self, config: Config, access_token: str | None, retry_timeout: float) -> None:
         self.config = config
         self.retry_timeout = retry_timeout
@@ -68,6 +74,7 @@ class Connection:
         self._data_planes_lock = threading.Lock()
 
     def data_plane(self, session_url: str) -> Transport:
+        """Returns the transport for a session's URL, unless the configuration overrides it."""
         endpoint = self.config.data_endpoint or Endpoint.parse(session_url, "the session's url")
         with self._data_planes_lock:
             if endpoint not in self._data_planes:
@@ -79,15 +86,19 @@ class Connection:
             return self._data_planes[endpoint]
 
     def call(self, request: Message, reply: type[M], *, deadline: float | None = None) -> M:
+        """Makes a management-plane call, with retries. `deadline` is on the monotonic clock."""
         return self.management.call(request, reply, self.credential, deadline=deadline)
 
     def fetch(self, request: Message, reply: type[Message], record: type[T]) -> T:
-        return read(record, self.call(request, reply))
+        """Makes a call, and converts its reply to a `record`."""
+        return to_record(record, self.call(request, reply))
 
     def follow(self, resume: Callable[[], Message], reply: type[M]) -> Generator[M, None, None]:
+        """Streams replies, and reconnects with the request from `resume()` after each failure."""
         return self.management.follow(resume, reply, self.credential)
 
     def pages(self, request: Any, reply: type[M]) -> list[M]:
+        """Returns every page of a list call."""
         pages = []
         while True:
             page: Any = self.call(request, reply)
@@ -97,23 +108,28 @@ class Connection:
             request.page_token = page.next_page_token
 
     def fetch_all(self, request: Message, reply: type[Message], record: type[T]) -> list[T]:
-        """Every item of a list, whose reply has them in its first field."""
+        """Returns every item of a list call as a `record`. Items are the reply's first field."""
         items = reply.DESCRIPTOR.fields_by_number[1].name
         pages = self.pages(request, reply)
-        return [read(record, item) for page in pages for item in getattr(page, items)]
+        return [to_record(record, item) for page in pages for item in getattr(page, items)]
 
-    def operate(self, request: Message, result: type[M], *, deadline: float | None = None) -> M:
-        """Begins an operation and waits for its result."""
+    def run_operation(
+        self, request: Message, result: type[M], *, deadline: float | None = None
+    ) -> M:
+        """Starts an operation and waits for its result."""
         operation = self.call(request, Operation, deadline=deadline)
-        return self.result_of(operation, result, deadline=deadline)
+        return self.wait_for_result(operation, result, deadline=deadline)
 
-    def result_of(
+    def wait_for_result(
         self, operation: Operation, result: type[M], *, deadline: float | None = None
     ) -> M:
+        """Long-polls an operation until it ends, then returns its result or raises its error."""
         # The server ends every operation by its deadline, so this loop ends too.
         while not operation.done:
             wait = _limits.OPERATION_WAIT_SECONDS
-            request = build(operations_pb2.WaitOperationRequest, name=operation.name, timeout=wait)
+            request = to_message(
+                operations_pb2.WaitOperationRequest, name=operation.name, timeout=wait
+            )
             operation = self.management.call(
                 request, Operation, self.credential, timeout=wait * 1.5, deadline=deadline
             )

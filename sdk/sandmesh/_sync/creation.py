@@ -1,5 +1,5 @@
 # Generated from sandmesh/_async/creation.py by scripts/generate. DO NOT EDIT.
-"""Operations that make sandboxes, which must not outlive a caller who never got them."""
+"""Deletes the sandboxes of a failed or interrupted create or fork, so that none leaks."""
 
 import contextlib
 import time
@@ -18,15 +18,15 @@ from sandmesh.v1 import operations_pb2, sandboxes_pb2
 
 
 @contextlib.contextmanager
-def making(connection: Connection, request: Message) -> Iterator[Operation]:
-    """Begins a create or a fork, and deletes what it made if the block does not finish."""
+def creating(connection: Connection, request: Message) -> Iterator[Operation]:
+    """Starts a create or a fork, and deletes its sandboxes if the block raises."""
     operation = None
     try:
         operation = connection.call(request, Operation)
         yield operation
     except BaseException as error:
         if operation is not None or may_have_arrived(connection, error):
-            runtime.finish(partial(_unmake, connection, request, operation, error))
+            runtime.run_shielded(partial(_delete_created, connection, request, operation, error))
         raise
 
 
@@ -38,7 +38,7 @@ def may_have_arrived(connection: Connection, error: BaseException) -> bool:
     return connection.management.was_reached or not connection.config.api_key
 
 
-def _unmake(
+def _delete_created(
     connection: Connection, request: Message, operation: Operation | None, cause: BaseException
 ) -> None:
     deadline = time.monotonic() + min(_limits.CLEAN_UP_SECONDS, max(connection.retry_timeout, 1))
@@ -56,7 +56,7 @@ def _unmake(
     except SandmeshError as error:
         cause.add_note(f"a sandbox may be left behind: {error}")
         return
-    # Accepted is enough for them to go. Waiting frees their aliases for the caller's next try.
+    # An accepted delete always proceeds. Waiting for it frees the aliases for the caller's retry.
     with contextlib.suppress(SandmeshError):
         for deletion in deletions:
-            connection.result_of(deletion, Empty, deadline=deadline)
+            connection.wait_for_result(deletion, Empty, deadline=deadline)

@@ -1,5 +1,5 @@
 # Generated from sandmesh/_async/files.py by scripts/generate. DO NOT EDIT.
-"""One sandbox's files."""
+"""`sandbox.files`: reads, writes, lists, watches and copies a sandbox's files."""
 
 import builtins
 import contextlib
@@ -17,7 +17,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from sandmesh import _archives, _limits, _local_files
-from sandmesh._convert import build
+from sandmesh._convert import to_message
 from sandmesh._file_records import FileInfo, Progress, Transfer, file_info
 from sandmesh._sync import open_files, runtime, transfers
 from sandmesh._sync.connection import Connection
@@ -31,9 +31,11 @@ AnyPath = str | os.PathLike[str]
 
 
 class Files:
-    """Each call acts as `user`, by default the template's, and wakes a parked sandbox.
+    """Reads and changes one sandbox's files.
 
-    A relative path starts where that user's commands do, and `~` is the user's home.
+    Each call acts as `user`, by default the template's, and wakes a parked sandbox. A relative path
+    starts where that user's commands do, and `~` is the user's home. Where a call takes `parents`,
+    it creates missing directories above its destination.
     """
 
     def __init__(self, connection: Connection, sandbox_id: str) -> None:
@@ -48,7 +50,11 @@ class Files:
         user: str | None = None,
         max_bytes: int = _limits.DEFAULT_MAX_READ_BYTES,
     ) -> bytes:
-        """A negative `offset` counts from the end. For a large file, see `open` and `download`."""
+        """Returns a file's content, or at most `length` bytes of it from `offset`.
+
+        A negative `offset` counts from the end. More than `max_bytes` raises
+        `InvalidArgumentError`; for a large file, see `open` and `download`.
+        """
         request = _request(pb.ReadFileRequest, path, user, offset=offset, length=length)
         data = bytearray()
         with open_files.open_reader(self._session, request) as reader:
@@ -59,6 +65,7 @@ class Files:
         return bytes(data)
 
     def read_text(self, path: AnyPath, *, encoding: str = "utf-8", user: str | None = None) -> str:
+        """Returns a file's content, decoded as `encoding`."""
         return (self.read(path, user=user)).decode(encoding)
 
     def write(
@@ -73,7 +80,10 @@ class Files:
     ) -> FileInfo:
         """Creates or replaces a file atomically. A replaced file keeps its owner and mode.
 
-        After a cut it starts again, unless `data` is an iterable or a file that cannot seek.
+        `data` is bytes, a string (written as UTF-8), a binary file or an iterable of bytes. `mode`
+        sets permissions, by default `0o644` for a new file. `exclusive` refuses to replace a file.
+
+        An interrupted upload is retried, unless `data` is an iterator or a file that cannot seek.
         """
         request = _request(
             pb.WriteFileRequest, path, user, parents=parents, mode=_octal(mode), exclusive=exclusive
@@ -85,7 +95,7 @@ class Files:
             small = memoryview(data).nbytes <= _limits.FILE_CHUNK_BYTES
             content, can_repeat = bytes(data) if small else lambda: [data], True
         elif hasattr(data, "read"):
-            source = _local_files.Rereader(cast(IO[bytes], data))
+            source = _local_files.RewindableReader(cast(IO[bytes], data))
             content, can_repeat = source.pieces, source.can_repeat
         else:
             content, can_repeat = lambda: data, isinstance(data, builtins.list | tuple)
@@ -110,7 +120,11 @@ class Files:
     def open(
         self, path: AnyPath, mode: str = "rb", *, parents: bool = False, user: str | None = None
     ) -> Any:
-        """A file object: `"rb"` streams and seeks; `"wb"` and `"xb"` write when it is closed."""
+        """Opens a file in the sandbox as a binary file object.
+
+        `"rb"` streams and can seek. `"wb"` and `"xb"` upload the file when it is closed, and `"xb"`
+        refuses to replace one.
+        """
         return self._open(path, mode, parents, user)
 
     def stat(
@@ -121,12 +135,14 @@ class Files:
         checksum: bool = False,
         user: str | None = None,
     ) -> FileInfo:
+        """Returns a file's metadata. With `checksum`, also reads the file to set `sha256`."""
         request = _request(
             pb.StatFileRequest, path, user, no_follow=not follow_symlinks, checksum=checksum
         )
         return file_info(self._call(request, pb.FileInfo))
 
     def exists(self, path: AnyPath, *, user: str | None = None) -> bool:
+        """Returns whether a path exists, following symbolic links."""
         try:
             self.stat(path, user=user)
         except SandmeshError as error:
@@ -136,7 +152,7 @@ class Files:
         return True
 
     def list(self, path: AnyPath = "", *, user: str | None = None) -> builtins.list[FileInfo]:
-        """A directory's content, by name."""
+        """Returns a directory's entries, sorted by name."""
         found = []
         for info in self.scan(path, user=user):
             found.append(info)
@@ -146,7 +162,7 @@ class Files:
         return found
 
     def scan(self, path: AnyPath = "", *, user: str | None = None) -> Iterator[FileInfo]:
-        """As `list`, but it fetches a page at a time."""
+        """Yields a directory's entries like `list`, but fetches them a page at a time."""
         request = _request(pb.ListFilesRequest, path, user, page_size=_limits.FILES_PER_PAGE)
         empty_pages = 0
         while empty_pages < _limits.MAX_EMPTY_PAGES:
@@ -157,7 +173,7 @@ class Files:
                 return
             request.page_token = page.next_page_token
             empty_pages = 0 if page.files else empty_pages + 1
-        raise _archives.unsafe("the listing goes on and has no files")
+        raise _archives.unsafe_content("the listing goes on and has no files")
 
     def mkdir(
         self,
@@ -167,7 +183,7 @@ class Files:
         mode: int | None = None,
         user: str | None = None,
     ) -> FileInfo:
-        """With `parents`, as `mkdir -p`."""
+        """Creates a directory, with `mode` `0o755` by default. `parents` acts as `mkdir -p`."""
         request = _request(pb.MakeDirectoryRequest, path, user, parents=parents, mode=_octal(mode))
         return file_info(self._call(request, pb.FileInfo))
 
@@ -180,7 +196,11 @@ class Files:
         parents: bool = False,
         user: str | None = None,
     ) -> FileInfo:
-        """`destination` is the new path itself, never a directory to move into."""
+        """Moves or renames a file or directory.
+
+        `destination` is the new path itself, never a directory to move into. `overwrite` replaces a
+        file or an empty directory that is there.
+        """
         options = {"destination": os.fspath(destination), "overwrite": overwrite}
         request = _request(pb.MoveFileRequest, path, user, parents=parents, **options)
         return file_info(self._call(request, pb.FileInfo))
@@ -193,13 +213,21 @@ class Files:
         missing_ok: bool = False,
         user: str | None = None,
     ) -> None:
+        """Removes a file or directory. Never follows a symbolic link.
+
+        `recursive` also removes a directory's content. With `missing_ok`, a missing path is no
+        error.
+        """
         options = {"recursive": recursive, "missing_ok": missing_ok}
         self._call(_request(pb.RemoveFileRequest, path, user, **options), Empty)
 
     def watch(
         self, path: AnyPath = "", *, recursive: bool = False, user: str | None = None
     ) -> Watch:
-        """Returns once the watch is in place. It does not keep the sandbox from suspending."""
+        """Watches `path` for changes, and with `recursive`, every directory below it.
+
+        Returns once the watch is in place. It does not keep the sandbox from suspending.
+        """
         request = partial(_request, pb.WatchFilesRequest, path, user, recursive=recursive)
         return open_files.open_watch(self._session, lambda name: request(session_id=name))
 
@@ -213,9 +241,10 @@ class Files:
         user: str | None = None,
         progress: Progress | None = None,
     ) -> Transfer:
-        """Makes `path` a copy of a local file, or adds a local directory's content to it.
+        """Copies a local file to `path`, or a local directory's content into it.
 
-        Modes, times and links are kept. `follow_symlinks` is about `local` itself only.
+        Modes, times and links are kept. `follow_symlinks` applies only to `local` itself.
+        `progress` is called with the bytes done and the total.
         """
         source, remote = Path(local), os.fspath(path)
         status = os.stat(source, follow_symlinks=follow_symlinks)
@@ -251,7 +280,7 @@ class Files:
     ) -> None:
         """Unpacks a tar archive, plain or compressed, into the directory `path`."""
         request = _request(pb.WriteArchiveRequest, path, user, parents=parents)
-        source = _local_files.Rereader(archive)
+        source = _local_files.RewindableReader(archive)
         transfers.send(self._session, request, source.pieces, can_repeat=source.can_repeat)
 
     def download(
@@ -264,9 +293,12 @@ class Files:
         max_bytes: int | None = None,
         progress: Progress | None = None,
     ) -> Transfer:
-        """Makes `local` a copy of a file, or adds a directory's content to it.
+        """Copies a file to `local`, or a directory's content into it.
 
         Whatever the sandbox sends, nothing but `local` and what is under it is written.
+        `follow_symlinks` applies only to `path` itself. More than `max_bytes` raises
+        `InvalidArgumentError`. `progress` is called with the bytes done and the total, which is
+        `None` for a directory.
         """
         info = self.stat(path, follow_symlinks=follow_symlinks, user=user)
         target, report = Path(local), progress or _ignore
@@ -288,14 +320,17 @@ class Files:
     def download_archive(
         self, path: AnyPath, archive: IO[bytes], *, user: str | None = None
     ) -> None:
-        """Writes a directory's content to `archive`, as the sandbox's own unchecked tar."""
+        """Writes a directory's content to `archive` as a tar stream.
+
+        The guest produces the stream and it is not checked, so extract it as untrusted input.
+        """
         request = _request(pb.ReadArchiveRequest, path, user)
         steps, began = transfers.receive(self._session, lambda: request), False
         with runtime.closing(steps):
             for step in steps:
                 if isinstance(step, bytes):
                     began = True
-                    runtime.blocking(archive.write, step)
+                    runtime.run_blocking(archive.write, step)
                 elif began:
                     raise UnavailableError("the archive was cut; try again")
 
@@ -311,42 +346,42 @@ class Files:
     def _upload_tree(
         self, source: Path, path: str, parents: bool, user: str | None, report: Progress
     ) -> Transfer:
-        survey = runtime.blocking(_archives.survey, source)
+        totals = runtime.run_blocking(_archives.measure, source)
 
         def pieces() -> Iterator[bytes]:
-            report(done := 0, survey.size)
+            report(done := 0, totals.size)
 
             def count(size: int) -> None:
                 nonlocal done
-                report(done := done + size, survey.size)
+                report(done := done + size, totals.size)
 
             return _archives.pack(_archives.walk(source), count)
 
         request = _request(pb.WriteArchiveRequest, path, user, parents=parents)
         transfers.send(self._session, request, pieces)
-        return survey
+        return totals
 
     def _download_file(
-        self, path: AnyPath, target: Path, user: str | None, most: int | None, report: Progress
+        self, path: AnyPath, target: Path, user: str | None, max_bytes: int | None, report: Progress
     ) -> Transfer:
         request = _request(pb.ReadFileRequest, path, user)
         with open_files.open_reader(self._session, request) as reader:
             info = reader.info
-            with _local_files.Draft(target) as draft:
+            with _local_files.AtomicFile(target) as file:
                 report(0, info.size)
                 for chunk in reader.chunks():
-                    if most is not None and reader.tell() > most:
-                        raise _archives.too_large(most)
-                    runtime.blocking(draft.write, chunk)
+                    if max_bytes is not None and reader.tell() > max_bytes:
+                        raise _archives.too_large(max_bytes)
+                    runtime.run_blocking(file.write, chunk)
                     report(reader.tell(), max(info.size, reader.tell()))
                 time = info.modify_time.timestamp() if info.modify_time else 0
-                draft.publish(info.mode & 0o777, max(time, 0))
+                file.commit(info.mode & 0o777, max(time, 0))
                 return Transfer(reader.tell())
 
     def _download_tree(
-        self, path: AnyPath, target: Path, user: str | None, most: int | None, report: Progress
+        self, path: AnyPath, target: Path, user: str | None, max_bytes: int | None, report: Progress
     ) -> Transfer:
-        unpacker = _archives.Unpacker(target, most)
+        unpacker = _archives.Unpacker(target, max_bytes)
 
         def resume() -> pb.ReadArchiveRequest:
             request = _request(pb.ReadArchiveRequest, path, user)
@@ -359,11 +394,11 @@ class Files:
             with runtime.closing(steps):
                 for step in steps:
                     if isinstance(step, bytes):
-                        runtime.blocking(unpacker.feed, step)
+                        runtime.run_blocking(unpacker.feed, step)
                     else:
                         unpacker.restart()
                     report(unpacker.size, None)
-            runtime.blocking(unpacker.finish)
+            runtime.run_blocking(unpacker.finish)
         return Transfer(unpacker.size, tuple(unpacker.skipped))
 
     def _call(self, request: Message, reply: type[M]) -> M:
@@ -371,7 +406,7 @@ class Files:
 
 
 def _request(kind: type[M], path: AnyPath, user: str | None, **fields: object) -> M:
-    return build(kind, path=os.fspath(path), user=user, **fields)
+    return to_message(kind, path=os.fspath(path), user=user, **fields)
 
 
 def _octal(mode: int | None) -> str | None:

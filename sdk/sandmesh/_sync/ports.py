@@ -16,12 +16,12 @@ from sandmesh.v1.ports_pb2 import ConnectPortRequest, PortEvent
 
 
 class PortConnection:
-    """One TCP connection into a sandbox. One may read while another writes."""
+    """A TCP connection into a sandbox. One thread or task may read while another writes."""
 
     def __init__(self, call: streams.Duplex) -> None:
         self._call = call
         self._unread = b""
-        self._read_ended = self._write_ended = self._over = False
+        self._read_ended = self._write_ended = self._call_ended = False
         self._error: SandmeshError | None = None
         self._reading, self._writing = runtime.Lock(), runtime.Lock()
 
@@ -34,7 +34,7 @@ class PortConnection:
         self.abort()
 
     def read(self, most: int = _limits.PORT_CHUNK_BYTES) -> bytes:
-        """Waits for the next bytes. Gives none once the server has ended its side."""
+        """Waits for data and returns up to `most` bytes, or `b""` once the server sends no more."""
         with self._reading:
             while not (self._unread or self._read_ended):
                 self._receive()
@@ -42,7 +42,7 @@ class PortConnection:
             return data
 
     def write(self, data: bytes) -> None:
-        """Waits while the server is not reading."""
+        """Sends all of `data`, waiting while the server is not reading."""
         with self._writing:
             for start in range(0, len(data), _limits.PORT_CHUNK_BYTES):
                 piece = bytes(data[start : start + _limits.PORT_CHUNK_BYTES])
@@ -57,12 +57,12 @@ class PortConnection:
                 self._call.send(ConnectPortRequest(eof=True))
 
     def close(self) -> None:
-        """Gives what was written a few seconds to arrive, and drops what is unread."""
+        """Closes the connection. Written data gets a few seconds to arrive; unread data is lost."""
         timer = self._call.cancel_after(_limits.PORT_LINGER_SECONDS)
         try:
             self.write_eof()
             with contextlib.suppress(SandmeshError):
-                self._until_over()
+                self._wait_for_end()
         finally:
             timer.cancel()
             self.abort()
@@ -72,9 +72,9 @@ class PortConnection:
         self._error = self._error or _closed()
         self._call.cancel()
 
-    def _until_over(self) -> None:
+    def _wait_for_end(self) -> None:
         with self._reading:
-            while not self._over:
+            while not self._call_ended:
                 self._receive()
 
     def _receive(self) -> None:
@@ -90,7 +90,7 @@ class PortConnection:
             self._error = error
             self._call.cancel()
             raise
-        self._over = event is None
+        self._call_ended = event is None
         if event is not None:
             self._unread = event.data
             self._read_ended |= event.HasField("eof")
@@ -101,6 +101,7 @@ def _closed() -> UnavailableError:
 
 
 def connect(session: Session) -> PortConnection:
+    """Opens a TCP connection to the session's port."""
     call = session.duplex(lambda name: ConnectPortRequest(session_id=name), PortEvent)
     return PortConnection(call)
 
@@ -109,60 +110,65 @@ def connect(session: Session) -> PortConnection:
 def forward(
     session: Session, address: str, port: int, on_error: Callable[[SandmeshError], object] | None
 ) -> Iterator[int]:
+    """Listens locally and relays each connection to the session's port. Yields the local port."""
     _sockets.check_port(port, "local_port", least=0)
     with _sockets.listen(address, port) as listener:
         session.open()
-        wanted: set[PortConnection] = set()
-        carry = functools.partial(_carry, session, wanted, on_error)
-        with streams.accepting(listener, carry):
+        active: set[PortConnection] = set()
+        relay = functools.partial(_relay, session, active, on_error)
+        with streams.accepting(listener, relay):
             try:
                 yield listener.getsockname()[1]
             finally:
-                for connection in list(wanted):
-                    wanted.discard(connection)
+                for connection in list(active):
+                    active.discard(connection)
                     connection.abort()
 
 
-def _carry(
+def _relay(
     session: Session,
-    wanted: set[PortConnection],
+    active: set[PortConnection],
     on_error: Callable[[SandmeshError], object] | None,
     peer: streams.Peer,
 ) -> None:
-    """A connection leaves `wanted` before our own side ends it, which is no error."""
+    """Copies bytes both ways between a local connection and the sandbox's port.
 
-    def inward() -> None:
+    A connection is removed from `active` before this side ends it, so that its end is not reported
+    as an error.
+    """
+
+    def to_sandbox() -> None:
         try:
             while data := peer.read():
                 connection.write(data)
             if not _sockets.was_reset(peer.socket):
                 return connection.write_eof()
         except SandmeshError:
-            # What the server sent before it went is still to be passed on.
+            # Keep relaying what the server sent before it closed.
             return None
         except OSError:
             pass
-        wanted.discard(connection)
+        active.discard(connection)
         return connection.abort()
 
     try:
         peer.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with connect(session) as connection, runtime.alongside(inward):
-            wanted.add(connection)
+        with connect(session) as connection, runtime.in_background(to_sandbox):
+            active.add(connection)
             try:
                 while data := connection.read():
                     peer.write(data)
                 peer.socket.shutdown(socket.SHUT_WR)
-                connection._until_over()
+                connection._wait_for_end()
             except (OSError, SandmeshError):
-                # Before the other direction is waited for, so that it ends.
-                report = connection in wanted
+                # Reset both sides before waiting for `to_sandbox`, so that it ends.
+                report = connection in active
                 _sockets.reset(peer.socket)
                 connection.abort()
                 if report:
                     raise
             finally:
-                wanted.discard(connection)
+                active.discard(connection)
     except (OSError, SandmeshError) as error:
         _sockets.reset(peer.socket)
         if on_error and isinstance(error, SandmeshError):

@@ -8,7 +8,7 @@ from collections.abc import Generator
 from google.protobuf.empty_pb2 import Empty
 
 from sandmesh import _limits
-from sandmesh._convert import build, read
+from sandmesh._convert import to_message, to_record
 from sandmesh._output import Cursor, Tail
 from sandmesh._sync import runtime
 from sandmesh._sync.connection import Connection
@@ -64,7 +64,9 @@ class Process:
 
         def resume(session_id: str) -> processes_pb2.ReadOutputRequest:
             kind = processes_pb2.ReadOutputRequest
-            return build(kind, session_id=session_id, offset=cursor.offset, no_follow=not follow)
+            return to_message(
+                kind, session_id=session_id, offset=cursor.offset, no_follow=not follow
+            )
 
         reply = processes_pb2.OutputEvent
         while True:
@@ -75,7 +77,7 @@ class Process:
                     for event in events:
                         was_attached = True
                         if event.HasField("outcome"):
-                            self._end = cursor.offset, read(Outcome, event.outcome)
+                            self._end = cursor.offset, to_record(Outcome, event.outcome)
                             break
                         if chunk := cursor.advance(event):
                             yield chunk
@@ -110,13 +112,13 @@ class Process:
 
         Raises `StateError` with the reason `INPUT_CLOSED` if the command takes no more.
         """
-        if not self._feed(data, close) and data and not close:
+        if not self._write_input(data, close) and data and not close:
             message = "the command takes no input: it has ended, or its input is not open"
             raise StateError(message, reason="INPUT_CLOSED")
 
     def close_stdin(self) -> None:
         """Gives the command end-of-file."""
-        self._feed(b"", True)
+        self._write_input(b"", True)
 
     def kill(self) -> None:
         """Ends the command and all of its descendants."""
@@ -124,14 +126,14 @@ class Process:
 
     def signal(self, number: int) -> None:
         """Sends a signal, by its Linux number, to the command's process group."""
-        self._session.call(build(processes_pb2.SignalProcessRequest, signal=number), Empty)
+        self._session.call(to_message(processes_pb2.SignalProcessRequest, signal=number), Empty)
 
     def resize(self, rows: int, columns: int) -> None:
         """Changes the size of the command's terminal."""
         size = {"rows": rows, "columns": columns}
-        self._session.call(build(processes_pb2.ResizeTerminalRequest, terminal=size), Empty)
+        self._session.call(to_message(processes_pb2.ResizeTerminalRequest, terminal=size), Empty)
 
-    def _feed(self, data: bytes | str, close: bool) -> bool:
+    def _write_input(self, data: bytes | str, close: bool) -> bool:
         raw = data.encode() if isinstance(data, str) else data
         size = _limits.INPUT_CHUNK_BYTES
         with self._input_lock:
@@ -139,11 +141,11 @@ class Process:
                 request = processes_pb2.WriteInputRequest(
                     data=bytes(raw[start : start + size]), close=close and start + size >= len(raw)
                 )
-                if (self._deliver(request)).closed:
+                if (self._write_chunk(request)).closed:
                     return False
         return True
 
-    def _deliver(
+    def _write_chunk(
         self, request: processes_pb2.WriteInputRequest
     ) -> processes_pb2.WriteInputResponse:
         kind = processes_pb2.WriteInputResponse
@@ -172,29 +174,29 @@ class Process:
         """Like `wait`, but the command does not outlive a caller who was interrupted."""
         failures: list[SandmeshError] = []
 
-        def feed() -> None:
+        def write_stdin() -> None:
             try:
-                self._feed(stdin or b"", True)
+                self._write_input(stdin or b"", True)
             except SandmeshError as error:
                 # Left alone, the command would wait for the rest of its input for ever.
                 failures.append(error)
-                self._abandon()
+                self._kill_quietly()
 
         try:
             if not stdin:
                 return self.wait(max_output_bytes=max_output_bytes)
-            with runtime.alongside(feed):
+            with runtime.in_background(write_stdin):
                 result = self.wait(max_output_bytes=max_output_bytes)
         except SandmeshError:
             raise
         except BaseException:
-            runtime.finish(self._abandon)
+            runtime.run_shielded(self._kill_quietly)
             raise
         if failures and result.outcome == "signaled":
             raise failures[0]
         return result
 
-    def _abandon(self) -> None:
+    def _kill_quietly(self) -> None:
         deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
         with contextlib.suppress(SandmeshError):
             self._session.call(processes_pb2.KillProcessRequest(), Empty, deadline=deadline)
@@ -206,17 +208,17 @@ def start_process(connection: Connection, request: processes_pb2.CreateProcessRe
     def start(deadline: float | None) -> Process:
         kind = processes_pb2.CreateProcessResponse
         reply = connection.call(request, kind, deadline=deadline)
-        return Process(connection, read(ProcessInfo, reply.process), reply.session)
+        return Process(connection, to_record(ProcessInfo, reply.process), reply.session)
 
     def undo() -> None:
         # The request id is the same, so this starts nothing a second time.
         with contextlib.suppress(SandmeshError):
             process = start(time.monotonic() + _limits.CLEAN_UP_SECONDS)
-            process._abandon()
+            process._kill_quietly()
 
     try:
         return start(None)
     except BaseException as error:
         if not isinstance(error, SandmeshError) and may_have_arrived(connection, error):
-            runtime.finish(undo)
+            runtime.run_shielded(undo)
         raise

@@ -1,4 +1,4 @@
-"""What is particular to blocking calls. `sandmesh._async.runtime` offers the same for asyncio."""
+"""The client's blocking primitives. `sandmesh._async.runtime` offers the same for asyncio."""
 
 import contextlib
 import threading
@@ -30,7 +30,7 @@ _JOIN_SECONDS = 1.0
 
 
 class Channel:
-    """A connection to one endpoint, for any number of threads."""
+    """A gRPC channel to one endpoint, for any number of threads."""
 
     def __init__(self, endpoint: Endpoint, roots: bytes | None) -> None:
         self._endpoint = endpoint
@@ -55,6 +55,7 @@ class Channel:
     def stream(
         self, request: Message, reply: type[M], token: str, timeout: float | None, silence: float
     ) -> Generator[M, None, None]:
+        """Yields a call's replies. Raises if the server sends none for `silence` seconds."""
         kind = type(request)
         method = self._channel.unary_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
@@ -62,15 +63,18 @@ class Channel:
         call = method(request, metadata=_wire.metadata(token), timeout=timeout)
         yield from self._read(call, silence)
 
-    def exchange(
+    def bidi_stream(
         self, first: Message, rest: Iterator[Message], reply: type[M], token: str, silence: float
     ) -> Generator[M, None, None]:
-        """Streams both ways. `rest` is left alone until the first reply; its errors are raised."""
+        """Sends `first`, then `rest` after the first reply, and yields the replies.
+
+        An error from iterating `rest` is raised to the caller.
+        """
         kind = type(first)
         method = self._channel.stream_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
         )
-        answered, over = threading.Event(), threading.Event()
+        answered, ended = threading.Event(), threading.Event()
         failures: list[Exception] = []
 
         # gRPC runs this on a thread of its own.
@@ -78,7 +82,7 @@ class Channel:
             yield first
             answered.wait()
             try:
-                while not over.is_set() and (request := next(rest, None)) is not None:
+                while not ended.is_set() and (request := next(rest, None)) is not None:
                     yield request
             except Exception as error:
                 failures.append(error)
@@ -95,7 +99,7 @@ class Channel:
                 raise failures[0] from None
             raise
         finally:
-            over.set()
+            ended.set()
             answered.set()
 
     def _read(self, call: Any, silence: float) -> Generator[Any, None, None]:
@@ -115,6 +119,7 @@ class Channel:
             call.cancel()
 
     def duplex(self, kind: type[Message], reply: type[Message], token: str) -> Duplex:
+        """Starts a two-way call whose requests and replies the caller handles one by one."""
         method = self._channel.stream_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
         )
@@ -142,7 +147,8 @@ class _Watchdog:
                 return
 
 
-def blocking(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def run_blocking(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls `function` directly. The asyncio client runs it in a thread."""
     return function(*args, **kwargs)
 
 
@@ -150,14 +156,14 @@ def iterate(pieces: Pieces) -> Iterator[bytes]:
     return iter(pieces)
 
 
-def finish(clean_up: Callable[[], None]) -> None:
-    """Only a second Ctrl-C cuts this short, as it should."""
+def run_shielded(clean_up: Callable[[], None]) -> None:
+    """Runs `clean_up`. Only a second Ctrl-C interrupts it, as it should."""
     clean_up()
 
 
 @contextlib.contextmanager
-def alongside(work: Callable[[], None]) -> Iterator[None]:
-    """Does `work`, which handles its own errors, while the block runs."""
+def in_background(work: Callable[[], None]) -> Iterator[None]:
+    """Runs `work` in a thread while the block runs. It handles its own errors."""
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     try:

@@ -1,5 +1,5 @@
 # Generated from sandmesh/_async/sandbox.py by scripts/generate. DO NOT EDIT.
-"""One sandbox."""
+"""The handle on a sandbox: its commands, ports, lifecycle and network policy."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +10,12 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from sandmesh import _limits, _requests, _sockets, records
-from sandmesh._convert import build, read
+from sandmesh._convert import to_message, to_record
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh._sync import ports, runtime
 from sandmesh._sync.connection import Connection
-from sandmesh._sync.creation import making
+from sandmesh._sync.creation import creating
 from sandmesh._sync.files import Files
 from sandmesh._sync.process import Process, start_process
 from sandmesh._sync.session import Session
@@ -55,7 +55,7 @@ class Sandbox:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             if self._owned:
-                runtime.finish(self.delete)
+                runtime.run_shielded(self.delete)
         except SandmeshError as failure:
             if error is None:
                 raise
@@ -63,7 +63,7 @@ class Sandbox:
 
     @property
     def info(self) -> records.SandboxInfo:
-        """As last seen; `refresh` asks again."""
+        """The sandbox's record as last fetched. `refresh` fetches it again."""
         if self._info is None:
             message = f"sandbox {self.id} has not been read yet; call refresh() first"
             raise StateError(message, reason="NOT_READ")
@@ -71,23 +71,29 @@ class Sandbox:
 
     @property
     def alias(self) -> str:
+        """The alias in `info`, or an empty string."""
         return self.info.alias
 
     @property
     def labels(self) -> Mapping[str, str]:
+        """The labels in `info`."""
         return self.info.labels
 
     @property
     def state(self) -> records.State:
-        """Asks the server."""
+        """The current state, fetched from the server.
+
+        It is `"deleted"` once the sandbox is gone.
+        """
         try:
             return (self.refresh()).state
         except NotFoundError:
             return "deleted"
 
     def refresh(self) -> records.SandboxInfo:
+        """Fetches the sandbox's record, updates `info` and returns it."""
         request = sandboxes_pb2.GetSandboxRequest(sandbox_id=self.id)
-        self._saw(self._connection.call(request, sandboxes_pb2.Sandbox))
+        self._set_info(self._connection.call(request, sandboxes_pb2.Sandbox))
         return self.info
 
     def run(
@@ -101,10 +107,19 @@ class Sandbox:
         timeout: Seconds | None = None,
         max_output_bytes: int = _limits.DEFAULT_MAX_OUTPUT_BYTES,
     ) -> records.Result:
-        """Runs a command to its end. A string goes through a shell; a list is the argv.
+        """Runs a command and waits for its result.
 
-        Neither a non-zero exit nor a timeout raises. If this call is interrupted, the command
-        is killed.
+        Neither a non-zero exit nor a timeout raises. If this call is interrupted, the command is
+        killed.
+
+        Args:
+            command: A string for bash, or for sh in an image without bash. A list is the argv.
+            cwd: The working directory; by default, the template's.
+            env: Environment variables, on top of the sandbox's.
+            user: A name or number, with an optional `:group`; by default, the template's.
+            stdin: The command's whole input.
+            timeout: Kills the command after this long. By default, there is no limit.
+            max_output_bytes: How much to keep of the end of stdout, and of stderr.
         """
         process = self.start(
             command, cwd=cwd, env=env, user=user, stdin=bool(stdin), timeout=timeout
@@ -122,38 +137,44 @@ class Sandbox:
         pty: bool | tuple[int, int] = False,
         timeout: Seconds | None = None,
     ) -> Process:
-        """Starts a command. `pty` gives it a terminal, of `(rows, columns)` if it is a pair."""
+        """Starts a command and returns a handle on it, without waiting for it to end.
+
+        `stdin` keeps its input open, for `write`. `pty` gives it a terminal, of `(rows, columns)`
+        if it is a pair. The other arguments are as for `run`.
+        """
         terminal = {"rows": pty[0], "columns": pty[1]} if isinstance(pty, tuple) else {}
         options = {"cwd": cwd, "env": env, "user": user, "stdin": stdin, "timeout": timeout}
 
-        def launch(argv: Sequence[str]) -> Process:
-            process = build(
+        def start_argv(argv: Sequence[str]) -> Process:
+            process = to_message(
                 processes_pb2.Process, argv=argv, terminal=terminal if pty else None, **options
             )
             request = processes_pb2.CreateProcessRequest(sandbox_id=self.id, process=process)
             return start_process(self._connection, request)
 
         if not isinstance(command, str):
-            return launch(command)
-        # Trying bash first costs an image that has it nothing, and one that lacks it one call.
+            return start_argv(command)
+        # Try bash, then sh: only an image without bash pays for an extra call.
         shell = self._shell
         try:
-            return launch([shell, "-c", command])
+            return start_argv([shell, "-c", command])
         except ProcessStartError as error:
             if shell == _SH or (error.field or "").endswith(("cwd", "user")):
                 raise
-        process = launch([_SH, "-c", command])
+        process = start_argv([_SH, "-c", command])
         self._shell = _SH
         return process
 
     def process(self, process_id: str) -> Process:
-        """A handle on a command that was started earlier, by anyone."""
-        request = build(processes_pb2.GetProcessRequest, sandbox_id=self.id, process_id=process_id)
+        """Returns a handle on a process that any client started earlier."""
+        request = to_message(
+            processes_pb2.GetProcessRequest, sandbox_id=self.id, process_id=process_id
+        )
         info = self._connection.fetch(request, processes_pb2.Process, records.ProcessInfo)
         return Process(self._connection, info)
 
     def processes(self) -> list[Process]:
-        """Its commands, running or ended, oldest first."""
+        """Returns the sandbox's processes, running or ended, oldest first."""
         request = processes_pb2.ListProcessesRequest(sandbox_id=self.id)
         reply = processes_pb2.ListProcessesResponse
         infos = self._connection.fetch_all(request, reply, records.ProcessInfo)
@@ -167,8 +188,12 @@ class Sandbox:
         path: str | None = None,
         ttl: Seconds | None = None,
     ) -> records.Preview:
-        """A URL for a browser. Unless it is `public`, only the first to open it is let in."""
-        request = build(
+        """Creates a URL at which a browser can open the HTTP server on `port`.
+
+        Unless it is `public`, only the first browser to open it gets access. `path` is the first
+        page, `/` by default. It lasts for `ttl`: 24 hours by default, and at most.
+        """
+        request = to_message(
             ports_pb2.CreatePreviewRequest,
             sandbox_id=self.id,
             port=port,
@@ -179,19 +204,19 @@ class Sandbox:
         return self._connection.fetch(request, ports_pb2.Preview, records.Preview)
 
     def previews(self) -> list[records.Preview]:
-        """Those that have not ended, oldest first."""
-        request = build(ports_pb2.ListPreviewsRequest, sandbox_id=self.id)
+        """Returns the previews that have not ended, oldest first."""
+        request = to_message(ports_pb2.ListPreviewsRequest, sandbox_id=self.id)
         reply = ports_pb2.ListPreviewsResponse
         return self._connection.fetch_all(request, reply, records.Preview)
 
     def revoke_preview(self, preview: records.Preview | str) -> None:
         """Ends a preview, given it or its `session_id`, and closes its connections."""
         session_id = preview if isinstance(preview, str) else preview.session_id
-        request = build(sessions_pb2.DeleteSessionRequest, session_id=session_id)
+        request = to_message(sessions_pb2.DeleteSessionRequest, session_id=session_id)
         self._connection.call(request, Empty)
 
     def connect(self, port: int) -> ports.PortConnection:
-        """A TCP connection to a server in the sandbox, whatever its network policy."""
+        """Opens a TCP connection to a server in the sandbox, whatever its network policy."""
         return ports.connect(self._port_session(port))
 
     def forward(
@@ -202,7 +227,11 @@ class Sandbox:
         address: str = "127.0.0.1",
         on_error: Callable[[SandmeshError], object] | None = None,
     ) -> contextlib.AbstractContextManager[int]:
-        """While its block runs, passes connections from a local port, which it gives, to `port`."""
+        """Forwards local TCP connections to `port` while its `with` block runs.
+
+        It listens on `address` at `local_port`, or at a free port for 0, and the block gets that
+        port's number. A connection that fails is reset, and `on_error` is called with the error.
+        """
         return ports.forward(self._port_session(port), address, local_port, on_error)
 
     def _port_session(self, port: int) -> Session:
@@ -214,22 +243,28 @@ class Sandbox:
         self._change(sandboxes_pb2.PauseSandboxRequest)
 
     def suspend(self) -> None:
-        """Stores memory, disk and output, and releases the VM."""
+        """Saves memory, disk and output as a snapshot, and releases the VM."""
         self._change(sandboxes_pb2.SuspendSandboxRequest)
 
     def wake(self, *, capacity_timeout: Seconds | None = None) -> None:
-        """Runs a paused or suspended sandbox again."""
+        """Resumes a paused or suspended sandbox.
+
+        `capacity_timeout` is how long to wait for capacity before raising `CapacityError`.
+        """
         self._change(sandboxes_pb2.WakeSandboxRequest, capacity_timeout=capacity_timeout)
 
     def restart(self, *, capacity_timeout: Seconds | None = None) -> None:
-        """Cold-boots the kept disk. Memory and running commands are dropped."""
+        """Boots the sandbox again from its disk. Memory and running commands are lost.
+
+        `capacity_timeout` is how long to wait for capacity before raising `CapacityError`.
+        """
         self._change(sandboxes_pb2.RestartSandboxRequest, capacity_timeout=capacity_timeout)
 
     def delete(self) -> None:
         """Deletes the sandbox in any state. One that is already gone is no error."""
         request = sandboxes_pb2.DeleteSandboxRequest(sandbox_id=self.id)
         with contextlib.suppress(NotFoundError):
-            self._connection.operate(request, Empty)
+            self._connection.run_operation(request, Empty)
 
     def fork(
         self,
@@ -241,8 +276,19 @@ class Sandbox:
         inherit_secrets: bool = False,
         capacity_timeout: Seconds | None = None,
     ) -> list["Sandbox"]:
-        """Copies the sandbox, with its memory and running commands. Gives all children or none."""
-        request = build(
+        """Copies the sandbox, with its memory and running commands, and returns the copies.
+
+        If any child cannot be created, none is kept.
+
+        Args:
+            count: How many children; by default the length of `children`, or else 1.
+            env: Added to the parent's, for every child. Only new commands see it.
+            labels: Added to the parent's, for every child.
+            children: What differs for each child.
+            inherit_secrets: Gives the children the parent's secrets. Needs the `policy` scope.
+            capacity_timeout: How long to wait for capacity before raising `CapacityError`.
+        """
+        request = to_message(
             sandboxes_pb2.ForkSandboxRequest,
             sandbox_id=self.id,
             count=count,
@@ -252,22 +298,25 @@ class Sandbox:
             inherit_secrets=inherit_secrets,
             capacity_timeout=capacity_timeout,
         )
-        with making(self._connection, request) as operation:
-            reply = self._connection.result_of(operation, sandboxes_pb2.ForkSandboxResponse)
+        with creating(self._connection, request) as operation:
+            reply = self._connection.wait_for_result(operation, sandboxes_pb2.ForkSandboxResponse)
             for result in reply.results:
                 if result.HasField("error"):
                     raise error_from_status(result.error)
-            infos = [read(records.SandboxInfo, result.sandbox) for result in reply.results]
+            infos = [to_record(records.SandboxInfo, result.sandbox) for result in reply.results]
             return [Sandbox(self._connection, info) for info in infos]
 
     def snapshot(
         self, alias: str | None = None, *, labels: Mapping[str, str] | None = None
     ) -> records.Snapshot:
-        """Stores memory and disk as they are now, for `Client.create(snapshot=...)`."""
+        """Takes a snapshot of memory and disk, for `Client.create(snapshot=...)`.
+
+        `alias` is a name that can stand for the snapshot's id.
+        """
         snapshot = {"sandbox_id": self.id, "alias": alias, "labels": labels}
-        request = build(snapshots_pb2.CreateSnapshotRequest, snapshot=snapshot)
-        reply = self._connection.operate(request, snapshots_pb2.Snapshot)
-        return read(records.Snapshot, reply)
+        request = to_message(snapshots_pb2.CreateSnapshotRequest, snapshot=snapshot)
+        reply = self._connection.run_operation(request, snapshots_pb2.Snapshot)
+        return to_record(records.Snapshot, reply)
 
     def update(
         self,
@@ -283,9 +332,13 @@ class Sandbox:
         delete_on_run_timeout: bool | Unchanged = UNCHANGED,
         etag: str | None = None,
     ) -> records.SandboxInfo:
-        """Changes what is given. `labels` replaces them all; `None` removes an alias or a limit."""
-        own = _requests.changed(alias=alias, labels=labels)
-        lifecycle = _requests.changed(
+        """Changes the given fields, as in `Client.create`, and returns the new `info`.
+
+        `labels` replaces them all, and `None` removes an alias or a time limit. With `info.etag` as
+        `etag`, raises `ConflictError` if another change came first.
+        """
+        own = _requests.drop_unchanged(alias=alias, labels=labels)
+        lifecycle = _requests.drop_unchanged(
             idle_timeout=idle_timeout,
             idle_action=idle_action,
             wake_on_use=wake_on_use,
@@ -295,14 +348,14 @@ class Sandbox:
         )
         if not own and not lifecycle:
             return self.refresh()
-        request = build(
+        request = to_message(
             sandboxes_pb2.UpdateSandboxRequest,
             sandbox_id=self.id,
             sandbox=own | {"lifecycle": lifecycle or None},
-            update_mask=_requests.mask([*own, *(f"lifecycle.{name}" for name in lifecycle)]),
+            update_mask=_requests.field_mask([*own, *(f"lifecycle.{name}" for name in lifecycle)]),
             etag=etag,
         )
-        self._saw(self._connection.call(request, sandboxes_pb2.Sandbox))
+        self._set_info(self._connection.call(request, sandboxes_pb2.Sandbox))
         return self.info
 
     def set_policy(
@@ -315,28 +368,37 @@ class Sandbox:
         allow_public: bool = False,
         etag: str | None = None,
     ) -> None:
-        """Replaces the whole network policy, with rules or by name. With neither, denies all."""
+        """Replaces the whole network policy, with rules or by name. With neither, denies all.
+
+        The policy is given as for `Client.create`, and `etag` is as for `update`.
+        """
         message = _requests.network_policy(policy, allow, deny, rules, allow_public)
         self._change(sandboxes_pb2.SetNetworkPolicyRequest, network_policy=message, etag=etag)
 
     def allow(self, *rules: str) -> None:
-        """Adds allow rules."""
+        """Adds allow rules in short form, such as `db.example.com:5432`, to the network policy."""
         self._change(sandboxes_pb2.EditNetworkPolicyRequest, allow=rules)
 
     def revoke(self, *rules: str) -> None:
-        """Removes allow rules. Their open connections are dead on return."""
+        """Removes allow rules, and returns once the connections that they allowed are closed."""
         self._change(sandboxes_pb2.EditNetworkPolicyRequest, revoke=rules)
 
     def set_secrets(self, secrets: Secrets, *, etag: str | None = None) -> None:
-        """Replaces the secrets that the proxy adds to this sandbox's requests."""
+        """Replaces the secrets that the proxy adds to this sandbox's requests.
+
+        Each is a secret's name or a `SecretAttachment`. `etag` is as for `update`.
+        """
         attachments = _requests.attachments(secrets)
         self._change(sandboxes_pb2.SetSecretsRequest, secrets=attachments, etag=etag)
 
     def egress_log(
         self, *, denied_only: bool = False, after_sequence: int = 0
     ) -> records.EgressLog:
-        """What the sandbox was allowed and denied, oldest first."""
-        request = build(
+        """Returns the network policy's decisions on this sandbox's traffic, oldest first.
+
+        `after_sequence` selects only entries with a higher `sequence`.
+        """
+        request = to_message(
             sandboxes_pb2.ListEgressLogRequest,
             sandbox_id=self.id,
             denied_only=denied_only,
@@ -344,18 +406,19 @@ class Sandbox:
         )
         log = records.EgressLog()
         for page in self._connection.pages(request, sandboxes_pb2.ListEgressLogResponse):
-            log.extend(read(records.EgressLogEntry, entry) for entry in page.entries)
+            log.extend(to_record(records.EgressLogEntry, entry) for entry in page.entries)
             log.dropped = page.dropped
         return log
 
     def usage(self) -> records.Usage:
-        """CPU, memory and disk use, measured from outside the guest."""
+        """Returns CPU, memory and disk use, measured from outside the guest."""
         request = sandboxes_pb2.GetUsageRequest(sandbox_id=self.id)
         return self._connection.fetch(request, sandboxes_pb2.Usage, records.Usage)
 
     def _change(self, kind: type[Message], **values: object) -> None:
-        request = build(kind, sandbox_id=self.id, **values)
-        self._saw(self._connection.operate(request, sandboxes_pb2.Sandbox))
+        """Runs an operation on this sandbox, and updates `info` from its result."""
+        request = to_message(kind, sandbox_id=self.id, **values)
+        self._set_info(self._connection.run_operation(request, sandboxes_pb2.Sandbox))
 
-    def _saw(self, sandbox: sandboxes_pb2.Sandbox) -> None:
-        self._info = read(records.SandboxInfo, sandbox)
+    def _set_info(self, sandbox: sandboxes_pb2.Sandbox) -> None:
+        self._info = to_record(records.SandboxInfo, sandbox)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from sandmesh import _limits
-from sandmesh._convert import build
+from sandmesh._convert import to_message
 from sandmesh._retry import Token
 from sandmesh._sync import runtime
 from sandmesh._sync.connection import Connection
@@ -33,7 +33,7 @@ class Session:
         port: int | None = None,
     ) -> None:
         self._connection = connection
-        self._target = build(
+        self._target = to_message(
             sessions_pb2.CreateSessionRequest,
             sandbox_id=sandbox_id,
             process_id=process_id,
@@ -42,7 +42,7 @@ class Session:
         )
         self._granted = granted
         self._token = _token_of(granted) if granted else None
-        self._refusal: AuthenticationError | None = None
+        self._auth_error: AuthenticationError | None = None
         self._lock = runtime.Lock()
 
     def call(
@@ -68,14 +68,14 @@ class Session:
             lambda: resume(session_id), reply, self, may_end=may_end, deadline=deadline
         )
 
-    def exchange(
+    def bidi_stream(
         self,
         begin: Callable[[str], tuple[Message, Iterator[Message]]],
         reply: type[M],
         may_repeat: Callable[[], bool],
     ) -> Generator[M, None, None]:
         transport, session_id = self._open()
-        return transport.exchange(lambda: begin(session_id), reply, self, may_repeat)
+        return transport.bidi_stream(lambda: begin(session_id), reply, self, may_repeat)
 
     def duplex(self, first: Callable[[str], Message], reply: type[Message]) -> Duplex:
         transport, session_id = self._open()
@@ -92,10 +92,10 @@ class Session:
             return token.value
 
     def discard(self, token: str, error: AuthenticationError) -> bool:
-        held = self._token
-        if held and held.value == token:
+        cached = self._token
+        if cached and cached.value == token:
             self._token = None
-        self._refusal = error
+        self._auth_error = error
         return True
 
     def _open(self) -> tuple[Transport, str]:
@@ -119,10 +119,10 @@ class Session:
         try:
             renewed = self._connection.call(request, sessions_pb2.Session)
         except NotFoundError:
-            if self._refusal and self._refusal.reason == "TOKEN_REVOKED":
-                raise self._refusal from None
+            if self._auth_error and self._auth_error.reason == "TOKEN_REVOKED":
+                raise self._auth_error from None
             raise
-        self._refusal = None
+        self._auth_error = None
         self._token = token = _token_of(renewed)
         return token
 

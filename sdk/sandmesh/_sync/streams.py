@@ -27,7 +27,7 @@ class Duplex:
         self._call.add_done_callback(self._end)
 
     def send(self, request: Message) -> bool:
-        """False if the call has ended. Its reader learns why."""
+        """Sends a request. Returns false if the call has ended; `receive` then reports why."""
         with self._changed:
             self._changed.wait_for(lambda: self._unsent is None or self._ended)
             self._unsent = request
@@ -35,7 +35,7 @@ class Duplex:
             return not self._ended
 
     def receive(self) -> Any:
-        """The next reply, or `None` once the call has ended or been cancelled."""
+        """Returns the next reply, or `None` once the call has ended or been cancelled."""
         try:
             return next(self._call, None)
         except grpc.RpcError as error:
@@ -54,7 +54,7 @@ class Duplex:
         return timer
 
     def _take(self) -> Message | None:
-        """gRPC runs this on a thread of its own."""
+        """Waits for the next request to send. gRPC runs this on a thread of its own."""
         with self._changed:
             self._changed.wait_for(lambda: self._unsent is not None or self._ended)
             request, self._unsent = self._unsent, None

@@ -1,5 +1,5 @@
 # Generated from sandmesh/_async/templates.py by scripts/generate. DO NOT EDIT.
-"""Templates: reading them, building them, and saying which may be used."""
+"""`client.templates`: builds, reads, deletes and restricts templates."""
 
 import codecs
 import contextlib
@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from sandmesh import _convert, _limits, _requests, records
 from sandmesh._requests import Rules, Seconds
 from sandmesh._sync import runtime
-from sandmesh._sync.catalog import Namespace
+from sandmesh._sync.catalog import ResourceClient
 from sandmesh.errors import InvalidArgumentError, SandmeshError
 from sandmesh.v1 import operations_pb2
 from sandmesh.v1 import templates_pb2 as pb
@@ -29,10 +29,12 @@ Login = tuple[str, str]
 _UPLOAD_PIECE_BYTES = 2 << 20
 
 
-class Templates(Namespace):
+class Templates(ResourceClient):
+    """`client.templates`: builds and manages the templates that sandboxes start from."""
+
     def get(self, name: str) -> records.Template:
-        """By name or digest."""
-        request = _convert.build(pb.GetTemplateRequest, name=name)
+        """Returns a template, by name or digest."""
+        request = _convert.to_message(pb.GetTemplateRequest, name=name)
         return self._connection.fetch(request, pb.Template, records.Template)
 
     def build(
@@ -64,14 +66,33 @@ class Templates(Namespace):
         timeout: Seconds | None = None,
         on_log: Callable[[str], object] | None = None,
     ) -> records.Template:
-        """Builds from one source, and points `name` at the result. If interrupted, it cancels.
+        """Builds a template from one source, and points `name` at the result.
 
-        `archive` is a `docker save` file, or an OCI layout as a folder or a tar. `context` is a
-        folder or a tar. `dockerfile` is the text itself or a `Path`; by default, the one in
-        `context`. `login` is for `image`, or maps registries to logins. `start=True` starts the
-        image's own command.
+        The source is `image`, `archive`, `sandbox`, or a Dockerfile. If this call is interrupted,
+        the build is cancelled. `policy`, `allow`, `deny`, `rules` and `allow_public` are the
+        network policy of the `RUN` steps, and `vcpus`, `memory_mib` and `disk_mib` the shape of
+        their VM, as for `Client.create`.
+
+        Args:
+            name: `name` or `name:tag`.
+            image: An image in a registry, such as `python:3.13-slim`.
+            archive: A `docker save` file, or an OCI layout as a folder or a tar.
+            context: A folder or a tar, with the files that a Dockerfile may copy.
+            dockerfile: The text itself or a `Path`; by default, the one in `context`.
+            sandbox: A sandbox whose files become the template.
+            build_args: Values for the Dockerfile's `ARG`s.
+            target: The stage to build; by default, the last.
+            login: A username and password for `image`, or a mapping from registries to such pairs.
+            start: A command to have running in every new sandbox. `True` means the image's own.
+            ready_port: `start` is ready when something listens on this port.
+            ready_path: `start` is ready when a GET of this path on `ready_port` succeeds.
+            ready_command: `start` is ready when this command exits with 0.
+            ready_timeout: How long `start` may take to be ready; 60 seconds by default.
+            no_cache: Runs every step again.
+            timeout: For the whole build; 1 hour by default.
+            on_log: Called with each piece of the build's log.
         """
-        probe = _requests.stated(
+        probe = _requests.drop_none(
             ready_port=ready_port,
             ready_path=ready_path,
             ready_argv=_argv(ready_command),
@@ -83,7 +104,7 @@ class Templates(Namespace):
             message = "give one source: image, archive, sandbox, or a context or dockerfile"
             raise InvalidArgumentError(message)
         logins = login if isinstance(login, Mapping) else {"": login} if login else {}
-        request = _convert.build(
+        request = _convert.to_message(
             pb.BuildTemplateRequest,
             name=name,
             image=image,
@@ -96,7 +117,7 @@ class Templates(Namespace):
                 for registry, (username, password) in logins.items()
             ],
             network_policy=_requests.network_policy(policy, allow, deny, rules, allow_public),
-            resources=_requests.stated(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib),
+            resources=_requests.drop_none(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib),
             start=None if start is False else {"argv": _argv(start), **probe},
             no_cache=no_cache,
             timeout=timeout,
@@ -112,13 +133,16 @@ class Templates(Namespace):
         return self._follow(operation, on_log)
 
     def logs(self, build: str, *, offset: int = 0) -> Generator[bytes, None, None]:
-        """The log of a build, by its id or its template's name, followed until the build ends."""
+        """Yields a build's log from the byte `offset`, and follows it until the build ends.
+
+        `build` is a build's id, or the name of the template that it made.
+        """
         if not build.startswith("bld_"):
             provenance = (self.get(build)).provenance
             if provenance is None:
                 raise InvalidArgumentError(f"{build!r} is built in, and has no log", field="build")
             build = provenance.build_id
-        request = _convert.build(pb.ReadBuildLogRequest, build_id=build, offset=offset)
+        request = _convert.to_message(pb.ReadBuildLogRequest, build_id=build, offset=offset)
         events = self._connection.follow(lambda: request, pb.BuildLogEvent)
         with runtime.closing(events):
             for event in events:
@@ -129,35 +153,46 @@ class Templates(Namespace):
                     yield event.chunk.data
 
     def cancel(self, build_id: str) -> None:
-        self._connection.call(_convert.build(pb.CancelBuildRequest, build_id=build_id), Empty)
+        """Stops a running build."""
+        self._connection.call(_convert.to_message(pb.CancelBuildRequest, build_id=build_id), Empty)
 
     def delete(self, name: str) -> None:
-        """A name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
-        self._connection.call(_convert.build(pb.DeleteTemplateRequest, name=name), Empty)
+        """Deletes a name, or a digest with all its names.
+
+        Sandboxes and snapshots are unaffected.
+        """
+        self._connection.call(_convert.to_message(pb.DeleteTemplateRequest, name=name), Empty)
 
     def restriction(self) -> records.TemplateRestriction:
+        """Returns which template digests new sandboxes may use, as set by `restrict`."""
         request, reply = pb.GetTemplateRestrictionRequest(), pb.TemplateRestriction
         return self._connection.fetch(request, reply, records.TemplateRestriction)
 
     def restrict(
         self, digests: Sequence[str] | None, *, etag: str | None = None
     ) -> records.TemplateRestriction:
-        """Allows new sandboxes only of these digests; `None` allows any. Needs an admin's login."""
+        """Allows new sandboxes only of these digests; `None` allows any. Needs an admin's login.
+
+        With the restriction's `etag`, raises `ConflictError` if another change came first.
+        """
         kind, reply = pb.SetTemplateRestrictionRequest, pb.TemplateRestriction
-        request = _convert.build(kind, enforced=digests is not None, digests=digests, etag=etag)
+        request = _convert.to_message(
+            kind, enforced=digests is not None, digests=digests, etag=etag
+        )
         return self._connection.fetch(request, reply, records.TemplateRestriction)
 
     def list(self) -> list[records.Template]:
+        """Returns the project's templates, and the built-in ones."""
         request, reply = pb.ListTemplatesRequest(), pb.ListTemplatesResponse
         return self._connection.fetch_all(request, reply, records.Template)
 
     @contextlib.contextmanager
     def _uploading(self, path: Path, field: str) -> Iterator[str]:
-        """Gives the id of a whole upload, and deletes it if the block does not finish."""
+        """Uploads a file or folder and yields the upload's id. Deletes it if the block raises."""
         from sandmesh._build_inputs import open_packed
 
         call = self._connection.call
-        with runtime.blocking(partial(open_packed, path, field)) as file:
+        with runtime.run_blocking(partial(open_packed, path, field)) as file:
             size = os.fstat(file.fileno()).st_size
             if not size:
                 raise InvalidArgumentError(f"{path} is empty, or is a pipe", field=field)
@@ -165,17 +200,18 @@ class Templates(Namespace):
             try:
                 file.seek(0)
                 for offset in range(0, size, _UPLOAD_PIECE_BYTES):
-                    data = runtime.blocking(partial(file.read, _UPLOAD_PIECE_BYTES))
+                    data = runtime.run_blocking(partial(file.read, _UPLOAD_PIECE_BYTES))
                     piece = pb.WriteUploadRequest(upload_id=upload.id, offset=offset, data=data)
                     call(piece, pb.Upload)
                 yield upload.id
             except BaseException:
-                self._give_up(pb.DeleteUploadRequest(upload_id=upload.id))
+                self._send_clean_up(pb.DeleteUploadRequest(upload_id=upload.id))
                 raise
 
     def _follow(
         self, operation: Operation, on_log: Callable[[str], object] | None
     ) -> records.Template:
+        """Waits for a build, passing its log to `on_log`. Cancels the build if interrupted."""
         build_id = operations_pb2.OperationMetadata.FromString(operation.metadata.value).build_id
         try:
             if on_log:
@@ -183,22 +219,24 @@ class Templates(Namespace):
                 with runtime.closing(self.logs(build_id)) as pieces:
                     for piece in pieces:
                         on_log(decoder.decode(piece))
-            template = self._connection.result_of(operation, pb.Template)
+            template = self._connection.wait_for_result(operation, pb.Template)
         except SandmeshError as error:
             error.add_note(f"the build's log: sandmesh template logs {build_id}")
             raise
         except BaseException:
-            self._give_up(pb.CancelBuildRequest(build_id=build_id))
+            self._send_clean_up(pb.CancelBuildRequest(build_id=build_id))
             raise
-        return _convert.read(records.Template, template)
+        return _convert.to_record(records.Template, template)
 
-    def _give_up(self, request: Message) -> None:
+    def _send_clean_up(self, request: Message) -> None:
+        """Sends a request that undoes something, shielded from cancellation. Ignores its errors."""
+
         def send() -> None:
             deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
             with contextlib.suppress(SandmeshError):
                 self._connection.call(request, Empty, deadline=deadline)
 
-        runtime.finish(send)
+        runtime.run_shielded(send)
 
 
 def _argv(command: Command | bool | None) -> Sequence[str] | None:

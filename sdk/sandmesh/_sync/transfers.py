@@ -1,5 +1,5 @@
 # Generated from sandmesh/_async/transfers.py by scripts/generate. DO NOT EDIT.
-"""Checked streams of content, to and from a sandbox."""
+"""Uploads and downloads file content, verified by size and SHA-256."""
 
 import hashlib
 import uuid
@@ -18,7 +18,10 @@ from sandmesh.v1 import files_pb2
 def receive(
     session: Session, resume: Callable[[], Any]
 ) -> Generator[files_pb2.ReadStart | bytes, None, None]:
-    """A start, then checked bytes. After a cut comes another start, from `resume()`."""
+    """Yields a download's `ReadStart`, then its verified bytes.
+
+    After an interruption it sends the request from `resume()`, and yields another `ReadStart`.
+    """
 
     def request_for(session_id: str) -> Any:
         request = resume()
@@ -50,7 +53,11 @@ def send(
     *,
     can_repeat: bool = True,
 ) -> files_pb2.WriteResult:
-    """`content` is all of a small file, or is called for each try."""
+    """Uploads content to the destination that the request `first` describes.
+
+    `content` is all of a small file, or a function that is called for each attempt. Without
+    `can_repeat`, an upload that fails after the server has accepted it is not retried.
+    """
     first.request_id = str(uuid.uuid4())
     if isinstance(content, bytes):
         first.body.data, first.finish = content, True
@@ -81,7 +88,7 @@ def send(
         tries += 1
         return can_repeat and tries < _limits.UPLOAD_TRIES
 
-    events = session.exchange(begin, files_pb2.WriteEvent, may_repeat)
+    events = session.bidi_stream(begin, files_pb2.WriteEvent, may_repeat)
     with runtime.closing(events):
         for event in events:
             if event.HasField("result"):

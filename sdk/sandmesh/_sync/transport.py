@@ -1,5 +1,5 @@
 # Generated from sandmesh/_async/transport.py by scripts/generate. DO NOT EDIT.
-"""Calls that outlast a restarted service and an expired token."""
+"""Retries calls and reconnects streams, across service restarts and expired tokens."""
 
 import contextlib
 import time
@@ -27,15 +27,17 @@ M = TypeVar("M", bound=Message)
 
 
 class Credential(Protocol):
+    """A source of bearer tokens."""
+
     def token(self) -> str:
-        """A token to send. Makes one attempt at most; the call that needs it does the retrying."""
+        """Returns a token to send. Makes one attempt at most, since the caller retries."""
 
     def discard(self, token: str, error: AuthenticationError) -> bool:
         """Forgets a token that was refused, and says whether another can be had."""
 
 
 class Transport:
-    """One endpoint."""
+    """Makes calls to one endpoint, with retries."""
 
     def __init__(self, endpoint: Endpoint, retry_timeout: float, roots: bytes | None) -> None:
         self._channel = runtime.Channel(endpoint, roots)
@@ -44,7 +46,7 @@ class Transport:
         self.was_reached = False
 
     def attempt(self, request: Message, reply: type[M], token: str, timeout: float | None) -> M:
-        """One try."""
+        """Makes a call once, with no retry."""
         self._check_open()
         try:
             answer = self._channel.call(request, reply, token, timeout)
@@ -63,16 +65,19 @@ class Transport:
         timeout: float | None = _limits.CALL_SECONDS,
         deadline: float | None = None,
     ) -> M:
-        """Stamps `request` with an id, so that sending it again, even later, does nothing twice."""
+        """Makes a call with retries. `timeout` bounds one attempt, and `deadline` all of them.
+
+        It gives `request` a request id, so that sending it again, even later, does nothing twice.
+        """
         if getattr(request, "request_id", None) == "":
             request.request_id = str(uuid.uuid4())  # type: ignore[attr-defined]
-        attempts = _Attempts(self, credential, deadline)
+        retries = _RetryState(self, credential, deadline)
         while True:
             try:
-                token = attempts.token()
-                return self.attempt(request, reply, token, attempts.timeout(timeout))
+                token = retries.token()
+                return self.attempt(request, reply, token, retries.timeout(timeout))
             except SandmeshError as error:
-                attempts.recover(error)
+                retries.wait_or_raise(error)
 
     def follow(
         self,
@@ -83,29 +88,32 @@ class Transport:
         may_end: bool = False,
         deadline: float | None = None,
     ) -> Generator[M, None, None]:
-        """Streams, starting again from `resume()` after each cut, until the reader stops."""
-        attempts = _Attempts(self, credential, deadline)
+        """Yields a stream's replies, and reconnects with `resume()` until the reader stops.
+
+        A stream that ends without an error counts as interrupted, unless it `may_end`.
+        """
+        retries = _RetryState(self, credential, deadline)
         while True:
             try:
                 self._check_open()
-                token = attempts.token()
+                token = retries.token()
                 silence = _limits.STREAM_SILENCE_SECONDS
                 stream = self._channel.stream(
-                    resume(), reply, token, attempts.timeout(None), silence
+                    resume(), reply, token, retries.timeout(None), silence
                 )
                 with runtime.closing(stream):
                     for message in stream:
                         self.was_reached = True
-                        _raise_carried_error(message)
-                        attempts.reset()
+                        _raise_in_band_error(message)
+                        retries.reset()
                         yield message
                 if may_end:
                     return
                 raise UnavailableError("the stream was cut")
             except SandmeshError as error:
-                attempts.recover(error)
+                retries.wait_or_raise(error)
 
-    def exchange(
+    def bidi_stream(
         self,
         begin: Callable[[], tuple[Message, Iterator[Message]]],
         reply: type[M],
@@ -116,33 +124,36 @@ class Transport:
 
         Starts again from `begin()` after a failure. After a reply, only if it `may_repeat()`.
         """
-        attempts = _Attempts(self, credential, None)
+        retries = _RetryState(self, credential, None)
         while True:
             answered = False
             try:
                 self._check_open()
-                token = attempts.token()
+                token = retries.token()
                 silence = _limits.STREAM_SILENCE_SECONDS
-                stream = self._channel.exchange(*begin(), reply, token, silence)
+                stream = self._channel.bidi_stream(*begin(), reply, token, silence)
                 with runtime.closing(stream):
                     for message in stream:
                         self.was_reached = answered = True
-                        _raise_carried_error(message)
-                        attempts.reset()
+                        _raise_in_band_error(message)
+                        retries.reset()
                         yield message
                 return
             except SandmeshError as error:
                 if answered and not may_repeat():
                     raise
-                attempts.recover(error)
+                retries.wait_or_raise(error)
 
     def duplex(self, first: Message, reply: type[Message], credential: Credential) -> Duplex:
-        """A call that its caller drives both ways. Only its opening, to one reply, is retried."""
-        attempts = _Attempts(self, credential, None)
+        """Opens a two-way call for the caller to drive.
+
+        It is retried only until its first reply.
+        """
+        retries = _RetryState(self, credential, None)
         while True:
             try:
                 self._check_open()
-                call = self._channel.duplex(type(first), reply, attempts.token())
+                call = self._channel.duplex(type(first), reply, retries.token())
                 with contextlib.ExitStack() as undo:
                     undo.callback(call.cancel)
                     call.send(first)
@@ -152,9 +163,10 @@ class Transport:
                 self.was_reached = True
                 return call
             except SandmeshError as error:
-                attempts.recover(error)
+                retries.wait_or_raise(error)
 
     def retry_window(self, error: SandmeshError) -> float:
+        """Returns how many seconds to retry for: fewer if the endpoint has never been reached."""
         if error.reason == UNREACHABLE and not self.was_reached:
             return min(self._retry_timeout, _limits.FIRST_CONTACT_SECONDS)
         return self._retry_timeout
@@ -168,13 +180,13 @@ class Transport:
             raise ConfigurationError("the client is closed", reason="CLIENT_CLOSED")
 
 
-def _raise_carried_error(message: Any) -> None:
+def _raise_in_band_error(message: Any) -> None:
     if message.HasField("error"):
         raise error_from_status(message.error)
 
 
-class _Attempts:
-    """What one call has tried so far."""
+class _RetryState:
+    """The backoff, deadline and current token of one call, across its attempts."""
 
     def __init__(
         self, transport: Transport, credential: Credential | None, deadline: float | None
@@ -202,8 +214,8 @@ class _Attempts:
         left = max(0.0, self._deadline - time.monotonic())
         return left if longest is None else min(left, longest)
 
-    def recover(self, error: SandmeshError) -> None:
-        """Returns when it is time for another attempt, or raises."""
+    def wait_or_raise(self, error: SandmeshError) -> None:
+        """Waits until the next attempt is due, or raises if the call must not be retried."""
         if isinstance(error, AuthenticationError):
             if self._replaced_token or not (self._token and self._credential):
                 raise error

@@ -4,13 +4,14 @@ import importlib
 import os
 import sys
 
-from sandmesh._text import inert
+from sandmesh._text import escape_unprintable
 from sandmesh.cli import overview
 
 EXIT_USAGE = 2
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     _fill_closed_streams()
     # gRPC's own log lines would mix with a command's standard error.
@@ -26,7 +27,7 @@ def main(argv: list[str] | None = None) -> int:
             return main([*words, "--help"])
     name = overview.ALIASES.get(argv[0], argv[0])
     if name not in overview.COMMANDS:
-        print(f"sandmesh: {inert(overview.no_such_command(name))}", file=sys.stderr)
+        print(f"sandmesh: {escape_unprintable(overview.no_such_command(name))}", file=sys.stderr)
         return EXIT_USAGE
     if (module := overview.COMMANDS[name][0]) in overview.STANDALONE:
         return _run_server_command(module, argv)
@@ -36,7 +37,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise a connection could be given descriptor 1, and with it the guest's output."""
+    """Opens the null device on each closed standard stream.
+
+    Otherwise a connection could be given descriptor 1, and with it the guest's output.
+    """
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)

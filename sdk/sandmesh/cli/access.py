@@ -1,4 +1,4 @@
-"""Whom the command line acts as: SANDMESH_API_KEY, else a login, else the profile's key."""
+"""Chooses the command line's credential: SANDMESH_API_KEY, else a login, else the profile's key."""
 
 import json
 import os
@@ -23,6 +23,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Login:
+    """A user's token, as `sandmesh login` saves it."""
+
     url: str
     access_token: str = field(repr=False)
     expire_time: float
@@ -38,9 +40,9 @@ def save_login(login: Login) -> None:
 
 def load_login() -> Login | None:
     try:
-        stored = json.loads(login_path().read_bytes())
-        if stored.pop("version") == VERSION:
-            return Login(**stored)
+        saved = json.loads(login_path().read_bytes())
+        if saved.pop("version") == VERSION:
+            return Login(**saved)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, TypeError, KeyError, AttributeError):
@@ -51,18 +53,21 @@ def load_login() -> Login | None:
 
 
 def connect() -> "sandmesh.Client":
+    """Returns a client with the first credential that is available."""
     if not os.environ.get("SANDMESH_API_KEY", "").strip() and (client := _logged_in()):
         return client
     return sandmesh.Client()
 
 
 def connect_async() -> "sandmesh.AsyncClient":
+    """Like `connect`, for asyncio."""
     if not os.environ.get("SANDMESH_API_KEY", "").strip() and (login := _current_login()):
         return sandmesh.AsyncClient(_url_of(login), access_token=login.access_token)
     return sandmesh.AsyncClient()
 
 
 def connect_as_user() -> "sandmesh.Client":
+    """Returns a client for the logged-in user, and never falls back to an API key."""
     if client := _logged_in():
         return client
     raise AuthenticationError("this needs a user, not an API key; run `sandmesh login`")
@@ -74,7 +79,7 @@ def _logged_in() -> "sandmesh.Client | None":
 
 
 def _url_of(login: Login) -> str | None:
-    """`None` leaves it to SANDMESH_URL, so that SANDMESH_DATA_URL counts too."""
+    """Returns the login's URL, or `None` if SANDMESH_URL is set, so SANDMESH_DATA_URL applies."""
     return None if os.environ.get("SANDMESH_URL", "").strip() else login.url
 
 

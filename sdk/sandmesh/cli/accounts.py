@@ -1,4 +1,4 @@
-"""Credentials, and who has them."""
+"""The commands for logins, projects, users and API keys, and `env`."""
 
 import contextlib
 import shlex
@@ -11,7 +11,7 @@ from sandmesh.cli import access, inputs, options, values
 from sandmesh.cli.access import connect, connect_as_user
 from sandmesh.cli.dispatch import new_group
 from sandmesh.cli.options import Keywords, duration_option
-from sandmesh.cli.printing import age, complain, moment, say, show, show_table
+from sandmesh.cli.printing import age, complain, format_time, say, show, show_table
 from sandmesh.errors import AuthenticationError, ConfigurationError
 from sandmesh.profile import load_profile, profile_path
 
@@ -69,7 +69,7 @@ def login_command(
             password = inputs.read_hidden("Password", "-" if password_stdin else None)
             token = client.login(username, password, project=project)
     access.save_login(access.Login(client.url, token.access_token, token.expire_time.timestamp()))
-    say(f"Logged in to {client.url} as {username}, until {moment(token.expire_time)}.")
+    say(f"Logged in to {client.url} as {username}, until {format_time(token.expire_time)}.")
 
 
 def logout_command() -> None:
@@ -251,7 +251,7 @@ def list_keys(
             "NAME": lambda key: key.display_name,
             "SCOPES": lambda key: key.scopes,
             "LABELS": lambda key: key.sandbox_labels,
-            "EXPIRES": lambda key: moment(key.expire_time),
+            "EXPIRES": lambda key: format_time(key.expire_time),
             "REVOKED": lambda key: age(key.revoke_time),
         },
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import sandmesh
 from sandmesh._limits import INPUT_CHUNK_BYTES
-from sandmesh.cli.dispatch import EXIT_OWN_FAILURE, EXIT_SIGNAL_BASE
+from sandmesh.cli.dispatch import EXIT_OWN_FAILURE, EXIT_SIGNAL_OFFSET
 from sandmesh.cli.options import Invocation
 from sandmesh.cli.printing import complain
 from sandmesh.errors import ProcessStartError, SandmeshError
@@ -21,33 +21,34 @@ EXIT_CANNOT_START = 126
 EXIT_NOT_FOUND = 127
 _SIGKILL = 9
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
-# The one that every image is likely to describe, and every terminal to understand.
+# The terminal type that every image is likely to describe, and every terminal to support.
 _TERM = "xterm-256color"
 
 
 def start(
-    box: "sandmesh.Sandbox", argv: Sequence[str], env: Mapping[str, str], how: Invocation
+    box: "sandmesh.Sandbox", argv: Sequence[str], env: Mapping[str, str], invocation: Invocation
 ) -> "sandmesh.Process":
+    """Starts a command as the options in `invocation` say."""
     return box.start(
         argv,
-        cwd=how.cwd,
-        env={"TERM": _TERM, **env} if how.tty else env,
-        user=how.user,
-        stdin=how.interactive,
-        pty=how.tty and (_terminal_size() or True),
-        timeout=how.timeout,
+        cwd=invocation.cwd,
+        env={"TERM": _TERM, **env} if invocation.tty else env,
+        user=invocation.user,
+        stdin=invocation.interactive,
+        pty=invocation.tty and (_terminal_size() or True),
+        timeout=invocation.timeout,
     )
 
 
-def attach(process: "sandmesh.Process", how: Invocation) -> int:
-    """Relays until the command ends, and gives its status."""
+def attach(process: "sandmesh.Process", invocation: Invocation) -> int:
+    """Relays input and output until the command ends, and returns its exit status."""
     failures: list[Exception] = []
     with contextlib.ExitStack() as undo:
-        if how.tty and os.name == "posix":
+        if invocation.tty and os.name == "posix":
             undo.enter_context(_following_resizes(process))
-            if how.interactive and os.isatty(0):
+            if invocation.interactive and os.isatty(0):
                 undo.enter_context(_raw_terminal())
-        if how.interactive:
+        if invocation.interactive:
             _in_background(lambda: _relay_input(process, failures))
         relay_output(process.output())
     result = process.wait(max_output_bytes=0)
@@ -60,19 +61,21 @@ def attach(process: "sandmesh.Process", how: Invocation) -> int:
 
 
 def status_of(result: Result) -> tuple[int, str]:
+    """Returns the exit status for a result, and a message to print, which may be empty."""
     match result.outcome:
         case "exited":
             return result.exit_code or 0, ""
         case "signaled":
-            return EXIT_SIGNAL_BASE + (result.signal or _SIGKILL), ""
+            return EXIT_SIGNAL_OFFSET + (result.signal or _SIGKILL), ""
         case "timed_out":
             return EXIT_TIMED_OUT, "the command timed out"
         case "out_of_memory":
-            return EXIT_SIGNAL_BASE + _SIGKILL, "the command ran out of memory; see --memory"
+            return EXIT_SIGNAL_OFFSET + _SIGKILL, "the command ran out of memory; see --memory"
     return EXIT_OWN_FAILURE, f"the command was lost: {result.message or 'its VM ended first'}"
 
 
 def report_start_error(error: ProcessStartError) -> int:
+    """Prints why a command did not start, and returns the status that a shell would."""
     complain(error.message)
     about_program = not (error.field or "").endswith(("cwd", "user"))
     missing = any(words in error.message.lower() for words in ("not found", "no such"))
@@ -80,6 +83,7 @@ def report_start_error(error: ProcessStartError) -> int:
 
 
 def relay_output(chunks: Iterable[Chunk]) -> None:
+    """Writes each chunk, unchanged, to standard output or standard error."""
     for chunk in chunks:
         if chunk.gap:
             complain(f"{chunk.gap} bytes of output passed the retention limit and are gone")

@@ -1,4 +1,4 @@
-"""`sandmesh audit`."""
+"""`sandmesh audit`: prints the audit log."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -7,7 +7,7 @@ from typer import BadParameter, Option
 
 from sandmesh.cli import options, values
 from sandmesh.cli.access import connect_as_user
-from sandmesh.cli.printing import moment, print_json, say
+from sandmesh.cli.printing import format_time, print_json, say
 
 
 def audit_command(
@@ -34,7 +34,7 @@ def audit_command(
                 print_json(entry, one_line=True)
                 continue
             method = entry.method.rpartition("/")[2]
-            cells = [moment(entry.time), entry.subject, entry.address, method, entry.outcome]
+            cells = [format_time(entry.time), entry.subject, entry.address, method, entry.outcome]
             named = [f"{key}={value}" for key, value in entry.resources.items()]
             say("  ".join(cell or "-" for cell in cells + named))
 

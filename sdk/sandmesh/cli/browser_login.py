@@ -22,6 +22,7 @@ CALLBACK_PATH = "/callback"
 
 
 def log_in(client: "sandmesh.Client", project: str | None, port: int) -> records.AccessToken:
+    """Sends the user's browser to the provider, and exchanges the code that comes back."""
     provider = client.oidc_provider()
     if urlsplit(provider.authorization_url).scheme not in ("https", "http"):
         raise ConfigurationError(f"{client.url} gave an OIDC address that is not a web page")
@@ -30,14 +31,14 @@ def log_in(client: "sandmesh.Client", project: str | None, port: int) -> records
     challenge = base64.urlsafe_b64encode(digest).decode().rstrip("=")
     answers: queue.Queue[dict[str, str]] = queue.Queue()
 
-    def offer(url: str) -> bool:
-        """Any page may send a browser here, so only this login's own answer counts."""
+    def accept_redirect(url: str) -> bool:
+        """Accepts a redirect only with this login's `state`: any page may send a browser here."""
         answer = dict(parse_qsl(url.strip().partition("#")[0].partition("?")[2]))
         if ours := secrets.compare_digest(answer.get("state", "").encode(), state.encode()):
             answers.put(answer)
         return ours
 
-    with _listen(port, offer) as server:
+    with _listen(port, accept_redirect) as server:
         redirect_uri = f"http://127.0.0.1:{server.server_port}{CALLBACK_PATH}"
         query = {
             "response_type": "code",
@@ -49,13 +50,17 @@ def log_in(client: "sandmesh.Client", project: str | None, port: int) -> records
             "code_challenge": challenge,
             "code_challenge_method": "S256",
         }
-        joint = "&" if "?" in provider.authorization_url else "?"
-        url = provider.authorization_url + joint + urlencode(query)
+        separator = "&" if "?" in provider.authorization_url else "?"
+        url = provider.authorization_url + separator + urlencode(query)
         complain(
             f"log in at {url}",
             "if the browser is on another machine, paste here the address at which it ends up",
         )
-        for work in (server.serve_forever, lambda: _read_pasted(offer), lambda: _open(url)):
+        for work in (
+            server.serve_forever,
+            lambda: _read_pasted(accept_redirect),
+            lambda: _open(url),
+        ):
             threading.Thread(target=work, daemon=True).start()
         try:
             answer = answers.get(timeout=WAIT_SECONDS)
@@ -69,10 +74,10 @@ def log_in(client: "sandmesh.Client", project: str | None, port: int) -> records
     return client.login_with_oidc(answer["code"], verifier, redirect_uri, project=project)
 
 
-def _listen(port: int, offer: Callable[[str], bool]) -> http.server.HTTPServer:
+def _listen(port: int, accept_redirect: Callable[[str], bool]) -> http.server.HTTPServer:
     class Callback(http.server.BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            ours = offer(self.path)
+            ours = accept_redirect(self.path)
             body = b"You can go back to the terminal.\n" if ours else b"This is not that login.\n"
             self.send_response(200 if ours else 404)
             self.send_header("content-type", "text/plain")
@@ -81,7 +86,7 @@ def _listen(port: int, offer: Callable[[str], bool]) -> http.server.HTTPServer:
             self.wfile.write(body)
 
         def log_message(self, format: str, *args: object) -> None:
-            """The request's line has the code."""
+            """Logs nothing, since the request line holds the code."""
 
     try:
         return http.server.ThreadingHTTPServer(("127.0.0.1", port), Callback)
@@ -89,11 +94,12 @@ def _listen(port: int, offer: Callable[[str], bool]) -> http.server.HTTPServer:
         raise ConfigurationError(f"cannot listen on port {port}: {error.strerror}") from None
 
 
-def _read_pasted(offer: Callable[[str], bool]) -> None:
+def _read_pasted(accept_redirect: Callable[[str], bool]) -> None:
+    """Reads a redirect's address from standard input, for a browser on another machine."""
     # Unbuffered, or this thread would hold a lock that the interpreter needs to exit.
     with contextlib.suppress(OSError, ValueError), open(0, "rb", 0, closefd=False) as typed:
         for line in typed:
-            if offer(line.decode(errors="replace")):
+            if accept_redirect(line.decode(errors="replace")):
                 return
             if line.strip():
                 complain("that is not this login's address; paste all of it")

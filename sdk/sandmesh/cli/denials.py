@@ -1,4 +1,4 @@
-"""Which rules a sandbox lacked."""
+"""Tells the user what the network policy denied, and which rules would allow it."""
 
 import shlex
 from collections.abc import Callable, Iterable
@@ -14,11 +14,12 @@ MAX_HINTED_RULES = 8
 
 
 def rules_for(entries: Iterable[EgressLogEntry]) -> list[str]:
-    from sandmesh._convert import build
+    """Returns allow rules for the entries that were denied because no rule allowed them."""
+    from sandmesh._convert import to_message
     from sandmesh.policy import suggest
     from sandmesh.v1 import network_pb2
 
-    return suggest(build(network_pb2.EgressLogEntry, **vars(entry)) for entry in entries)
+    return suggest(to_message(network_pb2.EgressLogEntry, **vars(entry)) for entry in entries)
 
 
 def report(

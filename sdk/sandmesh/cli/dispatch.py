@@ -19,21 +19,22 @@ from sandmesh.errors import SandmeshError
 EXIT_FAILURE = 1
 # As with `timeout` and `docker run`: apart from any status that a command is likely to give.
 EXIT_OWN_FAILURE = 125
-EXIT_SIGNAL_BASE = 128
+EXIT_SIGNAL_OFFSET = 128
 SIGPIPE = 13
-# Everything after their first argument is the guest's command line, and so is their status.
+# These run a user's command: it follows their first argument, and they exit with its status.
 _RUN_A_COMMAND = ("run", "exec", "shell")
 
 
 class Signalled(BaseException):
-    """Unwinds the command, so that it cleans up."""
+    """Raised by a signal handler, so that the command unwinds and cleans up."""
 
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 def dispatch(name: str, arguments: list[str]) -> int:
-    wraps = name in _RUN_A_COMMAND
+    """Runs a command, prints any error, and returns the exit status."""
+    runs_user_command = name in _RUN_A_COMMAND
     try:
         with _unwinding_on_signals():
             status = invoke(name, arguments)
@@ -41,21 +42,22 @@ def dispatch(name: str, arguments: list[str]) -> int:
             return status
     except Signalled as ending:
         complain(*getattr(ending, "__notes__", ()))
-        return EXIT_SIGNAL_BASE + ending.number
+        return EXIT_SIGNAL_OFFSET + ending.number
     except BrokenPipeError:
         # Otherwise Python reports the same pipe again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return EXIT_SIGNAL_BASE + SIGPIPE
+        return EXIT_SIGNAL_OFFSET + SIGPIPE
     except typer.TyperException as error:
         path = getattr(getattr(error, "ctx", None), "command_path", f"sandmesh {name}")
         complain(f"{error.format_message().rstrip('.')}; see `{path} --help`")
-        return EXIT_OWN_FAILURE if wraps else EXIT_USAGE
+        return EXIT_OWN_FAILURE if runs_user_command else EXIT_USAGE
     except (SandmeshError, OSError) as error:
         complain(str(error), *getattr(error, "__notes__", ()))
-        return EXIT_OWN_FAILURE if wraps else EXIT_FAILURE
+        return EXIT_OWN_FAILURE if runs_user_command else EXIT_FAILURE
 
 
 def invoke(name: str, arguments: list[str]) -> int:
+    """Parses a command's arguments and runs it, letting errors propagate."""
     command = load(name)
     if not arguments and hasattr(command, "commands") and not command.invoke_without_command:
         arguments = ["--help"]
@@ -70,6 +72,7 @@ def invoke(name: str, arguments: list[str]) -> int:
 
 
 def load(name: str) -> Any:
+    """Imports the module that has a command, and returns its Typer command or group."""
     module_name, summary = overview.COMMANDS[name]
     module = importlib.import_module(f"sandmesh.cli.{module_name}")
     target = getattr(module, f"{name.replace('-', '_')}_command")
@@ -106,6 +109,7 @@ class _Group(typer.Typer):
 
 
 def new_group() -> typer.Typer:
+    """Returns an empty Typer group with this program's style of help."""
     # Plain help: drawing it with rich would take longer than most commands do.
     return _Group(add_completion=False, rich_markup_mode=None)
 

@@ -1,4 +1,4 @@
-"""What a project has and uses: usage, events, snapshots and its quota."""
+"""The commands `stats`, `events`, `snapshot` and `quota`."""
 
 import contextlib
 from typing import Annotated
@@ -9,7 +9,7 @@ from sandmesh.cli import options, values
 from sandmesh.cli.access import connect, connect_as_user, for_each
 from sandmesh.cli.dispatch import new_group
 from sandmesh.cli.options import Keywords
-from sandmesh.cli.printing import age, moment, print_json, say, show, show_table, size
+from sandmesh.cli.printing import age, format_time, print_json, say, show, show_table, size
 from sandmesh.errors import NotFoundError, StateError
 from sandmesh.records import Quota, QuotaAmounts
 
@@ -59,12 +59,12 @@ def events_command(
                 print_json(event, one_line=True)
             else:
                 change = f"{event.previous_state or 'new'} -> {event.state} ({event.cause})"
-                say(f"{event.sequence} {moment(event.time)} {event.sandbox_id} {change}")
+                say(f"{event.sequence} {format_time(event.time)} {event.sandbox_id} {change}")
 
 
 @snapshot_command.command("create")
 def create_snapshot(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     alias: options.Alias = None,
     label: options.Labels = None,
     as_json: options.Json = False,

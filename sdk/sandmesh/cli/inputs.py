@@ -1,4 +1,4 @@
-"""What the command line reads from files, standard input and prompts."""
+"""Reads the command line's input from files, standard input and prompts."""
 
 import getpass
 import re
@@ -28,7 +28,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", '"': '"', "\\": "\\", "$": "$"}
 
 
 def read_bytes(path: str) -> bytes:
-    """A file, or standard input for `-`."""
+    """Reads a file, or standard input for `-`, up to `MAX_FILE_BYTES`."""
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -47,7 +47,7 @@ def read_env_file(path: str) -> dict[str, str]:
 
 
 def parse_env(text: str) -> dict[str, str]:
-    """The usual `.env` form: `NAME=VALUE`, quotes, `export` and comments. Nothing is expanded."""
+    """Parses a `.env` file: `NAME=VALUE`, quotes, `export` and comments. Nothing is expanded."""
     items, position = [], 0
     while position < len(text):
         match = _BLANK.match(text, position) or _ENTRY.match(text, position)
@@ -71,17 +71,17 @@ def _value(entry: re.Match[str]) -> str | None:
 
 
 def read_policy(path: str) -> NetworkPolicy:
-    from sandmesh._convert import read
+    from sandmesh._convert import to_record
     from sandmesh.policy import RuleError, read_policy_file
 
     try:
-        return read(NetworkPolicy, read_policy_file(read_bytes(path)))
+        return to_record(NetworkPolicy, read_policy_file(read_bytes(path)))
     except RuleError as error:
         raise InvalidArgumentError(f"{path}: {error}", reason="INVALID_RULE") from None
 
 
 def read_hidden(what: str, path: str | None = None, *, confirm: bool = False) -> str:
-    """A password or secret: from a file, a pipe or a prompt, and never from an argument."""
+    """Reads a password or secret from a file, a pipe or a prompt, and never from an argument."""
     if path is None and sys.stdin.isatty():
         try:
             value = getpass.getpass(f"{what}: ")

@@ -1,4 +1,4 @@
-"""`create` and `run`."""
+"""`create` and `run`: the commands that create a sandbox."""
 
 import contextlib
 from typing import Annotated
@@ -45,7 +45,7 @@ def sandbox_options(
         bool | None, Option("--offline/--no-offline", help="Give it no network device.")
     ] = None,
     network: Keywords,
-    secret: options.SecretUses = None,
+    secret: options.SecretAttachments = None,
     idle_timeout: options.IdleTimeout = None,
     idle_action: options.IdleAction = None,
     wake_on_use: options.WakeOnUse = None,
@@ -54,6 +54,7 @@ def sandbox_options(
     require_kvm: Annotated[bool, Option("--require-kvm", help="Refuse emulation.")] = False,
     capacity_timeout: options.CapacityTimeout = None,
 ) -> Keywords:
+    """Declares the options that describe a sandbox, and returns them for `Client.create`."""
     return {
         "template": template,
         "snapshot": snapshot,
@@ -68,7 +69,7 @@ def sandbox_options(
         "disk_operations_per_second": disk_operations_per_second,
         "network_mib_per_second": network_mib_per_second,
         "offline": offline,
-        "secrets": values.secret_uses(secret),
+        "secrets": values.secret_attachments(secret),
         "idle_timeout": idle_timeout,
         "idle_action": idle_action,
         "wake_on_use": wake_on_use,
@@ -93,35 +94,35 @@ def create_command(
     with connect() as client, contextlib.ExitStack() as undo:
         box = undo.enter_context(client.create(**sandbox))
         show(box.info, as_json, box.id)
-        # Only now does anyone know its id.
+        # Keep the sandbox only once its id has been printed.
         undo.pop_all()
 
 
-@including(how=options.invocation_options, sandbox=sandbox_options)
+@including(invocation=options.invocation_options, sandbox=sandbox_options)
 def run_command(
     command: Annotated[list[str], Argument(metavar="COMMAND...", help="No shell is involved.")],
-    how: Invocation,
+    invocation: Invocation,
     sandbox: Keywords,
     keep: Annotated[bool, Option("--keep/--rm", help="Keep the sandbox afterwards.")] = False,
 ) -> int:
     """Exits with the command's status. With --detach, the sandbox is kept."""
-    if not (keep or how.detach):
+    if not (keep or invocation.detach):
         # Should this process be killed outright, its sandbox still goes, once nothing uses it.
         sandbox["idle_action"] = sandbox["idle_action"] or "delete"
     with connect() as client, contextlib.ExitStack() as undo:
         box = undo.enter_context(client.create(**sandbox))
         try:
-            process = attaching.start(box, command, {}, how)
+            process = attaching.start(box, command, {}, invocation)
         except ProcessStartError as error:
             return attaching.report_start_error(error)
-        if how.detach:
+        if invocation.detach:
             say(box.id)
             undo.pop_all()
             return 0
         if keep:
             complain(f"keeping sandbox {box.id}")
             undo.pop_all()
-        status = attaching.attach(process, how)
+        status = attaching.attach(process, invocation)
         if status:
             denials.report(box, lambda rules: f"add --allow {' --allow '.join(rules)}")
         return status

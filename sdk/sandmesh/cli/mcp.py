@@ -1,4 +1,4 @@
-"""`mcp`."""
+"""`sandmesh mcp`: parses the operator's options and starts the MCP server."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from typer import BadParameter, Option
 
 from sandmesh.cli import options, values
 from sandmesh.cli.access import connect_async
-from sandmesh.cli.dispatch import EXIT_FAILURE, EXIT_SIGNAL_BASE
+from sandmesh.cli.dispatch import EXIT_FAILURE, EXIT_SIGNAL_OFFSET
 from sandmesh.cli.options import Keywords, duration_option, including, size_option
 from sandmesh.cli.printing import complain
 from sandmesh.errors import ConfigurationError, InvalidArgumentError, SandmeshError
@@ -19,7 +19,7 @@ from sandmesh.mcp import limits
 def mcp_command(
     *,
     network: Keywords,
-    secret: options.SecretUses = None,
+    secret: options.SecretAttachments = None,
     template: Annotated[
         str | None, Option(metavar="NAME", help="A name or digest; base by default.")
     ] = None,
@@ -67,7 +67,7 @@ def mcp_command(
         "vcpus": vcpus,
         "memory_mib": memory,
         "disk_mib": disk,
-        "secrets": values.secret_uses(secret),
+        "secrets": values.secret_attachments(secret),
         "ttl": ttl or limits.DEFAULT_TTL_SECONDS,
         "require_kvm": require_kvm,
         # Not the project's default policy, which the operator may never have seen.
@@ -78,7 +78,7 @@ def mcp_command(
 
 
 def _check_rules(network: Keywords) -> None:
-    """Now, since only the model would see an error at the first create."""
+    """Validates the rules at startup, since only the model would see an error at a create."""
     from sandmesh._requests import network_policy
     from sandmesh.policy import RuleError, compile_policy
 
@@ -101,7 +101,7 @@ async def _serve(create: Keywords, sandboxes: int, output_bytes: int, seconds: f
             number = await serve(
                 Context(Sandboxes(client, create, sandboxes), output_bytes, seconds)
             )
-            status = EXIT_SIGNAL_BASE + number if number else 0
+            status = EXIT_SIGNAL_OFFSET + number if number else 0
         except SandmeshError as error:
             complain(str(error))
             status = EXIT_FAILURE

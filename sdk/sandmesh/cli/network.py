@@ -1,4 +1,4 @@
-"""A sandbox's network policy and log, and the project's named policies."""
+"""`egress` and `policy`: a sandbox's network policy and log, and the named policies."""
 
 from typing import Annotated
 
@@ -8,7 +8,7 @@ from sandmesh.cli import denials, options
 from sandmesh.cli.access import connect, for_each
 from sandmesh.cli.dispatch import new_group
 from sandmesh.cli.options import Keywords, including
-from sandmesh.cli.printing import age, complain, moment, print_json, say, show, show_table
+from sandmesh.cli.printing import age, complain, format_time, print_json, say, show, show_table
 from sandmesh.errors import InvalidArgumentError
 from sandmesh.records import NetworkPolicy
 
@@ -21,7 +21,7 @@ Description = Annotated[str | None, Option(metavar="TEXT", help="What it is for.
 
 @egress_command.command("log")
 def show_log(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     denied: Annotated[bool, Option("--denied", help="Only denials.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -32,7 +32,7 @@ def show_log(
         log,
         as_json,
         {
-            "TIME": lambda entry: moment(entry.time),
+            "TIME": lambda entry: format_time(entry.time),
             "VERDICT": lambda entry: "allowed" if entry.allowed else "denied",
             "KIND": lambda entry: entry.kind,
             "HOST": lambda entry: entry.host,
@@ -68,7 +68,7 @@ def explain_decision(
         raise BadParameter("give one URL, and a sandbox or a policy but not both")
     policy = given.get("policy")
     if sandbox or not given or isinstance(policy, str):
-        policy = _stored_policy(sandbox[0] if sandbox else None, policy)
+        policy = _fetch_policy(sandbox[0] if sandbox else None, policy)
     message = network_policy(
         policy, given.get("allow"), given.get("deny"), None, given.get("allow_public")
     )
@@ -79,7 +79,7 @@ def explain_decision(
     show(verdict, as_json, verdict.message)
 
 
-def _stored_policy(sandbox: str | None, name: str | None) -> NetworkPolicy:
+def _fetch_policy(sandbox: str | None, name: str | None) -> NetworkPolicy:
     with connect() as client:
         if sandbox is not None:
             policy = client.get(sandbox).info.network_policy
@@ -92,7 +92,7 @@ def _stored_policy(sandbox: str | None, name: str | None) -> NetworkPolicy:
 
 
 @egress_command.command("suggest")
-def suggest_rules(sandbox: options.Box, as_json: options.Json = False) -> None:
+def suggest_rules(sandbox: options.SandboxArgument, as_json: options.Json = False) -> None:
     """Print allow rules for what was denied. The guest chose these names: read them first."""
     with connect() as client:
         box = client.get(sandbox)
@@ -103,14 +103,16 @@ def suggest_rules(sandbox: options.Box, as_json: options.Json = False) -> None:
 
 
 @egress_command.command("show")
-def show_policy(sandbox: options.Box, as_json: options.Json = False) -> None:
+def show_policy(sandbox: options.SandboxArgument, as_json: options.Json = False) -> None:
     """List a sandbox's rules, with the guarantee of each."""
     with connect() as client:
         _print_rules(client.get(sandbox).info.network_policy, as_json)
 
 
 @egress_command.command("allow")
-def allow_rules(sandbox: options.Box, rules: Rules, as_json: options.Json = False) -> None:
+def allow_rules(
+    sandbox: options.SandboxArgument, rules: Rules, as_json: options.Json = False
+) -> None:
     """Add allow rules."""
     with connect() as client:
         box = client.sandbox(sandbox)
@@ -119,7 +121,9 @@ def allow_rules(sandbox: options.Box, rules: Rules, as_json: options.Json = Fals
 
 
 @egress_command.command("revoke")
-def revoke_rules(sandbox: options.Box, rules: Rules, as_json: options.Json = False) -> None:
+def revoke_rules(
+    sandbox: options.SandboxArgument, rules: Rules, as_json: options.Json = False
+) -> None:
     """Remove allow rules, and cut their open connections."""
     with connect() as client:
         box = client.sandbox(sandbox)
@@ -129,7 +133,9 @@ def revoke_rules(sandbox: options.Box, rules: Rules, as_json: options.Json = Fal
 
 @egress_command.command("set")
 @including(given=options.policy_options)
-def set_policy(sandbox: options.Box, given: Keywords, as_json: options.Json = False) -> None:
+def set_policy(
+    sandbox: options.SandboxArgument, given: Keywords, as_json: options.Json = False
+) -> None:
     """Replace the whole policy. With no option, deny everything."""
     with connect() as client:
         box = client.sandbox(sandbox)

@@ -22,8 +22,8 @@ def size_option(*names: str, help: str) -> Any:
     return Option(*names, parser=values.mebibytes, metavar="SIZE", help=help)
 
 
-Box = Annotated[str, Argument(metavar="SANDBOX", help="An id or alias.")]
-Boxes = Annotated[list[str], Argument(metavar="SANDBOX...", help="Ids or aliases.")]
+SandboxArgument = Annotated[str, Argument(metavar="SANDBOX", help="An id or alias.")]
+SandboxArguments = Annotated[list[str], Argument(metavar="SANDBOX...", help="Ids or aliases.")]
 Name = Annotated[str, Argument(metavar="NAME")]
 Names = Annotated[list[str], Argument(metavar="NAME...")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -47,7 +47,7 @@ WakeOnUse = Annotated[
 ]
 Ttl = Annotated[float | None, duration_option(help="Delete it after this long.")]
 RunTimeout = Annotated[float | None, duration_option(help="Suspend it after running this long.")]
-SecretUses = Annotated[
+SecretAttachments = Annotated[
     list[str] | None,
     Option(
         "--secret",
@@ -58,7 +58,11 @@ SecretUses = Annotated[
 
 
 def including(**groups: Command) -> Callable[[Command], Command]:
-    """Replaces each named parameter with a function's options, and passes it that one's result."""
+    """Adds groups of shared options to a command.
+
+    Each keyword names a parameter of the command, and gives a function. The function's parameters
+    replace that one as options, and the command receives the function's result.
+    """
 
     def decorate(command: Command) -> Command:
         shared = {name: inspect.signature(group).parameters for name, group in groups.items()}
@@ -92,6 +96,7 @@ def environment_options(
         list[str] | None, Option(metavar="FILE", help="Read NAME=VALUE lines.")
     ] = None,
 ) -> dict[str, str]:
+    """Declares `--env` and `--env-file`, and returns the merged variables."""
     merged: dict[str, str] = {}
     for path in env_file or ():
         merged |= inputs.read_env_file(path)
@@ -111,6 +116,7 @@ def rule_options(
         str | None, Option(metavar="FILE", help="Read rules: one a line, or JSON.")
     ] = None,
 ) -> Keywords:
+    """Declares the options that give network rules, and returns those that were used."""
     given = {
         "policy": inputs.read_policy(policy_file) if policy_file is not None else None,
         "allow": allow,
@@ -127,6 +133,7 @@ def policy_options(
         str | None, Option(metavar="NAME", help="Follow a named policy instead of rules.")
     ] = None,
 ) -> Keywords:
+    """Declares `--policy` as an alternative to the options that give rules."""
     if policy is None:
         return rules
     if rules:
@@ -136,6 +143,8 @@ def policy_options(
 
 @dataclass(frozen=True)
 class Invocation:
+    """How to run a command in a sandbox, as the options of `run` and `exec` say."""
+
     interactive: bool = False
     tty: bool = False
     detach: bool = False
@@ -166,4 +175,5 @@ def invocation_options(
         float | None, duration_option(help="End the command after this long.")
     ] = None,
 ) -> Invocation:
+    """Declares the options that `run` and `exec` share."""
     return Invocation(interactive, tty, detach, workdir, user, timeout)

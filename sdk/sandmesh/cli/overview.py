@@ -83,6 +83,7 @@ def help_text() -> str:
 
 
 def no_such_command(name: str) -> str:
+    """Returns the error message for an unknown command, with the closest known one."""
     import difflib
 
     close = difflib.get_close_matches(name.lower(), COMMANDS, n=1)

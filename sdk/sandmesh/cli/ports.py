@@ -1,4 +1,4 @@
-"""Reaching a server in a sandbox."""
+"""`preview` and `port-forward`: the commands that reach a server in a sandbox."""
 
 import contextlib
 import functools
@@ -10,14 +10,14 @@ from typer import Argument, BadParameter, Option
 
 from sandmesh.cli import options
 from sandmesh.cli.access import connect
-from sandmesh.cli.printing import complain, moment, print_json, say, show, show_table
+from sandmesh.cli.printing import complain, format_time, print_json, say, show, show_table
 from sandmesh.errors import NotFoundError, SandmeshError
 
 _PORT = "[0-9]{1,5}"
 
 
 def preview_command(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     port: Annotated[
         int | None, Argument(metavar="[PORT]", help="Without one, lists the sandbox's previews.")
     ] = None,
@@ -60,7 +60,7 @@ def preview_command(
             "ID": lambda preview: preview.session_id,
             "PORT": lambda preview: preview.port,
             "PUBLIC": lambda preview: preview.public,
-            "EXPIRES": lambda preview: moment(preview.expire_time),
+            "EXPIRES": lambda preview: format_time(preview.expire_time),
             "URL": lambda preview: preview.url,
         },
     )
@@ -74,7 +74,7 @@ def _open_in_browser(url: str) -> None:
 
 
 def port_forward_command(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     ports: Annotated[
         list[str],
         Argument(metavar="[LOCAL:]PORT...", help="`8080`, `9000:8080`, or `:8080` for a free one."),

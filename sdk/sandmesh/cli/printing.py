@@ -1,4 +1,4 @@
-"""All that the command line says itself. Whoever wrote the text, it is printed inert."""
+"""Prints the command line's own output. Unprintable characters are escaped, whoever wrote them."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TextIO, TypeVar
 
-from sandmesh._text import inert
+from sandmesh._text import escape_unprintable
 
 T = TypeVar("T")
 
@@ -16,10 +16,12 @@ _COLUMN_GAP = "   "
 
 
 def say(*lines: str) -> None:
+    """Prints lines to standard output."""
     _print(lines, sys.stdout)
 
 
 def complain(*lines: str) -> None:
+    """Prints lines to standard error, each after `sandmesh:`."""
     with contextlib.suppress(OSError):
         _print([f"sandmesh: {line}" for line in lines], sys.stderr)
 
@@ -29,6 +31,7 @@ def print_json(value: object, *, one_line: bool = False) -> None:
 
 
 def show(value: object, as_json: bool, *lines: str) -> None:
+    """Prints `value` as JSON if `as_json`, and otherwise `lines`."""
     if as_json:
         print_json(value)
     else:
@@ -42,7 +45,10 @@ def show_table(
     *,
     only_ids: bool = False,
 ) -> None:
-    """Never wraps or cuts a cell, so that an id can be copied and a pipe can split the line."""
+    """Prints items as a table, as JSON, or only their ids.
+
+    It never wraps or cuts a cell, so that an id can be copied and a pipe can split the line.
+    """
     if only_ids:
         return say(*(_cell(columns["ID"](item)) for item in items))
     if as_json:
@@ -59,6 +65,7 @@ def show_table(
 
 
 def size(count: float) -> str:
+    """Formats a number of bytes, such as `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.4g} {unit}"
@@ -67,6 +74,7 @@ def size(count: float) -> str:
 
 
 def age(time: datetime | None) -> str:
+    """Formats how long ago a time was, such as `5m ago`."""
     if time is None:
         return ""
     seconds = max(0, (datetime.now(UTC) - time).total_seconds())
@@ -76,7 +84,8 @@ def age(time: datetime | None) -> str:
     return f"{seconds:.0f}s ago"
 
 
-def moment(time: datetime | None) -> str:
+def format_time(time: datetime | None) -> str:
+    """Formats a time as ISO 8601 in the local zone, to the second."""
     return time.astimezone().isoformat(timespec="seconds") if time else ""
 
 
@@ -87,12 +96,12 @@ def _cell(value: object) -> str:
         value = [f"{key}={item}" for key, item in value.items()]
     if isinstance(value, list | tuple):
         value = ",".join(value)
-    return "-" if value in (None, "") else inert(str(value))
+    return "-" if value in (None, "") else escape_unprintable(str(value))
 
 
 def _print(lines: Iterable[str], stream: TextIO) -> None:
     encoding = stream.encoding or "ascii"
-    text = "".join(f"{inert(line)}\n" for line in lines)
+    text = "".join(f"{escape_unprintable(line)}\n" for line in lines)
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
     stream.flush()
 

@@ -1,4 +1,4 @@
-"""Commands in a sandbox that already exists."""
+"""`exec`, `shell`, `ps`, `logs` and `kill`: processes in a sandbox that already exists."""
 
 import contextlib
 import os
@@ -20,12 +20,12 @@ from sandmesh.records import ProcessInfo
 _SHELL = ["/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash; else exec /bin/sh; fi"]
 
 
-@including(how=options.invocation_options, env=options.environment_options)
+@including(invocation=options.invocation_options, env=options.environment_options)
 def exec_command(
     context: Context,
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     command: Annotated[list[str], Argument(metavar="COMMAND...", help="No shell is involved.")],
-    how: Invocation,
+    invocation: Invocation,
     env: dict[str, str],
 ) -> int:
     """Exits with the command's status. If this is interrupted, the command is killed."""
@@ -38,33 +38,33 @@ def exec_command(
             before = context.obj[: -len(command) - 1]
             return invoke("exec", [*before, *command[:split], sandbox, *command[split:]])
         command = command[1:]
-    return _execute(sandbox, command, env, how)
+    return _execute(sandbox, command, env, invocation)
 
 
 @including(env=options.environment_options)
 def shell_command(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     env: dict[str, str],
     workdir: options.Workdir = None,
     user: options.RunAs = None,
 ) -> int:
     """It is bash if the image has that, and otherwise sh."""
-    how = Invocation(interactive=True, tty=os.isatty(0), cwd=workdir, user=user)
-    return _execute(sandbox, _SHELL, env, how)
+    invocation = Invocation(interactive=True, tty=os.isatty(0), cwd=workdir, user=user)
+    return _execute(sandbox, _SHELL, env, invocation)
 
 
-def _execute(sandbox: str, argv: Sequence[str], env: dict[str, str], how: Invocation) -> int:
+def _execute(sandbox: str, argv: Sequence[str], env: dict[str, str], invocation: Invocation) -> int:
     with connect() as client:
         box = client.sandbox(sandbox)
         try:
-            process = attaching.start(box, argv, env, how)
+            process = attaching.start(box, argv, env, invocation)
         except ProcessStartError as error:
             return attaching.report_start_error(error)
-        if how.detach:
+        if invocation.detach:
             say(process.id)
             return 0
         try:
-            status = attaching.attach(process, how)
+            status = attaching.attach(process, invocation)
         except BaseException as error:
             if not isinstance(error, SandmeshError):
                 with contextlib.suppress(SandmeshError):
@@ -77,7 +77,7 @@ def _execute(sandbox: str, argv: Sequence[str], env: dict[str, str], how: Invoca
 
 
 def ps_command(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     everything: Annotated[bool, Option("--all", "-a", help="Also those that ended.")] = False,
     quiet: options.Quiet = False,
     as_json: options.Json = False,
@@ -112,7 +112,7 @@ def _shortened(text: str, width: int = 80) -> str:
 
 
 def logs_command(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     process_id: Annotated[
         str | None, Argument(metavar="[PROCESS]", help="By default, the latest.")
     ] = None,
@@ -128,7 +128,7 @@ def logs_command(
 
 
 def kill_command(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     process_ids: Annotated[list[str], Argument(metavar="PROCESS...", help="Ids from `ps`.")],
     signal: Annotated[
         int | None,

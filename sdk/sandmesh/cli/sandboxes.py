@@ -1,4 +1,4 @@
-"""A sandbox's life."""
+"""The commands that list, inspect, park, wake, restart, fork, update and delete sandboxes."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -47,7 +47,7 @@ def _state(info: SandboxInfo) -> str:
     return f"{info.state} ({info.failure.reason})" if info.failure else info.state
 
 
-def inspect_command(sandbox: options.Box, as_json: options.Json = True) -> None:
+def inspect_command(sandbox: options.SandboxArgument, as_json: options.Json = True) -> None:
     with connect() as client:
         print_json(client.get(sandbox).info)
 
@@ -61,16 +61,16 @@ def _change(names: list[str], as_json: bool, change: Callable[["sandmesh.Sandbox
     return for_each(names, act, as_json)
 
 
-def pause_command(sandboxes: options.Boxes, as_json: options.Json = False) -> int:
+def pause_command(sandboxes: options.SandboxArguments, as_json: options.Json = False) -> int:
     return _change(sandboxes, as_json, lambda box: box.pause())
 
 
-def suspend_command(sandboxes: options.Boxes, as_json: options.Json = False) -> int:
+def suspend_command(sandboxes: options.SandboxArguments, as_json: options.Json = False) -> int:
     return _change(sandboxes, as_json, lambda box: box.suspend())
 
 
 def wake_command(
-    sandboxes: options.Boxes,
+    sandboxes: options.SandboxArguments,
     capacity_timeout: options.CapacityTimeout = None,
     as_json: options.Json = False,
 ) -> int:
@@ -78,7 +78,7 @@ def wake_command(
 
 
 def restart_command(
-    sandboxes: options.Boxes,
+    sandboxes: options.SandboxArguments,
     capacity_timeout: options.CapacityTimeout = None,
     as_json: options.Json = False,
 ) -> int:
@@ -87,7 +87,7 @@ def restart_command(
 
 @including(env=options.environment_options)
 def fork_command(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     env: dict[str, str],
     count: Annotated[
         int | None, Option("--count", "-n", metavar="N", help="How many; 1 by default.")
@@ -116,7 +116,7 @@ def fork_command(
 
 
 def update_command(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     alias: options.Alias = None,
     label: options.Labels = None,
     remove_label: Annotated[list[str] | None, Option(metavar="KEY", help="Remove a label.")] = None,

@@ -1,4 +1,7 @@
-"""Secrets. A value is never an argument, which other users and the shell's history would see."""
+"""`sandmesh secret`: manages secrets and their attachments.
+
+A value is never an argument, which other users and the shell's history would see.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -40,10 +43,10 @@ def create_secret(
     as_json: options.Json = False,
 ) -> None:
     """Store a secret, for `create --secret`."""
-    how: Keywords = {"header": header, "format": form, "username": username}
+    header_options: Keywords = {"header": header, "format": form, "username": username}
     with connect() as client:
         value = inputs.read_hidden("Value", source)
-        secret = client.secrets.create(name, value, hosts=hosts, **how)
+        secret = client.secrets.create(name, value, hosts=hosts, **header_options)
     show(secret, as_json, secret.name)
 
 
@@ -62,12 +65,12 @@ def rotate_secret(
 
 @secret_command.command("attach")
 def attach_secrets(
-    sandbox: options.Box,
+    sandbox: options.SandboxArgument,
     uses: Annotated[list[str], Argument(metavar="NAME[,env=VAR][,path=/PREFIX][,method=GET]...")],
     as_json: options.Json = False,
 ) -> None:
     """Have the proxy add secrets to a sandbox's requests."""
-    added = values.secret_uses(uses)
+    added = values.secret_attachments(uses)
     names = {use.secret for use in added}
     attached = _edit(sandbox, lambda old: [*(u for u in old if u.secret not in names), *added])
     show(attached, as_json, *(use.secret for use in added))
@@ -75,7 +78,7 @@ def attach_secrets(
 
 @secret_command.command("detach")
 def detach_secrets(
-    sandbox: options.Box, names: options.Names, as_json: options.Json = False
+    sandbox: options.SandboxArgument, names: options.Names, as_json: options.Json = False
 ) -> None:
     """Stop adding secrets to a sandbox's requests."""
 
@@ -88,7 +91,7 @@ def detach_secrets(
 
 
 def _edit(sandbox: str, change: Callable[[Attachments], Attachments]) -> Attachments:
-    """Starts again from the new list if someone else changed the sandbox meanwhile."""
+    """Applies `change` to a sandbox's secrets, and retries if another change came first."""
     attempts_left = MAX_EDIT_ATTEMPTS
     with connect() as client:
         while True:

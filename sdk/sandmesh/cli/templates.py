@@ -1,4 +1,4 @@
-"""`sandmesh template`."""
+"""`sandmesh template`: builds and manages templates."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated, TextIO
 
 from typer import Argument, BadParameter, Option
 
-from sandmesh._text import decode_saved, inert
+from sandmesh._text import decode_saved, escape_unprintable
 from sandmesh.cli import inputs, options, values
 from sandmesh.cli.access import connect, connect_as_user, for_each
 from sandmesh.cli.dispatch import new_group
@@ -214,9 +214,9 @@ def restrict_templates(
 
 
 def _show_log(text: str, stream: TextIO) -> None:
-    """Steps are strangers' code, so only their line breaks and tabs reach the terminal."""
+    """Prints a build's log. Steps are untrusted code, so only line breaks and tabs go unescaped."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    safe = "\n".join("\t".join(map(inert, line.split("\t"))) for line in lines)
+    safe = "\n".join("\t".join(map(escape_unprintable, line.split("\t"))) for line in lines)
     encoding = stream.encoding or "ascii"
     stream.write(safe.encode(encoding, "backslashreplace").decode(encoding))
     stream.flush()

@@ -1,4 +1,4 @@
-"""Durations, sizes, signals and pairs, as people type them."""
+"""Parses durations, sizes, signals and `KEY=VALUE` pairs from arguments."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _SIGNALS = (
 
 
 def duration(text: str) -> float:
-    """Seconds, from `90`, `1.5m` or `1h30m`."""
+    """Parses `90`, `1.5m` or `1h30m` into seconds."""
     lower = text.strip().lower()
     part = rf"{_NUMBER}(ms|[smhd])\s*"
     if re.fullmatch(_NUMBER, lower):
@@ -30,7 +30,7 @@ def duration(text: str) -> float:
 
 
 def mebibytes(text: str) -> int:
-    """From `512`, `512m`, `2g` or `1.5GiB`. As in Docker, every unit is a power of two."""
+    """Parses `512`, `512m`, `2g` or `1.5GiB` into MiB. As in Docker, units are powers of two."""
     match = re.fullmatch(rf"{_NUMBER}(?:([mgt])(?:i?b?))?", text.strip().lower())
     if match and (amount := float(match[1]) * _MEBIBYTES[match[2] or ""]).is_integer():
         return int(amount)
@@ -38,6 +38,7 @@ def mebibytes(text: str) -> int:
 
 
 def signal_number(text: str) -> int:
+    """Parses `TERM`, `SIGTERM` or `15` into a Linux signal number."""
     name, names = text.strip().upper().removeprefix("SIG"), _SIGNALS.split()
     if name in names:
         return names.index(name) + 1
@@ -47,12 +48,12 @@ def signal_number(text: str) -> int:
 
 
 def labels(items: Iterable[str] | None) -> dict[str, str]:
-    """`KEY=VALUE`, or `KEY` for an empty value."""
+    """Parses `KEY=VALUE` items, or `KEY` for an empty value."""
     return {key: value or "" for key, value in label_filter(items).items()}
 
 
 def label_filter(items: Iterable[str] | None) -> dict[str, str | None]:
-    """`KEY=VALUE`, or `KEY` for any value."""
+    """Parses `KEY=VALUE` items, or `KEY` for any value."""
     found: dict[str, str | None] = {}
     for key, equals, text in (item.partition("=") for item in items or ()):
         value = text if equals else None
@@ -63,7 +64,7 @@ def label_filter(items: Iterable[str] | None) -> dict[str, str | None]:
 
 
 def variables(items: Iterable[str] | None) -> dict[str, str]:
-    """`NAME=VALUE`, or `NAME` to pass on the caller's own, if it has one."""
+    """Parses `NAME=VALUE` items, or `NAME` to pass on the caller's own, if it has one."""
     pairs = (item.partition("=") for item in items or ())
     return {
         name: value if equals else os.environ[name]
@@ -72,8 +73,8 @@ def variables(items: Iterable[str] | None) -> dict[str, str]:
     }
 
 
-def secret_uses(items: Iterable[str] | None) -> list[SecretAttachment]:
-    """`NAME[,env=VAR][,path=/PREFIX][,method=GET]...`."""
+def secret_attachments(items: Iterable[str] | None) -> list[SecretAttachment]:
+    """Parses `NAME[,env=VAR][,path=/PREFIX][,method=GET]...` items."""
     uses = []
     for name, *settings in (item.split(",") for item in items or ()):
         found: dict[str, list[str]] = {"env": [], "path": [], "method": []}

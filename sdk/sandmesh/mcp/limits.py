@@ -3,7 +3,7 @@
 DEFAULT_SANDBOXES = 8
 # About 4,000 tokens of ordinary text.
 DEFAULT_OUTPUT_BYTES = 16 << 10
-# Room for a few whole characters in each half.
+# Enough for a few whole characters in each half.
 MIN_OUTPUT_BYTES = 64
 MAX_OUTPUT_BYTES = 1 << 20
 MAX_WRITE_CHARACTERS = 4 << 20

@@ -12,7 +12,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from pydantic import ValidationError
 
-from sandmesh._text import inert
+from sandmesh._text import escape_unprintable
 from sandmesh.errors import SandmeshError, UnavailableError
 from sandmesh.mcp import limits
 from sandmesh.mcp.tools import TOOLS, Answer, Context, Tool
@@ -36,34 +36,34 @@ def _describe(tool: type[Tool]) -> types.Tool:
     )
 
 
-def _answer(answer: Answer) -> types.CallToolResult:
+def _result(answer: Answer) -> types.CallToolResult:
     # As JSON, so that nothing that a guest prints can pass for another field.
     content = types.TextContent(text=json.dumps(answer, ensure_ascii=False))
     return types.CallToolResult(content=[content], structured_content=answer)
 
 
-def _refusal(message: str) -> types.CallToolResult:
-    content = types.TextContent(text=inert(message)[: limits.MAX_ERROR_CHARACTERS])
+def _error_result(message: str) -> types.CallToolResult:
+    content = types.TextContent(text=escape_unprintable(message)[: limits.MAX_ERROR_CHARACTERS])
     return types.CallToolResult(content=[content], is_error=True)
 
 
 async def _call(context: Context, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
     if name not in TOOLS:
-        return _refusal(f"there is no such tool; there are: {', '.join(TOOLS)}")
+        return _error_result(f"there is no such tool; there are: {', '.join(TOOLS)}")
     try:
         tool = TOOLS[name].model_validate(arguments)
         async with asyncio.timeout(tool.seconds()):
-            return _answer(await tool.call(context))
+            return _result(await tool.call(context))
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-        return _refusal("; ".join(faults))
+        return _error_result("; ".join(faults))
     except SandmeshError as error:
-        return _refusal(str(error))
+        return _error_result(str(error))
     except TimeoutError:
-        return _refusal("the sandbox did not answer in time")
+        return _error_result("the sandbox did not answer in time")
 
 
-def build_server(context: Context) -> Server[Any]:
+def create_server(context: Context) -> Server[Any]:
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[*map(_describe, TOOLS.values())])
 
@@ -82,9 +82,9 @@ def build_server(context: Context) -> Server[Any]:
 
 
 async def serve(context: Context) -> int | None:
-    """Until the client closes its end, or a signal comes, whose number is then returned."""
+    """Serves until the client disconnects or a signal arrives. Returns that signal's number."""
     loop = asyncio.get_running_loop()
-    server = build_server(context)
+    server = create_server(context)
     stop: asyncio.Future[int | None] = loop.create_future()
 
     ended = asyncio.Event()
@@ -93,12 +93,12 @@ async def serve(context: Context) -> int | None:
         if not stop.done():
             stop.set_result(number)
 
-    async def converse() -> None:
+    async def run_server() -> None:
         async with stdio_server() as (incoming, outgoing):
             try:
                 await server.run(incoming, outgoing, server.create_initialization_options())
             finally:
-                # Inside, since leaving waits for a thread that may be reading for ever.
+                # Set inside the block: leaving it waits for a thread that may read for ever.
                 ended.set()
 
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
@@ -107,12 +107,12 @@ async def serve(context: Context) -> int | None:
             # Windows has no such handlers.
             with contextlib.suppress(NotImplementedError):
                 loop.add_signal_handler(number, stop_with, number)
-    conversation = asyncio.create_task(converse())
-    conversation.add_done_callback(lambda _: stop_with(None))
+    serving = asyncio.create_task(run_server())
+    serving.add_done_callback(lambda _: stop_with(None))
     try:
         number = await stop
     finally:
-        conversation.cancel()
+        serving.cancel()
         await _clean_up(context, ended)
     return number
 

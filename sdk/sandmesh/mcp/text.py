@@ -1,4 +1,4 @@
-"""A guest's bytes, as bounded text that hides nothing from whoever reads it."""
+"""Turns a guest's bytes into bounded text, with invisible characters escaped."""
 
 import base64
 import codecs
@@ -15,6 +15,7 @@ _LONGEST_CHARACTER = 4
 
 
 def render(data: bytes, encoding: Encoding = "text") -> str:
+    """Returns bytes as base64, or as text with invalid and invisible characters escaped."""
     if encoding == "base64":
         return base64.b64encode(data).decode()
     text = data.decode(errors="backslashreplace")
@@ -27,7 +28,7 @@ def is_plain(data: bytes) -> bool:
 
 
 def first(data: bytes, limit: int) -> bytes:
-    """At most `limit` bytes. A cut splits neither a character nor a CRLF."""
+    """Returns at most the first `limit` bytes, splitting neither a character nor a CRLF."""
     if len(data) <= limit:
         return data
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
@@ -37,14 +38,14 @@ def first(data: bytes, limit: int) -> bytes:
 
 
 def last(data: bytes, limit: int) -> bytes:
-    """At most `limit` bytes, from the start of a character."""
+    """Returns at most the last `limit` bytes, from the start of a character."""
     tail = data[-limit:]
     continuing = re.match(rb"[\x80-\xbf]{0,%d}" % (_LONGEST_CHARACTER - 1), tail)
     return tail[continuing.end() :] if continuing else tail
 
 
 class Excerpt:
-    """The start and the end of a command's output, however long that is."""
+    """Keeps the start and the end of a command's output, however long that is."""
 
     def __init__(self, limit: int) -> None:
         self.size = 0
@@ -53,14 +54,14 @@ class Excerpt:
         self._end = b""
 
     def add(self, offset: int, data: bytes) -> None:
-        """`offset` is past `size` where the server has already dropped bytes."""
+        """Appends a chunk. `offset` is past `size` where the server has already dropped bytes."""
         if offset == len(self._start):
             self._start += data[: self._limit - offset]
         self._end = ((self._end if offset == self.size else b"") + data)[-self._limit :]
         self.size = offset + len(data)
 
     def parts(self) -> tuple[bytes, bytes]:
-        """If the whole fits, the second is empty."""
+        """Returns the start and the end. If the whole output fits, the end is empty."""
         if self.size == len(self._start):
             return self._start, b""
         return first(self._start, self._limit // 2), last(self._end, self._limit // 2)

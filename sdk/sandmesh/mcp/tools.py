@@ -27,12 +27,16 @@ _ESCAPED = "Bytes that are not plain text are shown as escapes; {} gives them ex
 
 @dataclass(frozen=True)
 class Context:
+    """What every tool call gets: the server's sandboxes and the operator's limits."""
+
     sandboxes: Sandboxes
     output_bytes: int
     max_command_seconds: float
 
 
 class Tool(BaseModel):
+    """Base class of the tools. An instance holds one call's validated arguments."""
+
     # An argument that does not exist, such as a network rule, must not seem to have worked.
     model_config = ConfigDict(extra="forbid")
 
@@ -112,7 +116,7 @@ class RunCommand(Tool):
         if answer["exit_code"] != 0 and (hosts := await _denied_hosts(box, process)):
             answer["network_denied"] = hosts
             notes.append("Only the operator can change what the network policy denies.")
-        return _noted(answer, notes)
+        return _with_notes(answer, notes)
 
 
 async def _follow(process: AsyncProcess, excerpt: text.Excerpt, timeout: float) -> Answer:
@@ -130,7 +134,7 @@ async def _follow(process: AsyncProcess, excerpt: text.Excerpt, timeout: float) 
             async for chunk in chunks:
                 excerpt.add(chunk.offset, chunk.data)
     except BaseException as error:
-        await runtime.finish(kill)
+        await runtime.run_shielded(kill)
         if not isinstance(error, TimeoutError):
             raise
         return {"outcome": "timed_out", "exit_code": None}
@@ -192,7 +196,7 @@ class ReadFile(Tool):
 
     async def call(self, context: Context) -> Answer:
         files = context.sandboxes.get(self.sandbox_id).files
-        # One more, to learn whether there is more.
+        # Read one byte more, to learn whether there is more.
         length = context.output_bytes + 1
         data = await files.read(self.path, offset=self.offset, length=length, max_bytes=length)
         return _page(self.name, data, self.offset, self.encoding, context, [])
@@ -201,6 +205,7 @@ class ReadFile(Tool):
 def _page(
     tool: str, data: bytes, offset: int, encoding: text.Encoding, context: Context, notes: list[str]
 ) -> Answer:
+    """Returns one page of `data` as an answer, with the offset of the next if there is more."""
     page = text.first(data, context.output_bytes)
     answer: Answer = {"content": text.render(page, encoding), "offset": offset}
     if len(page) < len(data):
@@ -208,10 +213,10 @@ def _page(
         notes.append(f"There is more. To read it, call {tool} again with offset={following}.")
     if encoding == "text" and not text.is_plain(page):
         notes.append(_ESCAPED.format("encoding=base64"))
-    return _noted(answer, notes)
+    return _with_notes(answer, notes)
 
 
-def _noted(answer: Answer, notes: list[str]) -> Answer:
+def _with_notes(answer: Answer, notes: list[str]) -> Answer:
     return answer | {"note": " ".join(notes)} if notes else answer
 
 

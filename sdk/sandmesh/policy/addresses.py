@@ -1,4 +1,4 @@
-"""Which addresses are public."""
+"""Classifies IPv4 addresses as public, private or otherwise special."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -6,6 +6,8 @@ from ipaddress import IPv4Address, IPv4Network
 
 
 class AddressClass(StrEnum):
+    """The kind of range that an address is in."""
+
     PUBLIC = "public"
     PRIVATE = "private"
     LOOPBACK = "loopback"

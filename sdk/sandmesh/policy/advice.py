@@ -1,4 +1,4 @@
-"""Why a policy decides as it does, and which rules would allow what it denied."""
+"""Explains a policy's decisions, and suggests rules that would allow what it denied."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,6 +45,8 @@ _EVERYWHERE = (IPv4Network("0.0.0.0/0"),)
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
+    """A policy's decision on one URL, with a message for people."""
+
     allowed: bool
     reason: Why
     rule: str
@@ -56,7 +58,7 @@ class Explanation:
 
 
 def describe(decision: Decision) -> str:
-    """A decision's cause, as a clause."""
+    """Returns a decision's cause, as a clause."""
     if decision.reason is Why.AMBIGUOUS_PATH and decision.rule:
         return f"servers differ on what this path means, and the rule '{decision.rule}' may deny it"
     return _SENTENCES[decision.reason].format(rule=decision.rule)
@@ -104,7 +106,10 @@ def explain(policy: NetworkPolicy | CompiledPolicy, url: str, method: str = "GET
 
 
 def suggest(entries: Iterable[EgressLogEntry]) -> list[str]:
-    """Allow rules for what was denied for want of one. The guest chose these names."""
+    """Returns allow rules for the traffic that was denied because no rule allowed it.
+
+    The guest chose these names, so a person should read them first.
+    """
     rules: dict[str, None] = {}
     for entry in entries:
         if entry.allowed or entry.reason not in _NEEDS_A_RULE:

@@ -1,4 +1,4 @@
-"""From a policy as users write it to one that can be enforced, or an error that says why not."""
+"""Validates a policy as users write it, and compiles it to one that can be enforced."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -15,10 +15,10 @@ _OTHER_SHARED_PORTS = frozenset({8080, 8443})
 
 
 def compile_policy(policy: NetworkPolicy, *, operator_deny: Iterable[str] = ()) -> CompiledPolicy:
-    """Checks a policy's rules, ignoring its `name` and `effective_rules`.
+    """Validates and compiles a policy's rules, ignoring its `name` and `effective_rules`.
 
-    `operator_deny` binds it too. A tenant cannot mend a clash with those rules, so a grant that
-    would bypass one of them is left out instead of being an error.
+    The rules in `operator_deny` apply too. A tenant cannot fix a conflict with those, so an allow
+    rule that would bypass one of them is left out instead of being an error.
     """
     rules = list(_parse_rules(policy))
     compiled = CompiledPolicy(rules, allow_public=policy.allow_public)
@@ -27,16 +27,16 @@ def compile_policy(policy: NetworkPolicy, *, operator_deny: Iterable[str] = ()) 
     for grant, deny in _bypasses(compiled):
         raise _error(grant, _describe_bypass(grant, deny))
 
-    imposed = [
+    operator_rules = [
         replace(rule, from_operator=True)
         for text in operator_deny
         for rule in parse_rule(text, deny=True)
     ]
-    if not imposed:
+    if not operator_rules:
         return compiled
-    bound = CompiledPolicy(imposed + rules, allow_public=policy.allow_public)
-    unsafe = {grant for grant, _ in _bypasses(bound)}
-    kept = [rule for rule in bound.rules if rule not in unsafe]
+    combined = CompiledPolicy(operator_rules + rules, allow_public=policy.allow_public)
+    unsafe = {grant for grant, _ in _bypasses(combined)}
+    kept = [rule for rule in combined.rules if rule not in unsafe]
     return CompiledPolicy(kept, allow_public=policy.allow_public)
 
 
@@ -92,7 +92,7 @@ def _check_modes(policy: CompiledPolicy) -> None:
 
 
 def _bypasses(policy: CompiledPolicy) -> Iterator[tuple[Rule, Rule]]:
-    """Each grant that carries traffic unseen, with a deny that would have to see it."""
+    """Yields each allow rule whose traffic is not inspected, with a deny that it would bypass."""
     denies = [rule for rule in policy.rules if rule.deny and rule.pattern]
     request_denies = [rule for rule in denies if rule.reads_requests]
     shared_ports = policy.proxied_ports | _OTHER_SHARED_PORTS

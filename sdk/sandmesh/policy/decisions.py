@@ -1,4 +1,4 @@
-"""What a policy says about a lookup, a TLS name, a request or an address."""
+"""Decides whether a policy allows a lookup, a TLS name, a request or an address."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ ALLOW_PUBLIC = "allow_public"
 
 
 class Why(StrEnum):
-    """`EgressLogEntry.reason`. The values are public and permanent."""
+    """The reason for a decision, as in `EgressLogEntry.reason`. Values are public and permanent."""
 
     ALLOWED_BY_RULE = "allowed_by_rule"
     ALLOWED_PUBLIC = "allowed_public"
@@ -39,6 +39,8 @@ class Why(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """Whether a policy allows something, why, and how the traffic is then carried."""
+
     allowed: bool
     reason: Why
     # The deciding rule's short form, `allow_public`, or empty.
@@ -54,7 +56,7 @@ class Decision:
 _NO_RULE = Decision(False, Why.NO_RULE)
 
 
-def _by(rule: Rule) -> Decision:
+def _decision_of(rule: Rule) -> Decision:
     if rule.deny:
         reason = Why.DENIED_BY_OPERATOR if rule.from_operator else Why.DENIED_BY_RULE
         return Decision(False, reason, rule.text)
@@ -62,12 +64,15 @@ def _by(rule: Rule) -> Decision:
     return Decision(True, Why.ALLOWED_BY_RULE, rule.text, rule.mode, wildcard)
 
 
-def _public(mode: Mode | None) -> Decision:
+def _allowed_as_public(mode: Mode | None) -> Decision:
     return Decision(True, Why.ALLOWED_PUBLIC, ALLOW_PUBLIC, mode, wildcard=True)
 
 
 class CompiledPolicy:
-    """Made by `compile_policy`. Every `name` that it takes has been through `parse_name`."""
+    """A validated policy, indexed for decisions. `compile_policy` makes one.
+
+    Every `name` that it takes has been through `parse_name`.
+    """
 
     def __init__(self, rules: Iterable[Rule] = (), *, allow_public: bool = False) -> None:
         self.rules = tuple(dict.fromkeys(rules))
@@ -94,47 +99,48 @@ class CompiledPolicy:
         )
 
     def effective_rules(self) -> list[NetworkRule]:
+        """Returns the tenant's rules in full form, without the operator's."""
         return [rule.to_message() for rule in self.rules if not rule.from_operator]
 
     def rules_for(self, name: str) -> tuple[list[Rule], list[Rule]]:
-        """The allows and the denies that match a name, the most specific first."""
+        """Returns the allows and the denies that match a name, the most specific first."""
         found = list(self._by_pattern.get(NamePattern(name), ()))
         while name := name.partition(".")[2]:
             found += self._by_pattern.get(NamePattern(name, wildcard=True), ())
         return [r for r in found if not r.deny], [r for r in found if r.deny]
 
     def decide_lookup(self, name: str) -> Decision:
-        """A name may be looked up if some connection to it could be allowed."""
+        """Decides a DNS lookup, which is allowed if some connection to the name could be."""
         allows, denies = self.rules_for(name)
         denies = [rule for rule in denies if not rule.reads_requests]
         for rule in denies:
             if not rule.ports and not rule.protocol:
-                return _by(rule)
+                return _decision_of(rule)
         denied = _DeniedPorts(denies)
         for rule in allows:
-            if denied.left_of(rule):
-                return _by(rule)
+            if denied.remaining_ports(rule):
+                return _decision_of(rule)
         if self.allow_public:
-            return _public(None)
-        return _by(denies[0]) if allows and denies else _NO_RULE
+            return _allowed_as_public(None)
+        return _decision_of(denies[0]) if allows and denies else _NO_RULE
 
     def decide_connection(
         self, name: str, port: int, protocol: Protocol = Protocol.TCP
     ) -> Decision:
-        """Whether a name is reachable on a port, and in which mode."""
+        """Decides whether a name is reachable on a port, and in which mode."""
         allows, denies = self.rules_for(name)
         if rule := _first_covering((r for r in denies if not r.reads_requests), port, protocol):
-            return _by(rule)
+            return _decision_of(rule)
         if rule := _first_covering(allows, port, protocol):
-            return _by(rule)
+            return _decision_of(rule)
         if self.allow_public and protocol is Protocol.TCP and port in self.proxied_ports:
-            return _public(Mode.HTTP)
+            return _allowed_as_public(Mode.HTTP)
         if self.allow_public and port not in WEB_PORTS and not denies:
-            return _public(Mode.DIRECT)
+            return _allowed_as_public(Mode.DIRECT)
         return Decision(False, Why.PORT_NOT_ALLOWED) if allows or self.allow_public else _NO_RULE
 
     def decide_tls(self, name: str, port: int) -> Decision:
-        """A ClientHello at the proxy. `mode` says whether to terminate it or to relay it."""
+        """Decides a ClientHello at the proxy. `mode` says whether to terminate TLS or relay it."""
         decision = self.decide_connection(name, port)
         if decision.allowed and (port == HTTP_PORT or decision.mode is Mode.DIRECT):
             return Decision(False, Why.WRONG_PROTOCOL, decision.rule)
@@ -143,14 +149,14 @@ class CompiledPolicy:
     def decide_request(
         self, host: str | IPv4Address, port: int, method: str, path: str, *, tls: bool
     ) -> Decision:
-        """One request at the proxy. `path` is as the guest sent it, without the query."""
+        """Decides a request at the proxy. `path` is as the guest sent it, without the query."""
         method = method.upper()
         if method == "CONNECT":
             return Decision(False, Why.METHOD_NOT_ALLOWED)
         if port == (HTTP_PORT if tls else HTTPS_PORT):
             return Decision(False, Why.WRONG_PROTOCOL)
         if isinstance(host, IPv4Address):
-            return _public(Mode.HTTP) if self.opens_public_addresses else _NO_RULE
+            return _allowed_as_public(Mode.HTTP) if self.opens_public_addresses else _NO_RULE
         connection = self.decide_connection(host, port)
         if not connection.allowed:
             return connection
@@ -173,13 +179,13 @@ class CompiledPolicy:
             if _has_method(rule, method) and path.possibly_under(rule.path_segments):
                 if rule.path_prefix and path.is_ambiguous:
                     return Decision(False, Why.AMBIGUOUS_PATH, rule.text)
-                return _by(rule)
+                return _decision_of(rule)
         on_path = [rule for rule in allows if path.surely_under(rule.path_prefix)]
         for rule in on_path:
             if _has_method(rule, method):
-                return _by(rule)
+                return _decision_of(rule)
         if self.allow_public:
-            return _public(Mode.HTTP)
+            return _allowed_as_public(Mode.HTTP)
         if on_path:
             return Decision(False, Why.METHOD_NOT_ALLOWED)
         return Decision(False, Why.AMBIGUOUS_PATH if path.is_ambiguous else Why.PATH_NOT_ALLOWED)
@@ -191,14 +197,14 @@ class CompiledPolicy:
         protocol: Protocol = Protocol.TCP,
         private_ranges: Iterable[IPv4Network] = (),
     ) -> Decision:
-        """Packets sent straight to an address that no lookup has pinned."""
+        """Decides packets sent straight to an address that no lookup has pinned."""
         if refusal := self.refuse_address(address, port, protocol, private_ranges):
             return refusal
-        if rule := _first_covering(_holding(self.network_allows, address), port, protocol):
-            return _by(rule)
+        if rule := _first_covering(_containing(self.network_allows, address), port, protocol):
+            return _decision_of(rule)
         closed = self.proxied_ports if protocol is Protocol.TCP else WEB_PORTS
         if self.opens_public_addresses and port not in closed and is_reachable(address):
-            return _public(Mode.DIRECT)
+            return _allowed_as_public(Mode.DIRECT)
         return _NO_RULE
 
     def refuse_address(
@@ -208,9 +214,9 @@ class CompiledPolicy:
         protocol: Protocol = Protocol.TCP,
         private_ranges: Iterable[IPv4Network] = (),
     ) -> Decision | None:
-        """Why this address is closed even to an allowed name, if it is."""
-        if rule := _first_covering(_holding(self.network_denies, address), port, protocol):
-            return _by(rule)
+        """Returns a denial if this address is closed even to an allowed name, or else `None`."""
+        if rule := _first_covering(_containing(self.network_denies, address), port, protocol):
+            return _decision_of(rule)
         if not is_reachable(address, private_ranges):
             return Decision(False, Why.NON_PUBLIC_ADDRESS)
         return None
@@ -218,16 +224,19 @@ class CompiledPolicy:
     def direct_ports(
         self, name: str, address: IPv4Address | None = None
     ) -> frozenset[tuple[Protocol, int]]:
-        """What a lookup of this name opens on its addresses, or on one. Never port 80 or 443."""
+        """Returns the ports that a lookup of this name opens directly. Never port 80 or 443.
+
+        With `address`, it leaves out those that are denied on that address.
+        """
         allows, denies = self.rules_for(name)
         allows = [rule for rule in allows if rule.mode is Mode.DIRECT]
         if allows and address:
-            denies += _holding(self.network_denies, address)
+            denies += _containing(self.network_denies, address)
         denied = _DeniedPorts(denies)
         return frozenset(
             (rule.protocol or Protocol.TCP, port)
             for rule in allows
-            for port in denied.left_of(rule)
+            for port in denied.remaining_ports(rule)
         )
 
     def opens_every_port(self, name: str) -> bool:
@@ -236,27 +245,32 @@ class CompiledPolicy:
 
 
 class _DeniedPorts:
-    """Denies merged, so that thousands of allowed ports are not each tried against each."""
+    """The ports of some denies, merged so that each allowed port is checked only once.
+
+    A policy may allow thousands of ports, too many to try against each deny.
+    """
 
     def __init__(self, denies: Iterable[Rule]) -> None:
-        self._wholly: set[Protocol] = set()
+        self._fully_denied: set[Protocol] = set()
         self._ports: dict[Protocol, set[int]] = defaultdict(set)
         for rule in denies:
             for protocol in (rule.protocol,) if rule.protocol else Protocol:
                 self._ports[protocol] |= rule.ports
                 if not rule.ports:
-                    self._wholly.add(protocol)
+                    self._fully_denied.add(protocol)
 
-    def left_of(self, allow: Rule) -> frozenset[int]:
+    def remaining_ports(self, allow: Rule) -> frozenset[int]:
         protocol = allow.protocol or Protocol.TCP
-        return frozenset() if protocol in self._wholly else allow.ports - self._ports[protocol]
+        return (
+            frozenset() if protocol in self._fully_denied else allow.ports - self._ports[protocol]
+        )
 
 
 def _first_covering(rules: Iterable[Rule], port: int, protocol: Protocol) -> Rule | None:
     return next((rule for rule in rules if rule.covers(port, protocol)), None)
 
 
-def _holding(rules: Iterable[Rule], address: IPv4Address) -> Iterable[Rule]:
+def _containing(rules: Iterable[Rule], address: IPv4Address) -> Iterable[Rule]:
     return (rule for rule in rules if rule.network and address in rule.network)
 
 

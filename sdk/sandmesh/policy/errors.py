@@ -1,6 +1,6 @@
-"""The one error of this package."""
+"""The error for an invalid rule, secret or policy file."""
 
-# Enough to recognise a rule, and short enough to leave room for the cause.
+# Enough to recognise a rule, and short enough that the cause stays in view.
 _MAX_QUOTED_CHARACTERS = 200
 
 
@@ -18,7 +18,7 @@ class RuleError(ValueError):
 
 
 def quote(text: str) -> str:
-    """Users' text, short and safe to print."""
+    """Quotes a user's text for an error message, shortened and safe to print."""
     if len(text) > _MAX_QUOTED_CHARACTERS:
         text = text[:_MAX_QUOTED_CHARACTERS] + "..."
     return repr(text)

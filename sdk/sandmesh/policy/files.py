@@ -1,4 +1,4 @@
-"""Policy files: a rule on each line, or the API's JSON form."""
+"""Reads policy files, which have a rule on each line or the API's JSON form."""
 
 import codecs
 import json
@@ -18,7 +18,10 @@ _POSITION = re.compile(r"\b(?:allow|deny)\[\d+\]")
 
 
 def read_policy_file(data: bytes) -> NetworkPolicy:
-    """A checked policy. Lines are `RULE`, `allow RULE`, `deny RULE`, `allow_public` or `# ...`."""
+    """Parses and validates a policy file.
+
+    It is JSON, or lines of `RULE`, `allow RULE`, `deny RULE`, `allow_public` or `# ...`.
+    """
     if len(data) > MAX_POLICY_FILE_BYTES:
         raise RuleError(f"a policy file has at most {MAX_POLICY_FILE_BYTES} bytes")
     text = re.sub(r"\r\n?", "\n", _decode(data))
@@ -61,7 +64,7 @@ def _read_lines(text: str) -> NetworkPolicy:
 
 def _read_json(text: str) -> NetworkPolicy:
     try:
-        fields = json.loads(text, object_pairs_hook=_without_repeats)
+        fields = json.loads(text, object_pairs_hook=_reject_duplicate_keys)
         policy = json_format.ParseDict(fields, NetworkPolicy())
     except json.JSONDecodeError as error:
         raise RuleError(f"not valid JSON: {error.msg}", field=f"line {error.lineno}") from None
@@ -73,7 +76,7 @@ def _read_json(text: str) -> NetworkPolicy:
     return policy
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _reject_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields = dict(pairs)
     if len(fields) != len(pairs):
         raise RuleError("an object gives one field twice")

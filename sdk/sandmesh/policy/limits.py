@@ -2,7 +2,7 @@
 
 # A decision may visit every rule, and a policy travels with each placement.
 MAX_RULES = 1000
-# Room for the longest name, a long path and many ports.
+# Enough for the longest name, a long path and many ports.
 MAX_RULE_CHARACTERS = 2048
 # Each port of a direct rule is one kernel set element for each pinned address.
 MAX_PORTS_PER_RULE = 128

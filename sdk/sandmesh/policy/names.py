@@ -19,11 +19,11 @@ _PORT = re.compile(r"[0-9]{1,5}")
 
 
 class InvalidNameError(ValueError):
-    """The text is no host name. The message says why."""
+    """The text is not a valid host name. The message says why."""
 
 
 def parse_name(text: str | bytes) -> str:
-    """The name in lower-case ASCII, without a final dot.
+    """Validates a host name, and returns it in lower-case ASCII without a final dot.
 
     Bytes come from the wire, where an international name is already in its `xn--` form.
     """
@@ -53,7 +53,7 @@ def parse_name(text: str | bytes) -> str:
 
 
 def parse_labels(labels: Iterable[bytes]) -> str:
-    """The name in a DNS question, where a label could hide a dot."""
+    """Parses the name in a DNS question from its labels, which must not hide a dot."""
     parts = list(labels)
     if any(b"." in label for label in parts):
         raise InvalidNameError("a label cannot hold a dot")
@@ -67,7 +67,7 @@ def parse_port(text: str) -> int:
 
 
 def parse_host(text: str | bytes) -> str | IPv4Address:
-    """A name, or an address in its one plain spelling."""
+    """Parses a host name, or an IPv4 address in plain dotted form."""
     try:
         return parse_name(text)
     except InvalidNameError as error:
@@ -78,7 +78,7 @@ def parse_host(text: str | bytes) -> str | IPv4Address:
 
 
 def parse_authority(authority: bytes) -> tuple[str | IPv4Address, int | None]:
-    """A Host header's host, and its port if it has one."""
+    """Parses a Host header into its host, and its port if it has one."""
     host, colon, port = authority.partition(b":")
     return parse_host(host), parse_port(port.decode("latin-1")) if colon else None
 
@@ -95,7 +95,7 @@ def _to_ascii(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class NamePattern:
-    """One name, or with `wildcard` every name below it at any depth."""
+    """Matches one name, or with `wildcard`, every name below it at any depth."""
 
     name: str
     wildcard: bool = False
@@ -115,6 +115,7 @@ class NamePattern:
         return name.endswith("." + self.name) if self.wildcard else name == self.name
 
     def overlaps(self, other: "NamePattern") -> bool:
+        """Whether some name matches both patterns."""
         return (
             self == other
             or (self.wildcard and self.matches(other.name))

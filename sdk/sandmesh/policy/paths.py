@@ -1,4 +1,4 @@
-"""Request paths, read so that no server can find another path in them than we did."""
+"""Normalizes and matches request paths, so no server can read one as a path we did not check."""
 
 import re
 import string
@@ -18,7 +18,7 @@ _DECODING_ROUNDS = 3
 
 
 def normalize_path(path: str) -> str:
-    """The path without dot segments, repeated slashes and needless escapes."""
+    """Returns the path without dot segments, repeated slashes and needless escapes."""
     parts = _ESCAPE.sub(_plain_escape, path).split("/")
     kept: list[str] = []
     for part in parts:
@@ -42,7 +42,7 @@ def _decode(text: str) -> str:
 
 
 def lenient_segments(path: str) -> tuple[str, ...] | None:
-    """The segments as the most lenient server reads them, or None if servers could differ."""
+    """Splits a path as the most lenient server would. Returns `None` if servers could differ."""
     decoded = _decode(path)
     # Overlong UTF-8, which old servers read as dots and slashes, decodes to U+FFFD.
     if _UNREADABLE.search(decoded):
@@ -78,11 +78,11 @@ class RequestPath:
 
     @property
     def is_ambiguous(self) -> bool:
-        """Whether it still hides a way up once normalized, such as `..%2F` or `..;`."""
+        """Whether servers could differ on it even once normalized, as with `..%2F` or `..;`."""
         return self._segments is None
 
     def surely_under(self, prefix: str) -> bool:
-        """Whether every server finds it at or below `prefix`. For grants."""
+        """Whether every server finds it at or below `prefix`. For allow rules."""
         if not prefix:
             return True
         return (
@@ -95,7 +95,7 @@ class RequestPath:
 
 
 def parse_path_prefix(text: str) -> str:
-    """A rule's path, normalized and without a final slash. Empty means any path."""
+    """Validates a rule's path and normalizes it, without a final slash. Empty means any path."""
     if not text:
         return ""
     if not text.startswith("/"):

@@ -1,4 +1,4 @@
-"""One rule, checked and with its defaults filled in."""
+"""The parsed form of a network rule, with its validation and defaults."""
 
 import re
 from collections.abc import Iterable
@@ -32,12 +32,16 @@ _LOOKS_NUMERIC = re.compile(r"[0-9.]+(/.*)?")
 
 
 class Mode(StrEnum):
+    """How traffic is carried: inspected by the proxy, relayed by its TLS name, or direct."""
+
     HTTP = "http"
     PASSTHROUGH = "passthrough"
     DIRECT = "direct"
 
 
 class Protocol(StrEnum):
+    """The transport protocol that a rule covers."""
+
     TCP = "tcp"
     UDP = "udp"
 
@@ -62,7 +66,10 @@ _GUARANTEES = {
 
 @dataclass(frozen=True)
 class Rule:
-    """Only a deny has no ports or no protocol, which means all of them. A deny has no mode."""
+    """One parsed allow or deny rule.
+
+    Only a deny has no ports or no protocol, which means all of them. A deny has no mode.
+    """
 
     deny: bool
     destination: NamePattern | IPv4Network
@@ -85,6 +92,7 @@ class Rule:
 
     @property
     def reads_requests(self) -> bool:
+        """Whether it depends on a request's method or path, which only the proxy can see."""
         return bool(self.methods or self.path_prefix)
 
     @cached_property
@@ -92,6 +100,7 @@ class Rule:
         return lenient_segments(self.path_prefix) or ()
 
     def covers(self, port: int, protocol: Protocol = Protocol.TCP) -> bool:
+        """Whether it applies to this port and protocol."""
         return (not self.ports or port in self.ports) and self.protocol in (None, protocol)
 
     @cached_property
@@ -172,6 +181,7 @@ def parse_methods(methods: Iterable[str]) -> frozenset[str]:
 
 
 def from_message(message: NetworkRule) -> tuple[Rule, ...]:
+    """Parses and validates a rule in full form. It may become two; see `complete`."""
     modes = {number: mode for mode, number in _WIRE_MODES.items()}
     protocols = {number: protocol for protocol, number in _WIRE_PROTOCOLS.items()}
     if (

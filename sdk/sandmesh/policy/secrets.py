@@ -1,4 +1,4 @@
-"""What a secret and its attachment may be. No error here quotes a value."""
+"""Validates secrets and their attachments. No error here quotes a secret's value."""
 
 import re
 from collections.abc import Sequence
@@ -62,6 +62,8 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,255}")
 
 @dataclass(frozen=True, slots=True)
 class SecretHost:
+    """A name pattern and port to which a secret may be sent."""
+
     pattern: NamePattern
     port: int
 
@@ -101,7 +103,7 @@ def _parse_host(text: str) -> SecretHost:
 
 
 def check_secret_value(value: str) -> None:
-    """Space around a value, such as a file's last newline, is not part of it."""
+    """Validates a value. Space around it, such as a file's last newline, is not part of it."""
     value = value.strip()
     if not 0 < len(value) <= limits.MAX_SECRET_BYTES:
         raise RuleError(f"a value has 1 to {limits.MAX_SECRET_BYTES} characters", field="value")
@@ -110,7 +112,7 @@ def check_secret_value(value: str) -> None:
 
 
 def check_secret(secret: "Secret") -> None:
-    """Checks all but the secret's name."""
+    """Validates all of a secret but its name."""
     check_secret_value(secret.value)
     parse_secret_hosts(secret.hosts)
     header = secret.header or DEFAULT_SECRET_HEADER

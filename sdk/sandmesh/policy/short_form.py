@@ -1,4 +1,4 @@
-"""Rules as one line: `[METHODS] [scheme://]destination[:ports][/path] [mode] [protocol]`."""
+"""Parses one-line rules: `[METHODS] [scheme://]destination[:ports][/path] [mode] [protocol]`."""
 
 import re
 from dataclasses import replace
@@ -33,6 +33,7 @@ _PROTOCOLS = {protocol.value: protocol for protocol in Protocol}
 
 
 def parse_rule(text: str, *, deny: bool = False) -> tuple[Rule, ...]:
+    """Parses and validates a short rule. It may become two; see `rules.complete`."""
     try:
         return complete(_parse(text, deny))
     except RuleError as error:
@@ -40,7 +41,7 @@ def parse_rule(text: str, *, deny: bool = False) -> tuple[Rule, ...]:
 
 
 def canonical_rule(text: str, *, deny: bool = False) -> str:
-    """The one spelling of a short rule, so that two rules can be compared as text."""
+    """Returns a short rule's canonical spelling, so that two rules can be compared as text."""
     first, *others = parse_rule(text, deny=deny)
     if not others:
         return first.text
