@@ -1,9 +1,10 @@
-"""Projects, users, logins, API keys, signing keys, revocations and repeated requests."""
+"""The tables of release 0.1.0."""
 
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0001"
+# What a database of that release has recorded, so that it counts this migration as applied.
+revision = "audit_and_oidc"
 down_revision = None
 
 
@@ -36,6 +37,7 @@ def upgrade() -> None:
         sa.Column("operator", sa.Boolean, nullable=False),
         sa.Column("version", sa.Integer, nullable=False),
         sa.Column("create_time", sa.Double, nullable=False),
+        sa.Column("oidc_subject", sa.String),
         sa.UniqueConstraint("project_id", "username"),
     )
     op.create_table(
@@ -78,3 +80,13 @@ def upgrade() -> None:
         sa.Column("sealed_response", sa.LargeBinary, nullable=False),
         sa.Column("forget_time", sa.Double, nullable=False, index=True),
     )
+    op.create_table(
+        "audit_entries",
+        sa.Column("id", sa.String, primary_key=True),
+        sa.Column("project_id", sa.String, nullable=False),
+        sa.Column("subject", sa.String, nullable=False),
+        sa.Column("sandbox_id", sa.String, nullable=False),
+        sa.Column("entry", sa.LargeBinary, nullable=False),
+    )
+    op.create_index("audit_entries_by_project", "audit_entries", ["project_id", "id"])
+    op.create_index("audit_entries_by_sandbox", "audit_entries", ["sandbox_id", "id"])
