@@ -104,13 +104,13 @@ async def test_the_commands_count_and_name_what_the_controller_tells_them(
         begun = await asyncio.to_thread(wakes.unpark, world.settings)
         return await asyncio.to_thread(wakes.wait_for_wakes, world.settings, begun, seconds)
 
-    assert (wakes.tell_forecast(await api.Park(), None), await up(30)) == ([], [])
+    assert (wakes.describe_forecast(await api.Park(), None), await up(30)) == ([], [])
     await run_on(world, RELEASED)
     stranded = await api.create()
     await run_on(world, NEW)
     await api.create()
     await api.do("pause", await api.create())
-    assert wakes.tell_forecast(await api.Park(), None) == [
+    assert wakes.describe_forecast(await api.Park(), None) == [
         "2 sandboxes will wake at the next `sandmesh up` (1 paused, as before).",
         "1 sandbox may stay suspended; see above.",
     ]
@@ -137,10 +137,10 @@ async def test_a_lowered_quota_does_not_keep_what_down_suspended_from_waking(api
 def test_down_names_the_setting_that_emulated_sandboxes_need_on_a_kvm_host(monkeypatch, absence):
     monkeypatch.setattr(wakes, "kvm_absence", lambda: absence)
     driver = DriverChoice(name="qemu", version="7.2", isolation="EMULATED", reason="")
-    (told,) = wakes.tell_forecast(ParkResponse(forecast={"running": 1}), driver)
+    (told,) = wakes.describe_forecast(ParkResponse(forecast={"running": 1}), driver)
     assert ("SANDMESH_DRIVER=qemu" in told) == (not absence)
 
 
 def test_down_promises_nothing_for_a_controller_that_gives_no_forecast():
-    told = wakes.tell_forecast(ParkResponse(suspended=2), None)
+    told = wakes.describe_forecast(ParkResponse(suspended=2), None)
     assert told == ["Suspended 2 sandboxes; `sandmesh up` will say which wake."]

@@ -200,6 +200,6 @@ def test_a_repeated_batch_adds_nothing_and_only_old_entries_are_forgotten():
         audit_log.append(sql, [old])
         audit_log.append(sql, [old, new])
 
-        assert audit_log.forget_some(sql, now - 50) == 1
+        assert audit_log.prune_batch(sql, now - 50) == 1
         assert sql.scalars(sa.select(schema.audit_entries.c.id)).all() == [new.id]
     engine.dispose()

@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.host.fitness import require_fit_host, review_host
-from sandmesh_common.host.flaws import FLAWS, TABLE_DATE, Verdict, check_flaws, judge
+from sandmesh_common.host.flaws import FLAWS, TABLE_DATE, Verdict, assess, check_flaws
 from sandmesh_common.host.kernel import running_kernel
 from sandmesh_common.settings import Settings
 from sandmesh_local.stack.layout import freeze_settings
@@ -27,7 +27,7 @@ AMD = {
 
 
 def verdict_on(root, flaw, files):
-    return judge(BY_ID[flaw], running_kernel(fake_host(root, files), TABLE_DATE))
+    return assess(BY_ID[flaw], running_kernel(fake_host(root, files), TABLE_DATE))
 
 
 def ubuntu_hwe(day):

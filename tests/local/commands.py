@@ -8,7 +8,8 @@ NOBODY = 65534
 # Imported while still root, since Python itself may be installed where only root can read.
 _AS_NOBODY = f"""
 import os, sys
-from sandmesh_local import cli, doctor, fleet, up
+from sandmesh_local import cli
+from sandmesh_local.commands import doctor, fleet, up
 os.setgroups([]); os.setgid({NOBODY}); os.setuid({NOBODY})
 sys.exit(cli.main(sys.argv[1:]))
 """

@@ -21,8 +21,8 @@ AUTO = {"SANDMESH_DRIVER": "auto", "SANDMESH_ALLOW_VULNERABLE_KERNEL": ""}
 # All that `up` does before it changes the host. With a fake KVM it could go no further.
 CHECK_AS_UP = """python -c 'if True:
     from sandmesh_common.settings import load_settings
-    from sandmesh_local import host
-    host.require(*host.check_all(load_settings()))'"""
+    from sandmesh_local.host import requirements
+    requirements.require(*requirements.check_all(load_settings()))'"""
 
 
 @pytest.fixture
@@ -218,7 +218,7 @@ def test_the_suggested_firewall_fix_satisfies_the_check(hook, ending):
         chain = f"chain guard {{ type filter hook {hook} priority 0; {ending}; }}"
         script = f"nft 'table inet host {{ {chain}; }}'; {then}; nft --json list ruleset"
         ruleset = subprocess.check_output(["unshare", "--net", "sh", "-ec", script])
-        return firewall.judge_nftables(json.loads(ruleset)["nftables"])
+        return firewall.check_nftables(json.loads(ruleset)["nftables"])
 
     [finding] = judge("true")
     assert judge(finding.fix.split("`")[1]) == []
@@ -226,6 +226,6 @@ def test_the_suggested_firewall_fix_satisfies_the_check(hook, ending):
 
 def test_legacy_iptables_policies_are_judged():
     listing = "-P INPUT ACCEPT\n-P FORWARD DROP\n"
-    [finding] = firewall.judge_legacy(listing)
+    [finding] = firewall.check_legacy(listing)
     assert "FORWARD" in finding.detail
-    assert firewall.judge_legacy(listing + "-A FORWARD -i sm-+ -j ACCEPT\n") == []
+    assert firewall.check_legacy(listing + "-A FORWARD -i sm-+ -j ACCEPT\n") == []

@@ -198,7 +198,7 @@ def test_a_service_gets_every_setting_but_the_secrets_of_others(configure, tmp_p
 @pytest.mark.parametrize("line", ["[" * 50_000, r'{"event": "\ud800"}'], ids=["deep", "surrogate"])
 def test_no_line_in_a_services_log_can_end_the_supervisor(tmp_path, line):
     (tmp_path / "log").write_text(line)
-    assert logs.last_words(tmp_path / "log", 0).encode()
+    assert logs.last_message(tmp_path / "log", 0).encode()
 
 
 _ON_A_FULL_DISK = f"""

@@ -57,13 +57,16 @@ def parse_chain(pem: bytes) -> list[x509.Certificate]:
 
 
 def signing_request(key: Key) -> bytes:
-    """It names nobody, since its signer chooses the name. It only proves who has the key."""
+    """Makes a certificate signing request (CSR).
+
+    It has no subject, since its signer chooses the name. It only proves who has the key.
+    """
     request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
     return request.sign(key, hashes.SHA256()).public_bytes(_PEM)
 
 
 def requested_key(pem: bytes) -> ec.EllipticCurvePublicKey:
-    """The key whose holder made this request. Raises `ValueError`."""
+    """Verifies a CSR, and returns its public key. Raises `ValueError`."""
     try:
         request = x509.load_pem_x509_csr(pem)
         key = request.public_key()
@@ -84,7 +87,10 @@ def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> boo
 
 
 def leads_to(chain: Sequence[x509.Certificate], roots: Sequence[x509.Certificate]) -> bool:
-    """Finds files that do not belong together. Peers are verified by TLS, not by this."""
+    """Whether the chain's signatures lead to one of the roots.
+
+    This only finds files that do not belong together. Peers are verified by TLS.
+    """
     for certificate, issuer in zip(chain, [*chain[1:], None], strict=True):
         if any(is_issued_by(certificate, root) for root in roots):
             return True
@@ -114,6 +120,7 @@ class Signer:
 
     @classmethod
     def root(cls, name: str, lifetime: datetime.timedelta, depth: int | None = None) -> "Signer":
+        """Makes a self-signed CA. `depth` limits the CAs below it."""
         key = new_key()
         builder = _as_authority(_start(name, key.public_key(), lifetime), depth)
         return cls(key, [builder.issuer_name(_subject(name)).sign(key, hashes.SHA256())])
@@ -125,6 +132,7 @@ class Signer:
         lifetime: datetime.timedelta,
         usages: Sequence[x509.ObjectIdentifier],
     ) -> list[x509.Certificate]:
+        """Issues an end-entity certificate, and returns its chain."""
         return self._sign(
             _start(str(names[0].value), key, lifetime)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
@@ -143,6 +151,7 @@ class Signer:
         only_under: str = "",
         usages: Sequence[x509.ObjectIdentifier] = (),
     ) -> list[x509.Certificate]:
+        """Issues a CA certificate, only for names in `only_under` if set. Returns its chain."""
         builder = _as_authority(_start(name, key, lifetime), depth)
         if only_under:
             constraints = x509.NameConstraints([x509.DNSName(only_under)], None)

@@ -30,6 +30,8 @@ INSTRUCTION_SETS = (
 
 @dataclass(frozen=True)
 class Compatibility:
+    """The VMM, machine definition and processor that a snapshot depends on."""
+
     driver: str
     # As much of the VMM's version as its snapshot format depends on.
     version: str
@@ -57,7 +59,7 @@ class Compatibility:
 
 
 def name_processor(model: str, flags: Collection[str]) -> str:
-    """Spells a processor's model and instruction sets for `Compatibility.processor`."""
+    """Encodes a processor's model and instruction sets for `Compatibility.processor`."""
     mask = sum(1 << bit for bit, name in enumerate(INSTRUCTION_SETS) if name in flags)
     return f"{model}+{mask:x}"
 

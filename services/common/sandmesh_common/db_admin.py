@@ -1,4 +1,4 @@
-"""What an operator does to a service's database and keys: `--migrate`, `--keys` and `--reseal`."""
+"""An operator's jobs on a service's database and keys: `--migrate`, `--keys` and `--reseal`."""
 
 import argparse
 import secrets
@@ -43,7 +43,7 @@ def new_parser(service: str) -> argparse.ArgumentParser:
 def exit_after_job(
     given: argparse.Namespace, service: str, migrations: Path, sealed: Sequence[sa.Column[Any]]
 ) -> None:
-    """Returns if no job was asked for."""
+    """Runs the job that the arguments ask for, and exits. Returns if they ask for none."""
 
     async def migrate(settings: Settings) -> None:
         async with open_database(confine_to_database(settings, service), service, migrations):
@@ -74,6 +74,7 @@ def exit_after_job(
 
 
 def change_keys(step: str, path: Path) -> Keys:
+    """Applies one step of a key rotation to a key file, and returns its new keys."""
     if step not in _STEPS:
         raise StartupError(f"--keys takes one of {', '.join(_STEPS)}, and then a file")
     if step == "new" and path.exists():

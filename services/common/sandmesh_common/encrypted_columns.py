@@ -1,4 +1,4 @@
-"""Ties a key file to a database, and moves what is sealed there to the current key."""
+"""Checks a key file against its database, and re-encrypts sealed columns with the current key."""
 
 import functools
 import secrets
@@ -19,7 +19,7 @@ _ROOT = "root"
 
 
 def root_table(metadata: sa.MetaData) -> sa.Table:
-    """Holds the secret that is derived from, so that what is derived outlasts a rotation."""
+    """The table of the root secret. Keys derived from it outlast a rotation of the key file."""
     return sa.Table(
         "root_secrets",
         metadata,
@@ -29,6 +29,7 @@ def root_table(metadata: sa.MetaData) -> sa.Table:
 
 
 def key_file(settings: Settings, service: str) -> Path:
+    """The path of a service's key file. With PostgreSQL, a setting must name it."""
     named: Path | None = getattr(settings, f"{service}_key_file")
     if named is None and settings.database_url:
         # A key that one replica made for itself would be lost with it, and the database too.
@@ -70,9 +71,10 @@ async def unlock(settings: Settings, service: str, database: Database) -> tuple[
 
 
 async def reseal(database: Database, keyring: Keyring, columns: Iterable[sa.Column[Any]]) -> int:
-    """Returns how many values were under another key. Safe while the service runs.
+    """Re-encrypts the values that are under another key, and returns how many.
 
-    Each value is sealed for its row's primary key, with `/` between the parts.
+    It is safe while the service runs. Each value is sealed for its row's primary key, with `/`
+    between the parts.
     """
     total = 0
     for column in columns:

@@ -1,4 +1,4 @@
-"""Files that are whole or absent after a crash."""
+"""Writes files atomically, so that each is whole or absent after a crash."""
 
 import os
 import tempfile

@@ -13,20 +13,23 @@ _LENGTH = 26
 def new_id(prefix: str, milliseconds: int | None = None) -> str:
     if milliseconds is None:
         milliseconds = time.time_ns() // 1_000_000
-    return _spell(prefix, milliseconds << 80 | secrets.randbits(80))
+    return _encode(prefix, milliseconds << 80 | secrets.randbits(80))
 
 
 def first_id_at(prefix: str, milliseconds: int) -> str:
-    """Sorts after every id that was made before this time, and not after any other."""
-    return _spell(prefix, min(max(milliseconds, 0), 2**50 - 1) << 80)
+    """The lowest id for a time: every id that was made earlier sorts before it, and no other."""
+    return _encode(prefix, min(max(milliseconds, 0), 2**50 - 1) << 80)
 
 
 def derived_id(prefix: str, content: bytes) -> str:
-    """130 bits of a hash, so nobody can find other content for a given id. These do not sort."""
-    return _spell(prefix, int.from_bytes(hashlib.sha256(content).digest()))
+    """Makes an id from a hash of `content`.
+
+    It has 130 bits, so nobody can find other content for a given id. These do not sort by time.
+    """
+    return _encode(prefix, int.from_bytes(hashlib.sha256(content).digest()))
 
 
-def _spell(prefix: str, number: int) -> str:
+def _encode(prefix: str, number: int) -> str:
     digits = (_ALPHABET[number >> shift & 31] for shift in range(5 * (_LENGTH - 1), -1, -5))
     return f"{prefix}_{''.join(digits)}"
 

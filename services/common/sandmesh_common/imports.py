@@ -1,4 +1,4 @@
-"""Most of a service's start is its imports. This module must have none that cost anything."""
+"""Speeds up imports, which are most of a service's start. It must import nothing costly."""
 
 import contextlib
 import gc
@@ -9,7 +9,10 @@ from typing import Any
 
 @contextlib.contextmanager
 def quick_imports() -> Iterator[None]:
-    """Around the first imports of a process that logs JSON."""
+    """Pauses garbage collection and hides `rich`, for the first imports of a process.
+
+    Use it only in one that logs JSON.
+    """
     modules: dict[str, Any] = sys.modules
     # structlog loads it whenever it is installed, for coloured tracebacks.
     hidden = modules.setdefault("rich", None) is None

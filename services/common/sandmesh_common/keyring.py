@@ -26,7 +26,7 @@ KEY_BYTES = 32
 
 @dataclass(frozen=True)
 class Keys:
-    """What a key file holds. Any key opens, and the current one seals."""
+    """The numbered keys of a key file. Any of them decrypts, and the current one encrypts."""
 
     current: int
     by_number: dict[int, bytes] = field(repr=False)
@@ -67,7 +67,7 @@ class Keys:
 
 
 class Keyring:
-    """Follows its file, so that keys rotate while the service runs."""
+    """Seals and opens values. It reloads its key file, so keys rotate while the service runs."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -87,7 +87,7 @@ class Keyring:
         return status.st_ino, status.st_mtime_ns, status.st_size
 
     def refresh(self) -> None:
-        """A file that has gone bad changes nothing."""
+        """Reloads the key file if it has changed. A bad file is logged and ignored."""
         if (stamp := self._stamp_now()) == self._stamp:
             return
         try:
@@ -117,12 +117,16 @@ class Keyring:
         return self._state[0]
 
     def seal(self, data: bytes, owner: str) -> bytes:
-        """`owner` names the row, so that a value that is moved to another does not open."""
+        """Encrypts `data` with the current key.
+
+        `owner` names the row, so that a value that is moved to another does not open.
+        """
         header, ciphers = self._state
         nonce = secrets.token_bytes(NONCE_BYTES)
         return header + nonce + ciphers[header[1]].encrypt(nonce, data, header + owner.encode())
 
     def open(self, sealed: bytes, owner: str) -> bytes:
+        """Decrypts a value that was sealed for `owner`."""
         header, nonce, body = sealed[:2], sealed[2 : 2 + NONCE_BYTES], sealed[2 + NONCE_BYTES :]
         try:
             if header[1] not in self._state[1]:
@@ -135,4 +139,5 @@ class Keyring:
 
 
 def derive(key: bytes, purpose: bytes) -> bytes:
+    """Derives a separate key for one purpose."""
     return hmac.digest(key, purpose, "sha256")

@@ -25,6 +25,8 @@ _TOKEN_VERSION = "1"
 
 @dataclass(frozen=True)
 class Page:
+    """One requested page of a list: its size, and the key that it starts after."""
+
     size: int
     # The last key of the page before; empty for the first page.
     after: str
@@ -32,7 +34,10 @@ class Page:
 
     @classmethod
     def of(cls, page_size: int, page_token: str, *query: object) -> "Page":
-        """`query` is the list's name and filters. A token works only with the same ones."""
+        """Parses a request's page size and token.
+
+        `query` is the list's name and filters. A token works only with the same ones.
+        """
         if page_size < 0:
             raise ServiceError(
                 Reason.INVALID_FIELD, "page_size must not be negative", field="page_size"

@@ -1,7 +1,7 @@
 """Makes, renews and rotates a fleet's certificates, as folders that are ready to be secrets.
 
 Each root is a file under `roots/`, and every other folder can be made again from those. So each
-command changes a root at most, and then issues the rest. If one is cut short, `renew` ends it.
+command changes a root at most, and then issues the rest. If one is cut short, `renew` finishes it.
 """
 
 import datetime
@@ -20,7 +20,7 @@ from sandmesh_common.files import write_atomically
 from sandmesh_common.rpc.names import SHARED_PEERS, WORKER_DOMAIN
 from sandmesh_common.tls_folder import CHAIN, KEY, ROOTS, Material, read_material
 
-# Suspended sandboxes trust the egress root for as long as they sleep.
+# Suspended sandboxes trust the egress root for as long as they are suspended.
 ROOT_LIFETIME = datetime.timedelta(days=20 * 365)
 DEFAULT_DAYS = 365
 _CURRENT, _NEXT, _PREVIOUS = "current", "next", "previous"
@@ -28,10 +28,12 @@ _HOST = re.compile(r"(?=.{1,253}$)(\*\.)?[a-z0-9-]+(\.[a-z0-9-]+)*")
 
 
 class PkiError(Exception):
-    """The message is one line that says what to do."""
+    """A `pki` command cannot go on. The message is one line that says what to do."""
 
 
 class Root(StrEnum):
+    """A fleet's root CAs."""
+
     SERVICES = "services"
     EGRESS = "egress"
     # For trying TLS on the public listeners without a public CA.
@@ -39,12 +41,15 @@ class Root(StrEnum):
 
 
 class Step(StrEnum):
+    """The steps of a root's rotation, in order."""
+
     TRUST = "trust"
     SWITCH = "switch"
     RETIRE = "retire"
 
 
 def create(folder: Path, days: float = DEFAULT_DAYS) -> None:
+    """Makes the roots, and issues every service's certificate."""
     if _Roots(folder, Root.EGRESS).all() and _Roots(folder, Root.SERVICES).all():
         raise PkiError(f"{folder} already has its roots; use `renew` or `rotate`")
     for root in (Root.SERVICES, Root.EGRESS):
@@ -53,13 +58,16 @@ def create(folder: Path, days: float = DEFAULT_DAYS) -> None:
 
 
 def renew(folder: Path, days: float = DEFAULT_DAYS) -> None:
-    """New keys and certificates for every service, under the same roots."""
+    """Issues new keys and certificates for every service, under the same roots."""
     _issue_services(folder, datetime.timedelta(days=days))
     _issue_egress(folder)
 
 
 def rotate(folder: Path, root: Root, step: Step, days: float = DEFAULT_DAYS) -> None:
-    """Every service must have one step's files before any gets the next's."""
+    """Takes the next step in replacing a root, and issues its certificates again.
+
+    Every service must have one step's files before any gets the next's.
+    """
     roots = _Roots(folder, root)
     roots.signer()
     trusted, switched = roots.has(_NEXT), roots.has(_PREVIOUS)
@@ -91,6 +99,7 @@ def issue_public(folder: Path, hosts: Sequence[str], days: float = DEFAULT_DAYS)
 
 
 def expiries(folder: Path) -> dict[str, datetime.datetime]:
+    """When each folder's certificate expires, by the folder's name."""
     found = {}
     for path in sorted(folder.glob(f"*/{CHAIN}")):
         try:
@@ -103,7 +112,10 @@ def expiries(folder: Path) -> dict[str, datetime.datetime]:
 
 
 def write_folder(folder: Path, material: Material) -> None:
-    """A reader that catches it halfway sees files that disagree, and keeps what it had."""
+    """Writes a key, its chain and the roots as a TLS folder.
+
+    A reader that catches it halfway sees files that disagree, and keeps what it had.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_atomically(folder / KEY, certificates.key_pem(material.key), durable=False)
     for name, content in ((ROOTS, material.roots), (CHAIN, material.chain)):

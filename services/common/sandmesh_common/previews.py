@@ -12,7 +12,10 @@ _LABEL_PATTERN = "[0-9]{1,5}-[0-9a-f]{32}"
 
 
 def new_label(port: int) -> str:
-    """Never used twice, so no service worker of the guest's is there to see a ticket arrive."""
+    """Makes a random DNS label for a preview of a port.
+
+    Never used twice, so no service worker of the guest's is there to see a ticket arrive.
+    """
     return f"{port}-{secrets.token_hex(16)}"
 
 
@@ -22,6 +25,8 @@ def digest(secret: str) -> bytes:
 
 @dataclass(frozen=True)
 class PreviewSite:
+    """The domain under which previews are served, each at its own label."""
+
     # `domain[:port]`.
     authority: str
     # Whether the gateway itself speaks TLS.
@@ -33,12 +38,18 @@ class PreviewSite:
 
     @property
     def scheme(self) -> str:
-        """Only to these does a browser say which site a request came from."""
+        """`https`, or `http` for localhost without TLS.
+
+        Only to these does a browser say which site a request came from.
+        """
         return "http" if self.domain.rpartition(".")[2] == "localhost" and not self.tls else "https"
 
     @property
     def host_pattern(self) -> str:
-        """For Python and for Envoy. The port is any, since a tunnel or a proxy may change it."""
+        """A regular expression for a preview's host, for Python and for Envoy.
+
+        It takes any port, since a tunnel or a proxy may change that.
+        """
         domain = self.domain.replace(".", r"\.")
         return rf"(?i)({_LABEL_PATTERN})\.{domain}(?::[0-9]{{1,5}})?"
 

@@ -1,4 +1,4 @@
-"""The life of a service's process: settings, logs, signals and exit status."""
+"""Runs a service's process: settings, logs, signals and exit status."""
 
 import asyncio
 import contextlib

@@ -1,6 +1,6 @@
-"""The name and the key of a shared object. Both come from its digest and the store's secret.
+"""Derives the name and encryption key of a bucket's object from its digest and a secret.
 
-A digest is in logs and in answers, so it must not be enough to find or open anything.
+A digest is in logs and in answers, so it must not be enough to find or decrypt anything.
 """
 
 import hmac
@@ -9,7 +9,7 @@ _NAME_LENGTH = 32
 
 
 def folder_of(secret: bytes) -> str:
-    """Where a deployment keeps its objects, so that no other sweeps them."""
+    """The key prefix of a deployment's objects, so that no other garbage-collects them."""
     return hmac.digest(secret, b"folder", "sha256").hex()[:_NAME_LENGTH]
 
 

@@ -1,4 +1,7 @@
-"""A folder as Kubernetes mounts a TLS secret, which is read again when it changes."""
+"""Loads a key and certificates from a folder, as Kubernetes mounts a TLS secret.
+
+The folder is read again when it changes.
+"""
 
 import datetime
 import threading
@@ -32,18 +35,24 @@ EXPIRY = Gauge(
 
 @dataclass(frozen=True, eq=False)
 class Material:
+    """A private key, its certificate chain, and the roots to trust."""
+
     key: certificates.Key = field(repr=False)
     chain: Sequence[x509.Certificate]
     roots: Sequence[x509.Certificate]
 
 
 class Identity(Protocol):
+    """A source of TLS material that may be renewed."""
+
     @property
     def current(self) -> Material:
         """The same object until something has changed. Any thread may ask."""
 
 
 def watch_expiry(use: str, identity: Identity) -> None:
+    """Exports the earliest expiry in the identity's chain as a metric."""
+
     def expiry() -> float:
         chain = identity.current.chain
         return min((each.not_valid_after_utc.timestamp() for each in chain), default=0)
@@ -52,7 +61,10 @@ def watch_expiry(use: str, identity: Identity) -> None:
 
 
 class TlsFolder:
-    """Keeps the last content that was whole and passed `check`, which raises `ValueError`."""
+    """An `Identity` that reloads its folder.
+
+    Keeps the last content that was whole and passed `check`, which raises `ValueError`.
+    """
 
     def __init__(
         self,
@@ -75,16 +87,16 @@ class TlsFolder:
             self._material = self._accept(self._files)
         except ValueError as error:
             raise StartupError(f"{variable}: in {path}, {error}") from None
-        self._look_time = time.monotonic()
+        self._check_time = time.monotonic()
         use = variable.removeprefix("SANDMESH_").removesuffix("_FOLDER").lower()
-        # A scrape looks too, so a service that nobody calls still reports its rotation.
+        # A scrape reloads too, so a service that nobody calls still reports its rotation.
         watch_expiry(use, self)
 
     @property
     def current(self) -> Material:
         with self._lock:
-            if time.monotonic() - self._look_time >= LOOK_SECONDS:
-                self._look_time = time.monotonic()
+            if time.monotonic() - self._check_time >= LOOK_SECONDS:
+                self._check_time = time.monotonic()
                 self._reload()
             return self._material
 
@@ -112,11 +124,13 @@ class TlsFolder:
 
 
 def read_material(folder: Path) -> Material:
-    """Whatever its dates. Raises `ValueError`."""
+    """Reads a TLS folder without checking its dates. Raises `ValueError`."""
     return parse_material({name: _read_file(folder / name) for name in (CHAIN, KEY, ROOTS)})
 
 
 def parse_material(files: dict[str, bytes]) -> Material:
+    """Parses a TLS folder's files, and checks that they match. Raises `ValueError`."""
+
     def parse(name: str, parser: Callable[[bytes], T]) -> T:
         try:
             lines = decode_saved(files[name]).splitlines()

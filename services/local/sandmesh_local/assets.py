@@ -8,7 +8,7 @@ from sandmesh_guest.assets import AssetError, ensure_assets
 from sandmesh_local.terminal import say
 
 
-def build_assets(settings: Settings) -> None:
+def prepare_assets(settings: Settings) -> None:
     try:
         ensure_assets(settings.cache, kernel=settings.guest_kernel, progress=say)
     except AssetError as error:
@@ -17,6 +17,6 @@ def build_assets(settings: Settings) -> None:
 
 if __name__ == "__main__":
     try:
-        build_assets(load_settings())
+        prepare_assets(load_settings())
     except StartupError as error:
         sys.exit(f"sandmesh: {error}")

@@ -29,7 +29,7 @@ MAX_POLL_SECONDS = 1.0
 
 # For each log, and for the one older copy of it that is kept.
 MAX_LOG_BYTES = 10 << 20
-# How far back to look for a service's last words, and how much of them fits in a message.
+# How far back to look for a service's last message, and how much of it fits in an error.
 LOG_TAIL_BYTES = 64 << 10
 MAX_MESSAGE_CHARACTERS = 1000
 

@@ -25,7 +25,7 @@ from sandmesh_local.stack import logs, processes, unprivileged
 from sandmesh_local.stack.channels import is_healthy
 from sandmesh_local.stack.inputs import Inputs
 from sandmesh_local.stack.layout import log_path
-from sandmesh_local.stack.polling import Pace
+from sandmesh_local.stack.polling import PollInterval
 from sandmesh_local.stack.processes import SERVICES, SUPERVISOR, Process
 from sandmesh_local.stack.removal import STOP_SIGNAL, remove_stack, stop_root_services
 from sandmesh_local.stack.sockets import share_sockets
@@ -43,8 +43,8 @@ def restart_delay(earlier_crashes: int) -> float:
     return min(doubled, limits.MAX_BACKOFF_SECONDS)
 
 
-class Supervised:
-    """One service, through all of its processes."""
+class SupervisedService:
+    """Starts or adopts one service, checks its health, and restarts it with backoff."""
 
     def __init__(self, settings: Settings, service: Service, probes: Executor) -> None:
         self._settings = settings
@@ -63,10 +63,13 @@ class Supervised:
             log.info("adopted", name=service, pid=self.process.pid)
 
     def step(self, now: float) -> None:
+        """Notices an exit, restarts the service when that is due, and checks its health."""
         if self.process and self.process.ended():
             misconfigured = self.process.status == EXIT_CONFIGURATION
-            words = logs.last_words(self._log, self._log_offset) if misconfigured else ""
-            self._note_end(now, words or processes.describe_end(self.process.status), misconfigured)
+            message = logs.last_message(self._log, self._log_offset) if misconfigured else ""
+            self._note_end(
+                now, message or processes.describe_end(self.process.status), misconfigured
+            )
         if self.process is None and now >= self._next_start:
             self._start(now)
         if self.process:
@@ -126,9 +129,11 @@ class Supervised:
 
 
 class Supervisor:
+    """The loop that keeps a stack's services running, and publishes their state."""
+
     def __init__(self, settings: Settings, probes: Executor) -> None:
         self._settings = settings
-        self._services = [Supervised(settings, service, probes) for service in SERVICES]
+        self._services = [SupervisedService(settings, service, probes) for service in SERVICES]
         self._published: StackState | None = None
         self._stopping = False
         self._down_wanted = False
@@ -142,17 +147,17 @@ class Supervisor:
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
         signal.signal(signal.SIGHUP, lambda *_: None)
-        pace = Pace()
+        interval = PollInterval()
         while not self._stopping:
-            for chore in self._chores():
-                self._attempt(chore)
+            for task in self._tasks():
+                self._attempt(task)
             running = [service.process for service in self._services if service.process]
-            select.select(running, [], [], pace.rest())
+            select.select(running, [], [], interval.next_seconds())
         self._attempt(self._publish)
         log.info("stopping")
         return remove_stack(self._settings)
 
-    def _chores(self) -> Iterator[Callable[[], None]]:
+    def _tasks(self) -> Iterator[Callable[[], None]]:
         # First, so that no service is published as healthy before its callers can reach it.
         yield from (service.share_sockets for service in self._services)
         yield from (self._keep_running, self._begin_down, self._publish, self._rotate_logs)
@@ -160,15 +165,15 @@ class Supervisor:
             self._next_copy = time.monotonic() + limits.COPY_INTERVAL_SECONDS
             yield from (service.copy_files for service in self._services)
 
-    def _attempt(self, chore: Callable[[], None]) -> None:
-        """A full disk must stop neither the loop nor the other chores, and is logged once."""
+    def _attempt(self, task: Callable[[], None]) -> None:
+        """Runs a task, and logs a failure once. A full disk must not stop the other tasks."""
         try:
-            chore()
+            task()
         except (OSError, StartupError) as error:
             cause = error.errno if isinstance(error, OSError) else str(error)
-            if self._last_failures.get(chore, 0) != cause:
-                log.warning("a chore failed", chore=chore.__name__, error=str(error))
-            self._last_failures[chore] = cause
+            if self._last_failures.get(task, 0) != cause:
+                log.warning("a chore failed", chore=task.__name__, error=str(error))
+            self._last_failures[task] = cause
 
     def _on_signal(self, number: int, _frame: object) -> None:
         if number == STOP_SIGNAL:

@@ -5,7 +5,10 @@ import sys
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal. Paths, settings and logs are others' text."""
+    """Escapes control characters, since paths, settings and logs are others' text.
+
+    The result is one line that cannot steer a terminal.
+    """
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -1,4 +1,4 @@
-"""What `sandmesh bootstrap` does to the token service's database."""
+"""Creates the first project and operator in the database, for `sandmesh bootstrap`."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,10 @@ _API_KEY = re.compile(r"smk_[0-9a-f]{64}")
 async def bootstrap(
     settings: Settings, *, password_file: Path, api_key_file: Path | None, reset: bool
 ) -> None:
-    """The secrets come from files, so that none has to be printed."""
+    """Sets the first operator's credentials, unless they exist and `reset` is off.
+
+    The secrets come from files, so that none has to be printed.
+    """
     password = _read_line(password_file)
     api_key = _read_line(api_key_file).strip() if api_key_file else None
     if api_key is not None and not _API_KEY.fullmatch(api_key):
@@ -44,7 +47,7 @@ async def bootstrap(
         def make(sql: sa.Connection) -> bool:
             if not reset and projects.find(sql, projects.FIRST_PROJECT):
                 return False
-            projects.appoint_operator(sql, hashed, api_key)
+            projects.set_first_operator(sql, hashed, api_key)
             return True
 
         async with open_database(settings, Service.TOKENS, MIGRATIONS) as database:

@@ -33,8 +33,8 @@ MAX_SIGNING_KEYS = 32
 
 REQUEST_RETENTION_SECONDS = 24 * 3600
 REVOKED_KEY_RETENTION_SECONDS = 30 * 24 * 3600
-# Longer than an attachment token's life plus the longest that a gateway may serve without news,
-# so that every gateway that has an open stream hears of the revocation that ends it.
+# Longer than an attachment token's life plus the longest that a gateway may serve with no update,
+# so that every gateway that has an open stream receives the revocation that ends it.
 SESSION_REVOCATION_SECONDS = 3600
 CREDENTIAL_REVOCATION_SECONDS = MAX_TOKEN_SECONDS + SESSION_REVOCATION_SECONDS
 

@@ -26,7 +26,7 @@ from sandmesh_tokens.accounts.passwords import Passwords
 from sandmesh_tokens.accounts.throttle import LoginThrottle
 from sandmesh_tokens.api import accounts, internal, tokens
 from sandmesh_tokens.api.audit import AuditService
-from sandmesh_tokens.api.base import ROTATED, Authority
+from sandmesh_tokens.api.base import ROTATED, Components
 from sandmesh_tokens.db import audit_log
 from sandmesh_tokens.db.replicas import Replicas
 from sandmesh_tokens.db.schema import MIGRATIONS
@@ -36,13 +36,14 @@ from sandmesh_tokens.signing.issuer import Issuer
 
 
 async def main(settings: Settings) -> None:
-    async with serve(settings) as authority, asyncio.TaskGroup() as chores:
-        chores.create_task(audit_log.keep_pruning(authority.database, settings.audit_days))
-        await authority.keep_house()
+    async with serve(settings) as components, asyncio.TaskGroup() as tasks:
+        tasks.create_task(audit_log.prune_forever(components.database, settings.audit_days))
+        await components.run_maintenance()
 
 
 @contextlib.asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[Authority]:
+async def serve(settings: Settings) -> AsyncIterator[Components]:
+    """Opens the database, creates the components, and serves gRPC while it is entered."""
     encrypted_columns.key_file(settings, Service.TOKENS)
     with ThreadPoolExecutor(limits.HASHING_THREADS, "passwords") as threads:
         async with (
@@ -54,8 +55,8 @@ async def serve(settings: Settings) -> AsyncIterator[Authority]:
                 lambda sql: signing_keys.ensure(sql, keyring), allow_on_full_disk=True
             )
             feed, issuer = Feed(database, replicas), Issuer(settings, keyring, key)
-            replicas.answer(ROTATED, lambda: issuer.follow_rotation(database, feed))
-            authority = Authority(
+            replicas.subscribe(ROTATED, lambda: issuer.follow_rotation(database, feed))
+            components = Components(
                 database,
                 replicas,
                 feed,
@@ -65,40 +66,42 @@ async def serve(settings: Settings) -> AsyncIterator[Authority]:
                 derive(root, b"repeats"),
                 LoginThrottle(database, derive(root, b"failures")),
             )
-            async with rpc.serve(settings, Service.TOKENS, _callers(authority, Provider(settings))):
-                yield authority
+            async with rpc.serve(
+                settings, Service.TOKENS, _callers(components, Provider(settings))
+            ):
+                yield components
 
 
-def _callers(authority: Authority, provider: Provider) -> dict[Service, rpc.Register]:
+def _callers(components: Components, provider: Provider) -> dict[Service, rpc.Register]:
     def for_gateway(server: grpc.aio.Server) -> None:
         tokens_pb2_grpc.add_TokenServiceServicer_to_server(
-            tokens.TokenService(authority, provider), server
+            tokens.TokenService(components, provider), server
         )
-        audit_log = AuditService(authority.database)
+        audit_log = AuditService(components.database)
         audit_pb2_grpc.add_AuditServiceServicer_to_server(audit_log, server)
         audit_trail_pb2_grpc.add_AuditTrailServiceServicer_to_server(audit_log, server)
         projects_pb2_grpc.add_ProjectServiceServicer_to_server(
-            accounts.ProjectService(authority), server
+            accounts.ProjectService(components), server
         )
-        users_pb2_grpc.add_UserServiceServicer_to_server(accounts.UserService(authority), server)
+        users_pb2_grpc.add_UserServiceServicer_to_server(accounts.UserService(components), server)
         api_keys_pb2_grpc.add_ApiKeyServiceServicer_to_server(
-            accounts.ApiKeyService(authority), server
+            accounts.ApiKeyService(components), server
         )
         authority_pb2_grpc.add_VerifierServiceServicer_to_server(
-            internal.VerifierService(authority), server
+            internal.VerifierService(components), server
         )
 
     def for_controller(server: grpc.aio.Server) -> None:
         authority_pb2_grpc.add_AttachmentTokenServiceServicer_to_server(
-            internal.AttachmentTokenService(authority), server
+            internal.AttachmentTokenService(components), server
         )
         authority_pb2_grpc.add_DirectoryServiceServicer_to_server(
-            internal.DirectoryService(authority), server
+            internal.DirectoryService(components), server
         )
 
     def for_supervisor(server: grpc.aio.Server) -> None:
         authority_pb2_grpc.add_BootstrapServiceServicer_to_server(
-            internal.BootstrapService(authority), server
+            internal.BootstrapService(components), server
         )
 
     return {

@@ -1,6 +1,6 @@
-"""Confines a command that root runs on the files of a service of `sandmesh up`.
+"""Confines a job, such as a migration, that root runs on a `sandmesh up` service's files.
 
-The service may have left anything there, and must be able to open what the command writes.
+The service may have left anything there, and must be able to open what the job writes.
 """
 
 import os
@@ -42,6 +42,7 @@ def confine_to_database(settings: Settings, service: str) -> Settings:
 
 
 def refuse_root(settings: Settings, service: str) -> None:
+    """Raises if root is about to open a SQLite file that an unprivileged service owns."""
     if _is_root_in_a_services_folder(settings, service):
         raise StartupError(
             f"{settings.home / service} belongs to a user of `sandmesh up`, and root does not open"

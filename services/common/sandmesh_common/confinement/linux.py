@@ -48,7 +48,7 @@ def _call(name: str, *arguments: int | bytes) -> int:
 
 
 def unshare_mounts() -> None:
-    """From here on, no mount of this thread's shows on the host."""
+    """Enters a new mount namespace, so that no later mount of this thread's shows on the host."""
     _call("unshare", _CLONE_NEWNS)
     _call("mount", 0, b"/", 0, _MS_REC | _MS_SLAVE, 0)
 
@@ -81,7 +81,7 @@ def attach_tree(tree: int, target: Path) -> None:
 
 def open_mapping(owner: int, shown_as: int) -> int:
     """A user namespace that maps one id, as a descriptor. Only a process can make one."""
-    # Its whole life is a call of `_exit`. A fork would run the handlers of every library.
+    # The child only calls `_exit`. A fork would run the handlers of every library.
     stack = ctypes.create_string_buffer(_STACK_BYTES)
     top = ctypes.byref(stack, _STACK_BYTES)
     child = _libc.clone(_libc["_exit"], top, _CLONE_NEWUSER | signal.SIGCHLD, None)
@@ -98,14 +98,17 @@ def open_mapping(owner: int, shown_as: int) -> int:
 
 
 def enter_empty_root() -> None:
-    """Lets go of the host's mounts. Any folder would do as the mount point, and /proc exists."""
+    """Pivots to an empty tmpfs root, and detaches the host's mounts.
+
+    Any folder would do as the mount point, and /proc exists.
+    """
     mount_tmpfs(Path("/proc"))
     os.chdir("/proc")
     try:
         _call("pivot_root", b".", b".")
         _call("umount2", b".", _MNT_DETACH)
     except OSError as error:
-        # An initramfs cannot be let go of. The chroot hides it all the same.
+        # An initramfs cannot be detached. The chroot hides it all the same.
         if error.errno != errno.EINVAL:
             raise
     # Linux also refuses a process in a chroot a user namespace, where it would have capabilities.

@@ -14,7 +14,7 @@ SERVICE_UIDS = range(0x7F40_0000, 0x7FC0_0000)
 MAX_DEPTH = 16
 # As in Linux.
 _MAX_LINKS = 40
-_DRAFT = ".handing-over"
+_TEMPORARY = ".handing-over"
 
 
 def hand_over(folder: Path, uid: int) -> None:
@@ -35,9 +35,9 @@ def _hand_over_folder(folder: int, path: Path, uid: int, levels: int) -> None:
         if not levels:
             raise StartupError(f"{path} is deeper than any folder that Sandmesh makes; delete it")
         names = os.listdir(folder)
-        if _DRAFT in names:
-            names.remove(_DRAFT)
-            os.unlink(_DRAFT, dir_fd=folder)
+        if _TEMPORARY in names:
+            names.remove(_TEMPORARY)
+            os.unlink(_TEMPORARY, dir_fd=folder)
         for name in names:
             try:
                 entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
@@ -74,13 +74,13 @@ def _hand_over_entry(folder: int, entry: int, path: Path, uid: int, levels: int)
 
 
 def _replace_with_copy(folder: int, source: str, name: str, uid: int) -> None:
-    draft = os.open(_DRAFT, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-    with open(draft, "wb") as copy, open(source, "rb") as original:
+    temporary = os.open(_TEMPORARY, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+    with open(temporary, "wb") as copy, open(source, "rb") as original:
         shutil.copyfileobj(original, copy)
         copy.flush()
-        _own(draft, uid, 0o600)
-        os.fsync(draft)
-    os.replace(_DRAFT, name, src_dir_fd=folder, dst_dir_fd=folder)
+        _own(temporary, uid, 0o600)
+        os.fsync(temporary)
+    os.replace(_TEMPORARY, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
 def _own(file: int | str, uid: int, mode: int) -> None:
@@ -91,7 +91,7 @@ def _own(file: int | str, uid: int, mode: int) -> None:
 
 
 def service_folder_on(path: Path) -> tuple[Path, Path] | None:
-    """The first folder of a service's user on the way to `path`, and the rest of the way.
+    """Splits `path` at the first folder that a service's user owns: that folder, and the rest.
 
     With `None`, no service can choose where `path` leads, so root may open it.
     """

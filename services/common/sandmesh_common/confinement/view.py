@@ -1,6 +1,6 @@
 """Builds the root folder that a confined process sees, from bind mounts in a namespace of its own.
 
-The way to each mount is made anew, so it does not matter who may enter the folders above it on
+The path to each mount is made anew, so it does not matter who may enter the folders above it on
 the host, and none of their permissions has to change.
 """
 
@@ -28,6 +28,8 @@ _WRITE = linux.NO_SETUID | linux.NO_DEVICES | linux.NO_EXEC
 
 @dataclass(frozen=True)
 class Confinement:
+    """The user that a process runs as, and the folders that it sees."""
+
     uid: int
     # Each maps a path that the process sees to the host's.
     writable: dict[str, str]
@@ -40,6 +42,8 @@ class Confinement:
 
 
 class _Mount(NamedTuple):
+    """A detached mount, and where to attach it."""
+
     target: Path
     # Without one, an empty folder.
     tree: int | None
@@ -52,7 +56,10 @@ def confine_if_asked() -> None:
 
 
 def confine(confinement: Confinement) -> None:
-    """Call it before any thread starts, since one would keep the host's root folder."""
+    """Moves this process into its own root folder, and drops its privileges.
+
+    Call it before any thread starts, since one would keep the host's root folder.
+    """
     if len(os.listdir("/proc/self/task")) > 1:
         raise RuntimeError("a thread was started before the service was confined")
     code = list(_installed_code())
@@ -116,7 +123,7 @@ def _clone_all(
 
 
 def _public_folders() -> list[str]:
-    """Those in which a service may read what any user of the host may."""
+    """The system folders, in which a service may read what any user of the host may."""
     folders = [
         *_SYSTEM,
         # It is often a link into /run, to a file that is replaced when the network changes.
@@ -135,7 +142,10 @@ def _public_folders() -> list[str]:
 
 
 def _installed_code() -> Iterator[Path]:
-    """What is imported late, and Envoy. Another folder on the path may hold more than code."""
+    """Yields the folders of installed code, which is needed for late imports and Envoy.
+
+    Any other folder on `sys.path` may hold more than code.
+    """
     standard_library = Path(os.__file__).parent
     for folder in dict.fromkeys(Path(entry).absolute() for entry in sys.path):
         if not folder.is_dir():

@@ -1,4 +1,4 @@
-"""What SQLite and PostgreSQL both give a service."""
+"""The database interface, which SQLite and PostgreSQL both implement."""
 
 import abc
 from collections.abc import Callable, Collection
@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 class Database(abc.ABC):
-    """The methods that are not abstract are those of a database that has one replica."""
+    """Runs functions in transactions, off the event loop.
+
+    The methods that are not abstract are those of a database that has one replica.
+    """
 
     # Whether other replicas of the service may be using it.
     shared = False
@@ -41,7 +44,7 @@ class Database(abc.ABC):
         `work` may be run more than once.
         Without `durable`, the commit survives a crash of the service but maybe not a power loss.
         With `allow_on_full_disk` a write, such as a delete, may use the last of the reserve.
-        Writes with the same `lock_key` queue, which is cheaper than letting them collide.
+        Writes with the same `lock_key` queue, which is cheaper than letting them conflict.
         """
 
     def notify(self, connection: sa.Connection, keys: Collection[str]) -> None:
@@ -49,7 +52,9 @@ class Database(abc.ABC):
         return
 
     def other_replicas(self, connection: sa.Connection) -> set[int]:
+        """The ids of the other replicas that are alive."""
         return set()
 
     def is_present(self, connection: sa.Connection, replica: int) -> bool:
+        """Whether a replica is alive."""
         return replica == self.replica

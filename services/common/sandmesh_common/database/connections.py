@@ -39,40 +39,43 @@ _SESSION = {
 }
 
 
-class Line:
-    """One thread's connection, which another thread can cut."""
+class ThreadConnection:
+    """One thread's connection, which another thread can abort."""
 
     def __init__(self) -> None:
         self.connection: sa.Connection | None = None
         # When it last sent something, while it is in use.
-        self.ask_time: float | None = None
-        self.was_cut = False
+        self.last_send_time: float | None = None
+        self.aborted = False
         # The count of outages when it was last used.
         self.outages = 0
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
 
     def attach(self, descriptor: int) -> None:
+        """Keeps a duplicate of the driver's socket, for `abort`."""
         # A copy, since the driver may close its own at any time, and the number be used again.
         with self._lock:
             if self._socket is not None:
                 self._socket.close()
             self._socket = socket.socket(fileno=os.dup(descriptor))
-            self.was_cut = False
+            self.aborted = False
 
     def note_progress(self) -> None:
+        """Restarts the timeout for the server's answer, if the connection is in use."""
         with self._lock:
-            if self.ask_time is not None:
-                self.ask_time = time.monotonic()
+            if self.last_send_time is not None:
+                self.last_send_time = time.monotonic()
 
-    def rest(self) -> None:
+    def mark_idle(self) -> None:
         with self._lock:
-            self.ask_time = None
+            self.last_send_time = None
 
-    def cut(self) -> None:
+    def abort(self) -> None:
+        """Shuts the socket down, which fails any call that is blocked on it."""
         with self._lock, contextlib.suppress(OSError):
             if self._socket is not None:
-                self.was_cut = True
+                self.aborted = True
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
@@ -86,8 +89,8 @@ class Line:
                 self._socket = None
 
 
-class Lines:
-    """Gives each thread a line to one schema."""
+class ConnectionPool:
+    """Keeps one connection for each thread, all to one schema."""
 
     def __init__(self, url: str, schema: str) -> None:
         try:
@@ -102,43 +105,46 @@ class Lines:
             _DEFAULTS | {"application_name": f"sandmesh-{schema}"} | given
         )
         self._session = _SESSION | {"search_path": schema}
-        self._lines: dict[int, Line] = {}
+        self._by_thread: dict[int, ThreadConnection] = {}
         self._engine = sa.create_engine(
             "postgresql+psycopg://",
-            creator=self._dial,
+            creator=self._open_driver,
             poolclass=sa.NullPool,
             use_native_hstore=False,
             # Parameters may be secrets, and errors are logged.
             hide_parameters=True,
         )
         sa.event.listen(
-            self._engine, "before_cursor_execute", lambda *_: self.mine().note_progress()
+            self._engine, "before_cursor_execute", lambda *_: self.current().note_progress()
         )
 
-    def mine(self) -> Line:
+    def current(self) -> ThreadConnection:
+        """The calling thread's entry, which may not be connected yet."""
         thread = threading.get_ident()
-        return self._lines.get(thread) or self._lines.setdefault(thread, Line())
+        return self._by_thread.get(thread) or self._by_thread.setdefault(thread, ThreadConnection())
 
-    def all(self) -> list[Line]:
-        return list(self._lines.values())
+    def all(self) -> list[ThreadConnection]:
+        return list(self._by_thread.values())
 
     def connect(self) -> sa.Connection:
-        line = self.mine()
-        if line.connection is None or line.connection.invalidated:
-            line.close()
-            line.connection = self._engine.connect()
-        return line.connection
+        """Returns the calling thread's connection, and reconnects if it is broken."""
+        pooled = self.current()
+        if pooled.connection is None or pooled.connection.invalidated:
+            pooled.close()
+            pooled.connection = self._engine.connect()
+        return pooled.connection
 
-    def cut_silent(self) -> None:
-        for line in self.all():
-            if (asked := line.ask_time) and time.monotonic() - asked > SILENCE_SECONDS:
-                line.cut()
+    def abort_unresponsive(self) -> None:
+        """Aborts each connection that has waited `SILENCE_SECONDS` for an answer."""
+        for pooled in self.all():
+            if (sent := pooled.last_send_time) and time.monotonic() - sent > SILENCE_SECONDS:
+                pooled.abort()
 
-    def _dial(self) -> psycopg.Connection[Any]:
+    def _open_driver(self) -> psycopg.Connection[Any]:
         # We begin transactions ourselves, each with its locks in the same round trip.
         driver = psycopg.connect(**self._parameters, autocommit=True)
         try:
-            self.mine().attach(driver.fileno())
+            self.current().attach(driver.fileno())
             driver.adapters.register_dumper(str, _TextDumper)
             driver.adapters.register_loader("numeric", _SumLoader)
             driver.execute("; ".join(f"SET {k} = '{v}'" for k, v in self._session.items()))
@@ -149,20 +155,24 @@ class Lines:
 
 
 def driver_of(connection: sa.Connection) -> psycopg.Connection[Any]:
+    """The psycopg connection under a SQLAlchemy one."""
     driver: psycopg.Connection[Any] | None = connection.connection.driver_connection
     assert driver is not None
     return driver
 
 
 class _TextDumper(StrDumperUnknown):
-    """PostgreSQL's text cannot hold NUL. No name has one, but a lookup or a guest's error may."""
+    """Replaces NUL, which PostgreSQL's text cannot hold.
+
+    No name has one, but a lookup or a guest's error may.
+    """
 
     def dump(self, obj: str) -> Buffer | None:
         return super().dump(obj.replace("\0", "\N{REPLACEMENT CHARACTER}"))
 
 
 class _SumLoader(Loader):
-    """The sum of integers is an integer."""
+    """Loads a whole `numeric` as `int`, so that a sum of integers is an integer."""
 
     def load(self, data: Buffer) -> int | float:
         number = Decimal(bytes(data).decode())
@@ -171,6 +181,6 @@ class _SumLoader(Loader):
 
 @compiles(sa.String, "postgresql")
 def _sort_by_bytes(kind: sa.String, compiler: Any, **options: Any) -> str:
-    """Lists are in the same order whatever the server's locale."""
+    """Gives text columns the "C" collation, so that order does not depend on the locale."""
     name: str = compiler.visit_string(kind, **options)
     return f'{name} COLLATE "C"' if isinstance(options.get("type_expression"), sa.Column) else name

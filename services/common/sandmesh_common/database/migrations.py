@@ -1,4 +1,4 @@
-"""Alembic, on a connection that the caller has made the only writer."""
+"""Runs Alembic migrations, on a connection that the caller has made the only writer."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from sandmesh_common.errors import StartupError
 
 
 def upgrade(connection: sa.Connection, name: str, migrations: Path) -> None:
+    """Migrates to the newest schema. Refuses a database that a newer release wrote."""
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(migrations).replace("%", "%%"))
     scripts = ScriptDirectory.from_config(config)

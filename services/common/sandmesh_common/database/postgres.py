@@ -1,7 +1,7 @@
-"""The database that replicas share.
+"""The PostgreSQL backend, which replicas share.
 
 Every write is serializable, so code that is right with SQLite's one writer is right here. Writes
-run side by side. One that collides with another is run again, and at last alone.
+run side by side. One that conflicts with another is retried, at last under an exclusive lock.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from psycopg import errors
 from psycopg.pq import TransactionStatus
 
 from sandmesh_common.database.base import Database
-from sandmesh_common.database.connections import ABANDONED_SECONDS, Lines, driver_of
+from sandmesh_common.database.connections import ABANDONED_SECONDS, ConnectionPool, driver_of
 from sandmesh_common.database.migrations import upgrade
 from sandmesh_common.database.presence import Presence, lock_number
 from sandmesh_common.errors import Reason, ServiceError, StartupError
@@ -32,13 +32,13 @@ T = TypeVar("T")
 # Threads, each with a connection. They share one interpreter, so more would only wait for it.
 READERS = 4
 WRITERS = 4
-# After this many collisions, a write shuts out all others, and so cannot collide again.
+# After this many conflicts, a write locks out all others, and so cannot conflict again.
 SHARED_ATTEMPTS = 2
 # A server that is starting at the same time as the service is waited for.
 START_SECONDS = 20.0
 WATCH_SECONDS = 0.5
 
-_COLLISIONS = (errors.SerializationFailure, errors.DeadlockDetected, errors.UniqueViolation)
+_CONFLICTS = (errors.SerializationFailure, errors.DeadlockDetected, errors.UniqueViolation)
 _ABANDONED = errors.IdleInTransactionSessionTimeout
 _OUTAGES = (psycopg.OperationalError, _ABANDONED, errors.ReadOnlySqlTransaction)
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
@@ -47,13 +47,15 @@ _WRITE = "BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE alembic_version IN {} M
 
 
 class Postgres(Database):
+    """A `Database` in one PostgreSQL schema, with pools of reader and writer threads."""
+
     shared = True
 
     def __init__(self, url: str, schema: str) -> None:
         super().__init__()
         self._schema = schema
-        self._lines = Lines(url, schema)
-        self._presence = Presence(self._lines, schema)
+        self._pool = ConnectionPool(url, schema)
+        self._presence = Presence(self._pool, schema)
         self.replica = self._presence.replica
         self._readers = ThreadPoolExecutor(READERS, "database-reader")
         self._writers = ThreadPoolExecutor(WRITERS, "database-writer")
@@ -73,7 +75,10 @@ class Postgres(Database):
         allow_on_full_disk: bool = False,
         lock_key: str = "",
     ) -> T:
-        """Always durable: here, VMs outlive a power loss of the database's host."""
+        """Runs `work` in a serializable transaction, and retries it on a conflict.
+
+        Always durable: here, VMs outlive a power loss of the database's host.
+        """
         outages = self.outages
         # Also queued here, so that one busy key does not occupy every thread.
         async with self._locks.setdefault(lock_key, asyncio.Lock()) if lock_key else asyncio.Lock():
@@ -93,25 +98,25 @@ class Postgres(Database):
             # What was queued behind a failure would otherwise wait out one timeout after another.
             if self.outages != outages:
                 raise _unavailable()
-            line = self._lines.mine()
-            if line.outages != outages:
+            pooled = self._pool.current()
+            if pooled.outages != outages:
                 # It may lead to a server that is gone, and take a timeout of its own to find out.
-                line.close()
-                line.outages = outages
-            line.ask_time = time.monotonic()
+                pooled.close()
+                pooled.outages = outages
+            pooled.last_send_time = time.monotonic()
             try:
                 result = job()
             except (psycopg.Error, sa.exc.DBAPIError) as error:
                 if not isinstance(_cause(error), _OUTAGES):
                     raise
-                line.close()
+                pooled.close()
                 self.outages += 1
                 if not (self._is_down or self._is_closing):
                     log.warning("the database is unreachable", why=_describe(error))
                 self._is_down = True
                 raise _unavailable() from None
             finally:
-                line.rest()
+                pooled.mark_idle()
             if self._is_down:
                 self._is_down = False
                 log.info("the database is back")
@@ -129,7 +134,7 @@ class Postgres(Database):
                 try:
                     return self._transact(work, take_lock + _WRITE.format("ROW SHARE"))
                 except (psycopg.Error, sa.exc.DBAPIError) as error:
-                    if not isinstance(_cause(error), _COLLISIONS):
+                    if not isinstance(_cause(error), _CONFLICTS):
                         raise
             return self._transact(work, take_lock + _WRITE.format("EXCLUSIVE"))
         finally:
@@ -137,52 +142,57 @@ class Postgres(Database):
                 self._release_lock()
 
     def _release_lock(self) -> None:
-        line = self._lines.mine()
-        if line.connection is None or line.connection.invalidated:
+        pooled = self._pool.current()
+        if pooled.connection is None or pooled.connection.invalidated:
             return
         try:
-            driver_of(line.connection).execute("SELECT pg_advisory_unlock_all()")
+            driver_of(pooled.connection).execute("SELECT pg_advisory_unlock_all()")
         except psycopg.Error:
-            line.close()
+            pooled.close()
 
     def _transact(self, work: Callable[[sa.Connection], T], begin: str) -> T:
-        """A session that the server ended, as it does when we are idle or stall, is no outage."""
-        line = self._lines.mine()
-        may_repeat = True
+        """Runs one transaction, and retries once if the server ended the session and undid it.
+
+        A session that the server ended, as it does when we are idle or stall, is no outage.
+        """
+        pooled = self._pool.current()
+        may_retry = True
         while True:
             committing = False
-            connection = self._lines.connect()
+            connection = self._pool.connect()
             driver = driver_of(connection)
             try:
                 driver.execute(begin, prepare=False)
                 with connection.begin():
                     result = work(connection)
-                    line.note_progress()
+                    pooled.note_progress()
                     committing = True
                 return result
             except (psycopg.Error, sa.exc.DBAPIError) as error:
-                ended = driver.closed and not line.was_cut
+                ended = driver.closed and not pooled.aborted
                 if driver.closed or driver.info.transaction_status != TransactionStatus.IDLE:
-                    line.close()
+                    pooled.close()
                 # Any other end of a commit leaves its outcome unknown.
                 undone = not committing or isinstance(_cause(error), _ABANDONED)
-                if not (may_repeat and ended and undone):
+                if not (may_retry and ended and undone):
                     raise
-            may_repeat = False
-            line.note_progress()
+            may_retry = False
+            pooled.note_progress()
 
     async def _watch(self) -> None:
+        """Aborts connections on which the server has stopped answering."""
         while True:
             before = time.monotonic()
             await asyncio.sleep(WATCH_SECONDS)
             if time.monotonic() - before < ABANDONED_SECONDS:
-                self._lines.cut_silent()
+                self._pool.abort_unresponsive()
             else:
-                # It was we who were silent.
-                for line in self._lines.all():
-                    line.note_progress()
+                # This process stalled, not the server, so restart the timeouts.
+                for pooled in self._pool.all():
+                    pooled.note_progress()
 
     async def start(self, migrations: Path) -> None:
+        """Waits for the server, migrates the schema, and starts listening for notifications."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + START_SECONDS
         while True:
@@ -190,30 +200,30 @@ class Postgres(Database):
                 await loop.run_in_executor(self._writers, self._migrate, migrations)
                 break
             except (psycopg.Error, sa.exc.DBAPIError) as error:
-                if _is_refusal(error) or loop.time() > deadline:
+                if _is_permanent(error) or loop.time() > deadline:
                     raise StartupError(f"database_url cannot be used: {_describe(error)}") from None
             await asyncio.sleep(WATCH_SECONDS)
         present = asyncio.Event()
 
-        def hear(keys: list[str] | None) -> None:
+        def on_notice(keys: list[str] | None) -> None:
             present.set()
             self.on_notice(keys)
 
-        def hear_from_thread(keys: list[str] | None) -> None:
-            loop.call_soon_threadsafe(hear, keys)
+        def on_notice_from_thread(keys: list[str] | None) -> None:
+            loop.call_soon_threadsafe(on_notice, keys)
 
-        self._listener.submit(self._presence.keep, hear_from_thread)
+        self._listener.submit(self._presence.listen, on_notice_from_thread)
         try:
             await asyncio.wait_for(present.wait(), START_SECONDS)
         except TimeoutError:
             raise StartupError("database_url cannot be used: LISTEN did not succeed") from None
 
     def _migrate(self, migrations: Path) -> None:
-        line = self._lines.mine()
+        pooled = self._pool.current()
 
         def work(connection: sa.Connection) -> None:
             # A migration, and the wait for another replica's, may take any time.
-            line.rest()
+            pooled.mark_idle()
             key = lock_number(f"{self._schema} migrations")
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({key})")
             # Looked up first, so that a role that was given its schema needs no right to make one.
@@ -221,7 +231,7 @@ class Postgres(Database):
                 connection.execute(sa.schema.CreateSchema(self._schema))
             upgrade(connection, "the database at database_url", migrations)
 
-        line.ask_time = time.monotonic()
+        pooled.last_send_time = time.monotonic()
         try:
             self._transact(
                 work,
@@ -229,19 +239,19 @@ class Postgres(Database):
                 "SET LOCAL idle_in_transaction_session_timeout = '60s'",
             )
         finally:
-            line.rest()
-            line.close()
+            pooled.mark_idle()
+            pooled.close()
 
     async def close(self) -> None:
         self._is_closing = True
-        self._presence.leave()
-        for line in self._lines.all():
-            line.cut()
+        self._presence.stop()
+        for pooled in self._pool.all():
+            pooled.abort()
         for threads in (self._readers, self._writers, self._listener):
             await asyncio.to_thread(threads.shutdown, cancel_futures=True)
         self._watchdog.cancel()
-        for line in self._lines.all():
-            line.close()
+        for pooled in self._pool.all():
+            pooled.close()
 
 
 def _unavailable() -> ServiceError:
@@ -253,12 +263,15 @@ def _cause(error: Exception) -> BaseException:
 
 
 def _describe(error: Exception) -> str:
-    """The driver names the host, the user and the database, but never the password."""
+    """Returns the first line of the driver's message, which is safe to log.
+
+    The driver names the host, the user and the database, but never the password.
+    """
     return str(_cause(error)).strip().partition("\n")[0]
 
 
-def _is_refusal(error: Exception) -> bool:
-    """Whether waiting cannot help. A failure to connect has no code, only the server's words."""
+def _is_permanent(error: Exception) -> bool:
+    """Whether a retry cannot help. A failure to connect has no code, only the server's text."""
     text = _describe(error)
     if not isinstance(_cause(error), psycopg.OperationalError):
         return True

@@ -1,4 +1,7 @@
-"""A replica's standing connection: its lock says that it is alive, and it hears the others."""
+"""Tracks which replicas are alive, and passes notifications between them.
+
+Each replica keeps one connection open, which holds an advisory lock and runs LISTEN.
+"""
 
 import json
 import secrets
@@ -10,7 +13,7 @@ from collections.abc import Callable, Collection
 import psycopg
 import sqlalchemy as sa
 
-from sandmesh_common.database.connections import ABANDONED_SECONDS, Lines, driver_of
+from sandmesh_common.database.connections import ABANDONED_SECONDS, ConnectionPool, driver_of
 
 PING_SECONDS = 1.0
 RECONNECT_SECONDS = 0.25
@@ -29,17 +32,19 @@ _HOLDERS = sa.text(
 
 
 def lock_number(name: str) -> int:
-    """One half of an advisory lock's key."""
+    """Hashes a name to one half of an advisory lock's key."""
     return zlib.crc32(name.encode()) >> 1
 
 
 class Presence:
-    def __init__(self, lines: Lines, schema: str) -> None:
+    """This replica's id, its liveness lock and its notification channel."""
+
+    def __init__(self, pool: ConnectionPool, schema: str) -> None:
         self.replica = 1 + secrets.randbelow((1 << 31) - 1)
-        self._lines = lines
+        self._pool = pool
         self._channel = f"sandmesh_{schema}"
         self._space = lock_number(f"{schema} replicas")
-        self._leaving = threading.Event()
+        self._stopping = threading.Event()
 
     def notify(self, connection: sa.Connection, keys: Collection[str]) -> None:
         batches: list[list[str]] = []
@@ -62,30 +67,33 @@ class Presence:
         lock = {"space": self._space, "replica": replica}
         return replica == self.replica or not connection.scalar(_IS_FREE, lock)
 
-    def keep(self, hear: Callable[[list[str] | None], None]) -> None:
-        """Blocks until `leave`. `hear` gets `None` each time that the connection is made."""
-        line = self._lines.mine()
-        while not self._leaving.is_set():
-            line.ask_time = time.monotonic()
+    def listen(self, on_notice: Callable[[list[str] | None], None]) -> None:
+        """Holds the lock and delivers notifications, blocking until `stop`.
+
+        `on_notice` gets `None` each time that the connection is made.
+        """
+        pooled = self._pool.current()
+        while not self._stopping.is_set():
+            pooled.last_send_time = time.monotonic()
             try:
-                driver = driver_of(self._lines.connect())
+                driver = driver_of(self._pool.connect())
                 driver.execute(
                     f"SET idle_session_timeout = '{ABANDONED_SECONDS}s'; LISTEN {self._channel}; "
                     f"SELECT pg_advisory_lock({self._space}, {self.replica})"
                 )
-                hear(None)
-                while not self._leaving.is_set():
-                    line.note_progress()
+                on_notice(None)
+                while not self._stopping.is_set():
+                    pooled.note_progress()
                     for notice in driver.notifies(timeout=PING_SECONDS):
                         if (keys := self._keys_of(notice.payload)) != []:
-                            hear(keys)
+                            on_notice(keys)
                     driver.execute("SELECT 1")
             except (psycopg.Error, sa.exc.DBAPIError):
-                line.close()
-                self._leaving.wait(RECONNECT_SECONDS)
+                pooled.close()
+                self._stopping.wait(RECONNECT_SECONDS)
 
-    def leave(self) -> None:
-        self._leaving.set()
+    def stop(self) -> None:
+        self._stopping.set()
 
     def _keys_of(self, payload: str) -> list[str] | None:
         try:

@@ -1,4 +1,4 @@
-"""The database of one machine: a file, which goes on taking deletes when its disk is full."""
+"""The SQLite backend, for one machine. It reserves space, so deletes work on a full disk."""
 
 import asyncio
 import contextlib
@@ -22,12 +22,12 @@ T = TypeVar("T")
 
 # Only another process, such as a backup, can hold the lock; our own writes are queued.
 BUSY_SECONDS = 30.0
-# Disk that is held in a file, and given back a step at a time when a commit finds the disk full.
+# Space that is held in a file, and given back a step at a time when a commit finds the disk full.
 RESERVE_BYTES = 8 << 20
 RESERVE_STEP_BYTES = 256 << 10
 RESERVE_REFILL_SECONDS = 30.0
-# Room that is allocated to the write-ahead log. The last third is for `allow_on_full_disk`.
-LOG_ROOM_BYTES = 12 << 20
+# Space that is preallocated for the write-ahead log. The last third is for `allow_on_full_disk`.
+WAL_RESERVE_BYTES = 12 << 20
 _FALLOC_FL_KEEP_SIZE = 1
 _DISK_FULL = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE}
 
@@ -45,9 +45,9 @@ class Sqlite(Database):
             hide_parameters=True,
         )
         self._reserve = _Reserve(path.with_name(path.name + ".reserve"))
-        self.log_room = _LogRoom(path.with_name(path.name + "-wal"))
-        self._writer = _Lane(self._engine, "database-writer")
-        self._reader = _Lane(self._engine, "database-reader")
+        self.wal_reserve = _WalReserve(path.with_name(path.name + "-wal"))
+        self._writer = _ConnectionThread(self._engine, "database-writer")
+        self._reader = _ConnectionThread(self._engine, "database-reader")
 
     async def read(self, work: Callable[[sa.Connection], T]) -> T:
         return await self._reader.submit(lambda: self._reader.transact(work, "BEGIN"))
@@ -67,7 +67,7 @@ class Sqlite(Database):
     ) -> T:
         self._writer.set_durable(durable)
         self._reserve.refill()
-        if not allow_on_full_disk and self.log_room.is_nearly_spent():
+        if not allow_on_full_disk and self.wal_reserve.is_nearly_full():
             raise _disk_full()
         floor = 0 if allow_on_full_disk else RESERVE_BYTES // 2
         first_attempt = True
@@ -91,7 +91,7 @@ def _disk_full() -> ServiceError:
     return ServiceError(Reason.DISK_FULL, "the host's disk is full; delete sandboxes or snapshots")
 
 
-class _Lane:
+class _ConnectionThread:
     """A thread and the connection that only it uses."""
 
     def __init__(self, engine: sa.Engine, name: str) -> None:
@@ -109,7 +109,7 @@ class _Lane:
             self._durable = durable
 
     def checkpoint(self) -> None:
-        """Lets the next commit write over the log that is there, instead of growing it."""
+        """Checkpoints the log, so that the next commit writes over it instead of growing it."""
         with contextlib.suppress(sa.exc.OperationalError):
             _execute(self._connect(), "PRAGMA wal_checkpoint(PASSIVE)")
 
@@ -147,6 +147,8 @@ def _execute(connection: sa.Connection, statement: str) -> None:
 
 
 class _Reserve:
+    """A file that holds disk space, to be released when the disk is full."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._size = 0
@@ -172,8 +174,8 @@ class _Reserve:
         return True
 
 
-class _LogRoom:
-    """Blocks past the end of the write-ahead log, for a service that is not root.
+class _WalReserve:
+    """Preallocates blocks past the end of the write-ahead log, for a service that is not root.
 
     ext4 keeps some blocks for root. Once root has used those, what `_Reserve` gives back goes to
     make them up, and no other user gets any of it.
@@ -181,20 +183,20 @@ class _LogRoom:
 
     def __init__(self, log: Path) -> None:
         self._log = log
-        self._held = False
+        self._allocated = False
 
-    def hold(self) -> None:
-        """The log must exist, as it does while a connection is open."""
-        if os.geteuid() and shutil.disk_usage(self._log).free > 2 * LOG_ROOM_BYTES:
-            span = ctypes.c_int64(0), ctypes.c_int64(LOG_ROOM_BYTES)
+    def allocate(self) -> None:
+        """Preallocates the blocks. The log must exist, as it does while a connection is open."""
+        if os.geteuid() and shutil.disk_usage(self._log).free > 2 * WAL_RESERVE_BYTES:
+            span = ctypes.c_int64(0), ctypes.c_int64(WAL_RESERVE_BYTES)
             with self._log.open("r+b") as log:
                 failed = ctypes.CDLL(None).fallocate(log.fileno(), _FALLOC_FL_KEEP_SIZE, *span)
-            self._held = not failed
+            self._allocated = not failed
 
-    def is_nearly_spent(self) -> bool:
+    def is_nearly_full(self) -> bool:
         return (
-            self._held
-            and self._log.stat().st_size > LOG_ROOM_BYTES * 2 // 3
+            self._allocated
+            and self._log.stat().st_size > WAL_RESERVE_BYTES * 2 // 3
             and shutil.disk_usage(self._log).free < RESERVE_STEP_BYTES
         )
 
@@ -216,7 +218,7 @@ async def open_sqlite(path: Path, migrations: Path) -> AsyncIterator[Database]:
             raise StartupError(
                 f"cannot open the database {path}: {error.orig}; repair it or restore a backup"
             ) from None
-        database.log_room.hold()
+        database.wal_reserve.allocate()
         yield database
     finally:
         await asyncio.shield(database.close())

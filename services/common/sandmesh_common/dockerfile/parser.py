@@ -1,4 +1,4 @@
-"""A Dockerfile's text as instructions. Whatever cannot be built is refused here, with its line."""
+"""Parses a Dockerfile into instructions. What cannot be built is refused here, with its line."""
 
 import contextlib
 import json
@@ -32,6 +32,8 @@ _FLAG = re.compile(r"--([\w-]+)(?:=(\S*))?\s*")
 
 
 class DockerfileError(ValueError):
+    """A mistake in a Dockerfile, with its line number."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"Dockerfile line {line}: {problem}")
         self.line = line
@@ -39,6 +41,8 @@ class DockerfileError(ValueError):
 
 @dataclass(frozen=True)
 class Instruction:
+    """One parsed instruction, such as a `RUN` or a `COPY`."""
+
     line: int
     keyword: str
     # Everything after the keyword, with continued lines joined.
@@ -53,21 +57,21 @@ class Instruction:
         return f"{self.keyword} {self.text}"
 
     def expand(self, word: str, variables: Mapping[str, str]) -> str:
-        with blaming(self.line):
+        with errors_at_line(self.line):
             return words.expand(word, variables, self.escape)
 
     def expand_all(self, texts: Iterable[str], variables: Mapping[str, str]) -> list[str]:
-        """Together they may be as long as one value."""
-        expanded, room = [], words.MAX_EXPANDED_LENGTH
+        """Expands several texts, which together may be as long as one value."""
+        expanded, remaining = [], words.MAX_EXPANDED_LENGTH
         for text in texts:
             expanded.append(self.expand(text, variables))
-            if (room := room - len(expanded[-1])) < 0:
+            if (remaining := remaining - len(expanded[-1])) < 0:
                 problem = f"its values are longer than {words.MAX_EXPANDED_LENGTH} characters"
                 raise DockerfileError(self.line, problem)
         return expanded
 
     def assignments(self, variables: Mapping[str, str]) -> dict[str, str | None]:
-        """For `ARG`, `ENV` and `LABEL`. An `ARG` with no default has `None`."""
+        """What an `ARG`, `ENV` or `LABEL` assigns. An `ARG` with no default has `None`."""
         found = {}
         parts = [each.partition("=") for each in self.arguments]
         names = self.expand_all((name for name, _, _ in parts), variables)
@@ -80,8 +84,8 @@ class Instruction:
 
 
 @contextlib.contextmanager
-def blaming(line: int) -> Iterator[None]:
-    """Gives a `ValueError` its line."""
+def errors_at_line(line: int) -> Iterator[None]:
+    """Turns a `ValueError` into a `DockerfileError` for this line."""
     try:
         yield
     except DockerfileError:
@@ -95,7 +99,7 @@ def parse(text: str) -> list[Instruction]:
     escape = _escape_character(lines)
     instructions: list[Instruction] = []
     for number, line in _logical_lines(lines, escape):
-        with blaming(number):
+        with errors_at_line(number):
             if len(instructions) == MAX_INSTRUCTIONS:
                 raise ValueError(f"there are more than {MAX_INSTRUCTIONS} instructions")
             instructions.append(_instruction(number, line, escape))

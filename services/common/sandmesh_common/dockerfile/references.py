@@ -17,6 +17,8 @@ _REST = re.compile(
 
 @dataclass(frozen=True)
 class Reference:
+    """An image's full name, with Docker's defaults filled in."""
+
     registry: str
     repository: str
     # A tag or a digest.

@@ -21,6 +21,8 @@ Origin = int | str
 
 @dataclass
 class Stage:
+    """A `FROM`, and the instructions up to the next one."""
+
     index: int
     name: str
     start: Instruction
@@ -36,6 +38,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
+    """The stages and global arguments that a build runs with."""
+
     # Only those that the target needs, in order. The target is the last.
     stages: list[Stage]
     # Those declared before the first `FROM`.
@@ -49,6 +53,7 @@ class Plan:
 
 
 def make_plan(text: str, build_args: Mapping[str, str], target: str = "") -> Plan:
+    """Parses a Dockerfile, and keeps the stages that `target` (by default, the last) needs."""
     stages: list[Stage] = []
     arguments = dict(_PLATFORM_ARGUMENTS)
     for instruction in parse(text):
@@ -57,7 +62,7 @@ def make_plan(text: str, build_args: Mapping[str, str], target: str = "") -> Pla
         elif stages:
             stages[-1].instructions.append(instruction)
             if "from" in instruction.flags:
-                stages[-1].copies[instruction.line] = _copied(instruction, stages, arguments)
+                stages[-1].copies[instruction.line] = _copy_origin(instruction, stages, arguments)
         elif instruction.keyword == "ARG":
             for name, default in instruction.assignments(arguments).items():
                 if (value := build_args.get(name, default)) is not None:
@@ -89,7 +94,7 @@ def _begin_stage(start: Instruction, earlier: list[Stage], arguments: Mapping[st
     return Stage(len(earlier), name, start, _index_of(origin, earlier))
 
 
-def _copied(copy: Instruction, stages: list[Stage], arguments: Mapping[str, str]) -> Origin:
+def _copy_origin(copy: Instruction, stages: list[Stage], arguments: Mapping[str, str]) -> Origin:
     name = copy.expand(copy.flags["from"], arguments)
     origin = int(name) if re.fullmatch(r"[0-9]{1,9}", name) else _index_of(name, stages)
     if not name or (isinstance(origin, int) and origin >= len(stages) - 1):

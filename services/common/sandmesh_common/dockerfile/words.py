@@ -41,6 +41,8 @@ def expand(word: str, variables: Mapping[str, str], escape: str = "\\") -> str:
 
 
 class _Scanner:
+    """Expands one word, a character at a time."""
+
     def __init__(self, text: str, variables: Mapping[str, str], escape: str) -> None:
         self._text = text
         self._variables = variables

@@ -9,7 +9,7 @@ _PAGING_PARAMETERS = {"kvm_intel": "ept", "kvm_amd": "npt"}
 
 
 def read(path: Path) -> str:
-    """A file's text, or nothing: which files exist depends on the kernel and its modules."""
+    """A file's text, or "" if it cannot be read: which exist depends on the kernel's modules."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

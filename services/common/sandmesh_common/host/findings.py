@@ -6,6 +6,8 @@ from typing import Literal, Self
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """A check's name and result, what it found, and how to fix that."""
+
     name: str
     result: Literal["ok", "warning", "failed"]
     detail: str
@@ -15,6 +17,7 @@ class Finding:
         return f"{self.detail}; {self.fix}" if self.fix else self.detail
 
     def as_warning(self) -> Self:
+        """Downgrades a failure to a warning."""
         return dataclasses.replace(self, result="warning") if self.result == "failed" else self
 
     def as_row(self) -> str:

@@ -28,7 +28,7 @@ def require_fit_host(settings: Settings, *, hardware_isolation: bool, root: Path
         findings = check_emulation(settings, fleet=settings.tls_folder is not None)
     else:
         findings = check_flaws(root, allowed=settings.allow_vulnerable_kernel)
-    # `up` judges the host before it starts a worker. One that its supervisor starts later may be
+    # `up` checks the host before it starts a worker. One that its supervisor starts later may be
     # needed by `down`, to suspend the sandboxes before the host is put right.
     if (settings.run_dir / Service.LOCAL).exists():
         findings = [finding.as_warning() for finding in findings]
@@ -40,6 +40,7 @@ def require_fit_host(settings: Settings, *, hardware_isolation: bool, root: Path
 
 
 def may_use_kvm(settings: Settings, root: Path = ROOT) -> bool:
+    """Whether the settings allow KVM and the host has it."""
     return settings.driver != "qemu" and not kvm_absence(root)
 
 
@@ -53,7 +54,10 @@ def review_host(settings: Settings, root: Path = ROOT) -> list[Finding]:
 
 
 def check_emulation(settings: Settings, *, fleet: bool) -> list[Finding]:
-    """For a stack or a fleet's worker that emulates. Previews and E2B share the two listeners."""
+    """Fails if emulation that nobody chose would serve a listener beyond loopback.
+
+    Call it for a stack or a fleet's worker that emulates. Previews and E2B share the two listeners.
+    """
     listeners = {"SANDMESH_LISTEN": settings.listen, "SANDMESH_DATA_LISTEN": settings.data_listen}
     if fleet:
         listeners["SANDMESH_RPC_LISTEN"] = settings.rpc_listen

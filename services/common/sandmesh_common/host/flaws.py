@@ -27,6 +27,8 @@ class Route(Enum):
 
 
 class Verdict(Enum):
+    """Whether a kernel has a flaw."""
+
     VULNERABLE = auto()
     FIXED = auto()
     UNKNOWN = auto()
@@ -34,6 +36,8 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class Flaw:
+    """One CVE, and the kernel versions that it affects."""
+
     id: str
     route: Route
     introduced: Version
@@ -69,7 +73,8 @@ FLAWS = (
 # fmt: on
 
 
-def judge(flaw: Flaw, kernel: Kernel) -> Verdict:
+def assess(flaw: Flaw, kernel: Kernel) -> Verdict:
+    """Decides from a kernel's version and build date whether it has a flaw."""
     if kernel.upstream >= _nearest_fix(flaw, kernel):
         return Verdict.FIXED
     if kernel.upstream < flaw.introduced:
@@ -86,17 +91,17 @@ def check_flaws(root: Path, *, allowed: bool) -> list[Finding]:
     """Fails for a flaw that is certain, that this host's KVM leaves open, and is not `allowed`."""
     # A clock that is behind must not make a kernel look older than it is.
     kernel = running_kernel(root, max(date.today(), TABLE_DATE))
-    name, table, routes = f"Linux {kernel.release}", f"(table of {TABLE_DATE})", _routes(root)
-    unfixed = [f for f in FLAWS if f.route in routes and judge(f, kernel) is not Verdict.FIXED]
+    name, table, routes = f"Linux {kernel.release}", f"(table of {TABLE_DATE})", _open_routes(root)
+    unfixed = [f for f in FLAWS if f.route in routes and assess(f, kernel) is not Verdict.FIXED]
     findings = []
 
     def remedy(flaws: list[Flaw]) -> str:
         by_nesting = all(routes[flaw.route] for flaw in flaws)
-        return _update(flaws, kernel) + (
+        return _update_advice(flaws, kernel) + (
             ", or turn off nested virtualization" if by_nesting else ""
         )
 
-    if certain := [flaw for flaw in unfixed if judge(flaw, kernel) is Verdict.VULNERABLE]:
+    if certain := [flaw for flaw in unfixed if assess(flaw, kernel) is Verdict.VULNERABLE]:
         detail = f"{name} has {_ids(certain)}, by which a guest can take over this host {table}"
         consent = f"{OVERRIDE} is set" if allowed else f"or set {OVERRIDE}=true to accept the risk"
         fix = f"{remedy(certain)}; {consent}"
@@ -113,10 +118,11 @@ def check_flaws(root: Path, *, allowed: bool) -> list[Finding]:
     return findings or [Finding("kernel", "ok", clear)]
 
 
-def _routes(root: Path) -> dict[Route, bool]:
-    """Those that are open, and for each whether only nested virtualization opens it.
+def _open_routes(root: Path) -> dict[Route, bool]:
+    """The routes that this host leaves open, and for each whether only nesting opens it.
 
-    New guests get none. But a snapshot of 0.1.0 keeps it, and a VMM that is taken over has it.
+    New guests get no nested virtualization. But a snapshot of 0.1.0 keeps it, and a VMM that is
+    taken over has it.
     """
     routes = {Route.NETWORK_DEVICE: False}
     if modules := facts.nesting_modules(root):
@@ -136,6 +142,6 @@ def _ids(flaws: list[Flaw]) -> str:
     return ", ".join(flaw.id for flaw in flaws)
 
 
-def _update(flaws: list[Flaw], kernel: Kernel) -> str:
+def _update_advice(flaws: list[Flaw], kernel: Kernel) -> str:
     version = ".".join(map(str, max(_nearest_fix(flaw, kernel) for flaw in flaws)))
     return f"install your distribution's newest kernel (upstream: {version} or later) and reboot"

@@ -118,12 +118,15 @@ def _check_timer(root: Path) -> Finding:
 
 
 def _check_jailer_paths(settings: Settings, root: Path) -> Finding:
-    """The jailer runs as root, and trusts its program, the jails' folder and the namespaces'."""
+    """Warns if a user other than root can change a path that the jailer trusts.
+
+    The jailer runs as root, and trusts its program, the jails' folder and the namespaces'.
+    """
     programs = [getattr(settings, name) or shutil.which(name) for name in ("firecracker", "jailer")]
     inputs = [settings.home / "worker", settings.cache, settings.run_dir, *filter(None, programs)]
     unsafe = []
     for named in (root / Path(each).relative_to("/") for each in inputs):
-        # Both the way to a link and the way to what it names.
+        # Both the path to a link and the path to its target.
         for path in (named, Path(os.path.realpath(named))):
             steps = [step for step in (path, *path.parents) if root in step.parents]
             unsafe += [step for step in steps if _others_can_write(step, is_input=step == path)]
@@ -154,7 +157,10 @@ def _check_series(root: Path) -> Finding:
 
 
 def _check_start_delay(root: Path) -> Finding:
-    """From Linux 6.1, KVM waits on a lock of all cgroups for each VM's huge page thread."""
+    """Warns if making a VM may wait for a kernel lock.
+
+    From Linux 6.1, KVM waits on a lock of all cgroups for each VM's huge page thread.
+    """
     huge_pages = facts.parameter(root, "kvm", "nx_huge_pages")
     mounts = read(root / "proc/mounts")
     favoured = re.search(r"^\S+ \S+ cgroup2? \S*\bfavordynmods\b", mounts, re.MULTILINE)

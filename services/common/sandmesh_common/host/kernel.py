@@ -26,6 +26,8 @@ _DATE_FORMS = (
 
 @dataclass(frozen=True)
 class Kernel:
+    """What is known of a kernel's version and patches."""
+
     # As `uname -r` prints it.
     release: str
     # It has every fix of this release. A release candidate counts as the release before.

@@ -45,11 +45,13 @@ def read_metadata(context: Context, key: str, into: Message) -> None:
 
 
 async def abort(context: Context, error: ServiceError) -> NoReturn:
+    """Ends a call with the error's status code and details."""
     details = ((STATUS_DETAILS_KEY, error.to_status().SerializeToString()),)
     await context.abort(error.code, error.message, details)
 
 
 def as_service_error(error: Exception, method: str) -> ServiceError:
+    """Converts any exception for the caller. An unexpected one is logged, and its text hidden."""
     if isinstance(error, ServiceError):
         return error
     if isinstance(error, grpc.aio.AioRpcError):
@@ -78,7 +80,7 @@ class ErrorInterceptor(grpc.aio.ServerInterceptor):
 
         observing: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if self._observed:
-            observing = calls.answering(method, handler_call_details.invocation_metadata)
+            observing = calls.observe_call(method, handler_call_details.invocation_metadata)
 
         async def reply(request: Any, context: Context) -> Any:
             try:

@@ -14,7 +14,7 @@ from sandmesh_common.rpc.calls import KEEPALIVE_OPTIONS, MESSAGE_OPTIONS
 from sandmesh_common.rpc.identities import load_identity
 from sandmesh_common.rpc.names import Peer, Service
 from sandmesh_common.settings import Settings
-from sandmesh_common.telemetry.calls import passing_ids_on
+from sandmesh_common.telemetry.calls import with_request_ids
 from sandmesh_common.tls_folder import Identity, Material
 
 _State = grpc.ChannelConnectivity
@@ -42,8 +42,8 @@ _BEST_FIRST = (_State.READY, _State.IDLE, _State.CONNECTING, _State.TRANSIENT_FA
 
 
 def connect(target: str) -> grpc.aio.Channel:
-    """To a Unix socket."""
-    return passing_ids_on(grpc.aio.insecure_channel(target, options=_SOCKET_OPTIONS))
+    """Opens a channel to a Unix socket."""
+    return with_request_ids(grpc.aio.insecure_channel(target, options=_SOCKET_OPTIONS))
 
 
 class Dialer:
@@ -59,7 +59,7 @@ class Dialer:
         self._identity = identity
 
     def service(self, callee: Service) -> grpc.aio.Channel:
-        """To the controllers, or to the token services."""
+        """Opens a channel to the controllers, or to the token services."""
         if self._identity is None:
             return connect(names.address(self._settings, callee=callee, caller=self._caller))
         setting = f"{callee}_address"
@@ -68,6 +68,7 @@ class Dialer:
         return _connect_in_fleet(self._identity, Peer(callee), endpoints)
 
     def worker(self, address: str) -> grpc.aio.Channel:
+        """Opens a channel to the worker that reported this address."""
         if self._identity is None:
             return connect(address)
         try:
@@ -78,11 +79,11 @@ class Dialer:
 
 
 def _connect_in_fleet(own: Identity, callee: Peer, endpoints: Sequence[str]) -> grpc.aio.Channel:
-    return passing_ids_on(cast(grpc.aio.Channel, _FleetChannel(own, callee, endpoints)))
+    return with_request_ids(cast(grpc.aio.Channel, _FleetChannel(own, callee, endpoints)))
 
 
 class _FleetChannel:
-    """What stubs need of a channel, over several endpoints and across changes of certificate.
+    """A channel that balances over several endpoints, and follows changes of certificate.
 
     gRPC balances over the addresses of one name, but takes no list of names, and cannot change a
     channel's credentials. So there is a channel for each endpoint. A new certificate brings new
@@ -99,7 +100,7 @@ class _FleetChannel:
         self._open_calls: Counter[grpc.aio.Channel] = Counter()
         self._closing: set[asyncio.Task[None]] = set()
         self._closed = False
-        self._turn = 0
+        self._round_robin = 0
 
     def unary_unary(self, *method: Any, **codecs: Any) -> Callable[..., Any]:
         return self._method(lambda channel: channel.unary_unary(*method, **codecs))
@@ -124,8 +125,8 @@ class _FleetChannel:
     def _method(self, bind: Callable[[grpc.aio.Channel], Any]) -> Callable[..., Any]:
         def invoke(*request: Any, **options: Any) -> Any:
             _, candidates = self._best()
-            self._turn += 1
-            channel = candidates[self._turn % len(candidates)]
+            self._round_robin += 1
+            channel = candidates[self._round_robin % len(candidates)]
             call = bind(channel)(*request, **options)
             self._open_calls[channel] += 1
             call.add_done_callback(lambda _: self._note_end(channel))
@@ -162,13 +163,13 @@ class _FleetChannel:
     def _retire_earlier(self) -> None:
         earlier, self._earlier = self._earlier, []
         for channel in earlier:
-            self._close_if_spent(channel)
+            self._close_if_unused(channel)
 
     def _note_end(self, channel: grpc.aio.Channel) -> None:
         self._open_calls[channel] -= 1
-        self._close_if_spent(channel)
+        self._close_if_unused(channel)
 
-    def _close_if_spent(self, channel: grpc.aio.Channel) -> None:
+    def _close_if_unused(self, channel: grpc.aio.Channel) -> None:
         in_use = self._open_calls[channel] or channel in self._channels or channel in self._earlier
         if not (self._closed or in_use):
             del self._open_calls[channel]

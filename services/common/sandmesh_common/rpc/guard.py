@@ -1,4 +1,7 @@
-"""Offers each caller on a shared port what its own socket would, by the name in its certificate."""
+"""Authorizes calls on a mutual TLS port, by the name in the caller's certificate.
+
+Each caller gets the methods that its own Unix socket would offer.
+"""
 
 import functools
 import time
@@ -17,7 +20,7 @@ _MAX_CACHED_CERTIFICATES = 4096
 
 
 def caller_of(context: Context) -> Peer | None:
-    """Whom TLS has verified. `None` on a Unix socket."""
+    """Returns the peer that TLS has verified, or `None` on a Unix socket."""
     pem = next(iter(context.auth_context().get("x509_pem_cert", ())), None)
     if pem is None:
         return None
@@ -37,7 +40,7 @@ def _read_certificate(pem: bytes) -> tuple[Peer | None, float]:
     return peer, certificate.not_valid_after_utc.timestamp()
 
 
-class _Offer:
+class _HandlerRecorder:
     """Stands in for a server, to learn what a caller's function registers."""
 
     def __init__(self, register: Register) -> None:
@@ -55,13 +58,17 @@ class _Offer:
 
 
 class Guard(grpc.GenericRpcHandler):
+    """Routes each call to the handler that was registered for its caller, or refuses it."""
+
     def __init__(self, callers: Mapping[Service, Register]) -> None:
-        self._offers = {caller: _Offer(register) for caller, register in callers.items()}
+        self._recorders = {
+            caller: _HandlerRecorder(register) for caller, register in callers.items()
+        }
         self._guarded: dict[str, Any] = {}
 
     def service(self, details: grpc.HandlerCallDetails) -> Any:
         if details.method not in self._guarded:
-            found = {caller: offer.find(details) for caller, offer in self._offers.items()}
+            found = {caller: recorder.find(details) for caller, recorder in self._recorders.items()}
             handlers = {caller: handler for caller, handler in found.items() if handler}
             if not handlers:
                 return None
@@ -70,11 +77,11 @@ class Guard(grpc.GenericRpcHandler):
 
 
 def _guarded(method: str, handlers: Mapping[Service, Any]) -> Any:
-    shape = next(iter(handlers.values()))
+    sample = next(iter(handlers.values()))
     kinds = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
-    kind = next(kind for kind in kinds if getattr(shape, kind))
+    kind = next(kind for kind in kinds if getattr(sample, kind))
 
-    def admit(request: Any, context: Context) -> Any:
+    def authorize(request: Any, context: Context) -> Any:
         caller = caller_of(context)
         if caller is None or caller.service not in handlers:
             who = caller.name if caller else "a caller without a certificate"
@@ -85,4 +92,4 @@ def _guarded(method: str, handlers: Mapping[Service, Any]) -> Any:
             raise ServiceError(Reason.PERMISSION_DENIED, message, field="worker_id")
         return getattr(handlers[caller.service], kind)(request, context)
 
-    return shape._replace(**{kind: admit})
+    return sample._replace(**{kind: authorize})

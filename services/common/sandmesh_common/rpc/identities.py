@@ -11,6 +11,8 @@ from sandmesh_common.tls_folder import CHAIN, Material, TlsFolder
 
 
 def load_identity(settings: Settings, service: Service) -> TlsFolder:
+    """Loads the service's TLS folder, whose certificate must name that service."""
+
     def check(material: Material) -> None:
         own = Peer(service)
         if Peer.named_by(certificates.dns_names(material.chain[0])) != own:
@@ -23,5 +25,8 @@ def load_identity(settings: Settings, service: Service) -> TlsFolder:
 
 
 def worker_id_of(key: certificates.PublicKey) -> str:
-    """So only the holder of one key can ever be a given worker, and no table says who that is."""
+    """Derives a worker's id from its public key.
+
+    So only the holder of one key can ever be a given worker, and no table says who that is.
+    """
     return derived_id("wrk", key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))

@@ -15,6 +15,8 @@ WORKER_DOMAIN = f"worker.{DOMAIN}"
 
 
 class Service(StrEnum):
+    """The kinds of caller and callee."""
+
     GATEWAY = "gateway"
     TOKENS = "tokens"
     CONTROLLER = "controller"
@@ -28,7 +30,7 @@ class Service(StrEnum):
 
 @dataclass(frozen=True)
 class Peer:
-    """Whom a certificate stands for."""
+    """The service, or the one worker, that a certificate identifies."""
 
     service: Service
     worker_id: str = ""
@@ -41,7 +43,10 @@ class Peer:
 
     @classmethod
     def named_by(cls, names: Iterable[str]) -> "Peer | None":
-        """Other names are ignored, but a certificate for two peers stands for neither."""
+        """Returns the peer that a certificate's DNS names identify.
+
+        Other names are ignored, but a certificate for two peers stands for neither.
+        """
         peers = {peer for name in names if (peer := _peer_of(name.lower()))}
         return peers.pop() if len(peers) == 1 else None
 
@@ -67,7 +72,10 @@ def address(settings: Settings, *, callee: Service, caller: Service) -> str:
 
 
 def worker_address(settings: Settings, worker_id: str, caller: Service) -> str:
-    """In a fleet it carries the worker's id, so that whoever dials it knows whom to expect."""
+    """Returns the address at which `caller` reaches this worker.
+
+    In a fleet it carries the worker's id, so that whoever dials it knows whom to expect.
+    """
     if settings.tls_folder is None:
         return address(settings, callee=Service.WORKER, caller=caller)
     endpoint = settings.rpc_advertise or settings.rpc_listen

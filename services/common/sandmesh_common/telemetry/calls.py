@@ -41,6 +41,7 @@ _tracer: "Tracer | None" = None
 
 @contextlib.contextmanager
 def tracing(service: str, settings: Settings) -> Iterator[None]:
+    """Exports traces while it is entered, if a collector is set."""
     global _tracer
     if not settings.otlp_endpoint:
         yield
@@ -56,7 +57,7 @@ def tracing(service: str, settings: Settings) -> Iterator[None]:
 
 
 class Call:
-    """One call, while it is entered. Tasks that it starts go on under its request id.
+    """Counts, logs and traces one call while entered. Tasks that it starts keep its request id.
 
     A call without a request id, such as a heartbeat, is only counted. With `public`, it gets one.
     """
@@ -65,7 +66,7 @@ class Call:
         self._method = _method_label(path)
         self._headers = headers
         self.request_id = request_id_in(headers) or (str(uuid.uuid4()) if public else "")
-        # More for its log line.
+        # Extra fields for its log line.
         self.facts: dict[str, object] = {}
         self.metadata: tuple[tuple[str, str], ...] = ()
         self._span: Span | None = None
@@ -96,18 +97,23 @@ class Call:
 
 
 def request_id_in(headers: Mapping[str, Any]) -> str:
+    """Returns the headers' request id, or "" if it is missing or malformed."""
     given = headers.get(REQUEST_ID_HEADER, "")
     return given if isinstance(given, str) and _REQUEST_ID.fullmatch(given) else ""
 
 
-def answering(path: str, metadata: Metadata | None) -> contextlib.AbstractContextManager[object]:
-    """For a gRPC server. The gateway enters its own `Call`s, since not all of them are gRPC."""
+def observe_call(path: str, metadata: Metadata | None) -> contextlib.AbstractContextManager[object]:
+    """Returns a `Call` for a gRPC server's request, unless that is one of gRPC's own.
+
+    The gateway enters its own `Call`s, since not all of them are gRPC.
+    """
     if path.startswith("/grpc."):
         return contextlib.nullcontext()
     return Call(path, dict(metadata or ()))
 
 
 def reason_of(error: BaseException | None) -> str:
+    """Names a call's outcome, for metrics and logs."""
     match error:
         case None:
             return "OK"
@@ -123,7 +129,10 @@ def reason_of(error: BaseException | None) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _method_label(path: str) -> str:
-    """A caller chooses the path, so it is a label only if a proto has it."""
+    """Returns a method's metric label.
+
+    A caller chooses the path, so it is a label only if a proto has it.
+    """
     name = path.removeprefix("/")
     try:
         descriptor_pool.Default().FindMethodByName(name.replace("/", "."))
@@ -132,12 +141,17 @@ def _method_label(path: str) -> str:
     return name
 
 
-def passing_ids_on(channel: grpc.aio.Channel) -> grpc.aio.Channel:
-    """Not gRPC's client interceptors, which cost a task for each call."""
+def with_request_ids(channel: grpc.aio.Channel) -> grpc.aio.Channel:
+    """Wraps a channel so that its calls carry the current request id and trace context.
+
+    gRPC's client interceptors would cost a task for each call.
+    """
     return cast(grpc.aio.Channel, _Channel(channel))
 
 
 class _Channel:
+    """Forwards to a channel, and adds the current call's metadata."""
+
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._channel = channel
 

@@ -27,6 +27,7 @@ def gauge(name: str, meaning: str, value: float) -> Metric:
 
 
 def gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    """Makes a gauge with one sample for each value of a label."""
     family = GaugeMetricFamily(name, meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
@@ -44,6 +45,8 @@ def reading(source: Source) -> Iterator[None]:
 
 
 class _Scrape:
+    """A collector of the registry's metrics, and of those just read from the sources."""
+
     def __init__(self, read: Iterable[Metric]) -> None:
         self._read = read
 
@@ -52,6 +55,7 @@ class _Scrape:
 
 
 async def scrape() -> bytes:
+    """Renders all metrics. A source that fails is left out, and counted."""
     read: list[Metric] = []
     failures = 0
     for source in list(_sources):

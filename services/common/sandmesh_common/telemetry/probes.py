@@ -32,6 +32,7 @@ def ready() -> Iterator[None]:
 
 
 def bind(listen: str) -> socket.socket | None:
+    """Opens the probes' listening socket, if an address is set."""
     if not listen:
         return None
     host, port = split_listen(listen)
@@ -49,19 +50,19 @@ async def serve(listener: socket.socket | None) -> AsyncIterator[None]:
     if listener is None:
         yield
         return
-    conversations: dict[asyncio.Task[None], None] = {}
+    connections: dict[asyncio.Task[None], None] = {}
     # A scrape may read the database, so a flood of them must not crowd out real work.
     scraping = asyncio.Lock()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(conversations) >= MAX_CONNECTIONS:
+        if len(connections) >= MAX_CONNECTIONS:
             # The oldest goes, or idle connections could fail the liveness probe.
-            oldest = next(iter(conversations))
-            del conversations[oldest]
+            oldest = next(iter(connections))
+            del connections[oldest]
             oldest.cancel()
-        task = asyncio.create_task(_converse(reader, writer, scraping))
-        conversations[task] = None
-        task.add_done_callback(lambda _: conversations.pop(task, None))
+        task = asyncio.create_task(_handle_connection(reader, writer, scraping))
+        connections[task] = None
+        task.add_done_callback(lambda _: connections.pop(task, None))
         task.add_done_callback(lambda _: writer.close())
 
     server = await asyncio.start_server(accept, sock=listener, limit=MAX_REQUEST_BYTES)
@@ -69,12 +70,12 @@ async def serve(listener: socket.socket | None) -> AsyncIterator[None]:
         yield
     finally:
         server.close()
-        for task in conversations:
+        for task in connections:
             task.cancel()
-        await asyncio.gather(*conversations, return_exceptions=True)
+        await asyncio.gather(*connections, return_exceptions=True)
 
 
-async def _converse(
+async def _handle_connection(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, scraping: asyncio.Lock
 ) -> None:
     http = h11.Connection(h11.SERVER)

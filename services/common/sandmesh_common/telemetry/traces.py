@@ -19,6 +19,8 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 
 class Span:
+    """One call's span, and the metadata that passes it on to other services."""
+
     def __init__(self, span: trace.Span) -> None:
         self._span = span
         carrier: dict[str, str] = {}
@@ -26,13 +28,15 @@ class Span:
         self.metadata = tuple(carrier.items())
 
     def end(self, reason: str) -> None:
-        """Only the reason: an error's message may quote a user's text."""
+        """Ends the span. It records only the reason, since a message may quote a user's text."""
         if reason not in ("OK", "CANCELLED"):
             self._span.set_status(trace.StatusCode.ERROR, reason)
         self._span.end()
 
 
 class Tracer:
+    """Starts spans, and exports them over OTLP."""
+
     def __init__(self, service: str, endpoint: str, ratio: float) -> None:
         self._provider = TracerProvider(
             # It decides by the trace's id alone, so every service decides alike.

@@ -22,13 +22,16 @@ from sandmesh_local.stack.state import read_driver
 from sandmesh_local.terminal import show
 
 _CONTROLLERS = ("cpu", "memory", "pids")
-# A node's VMs are lost if its worker stays away, and only a worker can free its disk.
-_NO_BAR_TO_A_RETURN = ("disk", "firewall", "kernel", "listen")
+# These must not stop a worker's restart: its VMs would be lost, and only it can free its disk.
+_WARNINGS_ON_A_USED_NODE = ("disk", "firewall", "kernel", "listen")
 _KVM_FIX = "for hostile code, enable virtualization (nested, on a VM)"
 
 
 def doctor(*, as_json: bool, node: bool = False) -> int:
-    """Changes nothing. Returns 1 if a check failed; a warning is not a failure."""
+    """Runs every check, and prints the findings.
+
+    Changes nothing. Returns 1 if a check failed; a warning is not a failure.
+    """
     settings = locate_stack()
     findings = [
         requirements.check_root("serve worker")
@@ -46,7 +49,7 @@ def doctor(*, as_json: bool, node: bool = False) -> int:
         *review_host(settings),
     ]
     if node and os.path.exists(settings.home / Service.WORKER):
-        findings = [f.as_warning() if f.name in _NO_BAR_TO_A_RETURN else f for f in findings]
+        findings = [f.as_warning() if f.name in _WARNINGS_ON_A_USED_NODE else f for f in findings]
     healthy = all(finding.result != "failed" for finding in findings)
     if as_json:
         checks = [dataclasses.asdict(finding) for finding in findings]

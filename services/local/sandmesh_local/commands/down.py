@@ -10,10 +10,10 @@ from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_local import limits
 from sandmesh_local.commands.readiness import wait_until_healthy
-from sandmesh_local.commands.wakes import count_sandboxes, tell_forecast, unpark
+from sandmesh_local.commands.wakes import count_sandboxes, describe_forecast, unpark
 from sandmesh_local.host import requirements
 from sandmesh_local.stack import processes
-from sandmesh_local.stack.channels import channel_to, why
+from sandmesh_local.stack.channels import channel_to, describe_error
 from sandmesh_local.stack.layout import command_lock, freeze_settings, frozen_settings
 from sandmesh_local.stack.processes import SERVICES, SUPERVISOR
 from sandmesh_local.stack.removal import stop_stack
@@ -37,7 +37,7 @@ def down(settings: Settings, *, force: bool) -> None:
         parked, driver = _park(settings, force=force), read_driver(settings)
         say("Stopping the services")
         stop_stack(settings)
-    show(" ".join(["Sandmesh is down.", *tell_forecast(parked, driver)]))
+    show(" ".join(["Sandmesh is down.", *describe_forecast(parked, driver)]))
 
 
 def is_present(settings: Settings) -> bool:
@@ -48,13 +48,13 @@ def is_present(settings: Settings) -> bool:
 
 
 def _park(settings: Settings, *, force: bool) -> controller_pb2.ParkResponse:
-    """Suspends the sandboxes. Unless forced, that is all of them or none."""
+    """Suspends the sandboxes: all of them or none, unless forced."""
     # If the supervisor was killed, a new one brings back the services that have died since.
     supervisor = processes.find(settings, SUPERVISOR) or processes.start(settings, SUPERVISOR)
     try:
         wait_until_healthy(settings, supervisor, _NEEDED_TO_SUSPEND, limits.RECOVERY_SECONDS)
     except StartupError as error:
-        _give_up(f"cannot suspend the sandboxes: {error}", force=force)
+        _raise_unless_forced(f"cannot suspend the sandboxes: {error}", force=force)
         return controller_pb2.ParkResponse()
     say("Suspending running sandboxes")
     try:
@@ -62,7 +62,9 @@ def _park(settings: Settings, *, force: bool) -> controller_pb2.ParkResponse:
         for failure in answer.failures:
             say(failure)
         if answer.failures:
-            _give_up(f"{count_sandboxes(len(answer.failures))} could not be suspended", force=force)
+            _raise_unless_forced(
+                f"{count_sandboxes(len(answer.failures))} could not be suspended", force=force
+            )
     except BaseException:
         # Also on Ctrl-C: a stack that stays up must not go on refusing to start sandboxes.
         with contextlib.suppress(StartupError):
@@ -78,11 +80,13 @@ def _call_park(settings: Settings, *, force: bool) -> controller_pb2.ParkRespons
                 controller_pb2.ParkRequest(), timeout=limits.PARK_SECONDS
             )
         except grpc.RpcError as error:
-            _give_up(f"cannot suspend the sandboxes: {why(error)}", force=force)
+            _raise_unless_forced(
+                f"cannot suspend the sandboxes: {describe_error(error)}", force=force
+            )
             return controller_pb2.ParkResponse()
 
 
-def _give_up(problem: str, *, force: bool) -> None:
+def _raise_unless_forced(problem: str, *, force: bool) -> None:
     if not force:
         raise StartupError(
             f"{problem}. The stack is still up; `sandmesh down --force` stops it and loses the"

@@ -10,7 +10,7 @@ from sandmesh_local import limits
 from sandmesh_local.stack import logs
 from sandmesh_local.stack.channels import is_healthy
 from sandmesh_local.stack.layout import log_path
-from sandmesh_local.stack.polling import Pace
+from sandmesh_local.stack.polling import PollInterval
 from sandmesh_local.stack.processes import SUPERVISOR, Process
 from sandmesh_local.stack.state import ProcessState, read_state
 from sandmesh_local.terminal import say
@@ -28,11 +28,14 @@ def wait_until_healthy(
     *,
     new: bool = False,
 ) -> None:
-    """With a supervisor that is not `new`, only what goes wrong from now on is a failure."""
+    """Waits until the wanted services are healthy. Raises on a crash loop or a timeout.
+
+    With a supervisor that is not `new`, only what goes wrong from now on is a failure.
+    """
     began = time.monotonic()
     next_progress = _PROGRESS_SECONDS
     earlier_restarts: dict[str, int] = dict.fromkeys(wanted, 0) if new else {}
-    pace = Pace()
+    interval = PollInterval()
     while True:
         waiting: list[str] = list(wanted)
         state = read_state(settings)
@@ -41,7 +44,7 @@ def wait_until_healthy(
             services = [service for service in state.services if service.name in wanted]
             for service in services:
                 earlier = earlier_restarts.setdefault(service.name, service.restarts)
-                _fail_if_hopeless(settings, service, service.restarts - earlier)
+                _raise_if_failed(settings, service, service.restarts - earlier)
             waiting = [service.name for service in services if not service.healthy]
             # The file may be a moment behind a crash.
             if not waiting and all(is_healthy(settings, service) for service in wanted):
@@ -55,15 +58,15 @@ def wait_until_healthy(
             next_progress += _PROGRESS_SECONDS
             note = _WORKER_NOTE if waiting == [Service.WORKER] else ""
             say(f"Waiting for {names}, {elapsed:.0f} s so far{note}")
-        if supervisor.ended(within=pace.rest()):
+        if supervisor.ended(within=interval.next_seconds()):
             raise StartupError(f"the supervisor ended; see {log_path(settings, SUPERVISOR)}")
 
 
-def _fail_if_hopeless(settings: Settings, service: ProcessState, crashes: int) -> None:
-    # An old complaint may have been seen to since, so it counts only when it is repeated.
+def _raise_if_failed(settings: Settings, service: ProcessState, crashes: int) -> None:
+    # An old error may have been fixed since, so it counts only when it is repeated.
     if service.misconfigured and crashes:
         raise StartupError(service.problem)
     if crashes >= limits.MAX_START_CRASHES:
         log = log_path(settings, service.name)
-        cause = logs.last_words(log, service.log_offset) or f"it {service.problem}"
+        cause = logs.last_message(log, service.log_offset) or f"it {service.problem}"
         raise StartupError(f"the {service.name} service keeps ending: {cause}; see {log}")

@@ -16,6 +16,7 @@ _EXIT_STATUS = {"up": 0, "degraded": EXIT_DEGRADED, "down": EXIT_DOWN}
 
 
 def status(settings: Settings, *, as_json: bool) -> int:
+    """Prints the stack's state, and returns the exit status for it."""
     report = _gather(settings)
     if as_json:
         print(json.dumps(report, indent=2))

@@ -15,14 +15,14 @@ from sandmesh_common.files import write_atomically
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings, unknown_variables
 from sandmesh_local import limits
-from sandmesh_local.assets import build_assets
+from sandmesh_local.assets import prepare_assets
 from sandmesh_local.commands.down import down, is_present
 from sandmesh_local.commands.readiness import wait_until_healthy
 from sandmesh_local.commands.status import describe_driver
 from sandmesh_local.commands.wakes import WAKE_SECONDS, unpark, wait_for_wakes
 from sandmesh_local.host import requirements
 from sandmesh_local.stack import processes
-from sandmesh_local.stack.channels import open_channel, why
+from sandmesh_local.stack.channels import describe_error, open_channel
 from sandmesh_local.stack.credentials import bootstrap, credentials_path, write_profile
 from sandmesh_local.stack.layout import command_lock, freeze_settings, frozen_settings, log_path
 from sandmesh_local.stack.processes import SERVICES, SUPERVISOR, Process
@@ -41,7 +41,7 @@ def up(settings: Settings, *, foreground: bool) -> None:
     with command_lock(settings):
         supervisor = _running_supervisor(settings)
         if supervisor is None:
-            build_assets(settings)
+            prepare_assets(settings)
             supervisor = _start(settings)
         elif not _is_this_release(settings):
             raise StartupError(
@@ -51,9 +51,9 @@ def up(settings: Settings, *, foreground: bool) -> None:
         else:
             settings = _settings_in_force(settings)
             wait_until_healthy(settings, supervisor, SERVICES, limits.START_SECONDS)
-        _open_for_use(settings)
+        _finish_start(settings)
     if foreground:
-        _stay_until_down(settings, supervisor)
+        _run_in_foreground(settings, supervisor)
 
 
 def _running_supervisor(settings: Settings) -> Process | None:
@@ -105,15 +105,16 @@ def _start(settings: Settings) -> Process:
     return supervisor
 
 
-def _open_for_use(settings: Settings) -> None:
+def _finish_start(settings: Settings) -> None:
+    """Writes the credentials and the profile, wakes sandboxes, and prints the summary."""
     credentials = bootstrap(settings)
     waking = unpark(settings)
     profile = Profile(settings.management_url, settings.data_plane_url, credentials.api_key)
     profile_path = write_profile(settings, profile)
     worker = _wait_for_worker(settings, credentials.api_key)
     # Nothing wakes on a worker that has a problem, and the error below says which.
-    patience = WAKE_SECONDS if worker is None or worker.healthy else 0
-    show(" ".join(["Sandmesh is up.", *wait_for_wakes(settings, waking, patience)]))
+    wake_seconds = WAKE_SECONDS if worker is None or worker.healthy else 0
+    show(" ".join(["Sandmesh is up.", *wait_for_wakes(settings, waking, wake_seconds)]))
     show(f"  API      {profile.url}")
     show(f"  Data     {profile.data_url}")
     show(f"  Profile  {profile_path}")
@@ -137,7 +138,10 @@ def _open_for_use(settings: Settings) -> None:
 
 
 def _wait_for_worker(settings: Settings, api_key: str) -> workers_pb2.Worker | None:
-    """Asks as a client would, which also proves the path from the public port to the worker."""
+    """Waits for a healthy worker, and returns the best one, or `None` if the key is refused.
+
+    Asks as a client would, which also proves the path from the public port to the worker.
+    """
     deadline = time.monotonic() + limits.CALL_SECONDS
     while True:
         late = time.monotonic() > deadline
@@ -152,7 +156,8 @@ def _wait_for_worker(settings: Settings, api_key: str) -> workers_pb2.Worker | N
                 return None
             if late:
                 raise StartupError(
-                    f"the stack is running, but {settings.management_url} fails: {why(error)}"
+                    f"the stack is running, but {settings.management_url} fails:"
+                    f" {describe_error(error)}"
                 ) from None
         else:
             if worker and (worker.healthy or late):
@@ -179,7 +184,7 @@ def _best_worker(settings: Settings, api_key: str) -> workers_pb2.Worker | None:
     return max(answer.workers, key=lambda w: (w.healthy, w.heartbeat_time.seconds), default=None)
 
 
-def _stay_until_down(settings: Settings, supervisor: Process) -> None:
+def _run_in_foreground(settings: Settings, supervisor: Process) -> None:
     """Turns a signal into `down`, and after a `down` that failed, into `down --force`."""
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)

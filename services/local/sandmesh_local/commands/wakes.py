@@ -1,4 +1,4 @@
-"""Wakes the sandboxes that `sandmesh down` suspended, and puts what became of them into words."""
+"""Wakes the sandboxes that `sandmesh down` suspended, and reports the results."""
 
 import grpc
 
@@ -8,7 +8,7 @@ from sandmesh_common.internal.v1 import controller_pb2, controller_pb2_grpc
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_local import limits
-from sandmesh_local.stack.channels import channel_to, why
+from sandmesh_local.stack.channels import channel_to, describe_error
 from sandmesh_local.stack.state import DriverChoice
 from sandmesh_local.terminal import say
 
@@ -17,6 +17,7 @@ WAKE_SECONDS = 60
 
 
 def unpark(settings: Settings) -> controller_pb2.UnparkResponse:
+    """Has the controller start sandboxes again, and wake those that `down` suspended."""
     with channel_to(settings, Service.CONTROLLER) as channel:
         try:
             return controller_pb2_grpc.StackServiceStub(channel).Unpark(
@@ -24,7 +25,8 @@ def unpark(settings: Settings) -> controller_pb2.UnparkResponse:
             )
         except grpc.RpcError as error:
             raise StartupError(
-                f"cannot wake the parked sandboxes: {why(error)}; run `sandmesh up` again"
+                f"cannot wake the parked sandboxes: {describe_error(error)};"
+                " run `sandmesh up` again"
             ) from None
 
 
@@ -43,29 +45,34 @@ def wait_for_wakes(
                 request, timeout=seconds + limits.CALL_SECONDS, wait_for_ready=True
             )
         except grpc.RpcError as error:
-            say(f"Cannot learn which sandboxes woke: {why(error)}; `sandmesh ls` shows them")
+            say(
+                f"Cannot learn which sandboxes woke: {describe_error(error)};"
+                " `sandmesh ls` shows them"
+            )
             return []
-    sentences = _tell(answer.ended, "{} woke", "{} did not come back; see above.")
+    sentences = _summarize(answer.ended, "{} woke", "{} did not come back; see above.")
     if answer.waking:
         sentences.append(f"Still waking: {count_sandboxes(answer.waking)}; see `sandmesh ls`.")
     return sentences
 
 
-def tell_forecast(parked: controller_pb2.ParkResponse, driver: DriverChoice | None) -> list[str]:
+def describe_forecast(
+    parked: controller_pb2.ParkResponse, driver: DriverChoice | None
+) -> list[str]:
     """Names each sandbox that is not expected to wake, and returns sentences that count all."""
     if parked.HasField("forecast"):
         # Once no emulated VM runs, a host with KVM gets Firecracker unless it is told otherwise.
         by_choice = driver and driver.name == "qemu" and not kvm_absence()
         will = "{} will wake at the next `sandmesh up`"
         will += " that has SANDMESH_DRIVER=qemu" if by_choice else ""
-        return _tell(parked.forecast, will, "{} may stay suspended; see above.")
+        return _summarize(parked.forecast, will, "{} may stay suspended; see above.")
     if not parked.suspended:
         return []
     # A controller of 0.1.0 does not ask placement, so nothing can be promised.
     return [f"Suspended {count_sandboxes(parked.suspended)}; `sandmesh up` will say which wake."]
 
 
-def _tell(wakes: controller_pb2.Wakes, good: str, bad: str) -> list[str]:
+def _summarize(wakes: controller_pb2.Wakes, good: str, bad: str) -> list[str]:
     for failure in wakes.failures:
         say(failure)
     sentences = []

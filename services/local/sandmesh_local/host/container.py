@@ -11,6 +11,8 @@ from sandmesh_common.settings import Settings
 
 @dataclass(frozen=True)
 class Mount:
+    """One entry of /proc/self/mountinfo."""
+
     # The folder of its filesystem that it shows.
     root: str
     point: Path
@@ -22,7 +24,7 @@ def check_container(settings: Settings) -> list[Finding]:
     if not _in_a_container():
         return [Finding("container", "ok", "not in a container")]
     mounts = parse_mounts(Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))
-    findings = judge_mounts(mounts, settings.home, settings.run_dir.parent.resolve())
+    findings = check_mounts(mounts, settings.home, settings.run_dir.parent.resolve())
     if os.getpid() == 1:
         detail = "this container has its own pid namespace, whose end kills every VM"
         findings.append(Finding("container", "failed", detail, "give it the host's (hostPID)"))
@@ -44,11 +46,12 @@ def parse_mounts(table: str) -> list[Mount]:
     return list(mounts.values())
 
 
-def judge_mounts(mounts: list[Mount], home: Path, run: Path) -> list[Finding]:
+def check_mounts(mounts: list[Mount], home: Path, run: Path) -> list[Finding]:
+    """Finds the mounts that would make VMs or their files end with the container."""
     problems = []
-    if _holder(mounts, home).kind == "overlay":
+    if _mount_of(mounts, home).kind == "overlay":
         problems.append((f"{home} ends with this container", "mount a folder of the host's there"))
-    if not _holder(mounts, run).shared:
+    if not _mount_of(mounts, run).shared:
         detail = f"the network namespaces mounted in {run} end with this container"
         problems.append((detail, "mount the host's there, with bidirectional propagation"))
     if any(mount.kind in ("cgroup", "cgroup2") and mount.root != "/" for mount in mounts):
@@ -57,7 +60,7 @@ def judge_mounts(mounts: list[Mount], home: Path, run: Path) -> list[Finding]:
     return [Finding("container", "failed", detail, fix) for detail, fix in problems]
 
 
-def _holder(mounts: list[Mount], path: Path) -> Mount:
+def _mount_of(mounts: list[Mount], path: Path) -> Mount:
     above = [mount for mount in mounts if path.is_relative_to(mount.point)]
     # A chroot lists no mount for its own root.
     unlisted = Mount("/", Path("/"), shared=False, kind="")
@@ -65,6 +68,6 @@ def _holder(mounts: list[Mount], path: Path) -> Mount:
 
 
 def _in_a_container() -> bool:
-    """By the marks that Kubernetes, Podman and Docker leave."""
+    """Detects a container by the marks that Kubernetes, Podman and Docker leave."""
     marked = {"KUBERNETES_SERVICE_HOST", "container"} & set(os.environ)
     return bool(marked) or os.path.exists("/.dockerenv")

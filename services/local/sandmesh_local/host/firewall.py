@@ -11,7 +11,7 @@ from sandmesh_common.settings.egress import SLOT_INTERFACE_PREFIX
 from sandmesh_local.stack.processes import output_of
 
 _SLOTS = f"{SLOT_INTERFACE_PREFIX}+"
-_HARM = {
+_EFFECT = {
     "input": "sandboxes run, but get no DNS, HTTP or HTTPS, whatever their policy allows",
     "forward": "rules for address ranges and for plain TCP or UDP ports pass nothing (rules for "
     "HTTP and HTTPS sites are not affected)",
@@ -40,19 +40,20 @@ def check_firewall() -> list[Finding]:
     except ValueError:
         detail = "the firewall was not checked, since `nft --json` printed something else"
         return [Finding("firewall", "warning", detail, "update nftables")]
-    findings = judge_nftables(entries)
+    findings = check_nftables(entries)
     # Listing a legacy table would load it, so first see whether it is in use.
     if "filter" in _legacy_tables():
-        findings += judge_legacy(output_of("iptables-legacy", "--list-rules") or "")
+        findings += check_legacy(output_of("iptables-legacy", "--list-rules") or "")
     return findings or [Finding("firewall", "ok", "no other firewall drops sandboxes' traffic")]
 
 
-def judge_nftables(entries: list[dict[str, Any]]) -> list[Finding]:
+def check_nftables(entries: list[dict[str, Any]]) -> list[Finding]:
+    """Finds other tables' chains that drop sandboxes' traffic, in `nft --json` output."""
     rules = [entry["rule"] for entry in entries if "rule" in entry]
     findings = []
     for chain in (entry["chain"] for entry in entries if "chain" in entry):
         family, table, hook = chain["family"], chain["table"], chain.get("hook")
-        if hook not in _HARM or family not in ("ip", "inet") or table.startswith("sandmesh"):
+        if hook not in _EFFECT or family not in ("ip", "inet") or table.startswith("sandmesh"):
             continue
         in_table = [rule for rule in rules if (rule["family"], rule["table"]) == (family, table)]
         own = [rule["expr"] for rule in in_table if rule["chain"] == chain["name"]]
@@ -73,18 +74,19 @@ def judge_nftables(entries: list[dict[str, Any]]) -> list[Finding]:
     return findings
 
 
-def judge_legacy(listing: str) -> list[Finding]:
+def check_legacy(listing: str) -> list[Finding]:
+    """Finds chains that drop sandboxes' traffic, in `iptables-legacy --list-rules` output."""
     lines = listing.splitlines()
     return [
         _dropping(f"the iptables chain {hook.upper()}", hook, _IPTABLES_FIX[hook])
-        for hook in _HARM
+        for hook in _EFFECT
         if f"-P {hook.upper()} DROP" in lines
         and f"-A {hook.upper()} -i {_SLOTS} -j ACCEPT" not in lines
     ]
 
 
 def _dropping(chain: str, hook: str, command: str) -> Finding:
-    detail = f"{chain} drops by default, as {_USUAL_OWNER[hook]} does, so {_HARM[hook]}"
+    detail = f"{chain} drops by default, as {_USUAL_OWNER[hook]} does, so {_EFFECT[hook]}"
     return Finding("firewall", "failed", detail, f"as root, run `{command}`, now and at each boot")
 
 

@@ -49,7 +49,10 @@ def check_all(settings: Settings) -> list[Finding]:
 
 
 def check_listeners(settings: Settings, *, node: bool = False) -> list[Finding]:
-    """`auto` emulates where there is no KVM, and for as long as emulated VMs are running."""
+    """Checks the listeners' addresses if VMs would be emulated.
+
+    `auto` emulates where there is no KVM, and for as long as emulated VMs are running.
+    """
     running = read_driver(settings)
     if may_use_kvm(settings) and (running is None or running.isolation == "KVM"):
         return []
@@ -105,7 +108,10 @@ def check_tun() -> Finding:
 
 
 def check_home(settings: Settings) -> Finding:
-    """Root runs programs from the home, so whoever else can write in it can become root."""
+    """Checks that the home is usable, and that no other user can write in it.
+
+    Root runs programs from the home, so whoever else can write in it can become root.
+    """
     home = settings.home
     existing = _nearest_existing(home)
     status = existing.stat()

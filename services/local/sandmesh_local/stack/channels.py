@@ -42,5 +42,5 @@ def is_healthy(settings: Settings, service: Service) -> bool:
     return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
 
-def why(error: grpc.RpcError) -> str:
+def describe_error(error: grpc.RpcError) -> str:
     return error.details() or error.code().name

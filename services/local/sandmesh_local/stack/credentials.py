@@ -17,10 +17,12 @@ from sandmesh_common.internal.v1 import authority_pb2, authority_pb2_grpc
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_local.limits import CALL_SECONDS
-from sandmesh_local.stack.channels import channel_to, why
+from sandmesh_local.stack.channels import channel_to, describe_error
 
 
 class Credentials(BaseModel):
+    """The content of `credentials.json`."""
+
     version: Literal[1] = 1
     project_id: str
     project: str
@@ -44,7 +46,7 @@ def bootstrap(settings: Settings) -> Credentials:
                 request, timeout=CALL_SECONDS, wait_for_ready=True
             )
         except grpc.RpcError as error:
-            raise StartupError(f"cannot make the first API key: {why(error)}") from None
+            raise StartupError(f"cannot make the first API key: {describe_error(error)}") from None
     if stored and not answer.api_key:
         return stored
     made = Credentials(
@@ -112,7 +114,10 @@ def _hand_over(profile: Profile, path: Path, user: pwd.struct_passwd) -> None:
 
 @contextlib.contextmanager
 def _acting_as(user: pwd.struct_passwd) -> Iterator[None]:
-    """With only the user's rights, their links lead nowhere that they could not go themselves."""
+    """Takes the user's effective ids while it is entered.
+
+    With only the user's rights, their links lead nowhere that they could not go themselves.
+    """
     with contextlib.ExitStack() as undo:
         undo.callback(os.setgroups, os.getgroups())
         os.setgroups(os.getgrouplist(user.pw_name, user.pw_gid))

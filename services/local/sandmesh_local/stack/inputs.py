@@ -51,6 +51,8 @@ _POSTGRES_DEFAULT_FILES = ("root.crt", "root.crl", "postgresql.crt", "postgresql
 
 
 class Inputs:
+    """One unprivileged service's environment, and the files and folders that it needs."""
+
     def __init__(self, settings: Settings, service: Service, inherited: Mapping[str, str]) -> None:
         self._settings = settings
         self._service = service
@@ -60,7 +62,10 @@ class Inputs:
         self.variables = self._inherit(inherited) | self._settings_as_variables()
 
     def copy_files(self) -> None:
-        """A file that is gone loses its copy, and the service says what that means."""
+        """Brings the service's copies up to date.
+
+        A file that is gone loses its copy, and the service says what that means.
+        """
         for original in self._originals:
             try:
                 self._copy(original)
@@ -76,7 +81,7 @@ class Inputs:
         if self._settings.database_url and "database_url" in _SECRETS[self._service]:
             wanted.append(_FOR_POSTGRES)
         variables = {
-            name: self._give(value) if _NAMES_A_FILE.fullmatch(name) else value
+            name: self._expose(value) if _NAMES_A_FILE.fullmatch(name) else value
             for name, value in inherited.items()
             if any(pattern.fullmatch(name) for pattern in wanted)
         }
@@ -87,11 +92,11 @@ class Inputs:
         values: dict[str, object] = {
             name: value
             for name, value in self._settings
-            if name in self._settings.model_fields_set and self._may_know(name, value)
+            if name in self._settings.model_fields_set and self._is_allowed(name, value)
         }
         for name in _FILES[self._service]:
             if values.get(name):
-                values[name] = self._give(str(values[name]))
+                values[name] = self._expose(str(values[name]))
         if self._service is Service.GATEWAY and (folder := self._settings.public_tls_folder):
             self._originals += [folder / CHAIN, folder / KEY]
             values["public_tls_folder"] = _below(COPIES, folder)
@@ -100,13 +105,13 @@ class Inputs:
             for name, value in values.items()
             if value is not None
         }
-        return variables | (self._reach_postgres() if values.get("database_url") else {})
+        return variables | (self._postgres_variables() if values.get("database_url") else {})
 
-    def _may_know(self, name: str, value: object) -> bool:
+    def _is_allowed(self, name: str, value: object) -> bool:
         is_secret = isinstance(value, SecretStr) or not Settings.model_fields[name].repr
         return name in _SECRETS[self._service] or not (is_secret or name == "store_access_key")
 
-    def _reach_postgres(self) -> dict[str, str]:
+    def _postgres_variables(self) -> dict[str, str]:
         url, home = self._settings.database_url, Path.home()
         self._originals += [home / ".postgresql" / name for name in _POSTGRES_DEFAULT_FILES]
         # In the place of a host, the socket's folder is followed by the database's name.
@@ -115,11 +120,11 @@ class Inputs:
             for each in _SOCKET_FOLDER_IN_URL.findall(url)
         ]
         self.folders += filter(os.path.isdir, ["/var/run/postgresql", *named])
-        url = _FILE_IN_URL.sub(lambda found: found[1] + quote(self._give(unquote(found[2]))), url)
+        url = _FILE_IN_URL.sub(lambda found: found[1] + quote(self._expose(unquote(found[2]))), url)
         return {PREFIX + "DATABASE_URL": url, "HOME": str(_below(COPIES, home))}
 
-    def _give(self, name: str) -> str:
-        """The name under which the service will find a file."""
+    def _expose(self, name: str) -> str:
+        """Makes a file available to the service, and returns the path at which it will find it."""
         if not os.path.isabs(name):
             return name
         own = self._settings.home / self._service

@@ -18,7 +18,10 @@ _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin",
 
 
 def locate_stack() -> Settings:
-    """Settings good for finding a stack, so that a mistake in one cannot keep it from stopping."""
+    """Loads the settings or, if they are invalid, only the home.
+
+    A mistake in a setting must not keep a stack from being found and stopped.
+    """
     try:
         return load_settings()
     except StartupError:
@@ -92,6 +95,7 @@ def frozen_settings(settings: Settings) -> Settings | None:
 
 
 def service_environment(settings: Settings) -> dict[str, str]:
+    """This process's environment, with the frozen settings in place of its own."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
     frozen: dict[str, str] = json.loads(_variables_path(settings).read_bytes())
     return inherited | frozen | {"PATH": search_path()}

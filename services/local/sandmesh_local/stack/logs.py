@@ -1,4 +1,7 @@
-"""Services append straight to their log files, so that none depends on the supervisor living."""
+"""Opens, rotates and reads the services' log files.
+
+Services append straight to them, so that none depends on the supervisor living.
+"""
 
 import json
 import os
@@ -29,12 +32,12 @@ def rotate(path: Path, limit: int = MAX_LOG_BYTES) -> None:
     with path.open("r+b") as log:
         log.seek(size - limit)
         newest = log.read(limit + LOG_TAIL_BYTES)[-limit:]
-        # At once, to lose as little as possible, and to make room for the copy.
+        # At once, to lose as little as possible, and to free space for the copy.
         log.truncate(0)
     write_atomically(path.with_name(f"{path.name}.1"), newest, durable=False)
 
 
-def last_words(path: Path, since: int) -> str:
+def last_message(path: Path, since: int) -> str:
     """The last line written after offset `since`. Of a logged exception, only its cause."""
     size = log_size(path)
     if size == 0:

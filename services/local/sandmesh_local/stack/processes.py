@@ -61,6 +61,7 @@ class Process:
             signal.pidfd_send_signal(self.fileno(), number)
 
     def stop(self, number: int = signal.SIGTERM, grace: float = STOP_SECONDS) -> None:
+        """Sends a signal, and SIGKILL if the process has not ended after `grace` seconds."""
         self.send(number)
         self.send(signal.SIGCONT)
         if not self.ended(within=grace):
@@ -80,7 +81,7 @@ def start(
     with open_log(log_path(settings, log or name)) as output:
         child = subprocess.Popen(
             # -P, and `/`: nothing in the caller's working directory may be imported as root.
-            [sys.executable, "-P", *_marks(settings, name), *arguments],
+            [sys.executable, "-P", *_identifying_argv(settings, name), *arguments],
             cwd="/",
             env={**environment, **_own_metrics_port(settings, name)},
             stdin=subprocess.DEVNULL,
@@ -93,7 +94,7 @@ def start(
 
 def find(settings: Settings, name: str, *arguments: str) -> Process | None:
     """The live process that `start` made with these arguments, whoever called it."""
-    ending = "\0".join(["", *_marks(settings, name), *arguments, ""]).encode()
+    ending = "\0".join(["", *_identifying_argv(settings, name), *arguments, ""]).encode()
     # Every service starts as root.
     uids = {0, uid_of(settings, name)}
     matches = [(at, pid) for pid in _pids() if (at := _match(pid, ending, uids)) is not None]
@@ -120,11 +121,11 @@ def kill_all_of(uid: int) -> None:
                     process.send(signal.SIGKILL)
 
 
-def output_of(*command: str) -> str | None:
+def output_of(*argv: str) -> str | None:
     """What a program of the host's prints, or `None` if it is missing or fails."""
     try:
         return subprocess.run(
-            command, capture_output=True, text=True, check=True, timeout=CALL_SECONDS
+            argv, capture_output=True, text=True, check=True, timeout=CALL_SECONDS
         ).stdout
     except (OSError, subprocess.SubprocessError):
         return None
@@ -144,7 +145,7 @@ def _own_metrics_port(settings: Settings, name: str) -> dict[str, str]:
     return {"SANDMESH_METRICS_LISTEN": listen}
 
 
-def _marks(settings: Settings, name: str) -> list[str]:
+def _identifying_argv(settings: Settings, name: str) -> list[str]:
     module = "sandmesh_local.supervisor" if name == SUPERVISOR else f"sandmesh_{name}"
     return ["-X", f"sandmesh_stack={settings.stack_id}", "-m", module]
 
@@ -159,7 +160,10 @@ def _status(pid: int) -> dict[bytes, list[bytes]]:
 
 
 def _runs_here_as(pid: int, uid: int) -> bool:
-    """A container's process is another stack's, even with the same id."""
+    """Whether `pid` is a live process of `uid` in this pid namespace.
+
+    A container's process is another stack's, even with the same id.
+    """
     try:
         status = _status(pid)
     except OSError:

@@ -83,7 +83,7 @@ def _stop(settings: Settings, *services: Service) -> None:
 
 
 def _tear_down_vms(settings: Settings) -> str:
-    """Returns what went wrong, if anything did."""
+    """Destroys every VM. Returns what went wrong, if anything did."""
     if interrupted := processes.find(settings, Service.WORKER, _TEARDOWN):
         interrupted.stop()
     # A slot is released through egress.
@@ -96,7 +96,7 @@ def _tear_down_vms(settings: Settings) -> str:
 
 
 def _run_once(settings: Settings, service: Service, option: str) -> str:
-    """Returns what went wrong, if anything did."""
+    """Runs a service as a one-off job. Returns what went wrong, if anything did."""
     log = log_path(settings, service)
     offset = logs.log_size(log)
     job = processes.start(settings, service, option)
@@ -105,7 +105,7 @@ def _run_once(settings: Settings, service: Service, option: str) -> str:
         return f"`{service} {option}` did not finish; see {log}"
     if job.status == 0:
         return ""
-    return logs.last_words(log, offset) or f"the {service} {processes.describe_end(job.status)}"
+    return logs.last_message(log, offset) or f"the {service} {processes.describe_end(job.status)}"
 
 
 def _mounts_under(folder: Path) -> list[str]:

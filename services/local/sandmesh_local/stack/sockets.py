@@ -27,7 +27,7 @@ _MANAGEMENT = Path("gateway", "management-grpc.sock")
 
 
 def share_sockets(settings: Settings, callee: Service) -> None:
-    """Shares those that `callee` has made since the last call."""
+    """Opens to their callers the sockets that `callee` has made since the last call."""
     uid = uid_of(settings, callee)
     private = private_folder(settings, callee) / "run"
     if callee is Service.GATEWAY:
@@ -42,7 +42,10 @@ def share_sockets(settings: Settings, callee: Service) -> None:
 
 
 def _link(source: Path, target: Path, owner: int, group: int) -> None:
-    """The service can replace `source` and its folder at any moment."""
+    """Hard-links a service's socket to `target`, without following a symbolic link.
+
+    The service can replace `source` and its folder at any moment.
+    """
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), contextlib.ExitStack() as undo:
         folder = os.open(source.parent, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
         undo.callback(os.close, folder)
@@ -54,12 +57,12 @@ def _link(source: Path, target: Path, owner: int, group: int) -> None:
         if target.exists() and os.path.samestat(status, target.stat()):
             return
         target.parent.mkdir(mode=0o700, exist_ok=True)
-        draft = target.with_suffix(".new")
-        draft.unlink(missing_ok=True)
+        temporary = target.with_suffix(".new")
+        temporary.unlink(missing_ok=True)
         # With a `dir_fd`, Python calls linkat, which alone can follow a link of /proc's.
-        os.link(f"/proc/self/fd/{socket}", draft, src_dir_fd=folder)
-        _open_to(draft, group)
-        draft.replace(target)
+        os.link(f"/proc/self/fd/{socket}", temporary, src_dir_fd=folder)
+        _open_to(temporary, group)
+        temporary.replace(target)
 
 
 def _open_to(socket: Path, group: int) -> None:

@@ -1,4 +1,7 @@
-"""What the supervisor publishes. Anyone may read it, so it holds no secret and no log text."""
+"""The status files that the supervisor and `up` publish.
+
+Anyone may read them, so they hold no secret and no log text.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -11,6 +14,8 @@ from sandmesh_common.settings import Settings
 
 
 class ProcessState(BaseModel):
+    """The health and restarts of one service, or of the supervisor."""
+
     name: str
     pid: int | None = None
     healthy: bool = False
@@ -24,6 +29,8 @@ class ProcessState(BaseModel):
 
 
 class StackState(BaseModel):
+    """The content of `status.json`."""
+
     version: Literal[1] = 1
     url: str
     data_url: str

@@ -23,6 +23,7 @@ def uid_of(settings: Settings, name: str) -> int:
 
 
 def has_users(settings: Settings) -> bool:
+    """Whether the stack has claimed its user ids."""
     return _claimed(settings.run_dir) is not None
 
 

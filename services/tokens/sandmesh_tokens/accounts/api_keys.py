@@ -1,4 +1,7 @@
-"""API keys. A secret has 256 random bits, so a fast hash is enough to store."""
+"""Creates, checks and revokes API keys.
+
+A secret has 256 random bits, so a fast hash is enough to store.
+"""
 
 import hashlib
 import json
@@ -52,6 +55,7 @@ def replace_first(sql: sa.Connection, project_id: str, secret: str) -> None:
 def create(
     sql: sa.Connection, project_id: str, creator_id: str, key: ApiKey, secret: str = ""
 ) -> ApiKey:
+    """Adds a key, and returns it with its secret, which is not stored."""
     _validate(key)
     held = count(sql, api_keys, api_keys.c.project_id == project_id, _ACTIVE)
     if held >= limits.MAX_API_KEYS_PER_PROJECT:
@@ -78,18 +82,20 @@ def create(
 
 
 def authenticate(sql: sa.Connection, secret: str) -> Row:
+    """Returns the key with this secret. Raises if it is unknown, expired or revoked."""
     # A key that was read from a file may have a byte-order mark and a line ending.
     secret = secret.strip("\ufeff \t\r\n")
     if not secret:
         raise ServiceError(Reason.INVALID_FIELD, "api_key is required", field="api_key")
-    return _standing(sql, api_keys.c.secret_hash == _hash(secret))
+    return _get_valid(sql, api_keys.c.secret_hash == _hash(secret))
 
 
-def standing(sql: sa.Connection, key_id: str) -> Row:
-    return _standing(sql, api_keys.c.id == key_id)
+def get_valid(sql: sa.Connection, key_id: str) -> Row:
+    """Returns the key with this id. Raises if it is unknown, expired or revoked."""
+    return _get_valid(sql, api_keys.c.id == key_id)
 
 
-def _standing(sql: sa.Connection, which: sa.ColumnElement[bool]) -> Row:
+def _get_valid(sql: sa.Connection, which: sa.ColumnElement[bool]) -> Row:
     row = sql.execute(api_keys.select().where(which)).first()
     if row is None:
         raise ServiceError(Reason.UNAUTHENTICATED, "the API key is not valid", field="api_key")
@@ -131,6 +137,7 @@ def revoke_where(sql: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Non
 
 
 def count_expired(sql: sa.Connection) -> int:
+    """Counts the keys that have expired and are not yet revoked."""
     return count(sql, api_keys, _ACTIVE, api_keys.c.expire_time <= time.time())
 
 

@@ -1,4 +1,4 @@
-"""Logins: what a user-session token stands for, and what revoking it ends."""
+"""Starts and ends logins. Each user token names a login, and is revoked when that ends."""
 
 import sqlalchemy as sa
 
@@ -22,8 +22,8 @@ def find_account(sql: sa.Connection, project: str, username: str) -> Row | None:
     ).one_or_none()
 
 
-def claim_account(sql: sa.Connection, project: str, username: str, subject: str) -> Row:
-    """The user that the OIDC provider has vouched for. The first login ties the two for good."""
+def link_oidc_account(sql: sa.Connection, project: str, username: str, subject: str) -> Row:
+    """Returns the user for an OIDC identity. The first login links the two permanently."""
     # Lowering the case of other scripts could turn a stranger's name into a user's.
     plain = username.isascii() and username.isprintable()
     user = find_account(sql, project, username.lower()) if plain else None
@@ -44,6 +44,7 @@ def claim_account(sql: sa.Connection, project: str, username: str, subject: str)
 
 
 def begin(sql: sa.Connection, user_id: str) -> str:
+    """Adds a login and returns its id. Past the user's limit, it ends the oldest."""
     oldest = (
         sa.select(logins.c.id)
         .where(logins.c.user_id == user_id)
@@ -56,8 +57,8 @@ def begin(sql: sa.Connection, user_id: str) -> str:
     return login_id
 
 
-def holder(sql: sa.Connection, login_id: str) -> Row:
-    """The user behind a login, as of this transaction: a change of role ends the login."""
+def user_of(sql: sa.Connection, login_id: str) -> Row:
+    """Returns a login's user, or raises if the login has ended, as it does on a change of role."""
     user = sql.execute(sa.select(users).join(logins).where(logins.c.id == login_id)).one_or_none()
     if user is None:
         raise ServiceError(Reason.TOKEN_REVOKED, "this login has ended; log in again")
@@ -65,6 +66,7 @@ def holder(sql: sa.Connection, login_id: str) -> Row:
 
 
 def end(sql: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
+    """Deletes the matching logins, and revokes their tokens."""
     ended = sql.execute(logins.delete().where(*conditions).returning(logins.c.id))
     revocations.revoke(sql, ended.scalars().all())
 
@@ -73,8 +75,8 @@ def end_one(sql: sa.Connection, login_id: str) -> None:
     end(sql, logins.c.id == login_id)
 
 
-def end_for_user(sql: sa.Connection, user_id: str, *, spare: str = "") -> None:
-    end(sql, logins.c.user_id == user_id, logins.c.id != spare)
+def end_for_user(sql: sa.Connection, user_id: str, *, except_login: str = "") -> None:
+    end(sql, logins.c.user_id == user_id, logins.c.id != except_login)
 
 
 def end_for_project(sql: sa.Connection, project_id: str) -> None:

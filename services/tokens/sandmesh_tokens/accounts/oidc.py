@@ -1,7 +1,7 @@
-"""The OpenID Connect provider: its endpoints, and whom it says that a code belongs to.
+"""The OpenID Connect client: discovers the provider, and exchanges a code for an identity.
 
-The client runs the authorization-code flow with PKCE and hands over the code. An ID token is never
-taken from a client, so one that leaked elsewhere opens nothing here.
+The user's client runs the authorization-code flow with PKCE and hands over the code. An ID token
+is never taken from a client, so one that leaked elsewhere is useless here.
 """
 
 import asyncio
@@ -37,21 +37,26 @@ _ALGORITHMS = [f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 
 
 
 @dataclass(frozen=True)
-class Person:
+class OidcUser:
+    """The identity in a verified ID token."""
+
     username: str
     # The issuer and its subject, which unlike a username is never given to someone else.
     subject: str
 
 
 class Provider:
+    """Calls the configured OIDC provider, from a bounded number of threads."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._document: Mapping[str, Any] = {}
         self._document_until = 0.0
         self._calls = 0
-        self._tls = _trusting(settings.oidc_ca) if settings.oidc_issuer else None
+        self._tls = _tls_context(settings.oidc_ca) if settings.oidc_issuer else None
 
     async def describe(self) -> OidcProvider:
+        """Returns what a client needs to start a login."""
         document = await self._discover()
         extra = "email" if self._settings.oidc_username_claim == "email" else "profile"
         return OidcProvider(
@@ -61,7 +66,8 @@ class Provider:
             scopes=["openid", extra],
         )
 
-    async def identify(self, request: LoginWithOidcRequest) -> Person:
+    async def identify(self, request: LoginWithOidcRequest) -> OidcUser:
+        """Redeems the authorization code, and verifies the ID token that comes back."""
         document = await self._discover()
         return await self._in_thread(lambda: self._identify(document, request))
 
@@ -75,10 +81,10 @@ class Provider:
             url = f"{issuer}/.well-known/openid-configuration"
             document = await self._in_thread(lambda: self._get(url))
             if str(document.get("issuer")).rstrip("/") != issuer:
-                raise _broken("it names another issuer than SANDMESH_OIDC_ISSUER")
+                raise _unavailable("it names another issuer than SANDMESH_OIDC_ISSUER")
             for name in _ENDPOINTS:
                 if not is_protected_url(str(document.get(name))):
-                    raise _broken(f"its {name} is not an https URL")
+                    raise _unavailable(f"its {name} is not an https URL")
             self._document = document
             self._document_until = time.monotonic() + limits.OIDC_DISCOVERY_SECONDS
         return self._document
@@ -96,7 +102,7 @@ class Provider:
         self._calls -= 1
         job.exception()
 
-    def _identify(self, document: Mapping[str, Any], request: LoginWithOidcRequest) -> Person:
+    def _identify(self, document: Mapping[str, Any], request: LoginWithOidcRequest) -> OidcUser:
         id_token = self._redeem(document, request)
         claims = self._verify(document, id_token)
         # This ties the code to its verifier even at a provider that ignores PKCE.
@@ -108,7 +114,7 @@ class Provider:
             raise _refused(f"its ID token has no {name!r}")
         if name == "email" and claims.get("email_verified") not in (True, "true"):
             raise _refused("the provider has not verified the email address")
-        return Person(username, json.dumps([claims["iss"], claims["sub"]]))
+        return OidcUser(username, json.dumps([claims["iss"], claims["sub"]]))
 
     def _redeem(self, document: Mapping[str, Any], request: LoginWithOidcRequest) -> str:
         client_id, secret = self._settings.oidc_client_id, self._settings.oidc_client_secret
@@ -131,7 +137,7 @@ class Provider:
         if status in (400, 401, 403):
             raise _refused("the provider refuses the code, which works once and not for long")
         if status != 200 or not isinstance(id_token := answer.get("id_token"), str):
-            raise _broken(f"it gave no ID token (status {status})")
+            raise _unavailable(f"it gave no ID token (status {status})")
         return id_token
 
     def _verify(self, document: Mapping[str, Any], id_token: str) -> Mapping[str, Any]:
@@ -162,13 +168,16 @@ class Provider:
     def _get(self, url: str) -> dict[str, Any]:
         status, answer = self._fetch(url, None, {})
         if status != 200:
-            raise _broken(f"{url} answers {status}")
+            raise _unavailable(f"{url} answers {status}")
         return answer
 
     def _fetch(
         self, url: str, body: str | None, headers: Mapping[str, str]
     ) -> tuple[int, dict[str, Any]]:
-        """Follows no redirect, since the request may carry the client's secret."""
+        """Makes one HTTP request, and returns the status and the JSON body.
+
+        Follows no redirect, since the request may carry the client's secret.
+        """
         parts, seconds = urlsplit(url), limits.OIDC_SECONDS
         connection = (
             http.client.HTTPSConnection(parts.netloc, timeout=seconds, context=self._tls)
@@ -182,7 +191,7 @@ class Provider:
             with connection.getresponse() as response:
                 status, text = response.status, response.read(limits.MAX_OIDC_ANSWER_BYTES)
         except (OSError, http.client.HTTPException) as error:
-            raise _broken(str(error) or type(error).__name__) from None
+            raise _unavailable(str(error) or type(error).__name__) from None
         finally:
             connection.close()
         try:
@@ -190,11 +199,11 @@ class Provider:
         except (ValueError, RecursionError):
             answer = None
         if status == 200 and not isinstance(answer, dict):
-            raise _broken(f"{url} does not answer with a JSON object")
+            raise _unavailable(f"{url} does not answer with a JSON object")
         return status, answer if isinstance(answer, dict) else {}
 
 
-def _trusting(roots: Path | None) -> ssl.SSLContext:
+def _tls_context(roots: Path | None) -> ssl.SSLContext:
     if roots is None:
         return ssl.create_default_context()
     try:
@@ -210,6 +219,6 @@ def _refused(why: str) -> ServiceError:
     return ServiceError(Reason.UNAUTHENTICATED, f"the OIDC login failed: {why}")
 
 
-def _broken(why: str) -> ServiceError:
+def _unavailable(why: str) -> ServiceError:
     log.warning("the OIDC provider cannot be used", why=why)
     return ServiceError(Reason.UNAVAILABLE, f"the OIDC provider cannot be used: {why}")

@@ -19,12 +19,15 @@ _HASHER = argon2.PasswordHasher(time_cost=2, memory_cost=19 * 1024, parallelism=
 
 
 class Passwords:
+    """Hashes and verifies passwords in a thread pool, with a bounded queue."""
+
     def __init__(self, threads: ThreadPoolExecutor) -> None:
         self._threads = threads
         self._waiting = 0
-        self._decoy = _HASHER.hash(secrets.token_bytes())
+        self._dummy_hash = _HASHER.hash(secrets.token_bytes())
 
     async def hash(self, password: str, *, field: str) -> str:
+        """Checks a new password's length, and hashes it. Errors name `field`."""
         if not limits.MIN_PASSWORD_LENGTH <= len(password) <= limits.MAX_PASSWORD_LENGTH:
             raise ServiceError(
                 Reason.INVALID_FIELD,
@@ -35,12 +38,15 @@ class Passwords:
         return await self._run(lambda: _HASHER.hash(_normalize(password)))
 
     async def matches(self, password_hash: str | None, password: str) -> bool:
-        """Takes as long without a hash, so that timing does not show which users exist."""
+        """Verifies a password.
+
+        Takes as long without a hash, so that timing does not show which users exist.
+        """
         if len(password) > limits.MAX_PASSWORD_LENGTH:
             return False
         try:
             await self._run(
-                lambda: _HASHER.verify(password_hash or self._decoy, _normalize(password))
+                lambda: _HASHER.verify(password_hash or self._dummy_hash, _normalize(password))
             )
         except argon2.exceptions.VerifyMismatchError:
             return False
@@ -57,5 +63,5 @@ class Passwords:
 
 
 def _normalize(password: str) -> str:
-    """Keyboards differ in how they compose one accented letter."""
+    """Applies NFKC, since keyboards differ in how they compose one accented letter."""
     return unicodedata.normalize("NFKC", password)

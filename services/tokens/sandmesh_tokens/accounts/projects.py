@@ -29,7 +29,8 @@ def to_message(row: Row) -> Project:
 
 
 def find(sql: sa.Connection, project_id: str) -> Row | None:
-    name = users.fold(project_id)
+    """Looks a project up by id or by name."""
+    name = users.normalize_name(project_id)
     query = projects.select().where((projects.c.id == name) | (projects.c.name == name))
     return sql.execute(query).one_or_none()
 
@@ -52,13 +53,14 @@ def list_page(
 def create(
     sql: sa.Connection, request: projects_pb2.CreateProjectRequest, password_hash: str
 ) -> Project:
-    row = _add(sql, users.fold(request.name))
+    row = _add(sql, users.normalize_name(request.name))
     admin = User(username=request.admin_username or FIRST_USERNAME, role=ROLE_ADMIN)
     users.add(sql, row.id, admin, password_hash, field="admin_username")
     return to_message(row)
 
 
 def set_disabled(sql: sa.Connection, project_id: str, *, disabled: bool) -> Project:
+    """Disables or enables a project. Disabling ends its logins and revokes its API keys."""
     row = get(sql, project_id)
     if disabled:
         if row.name == FIRST_PROJECT:
@@ -72,8 +74,9 @@ def set_disabled(sql: sa.Connection, project_id: str, *, disabled: bool) -> Proj
 
 
 def bootstrap(sql: sa.Connection, password: str, password_hash: str) -> BootstrapResponse:
+    """Sets the first operator's password and a new first API key, and returns both."""
     api_key = api_keys.new_secret()
-    project = appoint_operator(sql, password_hash, api_key)
+    project = set_first_operator(sql, password_hash, api_key)
     return BootstrapResponse(
         project_id=project.id,
         project=project.name,
@@ -83,7 +86,7 @@ def bootstrap(sql: sa.Connection, password: str, password_hash: str) -> Bootstra
     )
 
 
-def appoint_operator(sql: sa.Connection, password_hash: str, api_key: str | None) -> Row:
+def set_first_operator(sql: sa.Connection, password_hash: str, api_key: str | None) -> Row:
     """Makes the first project, operator and key, or replaces the credentials of an earlier call."""
     project = find(sql, FIRST_PROJECT) or _add(sql, FIRST_PROJECT)
     if admin := users.find(sql, project.id, FIRST_USERNAME):

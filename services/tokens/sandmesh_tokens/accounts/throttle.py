@@ -1,4 +1,4 @@
-"""Slows the guessing of passwords, in the same way whether or not an account exists."""
+"""Rate-limits password guesses, in the same way whether or not an account exists."""
 
 import asyncio
 import hmac
@@ -16,12 +16,15 @@ from sandmesh_tokens.db.schema import failures
 
 
 class LoginThrottle:
-    """The counts are rows, so that neither a second replica nor a restart gives more tries."""
+    """Counts failed logins, and backs off exponentially after too many.
+
+    The counts are rows, so that neither a second replica nor a restart gives more tries.
+    """
 
     def __init__(self, database: Database, secret: bytes) -> None:
         self._database = database
         self._secret = secret
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def guard(
         self,
@@ -31,30 +34,33 @@ class LoginThrottle:
         *,
         clock: Callable[[], float] = time.time,
     ) -> bool:
-        """Runs one check of an account at a time, so that parallel logins do not add up."""
+        """Runs a password check, or raises `RATE_LIMITED` if it is too soon for another.
+
+        An account has one check at a time, so that parallel logins do not add up.
+        """
         allowances = {
             self._key(account, address): limits.FREE_FAILURES_PER_ADDRESS,
             self._key(account): limits.FREE_FAILURES_PER_ACCOUNT,
         }
-        forgive = failures.delete().where(failures.c.id.in_(allowances))
-        async with self._turns.setdefault(account, asyncio.Lock()):
-            # In advance, so that hanging up on a slow answer does not make a guess free.
+        reset = failures.delete().where(failures.c.id.in_(allowances))
+        async with self._locks.setdefault(account, asyncio.Lock()):
+            # Counted in advance, so that hanging up on a slow answer does not make a guess free.
             await self._write(lambda sql: _count_failure(sql, allowances, clock()))
             if matches := await check():
-                await self._write(lambda sql: sql.execute(forgive).close())
+                await self._write(lambda sql: sql.execute(reset).close())
             return matches
 
     async def _write(self, work: Callable[[sa.Connection], None]) -> None:
-        # Urgent, since an admin must be able to log in to free a full disk.
+        # An admin must be able to log in to free a full disk.
         await self._database.write(work, durable=False, allow_on_full_disk=True)
 
     def _key(self, *parts: str) -> bytes:
-        # Keyed, since people type their password where the name belongs.
+        # A keyed hash, since people type their password where the name belongs.
         return hmac.digest(self._secret, repr(parts).encode(), "sha256")
 
 
 def _count_failure(sql: sa.Connection, allowances: dict[bytes, int], now: float) -> None:
-    """Raises instead, if it is too soon for another attempt."""
+    """Records a failed attempt, or raises if it is too soon for another."""
     own = failures.c.id.in_(allowances)
     recent = failures.select().where(own, failures.c.time > now - limits.FORGET_FAILURES_SECONDS)
     numbers, wait = dict.fromkeys(allowances, 0), 0.0
@@ -75,6 +81,7 @@ def _count_failure(sql: sa.Connection, allowances: dict[bytes, int], now: float)
 
 
 def prune(sql: sa.Connection, now: float) -> None:
+    """Deletes expired failure counts, and the oldest of those over the table's limit."""
     newest = sa.select(failures.c.time).order_by(failures.c.time.desc())
     first_excess = sql.scalar(newest.offset(limits.MAX_THROTTLED_ACCOUNTS).limit(1))
     oldest = now - limits.FORGET_FAILURES_SECONDS

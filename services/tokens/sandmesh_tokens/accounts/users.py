@@ -19,8 +19,8 @@ _USERNAME = re.compile(r"[a-z0-9][a-z0-9._@+-]{0,127}")
 _CHANGEABLE = ("role", "operator", "password")
 
 
-def fold(name: str) -> str:
-    """A name as it is stored and compared."""
+def normalize_name(name: str) -> str:
+    """Returns a name as it is stored and compared."""
     return name.strip().lower()
 
 
@@ -37,8 +37,11 @@ def to_message(row: Row) -> User:
 
 
 def find(sql: sa.Connection, project_id: str, user_id: str) -> Row | None:
+    """Looks a user up by id or by username."""
     column = users.c.id if is_id(user_id, "usr") else users.c.username
-    query = users.select().where(users.c.project_id == project_id, column == fold(user_id))
+    query = users.select().where(
+        users.c.project_id == project_id, column == normalize_name(user_id)
+    )
     return sql.execute(query).one_or_none()
 
 
@@ -59,7 +62,8 @@ def list_page(
 
 
 def add(sql: sa.Connection, project_id: str, user: User, password_hash: str, *, field: str) -> Row:
-    username = fold(user.username)
+    """Validates and inserts a user, with no permission check. Name errors cite `field`."""
+    username = normalize_name(user.username)
     if not _USERNAME.fullmatch(username) or is_id(username, "usr"):
         raise ServiceError(
             Reason.INVALID_FIELD,
@@ -90,19 +94,22 @@ def add(sql: sa.Connection, project_id: str, user: User, password_hash: str, *, 
 
 
 def create(sql: sa.Connection, actor: Row, user: User, password_hash: str) -> User:
+    """Adds a user to the actor's project, if the actor may."""
     if user.oidc and user.password:
         raise no_password()
-    _check_power(actor, over_operator=user.operator)
+    _require_operator(actor, affects_operator=user.operator)
     return to_message(add(sql, actor.project_id, user, password_hash, field="user.username"))
 
 
 def no_password() -> ServiceError:
+    """The error for giving an OIDC user a password."""
     return ServiceError(
         Reason.INVALID_FIELD, "a user of the OIDC provider has no password", field="user.password"
     )
 
 
 def changed_fields(request: users_pb2.UpdateUserRequest) -> set[str]:
+    """The fields to update: those in the mask or, with no mask, those that are set."""
     for path in request.update_mask.paths:
         if path not in _CHANGEABLE:
             raise ServiceError(
@@ -122,9 +129,9 @@ def update(
     fields = changed_fields(request)
     role = request.user.role if "role" in fields else row.role
     operator = request.user.operator if "operator" in fields else row.operator
-    _check_power(actor, over_operator=row.operator or operator)
+    _require_operator(actor, affects_operator=row.operator or operator)
     _check_etag(row, request.etag or request.user.etag)
-    if request.user.username and fold(request.user.username) != row.username:
+    if request.user.username and normalize_name(request.user.username) != row.username:
         raise ServiceError(Reason.INVALID_FIELD, "a username cannot change", field="user.username")
     if password_hash and row.oidc_subject is not None:
         raise no_password()
@@ -135,23 +142,23 @@ def update(
     _check_role(role, operator)
     if (role, operator, password_hash) == (row.role, row.operator, None):
         return to_message(row)
-    _check_succession(sql, row, stays_admin=role == ROLE_ADMIN, stays_operator=operator)
+    _check_not_last(sql, row, stays_admin=role == ROLE_ADMIN, stays_operator=operator)
     password_hash = password_hash or row.password_hash
     return to_message(change(sql, row, role=role, operator=operator, password_hash=password_hash))
 
 
-def change(sql: sa.Connection, row: Row, *, spare_login: str = "", **values: object) -> Row:
-    """Tokens carry what a user may do, so every change ends the user's logins."""
-    logins.end_for_user(sql, row.id, spare=spare_login)
+def change(sql: sa.Connection, row: Row, *, except_login: str = "", **values: object) -> Row:
+    """Updates a user's row and ends the user's logins, since tokens carry what a user may do."""
+    logins.end_for_user(sql, row.id, except_login=except_login)
     statement = users.update().where(users.c.id == row.id).values(version=row.version + 1, **values)
     return sql.execute(statement.returning(users)).one()
 
 
 def delete(sql: sa.Connection, actor: Row, request: users_pb2.DeleteUserRequest) -> None:
     row = get(sql, actor.project_id, request.user_id)
-    _check_power(actor, over_operator=row.operator)
+    _require_operator(actor, affects_operator=row.operator)
     _check_etag(row, request.etag)
-    _check_succession(sql, row, stays_admin=False, stays_operator=False)
+    _check_not_last(sql, row, stays_admin=False, stays_operator=False)
     logins.end_for_user(sql, row.id)
     sql.execute(users.delete().where(users.c.id == row.id))
 
@@ -169,8 +176,8 @@ def _check_role(role: int, operator: bool) -> None:
         )
 
 
-def _check_power(actor: Row, *, over_operator: bool) -> None:
-    if over_operator and not actor.operator:
+def _require_operator(actor: Row, *, affects_operator: bool) -> None:
+    if affects_operator and not actor.operator:
         raise ServiceError(
             Reason.PERMISSION_DENIED, "only an operator can make, change or delete an operator"
         )
@@ -183,9 +190,10 @@ def _check_etag(row: Row, etag: str) -> None:
         )
 
 
-def _check_succession(
+def _check_not_last(
     sql: sa.Connection, row: Row, *, stays_admin: bool, stays_operator: bool
 ) -> None:
+    """Refuses a change that would leave the project without an admin, or an operator."""
     others = (users.c.project_id == row.project_id, users.c.id != row.id)
     for title, leaves, holds in (
         ("operator", row.operator and not stays_operator, users.c.operator),

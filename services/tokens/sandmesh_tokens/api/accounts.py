@@ -17,20 +17,24 @@ from sandmesh.v1.users_pb2 import User
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import Context
 from sandmesh_tokens.accounts import api_keys, logins, projects, users
-from sandmesh_tokens.api.base import Authority, principal_of
-from sandmesh_tokens.api.idempotency import Repeat
+from sandmesh_tokens.api.base import Components, principal_of
+from sandmesh_tokens.api.idempotency import IdempotencyKey
 from sandmesh_tokens.db.schema import Row
 
 
 class _Servicer:
-    def __init__(self, authority: Authority) -> None:
-        self._authority = authority
-        self._read = authority.database.read
-        self._mutate = authority.mutate
-        self._hash = authority.passwords.hash
+    """The base of this module's servicers, with shortcuts to the shared components."""
+
+    def __init__(self, components: Components) -> None:
+        self._components = components
+        self._read = components.database.read
+        self._mutate = components.mutate
+        self._hash = components.passwords.hash
 
 
 class ProjectService(_Servicer, projects_pb2_grpc.ProjectServiceServicer):
+    """Creates, lists, disables and enables projects."""
+
     async def CreateProject(
         self, request: projects_pb2.CreateProjectRequest, context: Context
     ) -> Project:
@@ -70,6 +74,8 @@ class ProjectService(_Servicer, projects_pb2_grpc.ProjectServiceServicer):
 
 
 class UserService(_Servicer, users_pb2_grpc.UserServiceServicer):
+    """Manages the users of the caller's project."""
+
     async def CreateUser(self, request: users_pb2.CreateUserRequest, context: Context) -> User:
         password_hash = ""
         if not request.user.oidc:
@@ -111,13 +117,15 @@ class UserService(_Servicer, users_pb2_grpc.UserServiceServicer):
     async def ChangePassword(
         self, request: users_pb2.ChangePasswordRequest, context: Context
     ) -> Empty:
-        authority, principal = self._authority, principal_of(context)
-        # Looked up first: by the time of a repeat, `current_password` is no longer current.
-        repeat = Repeat.of(authority.repeat_secret, principal.subject, request, Empty)
-        if await self._read(repeat.find) is not None:
+        components, principal = self._components, principal_of(context)
+        # Looked up first: by the time of a retry, `current_password` is no longer current.
+        idempotency = IdempotencyKey.of(
+            components.idempotency_secret, principal.subject, request, Empty
+        )
+        if await self._read(idempotency.find) is not None:
             return Empty()
-        user = await self._read(lambda sql: logins.holder(sql, principal.credential_id))
-        if not await authority.check_password(context, user.id, user, request.current_password):
+        user = await self._read(lambda sql: logins.user_of(sql, principal.credential_id))
+        if not await components.check_password(context, user.id, user, request.current_password):
             raise ServiceError(
                 Reason.PERMISSION_DENIED, "current_password is wrong", field="current_password"
             )
@@ -125,7 +133,7 @@ class UserService(_Servicer, users_pb2_grpc.UserServiceServicer):
 
         def change(sql: sa.Connection, actor: Row) -> Empty:
             users.change(
-                sql, actor, spare_login=principal.credential_id, password_hash=password_hash
+                sql, actor, except_login=principal.credential_id, password_hash=password_hash
             )
             return Empty()
 
@@ -133,6 +141,8 @@ class UserService(_Servicer, users_pb2_grpc.UserServiceServicer):
 
 
 class ApiKeyService(_Servicer, api_keys_pb2_grpc.ApiKeyServiceServicer):
+    """Manages the API keys of the caller's project."""
+
     async def CreateApiKey(
         self, request: api_keys_pb2.CreateApiKeyRequest, context: Context
     ) -> ApiKey:

@@ -13,6 +13,8 @@ from sandmesh_tokens.db import audit_log
 class AuditService(
     audit_pb2_grpc.AuditServiceServicer, audit_trail_pb2_grpc.AuditTrailServiceServicer
 ):
+    """Appends gateways' entries to the audit log, and lists them."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -1,4 +1,4 @@
-"""The token service's parts, and the steps that its calls share."""
+"""The components that the servicers share, and the steps that their calls have in common."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ from sandmesh_tokens import limits
 from sandmesh_tokens.accounts import api_keys, logins, throttle
 from sandmesh_tokens.accounts.passwords import Passwords
 from sandmesh_tokens.accounts.throttle import LoginThrottle
-from sandmesh_tokens.api.idempotency import Repeat
+from sandmesh_tokens.api.idempotency import IdempotencyKey
 from sandmesh_tokens.db import schema
 from sandmesh_tokens.db.replicas import Replicas
 from sandmesh_tokens.db.schema import Row
@@ -30,27 +30,30 @@ log = structlog.get_logger()
 
 M = TypeVar("M", bound=Message)
 
-# Has every replica take up the newest signing key.
+# The broadcast topic on which every replica switches to the newest signing key.
 ROTATED = "rotated"
 # Set by the gateway, which passes on none of a client's own metadata.
 _ADDRESS_KEY = "sandmesh-client-address"
 
 
 def principal_of(context: rpc.Context) -> Principal:
+    """Returns the caller that the gateway authenticated. Raises if there is none."""
     principal = Principal()
     rpc.read_metadata(context, rpc.PRINCIPAL_KEY, principal)
     return principal
 
 
 @dataclass(frozen=True)
-class Authority:
+class Components:
+    """The token service's long-lived objects, which each servicer is given."""
+
     database: Database
     replicas: Replicas
     feed: Feed
     issuer: Issuer
     passwords: Passwords
     keyring: Keyring
-    repeat_secret: bytes = field(repr=False)
+    idempotency_secret: bytes = field(repr=False)
     throttle: LoginThrottle
 
     async def mutate(
@@ -62,14 +65,19 @@ class Authority:
         *,
         revokes: bool = False,
     ) -> M:
-        """Runs a user's change once for its request id. `work` is given the user who asks."""
+        """Runs a user's change once for its request id. `work` is given the user who asks.
+
+        With `revokes`, it is allowed on a full disk, and waits for gateways to enforce it.
+        """
         principal = principal_of(context)
-        repeat = Repeat.of(self.repeat_secret, principal.subject, request, response_type)
+        idempotency = IdempotencyKey.of(
+            self.idempotency_secret, principal.subject, request, response_type
+        )
 
         def transact(sql: sa.Connection) -> M:
-            actor = logins.holder(sql, principal.credential_id)
-            first = repeat.find(sql)
-            return repeat.keep(sql, work(sql, actor)) if first is None else first
+            actor = logins.user_of(sql, principal.credential_id)
+            first = idempotency.find(sql)
+            return idempotency.save(sql, work(sql, actor)) if first is None else first
 
         response = await self.database.write(transact, allow_on_full_disk=revokes)
         log.info(
@@ -86,6 +94,7 @@ class Authority:
     async def check_password(
         self, context: rpc.Context, account: str, user: Row | None, password: str
     ) -> bool:
+        """Verifies a password under the login throttle, and logs a wrong one."""
         address = str(dict(context.invocation_metadata() or ()).get(_ADDRESS_KEY, ""))
         password_hash = user.password_hash if user else None
         if await self.throttle.guard(
@@ -95,13 +104,13 @@ class Authority:
         log.info("wrong password", user=user.id if user else None, address=address)
         return False
 
-    async def keep_house(self) -> None:
-        """Revokes keys as they expire, and forgets what no token can depend on any more."""
+    async def run_maintenance(self) -> None:
+        """Loops for ever: follows key rotations, revokes expired API keys and prunes old rows."""
         prune_time = 0.0
         while True:
             self.keyring.refresh()
             try:
-                # A rotation whose caller went away has been stored, but not yet taken up.
+                # A rotation whose caller went away has been stored, but not yet applied.
                 await self.issuer.follow_rotation(self.database, self.feed)
                 if await self.database.read(api_keys.count_expired):
                     await self.database.write(api_keys.revoke_expired, allow_on_full_disk=True)
@@ -117,6 +126,7 @@ class Authority:
 
 
 def prune(sql: sa.Connection, now: float) -> None:
+    """Deletes the rows whose retention has ended, on which no token can depend any more."""
     for table in (schema.revocations, schema.requests, schema.signing_keys):
         sql.execute(table.delete().where(table.c.forget_time < now))
     throttle.prune(sql, now)

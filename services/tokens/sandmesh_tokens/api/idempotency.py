@@ -1,6 +1,6 @@
-"""Gives a repeated `request_id` its first answer.
+"""Makes calls idempotent: a retry with the same `request_id` gets the first response.
 
-An answer may hold a new API key or a token, so it is stored encrypted. The key comes from the
+A response may hold a new API key or a token, so it is stored encrypted. The key comes from the
 request id, which is not stored, and from a secret that only the key file opens.
 """
 
@@ -25,15 +25,17 @@ _NONCE_BYTES = 12
 
 
 @dataclass(frozen=True)
-class Repeat(Generic[M]):
-    """One caller's use of a request id. Without an id, it finds and keeps nothing."""
+class IdempotencyKey(Generic[M]):
+    """One caller's request id and request. Without an id, it finds and saves nothing."""
 
     _seed: bytes | None
     _request: bytes
     _response_type: type[M]
 
     @staticmethod
-    def of(secret: bytes, subject: str, request: Message, response_type: type[M]) -> "Repeat[M]":
+    def of(
+        secret: bytes, subject: str, request: Message, response_type: type[M]
+    ) -> "IdempotencyKey[M]":
         request_id: str = getattr(request, "request_id")  # noqa: B009
         if len(request_id) > limits.MAX_REQUEST_ID_LENGTH:
             raise ServiceError(
@@ -44,18 +46,21 @@ class Repeat(Generic[M]):
         seed = hmac.digest(secret, f"{subject}/{request_id}".encode(), "sha256")
         body = request.SerializeToString(deterministic=True)
         name = request.DESCRIPTOR.full_name.encode()
-        return Repeat(seed if request_id else None, name + b"/" + body, response_type)
+        return IdempotencyKey(seed if request_id else None, name + b"/" + body, response_type)
 
     def find(self, sql: sa.Connection) -> M | None:
+        """Returns the saved response, if any. Raises if the id was used for another request."""
         if self._seed is None:
             return None
         row_id, cipher = _derive(self._seed)
-        sealed = sql.scalar(sa.select(requests.c.sealed_response).where(requests.c.id == row_id))
-        if sealed is None:
+        encrypted = sql.scalar(sa.select(requests.c.sealed_response).where(requests.c.id == row_id))
+        if encrypted is None:
             return None
         try:
-            # The request is the associated data, so only the same request opens the answer.
-            response = cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], self._request)
+            # The request is the associated data, so only the same request can decrypt it.
+            response = cipher.decrypt(
+                encrypted[:_NONCE_BYTES], encrypted[_NONCE_BYTES:], self._request
+            )
         except InvalidTag:
             raise ServiceError(
                 Reason.REQUEST_ID_REUSED,
@@ -64,14 +69,17 @@ class Repeat(Generic[M]):
             ) from None
         return self._response_type.FromString(response)
 
-    def keep(self, sql: sa.Connection, response: M) -> M:
+    def save(self, sql: sa.Connection, response: M) -> M:
+        """Encrypts and saves the response, and returns it."""
         if self._seed is not None:
             row_id, cipher = _derive(self._seed)
             nonce = os.urandom(_NONCE_BYTES)
-            sealed = nonce + cipher.encrypt(nonce, response.SerializeToString(), self._request)
+            encrypted = nonce + cipher.encrypt(nonce, response.SerializeToString(), self._request)
             forget_time = time.time() + limits.REQUEST_RETENTION_SECONDS
             sql.execute(
-                requests.insert().values(id=row_id, sealed_response=sealed, forget_time=forget_time)
+                requests.insert().values(
+                    id=row_id, sealed_response=encrypted, forget_time=forget_time
+                )
             )
         return response
 

@@ -1,4 +1,4 @@
-"""What the controller, the gateway and the supervisor may each ask."""
+"""The internal gRPC services, which the controller, the gateway and the supervisor call."""
 
 import secrets
 from collections.abc import AsyncIterator
@@ -11,7 +11,7 @@ from sandmesh_common.internal.v1 import authority_pb2, authority_pb2_grpc
 from sandmesh_common.rpc import Context
 from sandmesh_tokens import limits
 from sandmesh_tokens.accounts import api_keys, projects
-from sandmesh_tokens.api.base import Authority
+from sandmesh_tokens.api.base import Components
 from sandmesh_tokens.signing import revocations
 
 # Without one of these, a token could not be routed, or could not be revoked.
@@ -19,44 +19,51 @@ _REQUIRED = ("session_id", "kind", "project_id", "sandbox_id", "subject", "crede
 
 
 class AttachmentTokenService(authority_pb2_grpc.AttachmentTokenServiceServicer):
-    def __init__(self, authority: Authority) -> None:
-        self._authority = authority
+    """Issues tokens and revokes sessions for the controller."""
+
+    def __init__(self, components: Components) -> None:
+        self._components = components
 
     async def MintAttachmentToken(
         self, request: authority_pb2.MintAttachmentTokenRequest, context: Context
     ) -> authority_pb2.MintAttachmentTokenResponse:
-        """On every command's path, so it only signs. Gateways check for revocation."""
+        """Signs a session's token.
+
+        It is on every command's path, so it reads nothing. Gateways check for revocation.
+        """
         for name in _REQUIRED:
             if not getattr(request.attachment, name):
                 field = f"attachment.{name}"
                 raise ServiceError(Reason.INVALID_FIELD, f"{field} is required", field=field)
-        return self._authority.issuer.attachment_token(request.attachment)
+        return self._components.issuer.attachment_token(request.attachment)
 
     async def MintKeyToken(
         self, request: authority_pb2.MintKeyTokenRequest, context: Context
     ) -> AccessToken:
-        database = self._authority.database
-        key = await database.read(lambda sql: api_keys.standing(sql, request.api_key_id))
-        return self._authority.issuer.service_token(key, at_most=("SCOPE_READ", "SCOPE_EXEC"))
+        database = self._components.database
+        key = await database.read(lambda sql: api_keys.get_valid(sql, request.api_key_id))
+        return self._components.issuer.service_token(key, at_most=("SCOPE_READ", "SCOPE_EXEC"))
 
     async def RevokeSession(
         self, request: authority_pb2.RevokeSessionRequest, context: Context
     ) -> Empty:
         if not request.session_id:
             raise ServiceError(Reason.INVALID_FIELD, "session_id is required", field="session_id")
-        await self._authority.database.write(
+        await self._components.database.write(
             lambda sql: revocations.revoke(
                 sql, [request.session_id], keep_seconds=limits.SESSION_REVOCATION_SECONDS
             ),
             allow_on_full_disk=True,
         )
-        await self._authority.feed.announce()
+        await self._components.feed.announce()
         return Empty()
 
 
 class DirectoryService(authority_pb2_grpc.DirectoryServiceServicer):
-    def __init__(self, authority: Authority) -> None:
-        self._database = authority.database
+    """Resolves a project's name to its id for the controller."""
+
+    def __init__(self, components: Components) -> None:
+        self._database = components.database
 
     async def FindProject(
         self, request: authority_pb2.FindProjectRequest, context: Context
@@ -66,8 +73,10 @@ class DirectoryService(authority_pb2_grpc.DirectoryServiceServicer):
 
 
 class VerifierService(authority_pb2_grpc.VerifierServiceServicer):
-    def __init__(self, authority: Authority) -> None:
-        self._feed = authority.feed
+    """Streams public keys and revocations to a gateway."""
+
+    def __init__(self, components: Components) -> None:
+        self._feed = components.feed
 
     async def WatchAuthority(  # type: ignore[override]
         self, answers: AsyncIterator[authority_pb2.WatchAuthorityRequest], context: Context
@@ -76,18 +85,20 @@ class VerifierService(authority_pb2_grpc.VerifierServiceServicer):
 
 
 class BootstrapService(authority_pb2_grpc.BootstrapServiceServicer):
-    def __init__(self, authority: Authority) -> None:
-        self._authority = authority
+    """Gives `sandmesh up` new first credentials, unless it has this database's already."""
+
+    def __init__(self, components: Components) -> None:
+        self._components = components
 
     async def Bootstrap(
         self, request: authority_pb2.BootstrapRequest, context: Context
     ) -> authority_pb2.BootstrapResponse:
-        database = self._authority.database
+        database = self._components.database
         first = await database.read(lambda sql: projects.find(sql, projects.FIRST_PROJECT))
         if first is not None and first.id == request.stored_project_id:
             return authority_pb2.BootstrapResponse(project_id=first.id, project=first.name)
         password = secrets.token_hex(16)
-        password_hash = await self._authority.passwords.hash(password, field="password")
+        password_hash = await self._components.passwords.hash(password, field="password")
         answer = await database.write(lambda sql: projects.bootstrap(sql, password, password_hash))
-        await self._authority.feed.announce()
+        await self._components.feed.announce()
         return answer

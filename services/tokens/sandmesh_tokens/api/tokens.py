@@ -1,4 +1,4 @@
-"""`TokenService`."""
+"""`TokenService`: the public calls that issue tokens and manage signing keys."""
 
 import re
 
@@ -12,52 +12,56 @@ from sandmesh_common.ids import is_id
 from sandmesh_common.rpc import Context
 from sandmesh_tokens.accounts import api_keys, logins, projects, users
 from sandmesh_tokens.accounts.oidc import Provider
-from sandmesh_tokens.api.base import ROTATED, Authority, principal_of
-from sandmesh_tokens.api.idempotency import Repeat
+from sandmesh_tokens.api.base import ROTATED, Components, principal_of
+from sandmesh_tokens.api.idempotency import IdempotencyKey
 from sandmesh_tokens.db.schema import Row
 from sandmesh_tokens.signing import signing_keys
 
 
 class TokenService(tokens_pb2_grpc.TokenServiceServicer):
-    def __init__(self, authority: Authority, provider: Provider) -> None:
+    """Exchanges an API key, a password or an OIDC code for a token."""
+
+    def __init__(self, components: Components, provider: Provider) -> None:
         self._provider = provider
-        self._authority = authority
-        self._database = authority.database
+        self._components = components
+        self._database = components.database
 
     async def ExchangeApiKey(
         self, request: tokens_pb2.ExchangeApiKeyRequest, context: Context
     ) -> AccessToken:
         key = await self._database.read(lambda sql: api_keys.authenticate(sql, request.api_key))
-        return self._authority.issuer.service_token(key)
+        return self._components.issuer.service_token(key)
 
     async def Login(self, request: tokens_pb2.LoginRequest, context: Context) -> AccessToken:
         for name in ("username", "password"):
             if not getattr(request, name):
                 raise ServiceError(Reason.INVALID_FIELD, f"{name} is required", field=name)
-        project = users.fold(request.project) or projects.FIRST_PROJECT
-        username = users.fold(request.username)
+        project = users.normalize_name(request.project) or projects.FIRST_PROJECT
+        username = users.normalize_name(request.username)
         refusal = ServiceError(Reason.UNAUTHENTICATED, "wrong project, username or password")
         user = await self._database.read(lambda sql: logins.find_account(sql, project, username))
         account = f"{project}/{username}"
-        matches = await self._authority.check_password(context, account, user, request.password)
+        matches = await self._components.check_password(context, account, user, request.password)
         if user is None or not matches:
             raise refusal
-        repeat = Repeat.of(self._authority.repeat_secret, user.id, request, AccessToken)
+        idempotency = IdempotencyKey.of(
+            self._components.idempotency_secret, user.id, request, AccessToken
+        )
 
         def begin(sql: sa.Connection) -> AccessToken:
             # The user may have been changed or deleted while the password was being checked.
             current = logins.find_account(sql, project, username)
             if current is None or current.password_hash != user.password_hash:
                 raise refusal
-            if (first := repeat.find(sql)) is not None:
+            if (first := idempotency.find(sql)) is not None:
                 return first
             login_id = logins.begin(sql, current.id)
-            return repeat.keep(sql, self._authority.issuer.user_token(current, login_id))
+            return idempotency.save(sql, self._components.issuer.user_token(current, login_id))
 
-        # Urgent, since an admin must be able to log in to free a full disk.
+        # An admin must be able to log in to free a full disk.
         token = await self._database.write(begin, allow_on_full_disk=True)
         # It may have revoked the user's oldest login.
-        await self._authority.feed.announce()
+        await self._components.feed.announce()
         return token
 
     async def GetOidcProvider(
@@ -78,20 +82,22 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
                 field="code_verifier",
             )
         # Looked up first, since the provider takes a code only once.
-        secret = self._authority.repeat_secret
-        repeat = Repeat.of(secret, f"oidc {request.code_verifier}", request, AccessToken)
-        if (first := await self._database.read(repeat.find)) is not None:
+        secret = self._components.idempotency_secret
+        idempotency = IdempotencyKey.of(
+            secret, f"oidc {request.code_verifier}", request, AccessToken
+        )
+        if (first := await self._database.read(idempotency.find)) is not None:
             return first
-        person = await self._provider.identify(request)
-        project = users.fold(request.project) or projects.FIRST_PROJECT
+        oidc_user = await self._provider.identify(request)
+        project = users.normalize_name(request.project) or projects.FIRST_PROJECT
 
         def begin(sql: sa.Connection) -> AccessToken:
-            user = logins.claim_account(sql, project, person.username, person.subject)
+            user = logins.link_oidc_account(sql, project, oidc_user.username, oidc_user.subject)
             login_id = logins.begin(sql, user.id)
-            return repeat.keep(sql, self._authority.issuer.user_token(user, login_id))
+            return idempotency.save(sql, self._components.issuer.user_token(user, login_id))
 
         token = await self._database.write(begin, allow_on_full_disk=True)
-        await self._authority.feed.announce()
+        await self._components.feed.announce()
         return token
 
     async def Logout(self, request: tokens_pb2.LogoutRequest, context: Context) -> Empty:
@@ -101,7 +107,7 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
             logins.end_one(sql, login_id)
             return Empty()
 
-        return await self._authority.mutate(context, request, Empty, end, revokes=True)
+        return await self._components.mutate(context, request, Empty, end, revokes=True)
 
     async def GetIdentity(
         self, request: tokens_pb2.GetIdentityRequest, context: Context
@@ -117,7 +123,7 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
             if is_id(principal.subject, "key"):
                 identity.api_key_id = principal.subject
             else:
-                user = logins.holder(sql, principal.credential_id)
+                user = logins.user_of(sql, principal.credential_id)
                 identity.user.CopyFrom(users.to_message(user))
             return identity
 
@@ -129,13 +135,13 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
     async def RotateSigningKey(
         self, request: tokens_pb2.RotateSigningKeyRequest, context: Context
     ) -> JsonWebKeySet:
-        key_set = await self._authority.mutate(
+        key_set = await self._components.mutate(
             context,
             request,
             JsonWebKeySet,
             lambda sql, _: signing_keys.rotate(
-                sql, self._authority.keyring, revoke_previous=request.revoke_previous
+                sql, self._components.keyring, revoke_previous=request.revoke_previous
             ),
         )
-        await self._authority.replicas.ask_all(ROTATED)
+        await self._components.replicas.broadcast(ROTATED)
         return key_set

@@ -24,7 +24,8 @@ _ID = audit_entries.c.id
 
 
 def append(sql: sa.Connection, entries: Sequence[AuditEntry]) -> None:
-    kept = set(sql.scalars(sa.select(_ID).where(_ID.in_([entry.id for entry in entries]))))
+    """Inserts the entries that are not there yet, so a batch is safe to send again."""
+    existing = set(sql.scalars(sa.select(_ID).where(_ID.in_([entry.id for entry in entries]))))
     rows = [
         {
             "id": entry.id,
@@ -34,7 +35,7 @@ def append(sql: sa.Connection, entries: Sequence[AuditEntry]) -> None:
             "entry": entry.SerializeToString(),
         }
         for entry in entries
-        if entry.id not in kept
+        if entry.id not in existing
     ]
     if rows:
         sql.execute(audit_entries.insert(), rows)
@@ -84,20 +85,23 @@ def _bound(request: ListAuditEntriesRequest, name: str) -> str:
     return first_id_at(_PREFIX, moment.seconds * 1000 - (-moment.nanos // 1_000_000))
 
 
-def forget_some(sql: sa.Connection, before: float) -> int:
+def prune_batch(sql: sa.Connection, before: float) -> int:
+    """Deletes one batch of entries older than `before`, and returns how many."""
     old = sa.select(_ID).where(first_id_at(_PREFIX, int(before * 1000)) > _ID)
     some = old.order_by(_ID).limit(limits.AUDIT_ENTRIES_PER_PRUNE)
     return sql.execute(audit_entries.delete().where(_ID.in_(some))).rowcount
 
 
-async def keep_pruning(database: Database, days: float) -> None:
-    def forget(sql: sa.Connection) -> int:
-        return forget_some(sql, time.time() - days * 86400)
+async def prune_forever(database: Database, days: float) -> None:
+    """Periodically deletes the entries that are older than `days`."""
+
+    def prune(sql: sa.Connection) -> int:
+        return prune_batch(sql, time.time() - days * 86400)
 
     while True:
         try:
             while (
-                await database.write(forget, allow_on_full_disk=True)
+                await database.write(prune, allow_on_full_disk=True)
                 == limits.AUDIT_ENTRIES_PER_PRUNE
             ):
                 pass

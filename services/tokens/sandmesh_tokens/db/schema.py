@@ -67,7 +67,7 @@ signing_keys = sa.Table(
     metadata,
     sa.Column("id", sa.String, primary_key=True),
     sa.Column("public_key", sa.LargeBinary, nullable=False),
-    # Only the key that signs has a private half; the others have a time to be forgotten.
+    # Only the key that signs has a private half; the others have a time to be deleted.
     sa.Column("sealed_private_key", sa.LargeBinary),
     sa.Column("forget_time", sa.Double),
 )
@@ -112,7 +112,7 @@ failures = sa.Table(
     sa.Column("time", sa.Double, nullable=False, index=True),
 )
 
-# What the key file seals.
+# The columns that are sealed with the key file.
 SEALED = [root_table(metadata).c.sealed_secret, signing_keys.c.sealed_private_key]
 
 

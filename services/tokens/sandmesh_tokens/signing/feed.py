@@ -25,11 +25,14 @@ _CHANGED = "changed"
 
 
 class Feed:
-    """Each heartbeat reads the database, so a change that nobody announced still goes out."""
+    """Streams keys and revocations to this replica's gateways, and tracks what each has.
+
+    Each heartbeat reads the database, so a change that nobody announced still goes out.
+    """
 
     def __init__(self, database: Database, replicas: Replicas) -> None:
         self._replicas = replicas
-        replicas.answer(_CHANGED, self._announce_here)
+        replicas.subscribe(_CHANGED, self._announce_here)
         self._database = database
         self._version = 1
         self._acknowledged: dict[object, int] = {}
@@ -37,7 +40,7 @@ class Feed:
 
     async def announce(self) -> None:
         """Returns when every gateway, of any replica, enforces all that has been committed."""
-        await self._replicas.ask_all(_CHANGED)
+        await self._replicas.broadcast(_CHANGED)
 
     async def _announce_here(self) -> None:
         self._version = version = self._version + 1
@@ -48,6 +51,7 @@ class Feed:
         )
 
     async def serve(self, answers: AsyncIterator[WatchAuthorityRequest], send: Send) -> None:
+        """Serves one gateway's stream: sends updates, and records its acknowledgements."""
         gateway = object()
         self._acknowledged[gateway] = 0
         try:
@@ -70,11 +74,13 @@ class Feed:
         sequence = 0
         while True:
             version = self._version
-            news, sequence = await self._database.read(functools.partial(_news, after=sequence))
-            if len(news.revocations) < limits.REVOCATIONS_PER_MESSAGE:
-                news.version = version
-            await send(news)
-            if news.version:
+            update, sequence = await self._database.read(
+                functools.partial(_read_update, after=sequence)
+            )
+            if len(update.revocations) < limits.REVOCATIONS_PER_MESSAGE:
+                update.version = version
+            await send(update)
+            if update.version:
                 await self._wait(
                     functools.partial(self._is_past, version), limits.HEARTBEAT_SECONDS
                 )
@@ -93,12 +99,12 @@ class Feed:
                     await self._changed.wait()
 
 
-def _news(sql: sa.Connection, after: int) -> tuple[WatchAuthorityResponse, int]:
+def _read_update(sql: sa.Connection, after: int) -> tuple[WatchAuthorityResponse, int]:
     rows = revocations.after(sql, after)
-    news = WatchAuthorityResponse(
+    update = WatchAuthorityResponse(
         key_set=signing_keys.key_set(sql),
         revocations=[
             Revocation(target=row.target, forget_time=timestamp(row.forget_time)) for row in rows
         ],
     )
-    return news, rows[-1].sequence if rows else after
+    return update, rows[-1].sequence if rows else after

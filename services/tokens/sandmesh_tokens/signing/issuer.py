@@ -24,6 +24,8 @@ from sandmesh_tokens.signing.feed import Feed
 
 
 class Issuer:
+    """Signs JWTs with the current signing key."""
+
     def __init__(self, settings: Settings, keyring: Keyring, key: Row) -> None:
         self._settings = settings
         self._keyring = keyring
@@ -36,6 +38,7 @@ class Issuer:
         self._signer = (key.id, Ed25519PrivateKey.from_private_bytes(private))
 
     async def follow_rotation(self, database: Database, feed: Feed) -> None:
+        """Switches to the database's current signing key, if that has changed."""
         async with self._switching:
             key = await database.read(signing_keys.current)
             if key.id != self._signer[0]:
@@ -56,6 +59,7 @@ class Issuer:
         return self._access_token(claims, self._settings.user_token_seconds)
 
     def service_token(self, key: Row, *, at_most: Collection[str] | None = None) -> AccessToken:
+        """Signs a token for an API key, with only those of its scopes that are in `at_most`."""
         claims = {
             "kind": "service",
             "sub": key.id,

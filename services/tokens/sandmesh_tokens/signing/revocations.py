@@ -15,6 +15,7 @@ def revoke(
     *,
     keep_seconds: float = limits.CREDENTIAL_REVOCATION_SECONDS,
 ) -> None:
+    """Records the ids of logins, keys or sessions as revoked, for `keep_seconds`."""
     forget_time = time.time() + keep_seconds
     if rows := [{"target": target, "forget_time": forget_time} for target in targets]:
         if sql.dialect.name == "postgresql":
@@ -24,6 +25,7 @@ def revoke(
 
 
 def after(sql: sa.Connection, sequence: int) -> Sequence[Row]:
+    """Returns the next batch of revocations after a sequence number."""
     return sql.execute(
         revocations.select()
         .where(revocations.c.sequence > sequence)

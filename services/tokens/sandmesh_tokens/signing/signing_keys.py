@@ -14,20 +14,22 @@ from sandmesh_tokens import limits
 from sandmesh_tokens.db.schema import Row, count, signing_keys
 from sandmesh_tokens.signing import revocations
 
-_SIGNS = signing_keys.c.sealed_private_key.is_not(None)
+_IS_CURRENT = signing_keys.c.sealed_private_key.is_not(None)
 
 
 def current(sql: sa.Connection) -> Row:
-    return sql.execute(signing_keys.select().where(_SIGNS)).one()
+    return sql.execute(signing_keys.select().where(_IS_CURRENT)).one()
 
 
 def ensure(sql: sa.Connection, keyring: Keyring) -> Row:
-    if not count(sql, signing_keys, _SIGNS):
+    """Returns the current signing key, and makes one if there is none."""
+    if not count(sql, signing_keys, _IS_CURRENT):
         rotate(sql, keyring, revoke_previous=False)
     return current(sql)
 
 
 def rotate(sql: sa.Connection, keyring: Keyring, *, revoke_previous: bool) -> JsonWebKeySet:
+    """Makes a new current key. Earlier keys still verify, unless `revoke_previous` is set."""
     if revoke_previous:
         withdrawn = sql.execute(signing_keys.delete().returning(signing_keys.c.id))
         revocations.revoke(sql, withdrawn.scalars().all())
@@ -39,7 +41,9 @@ def rotate(sql: sa.Connection, keyring: Keyring, *, revoke_previous: bool) -> Js
         )
     forget_time = time.time() + limits.CREDENTIAL_REVOCATION_SECONDS
     sql.execute(
-        signing_keys.update().where(_SIGNS).values(sealed_private_key=None, forget_time=forget_time)
+        signing_keys.update()
+        .where(_IS_CURRENT)
+        .values(sealed_private_key=None, forget_time=forget_time)
     )
     key_id, key = new_id("sig"), Ed25519PrivateKey.generate()
     sql.execute(
@@ -53,6 +57,7 @@ def rotate(sql: sa.Connection, keyring: Keyring, *, revoke_previous: bool) -> Js
 
 
 def key_set(sql: sa.Connection) -> JsonWebKeySet:
+    """Returns the public keys, newest first."""
     rows = sql.execute(
         sa.select(signing_keys.c.id, signing_keys.c.public_key).order_by(
             signing_keys.c.forget_time.desc().nulls_first()
