@@ -19,7 +19,7 @@ from sandmesh_common.rpc.calls import (
 )
 from sandmesh_common.rpc.channels import Dialer, connect
 from sandmesh_common.rpc.names import Service, address, socket_path
-from sandmesh_common.rpc.servers import serve, serve_callers, serve_socket
+from sandmesh_common.rpc.servers import serve, serve_callers, serve_handlers, serve_socket
 
 __all__ = [
     "ACCEPTED_KEY",
@@ -38,6 +38,7 @@ __all__ = [
     "read_metadata",
     "serve",
     "serve_callers",
+    "serve_handlers",
     "serve_socket",
     "socket_path",
 ]

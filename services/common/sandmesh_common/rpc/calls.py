@@ -75,41 +75,48 @@ class ErrorInterceptor(grpc.aio.ServerInterceptor):
         if handler is None:
             return None
         method = handler_call_details.method
-        streaming = handler.unary_stream or handler.stream_stream
-        single = handler.unary_unary or handler.stream_unary
 
         observing: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if self._observed:
             observing = calls.observe_call(method, handler_call_details.invocation_metadata)
+        return with_error_shape(handler, method, observing)
 
-        async def reply(request: Any, context: Context) -> Any:
-            try:
-                with observing:
-                    return await single(request, context)
-            except grpc.aio.AbortError:
-                raise
-            except Exception as error:
+
+def with_error_shape(
+    handler: Any, method: str, observing: contextlib.AbstractContextManager[object]
+) -> Any:
+    """Wraps a method's handler to run inside `observing`, and send errors in the one shape."""
+    streaming = handler.unary_stream or handler.stream_stream
+    single = handler.unary_unary or handler.stream_unary
+
+    async def reply(request: Any, context: Context) -> Any:
+        try:
+            with observing:
+                return await single(request, context)
+        except grpc.aio.AbortError:
+            raise
+        except Exception as error:
+            await abort(context, as_service_error(error, method))
+
+    async def stream(request: Any, context: Context) -> None:
+        try:
+            with observing:
+                responses = streaming(request, context)
+                if not isinstance(responses, AsyncIterator):
+                    await responses
+                    return
+                # Closed here, so that a handler's clean-up does not wait for the collector.
+                async with contextlib.aclosing(responses):  # type: ignore[type-var]
+                    async for response in responses:
+                        await context.write(response)
+        except grpc.aio.AbortError:
+            raise
+        except Exception as error:
+            if not context.cancelled() and not isinstance(error, grpc.aio.InternalError):
                 await abort(context, as_service_error(error, method))
 
-        async def stream(request: Any, context: Context) -> None:
-            try:
-                with observing:
-                    responses = streaming(request, context)
-                    if not isinstance(responses, AsyncIterator):
-                        await responses
-                        return
-                    # Closed here, so that a handler's clean-up does not wait for the collector.
-                    async with contextlib.aclosing(responses):  # type: ignore[type-var]
-                        async for response in responses:
-                            await context.write(response)
-            except grpc.aio.AbortError:
-                raise
-            except Exception as error:
-                if not context.cancelled() and not isinstance(error, grpc.aio.InternalError):
-                    await abort(context, as_service_error(error, method))
-
-        kind = "_".join(
-            "stream" if streams else "unary"
-            for streams in (handler.request_streaming, handler.response_streaming)
-        )
-        return handler._replace(**{kind: stream if streaming else reply})
+    kind = "_".join(
+        "stream" if streams else "unary"
+        for streams in (handler.request_streaming, handler.response_streaming)
+    )
+    return handler._replace(**{kind: stream if streaming else reply})

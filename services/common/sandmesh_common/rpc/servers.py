@@ -11,7 +11,13 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from sandmesh_common.certificates import chain_pem, key_pem
 from sandmesh_common.errors import StartupError
-from sandmesh_common.rpc.calls import KEEPALIVE_OPTIONS, MESSAGE_OPTIONS, ErrorInterceptor, Register
+from sandmesh_common.rpc.calls import (
+    KEEPALIVE_OPTIONS,
+    MESSAGE_OPTIONS,
+    ErrorInterceptor,
+    Register,
+    with_error_shape,
+)
 from sandmesh_common.rpc.guard import Guard
 from sandmesh_common.rpc.identities import load_identity
 from sandmesh_common.rpc.names import Service, socket_path
@@ -22,6 +28,8 @@ from sandmesh_common.tls_folder import Identity, Material
 # After this, new calls need a new connection, while open ones go on. So a caller looks its peers
 # up again and finds new replicas, and a CA that has left the bundle stops counting.
 MAX_CONNECTION_SECONDS = 120
+# Lets calls in progress end, and does not hold a stop up for the streams that never do.
+_SOCKET_GRACE_SECONDS = 0.5
 _PORT_OPTIONS = [
     *MESSAGE_OPTIONS,
     *KEEPALIVE_OPTIONS,
@@ -52,7 +60,7 @@ async def serve_socket(
     register: Register,
     *,
     options: Sequence[tuple[str, Any]] = MESSAGE_OPTIONS,
-    grace: float | None = 0.5,
+    grace: float | None = _SOCKET_GRACE_SECONDS,
     observed: bool = True,
 ) -> AsyncIterator[None]:
     """Serves gRPC on a Unix socket. The caller protects it, by its folder or its umask."""
@@ -61,6 +69,27 @@ async def serve_socket(
     path.unlink(missing_ok=True)
     server.add_insecure_port(f"unix:{path}")
     async with _running(server, grace):
+        yield
+
+
+@contextlib.asynccontextmanager
+async def serve_handlers(
+    path: Path, services: Mapping[str, Mapping[str, "grpc.RpcMethodHandler[Any, Any]"]]
+) -> AsyncIterator[None]:
+    """Serves each service's methods on a Unix socket, at the least cost for each call.
+
+    There is no interceptor, and so no telemetry: each handler gets its error shape once, here.
+    """
+    server = grpc.aio.server(options=MESSAGE_OPTIONS)
+    for service, methods in services.items():
+        shaped = {
+            name: with_error_shape(handler, f"/{service}/{name}", contextlib.nullcontext())
+            for name, handler in methods.items()
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, shaped)])
+    path.unlink(missing_ok=True)
+    server.add_insecure_port(f"unix:{path}")
+    async with _running(server, _SOCKET_GRACE_SECONDS):
         yield
 
 
