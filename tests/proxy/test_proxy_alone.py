@@ -7,8 +7,10 @@ import shutil
 import socket
 import time
 from ipaddress import IPv4Address
+from unittest.mock import Mock
 
 import pytest
+import structlog
 from envoy_data_plane.envoy.service.auth import v3 as auth
 
 from sandmesh.policy import Decision, Why
@@ -110,6 +112,24 @@ async def test_a_request_that_waits_for_its_lookup_meets_the_new_policy(start, i
     running.backend.may_answer.set()
     assert (await request).refusal == (403, "no_rule")
     assert not internet.seen()
+
+
+@pytest.mark.parametrize("deny", ["allowed.test", "allowed.test/private", f"{CDN}/32"])
+async def test_a_repeated_request_meets_the_new_policy(start, deny):
+    running = await start()
+    assert (await running.get(FIRST)).status == 200
+    running.proxy.enforce(FIRST, FIRST, compiled(allow=["*.test"], deny=[deny]))
+    link = Http2(await asyncio.to_thread(running.tls, FIRST, "allowed.test", "h2"))
+    assert await asyncio.to_thread(link.ask, "allowed.test", "/private") == 403
+
+
+async def test_a_request_is_refused_if_its_decision_fails(start, internet, monkeypatch):
+    running = await start()
+    monkeypatch.setattr(running.backend, "record", Mock(side_effect=RuntimeError("a bug")))
+    with structlog.testing.capture_logs() as logged:
+        assert (await running.get(FIRST)).status == 503
+    assert "unexpected error" in [line["event"] for line in logged]
+    assert not internet.seen(kind="http")
 
 
 async def test_old_certificates_are_evicted_and_made_again_on_demand(start):

@@ -1,24 +1,28 @@
 """Decides each connection and each request that Envoy asks about."""
 
+import re
+import socket
 import string
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass
 from ipaddress import IPv4Address
 from urllib.parse import quote
 
-from sandmesh.policy import Decision, InvalidNameError, Mode, Why, parse_authority, parse_name
+from sandmesh.policy import Decision, InvalidNameError, Mode, Why, parse_name
 from sandmesh.policy.paths import RequestPath
 from sandmesh.policy.secrets import ROUTING_HEADERS
 from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyVerdict
 from sandmesh_egress.proxy import verdicts
 from sandmesh_egress.proxy.interface import Backend, ProxyFlow
-from sandmesh_egress.proxy.sandboxes import AllowedRequest, Connection, ProxySlots, refuse_pin
+from sandmesh_egress.proxy.sandboxes import AllowedRequest, Connection, ProxySlots
 
 # The log keeps less than this; a guest's header can be a hundred times longer.
 _MAX_LOGGED_BYTES = 1024
+_NEEDS_ESCAPE = re.compile(rb"[^!-~]")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Request:
     host: str | IPv4Address
     method: str
@@ -57,7 +61,7 @@ class Checks:
             reason = Why.INVALID_NAME if sni else Why.NO_SNI
             self._log(connection, EgressLogEntry.KIND_TLS, Decision(False, reason), _text(sni))
             return {}
-        decision = connection.slot.policy.decide_tls(name, connection.port)
+        decision = connection.slot.policy.compiled.decide_tls(name, connection.port)
         if decision.mode is not Mode.PASSTHROUGH:
             if not decision.allowed:
                 self._log(connection, EgressLogEntry.KIND_TLS, decision, name)
@@ -77,7 +81,7 @@ class Checks:
         self._log(connection, EgressLogEntry.KIND_TLS, decision, name)
         return {
             verdicts.CLUSTER_KEY: verdicts.RELAY_CLUSTER,
-            verdicts.UPSTREAM_KEY: f"{address}:{connection.port}",
+            verdicts.UPSTREAM_KEY: _upstream(address, connection.port),
         }
 
     async def check_request(self, check: ProxyCheck, token: str) -> ProxyVerdict:
@@ -87,40 +91,50 @@ class Checks:
             return verdicts.deny(Decision(False, Why.NO_RULE))
         connection.requests += 1
         http = check.attributes.request.http
-        admitted = connection.slot.admit_request()
-        with connection.slot.metered():
-            target = quote(http.path, safe=string.punctuation) if admitted else _text(http.path)
+        slot = connection.slot
+        admitted = slot.admit_request()
+        started = time.thread_time()
+        target = _escape(http.path) if admitted else _text(http.path)
         path, mark, query = target.partition("?")
         request = _Request("", _text(http.method), path, mark + query)
-        try:
-            host, port = parse_authority(http.host)
-        except InvalidNameError:
-            request = replace(request, host=_text(http.host))
-            return self._deny(connection, request, Decision(False, Why.INVALID_NAME))
-        request = replace(request, host=host)
-        if not admitted:
-            return self._deny(connection, request, Decision(False, Why.RATE_LIMITED))
-        if connection.name not in (None, host) or port not in (None, connection.port):
-            return self._deny(connection, request, Decision(False, Why.HOST_MISMATCH))
-
-        # A policy that changes during the lookup has not seen this request, so decide again.
-        while True:
-            policy = connection.slot.policy
-            with connection.slot.metered():
-                decision = policy.decide_request(
-                    host, connection.port, request.method, path, tls=connection.name is not None
-                )
-            if not decision.allowed:
-                return self._deny(connection, request, decision)
-            address = await self._choose_address(connection, host, decision)
+        decision = self._decide(connection, request, http.host, admitted=admitted)
+        slot.charge(started)
+        while decision.allowed:
+            policy = slot.policy
+            address = await self._choose_address(connection, request.host, decision)
             if self._slots.find(token) is None:
                 return verdicts.deny(Decision(False, Why.NO_RULE))
-            if connection.slot.policy is policy:
-                break
-        if isinstance(address, Decision):
-            return self._deny(connection, request, address)
-        with connection.slot.metered():
-            return self._forward(connection, request, http, decision, address)
+            started = time.thread_time()
+            try:
+                if slot.policy is not policy:
+                    # A policy that changed during the lookup has not seen this request.
+                    decision = self._decide(connection, request, http.host, admitted=admitted)
+                elif isinstance(address, Decision):
+                    decision = address
+                else:
+                    return self._forward(connection, request, http, decision, address)
+            finally:
+                slot.charge(started)
+        return self._deny(connection, request, decision)
+
+    def _decide(
+        self, connection: Connection, request: _Request, authority: bytes, *, admitted: bool
+    ) -> Decision:
+        """Sets the request's host from its `Host` header, and decides all but its address."""
+        policy = connection.slot.policy
+        try:
+            request.host, port = policy.parse_authority(authority)
+        except InvalidNameError:
+            request.host = _text(authority)
+            return Decision(False, Why.INVALID_NAME)
+        if not admitted:
+            return Decision(False, Why.RATE_LIMITED)
+        if connection.name not in (None, request.host) or port not in (None, connection.port):
+            return Decision(False, Why.HOST_MISMATCH)
+        tls = connection.name is not None
+        return policy.decide_request(
+            request.host, connection.port, request.method, request.path, tls=tls
+        )
 
     def end_stream(self, token: str) -> None:
         if connection := self._slots.find(token):
@@ -143,7 +157,7 @@ class Checks:
         # Connections start at different addresses, so a client's retry gets past a dead one.
         start = int(connection.token[:4], 16) % max(len(pinned), 1)
         for address in (*pinned[start:], *pinned[:start]):
-            found = refuse_pin(connection.slot.policy, decision, address, connection.port)
+            found = connection.slot.policy.refuse_pin(decision.reason, address, connection.port)
             if found is None:
                 return address
             refusal = found
@@ -157,25 +171,11 @@ class Checks:
         decision: Decision,
         address: IPv4Address,
     ) -> ProxyVerdict:
-        metadata = {verdicts.UPSTREAM_KEY: f"{address}:{connection.port}"}
+        metadata = {verdicts.UPSTREAM_KEY: _upstream(address, connection.port)}
         headers: dict[str, str] = {}
         path = decision.path or request.path
-        requested = RequestPath(path)
-        name = connection.name
-        secrets = [
-            secret
-            for secret in connection.slot.secrets
-            if name is not None and secret.is_for_host(name, connection.port)
-        ]
-        # The longest prefix is written last, so it wins a header that two secrets share.
-        for secret in sorted(secrets, key=lambda secret: len(secret.path_prefix)):
-            if secret.is_for_request(request.method, requested):
-                headers[secret.header] = secret.value
-                connection.secret_scopes.add(secret.scope)
-                path = requested.normalized if secret.path_prefix else path
-        if secrets:
-            traces = (trace for secret in secrets for trace in secret.traces)
-            metadata[verdicts.SECRETS_KEY] = "\n".join(traces)
+        if connection.slot.secrets:
+            path = _add_secrets(connection, request.method, path, headers, metadata)
         removed = _headers_to_remove(http, headers)
         if path != request.path:
             headers[":path"] = path + request.query
@@ -187,7 +187,8 @@ class Checks:
             connection.allowed.clear()
             connection.overflowed = False
         connection.remember(AllowedRequest(request.host, address, request.method, request.path))
-        self._log_request(connection, replace(request, path=path), decision)
+        request.path = path
+        self._log_request(connection, request, decision)
         return verdicts.allow(metadata, headers, removed)
 
     def _deny(self, connection: Connection, request: _Request, decision: Decision) -> ProxyVerdict:
@@ -218,9 +219,36 @@ class Checks:
             method=method,
             path=path,
             rule=decision.rule,
-            reason=decision.reason.value,
+            reason=decision.reason,
         )
         self._backend.record(connection.flow.source, entry)
+
+
+def _add_secrets(
+    connection: Connection,
+    method: str,
+    path: str,
+    headers: dict[str, str],
+    metadata: dict[str, str],
+) -> str:
+    """Adds a request's secrets to its verdict's headers and metadata. Returns the path to send."""
+    requested = RequestPath(path)
+    name = connection.name
+    secrets = [
+        secret
+        for secret in connection.slot.secrets
+        if name is not None and secret.is_for_host(name, connection.port)
+    ]
+    # The longest prefix is written last, so it wins a header that two secrets share.
+    for secret in sorted(secrets, key=lambda secret: len(secret.path_prefix)):
+        if secret.is_for_request(method, requested):
+            headers[secret.header] = secret.value
+            connection.secret_scopes.add(secret.scope)
+            path = requested.normalized if secret.path_prefix else path
+    if secrets:
+        traces = (trace for secret in secrets for trace in secret.traces)
+        metadata[verdicts.SECRETS_KEY] = "\n".join(traces)
+    return path
 
 
 def _headers_to_remove(http: ProxyCheck.Http, added: dict[str, str]) -> list[str]:
@@ -236,5 +264,13 @@ def _headers_to_remove(http: ProxyCheck.Http, added: dict[str, str]) -> list[str
     return removed
 
 
+def _upstream(address: IPv4Address, port: int) -> str:
+    return f"{socket.inet_ntoa(address.packed)}:{port}"
+
+
+def _escape(raw: bytes) -> str:
+    return quote(raw, safe=string.punctuation) if _NEEDS_ESCAPE.search(raw) else raw.decode()
+
+
 def _text(raw: bytes) -> str:
-    return quote(raw[:_MAX_LOGGED_BYTES], safe=string.punctuation)
+    return _escape(raw[:_MAX_LOGGED_BYTES])

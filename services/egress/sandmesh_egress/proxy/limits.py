@@ -24,6 +24,8 @@ MAX_RATE_BUCKETS = 65536
 # Each may hold a socket to an upstream server, and HTTP/2 opens many on one connection.
 MAX_OPEN_STREAMS_PER_SANDBOX = 1024
 MAX_STREAMS_PER_CONNECTION = 100
+# For each slot and each kind of cached result. The guest chooses the hosts and methods.
+MAX_CACHED_DECISIONS = 32
 # Enough to check a connection's requests again one by one; beyond it, by its host's rules.
 MAX_REMEMBERED_REQUESTS = 16
 MAX_REMEMBERED_PATH_CHARACTERS = 512

@@ -1,36 +1,27 @@
 """What the proxy knows of each slot: its policy, and the connections that it has open."""
 
-import contextlib
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address
+from typing import NamedTuple
 
 from sandmesh.policy import (
     WEB_PORTS,
-    AddressClass,
     CompiledPolicy,
-    Decision,
     Mode,
     NamePattern,
-    Why,
-    classify_address,
 )
 from sandmesh_common.internal.v1.egress_pb2 import Credential
 from sandmesh_egress.proxy import limits
 from sandmesh_egress.proxy.credentials import SecretHeader
+from sandmesh_egress.proxy.decisions import CachedPolicy, refuse_pin
 from sandmesh_egress.proxy.interface import Change, ProxyFlow
 
-_EVERYWHERE = (IPv4Network("0.0.0.0/0"),)
-# No real network has these, so where an operator lists them they stand for public hosts: in a
-# test, or behind a resolver that maps the internet into 198.18.0.0/15.
-_AS_GOOD_AS_PUBLIC = {AddressClass.PUBLIC, AddressClass.DOCUMENTATION, AddressClass.RESERVED}
 
-
-@dataclass(frozen=True, slots=True)
-class AllowedRequest:
+class AllowedRequest(NamedTuple):
     """A request that a connection was allowed. Without a method, it is a relayed TLS stream."""
 
     host: str | IPv4Address
@@ -62,15 +53,13 @@ class Connection:
 
     def remember(self, request: AllowedRequest) -> None:
         """Keeps a request, within bounds, so that a policy change can check it again."""
-        if request in self.allowed:
-            return
         if (
-            len(self.allowed) >= limits.MAX_REMEMBERED_REQUESTS
-            or len(request.path) > limits.MAX_REMEMBERED_PATH_CHARACTERS
+            len(self.allowed) < limits.MAX_REMEMBERED_REQUESTS
+            and len(request.path) <= limits.MAX_REMEMBERED_PATH_CHARACTERS
         ):
-            self.overflowed = True
-        else:
             self.allowed.add(request)
+        elif request not in self.allowed:
+            self.overflowed = True
 
 
 class ProxySlot:
@@ -79,7 +68,7 @@ class ProxySlot:
     def __init__(self, sandbox_id: str, source: str, requests_per_second: int) -> None:
         self.id = sandbox_id
         self.source = source
-        self.policy = CompiledPolicy()
+        self.policy = CachedPolicy(CompiledPolicy())
         self.secrets: tuple[SecretHeader, ...] = ()
         self.port_by_listener: dict[int, int] = {}
         self.connections: dict[ProxyFlow, Connection] = {}
@@ -98,11 +87,8 @@ class ProxySlot:
         self._allowance -= 1
         return True
 
-    @contextlib.contextmanager
-    def metered(self) -> Iterator[None]:
-        """Charges CPU time beyond one request's share to the rate limit, as further requests."""
-        started = time.thread_time()
-        yield
+    def charge(self, started: float) -> None:
+        """Counts CPU time since `started`, beyond one request's share, as further requests."""
         worth = (time.thread_time() - started) * self._rate / limits.DECISION_CPU_SHARE
         self._allowance -= max(worth - 1, 0)
 
@@ -135,12 +121,12 @@ class ProxySlots:
             self._listener_ports,
             {port: listener for listener, port in slot.port_by_listener.items()},
         )
-        review = _RevocationCheck(slot.policy, policy, headers)
+        review = _RevocationCheck(slot.policy.compiled, policy, headers)
         for connection in list(slot.connections.values()):
             if review.revokes(connection):
                 revoked.append(connection.flow)
                 self.close(connection)
-        slot.policy, slot.secrets = policy, headers
+        slot.policy, slot.secrets = CachedPolicy(policy), headers
         slot.port_by_listener = {listener: port for port, listener in redirects.items()}
         return Change(redirects, revoked)
 
@@ -196,18 +182,6 @@ def assign_listeners(
     return assigned | dict(zip(sorted(set(ports) - set(assigned)), free, strict=False))
 
 
-def refuse_pin(
-    policy: CompiledPolicy, decision: Decision, address: IPv4Address, port: int
-) -> Decision | None:
-    """Why a vetted address is still closed to what `decision` allowed, or None if it is open."""
-    if (
-        decision.reason is Why.ALLOWED_PUBLIC
-        and classify_address(address) not in _AS_GOOD_AS_PUBLIC
-    ):
-        return Decision(False, Why.NON_PUBLIC_ADDRESS)
-    return policy.refuse_address(address, port, private_ranges=_EVERYWHERE)
-
-
 class _RevocationCheck:
     """Finds the connections that one change revokes, with a bounded amount of work."""
 
@@ -243,7 +217,9 @@ class _RevocationCheck:
             decision = self._new.decide_tls(str(request.host), port)
             if decision.mode is not Mode.PASSTHROUGH:
                 return False
-        return decision.allowed and not refuse_pin(self._new, decision, request.address, port)
+        return decision.allowed and not refuse_pin(
+            self._new, decision.reason, request.address, port
+        )
 
     def _may_be_narrower(self, name: str | None) -> bool:
         """For one name, or for every name since plain HTTP can mix them."""

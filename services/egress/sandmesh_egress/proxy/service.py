@@ -19,7 +19,7 @@ from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
 from sandmesh_common.internal.v1.egress_pb2 import Credential
 from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyLogBatch
-from sandmesh_common.rpc import Context, serve_socket
+from sandmesh_common.rpc import Context, serve_handlers
 from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import read_extra_roots
 from sandmesh_egress.proxy import limits, verdicts
@@ -96,12 +96,7 @@ async def open_proxy(
 
     slots = ProxySlots(ports, requests_per_second)
     handlers = _handlers(Checks(slots, backend), certificates)
-    async with (
-        serve_socket(
-            service_socket, lambda server: server.add_generic_rpc_handlers(handlers), observed=False
-        ),
-        asyncio.TaskGroup() as tasks,
-    ):
+    async with serve_handlers(service_socket, handlers), asyncio.TaskGroup() as tasks:
         os.chown(service_socket, uid, uid)
         envoy = tasks.create_task(
             keep_envoy_running(
@@ -160,11 +155,12 @@ async def wait_until_listening(address: str, port: int) -> None:
         raise StartupError("the egress proxy's Envoy did not start; its log says why") from None
 
 
-def _handlers(checks: Checks, certificates: CertificateServer) -> list[grpc.GenericRpcHandler]:
+def _handlers(
+    checks: Checks, certificates: CertificateServer
+) -> "dict[str, dict[str, grpc.RpcMethodHandler[bytes, bytes]]]":
     async def check(request: bytes, context: Context) -> bytes:
         parsed = ProxyCheck.FromString(request)
-        metadata = context.invocation_metadata() or ()
-        subject = next((str(value) for key, value in metadata if key == SUBJECT_METADATA), "")
+        subject = str(dict(context.invocation_metadata() or ()).get(SUBJECT_METADATA, ""))
         if subject in (TLS_CONNECTION, PLAIN_CONNECTION):
             verdict = await checks.check_connection(parsed, tls=subject == TLS_CONNECTION)
         else:
@@ -193,7 +189,4 @@ def _handlers(checks: Checks, certificates: CertificateServer) -> list[grpc.Gene
             "DeltaSecrets": grpc.stream_stream_rpc_method_handler(serve_certificates)
         },
     }
-    return [
-        grpc.method_handlers_generic_handler(f"envoy.service.{name}", methods)
-        for name, methods in services.items()
-    ]
+    return {f"envoy.service.{name}": methods for name, methods in services.items()}

@@ -1,6 +1,6 @@
 """The answers that Envoy is given, and the metadata keys that its configuration reads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from http import HTTPStatus
 
 from google.rpc import code_pb2
@@ -33,15 +33,19 @@ _STATUSES = {
 def allow(
     metadata: Mapping[str, str],
     set_headers: Mapping[str, str] | None = None,
-    remove_headers: Iterable[str] = (),
+    remove_headers: Sequence[str] = (),
 ) -> ProxyVerdict:
     """A verdict that lets a connection or request go on."""
     verdict = ProxyVerdict()
     verdict.status.SetInParent()
     for key, value in metadata.items():
         verdict.dynamic_metadata.fields[key].string_value = value
-    verdict.ok_response.headers_to_remove.extend(remove_headers)
-    verdict.ok_response.headers.extend(_options(set_headers or {}))
+    response = verdict.ok_response
+    response.SetInParent()
+    if remove_headers:
+        response.headers_to_remove.extend(remove_headers)
+    if set_headers:
+        response.headers.extend(_options(set_headers))
     return verdict
 
 

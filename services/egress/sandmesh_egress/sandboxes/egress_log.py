@@ -17,6 +17,7 @@ from sandmesh_egress.sandboxes.journal import Journal
 _TEXT_FIELDS = ("host", "method", "path", "rule", "reason")
 _MAX_COUNT = 2**31 - 1
 _identity = attrgetter("kind", "allowed", "port", *_TEXT_FIELDS)
+_texts = attrgetter(*_TEXT_FIELDS)
 _sequence = attrgetter("sequence")
 
 
@@ -29,6 +30,10 @@ def printable(text: str) -> str:
 
 
 def _make_printable(entry: EgressLogEntry) -> None:
+    # Most entries are short and printable already, and one test of them whole is cheaper.
+    whole = "".join(_texts(entry))
+    if len(whole) <= limits.MAX_LOG_TEXT and whole.isascii() and whole.isprintable():
+        return
     for name in _TEXT_FIELDS:
         setattr(entry, name, printable(getattr(entry, name)))
 
@@ -67,7 +72,7 @@ class EgressLog:
 
     @property
     def _size(self) -> int:
-        return sum(map(len, self._by_verdict.values()))
+        return len(self._by_verdict[False]) + len(self._by_verdict[True])
 
     def add(self, entry: EgressLogEntry) -> None:
         _make_printable(entry)
@@ -79,7 +84,8 @@ class EgressLog:
         else:
             self._last += 1
             entry.sequence, entry.count = self._last, 1
-            entry.time.FromNanoseconds(time.time_ns())
+            stamp = entry.time
+            stamp.seconds, stamp.nanos = divmod(time.time_ns(), 10**9)
             self._by_verdict[entry.allowed].append(entry)
             self._mergeable.pop(identity, None)
             self._mergeable[identity] = entry, now + limits.LOG_MERGE_SECONDS

@@ -17,6 +17,7 @@ log = structlog.get_logger()
 VERSION = 1
 # Below this, rewriting saves nothing.
 _FEW_LINES = 64
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class NewerFormatError(Exception):
@@ -25,7 +26,7 @@ class NewerFormatError(Exception):
 
 def _encode(record: object) -> bytes:
     # The line break comes first, so that a torn line cannot spoil the next.
-    return b"\n" + json.dumps(record, separators=(",", ":")).encode()
+    return b"\n" + _to_json(record).encode()
 
 
 class Journal:
@@ -65,10 +66,15 @@ class Journal:
         return not 0 < self._lines <= limits.JOURNAL_SLACK * max(live_records, _FEW_LINES)
 
     def append(self, record: object) -> bool:
+        line = _encode(record)
         try:
-            with open(os.open(self.path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-                file.write(_encode(record))
-            self._lines += 1
+            # Every decision comes here, and a file object would double the system calls.
+            descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+            try:
+                whole = os.write(descriptor, line) == len(line)
+            finally:
+                os.close(descriptor)
+            self._lines = self._lines + 1 if whole else 0
         except OSError:
             self._lines = 0
         return self._lines > 0
