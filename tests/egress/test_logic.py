@@ -145,7 +145,9 @@ async def test_a_cached_answer_whose_pin_was_pushed_out_is_pinned_again(tmp_path
     )
     lookups.start(Mock(pin=lambda _, name, addresses: sandbox.pins.add(name, addresses, 0)))
     for name in ("a.test", "b.test", "a.test"):
+        assert lookups.cached_addresses(sandbox.source, name) is None
         assert (await lookups.resolve(sandbox, name)).addresses == (FIRST,)
+        assert lookups.cached_addresses(sandbox.source, name) == (FIRST,)
         assert name in sandbox.pins
 
 

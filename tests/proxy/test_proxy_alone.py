@@ -39,6 +39,9 @@ class FakeBackend:
         self.asked, self.may_answer = asyncio.Event(), asyncio.Event()
         self.may_answer.set()
 
+    def cached_addresses(self, source, host):
+        return None
+
     async def pinned_addresses(self, source, host):
         self.asked.set()
         await self.may_answer.wait()

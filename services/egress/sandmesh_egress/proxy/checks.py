@@ -4,6 +4,7 @@ import re
 import socket
 import string
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 from urllib.parse import quote
@@ -69,11 +70,12 @@ class Checks:
             return {verdicts.CLUSTER_KEY: verdicts.HTTPS_CLUSTER}
 
         policy = connection.slot.policy
-        address = await self._choose_address(connection, name, decision)
+        pinned = await self._backend.pinned_addresses(connection.flow.source, name)
         if self._slots.find(connection.token) is None:
             return {}
         if connection.slot.policy is not policy:
             return await self._route_tls(connection, check)
+        address = _choose_address(connection, pinned, decision)
         if isinstance(address, Decision):
             self._log(connection, EgressLogEntry.KIND_TLS, address, name)
             return {}
@@ -98,24 +100,28 @@ class Checks:
         path, mark, query = target.partition("?")
         request = _Request("", _text(http.method), path, mark + query)
         decision = self._decide(connection, request, http.host, admitted=admitted)
-        slot.charge(started)
-        while decision.allowed:
-            policy = slot.policy
-            address = await self._choose_address(connection, request.host, decision)
-            if self._slots.find(token) is None:
-                return verdicts.deny(Decision(False, Why.NO_RULE))
-            started = time.thread_time()
-            try:
+        source, verdict = connection.flow.source, None
+        while decision.allowed and verdict is None:
+            pinned = self._backend.cached_addresses(source, request.host)
+            if pinned is None:
+                policy = slot.policy
+                # Other sandboxes' work runs during the wait, and is not this one's to pay for.
+                slot.charge(started)
+                pinned = await self._backend.pinned_addresses(source, request.host)
+                started = time.thread_time()
+                if self._slots.find(token) is None:
+                    return verdicts.deny(Decision(False, Why.NO_RULE))
                 if slot.policy is not policy:
                     # A policy that changed during the lookup has not seen this request.
                     decision = self._decide(connection, request, http.host, admitted=admitted)
-                elif isinstance(address, Decision):
-                    decision = address
-                else:
-                    return self._forward(connection, request, http, decision, address)
-            finally:
-                slot.charge(started)
-        return self._deny(connection, request, decision)
+                    continue
+            address = _choose_address(connection, pinned, decision)
+            if isinstance(address, Decision):
+                decision = address
+            else:
+                verdict = self._forward(connection, request, http, decision, address)
+        slot.charge(started)
+        return self._deny(connection, request, decision) if verdict is None else verdict
 
     def _decide(
         self, connection: Connection, request: _Request, authority: bytes, *, admitted: bool
@@ -146,22 +152,6 @@ class Checks:
                 refusal = Decision(False, Why.WRONG_PROTOCOL)
                 self._log(connection, EgressLogEntry.KIND_TCP, refusal, "")
             self._slots.close(connection)
-
-    async def _choose_address(
-        self, connection: Connection, host: str | IPv4Address, decision: Decision
-    ) -> IPv4Address | Decision:
-        pinned = await self._backend.pinned_addresses(connection.flow.source, host)
-        if isinstance(pinned, Why):
-            return Decision(False, pinned)
-        refusal = Decision(False, Why.UNRESOLVED)
-        # Connections start at different addresses, so a client's retry gets past a dead one.
-        start = int(connection.token[:4], 16) % max(len(pinned), 1)
-        for address in (*pinned[start:], *pinned[:start]):
-            found = connection.slot.policy.refuse_pin(decision.reason, address, connection.port)
-            if found is None:
-                return address
-            refusal = found
-        return refusal
 
     def _forward(
         self,
@@ -222,6 +212,22 @@ class Checks:
             reason=decision.reason,
         )
         self._backend.record(connection.flow.source, entry)
+
+
+def _choose_address(
+    connection: Connection, pinned: Sequence[IPv4Address] | Why, decision: Decision
+) -> IPv4Address | Decision:
+    """One of the pinned addresses that the policy leaves open, or else the refusal."""
+    if isinstance(pinned, Why):
+        return Decision(False, pinned)
+    refusal = None
+    # Connections start at different addresses, so a client's retry gets past a dead one.
+    start = int(connection.token[:4], 16) % max(len(pinned), 1)
+    for address in (*pinned[start:], *pinned[:start]):
+        refusal = connection.slot.policy.refuse_pin(decision.reason, address, connection.port)
+        if refusal is None:
+            return address
+    return refusal or Decision(False, Why.UNRESOLVED)
 
 
 def _add_secrets(

@@ -21,15 +21,20 @@ from sandmesh_egress.proxy.delegation import Issuer
 class Backend(Protocol):
     """What the proxy needs from the rest of the egress service: lookups and the log."""
 
+    def cached_addresses(
+        self, source: str, host: str | IPv4Address
+    ) -> Sequence[IPv4Address] | Why | None:
+        """What `pinned_addresses` would return without waiting, or None if it must be asked."""
+
     async def pinned_addresses(
         self, source: str, host: str | IPv4Address
     ) -> Sequence[IPv4Address] | Why:
         """Where an allowed name leads for this slot, or why it leads nowhere.
 
-        Called for every request, so a fresh pin is answered from memory. Without one, the name
-        is looked up and pinned as if the guest had asked. Every address has been vetted: public
-        or listed by the operator, and neither the node's nor a slot's. An address as `host`
-        is only vetted. It logs nothing; the proxy logs the outcome, and applies CIDR denies.
+        A fresh pin is answered from memory. Without one, the name is looked up and pinned as if
+        the guest had asked. Every address has been vetted: public or listed by the operator,
+        and neither the node's nor a slot's. An address as `host` is only vetted.
+        It logs nothing; the proxy logs the outcome, and applies CIDR denies.
         """
 
     def record(self, source: str, entry: EgressLogEntry) -> None:

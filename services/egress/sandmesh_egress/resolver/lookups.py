@@ -22,6 +22,14 @@ log = structlog.get_logger()
 _UNAVAILABLE = Answer(refusal=Why.UNRESOLVED, temporary=True)
 
 
+def _fresh_answer(sandbox: Sandbox, name: str) -> Answer | None:
+    answer = sandbox.answers.get(name)
+    if answer is None or time.monotonic() >= answer.fresh_until:
+        return None
+    # Later names may have pushed its pin out, and then its addresses are closed.
+    return answer if answer.refusal or name in sandbox.pins else None
+
+
 class Lookups:
     """Looks names up and caches the answers, for each sandbox apart. The proxy's `Backend`."""
 
@@ -45,6 +53,15 @@ class Lookups:
         if sandbox := self._registry.get(source):
             sandbox.record(entry)
 
+    def cached_addresses(
+        self, source: str, host: str | IPv4Address
+    ) -> Sequence[IPv4Address] | Why | None:
+        sandbox = self._registry.get(source)
+        if sandbox is None or self._enforcer is None or isinstance(host, IPv4Address):
+            return None
+        answer = _fresh_answer(sandbox, host)
+        return (answer.refusal or answer.addresses) if answer else None
+
     async def pinned_addresses(
         self, source: str, host: str | IPv4Address
     ) -> Sequence[IPv4Address] | Why:
@@ -58,10 +75,7 @@ class Lookups:
 
     async def resolve(self, sandbox: Sandbox, name: str) -> Answer:
         """A fresh answer from the cache, or else from one lookup that concurrent callers share."""
-        now = time.monotonic()
-        answer = sandbox.answers.get(name)
-        # Later names may have pushed its pin out, and then its addresses are closed.
-        if answer and now < answer.fresh_until and (answer.refusal or name in sandbox.pins):
+        if answer := _fresh_answer(sandbox, name):
             return answer
         decision = sandbox.policy.decide_lookup(name)
         if not decision.allowed:
