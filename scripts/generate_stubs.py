@@ -57,7 +57,8 @@ def generate(scratch: Path) -> dict[Path, bytes]:
     files = {}
     for package, folder in PACKAGES.items():
         for parent in (Path(package), *Path(package).parents[:-2]):
-            files[ROOT / folder / parent / "__init__.py"] = b""
+            marker = ROOT / folder / parent / "__init__.py"
+            files[marker] = marker.read_bytes() if marker.exists() else b""
         for path in (output / package).glob("*.py*"):
             content = path.read_bytes()
             if path.suffix == ".pyi":

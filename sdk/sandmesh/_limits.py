@@ -16,6 +16,10 @@ OPERATION_WAIT_SECONDS = 30.0
 STREAM_SILENCE_SECONDS = 35.0
 # A token is replaced this long before it expires, so that it does not expire on the way.
 TOKEN_MARGIN_SECONDS = 30.0
+# A sandbox's session is renewed early, in case the controller is down when its token expires. Such
+# a renewal may take this long, and after a failure the next is this much later.
+EARLY_RENEWAL_SECONDS = 1.0
+EARLY_RENEWAL_RETRY_SECONDS = 60.0
 # The command chooses how much it prints, so it must not choose the caller's memory use.
 DEFAULT_MAX_OUTPUT_BYTES = 64 << 20
 # One write to a process's input: few round trips, and well below the gateway's largest request.

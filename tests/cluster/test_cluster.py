@@ -136,7 +136,7 @@ def test_telemetry_shows_capacity_and_history_and_no_secret(cluster, client, ope
 
     def history():
         methods = {e.method.rpartition("/")[2] for e in operator.audit.entries(sandbox_id=box.id)}
-        return {"CreateSandbox", "CreateProcess", "ReadOutput", "DeleteSandbox"} <= methods
+        return {"CreateSandbox", "RunProcess", "DeleteSandbox"} <= methods
 
     wait_until(history, "the deleted sandbox's audit entries")
     told = repr(list(operator.audit.entries(all_projects=True))) + repr(collector.bodies)

@@ -279,7 +279,14 @@ class FakeWorker:
             self.violations.append(f"{self.id} was asked to restore {name}, but {obstacle}")
         return saved
 
+    def _require_idle(self, sandbox_id, request):
+        if request.HasField("if_idle_for") and (machine := self.machines.get(sandbox_id)):
+            idle = self.clock() - machine.seen.last_active_time.ToNanoseconds() / 1e9
+            if idle < request.if_idle_for.seconds:
+                raise ServiceError(Reason.IN_USE, "it is no longer idle")
+
     def _PauseSandbox(self, request):
+        self._require_idle(request.fence.sandbox_id, request)
         machine = self._fenced(request.fence, STATE_RUNNING, STATE_PAUSED)
         machine.change(STATE_PAUSED)
         return machine.seen
@@ -292,6 +299,7 @@ class FakeWorker:
     def _SuspendSandbox(self, request):
         if self._fenced(request.fence).seen.snapshot.id == request.snapshot_id:
             return self.machines[request.fence.sandbox_id].seen
+        self._require_idle(request.fence.sandbox_id, request)
         stored = self._SnapshotSandbox(request)
         machine = self.machines[request.fence.sandbox_id]
         machine.seen.snapshot.CopyFrom(stored)
@@ -319,6 +327,7 @@ class FakeWorker:
         return machine.seen
 
     def _DeleteSandbox(self, request):
+        self._require_idle(request.sandbox_id, request)
         self.deleted.add(request.sandbox_id)
         self.machines.pop(request.sandbox_id, None)
         return Empty()
@@ -358,9 +367,10 @@ class FakeWorker:
     def _StartProcess(self, request):
         process = request.process
         machine = self._machine(process.sandbox_id)
-        if machine.seen.state != STATE_RUNNING:
-            raise ServiceError(Reason.WRONG_STATE, "it is not running")
         if process.id not in machine.processes:
+            if machine.seen.state != STATE_RUNNING:
+                raise ServiceError(Reason.WRONG_STATE, "it is not running")
+            self.use(process.sandbox_id)
             self.started_processes.append(process)
             machine.processes[process.id] = processes_pb2.Process(
                 id=process.id, sandbox_id=process.sandbox_id, argv=process.argv, pid=100
@@ -403,5 +413,5 @@ class FakeTokens(authority_pb2_grpc.AttachmentTokenServiceServicer):
 
     async def RevokeSession(self, request, context):
         self._check()
-        self.revoked.append(request.session_id)
+        self.revoked += request.session_ids
         return Empty()

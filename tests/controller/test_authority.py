@@ -1,6 +1,7 @@
 """Projects, label-limited keys, scopes, and request ids."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -211,7 +212,8 @@ async def test_every_mutation_returns_its_first_result_when_it_is_repeated(world
     async def outcome(method):
         answer = await getattr(api, method)(**requests[method], request_id=method)
         if hasattr(answer, "done"):
-            return answer.name, await api.result(answer)
+            result = await api.result(answer)
+            return answer.name, re.sub(r'token: ".*"', "", str(result))
         # Each answer has a fresh token.
         if hasattr(session := getattr(answer, "session", answer), "token"):
             session.ClearField("token")

@@ -19,7 +19,7 @@ async def test_a_process_starts_with_a_session_on_the_data_plane(world, api, wor
     assert (dict(started.env), started.HasField("terminal")) == ({"A": "1"}, True)
     session = created.session
     assert session.url == f"{world.settings.data_plane_url}/v1/sessions/{session.id}"
-    (claims,) = world.tokens.minted
+    claims = world.tokens.minted[-1]
     assert (claims.session_id, claims.process_id) == (session.id, started.id)
     assert (claims.sandbox_id, claims.project_id, claims.credential_id) == (box, "prj_a", "key_a")
 
@@ -66,10 +66,10 @@ async def test_a_use_during_a_suspend_waits_and_then_wakes(world, api, worker):
     box = await api.create()
     worker.hold("SuspendSandbox")
     suspend = await api.SuspendSandbox(sandbox_id=box)
-    running = asyncio.create_task(api.run(box))
+    using = asyncio.ensure_future(api.RouteSandbox(project_id="prj_a", sandbox_id=box, wake=True))
     await until(lambda: world.controller.db.signals.count(box))
     worker.let_go("SuspendSandbox")
-    await asyncio.gather(running, api.result(suspend))
+    await asyncio.gather(using, api.result(suspend))
     assert worker.boots == [(box, 1), (box, 2)]
 
 
@@ -171,18 +171,8 @@ async def test_usage_and_the_egress_log_come_from_the_worker(api, worker):
     assert (second.next_page_token, second.dropped) == ("", 7)
 
 
-async def test_a_repeat_does_not_run_again_what_the_worker_has_forgotten(api, worker):
-    box = await api.create()
-    first = await api.run(box, request_id="r")
-    worker.machines[box].processes.clear()
-    error = await refusal(api.run(box, request_id="r"))
-    assert (error.reason, error.field) == (Reason.NOT_FOUND, "request_id")
-    assert first.process.id in error.message
-    assert len(worker.started_processes) == 1
-
-
 async def test_sessions_whose_tokens_have_expired_make_way_for_new_ones(world, api, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_SESSIONS", 3)
+    monkeypatch.setattr(limits, "MAX_SESSIONS", 4)
     monkeypatch.setattr(limits, "SESSIONS_FORGOTTEN_AT_ONCE", 1)
     box, other = await api.create(), await api.create()
     renewed, oldest, later = [(await api.run(box)).session.id for _ in range(3)]

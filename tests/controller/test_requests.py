@@ -1,8 +1,8 @@
 """Bad input, updates and lists."""
 
 from sandmesh.v1 import sandboxes_pb2 as pb
+from sandmesh_common import commands, fields
 from sandmesh_common.errors import Reason
-from sandmesh_controller import limits
 from tests.controller.world import refusal
 from tests.support.databases import on_both
 
@@ -19,7 +19,7 @@ BAD_SANDBOXES = [
     ),
     *(({"alias": alias}, "alias") for alias in ("a b", "../x", "a\n", "sbx_1", "é", "a" * 64)),
     *(({"labels": {key: ""}}, "labels") for key in ("", "a=b", 'a"', "a\n", "a" * 64)),
-    ({"labels": {str(n): "" for n in range(limits.MAX_LABELS + 1)}}, "labels"),
+    ({"labels": {str(n): "" for n in range(fields.MAX_LABELS + 1)}}, "labels"),
     ({"labels": {"a": "\x1b[2J"}}, "labels[a]"),
     ({"labels": {"a": "x" * 257}}, "labels[a]"),
     *(({"env": env}, "env") for env in ({"": ""}, {"A=B": ""}, {"A": "\0"}, {"A": "é" * 70_000})),
@@ -43,7 +43,7 @@ BAD_PROCESSES = [
     ({"argv": ["a", "\0"]}, "argv[1]"),
     ({"argv": ["a" * (128 << 10)]}, "argv[0]"),
     ({"argv": ["a" * 100_000] * 6}, "argv"),
-    ({"argv": ["a"] * (limits.MAX_ARGUMENTS + 1)}, "argv"),
+    ({"argv": ["a"] * (commands.MAX_ARGUMENTS + 1)}, "argv"),
     ({"argv": ["a"], "env": {"=": ""}}, "env"),
     ({"argv": ["a"], "cwd": "/\0"}, "cwd"),
     ({"argv": ["a"], "user": "root\n"}, "user"),
@@ -152,6 +152,6 @@ async def test_pages_skip_nothing_when_the_list_changes_or_is_large(api, monkeyp
     assert not (await api.ListSandboxes(page_size=3, page_token=token)).next_page_token
     assert (await refusal(api.ids(page_token=token, label=["a"]))).field == "page_token"
 
-    monkeypatch.setattr("sandmesh_controller.api.base.MAX_PAGE_BYTES", 1)
+    monkeypatch.setattr("sandmesh_controller.limits.MAX_PAGE_BYTES", 1)
     page = await api.ListSandboxes()
     assert await api.ids(page_token=page.next_page_token) == [boxes[2]]

@@ -55,6 +55,28 @@ async def test_a_busy_or_used_sandbox_is_not_idle(world, api, worker):
     await api.reaches(busy, "suspended")
 
 
+@pytest.mark.parametrize(
+    ("action", "state"), [("PAUSE", "paused"), ("SUSPEND", "suspended"), ("DELETE", "deleted")]
+)
+async def test_a_command_that_no_report_has_shown_stops_an_idle_action(
+    world, api, worker, action, state
+):
+    order = f"{action.title()}Sandbox"
+    lifecycle = {"idle_timeout": {"seconds": 100}, "idle_action": f"IDLE_ACTION_{action}"}
+    box = await api.create(lifecycle=lifecycle)
+    worker.hold(order)
+    await world.jump(101)
+    await until(lambda: worker.calls[order])
+    worker.use(box)
+    worker.let_go(order)
+    # This waits for the refused order.
+    await api.RouteSandbox(project_id="prj_a", sandbox_id=box, wake=True)
+    assert (worker.boots, worker.calls["ResumeSandbox"]) == ([(box, 1)], 0)
+    await world.jump(101)
+    events = await take_events(api.WatchEvents(after_sequence=0, sandbox_id=box), 3)
+    assert story(events)[-1] == (state, "idle")
+
+
 async def test_a_sandbox_is_not_called_idle_on_old_knowledge(world, api, worker):
     box = await api.create()
     await world.restart(down_for=limits.HOUR)

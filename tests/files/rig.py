@@ -52,7 +52,7 @@ class Rig:
 
     def open_session(self) -> sessions_pb2.Session:
         session_id, token = self.deployment.attach(
-            self.deployment.operator, kind="SESSION_KIND_FILES", sandbox_id=self.sandbox_id
+            self.deployment.operator, kind="SESSION_KIND_SANDBOX", sandbox_id=self.sandbox_id
         )
         url = f"{self.deployment.settings.data_plane_url}/v1/sessions/{session_id}"
         expiry = {"seconds": int(time.time()) + 10**5}

@@ -109,7 +109,7 @@ class Deployment:
     def revoke_session(self, session_id: str) -> None:
         with self.connect(Service.TOKENS, Service.CONTROLLER) as channel:
             authority_pb2_grpc.AttachmentTokenServiceStub(channel).RevokeSession(
-                authority_pb2.RevokeSessionRequest(session_id=session_id)
+                authority_pb2.RevokeSessionRequest(session_ids=[session_id])
             )
 
     @contextlib.contextmanager

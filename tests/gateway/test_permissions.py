@@ -33,6 +33,11 @@ FOR_OPERATORS = {
     "ReinstateVmm",
 }
 NEED_POLICY = {"EditNetworkPolicy", "SetSecrets"}
+PROCESS, FILES, PORT, SANDBOX = (
+    SessionKind.Value(f"SESSION_KIND_{name}") for name in ("PROCESS", "FILES", "PORT", "SANDBOX")
+)
+# The kinds of session that open a method of each kind.
+OPENED_BY = {PROCESS: {PROCESS, SANDBOX}, FILES: {FILES, SANDBOX}, PORT: {PORT}, SANDBOX: {SANDBOX}}
 GUARDED = [name for name in METHODS if name not in ANONYMOUS]
 # These have no JSON route. Each has a route that carries bytes, with tests of its own.
 RAW = {"ConnectPort"}
@@ -105,11 +110,12 @@ def refusals(method, tokens, deployment, good):
             "PERMISSION_DENIED",
         )
         yield "another project's", tokens.other_project, "PERMISSION_DENIED"
-        for other in tokens.of_kind.keys() - {method.permission.session}:
+        for other in tokens.of_kind.keys() - OPENED_BY[method.permission.session]:
             yield SessionKind.Name(other), tokens.of_kind[other], "PERMISSION_DENIED"
         yield "from a revoked key", tokens.revoked_attachment, "TOKEN_REVOKED"
         return
-    yield "an attachment token", tokens.attachment, "WRONG_TOKEN_KIND"
+    for each, attachment in tokens.of_kind.items():
+        yield SessionKind.Name(each), attachment, "WRONG_TOKEN_KIND"
     yield "from a revoked key", tokens.revoked, "TOKEN_REVOKED"
     if kind == "scope":
         scope = Scope.Name(method.permission.scope)
@@ -176,6 +182,13 @@ def test_only_the_ways_to_log_in_need_no_token(api, protocol):
     assert {name for name, method in METHODS.items() if method.permission.anonymous} == ANONYMOUS
     for name in ANONYMOUS:
         assert call(api, protocol, METHODS[name], None, "").reason in {*REACHED, "UNSUPPORTED"}
+
+
+def test_a_sandbox_session_opens_processes_and_files_and_alone_starts_commands(api, worker, tokens):
+    assert METHODS["RunProcess"].permission.session == SANDBOX
+    for name in ("KillProcess", "StatFile", "RunProcess"):
+        reply = call(api, "grpc", METHODS[name], tokens.of_kind[SANDBOX], tokens.session_id)
+        assert (reply.reason, len(worker.received(name))) == ("OK", 1)
 
 
 def test_no_method_declares_less_than_its_kind_of_work_needs():

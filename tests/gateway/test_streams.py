@@ -4,6 +4,7 @@ import base64
 import contextlib
 import itertools
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -158,6 +159,27 @@ def test_a_sandbox_that_moved_is_followed(api, controller, worker, second_worker
     assert (len(worker.calls), len(second_worker.calls)) == (3, 2)
 
 
+def test_a_new_gateway_finds_the_worker_from_the_token_alone(
+    deployment, api, controller, worker, token
+):
+    address = route_to(worker).data_address
+    session_id, held = deployment.attach(token, worker_address=address, route_time=time.time())
+    assert api.grpc(METHODS["KillProcess"], held, {"session_id": session_id}).reason == "OK"
+    assert not controller.calls
+
+
+def test_the_controllers_not_found_is_final_even_if_the_worker_would_answer(
+    deployment, api, controller, worker, token
+):
+    address = route_to(worker).data_address
+    session_id, held = deployment.attach(token, worker_address=address, route_time=time.time() - 60)
+    for answer in (Reason.NOT_FOUND, Reason.UNAVAILABLE):
+        controller.answer("RouteSandbox", ServiceError(answer, "from the controller"))
+        reply = api.grpc(METHODS["KillProcess"], held, {"session_id": session_id})
+        assert reply.reason == answer.name
+    assert not worker.calls
+
+
 def test_the_output_so_far_is_not_read_from_a_worker_that_the_sandbox_has_left(
     api, controller, worker, second_worker, session
 ):
@@ -175,17 +197,18 @@ def test_the_output_so_far_is_not_read_from_a_worker_that_the_sandbox_has_left(
     assert read() == b"new"
 
 
-def test_a_parked_sandbox_is_woken_and_the_call_tried_once_more(api, controller, worker, session):
+def test_a_parked_sandbox_is_woken_and_the_call_tried_again(api, controller, worker, session):
     parked = ServiceError(Reason.WRONG_STATE, "suspended")
     worker.scripts["ReadOutput"] = lambda call: [parked if len(worker.calls) == 1 else chunk(b"a")]
-    worker.answer("KillProcess", parked)
+    worker.answer("KillProcess", ServiceError(Reason.WRONG_STATE, "no terminal", field="terminal"))
 
     assert api.grpc(READ, session[1], {"session_id": session[0]})["chunk"]
     assert [request.wake for request in routings(controller)] == [False, True]
 
     assert kill(api, session).reason == "WRONG_STATE"
-    assert len(worker.received("KillProcess")) == 2
+    assert (len(worker.received("KillProcess")), len(routings(controller))) == (1, 2)
 
+    worker.answer("KillProcess", parked)
     controller.answer("RouteSandbox", ServiceError(Reason.WRONG_STATE, "wake it first"))
     assert kill(api, session).body["message"] == "wake it first"
 

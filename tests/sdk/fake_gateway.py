@@ -84,6 +84,7 @@ class FakeGateway(grpc.GenericRpcHandler):
         self.sandboxes = {}
         self.started = []
         self.output = [chunk(0, b"hi\n"), exited()]
+        self.ends_within_the_wait = False
         self._operations = {}
         self._answers = {}
         self._numbers = itertools.count(1)
@@ -118,6 +119,8 @@ class FakeGateway(grpc.GenericRpcHandler):
             key = getattr(request, "request_id", "") or object()
             if key not in self._answers:
                 self._answers[key] = getattr(self, name, lambda request: Empty())(request)
+            if name == "RunProcess":
+                return self._events_of_run(self._answers[key], request, context)
             return self._answers[key]
 
         def single(request, context):
@@ -140,7 +143,9 @@ class FakeGateway(grpc.GenericRpcHandler):
 
     def CreateSandbox(self, request):
         sandbox = self._add_sandbox(request.sandbox)
-        return self._begin(sandbox, sandbox_id=sandbox.id)
+        result = sandboxes_pb2.Sandbox(session=self._session())
+        result.MergeFrom(sandbox)
+        return self._begin(result, sandbox_id=sandbox.id)
 
     def ForkSandbox(self, request):
         children = [self._add_sandbox(sandboxes_pb2.Sandbox()) for _ in range(request.count)]
@@ -182,10 +187,16 @@ class FakeGateway(grpc.GenericRpcHandler):
             ],
         )
 
-    def CreateProcess(self, request):
+    def RunProcess(self, request):
         self.started.append(request.process)
-        process = {"id": f"prc_{len(self.started)}", "sandbox_id": request.sandbox_id}
-        return processes_pb2.CreateProcessResponse(process=process, session=self._session())
+        return {"id": f"prc_{len(self.started)}", "sandbox_id": "sbx_1"}
+
+    def _events_of_run(self, started, request, context):
+        """The output comes as from `ReadOutput`, and meets that method's faults."""
+        yield processes_pb2.OutputEvent(started=started)
+        if not request.detach:
+            faults = self.faults["ReadOutput"]
+            yield from faults.pop(0)(request, context, None) if faults else self.ReadOutput(request)
 
     def CreateSession(self, request):
         return self._session()
@@ -209,7 +220,11 @@ class FakeGateway(grpc.GenericRpcHandler):
         session_id = session_id or f"ses_{next(self._numbers)}"
         url = f"{self.data_url}/v1/sessions/{session_id}"
         return sessions_pb2.Session(
-            id=session_id, token=self._token(), url=url, expire_time=_in(300)
+            kind="SESSION_KIND_SANDBOX",
+            id=session_id,
+            token=self._token(),
+            url=url,
+            expire_time=_in(300),
         )
 
     def _add_sandbox(self, wanted):
@@ -224,7 +239,7 @@ class FakeGateway(grpc.GenericRpcHandler):
         done = self._operations[begun.name] = Operation(done=True)
         done.MergeFrom(begun)
         done.response.Pack(result)
-        return begun
+        return done if self.ends_within_the_wait else begun
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Both clients, against a gateway that fails on cue."""
 
 import asyncio
+import io
 import itertools
 import os
 import signal
@@ -33,21 +34,22 @@ from tests.sdk.fake_gateway import (
 Event = processes_pb2.OutputEvent
 
 
-def test_create_to_first_output_takes_five_calls(gateway, fake_client):
+def test_create_to_first_output_takes_three_calls(gateway, fake_client):
+    gateway.ends_within_the_wait = True
     assert fake_client.create().run("echo hi").stdout == b"hi\n"
     made = {name: len(calls) for name, calls in gateway.calls.items()}
-    steps = ["ExchangeApiKey", "CreateSandbox", "WaitOperation", "CreateProcess", "ReadOutput"]
+    steps = ["ExchangeApiKey", "CreateSandbox", "RunProcess"]
     assert made == dict.fromkeys(steps, 1)
 
 
 def test_a_lost_reply_makes_nothing_twice(gateway, fake_client):
-    for method in ("ExchangeApiKey", "CreateSandbox", "WaitOperation", "CreateProcess"):
+    for method in ("ExchangeApiKey", "CreateSandbox", "WaitOperation", "RunProcess"):
         gateway.faults[method] += [lose_reply, refuse(unavailable())]
     box = fake_client.create()
     box.run("true")
     assert list(gateway.sandboxes) == [box.id]
     assert len(gateway.started) == 1
-    assert len(gateway.calls["CreateProcess"]) == 3
+    assert len(gateway.calls["RunProcess"]) == 3
 
 
 def test_a_call_outlasts_a_gateway_that_is_down(gateway, fake_client):
@@ -105,7 +107,49 @@ def test_a_forgotten_session_is_opened_again(gateway, fake_client, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: tomorrow)
     gateway.faults["RenewSession"] += [refuse(ServiceError(Reason.NOT_FOUND, "no session"))]
     assert process.wait().stdout == b"hi\n"
-    assert [call.process_id for call in gateway.calls["CreateSession"]] == [process.id]
+    assert [call.sandbox for call in gateway.calls["CreateSession"]] == [True]
+
+
+def test_a_token_is_renewed_early_and_still_used_if_that_fails(gateway, fake_client, monkeypatch):
+    monkeypatch.setattr(_limits, "EARLY_RENEWAL_SECONDS", 0.2)
+    box, start = fake_client.create(), time.time()
+    gateway.faults["RenewSession"] += [refuse(unavailable(retry_after=1))]
+    for seconds, renewals in ((100, 0), (150, 1), (160, 1), (220, 2), (300, 2)):
+        monkeypatch.setattr(time, "time", lambda seconds=seconds: start + seconds)
+        assert box.run("true").exit_code == 0
+        assert len(gateway.calls["RenewSession"]) == renewals
+
+
+def test_a_new_command_outlives_the_revocation_of_the_sandboxs_session(gateway, fake_client):
+    gone = refuse(ServiceError(Reason.NOT_FOUND, "no session", field="session_id"))
+    gateway.faults["RunProcess"] += [refuse(ServiceError(Reason.TOKEN_REVOKED, "revoked"))]
+    gateway.faults["RenewSession"] += [gone] * 2
+    assert fake_client.create().run("true").stdout == b"hi\n"
+    assert (len(gateway.started), len(gateway.calls["CreateSession"])) == (1, 1)
+
+
+def test_a_handle_on_an_alias_looks_it_up_for_each_command(gateway, fake_client):
+    box = fake_client.sandbox("dev")
+    for _ in range(2):
+        box.run("true")
+    assert [call.sandbox_id for call in gateway.calls["CreateSession"]] == ["dev", "dev"]
+
+
+@pytest.mark.parametrize("stdin", [7, 0, "a\ud800", ["a"], object()])
+def test_input_of_the_wrong_kind_is_refused_before_anything_starts(gateway, fake_client, stdin):
+    with pytest.raises(sandmesh.InvalidArgumentError, match="stdin"):
+        fake_client.create().run("cat", stdin=stdin)
+    assert not gateway.calls["RunProcess"]
+
+
+def test_a_file_that_fails_to_read_ends_the_command_and_raises(gateway, fake_client):
+    def until_killed(request, context, serve):
+        wait_until(lambda: gateway.calls["KillProcess"])
+        yield Event(outcome={"kind": "KIND_SIGNALED", "signal": 9})
+
+    gateway.faults["ReadOutput"] += [until_killed]
+    with pytest.raises(UnicodeDecodeError):
+        fake_client.create().run("cat", stdin=io.TextIOWrapper(io.BytesIO(b"\xff"), "utf-8"))
 
 
 def test_a_stream_that_outlasts_its_session_goes_on_in_a_new_one(gateway, fake_client):
@@ -187,9 +231,7 @@ def test_large_input_goes_in_order_with_one_id_for_each_piece(gateway, fake_clie
 
 def test_a_write_waits_past_the_retry_window_only_for_a_living_command(gateway, kind):
     gateway.faults["WriteInput"] += [refuse(unavailable())] * 3
-    gateway.faults["GetProcess"] += [refuse(unavailable())] + [
-        lambda *_: processes_pb2.Process()
-    ] * 2
+    gateway.faults["ReadOutput"] += [refuse(unavailable()), stream(), stream()]
     with open_client(kind, retry_timeout=0) as client:
         process = client.create().start("cat")
         with pytest.raises(sandmesh.UnavailableError):
@@ -197,19 +239,6 @@ def test_a_write_waits_past_the_retry_window_only_for_a_living_command(gateway, 
         process.write("while it is not reading")
     assert len({call.request_id for call in gateway.calls["WriteInput"][1:]}) == 1
     assert len(gateway.calls["WriteInput"]) == 4
-
-
-def test_a_write_waits_in_the_same_way_without_the_read_scope(gateway, kind):
-    gateway.faults["WriteInput"] += [refuse(unavailable())] * 2
-    gateway.faults["GetProcess"] += [refuse(ServiceError(Reason.MISSING_SCOPE, "needs read"))] * 2
-    gateway.faults["ReadOutput"] += [refuse(unavailable()), stream()]
-    with open_client(kind, retry_timeout=0) as client:
-        process = client.sandbox("dev").start("cat")
-        with pytest.raises(sandmesh.UnavailableError):
-            process.write("during an outage")
-        process.write("while it is not reading")
-    assert len(gateway.calls["WriteInput"]) == 3
-    assert not gateway.calls["GetSandbox"]
 
 
 def test_input_that_cannot_be_delivered_ends_the_command(gateway, fake_client):
@@ -225,11 +254,11 @@ def test_input_that_cannot_be_delivered_ends_the_command(gateway, fake_client):
 
 def test_an_image_without_bash_costs_one_more_call_once(gateway, fake_client):
     missing = ServiceError(Reason.PROCESS_NOT_STARTED, "not found", field="process.argv")
-    gateway.faults["CreateProcess"] += [refuse(missing)]
+    gateway.faults["RunProcess"] += [refuse(missing)]
     box = fake_client.create()
     box.run("a")
     box.run("b")
-    shells = [call.process.argv[0] for call in gateway.calls["CreateProcess"]]
+    shells = [call.process.argv[0] for call in gateway.calls["RunProcess"]]
     assert shells == ["/bin/bash", "/bin/sh", "/bin/sh"]
 
 
@@ -330,7 +359,7 @@ def test_an_asyncio_client_can_be_used_by_one_loop_after_another(gateway):
 INTERRUPTIONS = {
     "CreateSandbox": hang,
     "WaitOperation": hang,
-    "CreateProcess": hang,
+    "RunProcess": hang,
     "ReadOutput": stream(then_silence=True),
 }
 
@@ -344,7 +373,8 @@ def assert_nothing_is_left(gateway):
 def test_ctrl_c_leaves_no_sandbox_and_no_command(gateway, method):
     def interrupt(request, context, serve):
         def serve_then_interrupt(request, context):
-            serve(request, context)
+            if serve:
+                serve(request, context)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
         if method == "ReadOutput":

@@ -21,6 +21,7 @@ from sandmesh_worker.api.control import MachineServicer
 from sandmesh_worker.drivers.interface import Extent, Rates, VmUsage
 from sandmesh_worker.drivers.library import MachineDefinition, VmmFiles, VmmLibrary
 from sandmesh_worker.gc import collect
+from sandmesh_worker.guest.record import key_of_id
 from sandmesh_worker.network.egress import Network
 from sandmesh_worker.network.slots.layout import slot_at
 from sandmesh_worker.sandbox.registry import Registry, find_survivors
@@ -158,8 +159,10 @@ class FakeAgentClient:
     async def run(self):
         await asyncio.Event().wait()
 
-    async def start_process(self, process):
-        self._processes.add(process).update(processes_pb2.Process(pid=7))
+    async def start_process(self, process, key=None):
+        self._processes.add(process, key or key_of_id(process.id)).update(
+            processes_pb2.Process(pid=7)
+        )
         return process
 
     async def _answer(self, *arguments):

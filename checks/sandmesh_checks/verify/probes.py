@@ -33,6 +33,8 @@ class Probe:
     session: sessions_pb2.Session | None = None
     # Whether the credential goes in the request, and not in a header.
     in_body: bool = False
+    # Whether the HTTP body must carry the request even so.
+    needs_body: bool = False
 
     def send(self, credential: str) -> dict[str, str]:
         """Makes the call. Returns `ACCEPTED` or the reason for the refusal, by protocol."""
@@ -49,7 +51,7 @@ class Probe:
         return ACCEPTED
 
     def _http(self, request: Message, token: str) -> str:
-        body = MessageToDict(request) if self.in_body else {}
+        body = MessageToDict(request) if self.in_body or self.needs_body else {}
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         endpoint = _endpoint(self.client, self.session)
         status, answer = _send(
@@ -139,6 +141,14 @@ def list_keys(client: Client) -> Probe:
 def write_input(client: Client, session: sessions_pb2.Session) -> Probe:
     request = processes_pb2.WriteInputRequest(session_id=session.id)
     return Probe(client, lambda _: request, "POST", f"/v1/sessions/{session.id}/input", session)
+
+
+def run_command(client: Client, session: sessions_pb2.Session) -> Probe:
+    process = processes_pb2.Process(argv=["true"])
+    # With `detach` its stream has one event, which a unary call can read.
+    request = processes_pb2.RunProcessRequest(session_id=session.id, process=process, detach=True)
+    path = f"/v1/sessions/{session.id}:run"
+    return Probe(client, lambda _: request, "POST", path, session, needs_body=True)
 
 
 def exchange(client: Client) -> Probe:

@@ -178,7 +178,12 @@ class AsyncClient:
         )
         async with creating(self._connection, request) as operation:
             ready = await self._connection.wait_for_result(operation, sandboxes_pb2.Sandbox)
-            return AsyncSandbox(self._connection, to_record(records.SandboxInfo, ready), owned=True)
+            return AsyncSandbox(
+                self._connection,
+                to_record(records.SandboxInfo, ready),
+                owned=True,
+                session=ready.session,
+            )
 
     async def get(self, sandbox_id: str) -> AsyncSandbox:
         """Returns a sandbox, by id or alias. Never wakes it, and `with` does not delete it."""

@@ -74,6 +74,7 @@ class Connection:
 
     def data_plane(self, session_url: str) -> Transport:
         """Returns the transport for a session's URL, unless the configuration overrides it."""
+        self.management.check_open()
         endpoint = self.config.data_endpoint or Endpoint.parse(session_url, "the session's url")
         with self._data_planes_lock:
             if endpoint not in self._data_planes:
@@ -112,11 +113,16 @@ class Connection:
         pages = await self.pages(request, reply)
         return [to_record(record, item) for page in pages for item in getattr(page, items)]
 
+    async def begin_operation(self, request: Any, *, deadline: float | None = None) -> Operation:
+        """Starts an operation, and gives it one long poll's time to end in the same call."""
+        request.wait.FromSeconds(int(_limits.OPERATION_WAIT_SECONDS))
+        return await self.call(request, Operation, deadline=deadline)
+
     async def run_operation(
         self, request: Message, result: type[M], *, deadline: float | None = None
     ) -> M:
         """Starts an operation and waits for its result."""
-        operation = await self.call(request, Operation, deadline=deadline)
+        operation = await self.begin_operation(request, deadline=deadline)
         return await self.wait_for_result(operation, result, deadline=deadline)
 
     async def wait_for_result(

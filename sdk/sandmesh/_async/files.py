@@ -17,7 +17,6 @@ from google.protobuf.message import Message
 
 from sandmesh import _archives, _limits, _local_files
 from sandmesh._async import open_files, runtime, transfers
-from sandmesh._async.connection import Connection
 from sandmesh._async.open_files import AsyncFileReader, AsyncFileWriter, AsyncWatch
 from sandmesh._async.session import Session
 from sandmesh._convert import to_message
@@ -37,8 +36,8 @@ class AsyncFiles:
     it creates missing directories above its destination.
     """
 
-    def __init__(self, connection: Connection, sandbox_id: str) -> None:
-        self._session = Session(connection, sandbox_id, files=True)
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     async def read(
         self,

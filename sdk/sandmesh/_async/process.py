@@ -9,35 +9,29 @@ from google.protobuf.empty_pb2 import Empty
 from sandmesh import _limits
 from sandmesh._async import runtime
 from sandmesh._async.connection import Connection
-from sandmesh._async.creation import may_have_arrived
 from sandmesh._async.session import Session
 from sandmesh._convert import to_message, to_record
 from sandmesh._output import Cursor, Tail
 from sandmesh.errors import (
+    InvalidArgumentError,
     NotFoundError,
-    PermissionDeniedError,
     SandmeshError,
     StateError,
     UnavailableError,
 )
 from sandmesh.records import Chunk, Outcome, ProcessInfo, Result
-from sandmesh.v1 import processes_pb2, sessions_pb2
+from sandmesh.v1 import processes_pb2
 
 
 class AsyncProcess:
     """A handle on a command. The command goes on whether or not anyone holds one."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        info: ProcessInfo,
-        session: sessions_pb2.Session | None = None,
-    ) -> None:
+    def __init__(self, connection: Connection, session: Session, info: ProcessInfo) -> None:
         self.id = info.id
         self.info = info
         """As last seen; `refresh` asks again."""
         self._connection = connection
-        self._session = Session(connection, info.sandbox_id, info.id, session)
+        self._session = session
         self._input_lock = runtime.Lock()
         self._end: tuple[int, Outcome] | None = None
 
@@ -45,6 +39,7 @@ class AsyncProcess:
         return f"<AsyncProcess {self.id}>"
 
     async def refresh(self) -> ProcessInfo:
+        """Fetches the process's record, updates `info` and returns it."""
         request = processes_pb2.GetProcessRequest(
             sandbox_id=self.info.sandbox_id, process_id=self.id
         )
@@ -64,7 +59,11 @@ class AsyncProcess:
         def resume(session_id: str) -> processes_pb2.ReadOutputRequest:
             kind = processes_pb2.ReadOutputRequest
             return to_message(
-                kind, session_id=session_id, offset=cursor.offset, no_follow=not follow
+                kind,
+                session_id=session_id,
+                process_id=self.id,
+                offset=cursor.offset,
+                no_follow=not follow,
             )
 
         reply = processes_pb2.OutputEvent
@@ -121,28 +120,31 @@ class AsyncProcess:
 
     async def kill(self) -> None:
         """Ends the command and all of its descendants."""
-        await self._session.call(processes_pb2.KillProcessRequest(), Empty)
+        await self._session.call(processes_pb2.KillProcessRequest(process_id=self.id), Empty)
 
     async def signal(self, number: int) -> None:
         """Sends a signal, by its Linux number, to the command's process group."""
         await self._session.call(
-            to_message(processes_pb2.SignalProcessRequest, signal=number), Empty
+            to_message(processes_pb2.SignalProcessRequest, process_id=self.id, signal=number), Empty
         )
 
     async def resize(self, rows: int, columns: int) -> None:
         """Changes the size of the command's terminal."""
         size = {"rows": rows, "columns": columns}
         await self._session.call(
-            to_message(processes_pb2.ResizeTerminalRequest, terminal=size), Empty
+            to_message(processes_pb2.ResizeTerminalRequest, process_id=self.id, terminal=size),
+            Empty,
         )
 
     async def _write_input(self, data: bytes | str, close: bool) -> bool:
-        raw = data.encode() if isinstance(data, str) else data
+        raw = input_bytes(data, "data")
         size = _limits.INPUT_CHUNK_BYTES
         async with self._input_lock:
             for start in range(0, max(len(raw), 1), size):
                 request = processes_pb2.WriteInputRequest(
-                    data=bytes(raw[start : start + size]), close=close and start + size >= len(raw)
+                    process_id=self.id,
+                    data=bytes(raw[start : start + size]),
+                    close=close and start + size >= len(raw),
                 )
                 if (await self._write_chunk(request)).closed:
                     return False
@@ -163,67 +165,29 @@ class AsyncProcess:
                 await runtime.sleep(error.retry_after)
 
     async def _has_ended(self) -> bool:
-        try:
-            return bool((await self.refresh()).outcome)
-        except PermissionDeniedError:
-            # Without the `read` scope, the session can still show that the worker answers.
-            chunks = self.output(follow=False)
-            async with runtime.closing(chunks):
-                async for _ in chunks:
-                    break
-            return self._end is not None
-
-    async def _communicate(self, stdin: bytes | str | None, max_output_bytes: int) -> Result:
-        """Like `wait`, but the command does not outlive a caller who was interrupted."""
-        failures: list[SandmeshError] = []
-
-        async def write_stdin() -> None:
-            try:
-                await self._write_input(stdin or b"", True)
-            except SandmeshError as error:
-                # Left alone, the command would wait for the rest of its input for ever.
-                failures.append(error)
-                await self._kill_quietly()
-
-        try:
-            if not stdin:
-                return await self.wait(max_output_bytes=max_output_bytes)
-            async with runtime.in_background(write_stdin):
-                result = await self.wait(max_output_bytes=max_output_bytes)
-        except SandmeshError:
-            raise
-        except BaseException:
-            await runtime.run_shielded(self._kill_quietly)
-            raise
-        if failures and result.outcome == "signaled":
-            raise failures[0]
-        return result
+        """Reads what output there is, which also shows that the worker answers."""
+        chunks = self.output(follow=False)
+        async with runtime.closing(chunks):
+            async for _ in chunks:
+                break
+        return self._end is not None
 
     async def _kill_quietly(self) -> None:
         deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
         with contextlib.suppress(SandmeshError):
-            await self._session.call(processes_pb2.KillProcessRequest(), Empty, deadline=deadline)
+            await self._session.call(
+                processes_pb2.KillProcessRequest(process_id=self.id), Empty, deadline=deadline
+            )
 
 
-async def start_process(
-    connection: Connection, request: processes_pb2.CreateProcessRequest
-) -> AsyncProcess:
-    """Starts a command, and kills it if the caller is interrupted before it has the handle."""
-
-    async def start(deadline: float | None) -> AsyncProcess:
-        kind = processes_pb2.CreateProcessResponse
-        reply = await connection.call(request, kind, deadline=deadline)
-        return AsyncProcess(connection, to_record(ProcessInfo, reply.process), reply.session)
-
-    async def undo() -> None:
-        # The request id is the same, so this starts nothing a second time.
-        with contextlib.suppress(SandmeshError):
-            process = await start(time.monotonic() + _limits.CLEAN_UP_SECONDS)
-            await process._kill_quietly()
-
+def input_bytes(data: object, name: str) -> bytes:
+    """Converts a command's input, or raises at once if it is neither bytes nor valid text."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    if not isinstance(data, str):
+        problem = f"expected bytes or text, not {type(data).__name__}"
+        raise InvalidArgumentError(f"{name}: {problem}", field=name)
     try:
-        return await start(None)
-    except BaseException as error:
-        if not isinstance(error, SandmeshError) and may_have_arrived(connection, error):
-            await runtime.run_shielded(undo)
-        raise
+        return data.encode()
+    except UnicodeError:
+        raise InvalidArgumentError(f"{name}: it is not valid Unicode", field=name) from None

@@ -7,6 +7,7 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Awaitable,
     Callable,
     Coroutine,
     Generator,
@@ -27,6 +28,8 @@ M = TypeVar("M", bound=Message)
 R = TypeVar("R", bound=AbstractAsyncContextManager[Any])
 P = ParamSpec("P")
 
+# What calling a method of the client gives.
+Pending = Awaitable
 Pieces = Iterable[bytes] | AsyncIterable[bytes]
 
 Lock = asyncio.Lock
@@ -66,18 +69,25 @@ class Channel:
             raise error_from_rpc(error, self._endpoint) from None
 
     async def stream(
-        self, request: Message, reply: type[M], token: str, timeout: float | None, silence: float
+        self,
+        request: Message,
+        reply: type[M],
+        token: str,
+        timeout: float | None,
+        silence: tuple[float, float],
     ) -> AsyncGenerator[M, None]:
-        """Yields a call's replies. Raises if the server sends none for `silence` seconds."""
+        """Yields a call's replies. `silence` limits the wait for the first, and for each other."""
         kind = type(request)
         method = self._channel().unary_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
         )
         call = method(request, metadata=_wire.metadata(token), timeout=timeout)
+        limit = silence[0]
         try:
             while True:
-                async with asyncio.timeout(silence):
+                async with asyncio.timeout(limit):
                     message = await call.read()
+                limit = silence[1]
                 if not isinstance(message, reply):
                     return
                 yield message

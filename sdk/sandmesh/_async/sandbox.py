@@ -3,23 +3,26 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Self
+from typing import Self, TypeVar
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from sandmesh import _limits, _requests, _sockets, records
 from sandmesh._async import ports, runtime
+from sandmesh._async.commands import Command, Stdin, input_chunks
 from sandmesh._async.connection import Connection
 from sandmesh._async.creation import creating
 from sandmesh._async.files import AsyncFiles
-from sandmesh._async.process import AsyncProcess, start_process
+from sandmesh._async.process import AsyncProcess
 from sandmesh._async.session import Session
 from sandmesh._convert import to_message, to_record
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh.errors import NotFoundError, ProcessStartError, SandmeshError, StateError
 from sandmesh.v1 import ports_pb2, processes_pb2, sandboxes_pb2, sessions_pb2, snapshots_pb2
+
+T = TypeVar("T")
 
 _BASH = "/bin/bash"
 _SH = "/bin/sh"
@@ -29,11 +32,17 @@ class AsyncSandbox:
     """A handle on a sandbox. Each change returns when it has taken effect."""
 
     def __init__(
-        self, connection: Connection, known: records.SandboxInfo | str, *, owned: bool = False
+        self,
+        connection: Connection,
+        known: records.SandboxInfo | str,
+        *,
+        owned: bool = False,
+        session: sessions_pb2.Session | None = None,
     ) -> None:
         self.id = known if isinstance(known, str) else known.id
         self._info = None if isinstance(known, str) else known
-        self.files = AsyncFiles(connection, self.id)
+        self._session = Session(connection, self.id, session if session and session.id else None)
+        self.files = AsyncFiles(self._session)
         self._connection = connection
         self._owned = owned
         self._shell = _BASH
@@ -102,7 +111,7 @@ class AsyncSandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
-        stdin: bytes | str | None = None,
+        stdin: Stdin | None = None,
         timeout: Seconds | None = None,
         max_output_bytes: int = _limits.DEFAULT_MAX_OUTPUT_BYTES,
     ) -> records.Result:
@@ -116,14 +125,17 @@ class AsyncSandbox:
             cwd: The working directory; by default, the template's.
             env: Environment variables, on top of the sandbox's.
             user: A name or number, with an optional `:group`; by default, the template's.
-            stdin: The command's whole input.
+            stdin: The command's whole input: bytes, text, or a file that is open for reading.
             timeout: Kills the command after this long. By default, there is no limit.
             max_output_bytes: How much to keep of the end of stdout, and of stderr.
         """
-        process = await self.start(
-            command, cwd=cwd, env=env, user=user, stdin=bool(stdin), timeout=timeout
+        chunks = input_chunks(stdin)
+        options = {"cwd": cwd, "env": env, "user": user, "timeout": timeout}
+        return await self._with_shell(
+            command,
+            options | {"stdin": chunks is not None},
+            lambda each: each.run(chunks, max_output_bytes),
         )
-        return await process._communicate(stdin, max_output_bytes)
 
     async def start(
         self,
@@ -143,26 +155,42 @@ class AsyncSandbox:
         """
         terminal = {"rows": pty[0], "columns": pty[1]} if isinstance(pty, tuple) else {}
         options = {"cwd": cwd, "env": env, "user": user, "stdin": stdin, "timeout": timeout}
+        return await self._with_shell(
+            command, options | {"terminal": terminal if pty else None}, Command.start
+        )
 
-        async def start_argv(argv: Sequence[str]) -> AsyncProcess:
-            process = to_message(
-                processes_pb2.Process, argv=argv, terminal=terminal if pty else None, **options
-            )
-            request = processes_pb2.CreateProcessRequest(sandbox_id=self.id, process=process)
-            return await start_process(self._connection, request)
+    async def _with_shell(
+        self,
+        command: str | Sequence[str],
+        options: Mapping[str, object],
+        begin: Callable[[Command], runtime.Pending[T]],
+    ) -> T:
+        """Calls `begin` on the command, which for a string is run by the image's shell."""
+        # An alias may name another sandbox by now, so it is looked up for each command.
+        by_id = self.id.startswith("sbx_")
+        session = self._session if by_id else Session(self._connection, self.id)
+
+        def prepare(argv: Sequence[str]) -> Command:
+            process = to_message(processes_pb2.Process, argv=argv, **options)
+            return Command(self._connection, session, process)
 
         if not isinstance(command, str):
-            return await start_argv(command)
+            return await begin(prepare(command))
         # Try bash, then sh: only an image without bash pays for an extra call.
         shell = self._shell
         try:
-            return await start_argv([shell, "-c", command])
+            return await begin(prepare([shell, "-c", command]))
         except ProcessStartError as error:
             if shell == _SH or (error.field or "").endswith(("cwd", "user")):
                 raise
-        process = await start_argv([_SH, "-c", command])
+        result = await begin(prepare([_SH, "-c", command]))
         self._shell = _SH
-        return process
+        return result
+
+    def _handle(self, info: records.ProcessInfo) -> AsyncProcess:
+        own = info.sandbox_id == self.id
+        session = self._session if own else Session(self._connection, info.sandbox_id)
+        return AsyncProcess(self._connection, session, info)
 
     async def process(self, process_id: str) -> AsyncProcess:
         """Returns a handle on a process that any client started earlier."""
@@ -170,14 +198,14 @@ class AsyncSandbox:
             processes_pb2.GetProcessRequest, sandbox_id=self.id, process_id=process_id
         )
         info = await self._connection.fetch(request, processes_pb2.Process, records.ProcessInfo)
-        return AsyncProcess(self._connection, info)
+        return self._handle(info)
 
     async def processes(self) -> list[AsyncProcess]:
         """Returns the sandbox's processes, running or ended, oldest first."""
         request = processes_pb2.ListProcessesRequest(sandbox_id=self.id)
         reply = processes_pb2.ListProcessesResponse
         infos = await self._connection.fetch_all(request, reply, records.ProcessInfo)
-        return [AsyncProcess(self._connection, info) for info in infos]
+        return [self._handle(info) for info in infos]
 
     async def preview(
         self,
@@ -305,8 +333,12 @@ class AsyncSandbox:
             for result in reply.results:
                 if result.HasField("error"):
                     raise error_from_status(result.error)
-            infos = [to_record(records.SandboxInfo, result.sandbox) for result in reply.results]
-            return [AsyncSandbox(self._connection, info) for info in infos]
+            return [
+                AsyncSandbox(
+                    self._connection, to_record(records.SandboxInfo, made), session=made.session
+                )
+                for made in (result.sandbox for result in reply.results)
+            ]
 
     async def snapshot(
         self, alias: str | None = None, *, labels: Mapping[str, str] | None = None

@@ -1,5 +1,8 @@
-"""The right to attach to one process, one port or a sandbox's files, kept current."""
+"""Opens a session on a sandbox or on one of its ports, and keeps its token fresh."""
 
+import contextlib
+import math
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any, TypeVar
 
@@ -12,35 +15,37 @@ from sandmesh._async.streams import Duplex
 from sandmesh._async.transport import Transport
 from sandmesh._convert import to_message
 from sandmesh._retry import Token
-from sandmesh.errors import AuthenticationError, NotFoundError
+from sandmesh.errors import AuthenticationError, NotFoundError, SandmeshError
 from sandmesh.v1 import sessions_pb2
+from sandmesh.v1.permissions_pb2 import SESSION_KIND_SANDBOX
 
 M = TypeVar("M", bound=Message)
 
 
 class Session:
-    """Opens on first use, unless the process's start already gave one."""
+    """A credential for the data plane. It opens on first use, unless a create `granted` it.
+
+    Without a `port`, it is the sandbox session that all clients with this credential share.
+    """
 
     def __init__(
         self,
         connection: Connection,
         sandbox_id: str,
-        process_id: str | None = None,
         granted: sessions_pb2.Session | None = None,
         *,
-        files: bool | None = None,
         port: int | None = None,
     ) -> None:
         self._connection = connection
+        target = {"sandbox": True, "shared": True} if port is None else {"port": port}
         self._target = to_message(
-            sessions_pb2.CreateSessionRequest,
-            sandbox_id=sandbox_id,
-            process_id=process_id,
-            files=files,
-            port=port,
+            sessions_pb2.CreateSessionRequest, sandbox_id=sandbox_id, **target
         )
         self._granted = granted
-        self._token = _token_of(granted) if granted else None
+        self._token: Token | None = None
+        self._early_renewal_time = math.inf
+        if granted:
+            self._take_token(granted)
         self._auth_error: AuthenticationError | None = None
         self._lock = runtime.Lock()
 
@@ -63,9 +68,13 @@ class Session:
         deadline: float | None,
     ) -> AsyncGenerator[M, None]:
         transport, session_id = await self._open()
-        return transport.follow(
-            lambda: resume(session_id), reply, self, may_end=may_end, deadline=deadline
-        )
+
+        def request() -> Message:
+            # Another call may have opened a new session meanwhile, whose token this one then gets.
+            granted = self._granted
+            return resume(granted.id if granted else session_id)
+
+        return transport.follow(request, reply, self, may_end=may_end, deadline=deadline)
 
     async def bidi_stream(
         self,
@@ -83,11 +92,20 @@ class Session:
     async def open(self) -> None:
         await self._open()
 
+    def expire(self) -> None:
+        """Makes the next call ask the controller first, and open a new session if need be."""
+        self._token = None
+
     async def token(self) -> str:
         async with self._lock:
             token = self._token
             if token is None or not token.is_fresh:
-                token = await self._renew()
+                try:
+                    token = await self._renew()
+                except NotFoundError:
+                    if self._auth_error and self._auth_error.reason == "TOKEN_REVOKED":
+                        raise self._auth_error from None
+                    raise
             return token.value
 
     def discard(self, token: str, error: AuthenticationError) -> bool:
@@ -103,28 +121,29 @@ class Session:
                 try:
                     await self._renew()
                 except NotFoundError:
-                    # The server forgets a session that nobody has used for long.
+                    # It was revoked, or the server has forgotten it.
                     self._granted = None
-            if self._granted is None:
+            elif self._granted and time.time() >= self._early_renewal_time:
+                self._early_renewal_time = time.time() + _limits.EARLY_RENEWAL_RETRY_SECONDS
+                # The token is still good, so nothing is lost if this fails.
+                with contextlib.suppress(SandmeshError):
+                    await self._renew(time.monotonic() + _limits.EARLY_RENEWAL_SECONDS)
+            if (granted := self._granted) is None:
                 request = sessions_pb2.CreateSessionRequest()
                 request.CopyFrom(self._target)
-                self._granted = await self._connection.call(request, sessions_pb2.Session)
-                self._token = _token_of(self._granted)
-            return self._connection.data_plane(self._granted.url), self._granted.id
+                self._granted = granted = await self._connection.call(request, sessions_pb2.Session)
+                self._take_token(granted)
+            return self._connection.data_plane(granted.url), granted.id
 
-    async def _renew(self) -> Token:
+    async def _renew(self, deadline: float | None = None) -> Token:
         session_id = self._granted.id if self._granted else ""
         request = sessions_pb2.RenewSessionRequest(session_id=session_id)
-        try:
-            renewed = await self._connection.call(request, sessions_pb2.Session)
-        except NotFoundError:
-            if self._auth_error and self._auth_error.reason == "TOKEN_REVOKED":
-                raise self._auth_error from None
-            raise
+        renewed = await self._connection.call(request, sessions_pb2.Session, deadline=deadline)
+        return self._take_token(renewed)
+
+    def _take_token(self, session: sessions_pb2.Session) -> Token:
         self._auth_error = None
-        self._token = token = _token_of(renewed)
+        self._token = token = Token.expiring(session.token, session.expire_time.seconds)
+        if session.kind == SESSION_KIND_SANDBOX:
+            self._early_renewal_time = (time.time() + token.renew_time) / 2
         return token
-
-
-def _token_of(session: sessions_pb2.Session) -> Token:
-    return Token.expiring(session.token, session.expire_time.seconds)

@@ -48,7 +48,7 @@ class Transport:
         self, request: Message, reply: type[M], token: str, timeout: float | None
     ) -> M:
         """Makes a call once, with no retry."""
-        self._check_open()
+        self.check_open()
         try:
             answer = await self._channel.call(request, reply, token, timeout)
         except SandmeshError as error:
@@ -96,11 +96,13 @@ class Transport:
         retries = _RetryState(self, credential, deadline)
         while True:
             try:
-                self._check_open()
+                self.check_open()
                 token = await retries.token()
-                silence = _limits.STREAM_SILENCE_SECONDS
+                request, silence = resume(), _limits.STREAM_SILENCE_SECONDS
+                # A mutation's first reply may have to wait for its sandbox to wake.
+                first = _limits.CALL_SECONDS if hasattr(request, "request_id") else silence
                 stream = self._channel.stream(
-                    resume(), reply, token, retries.timeout(None), silence
+                    request, reply, token, retries.timeout(None), (first, silence)
                 )
                 async with runtime.closing(stream):
                     async for message in stream:
@@ -129,7 +131,7 @@ class Transport:
         while True:
             answered = False
             try:
-                self._check_open()
+                self.check_open()
                 token = await retries.token()
                 silence = _limits.STREAM_SILENCE_SECONDS
                 stream = self._channel.bidi_stream(*begin(), reply, token, silence)
@@ -153,7 +155,7 @@ class Transport:
         retries = _RetryState(self, credential, None)
         while True:
             try:
-                self._check_open()
+                self.check_open()
                 call = self._channel.duplex(type(first), reply, await retries.token())
                 with contextlib.ExitStack() as undo:
                     undo.callback(call.cancel)
@@ -176,7 +178,7 @@ class Transport:
         self._closed = True
         await self._channel.close()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise ConfigurationError("the client is closed", reason="CLIENT_CLOSED")
 

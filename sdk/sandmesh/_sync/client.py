@@ -178,7 +178,12 @@ class Client:
         )
         with creating(self._connection, request) as operation:
             ready = self._connection.wait_for_result(operation, sandboxes_pb2.Sandbox)
-            return Sandbox(self._connection, to_record(records.SandboxInfo, ready), owned=True)
+            return Sandbox(
+                self._connection,
+                to_record(records.SandboxInfo, ready),
+                owned=True,
+                session=ready.session,
+            )
 
     def get(self, sandbox_id: str) -> Sandbox:
         """Returns a sandbox, by id or alias. Never wakes it, and `with` does not delete it."""

@@ -22,7 +22,7 @@ def creating(connection: Connection, request: Message) -> Iterator[Operation]:
     """Starts a create or a fork, and deletes its sandboxes if the block raises."""
     operation = None
     try:
-        operation = connection.call(request, Operation)
+        operation = connection.begin_operation(request)
         yield operation
     except BaseException as error:
         if operation is not None or may_have_arrived(connection, error):
@@ -45,6 +45,7 @@ def _delete_created(
     try:
         if operation is None:
             # The request id is the same, so this only asks what the first attempt made.
+            request.ClearField("wait")
             operation = connection.call(request, Operation, deadline=deadline)
         made = operations_pb2.OperationMetadata.FromString(operation.metadata.value)
         is_fork = isinstance(request, sandboxes_pb2.ForkSandboxRequest)

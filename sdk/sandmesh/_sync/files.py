@@ -20,7 +20,6 @@ from sandmesh import _archives, _limits, _local_files
 from sandmesh._convert import to_message
 from sandmesh._file_records import FileInfo, Progress, Transfer, file_info
 from sandmesh._sync import open_files, runtime, transfers
-from sandmesh._sync.connection import Connection
 from sandmesh._sync.open_files import FileReader, FileWriter, Watch
 from sandmesh._sync.session import Session
 from sandmesh.errors import ConflictError, InvalidArgumentError, SandmeshError, UnavailableError
@@ -38,8 +37,8 @@ class Files:
     it creates missing directories above its destination.
     """
 
-    def __init__(self, connection: Connection, sandbox_id: str) -> None:
-        self._session = Session(connection, sandbox_id, files=True)
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     def read(
         self,

@@ -12,33 +12,27 @@ from sandmesh._convert import to_message, to_record
 from sandmesh._output import Cursor, Tail
 from sandmesh._sync import runtime
 from sandmesh._sync.connection import Connection
-from sandmesh._sync.creation import may_have_arrived
 from sandmesh._sync.session import Session
 from sandmesh.errors import (
+    InvalidArgumentError,
     NotFoundError,
-    PermissionDeniedError,
     SandmeshError,
     StateError,
     UnavailableError,
 )
 from sandmesh.records import Chunk, Outcome, ProcessInfo, Result
-from sandmesh.v1 import processes_pb2, sessions_pb2
+from sandmesh.v1 import processes_pb2
 
 
 class Process:
     """A handle on a command. The command goes on whether or not anyone holds one."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        info: ProcessInfo,
-        session: sessions_pb2.Session | None = None,
-    ) -> None:
+    def __init__(self, connection: Connection, session: Session, info: ProcessInfo) -> None:
         self.id = info.id
         self.info = info
         """As last seen; `refresh` asks again."""
         self._connection = connection
-        self._session = Session(connection, info.sandbox_id, info.id, session)
+        self._session = session
         self._input_lock = runtime.Lock()
         self._end: tuple[int, Outcome] | None = None
 
@@ -46,6 +40,7 @@ class Process:
         return f"<Process {self.id}>"
 
     def refresh(self) -> ProcessInfo:
+        """Fetches the process's record, updates `info` and returns it."""
         request = processes_pb2.GetProcessRequest(
             sandbox_id=self.info.sandbox_id, process_id=self.id
         )
@@ -65,7 +60,11 @@ class Process:
         def resume(session_id: str) -> processes_pb2.ReadOutputRequest:
             kind = processes_pb2.ReadOutputRequest
             return to_message(
-                kind, session_id=session_id, offset=cursor.offset, no_follow=not follow
+                kind,
+                session_id=session_id,
+                process_id=self.id,
+                offset=cursor.offset,
+                no_follow=not follow,
             )
 
         reply = processes_pb2.OutputEvent
@@ -122,24 +121,31 @@ class Process:
 
     def kill(self) -> None:
         """Ends the command and all of its descendants."""
-        self._session.call(processes_pb2.KillProcessRequest(), Empty)
+        self._session.call(processes_pb2.KillProcessRequest(process_id=self.id), Empty)
 
     def signal(self, number: int) -> None:
         """Sends a signal, by its Linux number, to the command's process group."""
-        self._session.call(to_message(processes_pb2.SignalProcessRequest, signal=number), Empty)
+        self._session.call(
+            to_message(processes_pb2.SignalProcessRequest, process_id=self.id, signal=number), Empty
+        )
 
     def resize(self, rows: int, columns: int) -> None:
         """Changes the size of the command's terminal."""
         size = {"rows": rows, "columns": columns}
-        self._session.call(to_message(processes_pb2.ResizeTerminalRequest, terminal=size), Empty)
+        self._session.call(
+            to_message(processes_pb2.ResizeTerminalRequest, process_id=self.id, terminal=size),
+            Empty,
+        )
 
     def _write_input(self, data: bytes | str, close: bool) -> bool:
-        raw = data.encode() if isinstance(data, str) else data
+        raw = input_bytes(data, "data")
         size = _limits.INPUT_CHUNK_BYTES
         with self._input_lock:
             for start in range(0, max(len(raw), 1), size):
                 request = processes_pb2.WriteInputRequest(
-                    data=bytes(raw[start : start + size]), close=close and start + size >= len(raw)
+                    process_id=self.id,
+                    data=bytes(raw[start : start + size]),
+                    close=close and start + size >= len(raw),
                 )
                 if (self._write_chunk(request)).closed:
                     return False
@@ -160,65 +166,29 @@ class Process:
                 runtime.sleep(error.retry_after)
 
     def _has_ended(self) -> bool:
-        try:
-            return bool((self.refresh()).outcome)
-        except PermissionDeniedError:
-            # Without the `read` scope, the session can still show that the worker answers.
-            chunks = self.output(follow=False)
-            with runtime.closing(chunks):
-                for _ in chunks:
-                    break
-            return self._end is not None
-
-    def _communicate(self, stdin: bytes | str | None, max_output_bytes: int) -> Result:
-        """Like `wait`, but the command does not outlive a caller who was interrupted."""
-        failures: list[SandmeshError] = []
-
-        def write_stdin() -> None:
-            try:
-                self._write_input(stdin or b"", True)
-            except SandmeshError as error:
-                # Left alone, the command would wait for the rest of its input for ever.
-                failures.append(error)
-                self._kill_quietly()
-
-        try:
-            if not stdin:
-                return self.wait(max_output_bytes=max_output_bytes)
-            with runtime.in_background(write_stdin):
-                result = self.wait(max_output_bytes=max_output_bytes)
-        except SandmeshError:
-            raise
-        except BaseException:
-            runtime.run_shielded(self._kill_quietly)
-            raise
-        if failures and result.outcome == "signaled":
-            raise failures[0]
-        return result
+        """Reads what output there is, which also shows that the worker answers."""
+        chunks = self.output(follow=False)
+        with runtime.closing(chunks):
+            for _ in chunks:
+                break
+        return self._end is not None
 
     def _kill_quietly(self) -> None:
         deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
         with contextlib.suppress(SandmeshError):
-            self._session.call(processes_pb2.KillProcessRequest(), Empty, deadline=deadline)
+            self._session.call(
+                processes_pb2.KillProcessRequest(process_id=self.id), Empty, deadline=deadline
+            )
 
 
-def start_process(connection: Connection, request: processes_pb2.CreateProcessRequest) -> Process:
-    """Starts a command, and kills it if the caller is interrupted before it has the handle."""
-
-    def start(deadline: float | None) -> Process:
-        kind = processes_pb2.CreateProcessResponse
-        reply = connection.call(request, kind, deadline=deadline)
-        return Process(connection, to_record(ProcessInfo, reply.process), reply.session)
-
-    def undo() -> None:
-        # The request id is the same, so this starts nothing a second time.
-        with contextlib.suppress(SandmeshError):
-            process = start(time.monotonic() + _limits.CLEAN_UP_SECONDS)
-            process._kill_quietly()
-
+def input_bytes(data: object, name: str) -> bytes:
+    """Converts a command's input, or raises at once if it is neither bytes nor valid text."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    if not isinstance(data, str):
+        problem = f"expected bytes or text, not {type(data).__name__}"
+        raise InvalidArgumentError(f"{name}: {problem}", field=name)
     try:
-        return start(None)
-    except BaseException as error:
-        if not isinstance(error, SandmeshError) and may_have_arrived(connection, error):
-            runtime.run_shielded(undo)
-        raise
+        return data.encode()
+    except UnicodeError:
+        raise InvalidArgumentError(f"{name}: it is not valid Unicode", field=name) from None

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -19,6 +19,8 @@ M = TypeVar("M", bound=Message)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# What calling a method of the client gives: here, its result.
+Pending = Annotated[T, "done"]
 Pieces = Iterable[bytes]
 
 Lock = threading.Lock
@@ -53,15 +55,20 @@ class Channel:
             raise error_from_rpc(error, self._endpoint) from None
 
     def stream(
-        self, request: Message, reply: type[M], token: str, timeout: float | None, silence: float
+        self,
+        request: Message,
+        reply: type[M],
+        token: str,
+        timeout: float | None,
+        silence: tuple[float, float],
     ) -> Generator[M, None, None]:
-        """Yields a call's replies. Raises if the server sends none for `silence` seconds."""
+        """Yields a call's replies. `silence` limits the wait for the first, and for each other."""
         kind = type(request)
         method = self._channel.unary_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
         )
         call = method(request, metadata=_wire.metadata(token), timeout=timeout)
-        yield from self._read(call, silence)
+        yield from self._read(call, *silence)
 
     def bidi_stream(
         self, first: Message, rest: Iterator[Message], reply: type[M], token: str, silence: float
@@ -90,7 +97,7 @@ class Channel:
 
         call = method(requests(), metadata=_wire.metadata(token))
         try:
-            with closing(self._read(call, silence)) as messages:
+            with closing(self._read(call, silence, silence)) as messages:
                 for message in messages:
                     answered.set()
                     yield message
@@ -102,8 +109,8 @@ class Channel:
             ended.set()
             answered.set()
 
-    def _read(self, call: Any, silence: float) -> Generator[Any, None, None]:
-        watchdog = _Watchdog(silence, call.cancel)
+    def _read(self, call: Any, first: float, silence: float) -> Generator[Any, None, None]:
+        watchdog = _Watchdog(silence, call.cancel, first - silence)
         try:
             for message in call:
                 # A slow consumer is not a silent server.
@@ -132,8 +139,8 @@ class Channel:
 class _Watchdog:
     """Cancels a read that has waited too long, since gRPC's own reads have no timeout."""
 
-    def __init__(self, limit: float, cancel: Callable[[], object]) -> None:
-        self.waiting_since: float | None = time.monotonic()
+    def __init__(self, limit: float, cancel: Callable[[], object], grace: float) -> None:
+        self.waiting_since: float | None = time.monotonic() + grace
         self.stopped = threading.Event()
         self.fired = False
         threading.Thread(target=self._watch, args=(limit, cancel), daemon=True).start()

@@ -4,7 +4,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Self
+from typing import Self, TypeVar
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
@@ -14,13 +14,16 @@ from sandmesh._convert import to_message, to_record
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh._sync import ports, runtime
+from sandmesh._sync.commands import Command, Stdin, input_chunks
 from sandmesh._sync.connection import Connection
 from sandmesh._sync.creation import creating
 from sandmesh._sync.files import Files
-from sandmesh._sync.process import Process, start_process
+from sandmesh._sync.process import Process
 from sandmesh._sync.session import Session
 from sandmesh.errors import NotFoundError, ProcessStartError, SandmeshError, StateError
 from sandmesh.v1 import ports_pb2, processes_pb2, sandboxes_pb2, sessions_pb2, snapshots_pb2
+
+T = TypeVar("T")
 
 _BASH = "/bin/bash"
 _SH = "/bin/sh"
@@ -30,11 +33,17 @@ class Sandbox:
     """A handle on a sandbox. Each change returns when it has taken effect."""
 
     def __init__(
-        self, connection: Connection, known: records.SandboxInfo | str, *, owned: bool = False
+        self,
+        connection: Connection,
+        known: records.SandboxInfo | str,
+        *,
+        owned: bool = False,
+        session: sessions_pb2.Session | None = None,
     ) -> None:
         self.id = known if isinstance(known, str) else known.id
         self._info = None if isinstance(known, str) else known
-        self.files = Files(connection, self.id)
+        self._session = Session(connection, self.id, session if session and session.id else None)
+        self.files = Files(self._session)
         self._connection = connection
         self._owned = owned
         self._shell = _BASH
@@ -103,7 +112,7 @@ class Sandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
-        stdin: bytes | str | None = None,
+        stdin: Stdin | None = None,
         timeout: Seconds | None = None,
         max_output_bytes: int = _limits.DEFAULT_MAX_OUTPUT_BYTES,
     ) -> records.Result:
@@ -117,14 +126,17 @@ class Sandbox:
             cwd: The working directory; by default, the template's.
             env: Environment variables, on top of the sandbox's.
             user: A name or number, with an optional `:group`; by default, the template's.
-            stdin: The command's whole input.
+            stdin: The command's whole input: bytes, text, or a file that is open for reading.
             timeout: Kills the command after this long. By default, there is no limit.
             max_output_bytes: How much to keep of the end of stdout, and of stderr.
         """
-        process = self.start(
-            command, cwd=cwd, env=env, user=user, stdin=bool(stdin), timeout=timeout
+        chunks = input_chunks(stdin)
+        options = {"cwd": cwd, "env": env, "user": user, "timeout": timeout}
+        return self._with_shell(
+            command,
+            options | {"stdin": chunks is not None},
+            lambda each: each.run(chunks, max_output_bytes),
         )
-        return process._communicate(stdin, max_output_bytes)
 
     def start(
         self,
@@ -144,26 +156,42 @@ class Sandbox:
         """
         terminal = {"rows": pty[0], "columns": pty[1]} if isinstance(pty, tuple) else {}
         options = {"cwd": cwd, "env": env, "user": user, "stdin": stdin, "timeout": timeout}
+        return self._with_shell(
+            command, options | {"terminal": terminal if pty else None}, Command.start
+        )
 
-        def start_argv(argv: Sequence[str]) -> Process:
-            process = to_message(
-                processes_pb2.Process, argv=argv, terminal=terminal if pty else None, **options
-            )
-            request = processes_pb2.CreateProcessRequest(sandbox_id=self.id, process=process)
-            return start_process(self._connection, request)
+    def _with_shell(
+        self,
+        command: str | Sequence[str],
+        options: Mapping[str, object],
+        begin: Callable[[Command], runtime.Pending[T]],
+    ) -> T:
+        """Calls `begin` on the command, which for a string is run by the image's shell."""
+        # An alias may name another sandbox by now, so it is looked up for each command.
+        by_id = self.id.startswith("sbx_")
+        session = self._session if by_id else Session(self._connection, self.id)
+
+        def prepare(argv: Sequence[str]) -> Command:
+            process = to_message(processes_pb2.Process, argv=argv, **options)
+            return Command(self._connection, session, process)
 
         if not isinstance(command, str):
-            return start_argv(command)
+            return begin(prepare(command))
         # Try bash, then sh: only an image without bash pays for an extra call.
         shell = self._shell
         try:
-            return start_argv([shell, "-c", command])
+            return begin(prepare([shell, "-c", command]))
         except ProcessStartError as error:
             if shell == _SH or (error.field or "").endswith(("cwd", "user")):
                 raise
-        process = start_argv([_SH, "-c", command])
+        result = begin(prepare([_SH, "-c", command]))
         self._shell = _SH
-        return process
+        return result
+
+    def _handle(self, info: records.ProcessInfo) -> Process:
+        own = info.sandbox_id == self.id
+        session = self._session if own else Session(self._connection, info.sandbox_id)
+        return Process(self._connection, session, info)
 
     def process(self, process_id: str) -> Process:
         """Returns a handle on a process that any client started earlier."""
@@ -171,14 +199,14 @@ class Sandbox:
             processes_pb2.GetProcessRequest, sandbox_id=self.id, process_id=process_id
         )
         info = self._connection.fetch(request, processes_pb2.Process, records.ProcessInfo)
-        return Process(self._connection, info)
+        return self._handle(info)
 
     def processes(self) -> list[Process]:
         """Returns the sandbox's processes, running or ended, oldest first."""
         request = processes_pb2.ListProcessesRequest(sandbox_id=self.id)
         reply = processes_pb2.ListProcessesResponse
         infos = self._connection.fetch_all(request, reply, records.ProcessInfo)
-        return [Process(self._connection, info) for info in infos]
+        return [self._handle(info) for info in infos]
 
     def preview(
         self,
@@ -303,8 +331,12 @@ class Sandbox:
             for result in reply.results:
                 if result.HasField("error"):
                     raise error_from_status(result.error)
-            infos = [to_record(records.SandboxInfo, result.sandbox) for result in reply.results]
-            return [Sandbox(self._connection, info) for info in infos]
+            return [
+                Sandbox(
+                    self._connection, to_record(records.SandboxInfo, made), session=made.session
+                )
+                for made in (result.sandbox for result in reply.results)
+            ]
 
     def snapshot(
         self, alias: str | None = None, *, labels: Mapping[str, str] | None = None

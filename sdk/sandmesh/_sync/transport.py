@@ -47,7 +47,7 @@ class Transport:
 
     def attempt(self, request: Message, reply: type[M], token: str, timeout: float | None) -> M:
         """Makes a call once, with no retry."""
-        self._check_open()
+        self.check_open()
         try:
             answer = self._channel.call(request, reply, token, timeout)
         except SandmeshError as error:
@@ -95,11 +95,13 @@ class Transport:
         retries = _RetryState(self, credential, deadline)
         while True:
             try:
-                self._check_open()
+                self.check_open()
                 token = retries.token()
-                silence = _limits.STREAM_SILENCE_SECONDS
+                request, silence = resume(), _limits.STREAM_SILENCE_SECONDS
+                # A mutation's first reply may have to wait for its sandbox to wake.
+                first = _limits.CALL_SECONDS if hasattr(request, "request_id") else silence
                 stream = self._channel.stream(
-                    resume(), reply, token, retries.timeout(None), silence
+                    request, reply, token, retries.timeout(None), (first, silence)
                 )
                 with runtime.closing(stream):
                     for message in stream:
@@ -128,7 +130,7 @@ class Transport:
         while True:
             answered = False
             try:
-                self._check_open()
+                self.check_open()
                 token = retries.token()
                 silence = _limits.STREAM_SILENCE_SECONDS
                 stream = self._channel.bidi_stream(*begin(), reply, token, silence)
@@ -152,7 +154,7 @@ class Transport:
         retries = _RetryState(self, credential, None)
         while True:
             try:
-                self._check_open()
+                self.check_open()
                 call = self._channel.duplex(type(first), reply, retries.token())
                 with contextlib.ExitStack() as undo:
                     undo.callback(call.cancel)
@@ -175,7 +177,7 @@ class Transport:
         self._closed = True
         self._channel.close()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise ConfigurationError("the client is closed", reason="CLIENT_CLOSED")
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsandmesh/v1/permissions.proto\x12\x0bsandmesh.v1\x1a google/protobuf/descriptor.proto\"\xc9\x01\n\nPermission\x12\x13\n\tanonymous\x18\x01 \x01(\x08H\x00\x12\x17\n\rauthenticated\x18\x02 \x01(\x08H\x00\x12#\n\x05scope\x18\x03 \x01(\x0e\x32\x12.sandmesh.v1.ScopeH\x00\x12\x0f\n\x05\x61\x64min\x18\x04 \x01(\x08H\x00\x12+\n\x07session\x18\x05 \x01(\x0e\x32\x18.sandmesh.v1.SessionKindH\x00\x12\x0e\n\x04user\x18\x06 \x01(\x08H\x00\x12\x12\n\x08operator\x18\x07 \x01(\x08H\x00\x42\x06\n\x04kind*v\n\x05Scope\x12\x15\n\x11SCOPE_UNSPECIFIED\x10\x00\x12\x0e\n\nSCOPE_READ\x10\x01\x12\x0f\n\x0bSCOPE_WRITE\x10\x02\x12\x0e\n\nSCOPE_EXEC\x10\x03\x12\x10\n\x0cSCOPE_POLICY\x10\x04\x12\x13\n\x0fSCOPE_TEMPLATES\x10\x05*t\n\x0bSessionKind\x12\x1c\n\x18SESSION_KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14SESSION_KIND_PROCESS\x10\x01\x12\x16\n\x12SESSION_KIND_FILES\x10\x02\x12\x15\n\x11SESSION_KIND_PORT\x10\x03:M\n\npermission\x12\x1e.google.protobuf.MethodOptions\x18\xee\xbd\x03 \x01(\x0b\x32\x17.sandmesh.v1.Permissionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsandmesh/v1/permissions.proto\x12\x0bsandmesh.v1\x1a google/protobuf/descriptor.proto\"\xc9\x01\n\nPermission\x12\x13\n\tanonymous\x18\x01 \x01(\x08H\x00\x12\x17\n\rauthenticated\x18\x02 \x01(\x08H\x00\x12#\n\x05scope\x18\x03 \x01(\x0e\x32\x12.sandmesh.v1.ScopeH\x00\x12\x0f\n\x05\x61\x64min\x18\x04 \x01(\x08H\x00\x12+\n\x07session\x18\x05 \x01(\x0e\x32\x18.sandmesh.v1.SessionKindH\x00\x12\x0e\n\x04user\x18\x06 \x01(\x08H\x00\x12\x12\n\x08operator\x18\x07 \x01(\x08H\x00\x42\x06\n\x04kind*v\n\x05Scope\x12\x15\n\x11SCOPE_UNSPECIFIED\x10\x00\x12\x0e\n\nSCOPE_READ\x10\x01\x12\x0f\n\x0bSCOPE_WRITE\x10\x02\x12\x0e\n\nSCOPE_EXEC\x10\x03\x12\x10\n\x0cSCOPE_POLICY\x10\x04\x12\x13\n\x0fSCOPE_TEMPLATES\x10\x05*\x8e\x01\n\x0bSessionKind\x12\x1c\n\x18SESSION_KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14SESSION_KIND_PROCESS\x10\x01\x12\x16\n\x12SESSION_KIND_FILES\x10\x02\x12\x15\n\x11SESSION_KIND_PORT\x10\x03\x12\x18\n\x14SESSION_KIND_SANDBOX\x10\x04:M\n\npermission\x12\x1e.google.protobuf.MethodOptions\x18\xee\xbd\x03 \x01(\x0b\x32\x17.sandmesh.v1.Permissionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SCOPE']._serialized_start=284
   _globals['_SCOPE']._serialized_end=402
-  _globals['_SESSIONKIND']._serialized_start=404
-  _globals['_SESSIONKIND']._serialized_end=520
+  _globals['_SESSIONKIND']._serialized_start=405
+  _globals['_SESSIONKIND']._serialized_end=547
   _globals['_PERMISSION']._serialized_start=81
   _globals['_PERMISSION']._serialized_end=282
 # @@protoc_insertion_point(module_scope)

@@ -65,6 +65,10 @@ class _SessionKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SessionKi
     """All of one sandbox's files, as any of its users."""
     SESSION_KIND_PORT: _SessionKind.ValueType  # 3
     """One TCP port in one sandbox."""
+    SESSION_KIND_SANDBOX: _SessionKind.ValueType  # 4
+    """One sandbox: it starts commands, and does all that a session on any of its processes, or on its
+    files, can. It opens no port.
+    """
 
 class SessionKind(_SessionKind, metaclass=_SessionKindEnumTypeWrapper):
     """What a session attaches to."""
@@ -75,6 +79,10 @@ SESSION_KIND_FILES: SessionKind.ValueType  # 2
 """All of one sandbox's files, as any of its users."""
 SESSION_KIND_PORT: SessionKind.ValueType  # 3
 """One TCP port in one sandbox."""
+SESSION_KIND_SANDBOX: SessionKind.ValueType  # 4
+"""One sandbox: it starts commands, and does all that a session on any of its processes, or on its
+files, can. It opens no port.
+"""
 Global___SessionKind: _TypeAlias = SessionKind  # noqa: Y015
 
 @_typing.final

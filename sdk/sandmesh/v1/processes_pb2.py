@@ -28,11 +28,12 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 from sandmesh.v1 import sessions_pb2 as sandmesh_dot_v1_dot_sessions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandmesh/v1/processes.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1asandmesh/v1/sessions.proto\"\xb7\x03\n\x07Process\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x18\n\nsandbox_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x03\x12\x12\n\x04\x61rgv\x18\x03 \x03(\tB\x04\xe2\x41\x01\x02\x12\x30\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1d.sandmesh.v1.Process.EnvEntryB\x04\xe2\x41\x01\x04\x12\x0b\n\x03\x63wd\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12*\n\x07timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05stdin\x18\x08 \x01(\x08\x12\'\n\x08terminal\x18\t \x01(\x0b\x32\x15.sandmesh.v1.Terminal\x12\x11\n\x03pid\x18\n \x01(\x05\x42\x04\xe2\x41\x01\x03\x12\x34\n\nstart_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12+\n\x07outcome\x18\x0c \x01(\x0b\x32\x14.sandmesh.v1.OutcomeB\x04\xe2\x41\x01\x03\x12\x19\n\x0boutput_size\x18\r \x01(\x03\x42\x04\xe2\x41\x01\x03\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x08Terminal\x12\x0c\n\x04rows\x18\x01 \x01(\x05\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x05\"\xb4\x02\n\x07Outcome\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.sandmesh.v1.Outcome.Kind\x12\x16\n\texit_code\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06signal\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x04 \x01(\t\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_EXITED\x10\x01\x12\x11\n\rKIND_SIGNALED\x10\x02\x12\x12\n\x0eKIND_TIMED_OUT\x10\x03\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x04\x12\r\n\tKIND_LOST\x10\x05\x42\x0c\n\n_exit_codeB\t\n\x07_signal\"\xe3\x01\n\x0bOutputEvent\x12)\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.sandmesh.v1.OutputChunkH\x00\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12%\n\x03gap\x18\x03 \x01(\x0b\x32\x16.sandmesh.v1.OutputGapH\x00\x12\'\n\x07outcome\x18\x04 \x01(\x0b\x32\x14.sandmesh.v1.OutcomeH\x00\x12#\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.google.rpc.StatusH\x00\x42\x07\n\x05\x65vent\"P\n\x0bOutputChunk\x12#\n\x06stream\x18\x01 \x01(\x0e\x32\x13.sandmesh.v1.Stream\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\")\n\tOutputGap\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04size\x18\x02 \x01(\x03\"k\n\x14\x43reateProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12+\n\x07process\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.ProcessB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"e\n\x15\x43reateProcessResponse\x12%\n\x07process\x18\x01 \x01(\x0b\x32\x14.sandmesh.v1.Process\x12%\n\x07session\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.Session\";\n\x11GetProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x02 \x01(\t\"g\n\x14ListProcessesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x14\n\x0crunning_only\x18\x04 \x01(\x08\"Y\n\x15ListProcessesResponse\x12\'\n\tprocesses\x18\x01 \x03(\x0b\x32\x14.sandmesh.v1.Process\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"J\n\x11ReadOutputRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x11\n\tno_follow\x18\x03 \x01(\x08\"X\n\x11WriteInputRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05\x63lose\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"$\n\x12WriteInputResponse\x12\x0e\n\x06\x63losed\x18\x01 \x01(\x08\"<\n\x12KillProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"N\n\x14SignalProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"h\n\x15ResizeTerminalRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\'\n\x08terminal\x18\x02 \x01(\x0b\x32\x15.sandmesh.v1.Terminal\x12\x12\n\nrequest_id\x18\x0f \x01(\t*F\n\x06Stream\x12\x16\n\x12STREAM_UNSPECIFIED\x10\x00\x12\x11\n\rSTREAM_STDOUT\x10\x01\x12\x11\n\rSTREAM_STDERR\x10\x02\x32\xb9\x03\n\x0eProcessService\x12\x93\x01\n\rCreateProcess\x12!.sandmesh.v1.CreateProcessRequest\x1a\".sandmesh.v1.CreateProcessResponse\";\xf2\xee\x1b\x02\x18\x03\x82\xd3\xe4\x93\x02/\"$/v1/sandboxes/{sandbox_id}/processes:\x07process\x12\x83\x01\n\nGetProcess\x12\x1e.sandmesh.v1.GetProcessRequest\x1a\x14.sandmesh.v1.Process\"?\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x33\x12\x31/v1/sandboxes/{sandbox_id}/processes/{process_id}\x12\x8a\x01\n\rListProcesses\x12!.sandmesh.v1.ListProcessesRequest\x1a\".sandmesh.v1.ListProcessesResponse\"2\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02&\x12$/v1/sandboxes/{sandbox_id}/processes2\x8b\x05\n\x15ProcessSessionService\x12x\n\nReadOutput\x12\x1e.sandmesh.v1.ReadOutputRequest\x1a\x18.sandmesh.v1.OutputEvent\".\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02\"\x12 /v1/sessions/{session_id}/output0\x01\x12\x7f\n\nWriteInput\x12\x1e.sandmesh.v1.WriteInputRequest\x1a\x1f.sandmesh.v1.WriteInputResponse\"0\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02$\"\x1f/v1/sessions/{session_id}/input:\x01*\x12w\n\x0bKillProcess\x12\x1f.sandmesh.v1.KillProcessRequest\x1a\x16.google.protobuf.Empty\"/\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02#\"\x1e/v1/sessions/{session_id}:kill:\x01*\x12}\n\rSignalProcess\x12!.sandmesh.v1.SignalProcessRequest\x1a\x16.google.protobuf.Empty\"1\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02%\" /v1/sessions/{session_id}:signal:\x01*\x12\x7f\n\x0eResizeTerminal\x12\".sandmesh.v1.ResizeTerminalRequest\x1a\x16.google.protobuf.Empty\"1\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02%\" /v1/sessions/{session_id}:resize:\x01*b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandmesh/v1/processes.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1asandmesh/v1/sessions.proto\"\xb7\x03\n\x07Process\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x18\n\nsandbox_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x03\x12\x12\n\x04\x61rgv\x18\x03 \x03(\tB\x04\xe2\x41\x01\x02\x12\x30\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1d.sandmesh.v1.Process.EnvEntryB\x04\xe2\x41\x01\x04\x12\x0b\n\x03\x63wd\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12*\n\x07timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05stdin\x18\x08 \x01(\x08\x12\'\n\x08terminal\x18\t \x01(\x0b\x32\x15.sandmesh.v1.Terminal\x12\x11\n\x03pid\x18\n \x01(\x05\x42\x04\xe2\x41\x01\x03\x12\x34\n\nstart_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12+\n\x07outcome\x18\x0c \x01(\x0b\x32\x14.sandmesh.v1.OutcomeB\x04\xe2\x41\x01\x03\x12\x19\n\x0boutput_size\x18\r \x01(\x03\x42\x04\xe2\x41\x01\x03\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x08Terminal\x12\x0c\n\x04rows\x18\x01 \x01(\x05\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x05\"\xb4\x02\n\x07Outcome\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.sandmesh.v1.Outcome.Kind\x12\x16\n\texit_code\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06signal\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x04 \x01(\t\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_EXITED\x10\x01\x12\x11\n\rKIND_SIGNALED\x10\x02\x12\x12\n\x0eKIND_TIMED_OUT\x10\x03\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x04\x12\r\n\tKIND_LOST\x10\x05\x42\x0c\n\n_exit_codeB\t\n\x07_signal\"\x8c\x02\n\x0bOutputEvent\x12)\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.sandmesh.v1.OutputChunkH\x00\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12%\n\x03gap\x18\x03 \x01(\x0b\x32\x16.sandmesh.v1.OutputGapH\x00\x12\'\n\x07outcome\x18\x04 \x01(\x0b\x32\x14.sandmesh.v1.OutcomeH\x00\x12#\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.google.rpc.StatusH\x00\x12\'\n\x07started\x18\x06 \x01(\x0b\x32\x14.sandmesh.v1.ProcessH\x00\x42\x07\n\x05\x65vent\"P\n\x0bOutputChunk\x12#\n\x06stream\x18\x01 \x01(\x0e\x32\x13.sandmesh.v1.Stream\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\")\n\tOutputGap\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04size\x18\x02 \x01(\x03\"k\n\x14\x43reateProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12+\n\x07process\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.ProcessB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"e\n\x15\x43reateProcessResponse\x12%\n\x07process\x18\x01 \x01(\x0b\x32\x14.sandmesh.v1.Process\x12%\n\x07session\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.Session\"\x88\x01\n\x11RunProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12+\n\x07process\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.ProcessB\x04\xe2\x41\x01\x02\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"5\n\x12\x46indProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\";\n\x11GetProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x02 \x01(\t\"g\n\x14ListProcessesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x14\n\x0crunning_only\x18\x04 \x01(\x08\"Y\n\x15ListProcessesResponse\x12\'\n\tprocesses\x18\x01 \x03(\x0b\x32\x14.sandmesh.v1.Process\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"^\n\x11ReadOutputRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x04 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x11\n\tno_follow\x18\x03 \x01(\x08\"l\n\x11WriteInputRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x04 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05\x63lose\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"$\n\x12WriteInputResponse\x12\x0e\n\x06\x63losed\x18\x01 \x01(\x08\"P\n\x12KillProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"b\n\x14SignalProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"|\n\x15ResizeTerminalRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\'\n\x08terminal\x18\x02 \x01(\x0b\x32\x15.sandmesh.v1.Terminal\x12\x12\n\nrequest_id\x18\x0f \x01(\t*F\n\x06Stream\x12\x16\n\x12STREAM_UNSPECIFIED\x10\x00\x12\x11\n\rSTREAM_STDOUT\x10\x01\x12\x11\n\rSTREAM_STDERR\x10\x02\x32\xb9\x03\n\x0eProcessService\x12\x93\x01\n\rCreateProcess\x12!.sandmesh.v1.CreateProcessRequest\x1a\".sandmesh.v1.CreateProcessResponse\";\xf2\xee\x1b\x02\x18\x03\x82\xd3\xe4\x93\x02/\"$/v1/sandboxes/{sandbox_id}/processes:\x07process\x12\x83\x01\n\nGetProcess\x12\x1e.sandmesh.v1.GetProcessRequest\x1a\x14.sandmesh.v1.Process\"?\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x33\x12\x31/v1/sandboxes/{sandbox_id}/processes/{process_id}\x12\x8a\x01\n\rListProcesses\x12!.sandmesh.v1.ListProcessesRequest\x1a\".sandmesh.v1.ListProcessesResponse\"2\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02&\x12$/v1/sandboxes/{sandbox_id}/processes2\x89\x07\n\x15ProcessSessionService\x12~\n\nRunProcess\x12\x1e.sandmesh.v1.RunProcessRequest\x1a\x18.sandmesh.v1.OutputEvent\"4\xf2\xee\x1b\x02(\x04\xfa\xee\x1b\x02\x08\x01\x82\xd3\xe4\x93\x02\"\"\x1d/v1/sessions/{session_id}:run:\x01*0\x01\x12|\n\x0b\x46indProcess\x12\x1f.sandmesh.v1.FindProcessRequest\x1a\x14.sandmesh.v1.Process\"6\xf2\xee\x1b\x02(\x04\x82\xd3\xe4\x93\x02*\x12(/v1/sessions/{session_id}/processes:find\x12x\n\nReadOutput\x12\x1e.sandmesh.v1.ReadOutputRequest\x1a\x18.sandmesh.v1.OutputEvent\".\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02\"\x12 /v1/sessions/{session_id}/output0\x01\x12\x7f\n\nWriteInput\x12\x1e.sandmesh.v1.WriteInputRequest\x1a\x1f.sandmesh.v1.WriteInputResponse\"0\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02$\"\x1f/v1/sessions/{session_id}/input:\x01*\x12w\n\x0bKillProcess\x12\x1f.sandmesh.v1.KillProcessRequest\x1a\x16.google.protobuf.Empty\"/\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02#\"\x1e/v1/sessions/{session_id}:kill:\x01*\x12}\n\rSignalProcess\x12!.sandmesh.v1.SignalProcessRequest\x1a\x16.google.protobuf.Empty\"1\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02%\" /v1/sessions/{session_id}:signal:\x01*\x12\x7f\n\x0eResizeTerminal\x12\".sandmesh.v1.ResizeTerminalRequest\x1a\x16.google.protobuf.Empty\"1\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02%\" /v1/sessions/{session_id}:resize:\x01*b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -59,12 +60,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESS'].fields_by_name['output_size']._serialized_options = b'\342A\001\003'
   _globals['_CREATEPROCESSREQUEST'].fields_by_name['process']._loaded_options = None
   _globals['_CREATEPROCESSREQUEST'].fields_by_name['process']._serialized_options = b'\342A\001\002'
+  _globals['_RUNPROCESSREQUEST'].fields_by_name['process']._loaded_options = None
+  _globals['_RUNPROCESSREQUEST'].fields_by_name['process']._serialized_options = b'\342A\001\002'
   _globals['_PROCESSSERVICE'].methods_by_name['CreateProcess']._loaded_options = None
   _globals['_PROCESSSERVICE'].methods_by_name['CreateProcess']._serialized_options = b'\362\356\033\002\030\003\202\323\344\223\002/\"$/v1/sandboxes/{sandbox_id}/processes:\007process'
   _globals['_PROCESSSERVICE'].methods_by_name['GetProcess']._loaded_options = None
   _globals['_PROCESSSERVICE'].methods_by_name['GetProcess']._serialized_options = b'\362\356\033\002\030\001\202\323\344\223\0023\0221/v1/sandboxes/{sandbox_id}/processes/{process_id}'
   _globals['_PROCESSSERVICE'].methods_by_name['ListProcesses']._loaded_options = None
   _globals['_PROCESSSERVICE'].methods_by_name['ListProcesses']._serialized_options = b'\362\356\033\002\030\001\202\323\344\223\002&\022$/v1/sandboxes/{sandbox_id}/processes'
+  _globals['_PROCESSSESSIONSERVICE'].methods_by_name['RunProcess']._loaded_options = None
+  _globals['_PROCESSSESSIONSERVICE'].methods_by_name['RunProcess']._serialized_options = b'\362\356\033\002(\004\372\356\033\002\010\001\202\323\344\223\002\"\"\035/v1/sessions/{session_id}:run:\001*'
+  _globals['_PROCESSSESSIONSERVICE'].methods_by_name['FindProcess']._loaded_options = None
+  _globals['_PROCESSSESSIONSERVICE'].methods_by_name['FindProcess']._serialized_options = b'\362\356\033\002(\004\202\323\344\223\002*\022(/v1/sessions/{session_id}/processes:find'
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['ReadOutput']._loaded_options = None
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['ReadOutput']._serialized_options = b'\362\356\033\002(\001\202\323\344\223\002\"\022 /v1/sessions/{session_id}/output'
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['WriteInput']._loaded_options = None
@@ -75,48 +82,52 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['SignalProcess']._serialized_options = b'\362\356\033\002(\001\202\323\344\223\002%\" /v1/sessions/{session_id}:signal:\001*'
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['ResizeTerminal']._loaded_options = None
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['ResizeTerminal']._serialized_options = b'\362\356\033\002(\001\202\323\344\223\002%\" /v1/sessions/{session_id}:resize:\001*'
-  _globals['_STREAM']._serialized_start=2357
-  _globals['_STREAM']._serialized_end=2427
-  _globals['_PROCESS']._serialized_start=286
-  _globals['_PROCESS']._serialized_end=725
-  _globals['_PROCESS_ENVENTRY']._serialized_start=683
-  _globals['_PROCESS_ENVENTRY']._serialized_end=725
-  _globals['_TERMINAL']._serialized_start=727
-  _globals['_TERMINAL']._serialized_end=768
-  _globals['_OUTCOME']._serialized_start=771
-  _globals['_OUTCOME']._serialized_end=1079
-  _globals['_OUTCOME_KIND']._serialized_start=931
-  _globals['_OUTCOME_KIND']._serialized_end=1054
-  _globals['_OUTPUTEVENT']._serialized_start=1082
-  _globals['_OUTPUTEVENT']._serialized_end=1309
-  _globals['_OUTPUTCHUNK']._serialized_start=1311
-  _globals['_OUTPUTCHUNK']._serialized_end=1391
-  _globals['_OUTPUTGAP']._serialized_start=1393
-  _globals['_OUTPUTGAP']._serialized_end=1434
-  _globals['_CREATEPROCESSREQUEST']._serialized_start=1436
-  _globals['_CREATEPROCESSREQUEST']._serialized_end=1543
-  _globals['_CREATEPROCESSRESPONSE']._serialized_start=1545
-  _globals['_CREATEPROCESSRESPONSE']._serialized_end=1646
-  _globals['_GETPROCESSREQUEST']._serialized_start=1648
-  _globals['_GETPROCESSREQUEST']._serialized_end=1707
-  _globals['_LISTPROCESSESREQUEST']._serialized_start=1709
-  _globals['_LISTPROCESSESREQUEST']._serialized_end=1812
-  _globals['_LISTPROCESSESRESPONSE']._serialized_start=1814
-  _globals['_LISTPROCESSESRESPONSE']._serialized_end=1903
-  _globals['_READOUTPUTREQUEST']._serialized_start=1905
-  _globals['_READOUTPUTREQUEST']._serialized_end=1979
-  _globals['_WRITEINPUTREQUEST']._serialized_start=1981
-  _globals['_WRITEINPUTREQUEST']._serialized_end=2069
-  _globals['_WRITEINPUTRESPONSE']._serialized_start=2071
-  _globals['_WRITEINPUTRESPONSE']._serialized_end=2107
-  _globals['_KILLPROCESSREQUEST']._serialized_start=2109
-  _globals['_KILLPROCESSREQUEST']._serialized_end=2169
-  _globals['_SIGNALPROCESSREQUEST']._serialized_start=2171
-  _globals['_SIGNALPROCESSREQUEST']._serialized_end=2249
-  _globals['_RESIZETERMINALREQUEST']._serialized_start=2251
-  _globals['_RESIZETERMINALREQUEST']._serialized_end=2355
-  _globals['_PROCESSSERVICE']._serialized_start=2430
-  _globals['_PROCESSSERVICE']._serialized_end=2871
-  _globals['_PROCESSSESSIONSERVICE']._serialized_start=2874
-  _globals['_PROCESSSESSIONSERVICE']._serialized_end=3525
+  _globals['_STREAM']._serialized_start=2720
+  _globals['_STREAM']._serialized_end=2790
+  _globals['_PROCESS']._serialized_start=314
+  _globals['_PROCESS']._serialized_end=753
+  _globals['_PROCESS_ENVENTRY']._serialized_start=711
+  _globals['_PROCESS_ENVENTRY']._serialized_end=753
+  _globals['_TERMINAL']._serialized_start=755
+  _globals['_TERMINAL']._serialized_end=796
+  _globals['_OUTCOME']._serialized_start=799
+  _globals['_OUTCOME']._serialized_end=1107
+  _globals['_OUTCOME_KIND']._serialized_start=959
+  _globals['_OUTCOME_KIND']._serialized_end=1082
+  _globals['_OUTPUTEVENT']._serialized_start=1110
+  _globals['_OUTPUTEVENT']._serialized_end=1378
+  _globals['_OUTPUTCHUNK']._serialized_start=1380
+  _globals['_OUTPUTCHUNK']._serialized_end=1460
+  _globals['_OUTPUTGAP']._serialized_start=1462
+  _globals['_OUTPUTGAP']._serialized_end=1503
+  _globals['_CREATEPROCESSREQUEST']._serialized_start=1505
+  _globals['_CREATEPROCESSREQUEST']._serialized_end=1612
+  _globals['_CREATEPROCESSRESPONSE']._serialized_start=1614
+  _globals['_CREATEPROCESSRESPONSE']._serialized_end=1715
+  _globals['_RUNPROCESSREQUEST']._serialized_start=1718
+  _globals['_RUNPROCESSREQUEST']._serialized_end=1854
+  _globals['_FINDPROCESSREQUEST']._serialized_start=1856
+  _globals['_FINDPROCESSREQUEST']._serialized_end=1909
+  _globals['_GETPROCESSREQUEST']._serialized_start=1911
+  _globals['_GETPROCESSREQUEST']._serialized_end=1970
+  _globals['_LISTPROCESSESREQUEST']._serialized_start=1972
+  _globals['_LISTPROCESSESREQUEST']._serialized_end=2075
+  _globals['_LISTPROCESSESRESPONSE']._serialized_start=2077
+  _globals['_LISTPROCESSESRESPONSE']._serialized_end=2166
+  _globals['_READOUTPUTREQUEST']._serialized_start=2168
+  _globals['_READOUTPUTREQUEST']._serialized_end=2262
+  _globals['_WRITEINPUTREQUEST']._serialized_start=2264
+  _globals['_WRITEINPUTREQUEST']._serialized_end=2372
+  _globals['_WRITEINPUTRESPONSE']._serialized_start=2374
+  _globals['_WRITEINPUTRESPONSE']._serialized_end=2410
+  _globals['_KILLPROCESSREQUEST']._serialized_start=2412
+  _globals['_KILLPROCESSREQUEST']._serialized_end=2492
+  _globals['_SIGNALPROCESSREQUEST']._serialized_start=2494
+  _globals['_SIGNALPROCESSREQUEST']._serialized_end=2592
+  _globals['_RESIZETERMINALREQUEST']._serialized_start=2594
+  _globals['_RESIZETERMINALREQUEST']._serialized_end=2718
+  _globals['_PROCESSSERVICE']._serialized_start=2793
+  _globals['_PROCESSSERVICE']._serialized_end=3234
+  _globals['_PROCESSSESSIONSERVICE']._serialized_start=3237
+  _globals['_PROCESSSESSIONSERVICE']._serialized_end=4142
 # @@protoc_insertion_point(module_scope)

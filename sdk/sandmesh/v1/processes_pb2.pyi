@@ -243,6 +243,7 @@ class OutputEvent(_message.Message):
     GAP_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def chunk(self) -> Global___OutputChunk: ...
     @_builtins.property
@@ -259,6 +260,10 @@ class OutputEvent(_message.Message):
     def error(self) -> _status_pb2.Status:
         """Last, when the stream ends early. HTTP cannot change its status once a stream has begun."""
 
+    @_builtins.property
+    def started(self) -> Global___Process:
+        """First, from `RunProcess` only."""
+
     def __init__(
         self,
         *,
@@ -267,12 +272,13 @@ class OutputEvent(_message.Message):
         gap: Global___OutputGap | None = ...,
         outcome: Global___Outcome | None = ...,
         error: _status_pb2.Status | None = ...,
+        started: Global___Process | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "event", b"event", "gap", b"gap", "heartbeat", b"heartbeat", "outcome", b"outcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "event", b"event", "gap", b"gap", "heartbeat", b"heartbeat", "outcome", b"outcome", "started", b"started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "event", b"event", "gap", b"gap", "heartbeat", b"heartbeat", "outcome", b"outcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "event", b"event", "gap", b"gap", "heartbeat", b"heartbeat", "outcome", b"outcome", "started", b"started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["chunk", "heartbeat", "gap", "outcome", "error"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["chunk", "heartbeat", "gap", "outcome", "error", "started"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -382,6 +388,63 @@ class CreateProcessResponse(_message.Message):
 Global___CreateProcessResponse: _TypeAlias = CreateProcessResponse  # noqa: Y015
 
 @_typing.final
+class RunProcessRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    DETACH_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    offset: _builtins.int
+    """For a repeat: how much of the output the caller already has."""
+    detach: _builtins.bool
+    """Ends the stream after `started`. `ReadOutput` gives the rest."""
+    request_id: _builtins.str
+    """In one sandbox, for one API key or user, at most one command starts for each id."""
+    @_builtins.property
+    def process(self) -> Global___Process: ...
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        process: Global___Process | None = ...,
+        offset: _builtins.int = ...,
+        detach: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["process", b"process"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detach", b"detach", "offset", b"offset", "process", b"process", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunProcessRequest: _TypeAlias = RunProcessRequest  # noqa: Y015
+
+@_typing.final
+class FindProcessRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    pid: _builtins.int
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        pid: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pid", b"pid", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindProcessRequest: _TypeAlias = FindProcessRequest  # noqa: Y015
+
+@_typing.final
 class GetProcessRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -460,9 +523,12 @@ class ReadOutputRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_ID_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     NO_FOLLOW_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
+    process_id: _builtins.str
+    """Needed with a sandbox session."""
     offset: _builtins.int
     no_follow: _builtins.bool
     """Ends at the end of the log instead of waiting for the process to end."""
@@ -470,12 +536,13 @@ class ReadOutputRequest(_message.Message):
         self,
         *,
         session_id: _builtins.str = ...,
+        process_id: _builtins.str = ...,
         offset: _builtins.int = ...,
         no_follow: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_follow", b"no_follow", "offset", b"offset", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_follow", b"no_follow", "offset", b"offset", "process_id", b"process_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -486,10 +553,13 @@ class WriteInputRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_ID_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
+    process_id: _builtins.str
+    """Needed with a sandbox session."""
     data: _builtins.bytes
     close: _builtins.bool
     """Gives the process end-of-file after `data`."""
@@ -499,13 +569,14 @@ class WriteInputRequest(_message.Message):
         self,
         *,
         session_id: _builtins.str = ...,
+        process_id: _builtins.str = ...,
         data: _builtins.bytes = ...,
         close: _builtins.bool = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "data", b"data", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "data", b"data", "process_id", b"process_id", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -536,18 +607,22 @@ class KillProcessRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
+    process_id: _builtins.str
+    """Needed with a sandbox session."""
     request_id: _builtins.str
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
+        process_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["process_id", b"process_id", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -558,9 +633,12 @@ class SignalProcessRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_ID_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
+    process_id: _builtins.str
+    """Needed with a sandbox session."""
     signal: _builtins.int
     """A Linux signal number, 1 to 64."""
     request_id: _builtins.str
@@ -569,12 +647,13 @@ class SignalProcessRequest(_message.Message):
         self,
         *,
         session_id: _builtins.str = ...,
+        process_id: _builtins.str = ...,
         signal: _builtins.int = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "session_id", b"session_id", "signal", b"signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["process_id", b"process_id", "request_id", b"request_id", "session_id", b"session_id", "signal", b"signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -585,9 +664,12 @@ class ResizeTerminalRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_ID_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
+    process_id: _builtins.str
+    """Needed with a sandbox session."""
     request_id: _builtins.str
     @_builtins.property
     def terminal(self) -> Global___Terminal: ...
@@ -595,12 +677,13 @@ class ResizeTerminalRequest(_message.Message):
         self,
         *,
         session_id: _builtins.str = ...,
+        process_id: _builtins.str = ...,
         terminal: Global___Terminal | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "session_id", b"session_id", "terminal", b"terminal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["process_id", b"process_id", "request_id", b"request_id", "session_id", b"session_id", "terminal", b"terminal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

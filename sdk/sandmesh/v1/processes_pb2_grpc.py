@@ -59,6 +59,7 @@ class ProcessServiceServicer:
 
     def CreateProcess(self, request, context):
         """Starts a command, and opens a session on it. Waits for a sandbox that is still starting.
+        `RunProcess` does the same in one call, and is quicker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -191,7 +192,7 @@ class ProcessService:
 
 
 class ProcessSessionServiceStub:
-    """Attaches to one process, on the data plane.
+    """Runs commands and attaches to them, on the data plane.
     """
 
     def __init__(self, channel):
@@ -200,6 +201,16 @@ class ProcessSessionServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.RunProcess = channel.unary_stream(
+                '/sandmesh.v1.ProcessSessionService/RunProcess',
+                request_serializer=sandmesh_dot_v1_dot_processes__pb2.RunProcessRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_processes__pb2.OutputEvent.FromString,
+                _registered_method=True)
+        self.FindProcess = channel.unary_unary(
+                '/sandmesh.v1.ProcessSessionService/FindProcess',
+                request_serializer=sandmesh_dot_v1_dot_processes__pb2.FindProcessRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_processes__pb2.Process.FromString,
+                _registered_method=True)
         self.ReadOutput = channel.unary_stream(
                 '/sandmesh.v1.ProcessSessionService/ReadOutput',
                 request_serializer=sandmesh_dot_v1_dot_processes__pb2.ReadOutputRequest.SerializeToString,
@@ -228,8 +239,23 @@ class ProcessSessionServiceStub:
 
 
 class ProcessSessionServiceServicer:
-    """Attaches to one process, on the data plane.
+    """Runs commands and attaches to them, on the data plane.
     """
+
+    def RunProcess(self, request, context):
+        """Starts a command, and streams `started`, its output and its outcome. A repeat with the same
+        `request_id` starts nothing, and attaches at `offset`. The command goes on if the call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindProcess(self, request, context):
+        """Finds the running command that has a `pid` in the guest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ReadOutput(self, request, context):
         """Streams the output log from an offset, then the outcome.
@@ -269,6 +295,16 @@ class ProcessSessionServiceServicer:
 
 def add_ProcessSessionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'RunProcess': grpc.unary_stream_rpc_method_handler(
+                    servicer.RunProcess,
+                    request_deserializer=sandmesh_dot_v1_dot_processes__pb2.RunProcessRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_processes__pb2.OutputEvent.SerializeToString,
+            ),
+            'FindProcess': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindProcess,
+                    request_deserializer=sandmesh_dot_v1_dot_processes__pb2.FindProcessRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_processes__pb2.Process.SerializeToString,
+            ),
             'ReadOutput': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadOutput,
                     request_deserializer=sandmesh_dot_v1_dot_processes__pb2.ReadOutputRequest.FromString,
@@ -303,8 +339,62 @@ def add_ProcessSessionServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ProcessSessionService:
-    """Attaches to one process, on the data plane.
+    """Runs commands and attaches to them, on the data plane.
     """
+
+    @staticmethod
+    def RunProcess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/sandmesh.v1.ProcessSessionService/RunProcess',
+            sandmesh_dot_v1_dot_processes__pb2.RunProcessRequest.SerializeToString,
+            sandmesh_dot_v1_dot_processes__pb2.OutputEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindProcess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.ProcessSessionService/FindProcess',
+            sandmesh_dot_v1_dot_processes__pb2.FindProcessRequest.SerializeToString,
+            sandmesh_dot_v1_dot_processes__pb2.Process.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ReadOutput(request,

@@ -35,7 +35,9 @@ class ProcessServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ProcessServiceAsyncStub: ...
     CreateProcess: _grpc.UnaryUnaryMultiCallable[_processes_pb2.CreateProcessRequest, _processes_pb2.CreateProcessResponse]
-    """Starts a command, and opens a session on it. Waits for a sandbox that is still starting."""
+    """Starts a command, and opens a session on it. Waits for a sandbox that is still starting.
+    `RunProcess` does the same in one call, and is quicker.
+    """
     GetProcess: _grpc.UnaryUnaryMultiCallable[_processes_pb2.GetProcessRequest, _processes_pb2.Process]
     """Reads a process's state and outcome."""
     ListProcesses: _grpc.UnaryUnaryMultiCallable[_processes_pb2.ListProcessesRequest, _processes_pb2.ListProcessesResponse]
@@ -47,7 +49,9 @@ class ProcessServiceAsyncStub(ProcessServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateProcess: _aio.UnaryUnaryMultiCallable[_processes_pb2.CreateProcessRequest, _processes_pb2.CreateProcessResponse]  # type: ignore[assignment]
-    """Starts a command, and opens a session on it. Waits for a sandbox that is still starting."""
+    """Starts a command, and opens a session on it. Waits for a sandbox that is still starting.
+    `RunProcess` does the same in one call, and is quicker.
+    """
     GetProcess: _aio.UnaryUnaryMultiCallable[_processes_pb2.GetProcessRequest, _processes_pb2.Process]  # type: ignore[assignment]
     """Reads a process's state and outcome."""
     ListProcesses: _aio.UnaryUnaryMultiCallable[_processes_pb2.ListProcessesRequest, _processes_pb2.ListProcessesResponse]  # type: ignore[assignment]
@@ -62,7 +66,9 @@ class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _processes_pb2.CreateProcessRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_processes_pb2.CreateProcessResponse, _abc.Awaitable[_processes_pb2.CreateProcessResponse]]:
-        """Starts a command, and opens a session on it. Waits for a sandbox that is still starting."""
+        """Starts a command, and opens a session on it. Waits for a sandbox that is still starting.
+        `RunProcess` does the same in one call, and is quicker.
+        """
 
     @_abc_1.abstractmethod
     def GetProcess(
@@ -83,12 +89,18 @@ class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
 def add_ProcessServiceServicer_to_server(servicer: ProcessServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class ProcessSessionServiceStub:
-    """Attaches to one process, on the data plane."""
+    """Runs commands and attaches to them, on the data plane."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ProcessSessionServiceAsyncStub: ...
+    RunProcess: _grpc.UnaryStreamMultiCallable[_processes_pb2.RunProcessRequest, _processes_pb2.OutputEvent]
+    """Starts a command, and streams `started`, its output and its outcome. A repeat with the same
+    `request_id` starts nothing, and attaches at `offset`. The command goes on if the call ends.
+    """
+    FindProcess: _grpc.UnaryUnaryMultiCallable[_processes_pb2.FindProcessRequest, _processes_pb2.Process]
+    """Finds the running command that has a `pid` in the guest."""
     ReadOutput: _grpc.UnaryStreamMultiCallable[_processes_pb2.ReadOutputRequest, _processes_pb2.OutputEvent]
     """Streams the output log from an offset, then the outcome."""
     WriteInput: _grpc.UnaryUnaryMultiCallable[_processes_pb2.WriteInputRequest, _processes_pb2.WriteInputResponse]
@@ -102,9 +114,15 @@ class ProcessSessionServiceStub:
 
 @_typing.type_check_only
 class ProcessSessionServiceAsyncStub(ProcessSessionServiceStub):
-    """Attaches to one process, on the data plane."""
+    """Runs commands and attaches to them, on the data plane."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    RunProcess: _aio.UnaryStreamMultiCallable[_processes_pb2.RunProcessRequest, _processes_pb2.OutputEvent]  # type: ignore[assignment]
+    """Starts a command, and streams `started`, its output and its outcome. A repeat with the same
+    `request_id` starts nothing, and attaches at `offset`. The command goes on if the call ends.
+    """
+    FindProcess: _aio.UnaryUnaryMultiCallable[_processes_pb2.FindProcessRequest, _processes_pb2.Process]  # type: ignore[assignment]
+    """Finds the running command that has a `pid` in the guest."""
     ReadOutput: _aio.UnaryStreamMultiCallable[_processes_pb2.ReadOutputRequest, _processes_pb2.OutputEvent]  # type: ignore[assignment]
     """Streams the output log from an offset, then the outcome."""
     WriteInput: _aio.UnaryUnaryMultiCallable[_processes_pb2.WriteInputRequest, _processes_pb2.WriteInputResponse]  # type: ignore[assignment]
@@ -117,7 +135,25 @@ class ProcessSessionServiceAsyncStub(ProcessSessionServiceStub):
     """Changes the size of the process's terminal."""
 
 class ProcessSessionServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Attaches to one process, on the data plane."""
+    """Runs commands and attaches to them, on the data plane."""
+
+    @_abc_1.abstractmethod
+    def RunProcess(
+        self,
+        request: _processes_pb2.RunProcessRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_processes_pb2.OutputEvent], _abc.AsyncIterator[_processes_pb2.OutputEvent]]:
+        """Starts a command, and streams `started`, its output and its outcome. A repeat with the same
+        `request_id` starts nothing, and attaches at `offset`. The command goes on if the call ends.
+        """
+
+    @_abc_1.abstractmethod
+    def FindProcess(
+        self,
+        request: _processes_pb2.FindProcessRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_processes_pb2.Process, _abc.Awaitable[_processes_pb2.Process]]:
+        """Finds the running command that has a `pid` in the guest."""
 
     @_abc_1.abstractmethod
     def ReadOutput(

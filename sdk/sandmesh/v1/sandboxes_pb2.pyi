@@ -13,6 +13,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.rpc import status_pb2 as _status_pb2
 from sandmesh.v1 import network_pb2 as _network_pb2
+from sandmesh.v1 import sessions_pb2 as _sessions_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -141,6 +142,7 @@ class Sandbox(_message.Message):
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
     LAST_ACTIVE_TIME_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     alias: _builtins.str
     """Unique in the project, and usable in place of the id."""
@@ -202,6 +204,12 @@ class Sandbox(_message.Message):
     def update_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def last_active_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def session(self) -> _sessions_pb2.Session:
+        """A session on it. Only in the result of a create or a fork, for the API key or login that asked,
+        if that has the `exec` scope. Where it is missing, call `CreateSession`.
+        """
+
     def __init__(
         self,
         *,
@@ -230,10 +238,11 @@ class Sandbox(_message.Message):
         update_time: _timestamp_pb2.Timestamp | None = ...,
         last_active_time: _timestamp_pb2.Timestamp | None = ...,
         etag: _builtins.str = ...,
+        session: _sessions_pb2.Session | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "create_time", b"create_time", "failure", b"failure", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "rate_limits", b"rate_limits", "resources", b"resources", "update_time", b"update_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "create_time", b"create_time", "failure", b"failure", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "rate_limits", b"rate_limits", "resources", b"resources", "session", b"session", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "alias", b"alias", "cold", b"cold", "create_time", b"create_time", "desired_state", b"desired_state", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "isolation", b"isolation", "labels", b"labels", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "parent_id", b"parent_id", "rate_limits", b"rate_limits", "ready", b"ready", "resources", b"resources", "secrets", b"secrets", "snapshot", b"snapshot", "state", b"state", "template", b"template", "template_digest", b"template_digest", "update_time", b"update_time", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "alias", b"alias", "cold", b"cold", "create_time", b"create_time", "desired_state", b"desired_state", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "isolation", b"isolation", "labels", b"labels", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "parent_id", b"parent_id", "rate_limits", b"rate_limits", "ready", b"ready", "resources", b"resources", "secrets", b"secrets", "session", b"session", "snapshot", b"snapshot", "state", b"state", "template", b"template", "template_digest", b"template_digest", "update_time", b"update_time", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offline: _TypeAlias = _typing.Literal["offline"]  # noqa: Y015
     _WhichOneofArgType__offline: _TypeAlias = _typing.Literal["_offline", b"_offline"]  # noqa: Y015
@@ -452,6 +461,7 @@ class CreateSandboxRequest(_message.Message):
     CAPACITY_TIMEOUT_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """For operators: start it on this worker, even if that is cordoned. It may move later."""
     request_id: _builtins.str
@@ -462,6 +472,10 @@ class CreateSandboxRequest(_message.Message):
     def capacity_timeout(self) -> _duration_pb2.Duration:
         """How long to wait in `STATE_PENDING` for room. By default, no room is refused at once."""
 
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
@@ -469,10 +483,11 @@ class CreateSandboxRequest(_message.Message):
         capacity_timeout: _duration_pb2.Duration | None = ...,
         worker_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "sandbox", b"sandbox"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "sandbox", b"sandbox", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "sandbox", b"sandbox", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "sandbox", b"sandbox", "wait", b"wait", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -600,19 +615,25 @@ class DeleteSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     etag: _builtins.str
     request_id: _builtins.str
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         etag: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "request_id", b"request_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -644,20 +665,26 @@ class PurgeSandboxesRequest(_message.Message):
 
     LABELS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """At least one."""
+
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
 
     def __init__(
         self,
         *,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "request_id", b"request_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -689,17 +716,23 @@ class PauseSandboxRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     request_id: _builtins.str
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -711,17 +744,23 @@ class SuspendSandboxRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     request_id: _builtins.str
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -734,11 +773,16 @@ class WakeSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     CAPACITY_TIMEOUT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     request_id: _builtins.str
     @_builtins.property
     def capacity_timeout(self) -> _duration_pb2.Duration:
         """How long to wait for room. By default, no room is refused at once."""
+
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
 
     def __init__(
         self,
@@ -746,10 +790,11 @@ class WakeSandboxRequest(_message.Message):
         sandbox_id: _builtins.str = ...,
         capacity_timeout: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -762,20 +807,26 @@ class RestartSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     CAPACITY_TIMEOUT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     request_id: _builtins.str
     @_builtins.property
     def capacity_timeout(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         capacity_timeout: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -833,6 +884,7 @@ class ForkSandboxRequest(_message.Message):
     INHERIT_SECRETS_FIELD_NUMBER: _builtins.int
     CAPACITY_TIMEOUT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     count: _builtins.int
     """By default the length of `children`, or else 1."""
@@ -851,6 +903,10 @@ class ForkSandboxRequest(_message.Message):
 
     @_builtins.property
     def capacity_timeout(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
@@ -862,10 +918,11 @@ class ForkSandboxRequest(_message.Message):
         inherit_secrets: _builtins.bool = ...,
         capacity_timeout: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "capacity_timeout", b"capacity_timeout", "count", b"count"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "capacity_timeout", b"capacity_timeout", "count", b"count", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "capacity_timeout", b"capacity_timeout", "children", b"children", "count", b"count", "env", b"env", "inherit_secrets", b"inherit_secrets", "labels", b"labels", "request_id", b"request_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "capacity_timeout", b"capacity_timeout", "children", b"children", "count", b"count", "env", b"env", "inherit_secrets", b"inherit_secrets", "labels", b"labels", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__count: _TypeAlias = _typing.Literal["count"]  # noqa: Y015
     _WhichOneofArgType__count: _TypeAlias = _typing.Literal["_count", b"_count"]  # noqa: Y015
@@ -996,11 +1053,16 @@ class SetNetworkPolicyRequest(_message.Message):
     NETWORK_POLICY_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     etag: _builtins.str
     request_id: _builtins.str
     @_builtins.property
     def network_policy(self) -> _network_pb2.NetworkPolicy: ...
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
@@ -1008,10 +1070,11 @@ class SetNetworkPolicyRequest(_message.Message):
         network_policy: _network_pb2.NetworkPolicy | None = ...,
         etag: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["network_policy", b"network_policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["network_policy", b"network_policy", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "network_policy", b"network_policy", "request_id", b"request_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "network_policy", b"network_policy", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1025,6 +1088,7 @@ class EditNetworkPolicyRequest(_message.Message):
     ALLOW_FIELD_NUMBER: _builtins.int
     REVOKE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     request_id: _builtins.str
     @_builtins.property
@@ -1035,6 +1099,10 @@ class EditNetworkPolicyRequest(_message.Message):
     def revoke(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Allow rules to remove. One that the policy does not have is an error."""
 
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
@@ -1042,10 +1110,11 @@ class EditNetworkPolicyRequest(_message.Message):
         allow: _abc.Iterable[_builtins.str] | None = ...,
         revoke: _abc.Iterable[_builtins.str] | None = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "request_id", b"request_id", "revoke", b"revoke", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "request_id", b"request_id", "revoke", b"revoke", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1059,11 +1128,16 @@ class SetSecretsRequest(_message.Message):
     SECRETS_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     etag: _builtins.str
     request_id: _builtins.str
     @_builtins.property
     def secrets(self) -> _containers.RepeatedCompositeFieldContainer[_network_pb2.SecretAttachment]: ...
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
@@ -1071,10 +1145,11 @@ class SetSecretsRequest(_message.Message):
         secrets: _abc.Iterable[_network_pb2.SecretAttachment] | None = ...,
         etag: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "secrets", b"secrets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "secrets", b"secrets", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -75,6 +75,8 @@ class CreateSessionRequest(_message.Message):
     PROCESS_ID_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """An id or an alias."""
@@ -83,6 +85,12 @@ class CreateSessionRequest(_message.Message):
     """True for a session on the sandbox's files."""
     port: _builtins.int
     """A TCP port in the sandbox, 1 to 65535. Nothing need listen on it yet."""
+    sandbox: _builtins.bool
+    """True for a session on the whole sandbox, which can start commands."""
+    shared: _builtins.bool
+    """With `sandbox`: gives the one session that this API key or login shares among all that ask for
+    it, and that comes with a create. Deleting that session ends the tokens of them all.
+    """
     request_id: _builtins.str
     def __init__(
         self,
@@ -91,13 +99,15 @@ class CreateSessionRequest(_message.Message):
         process_id: _builtins.str = ...,
         files: _builtins.bool = ...,
         port: _builtins.int = ...,
+        sandbox: _builtins.bool = ...,
+        shared: _builtins.bool = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "port", b"port", "process_id", b"process_id", "target", b"target"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "port", b"port", "process_id", b"process_id", "sandbox", b"sandbox", "target", b"target"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "port", b"port", "process_id", b"process_id", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "port", b"port", "process_id", b"process_id", "request_id", b"request_id", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "shared", b"shared", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_target: _TypeAlias = _typing.Literal["process_id", "files", "port"]  # noqa: Y015
+    _WhichOneofReturnType_target: _TypeAlias = _typing.Literal["process_id", "files", "port", "sandbox"]  # noqa: Y015
     _WhichOneofArgType_target: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_target) -> _WhichOneofReturnType_target | None: ...
 

@@ -58,7 +58,7 @@ class SessionServiceServicer:
     """
 
     def CreateSession(self, request, context):
-        """Opens a session on a process, on a sandbox's files or on one of its ports. Wakes nothing.
+        """Opens a session on a sandbox, or on one process, the files or one port of it. Wakes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,7 @@ class SessionServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SessionServiceAsyncStub: ...
     CreateSession: _grpc.UnaryUnaryMultiCallable[_sessions_pb2.CreateSessionRequest, _sessions_pb2.Session]
-    """Opens a session on a process, on a sandbox's files or on one of its ports. Wakes nothing."""
+    """Opens a session on a sandbox, or on one process, the files or one port of it. Wakes nothing."""
     RenewSession: _grpc.UnaryUnaryMultiCallable[_sessions_pb2.RenewSessionRequest, _sessions_pb2.Session]
     """Gives a session a fresh token."""
     DeleteSession: _grpc.UnaryUnaryMultiCallable[_sessions_pb2.DeleteSessionRequest, _empty_pb2.Empty]
@@ -47,7 +47,7 @@ class SessionServiceAsyncStub(SessionServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateSession: _aio.UnaryUnaryMultiCallable[_sessions_pb2.CreateSessionRequest, _sessions_pb2.Session]  # type: ignore[assignment]
-    """Opens a session on a process, on a sandbox's files or on one of its ports. Wakes nothing."""
+    """Opens a session on a sandbox, or on one process, the files or one port of it. Wakes nothing."""
     RenewSession: _aio.UnaryUnaryMultiCallable[_sessions_pb2.RenewSessionRequest, _sessions_pb2.Session]  # type: ignore[assignment]
     """Gives a session a fresh token."""
     DeleteSession: _aio.UnaryUnaryMultiCallable[_sessions_pb2.DeleteSessionRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -62,7 +62,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sessions_pb2.CreateSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sessions_pb2.Session, _abc.Awaitable[_sessions_pb2.Session]]:
-        """Opens a session on a process, on a sandbox's files or on one of its ports. Wakes nothing."""
+        """Opens a session on a sandbox, or on one process, the files or one port of it. Wakes nothing."""
 
     @_abc_1.abstractmethod
     def RenewSession(

@@ -380,6 +380,7 @@ class BuildTemplateRequest(_message.Message):
     NO_CACHE_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`name` or `name:tag`."""
     image: _builtins.str
@@ -417,6 +418,10 @@ class BuildTemplateRequest(_message.Message):
     def timeout(self) -> _duration_pb2.Duration:
         """1 hour by default, and at most 12."""
 
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
@@ -435,10 +440,11 @@ class BuildTemplateRequest(_message.Message):
         no_cache: _builtins.bool = ...,
         timeout: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["archive_upload_id", b"archive_upload_id", "dockerfile", b"dockerfile", "image", b"image", "network_policy", b"network_policy", "resources", b"resources", "sandbox_id", b"sandbox_id", "source", b"source", "start", b"start", "timeout", b"timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["archive_upload_id", b"archive_upload_id", "dockerfile", b"dockerfile", "image", b"image", "network_policy", b"network_policy", "resources", b"resources", "sandbox_id", b"sandbox_id", "source", b"source", "start", b"start", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive_upload_id", b"archive_upload_id", "build_args", b"build_args", "context_upload_id", b"context_upload_id", "dockerfile", b"dockerfile", "image", b"image", "name", b"name", "network_policy", b"network_policy", "no_cache", b"no_cache", "registry_logins", b"registry_logins", "request_id", b"request_id", "resources", b"resources", "sandbox_id", b"sandbox_id", "source", b"source", "start", b"start", "target", b"target", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive_upload_id", b"archive_upload_id", "build_args", b"build_args", "context_upload_id", b"context_upload_id", "dockerfile", b"dockerfile", "image", b"image", "name", b"name", "network_policy", b"network_policy", "no_cache", b"no_cache", "registry_logins", b"registry_logins", "request_id", b"request_id", "resources", b"resources", "sandbox_id", b"sandbox_id", "source", b"source", "start", b"start", "target", b"target", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["image", "archive_upload_id", "dockerfile", "sandbox_id"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015

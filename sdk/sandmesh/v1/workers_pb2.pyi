@@ -216,6 +216,7 @@ class DrainWorkerRequest(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     CAPACITY_TIMEOUT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """Its id, or its `host`."""
     request_id: _builtins.str
@@ -223,16 +224,21 @@ class DrainWorkerRequest(_message.Message):
     def capacity_timeout(self) -> _duration_pb2.Duration:
         """How long to wait for room on other workers. By default, what does not fit is left running."""
 
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
     def __init__(
         self,
         *,
         worker_id: _builtins.str = ...,
         capacity_timeout: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "wait", b"wait", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

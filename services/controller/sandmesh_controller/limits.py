@@ -21,25 +21,7 @@ LEAST_RATES: dict[str, int] = {
     for name, schema in RateLimitSettings.model_json_schema()["properties"].items()
 }
 
-# Names go into URLs, logs and terminals.
-MAX_NAME_LENGTH = 63
 MAX_DESCRIPTION_LENGTH = 1024
-MAX_REQUEST_ID_LENGTH = 128
-# Labels are copied into every event and operation.
-MAX_LABELS = 64
-# The environment and the arguments travel to the guest in one frame, and Linux takes no single
-# string of more than 128 KiB.
-MAX_ENV_VARIABLES = 256
-MAX_ENV_BYTES = 128 << 10
-MAX_ARGUMENTS = 4096
-MAX_ARGUMENT_BYTES = (128 << 10) - 1
-MAX_ARGV_BYTES = 512 << 10
-MAX_PATH_BYTES = 4095
-MAX_USER_LENGTH = 65
-# A terminal's size is two 16-bit numbers.
-MAX_TERMINAL_SIZE = 65535
-# Ten years is "never", and keeps every deadline a valid timestamp.
-MAX_LIFETIME_SECONDS = 3650 * DAY
 # Activity is known only to the nearest report.
 MIN_IDLE_SECONDS = 1.0
 
@@ -62,7 +44,6 @@ MAX_RESULT_BYTES = 1 << 20
 MAX_NAMED_DEPENDENTS = 100
 
 # Shorter than the time for which its operation is kept.
-MAX_CAPACITY_SECONDS = HOUR
 DEFAULT_WAIT_SECONDS = MINUTE
 MAX_WAIT_SECONDS = 10 * MINUTE
 # How long a command or an attach waits for its sandbox, and that wake for capacity.
@@ -124,6 +105,8 @@ ORDER_SECONDS = 5 * MINUTE
 QUERY_SECONDS = 30.0
 # A call that is safe to repeat waits this long for a service that is restarting.
 RESTART_SECONDS = 10.0
+# For the tokens that come with a create or a fork, which is answered without them after this.
+OPTIONAL_TOKEN_SECONDS = 1.0
 RETRY_SECONDS = (0.02, 1.0)
 # Removals of orphans that run at once, so that they do not crowd out a worker's other work.
 MAX_COLLECTIONS = 8

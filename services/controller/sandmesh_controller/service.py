@@ -43,6 +43,7 @@ from sandmesh_controller.api.quotas import QuotaApi
 from sandmesh_controller.api.sandbox_tokens import SandboxTokenApi
 from sandmesh_controller.api.sandboxes import SandboxApi
 from sandmesh_controller.api.secrets import SecretApi
+from sandmesh_controller.api.sessions import SessionApi
 from sandmesh_controller.api.snapshots import SnapshotApi
 from sandmesh_controller.api.templates import TemplateApi
 from sandmesh_controller.api.vmms import VmmApi
@@ -111,11 +112,10 @@ def _serve_worker(
 
 
 def _serve_gateway(server: grpc.aio.Server, db: TransactionRunner, clients: Clients) -> None:
-    processes, fleet = ProcessApi(db, clients), WorkerApi(db, clients)
     sandboxes_pb2_grpc.add_SandboxServiceServicer_to_server(SandboxApi(db, clients), server)
     operations_pb2_grpc.add_OperationServiceServicer_to_server(OperationApi(db, clients), server)
-    processes_pb2_grpc.add_ProcessServiceServicer_to_server(processes, server)
-    sessions_pb2_grpc.add_SessionServiceServicer_to_server(processes, server)
+    processes_pb2_grpc.add_ProcessServiceServicer_to_server(ProcessApi(db, clients), server)
+    sessions_pb2_grpc.add_SessionServiceServicer_to_server(SessionApi(db, clients), server)
     previews = PreviewApi(db, clients)
     ports_pb2_grpc.add_PreviewServiceServicer_to_server(previews, server)
     previews_pb2_grpc.add_PreviewAccessServiceServicer_to_server(previews, server)
@@ -126,7 +126,7 @@ def _serve_gateway(server: grpc.aio.Server, db: TransactionRunner, clients: Clie
     policies_pb2_grpc.add_PolicyServiceServicer_to_server(PolicyApi(db, clients), server)
     secrets_pb2_grpc.add_SecretServiceServicer_to_server(SecretApi(db, clients), server)
     templates_pb2_grpc.add_TemplateServiceServicer_to_server(TemplateApi(db, clients), server)
-    workers_pb2_grpc.add_WorkerServiceServicer_to_server(fleet, server)
+    workers_pb2_grpc.add_WorkerServiceServicer_to_server(WorkerApi(db, clients), server)
     vmms_pb2_grpc.add_VmmServiceServicer_to_server(VmmApi(db, clients), server)
     quotas_pb2_grpc.add_QuotaServiceServicer_to_server(QuotaApi(db, clients), server)
     events_pb2_grpc.add_EventServiceServicer_to_server(EventApi(db, clients), server)

@@ -8,14 +8,14 @@ import structlog
 from sqlalchemy import orm
 
 from sandmesh_common.errors import ServiceError
-from sandmesh_common.internal.v1.authority_pb2 import RevokeSessionRequest
 from sandmesh_controller import limits
-from sandmesh_controller.clients import Clients, answer_of
+from sandmesh_controller.clients import Clients
 from sandmesh_controller.db import known_ids
 from sandmesh_controller.db.models import Event, Operation, Request, Sandbox, State, Worker
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.sandboxes import attachments
 from sandmesh_controller.scheduling import drains
 from sandmesh_controller.workers import observations
 from sandmesh_controller.workers.reconciler import Reconciler
@@ -32,7 +32,6 @@ _IS_STRANDED = (Sandbox.worker_id.in_(sa.select(Worker.id).where(_IS_SILENT))) &
 )
 _STRANDED = sa.select(Sandbox).where(_IS_STRANDED).limit(limits.TIMER_BATCH)
 _ANYTHING_DUE = sa.select(sa.exists().where(_IS_DUE) | sa.exists().where(_IS_STRANDED))
-_UNREVOKED = sa.select(Session.id).where(Session.revoke_due == sa.true()).limit(limits.TIMER_BATCH)
 
 
 class Timers:
@@ -71,20 +70,11 @@ class Timers:
         if abs(now - self._backstop_time) >= limits.BACKSTOP_SECONDS:
             self._backstop_time = now
             await self._reconciler.resume()
-            for session_id in await self._db.read(lambda tx: list(tx.sql.scalars(_UNREVOKED))):
-                await revoke_session(self._db, self._clients, session_id)
+            await attachments.send_revocations(self._db, self._clients)
         if abs(now - self._prune_time) >= limits.PRUNE_INTERVAL_SECONDS:
             self._prune_time = now
             while await self._db.write(_prune, durable=False):
                 pass
-
-
-async def revoke_session(db: TransactionRunner, clients: Clients, session_id: str) -> None:
-    """Tells the token service that a session is revoked, and records that it was told."""
-    request = RevokeSessionRequest(session_id=session_id)
-    await answer_of(clients.tokens.RevokeSession(request, timeout=limits.BACKSTOP_SECONDS))
-    done = sa.update(Session).where(Session.id == session_id).values(revoke_due=False)
-    await db.write(lambda tx: tx.sql.execute(done).close(), durable=False)
 
 
 def _fire(tx: Transaction, times: dict[str, float]) -> None:

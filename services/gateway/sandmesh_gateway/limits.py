@@ -54,3 +54,6 @@ MAX_AUDIT_MERGE_KEYS = 20_000
 ROUTE_SECONDS = 10.0
 # How long that check waits for the controller, before the cached route is used anyway.
 CONFIRM_ROUTE_SECONDS = 1.0
+# Before each request to wake a sandbox, for one call. After the first, the sandbox was parked again
+# at once, or its VM has ended and the controller has yet to hear of it.
+WAKE_DELAYS = (0.0, 0.01, 0.05, 0.25, 1.0, 2.0, 4.0)

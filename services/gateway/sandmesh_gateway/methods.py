@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2
 
 import sandmesh.v1
-from sandmesh.v1 import permissions_pb2
+from sandmesh.v1 import handling_pb2, permissions_pb2
 from sandmesh_common.errors import StartupError
 from sandmesh_common.rpc import Service
 
@@ -38,6 +38,7 @@ class Method:
     # `/sandmesh.v1.SandboxService/GetSandbox`.
     path: str
     permission: permissions_pb2.Permission
+    handling: handling_pb2.Handling
     backend: Service
     http_rules: tuple[http_pb2.HttpRule, ...]
     request_type: type[Message]
@@ -144,6 +145,7 @@ def _load(method: Descriptor) -> Method:
         descriptor=method,
         path=f"/{service.full_name}/{method.name}",
         permission=permission,
+        handling=options.Extensions[handling_pb2.handling],
         backend=backend,
         http_rules=(rule, *rule.additional_bindings) if rule.WhichOneof("pattern") else (),
         request_type=message_factory.GetMessageClass(method.input_type),

@@ -35,8 +35,8 @@ REQUEST_RETENTION_SECONDS = 24 * 3600
 REVOKED_KEY_RETENTION_SECONDS = 30 * 24 * 3600
 # Longer than an attachment token's life plus the longest that a gateway may serve with no update,
 # so that every gateway that has an open stream receives the revocation that ends it.
-SESSION_REVOCATION_SECONDS = 3600
-CREDENTIAL_REVOCATION_SECONDS = MAX_TOKEN_SECONDS + SESSION_REVOCATION_SECONDS
+SESSION_REVOCATION_SECONDS = 2 * 3600
+CREDENTIAL_REVOCATION_SECONDS = MAX_TOKEN_SECONDS + 3600
 
 HEARTBEAT_SECONDS = 1.0
 # A gateway that is stuck must not hold up a revocation; it goes stale and closes instead.

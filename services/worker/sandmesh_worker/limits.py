@@ -13,6 +13,8 @@ FLUSH_SECONDS = 30.0
 # For one try of a template's readiness check, and between two.
 READY_PROBE_SECONDS = 20
 READY_PROBE_EVERY_SECONDS = 0.2
+# How long a command waits for its sandbox's start or snapshot. Its caller can then ask again.
+READY_WAIT_SECONDS = 300.0
 REPORT_SECONDS = 10.0
 REPORT_RETRY_SECONDS = 0.2
 # Longer than any order can be delayed, so that a late start finds the tombstone.

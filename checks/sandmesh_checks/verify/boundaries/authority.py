@@ -7,6 +7,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -63,14 +64,10 @@ def _key(
         keys.revoke(key.id)
 
 
-def _session(
-    subject: Subject, token: str, box: Sandbox, *, files: bool = False
-) -> sessions_pb2.Session:
-    request = sessions_pb2.CreateSessionRequest(sandbox_id=box.id)
-    if files:
-        request.files = True
-    else:
-        request.process_id = box.start(["cat"]).id
+def _session(subject: Subject, token: str, box: Sandbox, **target: Any) -> sessions_pb2.Session:
+    """Opens a session on `target`, or else on a new process."""
+    target = target or {"process_id": box.start(["cat"]).id}
+    request = sessions_pb2.CreateSessionRequest(sandbox_id=box.id, **target)
     management = subject.client._connection.management
     return management.attempt(request, sessions_pb2.Session, token, probes.CALL_SECONDS)
 
@@ -133,6 +130,28 @@ def data_plane(subject: Subject) -> None:
             "a token for files": _session(subject, service, held.box, files=True).token,
         }
         _expect_guarded(probes.write_input(subject.client, held.session), held.session.token, wrong)
+
+
+@check(
+    "commands",
+    "No token for a process, for files or for a port starts a command",
+    control="a sandbox session's token does",
+)
+def commands(subject: Subject) -> None:
+    client = subject.client
+    with _credentials(subject) as held:
+        service = held.kinds[SERVICE]
+        whole = _session(subject, service, held.box, sandbox=True)
+        _expect_guarded(probes.run_command(client, whole), whole.token, held.kinds)
+        for name, session in (
+            ("a process", held.session),
+            ("files", _session(subject, service, held.box, files=True)),
+            ("a port", _session(subject, service, held.box, port=80)),
+        ):
+            answers = probes.run_command(client, session).send(session.token)
+            expect(set(answers.values()) <= REFUSALS, f"the token for {name} got {answers}")
+        management = probes.read_sandbox(client, held.box.id)
+        _expect_guarded(management, service, {"a sandbox session's token": whole.token})
 
 
 @check(
@@ -262,6 +281,7 @@ def projects(subject: Subject) -> None:
 CHECKS = [
     management,
     data_plane,
+    commands,
     accounts,
     e2b_token,
     forgery,

@@ -16,3 +16,9 @@ class TokensSettings(BaseModel):
     attachment_token_seconds: int = Field(
         300, ge=2, le=300, description="How long a session's token can be used to attach."
     )
+    sandbox_session_seconds: int = Field(
+        3600,
+        ge=2,
+        le=3600,
+        description="The same for a session on a whole sandbox. Renewing it needs the controller.",
+    )

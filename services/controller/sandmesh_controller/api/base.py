@@ -1,20 +1,29 @@
 """The servicers' base class, and their shared helpers for paging and for workers' answers."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import sqlalchemy as sa
+from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.message import Message
 from sqlalchemy.orm import InstrumentedAttribute
 
+from sandmesh.v1.processes_pb2 import GetProcessRequest, Process
+from sandmesh.v1.sessions_pb2 import Session
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_common.ids import is_id
+from sandmesh_common.internal.v1.authority_pb2 import Attachment, Principal
 from sandmesh_common.paging import Page
-from sandmesh_controller.clients import Clients
-from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller import limits
+from sandmesh_controller.api import waiting
+from sandmesh_controller.api.idempotency import begin_operation
+from sandmesh_controller.clients import Clients, with_retries
+from sandmesh_controller.db.models import Operation, Sandbox
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.limits import MAX_PAGE_BYTES
+from sandmesh_controller.resources import access
+from sandmesh_controller.sandboxes import attachments
 from sandmesh_controller.workers import locate
 
 if TYPE_CHECKING:
@@ -36,6 +45,42 @@ class Api:
         found = await locate.locate(self._db, self._clients, caller, name)
         worker = found.worker if found.sandbox.observed_generation else None
         return found.sandbox, self._clients.worker(worker) if worker else None
+
+    async def _get_process(self, caller: Principal, name: str, process_id: str) -> Process:
+        """Asks a sandbox's worker for one process, without waking the sandbox."""
+        sandbox, worker = await self._locate(caller, name)
+        if worker is not None and is_id(process_id, "prc"):
+            request = GetProcessRequest(sandbox_id=sandbox.id, process_id=process_id)
+            if process := await none_if_missing(with_retries(worker.GetProcess, request)):
+                return process
+        raise access.not_found("process", process_id, "process_id")
+
+    async def _operate(
+        self,
+        caller: Principal,
+        request: Any,
+        work: Callable[[Transaction], Operation],
+        *,
+        allow_on_full_disk: bool = False,
+    ) -> OperationView:
+        """Opens an operation, once for each request id, and waits for the request's `wait`."""
+        seconds = fields.seconds(request.wait, 0, limits.MAX_WAIT_SECONDS, "wait")
+        # A repeat may wait for another time, and is still the same request.
+        request.ClearField("wait")
+        progress = await begin_operation(
+            self._db, caller, request, work, allow_on_full_disk=allow_on_full_disk
+        )
+        if seconds and not progress.view.done:
+            progress = await waiting.wait(self._db, caller, progress.view.name, seconds)
+        return await self._with_sessions(progress)
+
+    async def _with_sessions(self, progress: waiting.Progress) -> OperationView:
+        return await waiting.with_sessions(
+            self._clients, self._db.settings.data_plane_url, progress
+        )
+
+    async def _issue(self, attachment: Attachment) -> Session:
+        return await attachments.issue(self._clients, self._db.settings.data_plane_url, attachment)
 
 
 async def none_if_missing(answer: Awaitable[M]) -> M | None:
@@ -71,7 +116,7 @@ def read_page(
     for row in tx.sql.scalars(query).all():
         item = view(row)
         size += item.ByteSize()
-        if len(items) == page.size or (items and size > MAX_PAGE_BYTES):
+        if len(items) == page.size or (items and size > limits.MAX_PAGE_BYTES):
             return items, page.token_after(last_key)
         items.append(item)
         last_key = getattr(row, key.key)

@@ -8,7 +8,7 @@ import datetime
 import structlog
 from cryptography import x509
 
-from sandmesh_common import certificates
+from sandmesh_common import certificates, fields
 from sandmesh_common.certificates import Signer, chain_pem
 from sandmesh_common.internal.v1 import enrolment_pb2 as pb
 from sandmesh_common.internal.v1 import enrolment_pb2_grpc
@@ -17,7 +17,7 @@ from sandmesh_common.rpc.identities import load_identity, worker_id_of
 from sandmesh_common.rpc.names import Peer
 from sandmesh_common.settings import Settings
 from sandmesh_common.tls_folder import CHAIN, Material, TlsFolder
-from sandmesh_controller.resources import fields, views
+from sandmesh_controller.resources import views
 
 log = structlog.get_logger()
 

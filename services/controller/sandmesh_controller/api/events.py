@@ -8,13 +8,14 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandmesh.v1 import events_pb2 as pb
 from sandmesh.v1.events_pb2_grpc import EventServiceServicer
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.db.models import Event, Project
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields, views
+from sandmesh_controller.resources import access, views
 from sandmesh_controller.sandboxes.lifecycle import events_signal
 
 _LAST = sa.select(Project.event_sequence).where(Project.id == sa.bindparam("project_id"))

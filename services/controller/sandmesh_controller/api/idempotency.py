@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import sqlalchemy as sa
-from google.longrunning import operations_pb2
 from google.protobuf.message import Message
 
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
-from sandmesh_controller import limits
+from sandmesh_controller.api.waiting import Progress, progress_of
 from sandmesh_controller.db.models import Operation, Request
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields, views
+from sandmesh_controller.resources import views
 from sandmesh_controller.sandboxes.lifecycle import settle
 
 M = TypeVar("M", bound=Message)
@@ -26,7 +26,6 @@ _IS_THE_ONE = (
 )
 _FIND = sa.select(Request.fingerprint, Request.sealed_result).where(_IS_THE_ONE)
 _REMEMBER = sa.insert(Request)
-_AMEND = sa.update(Request).where(_IS_THE_ONE).values(sealed_result=sa.bindparam("amended"))
 
 
 def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[], bytes]) -> bytes:
@@ -34,7 +33,7 @@ def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[]
     request_id: str = request.request_id  # type: ignore[attr-defined]
     if not request_id:
         return work()
-    fields.check_text(request_id, limits.MAX_REQUEST_ID_LENGTH, "request_id")
+    fields.check_text(request_id, fields.MAX_REQUEST_ID_LENGTH, "request_id")
     body = request.SerializeToString(deterministic=True)
     fingerprint = tx.vault.fingerprint(f"{request.DESCRIPTOR.full_name}\0".encode() + body)
     key = _key(caller, request_id)
@@ -60,13 +59,6 @@ def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[]
     return result
 
 
-def amend(tx: Transaction, caller: Principal, request_id: str, result: bytes) -> None:
-    """Changes what `once` gives a repeat, for a request whose work goes on after its commit."""
-    key = _key(caller, request_id)
-    amended = tx.vault.seal(result, "/".join(key.values()))
-    tx.sql.connection().execute(_AMEND, {**key, "amended": amended})
-
-
 def _key(caller: Principal, request_id: str) -> dict[str, str]:
     return {"of_project": caller.project_id, "of_subject": caller.subject, "of_id": request_id}
 
@@ -89,20 +81,20 @@ async def mutate(
     return response_type.FromString(result)
 
 
-async def operate(
+async def begin_operation(
     db: TransactionRunner,
     caller: Principal,
     request: Message,
     work: Callable[[Transaction], Operation],
     *,
     allow_on_full_disk: bool = False,
-) -> operations_pb2.Operation:
+) -> Progress:
     """Runs a mutation that opens an operation, once for each request id.
 
     An operation that fails at once is rolled back, and its error is raised.
     """
 
-    def run(tx: Transaction) -> operations_pb2.Operation:
+    def run(tx: Transaction) -> Progress:
         operation = None
 
         def begin() -> bytes:
@@ -115,6 +107,6 @@ async def operate(
 
         operation_id = once(tx, caller, request, begin).decode()
         found = operation or tx.sql.get_one(Operation, operation_id)
-        return views.operation_view(found, tx.vault, with_env=access.sees_env(caller))
+        return progress_of(tx, caller, found)
 
     return await db.write(run, allow_on_full_disk=allow_on_full_disk, lock_key=caller.project_id)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from sandmesh_common import fields
 from sandmesh_common.internal.v1 import controller_pb2 as pb
 from sandmesh_common.internal.v1 import controller_pb2_grpc
 from sandmesh_common.internal.v1.authority_pb2 import Principal
@@ -16,8 +17,8 @@ from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.gc.worker_gc import WorkerCollector
-from sandmesh_controller.resources import fields, views
-from sandmesh_controller.sandboxes import readiness, shutdown, state_machine
+from sandmesh_controller.resources import views
+from sandmesh_controller.sandboxes import readiness, shutdown
 from sandmesh_controller.workers import locate, reports
 
 
@@ -78,10 +79,7 @@ class RouteApi(Api, controller_pb2_grpc.RouteServiceServicer):
         if request.wake:
             worker = await readiness.until_ready(self._db, project, request.sandbox_id)
         else:
-            found = await locate.locate(self._db, self._clients, project, request.sandbox_id)
-            if found.worker is None:
-                raise state_machine.wrong_state(found.sandbox, found.sandbox.state, "use it")
-            worker = found.worker
+            worker = await locate.route(self._db, self._clients, project, request.sandbox_id)
         return pb.RouteSandboxResponse(data_address=worker.data_address)
 
 

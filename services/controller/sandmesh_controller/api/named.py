@@ -5,11 +5,12 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller.db.models import Operation, Policy, Sandbox, Secret, Verb
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields
+from sandmesh_controller.resources import access
 from sandmesh_controller.sandboxes import network_policy, state_machine
 from sandmesh_controller.scheduling import quotas
 

@@ -1,25 +1,19 @@
 """`OperationService`: gets, lists and waits for operations."""
 
-import asyncio
-
-import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
 
 from sandmesh.v1 import operations_pb2 as pb
 from sandmesh.v1.operations_pb2_grpc import OperationServiceServicer
-from sandmesh.v1.permissions_pb2 import SCOPE_READ
-from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common import fields
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
+from sandmesh_controller.api import waiting
 from sandmesh_controller.api.base import Api, read_page
 from sandmesh_controller.db.models import Operation
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields, views
-
-_PREFIX = "operations/"
-_BY_ID = sa.select(Operation).where(Operation.id == sa.bindparam("id"))
+from sandmesh_controller.resources import access, views
 
 
 class OperationApi(Api, OperationServiceServicer):
@@ -29,7 +23,7 @@ class OperationApi(Api, OperationServiceServicer):
         self, request: pb.GetOperationRequest, context: Context
     ) -> OperationView:
         caller = access.caller_of(context)
-        return await self._db.read(lambda tx: _read(tx, caller, request.name))
+        return await self._with_sessions(await waiting.wait(self._db, caller, request.name, 0))
 
     async def WaitOperation(
         self, request: pb.WaitOperationRequest, context: Context
@@ -38,14 +32,8 @@ class OperationApi(Api, OperationServiceServicer):
         timeout = limits.DEFAULT_WAIT_SECONDS
         if request.HasField("timeout"):
             timeout = fields.seconds(request.timeout, 0, limits.MAX_WAIT_SECONDS, "timeout")
-        deadline = asyncio.get_running_loop().time() + timeout
-        with self._db.signals.listen(request.name.removeprefix(_PREFIX)) as changes:
-            while True:
-                operation = await self._db.read(lambda tx: _read(tx, caller, request.name))
-                left = deadline - asyncio.get_running_loop().time()
-                if operation.done or left <= 0:
-                    return operation
-                await changes.wait(left)
+        progress = await waiting.wait(self._db, caller, request.name, timeout)
+        return await self._with_sessions(progress)
 
     async def ListOperations(
         self, request: pb.ListOperationsRequest, context: Context
@@ -70,22 +58,6 @@ class OperationApi(Api, OperationServiceServicer):
 
         found, token = await self._db.read(read)
         return pb.ListOperationsResponse(operations=found, next_page_token=token)
-
-
-def _read(tx: Transaction, caller: Principal, name: str) -> OperationView:
-    if not name.startswith(_PREFIX):
-        raise fields.invalid("name", "must have the form operations/{id}")
-    operation = tx.sql.scalar(_BY_ID, {"id": name.removeprefix(_PREFIX)})
-    if operation is None or operation.project_id != caller.project_id:
-        raise access.not_found("operation", name, "name")
-    if not operation.credential_id or operation.credential_id != caller.credential_id:
-        if not access.sees(caller, operation.labels):
-            raise access.not_found("operation", name, "name")
-        if SCOPE_READ not in caller.scopes:
-            raise ServiceError(
-                Reason.MISSING_SCOPE, "reading another caller's operation needs the read scope"
-            )
-    return _view(tx, caller, operation)
 
 
 def _view(tx: Transaction, caller: Principal, operation: Operation) -> OperationView:

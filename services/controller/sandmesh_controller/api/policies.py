@@ -10,16 +10,17 @@ from google.protobuf.empty_pb2 import Empty
 from sandmesh.v1 import policies_pb2 as pb
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.policies_pb2_grpc import PolicyServiceServicer
+from sandmesh_common import fields
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api import named
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.db.models import Operation, Policy, Sandbox, Verb
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields, operations, views
+from sandmesh_controller.resources import access, operations, views
 from sandmesh_controller.sandboxes import network_policy
 
 _CHANGEABLE = ("description", "network_policy")
@@ -89,7 +90,7 @@ class PolicyApi(Api, PolicyServiceServicer):
             operations.finish_if_parts_ended(tx, operation)
             return operation
 
-        return await operate(self._db, caller, request, work)
+        return await self._operate(caller, request, work)
 
     async def DeletePolicy(self, request: pb.DeletePolicyRequest, context: Context) -> Empty:
         caller = access.caller_of(context)

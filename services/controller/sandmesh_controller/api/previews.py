@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sandmesh.v1 import ports_pb2 as pb
 from sandmesh.v1.permissions_pb2 import SESSION_KIND_PORT
 from sandmesh.v1.ports_pb2_grpc import PreviewServiceServicer
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import previews_pb2 as internal
 from sandmesh_common.internal.v1.authority_pb2 import (
@@ -27,7 +28,7 @@ from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db.models import Sandbox, State
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields, views
+from sandmesh_controller.resources import access, views
 from sandmesh_controller.sandboxes.sessions import open_session
 
 
@@ -128,7 +129,7 @@ def _create(
             Reason.QUOTA_EXCEEDED,
             f"the sandbox has {limits.MAX_PREVIEWS_PER_SANDBOX} previews; revoke some first",
         )
-    session = open_session(tx, sandbox, SESSION_KIND_PORT, "", request.port)
+    session = open_session(tx, caller, sandbox, SESSION_KIND_PORT, port=request.port)
     ticket = secrets.token_urlsafe(32)
     preview = Preview(
         session_id=session.id,

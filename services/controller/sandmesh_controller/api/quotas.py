@@ -2,6 +2,7 @@
 
 from sandmesh.v1 import quotas_pb2 as pb
 from sandmesh.v1.quotas_pb2_grpc import QuotaServiceServicer
+from sandmesh_common import fields
 from sandmesh_common.internal.v1.authority_pb2 import FindProjectRequest
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
@@ -9,7 +10,7 @@ from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db.models import Project
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields
+from sandmesh_controller.resources import access
 from sandmesh_controller.scheduling import quotas
 
 _CHANGEABLE = [f"limits.{field.name}" for field in pb.QuotaAmounts.DESCRIPTOR.fields]

@@ -7,6 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.sandboxes_pb2_grpc import SandboxServiceServicer
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import egress_pb2, worker_pb2
 from sandmesh_common.internal.v1.authority_pb2 import Principal
@@ -14,13 +15,20 @@ from sandmesh_common.paging import Page, bad_page_token
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, none_if_missing, read_page
-from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db import label_index
 from sandmesh_controller.db.models import Operation, Sandbox, State, Verb
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields, operations, views
-from sandmesh_controller.sandboxes import creation, lifecycle, network_policy, specs
+from sandmesh_controller.resources import access, operations, views
+from sandmesh_controller.sandboxes import (
+    attachments,
+    creation,
+    lifecycle,
+    network_policy,
+    sessions,
+    specs,
+)
 
 _CHANGEABLE = ("alias", "labels", *specs.LIFECYCLE_PATHS)
 _FIXED = (
@@ -42,15 +50,11 @@ class SandboxApi(Api, SandboxServiceServicer):
         self, request: pb.CreateSandboxRequest, context: Context
     ) -> OperationView:
         caller = access.caller_of(context)
-        return await operate(
-            self._db, caller, request, lambda tx: creation.create(tx, caller, request)
-        )
+        return await self._operate(caller, request, lambda tx: creation.create(tx, caller, request))
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest, context: Context) -> OperationView:
         caller = access.caller_of(context)
-        return await operate(
-            self._db, caller, request, lambda tx: creation.fork(tx, caller, request)
-        )
+        return await self._operate(caller, request, lambda tx: creation.fork(tx, caller, request))
 
     async def GetSandbox(self, request: pb.GetSandboxRequest, context: Context) -> pb.Sandbox:
         caller = access.caller_of(context)
@@ -97,6 +101,8 @@ class SandboxApi(Api, SandboxServiceServicer):
         updated = await mutate(
             self._db, caller, request, pb.Sandbox, lambda tx: _update(tx, caller, request)
         )
+        # Those that a change of labels has revoked. If this fails, the timers finish it.
+        await attachments.send_revocations(self._db, self._clients, updated.id)
         # The first result may have been made under a token that could see it.
         if not access.sees_env(caller):
             updated.ClearField("env")
@@ -112,7 +118,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             access.check_etag(views.sandbox_etag(sandbox), request.etag)
             return lifecycle.delete(tx, sandbox, caller)
 
-        return await operate(self._db, caller, request, work, allow_on_full_disk=True)
+        return await self._operate(caller, request, work, allow_on_full_disk=True)
 
     async def PurgeSandboxes(
         self, request: pb.PurgeSandboxesRequest, context: Context
@@ -121,8 +127,7 @@ class SandboxApi(Api, SandboxServiceServicer):
         if not request.labels:
             raise fields.invalid("labels", "needs at least one label")
         fields.check_labels(request.labels, "labels")
-        return await operate(
-            self._db,
+        return await self._operate(
             caller,
             request,
             lambda tx: _purge(tx, caller, request),
@@ -157,7 +162,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
             return operations.enqueue(tx, verb, sandbox, caller, capacity_seconds=seconds)
 
-        return await operate(self._db, caller, request, work)
+        return await self._operate(caller, request, work)
 
     async def SetNetworkPolicy(
         self, request: pb.SetNetworkPolicyRequest, context: Context
@@ -171,7 +176,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             network_policy.choose_policy(tx, sandbox, policy, "network_policy")
             return network_policy.begin_change(tx, Verb.SET_NETWORK_POLICY, sandbox, caller)
 
-        return await operate(self._db, caller, request, work)
+        return await self._operate(caller, request, work)
 
     async def EditNetworkPolicy(
         self, request: pb.EditNetworkPolicyRequest, context: Context
@@ -190,7 +195,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             )
             return network_policy.begin_change(tx, Verb.SET_NETWORK_POLICY, sandbox, caller)
 
-        return await operate(self._db, caller, request, work)
+        return await self._operate(caller, request, work)
 
     async def SetSecrets(self, request: pb.SetSecretsRequest, context: Context) -> OperationView:
         caller = access.caller_of(context)
@@ -202,7 +207,7 @@ class SandboxApi(Api, SandboxServiceServicer):
             network_policy.attach_secrets(tx, sandbox, request.secrets, "secrets")
             return network_policy.begin_change(tx, Verb.SET_SECRETS, sandbox, caller)
 
-        return await operate(self._db, caller, request, work)
+        return await self._operate(caller, request, work)
 
     async def ListEgressLog(
         self, request: pb.ListEgressLogRequest, context: Context
@@ -257,6 +262,7 @@ def _update(tx: Transaction, caller: Principal, request: pb.UpdateSandboxRequest
         access.require_visible(caller, spec.labels, "sandbox.labels")
         label_index.relabel(tx, sandbox, dict(spec.labels))
         _relabel_operations(tx, sandbox)
+        sessions.revoke_out_of_reach(tx, sandbox)
     specs.apply_lifecycle(sandbox, spec.lifecycle, paths, tx.now)
     sandbox.spec_version += 1
     sandbox.update_time = tx.now

@@ -16,7 +16,7 @@ from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api import named
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.db.models import Operation, Sandbox, Secret, SecretUse, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, views
@@ -79,7 +79,7 @@ class SecretApi(Api, SecretServiceServicer):
             operations.finish_if_parts_ended(tx, operation)
             return operation
 
-        return await operate(self._db, caller, request, work)
+        return await self._operate(caller, request, work)
 
     async def DeleteSecret(self, request: pb.DeleteSecretRequest, context: Context) -> Empty:
         caller = access.caller_of(context)

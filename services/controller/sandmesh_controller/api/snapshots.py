@@ -5,15 +5,16 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandmesh.v1 import snapshots_pb2 as pb
 from sandmesh.v1.snapshots_pb2_grpc import SnapshotServiceServicer
+from sandmesh_common import fields
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.db.models import Operation, Snapshot, Verb
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields, operations, views
+from sandmesh_controller.resources import access, operations, views
 from sandmesh_controller.sandboxes import creation, specs
 from sandmesh_controller.scheduling import quotas
 
@@ -25,8 +26,8 @@ class SnapshotApi(Api, SnapshotServiceServicer):
         self, request: pb.CreateSnapshotRequest, context: Context
     ) -> OperationView:
         caller = access.caller_of(context)
-        return await operate(
-            self._db, caller, request, lambda tx: _create(tx, caller, request.snapshot)
+        return await self._operate(
+            caller, request, lambda tx: _create(tx, caller, request.snapshot)
         )
 
     async def GetSnapshot(self, request: pb.GetSnapshotRequest, context: Context) -> pb.Snapshot:

@@ -10,12 +10,13 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandmesh.v1 import templates_pb2 as pb
 from sandmesh.v1.templates_pb2_grpc import TemplateServiceServicer
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.builds_pb2 import FetchLogRequest
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
-from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.builds import lifecycle, specs, uploads
 from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.clients import with_retries
@@ -23,7 +24,7 @@ from sandmesh_controller.db.template_models import Restriction, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
 from sandmesh_controller.limits import MAX_PAGE_BYTES, WATCH_HEARTBEAT_SECONDS
-from sandmesh_controller.resources import access, fields
+from sandmesh_controller.resources import access
 from sandmesh_controller.templates import catalog, limits
 
 
@@ -63,8 +64,8 @@ class TemplateApi(Api, TemplateServiceServicer):
             # Its worker may have gone. A refusal is the build's to give, unless it is a repeat.
             with contextlib.suppress(ServiceError):
                 await self._locate(caller, spec.sandbox_id)
-        return await operate(
-            self._db, caller, request, lambda tx: lifecycle.begin(tx, caller, spec, names)
+        return await self._operate(
+            caller, request, lambda tx: lifecycle.begin(tx, caller, spec, names)
         )
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:

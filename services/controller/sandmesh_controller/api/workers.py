@@ -6,13 +6,14 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandmesh.v1 import workers_pb2 as pb
 from sandmesh.v1.workers_pb2_grpc import WorkerServiceServicer
+from sandmesh_common import fields
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
-from sandmesh_controller.api.idempotency import mutate, operate
+from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.db.models import Operation, Sandbox
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields
+from sandmesh_controller.resources import access
 from sandmesh_controller.scheduling import capacity, cordons, drains
 from sandmesh_controller.workers import observations
 
@@ -56,7 +57,7 @@ class WorkerApi(Api, WorkerServiceServicer):
         def work(tx: Transaction) -> Operation:
             return drains.begin(tx, caller, cordons.find(tx, request.worker_id), seconds)
 
-        return await operate(self._db, caller, request, work)
+        return await self._operate(caller, request, work)
 
     async def DeleteWorker(self, request: pb.DeleteWorkerRequest, context: Context) -> Empty:
         def work(tx: Transaction) -> Empty:

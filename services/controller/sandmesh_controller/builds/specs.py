@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 
 from sandmesh.v1.templates_pb2 import BuildTemplateRequest, StartCommand
+from sandmesh_common import fields
 from sandmesh_common.dockerfile.parser import MAX_DOCKERFILE_BYTES, DockerfileError
 from sandmesh_common.dockerfile.references import parse_reference, parse_registry
 from sandmesh_common.dockerfile.stages import make_plan
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.resources import fields, views
+from sandmesh_controller.resources import views
 from sandmesh_controller.sandboxes import specs
 from sandmesh_controller.templates import catalog, limits
 
@@ -20,6 +21,7 @@ def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
     """Returns a checked copy of the request, with its defaults filled in."""
     spec = BuildTemplateRequest()
     spec.CopyFrom(request)
+    spec.ClearField("wait")
     spec.name = catalog.checked_name(spec.name, "name")
     source = spec.WhichOneof("source")
     if source is None or not getattr(spec, source):

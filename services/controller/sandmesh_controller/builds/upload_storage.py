@@ -9,12 +9,12 @@ from typing import Protocol
 
 import sqlalchemy as sa
 
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings import Settings
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.template_models import Upload, UploadPiece
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import fields
 from sandmesh_controller.templates import limits
 
 _LAST_PIECE = (

@@ -3,12 +3,13 @@
 import sqlalchemy as sa
 
 from sandmesh.v1 import templates_pb2
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id, new_id
 from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.db.template_models import Upload
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields
+from sandmesh_controller.resources import access
 from sandmesh_controller.templates import limits
 
 

@@ -57,6 +57,8 @@ class Order(StrEnum):
     STOP = "stop"
     OBSERVE = "observe"
     DELETE = "delete"
+    # The idle action. Only the worker knows of a command that has just begun, so it may refuse.
+    DELETE_IF_IDLE = "delete_if_idle"
 
 
 class Cause(StrEnum):

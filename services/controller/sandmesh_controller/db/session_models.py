@@ -2,11 +2,11 @@
 
 from sqlalchemy.orm import Mapped, mapped_column
 
-from sandmesh_controller.db.models import Base
+from sandmesh_controller.db.models import Base, Labels
 
 
 class Session(Base, kw_only=True):
-    """The right to use one process, the files or one port of a sandbox."""
+    """The right to use a sandbox, or one process, the files or one port of it."""
 
     __tablename__ = "sessions"
 
@@ -21,6 +21,10 @@ class Session(Base, kw_only=True):
     revoked: Mapped[bool] = mapped_column(default=False)
     revoke_due: Mapped[bool] = mapped_column(default=False, index=True)
     port: Mapped[int] = mapped_column(default=0, server_default="0")
+    # The API key or login whose shared sandbox session this is. Empty for any other.
+    shared_by: Mapped[str] = mapped_column(default="", server_default="")
+    # The labels that limit the keys which got its tokens. It ends if the sandbox loses one.
+    needed_labels: Mapped[Labels] = mapped_column(default_factory=dict, server_default="{}")
 
 
 class Preview(Base, kw_only=True):

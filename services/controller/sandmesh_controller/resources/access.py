@@ -8,12 +8,12 @@ from sqlalchemy.orm import InstrumentedAttribute
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC, SCOPE_POLICY
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.fields import invalid, quoted
 from sandmesh_common.ids import is_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.labels import LABEL_KEY
 from sandmesh_controller.db.models import Labels, Sandbox, Snapshot, State
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources.fields import invalid, quoted
 
 _SANDBOX_BY_ID, _SANDBOX_BY_ALIAS = (
     sa.select(Sandbox).where(

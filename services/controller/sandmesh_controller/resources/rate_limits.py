@@ -1,10 +1,10 @@
 """A sandbox's rate limits. The setting of each one's name is its default and its ceiling."""
 
 from sandmesh.v1.sandboxes_pb2 import RateLimits
+from sandmesh_common import fields
 from sandmesh_common.settings import PREFIX, Settings
 from sandmesh_controller.db.models import Sandbox
 from sandmesh_controller.limits import LEAST_RATES
-from sandmesh_controller.resources import fields
 
 
 def checked(asked: RateLimits, settings: Settings) -> bytes | None:

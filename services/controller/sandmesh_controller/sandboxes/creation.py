@@ -2,6 +2,8 @@
 
 from sandmesh.v1 import sandboxes_pb2
 from sandmesh.v1.network_pb2 import NetworkPolicy
+from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
@@ -10,8 +12,8 @@ from sandmesh_controller.db import label_index, stored_snapshots
 from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, State, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
-from sandmesh_controller.resources import access, fields, operations, rate_limits, views
-from sandmesh_controller.sandboxes import lifecycle, network_policy, specs, state_machine
+from sandmesh_controller.resources import access, operations, rate_limits, views
+from sandmesh_controller.sandboxes import lifecycle, network_policy, sessions, specs, state_machine
 from sandmesh_controller.scheduling import cordons, quotas, restores
 from sandmesh_controller.scheduling.capacity import WorkerCapacity
 from sandmesh_controller.templates import catalog
@@ -89,7 +91,7 @@ def create(
     network_policy.choose_policy(tx, sandbox, policy, "sandbox.network_policy")
     network_policy.attach_secrets(tx, sandbox, spec.secrets, "sandbox.secrets")
     quotas.admit_sandboxes(tx, sandbox, 1)
-    return _admit(tx, sandbox, caller, capacity_seconds)
+    return _admit(tx, caller, sandbox, caller, capacity_seconds)
 
 
 def _pinned_worker(tx: Transaction, caller: Principal, name: str) -> WorkerCapacity:
@@ -124,7 +126,11 @@ def _source_snapshot(
 
 
 def _admit(
-    tx: Transaction, sandbox: Sandbox, origin: Principal | Operation, capacity_seconds: float
+    tx: Transaction,
+    caller: Principal,
+    sandbox: Sandbox,
+    origin: Principal | Operation,
+    capacity_seconds: float,
 ) -> Operation:
     catalog.check_allowed(tx, sandbox)
     try:
@@ -134,6 +140,8 @@ def _admit(
             raise
     tx.add_sandbox(sandbox)
     label_index.add(tx, sandbox)
+    if SCOPE_EXEC in caller.scopes:
+        sessions.add_shared(tx, caller, sandbox)
     lifecycle.record_event(tx, sandbox, None, Cause.REQUESTED)
     return operations.enqueue(tx, Verb.CREATE, sandbox, origin, capacity_seconds=capacity_seconds)
 
@@ -187,7 +195,7 @@ def fork(
             network_policy.attach_secrets(
                 tx, child, views.attachments_of(parent), "inherit_secrets"
             )
-        _admit(tx, child, operation, capacity_seconds)
+        _admit(tx, caller, child, operation, capacity_seconds)
         near = child.worker_id
         # The result shows every child, so only a key that sees them all may read it.
         operation.labels = dict(operation.labels.items() & child.labels.items())

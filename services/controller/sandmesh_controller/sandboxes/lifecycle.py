@@ -146,7 +146,9 @@ def delete(tx: Transaction, sandbox: Sandbox, origin: Principal | Operation | Ca
             operation.egress_revision and not operation.parent_id
         ):
             abandon(tx, sandbox, operation, aborted)
-    for table in (Session, SecretUse, SandboxToken):
+    # They stay until the VM is gone, since their tokens must be revoked if its worker is lost.
+    tx.sql.execute(sa.update(Session).where(Session.sandbox_id == sandbox.id).values(revoked=True))
+    for table in (SecretUse, SandboxToken):
         tx.sql.execute(sa.delete(table).where(table.sandbox_id == sandbox.id))
     return operations.begin(tx, Verb.DELETE, sandbox, origin)
 
@@ -375,4 +377,6 @@ def _remove(tx: Transaction, sandbox: Sandbox) -> None:
     known_ids.record(tx, sandbox.id)
     # A row that this transaction added must reach the database before it can leave it.
     tx.sql.flush()
+    settled = (Session.sandbox_id == sandbox.id) & (Session.revoke_due == sa.false())
+    tx.sql.execute(sa.delete(Session).where(settled))
     tx.sql.delete(sandbox)

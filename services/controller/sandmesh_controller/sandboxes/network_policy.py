@@ -8,13 +8,14 @@ import sqlalchemy as sa
 from sandmesh import policy as rules
 from sandmesh.v1 import sandboxes_pb2, secrets_pb2
 from sandmesh.v1.network_pb2 import NetworkPolicy, NetworkRule, SecretAttachment
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.egress_pb2 import Credential, EgressConfig
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import Operation, Policy, Sandbox, Secret, SecretUse, Verb
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, fields, operations, views
+from sandmesh_controller.resources import access, operations, views
 
 
 @contextlib.contextmanager

@@ -43,13 +43,10 @@ def check(tx: Transaction, sandbox: Sandbox) -> Readiness:
     return Readiness(needs_wake=True)
 
 
-async def until_ready(
-    db: TransactionRunner, caller: Principal, sandbox_id: str, *, parked: bool = False
-) -> WorkerInfo:
+async def until_ready(db: TransactionRunner, caller: Principal, sandbox_id: str) -> WorkerInfo:
     """Waits until the sandbox is ready, and returns its worker.
 
-    If the wake or start fails, raises why. `parked` is a hint that it needs a wake, which saves
-    looking first.
+    If the wake or start fails, raises why.
     """
     awaited_id = ""
 
@@ -76,9 +73,9 @@ async def until_ready(
     deadline = asyncio.get_running_loop().time() + limits.MAX_READY_WAIT_SECONDS
     with db.signals.listen(sandbox_id) as changes:
         while (left := deadline - asyncio.get_running_loop().time()) > 0:
-            found = Readiness(needs_wake=True) if parked else await db.read(look)
+            found = await db.read(look)
             if found.needs_wake:
-                found, parked = await db.write(wake), False
+                found = await db.write(wake)
             if found.worker is not None:
                 return found.worker
             awaited_id = found.awaited_id

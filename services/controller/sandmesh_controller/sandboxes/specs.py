@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping
 
 from sandmesh.v1 import sandboxes_pb2
+from sandmesh_common import fields
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import IdleAction, Labels, Sandbox, State
-from sandmesh_controller.resources import access, fields, views
+from sandmesh_controller.resources import access, views
 
 RESOURCES = {"vcpus": limits.VCPUS, "memory_mib": limits.MEMORY_MIB, "disk_mib": limits.DISK_MIB}
 LIFECYCLE_PATHS = tuple(
@@ -62,7 +63,7 @@ def apply_lifecycle(
             sandbox.idle_seconds = fields.seconds(
                 lifecycle.idle_timeout,
                 limits.MIN_IDLE_SECONDS,
-                limits.MAX_LIFETIME_SECONDS,
+                fields.MAX_LIFETIME_SECONDS,
                 "sandbox.lifecycle.idle_timeout",
             )
     if "lifecycle.idle_action" in paths:
@@ -80,7 +81,7 @@ def apply_lifecycle(
             sandbox.run_seconds = fields.seconds(
                 lifecycle.run_timeout,
                 1,
-                limits.MAX_LIFETIME_SECONDS,
+                fields.MAX_LIFETIME_SECONDS,
                 "sandbox.lifecycle.run_timeout",
             )
             if sandbox.state not in (State.PENDING, State.SUSPENDED):
@@ -89,7 +90,7 @@ def apply_lifecycle(
 
 def _expire_time(lifecycle: sandboxes_pb2.Lifecycle, now: float) -> float | None:
     if lifecycle.HasField("ttl"):
-        most = limits.MAX_LIFETIME_SECONDS
+        most = fields.MAX_LIFETIME_SECONDS
         return now + fields.seconds(lifecycle.ttl, 1, most, "sandbox.lifecycle.ttl")
     if not lifecycle.HasField("expire_time"):
         return None
@@ -99,6 +100,6 @@ def _expire_time(lifecycle: sandboxes_pb2.Lifecycle, now: float) -> float | None
         raise fields.invalid(field, "is not a valid time")
     if time <= now:
         raise fields.invalid(field, "is in the past; to end a sandbox now, delete it")
-    if time > now + limits.MAX_LIFETIME_SECONDS:
+    if time > now + fields.MAX_LIFETIME_SECONDS:
         raise fields.too_large(field, "is more than ten years away; leave it unset for never")
     return time

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from sandmesh.v1.templates_pb2 import Template
+from sandmesh_common import fields
 from sandmesh_common.dockerfile.references import DIGEST
 from sandmesh_common.dockerfile.stages import SCRATCH
 from sandmesh_common.errors import Reason, ServiceError
@@ -14,7 +15,7 @@ from sandmesh_controller.db.template_models import Build, BuiltTemplate, Restric
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.limits import DEFAULT_TEMPLATE
-from sandmesh_controller.resources import fields, views
+from sandmesh_controller.resources import views
 from sandmesh_controller.scheduling import placement
 from sandmesh_controller.templates import limits
 

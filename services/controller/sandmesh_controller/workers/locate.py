@@ -15,6 +15,7 @@ from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
 from sandmesh_controller.resources import access
+from sandmesh_controller.sandboxes import readiness, state_machine
 from sandmesh_controller.scheduling import placement
 from sandmesh_controller.scheduling.capacity import load_capacities
 from sandmesh_controller.workers import observations, orders
@@ -31,6 +32,8 @@ class Location:
     arriving: bool = False
     # The worker that must take it in first.
     new_host: str = ""
+    # Its worker's lease has lapsed.
+    silent: bool = False
 
 
 def _look(tx: Transaction, caller: Principal, name: str) -> Location:
@@ -57,7 +60,7 @@ def _look(tx: Transaction, caller: Principal, name: str) -> Location:
     if worker.removed:
         message = f"worker {worker.id} was removed, and no other has sandbox {sandbox.id}"
         raise ServiceError(Reason.WORKER_LOST, message)
-    return Location(sandbox, info)
+    return Location(sandbox, info, silent=worker.lease_expire_time <= tx.now)
 
 
 async def locate(db: TransactionRunner, clients: Clients, caller: Principal, name: str) -> Location:
@@ -87,6 +90,18 @@ async def locate(db: TransactionRunner, clients: Clients, caller: Principal, nam
             if (found := await db.read(look)).arriving:
                 await changes.wait(left)
     return found
+
+
+async def route(
+    db: TransactionRunner, clients: Clients, caller: Principal, name: str
+) -> WorkerInfo:
+    """Finds the worker for a call on the data plane. Waits for a first start, and wakes nothing."""
+    found = await locate(db, clients, caller, name)
+    if found.worker is None or not found.sandbox.observed_generation:
+        return await readiness.until_ready(db, caller, found.sandbox.id)
+    if found.sandbox.state is State.FAILED and found.silent:
+        raise state_machine.wrong_state(found.sandbox, State.FAILED, "use it")
+    return found.worker
 
 
 async def _host(db: TransactionRunner, clients: Clients, prepared: orders.PreparedCall) -> None:

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.worker_pb2 import Observation, StoredSnapshot
+from sandmesh_controller import limits
 from sandmesh_controller.db import stored_snapshots
 from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Worker
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
-from sandmesh_controller.sandboxes import lifecycle
+from sandmesh_controller.sandboxes import lifecycle, sessions
 from sandmesh_controller.sandboxes.ownership import order_key
 from sandmesh_controller.scheduling import restores
 
 # Orders that no operation asked for.
-_HOUSEKEEPING = (Order.STOP, Order.OBSERVE)
+_HOUSEKEEPING = (Order.STOP, Order.OBSERVE, Order.DELETE_IF_IDLE)
 _RESULTS: dict[Order | None, State] = {
     Order.PAUSE: State.PAUSED,
     Order.SUSPEND: State.SUSPENDED,
@@ -43,6 +44,12 @@ def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:
     order, sandbox.order = sandbox.order, None
     if order is Order.DELETE:
         return
+    if order is Order.DELETE_IF_IDLE and answer.error is None:
+        lifecycle.delete(tx, sandbox, Cause.IDLE)
+        return
+    if answer.error is not None and answer.error.reason is Reason.IN_USE:
+        # The idle action was refused, and did not fail: it is due again after a whole idle time.
+        sandbox.idle_retry_time = tx.now + min(sandbox.idle_seconds, limits.IDLE_RETRY_SECONDS)
     if order is Order.PROBE:
         _record_probe(tx, sandbox, answered=answer.error is None)
         return
@@ -181,6 +188,9 @@ def _apply(
 def mark_lost(tx: Transaction, sandbox: Sandbox) -> None:
     """Gives up on a sandbox's order and VM, since its worker's grace period is over."""
     tx.touch(sandbox)
+    if sandbox.state is State.DELETED:
+        # The worker may only be cut off from us, and still serve the gateways.
+        sessions.revoke_all(tx, sandbox)
     may_have_run = sandbox.has_vm or sandbox.starting
     if sandbox.order is Order.PROBE:
         _record_probe(tx, sandbox, answered=False)

@@ -3,15 +3,17 @@
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
+from google.protobuf.duration_pb2 import Duration
 from google.rpc import status_pb2
 
 from sandmesh.v1.sandboxes_pb2 import STATE_PENDING, RateLimits
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.fields import MAX_LIFETIME_SECONDS
 from sandmesh_common.internal.v1 import worker_pb2
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_controller.clients import Clients, answer_of
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import Order, Sandbox
+from sandmesh_controller.db.models import Cause, IdleAction, Order, Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker_and_lease
 from sandmesh_controller.limits import ORDER_SECONDS, PROBE_SECONDS, QUERY_SECONDS
@@ -33,6 +35,8 @@ class PreparedCall:
     # Of the one snapshot that the order reads or makes, if the worker's store is shared.
     snapshot_key: bytes = field(default=b"", repr=False)
     rate_limits: RateLimits | None = None
+    # Set for an idle action, which the worker refuses if the sandbox has been used since.
+    if_idle_for: Duration | None = None
 
 
 def load_order(tx: Transaction, sandbox_id: str) -> PreparedCall | None:
@@ -43,10 +47,23 @@ def load_order(tx: Transaction, sandbox_id: str) -> PreparedCall | None:
     worker = load_worker_and_lease(tx, sandbox.worker_id)
     key = _snapshot_key(tx, sandbox) if worker[0].store_shared else b""
     if not sandbox.starting:
-        return PreparedCall(sandbox, *worker, snapshot_key=key)
+        idle = _idle_condition(tx, sandbox)
+        return PreparedCall(sandbox, *worker, snapshot_key=key, if_idle_for=idle)
     env = tx.vault.open_env(sandbox.sealed_env, sandbox.id)
     rates = rate_limits.for_start(sandbox, tx.settings)
     return PreparedCall(sandbox, *worker, env, egress_config(tx, sandbox), key, rates)
+
+
+def _idle_condition(tx: Transaction, sandbox: Sandbox) -> Duration | None:
+    if sandbox.order is Order.DELETE_IF_IDLE:
+        # An order cannot be taken back, so one that its owner no longer wants is made to fail.
+        wanted = sandbox.idle_action is IdleAction.DELETE
+        return views.duration(sandbox.idle_seconds if wanted else MAX_LIFETIME_SECONDS)
+    if sandbox.order in (Order.PAUSE, Order.SUSPEND):
+        for operation in tx.operation_queue(sandbox):
+            if operation.sequence == sandbox.order_sequence and operation.cause is Cause.IDLE:
+                return views.duration(sandbox.idle_seconds)
+    return None
 
 
 def _snapshot_key(tx: Transaction, sandbox: Sandbox) -> bytes:
@@ -128,14 +145,17 @@ async def _call(clients: Clients, prepared: PreparedCall) -> Answer:
         case Order.START | Order.RESTART:
             call = worker.StartSandbox(_start(prepared, fence), timeout=ORDER_SECONDS)
         case Order.PAUSE:
-            pause = worker_pb2.PauseSandboxRequest(fence=fence)
+            pause = worker_pb2.PauseSandboxRequest(fence=fence, if_idle_for=prepared.if_idle_for)
             call = worker.PauseSandbox(pause, timeout=ORDER_SECONDS)
         case Order.RESUME:
             resume = worker_pb2.ResumeSandboxRequest(fence=fence)
             call = worker.ResumeSandbox(resume, timeout=ORDER_SECONDS)
         case Order.SUSPEND:
             suspend = worker_pb2.SuspendSandboxRequest(
-                fence=fence, snapshot_id=snapshot_id, snapshot_key=prepared.snapshot_key
+                fence=fence,
+                snapshot_id=snapshot_id,
+                snapshot_key=prepared.snapshot_key,
+                if_idle_for=prepared.if_idle_for,
             )
             call = worker.SuspendSandbox(suspend, timeout=ORDER_SECONDS)
         case Order.STOP:
@@ -150,8 +170,10 @@ async def _call(clients: Clients, prepared: PreparedCall) -> Answer:
             # Whatever the worker says, since whoever starts this snapshot is sent its key.
             kept.id = snapshot_id
             return Answer(snapshot=kept)
-        case Order.DELETE:
-            delete = worker_pb2.DeleteSandboxRequest(sandbox_id=sandbox.id)
+        case Order.DELETE | Order.DELETE_IF_IDLE:
+            delete = worker_pb2.DeleteSandboxRequest(
+                sandbox_id=sandbox.id, if_idle_for=prepared.if_idle_for
+            )
             await answer_of(worker.DeleteSandbox(delete, timeout=ORDER_SECONDS))
             return Answer()
         case _:

@@ -108,7 +108,8 @@ def process_report(tx: Transaction, report: ReportRequest) -> Findings:
                 activity.append({"sandbox": row.id, "time": reported})
         if row.order is None and _has_changed(row, seen, active_time, tx.now):
             findings.changes[row.id] = seen
-    mark_active(tx, activity)
+    if activity:
+        tx.sql.connection().execute(_MARK_ACTIVE, activity)
     # A template's digest opens it in the store, so a worker learns none that it has no claim to.
     known = {*report.cached_template_digests, *(each.digest for each in report.templates)}
     for kind, name in tx.sql.connection().execute(_WANTED, {"worker_id": report.worker_id}):
@@ -124,12 +125,6 @@ def process_report(tx: Transaction, report: ReportRequest) -> Findings:
     _classify_snapshots(tx, [id for id in report.snapshot_ids if id not in referenced], findings)
     _classify_built(tx, report.built_templates, findings)
     return findings
-
-
-def mark_active(tx: Transaction, activity: list[dict[str, Any]]) -> None:
-    """Moves sandboxes' last active times forward. Each item has a `sandbox` id and a `time`."""
-    if activity:
-        tx.sql.connection().execute(_MARK_ACTIVE, activity)
 
 
 def _renew(tx: Transaction, report: ReportRequest) -> None:
@@ -247,15 +242,15 @@ def _act_if_idle(tx: Transaction, sandbox: Sandbox) -> None:
 
     Only a report can show idleness: while the worker is silent, its sandboxes may be busy.
     """
-    if not sandbox.has_vm or tx.operation_queue(sandbox):
+    if not sandbox.has_vm or sandbox.order or tx.operation_queue(sandbox):
         return
     if not _is_idle(sandbox, sandbox.last_active_time, tx.now):
         return
-    if sandbox.idle_action is IdleAction.DELETE:
-        lifecycle.delete(tx, sandbox, Cause.IDLE)
-        return
     sandbox.idle_retry_time = tx.now + limits.IDLE_RETRY_SECONDS
-    if sandbox.idle_action is IdleAction.PAUSE:
+    if sandbox.idle_action is IdleAction.DELETE:
+        sandbox.order = Order.DELETE_IF_IDLE
+        tx.touch(sandbox)
+    elif sandbox.idle_action is IdleAction.PAUSE:
         operations.enqueue(tx, Verb.PAUSE, sandbox, Cause.IDLE)
     else:
         lifecycle.park(tx, sandbox, Cause.IDLE)

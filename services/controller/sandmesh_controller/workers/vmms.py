@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from sandmesh.v1 import vmms_pb2 as pb
+from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import RetiredVmm, Sandbox, Snapshot, State, Worker
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import fields
 from sandmesh_controller.sandboxes import lifecycle
 from sandmesh_controller.scheduling.capacity import load_capacities, vmm_of
 

@@ -37,12 +37,14 @@ class AuditedCall:
         public = self.method.permission.anonymous and not self.method.issues_token
         if public or (succeeded and self._only_reads and not self.audit_reads):
             return
-        attaches = self.method.plane is Plane.DATA
         named = {}
-        if self.request is not None and self.caller is not None and not attaches:
-            named = resources.of_request(self.request, succeeded=succeeded)
-            if response is not None and not self.method.descriptor.name.startswith("List"):
-                named |= resources.of_response(self.method.response_type.FromString(response))
+        if self.request is not None and self.caller is not None:
+            if self.method.plane is Plane.DATA:
+                named = resources.of_data_call(self.method, self.request, response)
+            else:
+                named = resources.of_request(self.request, succeeded=succeeded)
+                if response is not None and not self.method.descriptor.name.startswith("List"):
+                    named |= resources.of_response(self.method.response_type.FromString(response))
         self.call.facts.update(
             self.audit_log.record(
                 self.method.path,
@@ -58,6 +60,8 @@ class AuditedCall:
     @property
     def _merge_seconds(self) -> float:
         """The time within which repeats of this call share one entry."""
+        if self.method.handling.audit_each_call:
+            return 0
         if self.method.plane is Plane.DATA:
             # Otherwise each key that is typed into a terminal would be an entry.
             return limits.AUDIT_ATTACH_SECONDS

@@ -70,7 +70,10 @@ class AuditLog:
             "address": address,
             "resources": named,
         }
-        merge_key = (path, identity.credential_id, address, outcome, named.get("session_id", ""))
+        # A process's id is the caller's own text until its worker has accepted it.
+        process_id = named.get("process_id", "") if outcome == "OK" else ""
+        target = (named.get("session_id", ""), process_id)
+        merge_key = (path, identity.credential_id, address, outcome, *target)
         if merge_seconds and not self._is_first_within(merge_seconds, merge_key):
             return facts
         # Unauthenticated calls get half of the backlog, so that they cannot block all calls.

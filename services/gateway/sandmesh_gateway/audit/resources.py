@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
-from sandmesh_gateway.methods import Descriptor
+from sandmesh_gateway.methods import Descriptor, Method
 
 _ID = re.compile(r"(?:operations/)?[a-z]{2,8}_[0-9a-hjkmnp-tv-z]{26}")
 _NAME = re.compile(r"[\w.:@/+-]{1,200}", re.ASCII)
@@ -43,6 +43,15 @@ def of_response(response: Message) -> Resources:
         "child_ids": ",".join(metadata.child_ids),
     }
     return {key: value for key, value in found.items() if value}
+
+
+def of_data_call(method: Method, request: Message, response: bytes | None) -> Resources:
+    """The process that a call on the data plane names or starts. Its token says the rest."""
+    process_id = getattr(request, "process_id", "")
+    if response is not None and method.handling.audit_each_call:
+        made = of_response(method.response_type.FromString(response))
+        process_id = made.get("process_id", "")
+    return {"process_id": process_id} if _ID.fullmatch(process_id) else {}
 
 
 def of_attachment(attachment: Attachment) -> Resources:

@@ -8,7 +8,13 @@ from typing import Any
 import jwt
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from sandmesh.v1.permissions_pb2 import Permission, Scope
+from sandmesh.v1.permissions_pb2 import (
+    SESSION_KIND_FILES,
+    SESSION_KIND_PROCESS,
+    SESSION_KIND_SANDBOX,
+    Permission,
+    Scope,
+)
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment, Principal
 from sandmesh_common.rpc import ATTACHMENT_KEY, PRINCIPAL_KEY
@@ -27,6 +33,8 @@ _AUDIENCES = {
     Kind.SERVICE: "sandmesh:management",
     Kind.ATTACHMENT: "sandmesh:attach",
 }
+# Any other kind of session opens only the methods of its own kind.
+_COVERS = {SESSION_KIND_SANDBOX: (SESSION_KIND_SANDBOX, SESSION_KIND_PROCESS, SESSION_KIND_FILES)}
 _NAMES = {
     Kind.USER: "a user-session token",
     Kind.SERVICE: "a service token",
@@ -117,6 +125,8 @@ def _identity(kind: Kind, claims: Mapping[str, Any]) -> Principal | Attachment:
             sandbox_id=claims["sandbox_id"],
             process_id=claims["process_id"],
             port=claims.get("port", 0),
+            worker_address=claims.get("worker_address", ""),
+            route_time=claims.get("route_time", 0),
         )
     # A newer token service may grant a scope that no method here asks for.
     scopes = [name for name in claims["scopes"] if name in Scope.DESCRIPTOR.values_by_name]
@@ -130,7 +140,7 @@ def authorize(permission: Permission, caller: Caller) -> None:
     identity = caller.identity
     match permission.WhichOneof("kind"), identity:
         case "session", Attachment() as attachment:
-            if attachment.kind != permission.session:
+            if permission.session not in _COVERS.get(attachment.kind, (attachment.kind,)):
                 raise ServiceError(Reason.PERMISSION_DENIED, "this is another kind of session")
         case "session", _:
             raise _wrong_kind(caller, "the attachment token of its session")

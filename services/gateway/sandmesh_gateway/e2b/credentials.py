@@ -50,13 +50,20 @@ class SandboxAccess:
     caller: Caller
     credentials: "Credentials"
 
-    async def files(self) -> NativeClient:
-        """A client for a session on the sandbox's files."""
-        return await self._session("files", files=True)
+    async def session(self) -> NativeClient:
+        """A client for the sandbox's session, which covers its processes and files."""
 
-    async def process(self, process_id: str) -> NativeClient:
-        """A client for a session on one process."""
-        return await self._session(process_id, process_id=process_id)
+        async def open_one() -> str:
+            return str((await self.native.call("CreateSession", sandbox=True, shared=True)).token)
+
+        name = ("session", self.caller.identity.credential_id, self.sandbox_id)
+        token, caller = await self.credentials.token(name, open_one)
+
+        async def fixed_token() -> str:
+            return token
+
+        session_id = getattr(caller.identity, "session_id", "")
+        return NativeClient(self.native.incoming, fixed_token, {"session_id": session_id})
 
     @contextlib.asynccontextmanager
     async def until_revoked(self) -> AsyncIterator[None]:
@@ -69,21 +76,6 @@ class SandboxAccess:
         with proxy.open_calls.track(self.caller) as call:
             async with call.interruptible():
                 yield
-
-    def session_client(self, session_id: str, token: str) -> NativeClient:
-        async def fixed_token() -> str:
-            return token
-
-        return NativeClient(self.native.incoming, fixed_token, {"session_id": session_id})
-
-    async def _session(self, name: str, **target: object) -> NativeClient:
-        async def open_one() -> str:
-            return str((await self.native.call("CreateSession", **target)).token)
-
-        token, caller = await self.credentials.token(
-            ("session", self.caller.identity.credential_id, self.sandbox_id, name), open_one
-        )
-        return self.session_client(getattr(caller.identity, "session_id", ""), token)
 
 
 class Credentials:

@@ -49,7 +49,7 @@ class _Watcher(Body):
 
 
 async def _file_call(call: Call, method: str, path: str, **fields: object) -> pb.FileInfo:
-    files = await call.access.files()
+    files = await call.access.session()
     info: pb.FileInfo = await files.call(method, path=path, user=call.user, **fields)
     return info
 
@@ -122,7 +122,7 @@ async def _list(call: Call) -> Json:
         path, depth = pending.pop()
         token = None
         while token != "":
-            page = await (await call.access.files()).call(
+            page = await (await call.access.session()).call(
                 "ListFiles", path=path, user=call.user, page_size=MAX_PAGE_SIZE, page_token=token
             )
             budget.spend(page)
@@ -167,7 +167,7 @@ async def _watch(call: Call) -> None:
         else:
             await call.send({"keepalive": {}})
 
-    await (await call.access.files()).stream(
+    await (await call.access.session()).stream(
         "WatchFiles", forward, path=request.path, user=call.user, recursive=request.recursive
     )
 
@@ -175,7 +175,7 @@ async def _watch(call: Call) -> None:
 async def _create_watcher(call: Call) -> Json:
     request = await call.request(_Watch)
     _require_directory(await _file_call(call, "StatFile", request.path))
-    watch = await (await call.access.files()).call(
+    watch = await (await call.access.session()).call(
         "CreateWatch", path=request.path, user=call.user, recursive=request.recursive
     )
     return {"watcherId": watch.id + _WITH_ENTRIES * request.include_entry}
@@ -183,7 +183,7 @@ async def _create_watcher(call: Call) -> Json:
 
 async def _watcher_events(call: Call) -> Json:
     name = (await call.request(_Watcher)).watcher_id
-    files = await call.access.files()
+    files = await call.access.session()
     watch = await files.call("ReadWatch", watch_id=name.removesuffix(_WITH_ENTRIES))
     root = watch.watching.path
     # The changes have been taken, so they must not be lost for want of their entries.
@@ -194,7 +194,9 @@ async def _watcher_events(call: Call) -> Json:
 
 async def _remove_watcher(call: Call) -> Json:
     name = (await call.request(_Watcher)).watcher_id
-    await (await call.access.files()).call("DeleteWatch", watch_id=name.removesuffix(_WITH_ENTRIES))
+    await (await call.access.session()).call(
+        "DeleteWatch", watch_id=name.removesuffix(_WITH_ENTRIES)
+    )
     return {}
 
 

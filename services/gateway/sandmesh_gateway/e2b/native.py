@@ -94,7 +94,10 @@ class NativeClient:
         return into
 
     def _request(self, method: Method, fields: Mapping[str, object]) -> bytes:
-        return method.request_type(**fields, **self.fixed).SerializeToString()
+        request: Any = method.request_type(**fields, **self.fixed)
+        if "wait" in request.DESCRIPTOR.fields_by_name:
+            request.wait.FromSeconds(limits.OPERATION_WAIT_SECONDS)
+        return bytes(request.SerializeToString())
 
     async def _with_retries(
         self, call: "_NativeContext", send: Callable[[Context], Awaitable[T]]

@@ -1,21 +1,25 @@
 """E2B's `process.Process` service: commands and terminals, named by their pid in the guest."""
 
+import asyncio
 import base64
+import math
 import signal
+import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field
 
 from sandmesh.v1 import processes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import new_id
 from sandmesh_common.paging import MAX_PAGE_SIZE
 from sandmesh_gateway.e2b import connect, limits
 from sandmesh_gateway.e2b.bodies import Body, Count
 from sandmesh_gateway.e2b.connect import Call, Procedure
 from sandmesh_gateway.e2b.credentials import SandboxAccess
 from sandmesh_gateway.e2b.errors import invalid
-from sandmesh_gateway.e2b.native import NativeClient
 from sandmesh_gateway.e2b.views import Json
 
 
@@ -117,42 +121,69 @@ async def _start(call: Call) -> None:
     )
     if call.timeout_ms:
         process.timeout.FromMilliseconds(call.timeout_ms)
-    started = await call.access.native.call("CreateProcess", process=process)
-    session = call.access.session_client(started.session.id, started.session.token)
-    await _follow(call, session, started.process, 0)
+    await _Relay(call).follow("RunProcess", process=process, request_id=new_id("req"))
 
 
 async def _connect(call: Call) -> None:
     process = await _find(call.access, await call.request(_Selected))
-    await _follow(call, await call.access.process(process.id), process, process.output_size)
+    relay = _Relay(call, process.output_size)
+    await relay.begin(process)
+    await relay.follow("ReadOutput", process_id=process.id)
 
 
-async def _follow(call: Call, session: NativeClient, process: pb.Process, offset: int) -> None:
-    ended = False
+@dataclass
+class _Relay:
+    """Passes one process's events on to an E2B client."""
 
-    async def forward(event: pb.OutputEvent) -> None:
-        nonlocal ended
+    call: Call
+    offset: int = 0
+    process: pb.Process | None = None
+    ended: bool = False
+    # Not later than this, in monotonic time. Each event resets it.
+    retry_until: float = math.inf
+
+    async def begin(self, process: pb.Process) -> None:
+        self.process = process
+        await self.call.send({"event": {"start": {"pid": process.pid}}})
+
+    async def follow(self, method: str, **request: object) -> None:
+        """Streams to the outcome. It attaches again after a cut, which E2B clients would not."""
+        while not self.ended:
+            try:
+                session = await self.call.access.session()
+                await session.stream(method, self._forward, offset=self.offset, **request)
+                if not self.ended:
+                    raise ServiceError(Reason.UNAVAILABLE, "the output was cut; connect again")
+            except ServiceError as error:
+                self.retry_until = min(self.retry_until, time.monotonic() + limits.RETRY_SECONDS)
+                late = time.monotonic() >= self.retry_until
+                if error.reason is not Reason.UNAVAILABLE or self.ended or late:
+                    raise
+                await asyncio.sleep(error.retry_after or 0)
+                if self.process is not None:
+                    method, request = "ReadOutput", {"process_id": self.process.id}
+
+    async def _forward(self, event: pb.OutputEvent) -> None:
+        self.retry_until = math.inf
         match event.WhichOneof("event"):
+            case "started":
+                await self.begin(event.started)
             case "chunk":
+                self.offset = event.chunk.offset + len(event.chunk.data)
                 name = "stderr" if event.chunk.stream == pb.STREAM_STDERR else "stdout"
-                name = "pty" if process.HasField("terminal") else name
+                name = "pty" if self.process and self.process.HasField("terminal") else name
                 data = base64.b64encode(event.chunk.data).decode()
-                await call.send({"event": {"data": {name: data}}})
+                await self.call.send({"event": {"data": {name: data}}})
             case "gap":
                 raise ServiceError(
                     Reason.OUT_OF_RANGE,
                     f"{event.gap.size} bytes of output passed the retention limit unread",
                 )
             case "outcome":
-                ended = True
-                await call.send({"event": {"end": end_event(event.outcome)}})
+                self.ended = True
+                await self.call.send({"event": {"end": end_event(event.outcome)}})
             case _:
-                await call.send({"event": {"keepalive": {}}})
-
-    await call.send({"event": {"start": {"pid": process.pid}}})
-    await session.stream("ReadOutput", forward, offset=offset)
-    if not ended:
-        raise ServiceError(Reason.UNAVAILABLE, "the output was cut; connect again")
+                await self.call.send({"event": {"keepalive": {}}})
 
 
 async def _list(call: Call) -> Json:
@@ -191,47 +222,44 @@ async def _stream_input(call: Call) -> None:
 async def _write(access: SandboxAccess, process: pb.Process, given: _Input) -> None:
     data = given.stdin + given.pty
     for start in range(0, len(data), limits.CHUNK_BYTES):
-        session = await access.process(process.id)
-        written = await session.call("WriteInput", data=data[start : start + limits.CHUNK_BYTES])
+        chunk, session = data[start : start + limits.CHUNK_BYTES], await access.session()
+        written = await session.call("WriteInput", process_id=process.id, data=chunk)
         if written.closed:
             raise invalid(f"process {process.pid} takes no more input")
 
 
 async def _close_stdin(call: Call) -> Json:
-    session = await _attach(call.access, await call.request(_Selected))
-    await session.call("WriteInput", close=True)
+    await _call_on(call.access, await call.request(_Selected), "WriteInput", close=True)
     return {}
 
 
 async def _update(call: Call) -> Json:
     request = await call.request(_Update)
-    await (await _attach(call.access, request)).call(
-        "ResizeTerminal", terminal=request.pty.native()
-    )
+    await _call_on(call.access, request, "ResizeTerminal", terminal=request.pty.native())
     return {}
 
 
 async def _send_signal(call: Call) -> Json:
     request = await call.request(_Signal)
-    session = await _attach(call.access, request)
     if request.signal in ("SIGNAL_SIGKILL", signal.SIGKILL):
-        await session.call("KillProcess")
+        await _call_on(call.access, request, "KillProcess")
     else:
-        await session.call("SignalProcess", signal=signal.SIGTERM)
+        await _call_on(call.access, request, "SignalProcess", signal=signal.SIGTERM)
     return {}
 
 
-async def _attach(access: SandboxAccess, selected: _Selected) -> NativeClient:
-    return await access.process((await _find(access, selected)).id)
+async def _call_on(
+    access: SandboxAccess, selected: _Selected, method: str, **fields: object
+) -> None:
+    process = await _find(access, selected)
+    await (await access.session()).call(method, process_id=process.id, **fields)
 
 
 async def _find(access: SandboxAccess, selected: _Selected) -> pb.Process:
     selected.process.refuse("tag")
-    pid = selected.process.pid
-    for process in [each async for each in _running(access)]:
-        if process.pid == pid:
-            return process
-    raise ServiceError(Reason.NOT_FOUND, f"no running command has the pid {pid}", field="pid")
+    session = await access.session()
+    process: pb.Process = await session.call("FindProcess", pid=selected.process.pid)
+    return process
 
 
 async def _running(access: SandboxAccess) -> AsyncIterator[pb.Process]:

@@ -71,7 +71,9 @@ async def download(access: SandboxAccess, exchange: Exchange, target: Target) ->
             case "end":
                 whole = True
 
-    await (await access.files()).stream("ReadFile", forward, path=target.path, user=target.username)
+    await (await access.session()).stream(
+        "ReadFile", forward, path=target.path, user=target.username
+    )
     if not whole:
         raise ServiceError(Reason.UNAVAILABLE, "the download was cut; try again")
     await exchange.write(held)
@@ -116,7 +118,7 @@ async def _write(
         if event.HasField("result"):
             written.update(name=event.result.file.name, path=event.result.file.path, type="file")
 
-    files = await access.files()
+    files = await access.session()
     await files.write_file(content, on_event, path=path, user=target.username, parents=True)
     if not written:
         raise ServiceError(Reason.UNAVAILABLE, "the upload was cut; try again")

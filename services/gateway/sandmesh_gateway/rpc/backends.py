@@ -1,7 +1,6 @@
 """Finds the service that answers a call: tokens, the controller, or a sandbox's worker."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -15,12 +14,19 @@ from sandmesh_common.internal.v1.controller_pb2 import RouteSandboxRequest
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_gateway import limits
-from sandmesh_gateway.lru import LruCache
+from sandmesh_gateway.rpc.routes import Routes
 
 T = TypeVar("T")
 Attempt = Callable[[grpc.aio.Channel], Awaitable[T]]
 
-_MAY_HAVE_MOVED = (Reason.NOT_FOUND, Reason.UNAVAILABLE)
+
+def _is_parked(error: ServiceError) -> bool:
+    """Whether a worker refused because the sandbox does not run. Any other cause names a field."""
+    return error.reason is Reason.WRONG_STATE and not error.field
+
+
+def _may_have_moved(error: ServiceError) -> bool:
+    return error.reason in (Reason.NOT_FOUND, Reason.UNAVAILABLE) and not error.field
 
 
 class Backends:
@@ -33,7 +39,7 @@ class Backends:
             for service in (Service.TOKENS, Service.CONTROLLER)
         }
         self._workers: dict[str, grpc.aio.Channel] = {}
-        self._routes: LruCache[str, tuple[str, float]] = LruCache(limits.MAX_CACHED_ROUTES)
+        self._routes = Routes(self._ask_route)
 
     def channel(self, service: Service) -> grpc.aio.Channel:
         return self._services[service]
@@ -46,23 +52,23 @@ class Backends:
     ) -> T:
         """Runs `attempt` on the sandbox's worker.
 
-        It retries once if the sandbox has moved, and once after waking it if it is parked.
+        It retries once if the sandbox has moved. If it is parked, it has it woken and retries.
 
         `confirm_route` is for a call that a worker answers even for a parked sandbox. A worker that
         the sandbox has just left would answer it from what it has kept.
         """
-        address = await self._cached_route(attachment, 0 if confirm_route else limits.ROUTE_SECONDS)
-        may_move = may_wake = True
+        address = await self._routes.get(attachment, 0 if confirm_route else limits.ROUTE_SECONDS)
+        may_move, wake_delays = True, iter(limits.WAKE_DELAYS)
         while True:
             try:
                 return await self._call(self._worker(address), Service.WORKER, attempt)
             except ServiceError as error:
-                if error.reason is Reason.WRONG_STATE and may_wake:
-                    may_wake = False
-                    address = await self._fetch_route(attachment, wake=True)
-                elif error.reason in _MAY_HAVE_MOVED and may_move:
+                if _is_parked(error) and (delay := next(wake_delays, None)) is not None:
+                    await asyncio.sleep(delay)
+                    address = await self._routes.fetch(attachment, wake=True)
+                elif _may_have_moved(error) and may_move:
                     may_move = False
-                    tried, address = address, await self._fetch_route(attachment)
+                    tried, address = address, await self._routes.fetch(attachment)
                     # The same worker may already have acted on the request.
                     if address == tried:
                         raise
@@ -73,33 +79,12 @@ class Backends:
         channels = (*self._services.values(), *self._workers.values())
         await asyncio.gather(*(channel.close() for channel in channels))
 
-    async def _cached_route(self, attachment: Attachment, max_age: float) -> str:
-        if (cached := self._routes.get(attachment.sandbox_id)) is None:
-            return await self._fetch_route(attachment)
-        address, checked_time = cached
-        if time.monotonic() - checked_time < max_age:
-            return address
-        # The data plane goes on without the controller, so only one call in a while waits for it.
-        self._routes.put(attachment.sandbox_id, (address, time.monotonic()))
-        try:
-            async with asyncio.timeout(limits.CONFIRM_ROUTE_SECONDS):
-                return await self._fetch_route(attachment)
-        except (ServiceError, TimeoutError):
-            return address
-
-    async def _fetch_route(self, attachment: Attachment, *, wake: bool = False) -> str:
-        request = RouteSandboxRequest(
-            project_id=attachment.project_id, sandbox_id=attachment.sandbox_id, wake=wake
-        )
-
+    async def _ask_route(self, request: RouteSandboxRequest) -> str:
         async def ask(channel: grpc.aio.Channel) -> str:
             answer = await controller_pb2_grpc.RouteServiceStub(channel).RouteSandbox(request)
             return str(answer.data_address)
 
-        # If the controller cannot answer, the old route stays: its worker may come back first.
-        address = await self.call_service(Service.CONTROLLER, ask)
-        self._routes.put(attachment.sandbox_id, (address, time.monotonic()))
-        return address
+        return await self.call_service(Service.CONTROLLER, ask)
 
     def _worker(self, address: str) -> grpc.aio.Channel:
         if address not in self._workers:

@@ -179,7 +179,9 @@ class Proxy:
             answer = await self.backends.call_worker(
                 admitted.attachment, attempt, confirm_route=admitted.reads_without_following
             )
-        response = answer if isinstance(answer, bytes) else None
+        # Of a stream, its first event.
+        first = answer[1] if isinstance(answer, tuple) else answer
+        response = first if isinstance(first, bytes) else None
         if method.issues_token and response:
             with contextlib.suppress(ServiceError):
                 token = AccessToken.FromString(response).access_token

@@ -47,11 +47,11 @@ class AttachmentTokenService(authority_pb2_grpc.AttachmentTokenServiceServicer):
     async def RevokeSession(
         self, request: authority_pb2.RevokeSessionRequest, context: Context
     ) -> Empty:
-        if not request.session_id:
+        if not request.session_ids or not all(request.session_ids):
             raise ServiceError(Reason.INVALID_FIELD, "session_id is required", field="session_id")
         await self._components.database.write(
             lambda sql: revocations.revoke(
-                sql, [request.session_id], keep_seconds=limits.SESSION_REVOCATION_SECONDS
+                sql, request.session_ids, keep_seconds=limits.SESSION_REVOCATION_SECONDS
             ),
             allow_on_full_disk=True,
         )

@@ -82,10 +82,13 @@ class Issuer:
             "sandbox_id": attachment.sandbox_id,
             "process_id": attachment.process_id,
             "port": attachment.port,
+            "worker_address": attachment.worker_address,
+            "route_time": attachment.route_time,
         }
-        token, expiry = self._sign(
-            claims, "sandmesh:attach", self._settings.attachment_token_seconds
-        )
+        whole = attachment.kind == SessionKind.SESSION_KIND_SANDBOX
+        settings = self._settings
+        seconds = settings.sandbox_session_seconds if whole else settings.attachment_token_seconds
+        token, expiry = self._sign(claims, "sandmesh:attach", seconds)
         return MintAttachmentTokenResponse(token=token, expire_time=expiry)
 
     def _access_token(self, claims: dict[str, Any], seconds: float) -> AccessToken:

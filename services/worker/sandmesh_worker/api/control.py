@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.empty_pb2 import Empty
 
 from sandmesh.v1 import processes_pb2, sandboxes_pb2
@@ -14,12 +15,14 @@ from sandmesh_common.internal.v1 import egress_pb2, worker_pb2, worker_pb2_grpc
 from sandmesh_common.internal.v1.worker_pb2 import Fence, Observation
 from sandmesh_common.rpc import Context
 from sandmesh_worker.blocking import in_thread
-from sandmesh_worker.sandbox import saving, starting
+from sandmesh_worker.guest.record import key_of_id
+from sandmesh_worker.sandbox import commands, saving, starting
 from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.shared_archive import SharedArchive
 from sandmesh_worker.storage import sparse
+from sandmesh_worker.storage.records import State
 
 Result = TypeVar("Result")
 
@@ -52,7 +55,12 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     async def PauseSandbox(
         self, request: worker_pb2.PauseSandboxRequest, context: Context
     ) -> Observation:
-        return await self._change("pause", request.fence, Sandbox.pause)
+        async def pause(sandbox: Sandbox) -> None:
+            if sandbox.record.state is State.RUNNING:
+                sandbox.require_idle(_seconds(request.if_idle_for))
+            await sandbox.pause()
+
+        return await self._change("pause", request.fence, pause)
 
     async def ResumeSandbox(
         self, request: worker_pb2.ResumeSandboxRequest, context: Context
@@ -63,11 +71,13 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         self, request: worker_pb2.SuspendSandboxRequest, context: Context
     ) -> Observation:
         snapshot_id = _check_snapshot_id(request.snapshot_id)
-        return await self._change(
-            "suspend",
-            request.fence,
-            lambda box: saving.suspend(box, snapshot_id, request.snapshot_key),
-        )
+
+        async def suspend(sandbox: Sandbox) -> None:
+            if sandbox.record.state is not State.SUSPENDED:
+                sandbox.require_idle(_seconds(request.if_idle_for))
+            await saving.suspend(sandbox, snapshot_id, request.snapshot_key)
+
+        return await self._change("suspend", request.fence, suspend)
 
     async def SnapshotSandbox(
         self, request: worker_pb2.SnapshotSandboxRequest, context: Context
@@ -93,6 +103,8 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     async def DeleteSandbox(
         self, request: worker_pb2.DeleteSandboxRequest, context: Context
     ) -> Empty:
+        if sandbox := self._registry.find(request.sandbox_id):
+            sandbox.require_idle(_seconds(request.if_idle_for))
         await self._registry.delete(request.sandbox_id)
         return Empty()
 
@@ -177,11 +189,7 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     ) -> processes_pb2.Process:
         process = request.process
         sandbox = self._registry.get(process.sandbox_id)
-        for name, value in sandbox.record.placeholders.items():
-            if name not in process.env and name not in sandbox.record.env:
-                process.env[name] = value
-        async with sandbox.calling() as agent:
-            return await agent.start_process(process)
+        return await commands.start(sandbox, process, key_of_id(process.id))
 
     async def GetProcess(
         self, request: processes_pb2.GetProcessRequest, context: Context
@@ -230,6 +238,10 @@ async def _outcome(task: asyncio.Task[Result]) -> Result:
     if task.cancelled():
         raise ServiceError(Reason.UNAVAILABLE, "the command was interrupted")
     return task.result()
+
+
+def _seconds(duration: Duration) -> float:
+    return duration.ToNanoseconds() / 1e9
 
 
 def _check_snapshot_id(snapshot_id: str) -> str:

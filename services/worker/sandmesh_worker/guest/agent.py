@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from sandmesh.v1.processes_pb2 import Process, Terminal
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1.worker_pb2 import StartKey
 from sandmesh_guest.framing import MAX_CHUNK_BYTES
 from sandmesh_guest.v1 import agent_pb2 as wire
 from sandmesh_worker.guest import limits
@@ -19,6 +20,7 @@ from sandmesh_worker.guest.channel import Channel, Connect
 from sandmesh_worker.guest.faults import refusal
 from sandmesh_worker.guest.intake import MAX_SIGNAL, Intake
 from sandmesh_worker.guest.processes import Processes
+from sandmesh_worker.guest.record import digest, key_of_id
 from sandmesh_worker.guest.streams import Stream
 
 _MAX_PORT = 0xFFFF
@@ -120,33 +122,39 @@ class AgentClient:
         """Returns when everything that the guest has written is on its disk."""
         await self._call(lambda: wire.Request(flush=wire.Flush()), limits.FLUSH_SECONDS)
 
-    async def start_process(self, process: Process) -> Process:
-        """Starts at most one process for `process.id`, and returns it with effective values."""
+    async def start_process(self, process: Process, key: StartKey | None = None) -> Process:
+        """Starts at most one process for `key`, and returns it with effective values.
+
+        Without a key, `process.id` is the key. With one, a repeat gets the first sending's id.
+        """
         self._processes.touch()
+        key = key or key_of_id(process.id)
         start = _start_message(process)
-        record = self._processes.find(process.id)
+        record = self._processes.started_by(key)
         if record is None:
-            record = self._processes.add(_with_terminal_defaults(process, start))
+            # First, so that a refusal here leaves no record.
+            self._channel.require_capacity()
+            record = self._processes.add(_with_terminal_defaults(process, start), key)
         elif record.confirmed:
-            return self._processes.get(process.id)
+            return self._processes.get(record.id)
+        start.process_id = record.id
         starting = self._intake.starting
-        starting[process.id] += 1
+        starting[record.id] += 1
         try:
-            await self._call(lambda: wire.Request(start=start))
-        except ServiceError as error:
-            # After no answer it may be running; the next handshake settles that.
-            refused = error.reason not in (Reason.UNAVAILABLE, Reason.GUEST_FAILED)
-            if refused and starting[process.id] == 1 and not record.confirmed:
-                self._processes.discard(record)
-            raise
+            # If this raises, the process may be running; a repeat or a handshake settles that.
+            reply = await self._send(lambda: wire.Request(start=start))
         finally:
-            starting -= {process.id: 1}
+            starting -= {record.id: 1}
+        if reply.HasField("failure"):
+            if not starting[record.id] and not record.confirmed:
+                self._processes.discard(record)
+            raise refusal(reply.failure)
         if not record.confirmed and self._intake.is_stalled(record):
             raise ServiceError(Reason.UNAVAILABLE, "the worker's disk is full; try again")
         if not record.confirmed:
             # It ran so long ago that only the agent remembers its id.
             self._processes.discard(record)
-        return self._processes.get(process.id)
+        return self._processes.get(record.id)
 
     async def write_input(
         self, process_id: str, data: bytes, *, close: bool = False, request_id: str = ""
@@ -199,7 +207,9 @@ class AgentClient:
         record = self._processes.require(process_id)
         if not record.process.HasField("terminal"):
             raise ServiceError(
-                Reason.WRONG_STATE, f"process {process_id} was not started on a terminal"
+                Reason.WRONG_STATE,
+                f"process {process_id} was not started on a terminal",
+                field="terminal",
             )
         if not record.ended:
             await self._ask(wire.Request(resize=wire.Resize(process_id=process_id, terminal=size)))
@@ -246,19 +256,25 @@ class AgentClient:
     async def _call(
         self, make_request: Callable[[], wire.Request], timeout: float = 0
     ) -> wire.Reply:
-        try:
-            reply = await self._channel.call(make_request, timeout or limits.CALL_SECONDS)
-        except TimeoutError:
-            raise ServiceError(
-                Reason.UNAVAILABLE, "the guest's agent did not answer in time; try again"
-            ) from None
+        """Sends a request, and raises if the agent refuses it."""
+        reply = await self._send(make_request, timeout)
         if reply.HasField("failure"):
             raise refusal(reply.failure)
         return reply
 
+    async def _send(
+        self, make_request: Callable[[], wire.Request], timeout: float = 0
+    ) -> wire.Reply:
+        try:
+            return await self._channel.call(make_request, timeout or limits.CALL_SECONDS)
+        except TimeoutError:
+            raise ServiceError(
+                Reason.UNAVAILABLE, "the guest's agent did not answer in time; try again"
+            ) from None
+
 
 def _key(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()[:16]
+    return digest(text.encode())
 
 
 def _check_size(size: int, name: str) -> None:

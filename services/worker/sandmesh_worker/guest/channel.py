@@ -98,9 +98,7 @@ class Channel:
 
     async def call(self, make_request: Callable[[], wire.Request], timeout: float) -> wire.Reply:
         """Sends a request, again after each reset, until it is answered. Raises `TimeoutError`."""
-        self._require_running()
-        if len(self._calls) >= limits.MAX_PENDING_REQUESTS:
-            raise ServiceError(Reason.RATE_LIMITED, "the sandbox has too many calls in progress")
+        self.require_capacity()
         call_id = next(self._call_ids)
         call = self._calls[call_id] = _Call(
             make_request, asyncio.get_running_loop().create_future()
@@ -114,6 +112,12 @@ class Channel:
         if isinstance(reply, ServiceError):
             raise ServiceError(reply.reason, reply.message)
         return reply
+
+    def require_capacity(self) -> None:
+        """Raises if `call` would refuse a request now, without sending it."""
+        self._require_running()
+        if len(self._calls) >= limits.MAX_PENDING_REQUESTS:
+            raise ServiceError(Reason.RATE_LIMITED, "the sandbox has too many calls in progress")
 
     async def open_stream(self, request: wire.Open) -> Stream:
         self._require_running()

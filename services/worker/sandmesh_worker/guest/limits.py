@@ -14,6 +14,10 @@ READ_STEP_ENTRIES = 4096
 # Records live in memory, and hold each command's arguments. The oldest ended ones go first.
 MAX_KEPT_PROCESSES = 1000
 MAX_KEPT_RECORD_BYTES = 8 << 20
+# An evicted record leaves a tombstone of 20 bytes on disk, for as long as a request id is honoured.
+TOMBSTONE_SECONDS = 24 * 3600
+TOMBSTONE_SLACK_SECONDS = 3600
+MAX_TOMBSTONES = 2_000_000
 # Each costs the agent descriptors, a cgroup and a window of output.
 MAX_RUNNING_PROCESSES = 256
 # A page of processes must fit in one gRPC message.

@@ -22,11 +22,13 @@ from sandmesh.v1.processes_pb2 import (
 )
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
+from sandmesh_common.internal.v1.worker_pb2 import StartKey
 from sandmesh_common.paging import Page
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest import limits
 from sandmesh_worker.guest.output_log import Cursor, Segment
 from sandmesh_worker.guest.record import SUFFIX, Record
+from sandmesh_worker.guest.tombstones import Tombstones
 
 
 class Processes:
@@ -39,6 +41,8 @@ class Processes:
         self._folder = folder
         self._sandbox_id = sandbox_id
         self._records: dict[str, Record] = {}
+        self._by_request: dict[bytes, Record] = {}
+        self._tombstones = Tombstones(folder)
         self._exports = 0
         self._closed: ServiceError | None = None
         # Callers who wait for a running command, and when a caller last moved data (Unix time).
@@ -50,6 +54,27 @@ class Processes:
 
     def get(self, process_id: str) -> Process:
         return self._describe(self.require(process_id))
+
+    def started_by(self, key: StartKey) -> Record | None:
+        """Finds the process that an earlier sending of this request started, or began to.
+
+        Raises if that request differed, or if its process is no longer kept.
+        """
+        self._check_open()
+        record = self._by_request.get(key.request)
+        if record is None and key.request in self._tombstones:
+            raise ServiceError(
+                Reason.NOT_FOUND,
+                "this request has already run, as a process that is no longer kept",
+                field="request_id",
+            )
+        if record is not None and record.key.fingerprint != key.fingerprint:
+            raise ServiceError(
+                Reason.REQUEST_ID_REUSED,
+                "this request_id was used for a different command",
+                field="request_id",
+            )
+        return record
 
     def list(
         self, page_size: int = 0, page_token: str = "", *, running_only: bool = False
@@ -96,7 +121,7 @@ class Processes:
         ]
         self._exports += 1
         try:
-            await in_thread(_copy, records, target)
+            await in_thread(_copy, records, self._tombstones, target)
         finally:
             self._exports -= 1
 
@@ -107,6 +132,7 @@ class Processes:
         for record in self._records.values():
             record.notify()
         self._records.clear()
+        self._by_request.clear()
 
     # The rest is for `AgentClient`.
 
@@ -129,29 +155,30 @@ class Processes:
     def touch(self) -> None:
         self.last_traffic_time = time.time()
 
-    def add(self, process: Process) -> Record:
+    def add(self, process: Process, key: StartKey) -> Record:
         """Records a process before the agent hears of it, so that no crash can hide one."""
         self._check_open()
         if not is_id(process.id, "prc"):
             raise ServiceError(Reason.INVALID_FIELD, "not a process id", field="process.id")
-        record = Record(self._folder, process.id)
+        record = Record(self._folder, process.id, key)
         first = Process()
         first.CopyFrom(process)
         for field in ("env", "sandbox_id", "pid", "outcome", "output_size"):
             first.ClearField(field)
         first.start_time.GetCurrentTime()
-        self._free_space_for(first.ByteSize())
         try:
+            self._free_space_for(first.ByteSize())
             record.update(first)
         except OSError as error:
             raise ServiceError(
                 Reason.DISK_FULL, f"the worker cannot record the process: {error.strerror}"
             ) from error
-        self._records[record.id] = record
+        self._records[record.id] = self._by_request[record.key.request] = record
         return record
 
     def discard(self, record: Record) -> None:
         if self._records.pop(record.id, None):
+            del self._by_request[record.key.request]
             self._output_bytes -= record.log.file_bytes
             record.remove()
 
@@ -202,6 +229,7 @@ class Processes:
         ):
             ended = (record for record in self._records.values() if record.ended)
             oldest = min(ended, key=attrgetter("end_nanos"))
+            self._tombstones.add(oldest.key.request)
             needed -= oldest.file_bytes
             self.discard(oldest)
 
@@ -248,7 +276,7 @@ class Processes:
         for name in names:
             record = Record(self._folder, name.removesuffix(SUFFIX))
             if name.endswith(SUFFIX) and record.load(starts[record.id]):
-                self._records[record.id] = record
+                self._records[record.id] = self._by_request[record.key.request] = record
         for name in names:
             if name.startswith("prc_") and name.partition(".")[0] not in self._records:
                 (self._folder / name).unlink()
@@ -262,8 +290,13 @@ async def _changes(record: Record) -> bool:
     return False
 
 
-def _copy(records: list[tuple[str, bytes, list[Segment]]], target: Path) -> None:
+def _copy(
+    records: list[tuple[str, bytes, list[Segment]]], tombstones: Tombstones, target: Path
+) -> None:
     target.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Nothing is evicted during an export, so these do not change.
+    for path in tombstones.files():
+        shutil.copyfile(path, target / path.name)
     for name, content, segments in records:
         (target / name).write_bytes(content)
         for segment in segments:

@@ -24,10 +24,8 @@ class Activity:
             status = sandbox.status
             if sandbox.machine is None or sandbox.record.state is not State.RUNNING:
                 continue
-            processes, vm = sandbox.processes, sandbox.machine.vm
-            status.last_active_time = max(status.last_active_time, processes.last_traffic_time)
-            if processes.waiting_readers:
-                status.touch()
+            vm = sandbox.machine.vm
+            sandbox.note_traffic()
             last = earlier.get(vm.id)
             if last and now - last[0] < _SHORTEST_SAMPLE_SECONDS:
                 self._samples[vm.id] = last

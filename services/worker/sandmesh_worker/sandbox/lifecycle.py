@@ -5,6 +5,7 @@ the record, and removes any VM that no record names.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -83,6 +84,20 @@ class Sandbox:
             # Nobody has watched it, so it may have been busy until now.
             self.status.touch()
         self.orders.submit("adopt the VM", None, self._match_record)
+
+    def require_idle(self, seconds: float) -> None:
+        """Raises `IN_USE` if it was used within `seconds`, which a report may not yet have said."""
+        self.note_traffic()
+        if seconds and time.time() - self.status.last_active_time < seconds:
+            raise ServiceError(Reason.IN_USE, f"sandbox {self.id} is no longer idle")
+
+    def note_traffic(self) -> None:
+        """Counts the data plane's traffic, and callers who wait for a command, as activity."""
+        if self._processes and self.record.state is State.RUNNING:
+            status, processes = self.status, self._processes
+            status.last_active_time = max(status.last_active_time, processes.last_traffic_time)
+            if processes.waiting_readers:
+                status.touch()
 
     async def pause(self) -> None:
         machine = self._require_machine()

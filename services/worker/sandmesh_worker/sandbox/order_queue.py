@@ -30,6 +30,12 @@ class OrderQueue:
         """The sequence number of the latest order that has begun."""
         return self._fence[1]
 
+    async def drained(self) -> None:
+        """Waits for the orders that are in the queue now."""
+        if self._lock.locked():
+            async with self._lock:
+                pass
+
     def submit(
         self, action: str, fence: Fence | None, work: Callable[[], Awaitable[Result]]
     ) -> asyncio.Task[Result]:

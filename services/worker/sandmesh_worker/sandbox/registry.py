@@ -119,10 +119,13 @@ class Registry:
             elif sandbox.has_processes:
                 sandbox.processes.lose_running("the sandbox failed")
 
+    def find(self, sandbox_id: str) -> Sandbox | None:
+        return None if sandbox_id in self._deleted else self._sandboxes.get(sandbox_id)
+
     def get(self, sandbox_id: str) -> Sandbox:
-        if sandbox_id not in self._sandboxes or sandbox_id in self._deleted:
+        if (sandbox := self.find(sandbox_id)) is None:
             raise ServiceError(Reason.NOT_FOUND, f"this worker has no sandbox {sandbox_id!r}")
-        return self._sandboxes[sandbox_id]
+        return sandbox
 
     def get_or_add(self, sandbox_id: str) -> Sandbox:
         _check_id(sandbox_id)

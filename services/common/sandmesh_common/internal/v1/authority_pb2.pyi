@@ -101,6 +101,8 @@ class Attachment(_message.Message):
     SUBJECT_FIELD_NUMBER: _builtins.int
     CREDENTIAL_ID_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
+    WORKER_ADDRESS_FIELD_NUMBER: _builtins.int
+    ROUTE_TIME_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     kind: _permissions_pb2.SessionKind.ValueType
     project_id: _builtins.str
@@ -110,6 +112,11 @@ class Attachment(_message.Message):
     """Of the principal that asked for the token, which dies with that credential."""
     credential_id: _builtins.str
     port: _builtins.int
+    worker_address: _builtins.str
+    """Where the sandbox ran when the token was made, and when that was (Unix time). A gateway that
+    has no route of its own starts from this one, and so needs no controller.
+    """
+    route_time: _builtins.float
     def __init__(
         self,
         *,
@@ -121,10 +128,12 @@ class Attachment(_message.Message):
         subject: _builtins.str = ...,
         credential_id: _builtins.str = ...,
         port: _builtins.int = ...,
+        worker_address: _builtins.str = ...,
+        route_time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["credential_id", b"credential_id", "kind", b"kind", "port", b"port", "process_id", b"process_id", "project_id", b"project_id", "sandbox_id", b"sandbox_id", "session_id", b"session_id", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credential_id", b"credential_id", "kind", b"kind", "port", b"port", "process_id", b"process_id", "project_id", b"project_id", "route_time", b"route_time", "sandbox_id", b"sandbox_id", "session_id", b"session_id", "subject", b"subject", "worker_address", b"worker_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,16 +205,17 @@ Global___MintKeyTokenRequest: _TypeAlias = MintKeyTokenRequest  # noqa: Y015
 class RevokeSessionRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    SESSION_ID_FIELD_NUMBER: _builtins.int
-    session_id: _builtins.str
+    SESSION_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def session_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
-        session_id: _builtins.str = ...,
+        session_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_ids", b"session_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

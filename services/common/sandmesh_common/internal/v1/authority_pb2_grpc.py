@@ -65,7 +65,7 @@ class AttachmentTokenServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RevokeSession(self, request, context):
-        """Ends the session's tokens and open streams. Safe to repeat.
+        """Ends the sessions' tokens and open streams. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

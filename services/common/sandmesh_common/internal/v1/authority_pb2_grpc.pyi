@@ -37,7 +37,7 @@ class AttachmentTokenServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AttachmentTokenServiceAsyncStub: ...
     MintAttachmentToken: _grpc.UnaryUnaryMultiCallable[_authority_pb2.MintAttachmentTokenRequest, _authority_pb2.MintAttachmentTokenResponse]
     RevokeSession: _grpc.UnaryUnaryMultiCallable[_authority_pb2.RevokeSessionRequest, _empty_pb2.Empty]
-    """Ends the session's tokens and open streams. Safe to repeat."""
+    """Ends the sessions' tokens and open streams. Safe to repeat."""
     MintKeyToken: _grpc.UnaryUnaryMultiCallable[_authority_pb2.MintKeyTokenRequest, _tokens_pb2.AccessToken]
     """For the holder of a sandbox token: a service token with no more of the key's scopes than
     `read` and `exec`. `UNAUTHENTICATED` if the key has been revoked or has expired.
@@ -50,7 +50,7 @@ class AttachmentTokenServiceAsyncStub(AttachmentTokenServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     MintAttachmentToken: _aio.UnaryUnaryMultiCallable[_authority_pb2.MintAttachmentTokenRequest, _authority_pb2.MintAttachmentTokenResponse]  # type: ignore[assignment]
     RevokeSession: _aio.UnaryUnaryMultiCallable[_authority_pb2.RevokeSessionRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Ends the session's tokens and open streams. Safe to repeat."""
+    """Ends the sessions' tokens and open streams. Safe to repeat."""
     MintKeyToken: _aio.UnaryUnaryMultiCallable[_authority_pb2.MintKeyTokenRequest, _tokens_pb2.AccessToken]  # type: ignore[assignment]
     """For the holder of a sandbox token: a service token with no more of the key's scopes than
     `read` and `exec`. `UNAUTHENTICATED` if the key has been revoked or has expired.
@@ -72,7 +72,7 @@ class AttachmentTokenServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _authority_pb2.RevokeSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Ends the session's tokens and open streams. Safe to repeat."""
+        """Ends the sessions' tokens and open streams. Safe to repeat."""
 
     @_abc_1.abstractmethod
     def MintKeyToken(

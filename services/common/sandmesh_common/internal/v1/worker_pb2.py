@@ -22,6 +22,7 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
@@ -30,7 +31,7 @@ from sandmesh.v1 import processes_pb2 as sandmesh_dot_v1_dot_processes__pb2
 from sandmesh.v1 import sandboxes_pb2 as sandmesh_dot_v1_dot_sandboxes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(sandmesh_common/internal/v1/worker.proto\x12\x14sandmesh.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a(sandmesh_common/internal/v1/egress.proto\x1a\x1bsandmesh/v1/processes.proto\x1a\x1bsandmesh/v1/sandboxes.proto\"A\n\x05\x46\x65nce\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x10\n\x08sequence\x18\x03 \x01(\x03\"\xcc\x02\n\x0bObservation\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12!\n\x05state\x18\x04 \x01(\x0e\x32\x12.sandmesh.v1.State\x12\r\n\x05ready\x18\x05 \x01(\x08\x12#\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x12.google.rpc.Status\x12\x17\n\x0f\x65gress_revision\x18\x07 \x01(\x03\x12\x36\n\x08snapshot\x18\x08 \x01(\x0b\x32$.sandmesh.internal.v1.StoredSnapshot\x12\x34\n\x10last_active_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07has_run\x18\n \x01(\x08\x12\x15\n\rcompatibility\x18\x0b \x01(\t\"Y\n\x0eStoredSnapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x15\n\rcompatibility\x18\x04 \x01(\t\"\xa2\x05\n\x13StartSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12\x35\n\x11lease_expire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x17\n\x0ftemplate_digest\x18\x03 \x01(\t\x12)\n\tresources\x18\x04 \x01(\x0b\x32\x16.sandmesh.v1.Resources\x12?\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x32.sandmesh.internal.v1.StartSandboxRequest.EnvEntry\x12\x32\n\x06\x65gress\x18\x06 \x01(\x0b\x32\".sandmesh.internal.v1.EgressConfig\x12\x15\n\x0bsnapshot_id\x18\x07 \x01(\tH\x00\x12\x30\n\x07restart\x18\x08 \x01(\x0b\x32\x1d.sandmesh.internal.v1.RestartH\x00\x12\x1a\n\x12\x61rrival_generation\x18\t \x01(\x03\x12\x0c\n\x04\x63old\x18\n \x01(\x08\x12\x0f\n\x07offline\x18\x0b \x01(\x08\x12,\n\x0brate_limits\x18\x0c \x01(\x0b\x32\x17.sandmesh.v1.RateLimits\x12R\n\rsnapshot_keys\x18\x14 \x03(\x0b\x32;.sandmesh.internal.v1.StartSandboxRequest.SnapshotKeysEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11SnapshotKeysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\x08\n\x06source\"\x1e\n\x07Restart\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"A\n\x13PauseSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\"B\n\x14ResumeSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\"n\n\x15SuspendSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x14\n\x0csnapshot_key\x18\x03 \x01(\x0c\"o\n\x16SnapshotSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x14\n\x0csnapshot_key\x18\x03 \x01(\x0c\"e\n\x12StopSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.google.rpc.Status\"*\n\x14\x44\x65leteSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"B\n\x14\x46orgetSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\"k\n\x12HostSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x14\n\x0csnapshot_key\x18\x03 \x01(\x0c\"\\\n\x12\x41pplyEgressRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x32\n\x06\x65gress\x18\x02 \x01(\x0b\x32\".sandmesh.internal.v1.EgressConfig\",\n\x15\x44\x65leteSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"&\n\x10ListStoreRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\"{\n\x11ListStoreResponse\x12\x14\n\x0csnapshot_ids\x18\x01 \x03(\t\x12\x37\n\ttemplates\x18\x02 \x03(\x0b\x32$.sandmesh.internal.v1.StoredTemplate\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"0\n\x0eStoredTemplate\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"P\n\x16ReleaseTemplateRequest\x12\x36\n\x08template\x18\x01 \x01(\x0b\x32$.sandmesh.internal.v1.StoredTemplate\"\x13\n\x11SweepStoreRequest\"+\n\x15GetObservationRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"%\n\x0fGetUsageRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"<\n\x13StartProcessRequest\x12%\n\x07process\x18\x01 \x01(\x0b\x32\x14.sandmesh.v1.Process2\x90\x0e\n\x0eMachineService\x12\\\n\x0cStartSandbox\x12).sandmesh.internal.v1.StartSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12\\\n\x0cPauseSandbox\x12).sandmesh.internal.v1.PauseSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12^\n\rResumeSandbox\x12*.sandmesh.internal.v1.ResumeSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12`\n\x0eSuspendSandbox\x12+.sandmesh.internal.v1.SuspendSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12\x65\n\x0fSnapshotSandbox\x12,.sandmesh.internal.v1.SnapshotSandboxRequest\x1a$.sandmesh.internal.v1.StoredSnapshot\x12Z\n\x0bStopSandbox\x12(.sandmesh.internal.v1.StopSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12S\n\rDeleteSandbox\x12*.sandmesh.internal.v1.DeleteSandboxRequest\x1a\x16.google.protobuf.Empty\x12S\n\rForgetSandbox\x12*.sandmesh.internal.v1.ForgetSandboxRequest\x1a\x16.google.protobuf.Empty\x12Z\n\x0bHostSandbox\x12(.sandmesh.internal.v1.HostSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12Z\n\x0b\x41pplyEgress\x12(.sandmesh.internal.v1.ApplyEgressRequest\x1a!.sandmesh.internal.v1.Observation\x12U\n\x0e\x44\x65leteSnapshot\x12+.sandmesh.internal.v1.DeleteSnapshotRequest\x1a\x16.google.protobuf.Empty\x12\\\n\tListStore\x12&.sandmesh.internal.v1.ListStoreRequest\x1a\'.sandmesh.internal.v1.ListStoreResponse\x12W\n\x0fReleaseTemplate\x12,.sandmesh.internal.v1.ReleaseTemplateRequest\x1a\x16.google.protobuf.Empty\x12M\n\nSweepStore\x12\'.sandmesh.internal.v1.SweepStoreRequest\x1a\x16.google.protobuf.Empty\x12`\n\x0eGetObservation\x12+.sandmesh.internal.v1.GetObservationRequest\x1a!.sandmesh.internal.v1.Observation\x12\x45\n\x08GetUsage\x12%.sandmesh.internal.v1.GetUsageRequest\x1a\x12.sandmesh.v1.Usage\x12h\n\rReadEgressLog\x12*.sandmesh.internal.v1.ReadEgressLogRequest\x1a+.sandmesh.internal.v1.ReadEgressLogResponse\x12O\n\x0cStartProcess\x12).sandmesh.internal.v1.StartProcessRequest\x1a\x14.sandmesh.v1.Process\x12\x42\n\nGetProcess\x12\x1e.sandmesh.v1.GetProcessRequest\x1a\x14.sandmesh.v1.Process\x12V\n\rListProcesses\x12!.sandmesh.v1.ListProcessesRequest\x1a\".sandmesh.v1.ListProcessesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(sandmesh_common/internal/v1/worker.proto\x12\x14sandmesh.internal.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a(sandmesh_common/internal/v1/egress.proto\x1a\x1bsandmesh/v1/processes.proto\x1a\x1bsandmesh/v1/sandboxes.proto\"A\n\x05\x46\x65nce\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x10\n\x08sequence\x18\x03 \x01(\x03\"\xcc\x02\n\x0bObservation\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12!\n\x05state\x18\x04 \x01(\x0e\x32\x12.sandmesh.v1.State\x12\r\n\x05ready\x18\x05 \x01(\x08\x12#\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x12.google.rpc.Status\x12\x17\n\x0f\x65gress_revision\x18\x07 \x01(\x03\x12\x36\n\x08snapshot\x18\x08 \x01(\x0b\x32$.sandmesh.internal.v1.StoredSnapshot\x12\x34\n\x10last_active_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07has_run\x18\n \x01(\x08\x12\x15\n\rcompatibility\x18\x0b \x01(\t\"Y\n\x0eStoredSnapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x15\n\rcompatibility\x18\x04 \x01(\t\"\xa2\x05\n\x13StartSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12\x35\n\x11lease_expire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x17\n\x0ftemplate_digest\x18\x03 \x01(\t\x12)\n\tresources\x18\x04 \x01(\x0b\x32\x16.sandmesh.v1.Resources\x12?\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x32.sandmesh.internal.v1.StartSandboxRequest.EnvEntry\x12\x32\n\x06\x65gress\x18\x06 \x01(\x0b\x32\".sandmesh.internal.v1.EgressConfig\x12\x15\n\x0bsnapshot_id\x18\x07 \x01(\tH\x00\x12\x30\n\x07restart\x18\x08 \x01(\x0b\x32\x1d.sandmesh.internal.v1.RestartH\x00\x12\x1a\n\x12\x61rrival_generation\x18\t \x01(\x03\x12\x0c\n\x04\x63old\x18\n \x01(\x08\x12\x0f\n\x07offline\x18\x0b \x01(\x08\x12,\n\x0brate_limits\x18\x0c \x01(\x0b\x32\x17.sandmesh.v1.RateLimits\x12R\n\rsnapshot_keys\x18\x14 \x03(\x0b\x32;.sandmesh.internal.v1.StartSandboxRequest.SnapshotKeysEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11SnapshotKeysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\x08\n\x06source\"\x1e\n\x07Restart\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"q\n\x13PauseSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12.\n\x0bif_idle_for\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"B\n\x14ResumeSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\"\x9e\x01\n\x15SuspendSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x14\n\x0csnapshot_key\x18\x03 \x01(\x0c\x12.\n\x0bif_idle_for\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"o\n\x16SnapshotSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x14\n\x0csnapshot_key\x18\x03 \x01(\x0c\"e\n\x12StopSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.google.rpc.Status\"Z\n\x14\x44\x65leteSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12.\n\x0bif_idle_for\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"B\n\x14\x46orgetSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\"k\n\x12HostSandboxRequest\x12*\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x1b.sandmesh.internal.v1.Fence\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x14\n\x0csnapshot_key\x18\x03 \x01(\x0c\"\\\n\x12\x41pplyEgressRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x32\n\x06\x65gress\x18\x02 \x01(\x0b\x32\".sandmesh.internal.v1.EgressConfig\",\n\x15\x44\x65leteSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"&\n\x10ListStoreRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\"{\n\x11ListStoreResponse\x12\x14\n\x0csnapshot_ids\x18\x01 \x03(\t\x12\x37\n\ttemplates\x18\x02 \x03(\x0b\x32$.sandmesh.internal.v1.StoredTemplate\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"0\n\x0eStoredTemplate\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"P\n\x16ReleaseTemplateRequest\x12\x36\n\x08template\x18\x01 \x01(\x0b\x32$.sandmesh.internal.v1.StoredTemplate\"\x13\n\x11SweepStoreRequest\"+\n\x15GetObservationRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"%\n\x0fGetUsageRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"<\n\x13StartProcessRequest\x12%\n\x07process\x18\x01 \x01(\x0b\x32\x14.sandmesh.v1.Process\"2\n\x08StartKey\x12\x10\n\x07request\x18\xe8\x07 \x01(\x0c\x12\x14\n\x0b\x66ingerprint\x18\xe9\x07 \x01(\x0c\x32\x90\x0e\n\x0eMachineService\x12\\\n\x0cStartSandbox\x12).sandmesh.internal.v1.StartSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12\\\n\x0cPauseSandbox\x12).sandmesh.internal.v1.PauseSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12^\n\rResumeSandbox\x12*.sandmesh.internal.v1.ResumeSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12`\n\x0eSuspendSandbox\x12+.sandmesh.internal.v1.SuspendSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12\x65\n\x0fSnapshotSandbox\x12,.sandmesh.internal.v1.SnapshotSandboxRequest\x1a$.sandmesh.internal.v1.StoredSnapshot\x12Z\n\x0bStopSandbox\x12(.sandmesh.internal.v1.StopSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12S\n\rDeleteSandbox\x12*.sandmesh.internal.v1.DeleteSandboxRequest\x1a\x16.google.protobuf.Empty\x12S\n\rForgetSandbox\x12*.sandmesh.internal.v1.ForgetSandboxRequest\x1a\x16.google.protobuf.Empty\x12Z\n\x0bHostSandbox\x12(.sandmesh.internal.v1.HostSandboxRequest\x1a!.sandmesh.internal.v1.Observation\x12Z\n\x0b\x41pplyEgress\x12(.sandmesh.internal.v1.ApplyEgressRequest\x1a!.sandmesh.internal.v1.Observation\x12U\n\x0e\x44\x65leteSnapshot\x12+.sandmesh.internal.v1.DeleteSnapshotRequest\x1a\x16.google.protobuf.Empty\x12\\\n\tListStore\x12&.sandmesh.internal.v1.ListStoreRequest\x1a\'.sandmesh.internal.v1.ListStoreResponse\x12W\n\x0fReleaseTemplate\x12,.sandmesh.internal.v1.ReleaseTemplateRequest\x1a\x16.google.protobuf.Empty\x12M\n\nSweepStore\x12\'.sandmesh.internal.v1.SweepStoreRequest\x1a\x16.google.protobuf.Empty\x12`\n\x0eGetObservation\x12+.sandmesh.internal.v1.GetObservationRequest\x1a!.sandmesh.internal.v1.Observation\x12\x45\n\x08GetUsage\x12%.sandmesh.internal.v1.GetUsageRequest\x1a\x12.sandmesh.v1.Usage\x12h\n\rReadEgressLog\x12*.sandmesh.internal.v1.ReadEgressLogRequest\x1a+.sandmesh.internal.v1.ReadEgressLogResponse\x12O\n\x0cStartProcess\x12).sandmesh.internal.v1.StartProcessRequest\x1a\x14.sandmesh.v1.Process\x12\x42\n\nGetProcess\x12\x1e.sandmesh.v1.GetProcessRequest\x1a\x14.sandmesh.v1.Process\x12V\n\rListProcesses\x12!.sandmesh.v1.ListProcessesRequest\x1a\".sandmesh.v1.ListProcessesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,56 +42,58 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STARTSANDBOXREQUEST_ENVENTRY']._serialized_options = b'8\001'
   _globals['_STARTSANDBOXREQUEST_SNAPSHOTKEYSENTRY']._loaded_options = None
   _globals['_STARTSANDBOXREQUEST_SNAPSHOTKEYSENTRY']._serialized_options = b'8\001'
-  _globals['_FENCE']._serialized_start=253
-  _globals['_FENCE']._serialized_end=318
-  _globals['_OBSERVATION']._serialized_start=321
-  _globals['_OBSERVATION']._serialized_end=653
-  _globals['_STOREDSNAPSHOT']._serialized_start=655
-  _globals['_STOREDSNAPSHOT']._serialized_end=744
-  _globals['_STARTSANDBOXREQUEST']._serialized_start=747
-  _globals['_STARTSANDBOXREQUEST']._serialized_end=1421
-  _globals['_STARTSANDBOXREQUEST_ENVENTRY']._serialized_start=1316
-  _globals['_STARTSANDBOXREQUEST_ENVENTRY']._serialized_end=1358
-  _globals['_STARTSANDBOXREQUEST_SNAPSHOTKEYSENTRY']._serialized_start=1360
-  _globals['_STARTSANDBOXREQUEST_SNAPSHOTKEYSENTRY']._serialized_end=1411
-  _globals['_RESTART']._serialized_start=1423
-  _globals['_RESTART']._serialized_end=1453
-  _globals['_PAUSESANDBOXREQUEST']._serialized_start=1455
-  _globals['_PAUSESANDBOXREQUEST']._serialized_end=1520
-  _globals['_RESUMESANDBOXREQUEST']._serialized_start=1522
-  _globals['_RESUMESANDBOXREQUEST']._serialized_end=1588
-  _globals['_SUSPENDSANDBOXREQUEST']._serialized_start=1590
-  _globals['_SUSPENDSANDBOXREQUEST']._serialized_end=1700
-  _globals['_SNAPSHOTSANDBOXREQUEST']._serialized_start=1702
-  _globals['_SNAPSHOTSANDBOXREQUEST']._serialized_end=1813
-  _globals['_STOPSANDBOXREQUEST']._serialized_start=1815
-  _globals['_STOPSANDBOXREQUEST']._serialized_end=1916
-  _globals['_DELETESANDBOXREQUEST']._serialized_start=1918
-  _globals['_DELETESANDBOXREQUEST']._serialized_end=1960
-  _globals['_FORGETSANDBOXREQUEST']._serialized_start=1962
-  _globals['_FORGETSANDBOXREQUEST']._serialized_end=2028
-  _globals['_HOSTSANDBOXREQUEST']._serialized_start=2030
-  _globals['_HOSTSANDBOXREQUEST']._serialized_end=2137
-  _globals['_APPLYEGRESSREQUEST']._serialized_start=2139
-  _globals['_APPLYEGRESSREQUEST']._serialized_end=2231
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=2233
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=2277
-  _globals['_LISTSTOREREQUEST']._serialized_start=2279
-  _globals['_LISTSTOREREQUEST']._serialized_end=2317
-  _globals['_LISTSTORERESPONSE']._serialized_start=2319
-  _globals['_LISTSTORERESPONSE']._serialized_end=2442
-  _globals['_STOREDTEMPLATE']._serialized_start=2444
-  _globals['_STOREDTEMPLATE']._serialized_end=2492
-  _globals['_RELEASETEMPLATEREQUEST']._serialized_start=2494
-  _globals['_RELEASETEMPLATEREQUEST']._serialized_end=2574
-  _globals['_SWEEPSTOREREQUEST']._serialized_start=2576
-  _globals['_SWEEPSTOREREQUEST']._serialized_end=2595
-  _globals['_GETOBSERVATIONREQUEST']._serialized_start=2597
-  _globals['_GETOBSERVATIONREQUEST']._serialized_end=2640
-  _globals['_GETUSAGEREQUEST']._serialized_start=2642
-  _globals['_GETUSAGEREQUEST']._serialized_end=2679
-  _globals['_STARTPROCESSREQUEST']._serialized_start=2681
-  _globals['_STARTPROCESSREQUEST']._serialized_end=2741
-  _globals['_MACHINESERVICE']._serialized_start=2744
-  _globals['_MACHINESERVICE']._serialized_end=4552
+  _globals['_FENCE']._serialized_start=285
+  _globals['_FENCE']._serialized_end=350
+  _globals['_OBSERVATION']._serialized_start=353
+  _globals['_OBSERVATION']._serialized_end=685
+  _globals['_STOREDSNAPSHOT']._serialized_start=687
+  _globals['_STOREDSNAPSHOT']._serialized_end=776
+  _globals['_STARTSANDBOXREQUEST']._serialized_start=779
+  _globals['_STARTSANDBOXREQUEST']._serialized_end=1453
+  _globals['_STARTSANDBOXREQUEST_ENVENTRY']._serialized_start=1348
+  _globals['_STARTSANDBOXREQUEST_ENVENTRY']._serialized_end=1390
+  _globals['_STARTSANDBOXREQUEST_SNAPSHOTKEYSENTRY']._serialized_start=1392
+  _globals['_STARTSANDBOXREQUEST_SNAPSHOTKEYSENTRY']._serialized_end=1443
+  _globals['_RESTART']._serialized_start=1455
+  _globals['_RESTART']._serialized_end=1485
+  _globals['_PAUSESANDBOXREQUEST']._serialized_start=1487
+  _globals['_PAUSESANDBOXREQUEST']._serialized_end=1600
+  _globals['_RESUMESANDBOXREQUEST']._serialized_start=1602
+  _globals['_RESUMESANDBOXREQUEST']._serialized_end=1668
+  _globals['_SUSPENDSANDBOXREQUEST']._serialized_start=1671
+  _globals['_SUSPENDSANDBOXREQUEST']._serialized_end=1829
+  _globals['_SNAPSHOTSANDBOXREQUEST']._serialized_start=1831
+  _globals['_SNAPSHOTSANDBOXREQUEST']._serialized_end=1942
+  _globals['_STOPSANDBOXREQUEST']._serialized_start=1944
+  _globals['_STOPSANDBOXREQUEST']._serialized_end=2045
+  _globals['_DELETESANDBOXREQUEST']._serialized_start=2047
+  _globals['_DELETESANDBOXREQUEST']._serialized_end=2137
+  _globals['_FORGETSANDBOXREQUEST']._serialized_start=2139
+  _globals['_FORGETSANDBOXREQUEST']._serialized_end=2205
+  _globals['_HOSTSANDBOXREQUEST']._serialized_start=2207
+  _globals['_HOSTSANDBOXREQUEST']._serialized_end=2314
+  _globals['_APPLYEGRESSREQUEST']._serialized_start=2316
+  _globals['_APPLYEGRESSREQUEST']._serialized_end=2408
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=2410
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=2454
+  _globals['_LISTSTOREREQUEST']._serialized_start=2456
+  _globals['_LISTSTOREREQUEST']._serialized_end=2494
+  _globals['_LISTSTORERESPONSE']._serialized_start=2496
+  _globals['_LISTSTORERESPONSE']._serialized_end=2619
+  _globals['_STOREDTEMPLATE']._serialized_start=2621
+  _globals['_STOREDTEMPLATE']._serialized_end=2669
+  _globals['_RELEASETEMPLATEREQUEST']._serialized_start=2671
+  _globals['_RELEASETEMPLATEREQUEST']._serialized_end=2751
+  _globals['_SWEEPSTOREREQUEST']._serialized_start=2753
+  _globals['_SWEEPSTOREREQUEST']._serialized_end=2772
+  _globals['_GETOBSERVATIONREQUEST']._serialized_start=2774
+  _globals['_GETOBSERVATIONREQUEST']._serialized_end=2817
+  _globals['_GETUSAGEREQUEST']._serialized_start=2819
+  _globals['_GETUSAGEREQUEST']._serialized_end=2856
+  _globals['_STARTPROCESSREQUEST']._serialized_start=2858
+  _globals['_STARTPROCESSREQUEST']._serialized_end=2918
+  _globals['_STARTKEY']._serialized_start=2920
+  _globals['_STARTKEY']._serialized_end=2970
+  _globals['_MACHINESERVICE']._serialized_start=2973
+  _globals['_MACHINESERVICE']._serialized_end=4781
 # @@protoc_insertion_point(module_scope)

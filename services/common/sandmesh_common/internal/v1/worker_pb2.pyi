@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
@@ -299,16 +300,22 @@ class PauseSandboxRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FENCE_FIELD_NUMBER: _builtins.int
+    IF_IDLE_FOR_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def fence(self) -> Global___Fence: ...
+    @_builtins.property
+    def if_idle_for(self) -> _duration_pb2.Duration:
+        """For an idle action: the worker answers `IN_USE` unless the sandbox has been idle for this long."""
+
     def __init__(
         self,
         *,
         fence: Global___Fence | None = ...,
+        if_idle_for: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "if_idle_for", b"if_idle_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "if_idle_for", b"if_idle_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -341,22 +348,28 @@ class SuspendSandboxRequest(_message.Message):
     FENCE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     SNAPSHOT_KEY_FIELD_NUMBER: _builtins.int
+    IF_IDLE_FOR_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """A `snp_` id, which the controller has recorded before it asks."""
     snapshot_key: _builtins.bytes
     """Encrypts it in a shared store."""
     @_builtins.property
     def fence(self) -> Global___Fence: ...
+    @_builtins.property
+    def if_idle_for(self) -> _duration_pb2.Duration:
+        """As for a pause."""
+
     def __init__(
         self,
         *,
         fence: Global___Fence | None = ...,
         snapshot_id: _builtins.str = ...,
         snapshot_key: _builtins.bytes = ...,
+        if_idle_for: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "if_idle_for", b"if_idle_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "snapshot_id", b"snapshot_id", "snapshot_key", b"snapshot_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "if_idle_for", b"if_idle_for", "snapshot_id", b"snapshot_id", "snapshot_key", b"snapshot_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -417,15 +430,21 @@ class DeleteSandboxRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    IF_IDLE_FOR_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
+    @_builtins.property
+    def if_idle_for(self) -> _duration_pb2.Duration:
+        """As for a pause."""
+
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
+        if_idle_for: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["if_idle_for", b"if_idle_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["if_idle_for", b"if_idle_for", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -687,3 +706,31 @@ class StartProcessRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StartProcessRequest: _TypeAlias = StartProcessRequest  # noqa: Y015
+
+@_typing.final
+class StartKey(_message.Message):
+    """The request that started a process. It is stored in one file with the `Process`, so its fields
+    are numbered clear of that message's.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    request: _builtins.bytes
+    """A hash of the sandbox, the caller and the request's id."""
+    fingerprint: _builtins.bytes
+    """A hash of what was asked for."""
+    def __init__(
+        self,
+        *,
+        request: _builtins.bytes = ...,
+        fingerprint: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StartKey: _TypeAlias = StartKey  # noqa: Y015

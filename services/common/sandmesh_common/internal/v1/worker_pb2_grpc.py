@@ -271,7 +271,7 @@ class MachineServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StartProcess(self, request, context):
-        """Starts at most one process for each id. `WRONG_STATE` unless the sandbox runs.
+        """Starts at most one process for each id. A first start is `WRONG_STATE` unless the sandbox runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -78,7 +78,7 @@ class MachineServiceStub:
     GetUsage: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetUsageRequest, _sandboxes_pb2.Usage]
     ReadEgressLog: _grpc.UnaryUnaryMultiCallable[_egress_pb2.ReadEgressLogRequest, _egress_pb2.ReadEgressLogResponse]
     StartProcess: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StartProcessRequest, _processes_pb2.Process]
-    """Starts at most one process for each id. `WRONG_STATE` unless the sandbox runs."""
+    """Starts at most one process for each id. A first start is `WRONG_STATE` unless the sandbox runs."""
     GetProcess: _grpc.UnaryUnaryMultiCallable[_processes_pb2.GetProcessRequest, _processes_pb2.Process]
     """These two answer in any state, and take a real id, never an alias."""
     ListProcesses: _grpc.UnaryUnaryMultiCallable[_processes_pb2.ListProcessesRequest, _processes_pb2.ListProcessesResponse]
@@ -129,7 +129,7 @@ class MachineServiceAsyncStub(MachineServiceStub):
     GetUsage: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetUsageRequest, _sandboxes_pb2.Usage]  # type: ignore[assignment]
     ReadEgressLog: _aio.UnaryUnaryMultiCallable[_egress_pb2.ReadEgressLogRequest, _egress_pb2.ReadEgressLogResponse]  # type: ignore[assignment]
     StartProcess: _aio.UnaryUnaryMultiCallable[_worker_pb2.StartProcessRequest, _processes_pb2.Process]  # type: ignore[assignment]
-    """Starts at most one process for each id. `WRONG_STATE` unless the sandbox runs."""
+    """Starts at most one process for each id. A first start is `WRONG_STATE` unless the sandbox runs."""
     GetProcess: _aio.UnaryUnaryMultiCallable[_processes_pb2.GetProcessRequest, _processes_pb2.Process]  # type: ignore[assignment]
     """These two answer in any state, and take a real id, never an alias."""
     ListProcesses: _aio.UnaryUnaryMultiCallable[_processes_pb2.ListProcessesRequest, _processes_pb2.ListProcessesResponse]  # type: ignore[assignment]
@@ -285,7 +285,7 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.StartProcessRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_processes_pb2.Process, _abc.Awaitable[_processes_pb2.Process]]:
-        """Starts at most one process for each id. `WRONG_STATE` unless the sandbox runs."""
+        """Starts at most one process for each id. A first start is `WRONG_STATE` unless the sandbox runs."""
 
     @_abc_1.abstractmethod
     def GetProcess(

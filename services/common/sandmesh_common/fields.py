@@ -8,7 +8,18 @@ from google.protobuf.field_mask_pb2 import FieldMask
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.labels import LABEL_KEY, LABEL_KEY_RULE, MAX_LABEL_VALUE_LENGTH
-from sandmesh_controller import limits
+
+# Names go into URLs, logs and terminals.
+MAX_NAME_LENGTH = 63
+MAX_REQUEST_ID_LENGTH = 128
+# Labels are copied into every event and operation.
+MAX_LABELS = 64
+# The environment travels to the guest in one frame, with a command's arguments.
+MAX_ENV_VARIABLES = 256
+MAX_ENV_BYTES = 128 << 10
+MAX_CAPACITY_SECONDS = 3600.0
+# Ten years is "never", and keeps every deadline a valid timestamp.
+MAX_LIFETIME_SECONDS = 3650 * 24 * 3600.0
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _ID_PREFIXES = ("sbx_", "snp_")
@@ -54,7 +65,7 @@ def check_text(text: str, most: int, field: str) -> None:
 def check_name(name: str, field: str) -> None:
     if not name:
         raise invalid(field, "is required")
-    check_size(name, limits.MAX_NAME_LENGTH, "characters", field)
+    check_size(name, MAX_NAME_LENGTH, "characters", field)
     if not NAME.fullmatch(name):
         raise invalid(
             field,
@@ -71,7 +82,7 @@ def check_alias(alias: str, field: str) -> None:
 
 
 def check_labels(labels: Mapping[str, str], field: str) -> None:
-    check_size(labels, limits.MAX_LABELS, "labels", field)
+    check_size(labels, MAX_LABELS, "labels", field)
     for key, value in labels.items():
         _check_label_key(key, field)
         check_text(value, MAX_LABEL_VALUE_LENGTH, f"{field}[{key}]")
@@ -84,7 +95,7 @@ def _check_label_key(key: str, field: str) -> None:
 
 def label_filters(filters: Collection[str], field: str = "label") -> list[dict[str, str | None]]:
     """Parses `key=value` and `key`. They stay apart, since two may name the same key."""
-    check_size(filters, limits.MAX_LABELS, "filters", field)
+    check_size(filters, MAX_LABELS, "filters", field)
     parsed: list[dict[str, str | None]] = []
     for index, text in enumerate(filters):
         key, equals, value = text.partition("=")
@@ -95,7 +106,7 @@ def label_filters(filters: Collection[str], field: str = "label") -> list[dict[s
 
 
 def check_env(env: Mapping[str, str], field: str) -> None:
-    check_size(env, limits.MAX_ENV_VARIABLES, "variables", field)
+    check_size(env, MAX_ENV_VARIABLES, "variables", field)
     size = 0
     for name, value in env.items():
         # The name is not quoted when it has '=': what follows that is probably a secret.
@@ -104,8 +115,8 @@ def check_env(env: Mapping[str, str], field: str) -> None:
         if "\0" in value:
             raise invalid(field, f"has a NUL byte in the value of {quoted(name)}")
         size += len(f"{name}={value}\0".encode())
-    if size > limits.MAX_ENV_BYTES:
-        raise too_large(field, f"has {size} bytes; the limit is {limits.MAX_ENV_BYTES}")
+    if size > MAX_ENV_BYTES:
+        raise too_large(field, f"has {size} bytes; the limit is {MAX_ENV_BYTES}")
 
 
 def seconds(duration: Duration, least: float, most: float, field: str) -> float:
@@ -121,7 +132,7 @@ def seconds(duration: Duration, least: float, most: float, field: str) -> float:
 
 
 def capacity_seconds(timeout: Duration) -> float:
-    return seconds(timeout, 0, limits.MAX_CAPACITY_SECONDS, "capacity_timeout")
+    return seconds(timeout, 0, MAX_CAPACITY_SECONDS, "capacity_timeout")
 
 
 def mask_paths(mask: FieldMask, implied: Iterable[str], changeable: Collection[str]) -> set[str]:

@@ -1,0 +1,156 @@
+"""Starts a command on the data plane, once, and follows it on the same call."""
+
+import contextlib
+import io
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from typing import IO
+
+from google.protobuf.message import Message
+
+from sandmesh import _limits
+from sandmesh._async import runtime
+from sandmesh._async.connection import Connection
+from sandmesh._async.process import AsyncProcess, input_bytes
+from sandmesh._async.session import Session
+from sandmesh._convert import to_record
+from sandmesh._output import Cursor, Tail
+from sandmesh.errors import AuthenticationError, InvalidArgumentError, NotFoundError, SandmeshError
+from sandmesh.records import Outcome, ProcessInfo, Result
+from sandmesh.v1 import processes_pb2
+from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcessRequest
+
+Stdin = bytes | str | IO[bytes] | IO[str]
+
+
+def input_chunks(stdin: Stdin | None) -> Iterator[bytes] | None:
+    """Checks a command's whole input, and returns its pieces. `None` if there is no input."""
+    if stdin is None:
+        return None
+    if isinstance(stdin, bytes | str) or not hasattr(stdin, "read"):
+        data = input_bytes(stdin, "stdin")
+        return iter([data]) if data else None
+    if isinstance(stdin, io.IOBase) and (stdin.closed or not stdin.readable()):
+        raise InvalidArgumentError("stdin: the file is not open for reading", field="stdin")
+
+    def pieces() -> Iterator[bytes]:
+        while piece := stdin.read(_limits.INPUT_CHUNK_BYTES):
+            yield input_bytes(piece, "stdin")
+
+    return pieces()
+
+
+class Command:
+    """One `RunProcess` request. Whoever is interrupted in `start` or `run` kills the command."""
+
+    def __init__(
+        self, connection: Connection, session: Session, process: processes_pb2.Process
+    ) -> None:
+        self._connection = connection
+        self._session = session
+        # One id for every attempt, so that the worker starts it only once.
+        self._request = RunProcessRequest(process=process, request_id=str(uuid.uuid4()))
+        self._cursor = Cursor(0)
+        self._sent = False
+        self._process: AsyncProcess | None = None
+
+    async def start(self) -> AsyncProcess:
+        """Returns a handle once the command has started."""
+        try:
+            return await self._detached(None)
+        except BaseException as error:
+            await self._abandon(error)
+            raise
+
+    async def run(self, stdin: Iterator[bytes] | None, max_output_bytes: int) -> Result:
+        """Feeds the command its input, and returns its result."""
+        failures: list[Exception] = []
+
+        async def write_stdin() -> None:
+            assert self._process
+            assert stdin
+            try:
+                async for piece in runtime.iterate(stdin):
+                    if not await self._process._write_input(piece, False):
+                        return
+                await self._process.close_stdin()
+            except Exception as error:
+                # Left alone, the command would wait for the rest of its input for ever.
+                failures.append(error)
+                await self._process._kill_quietly()
+
+        try:
+            async with runtime.closing(self._events(None)) as events:
+                await anext(events)
+                if stdin is None:
+                    return await self._collect(events, max_output_bytes)
+                async with runtime.in_background(write_stdin):
+                    result = await self._collect(events, max_output_bytes)
+        except BaseException as error:
+            await self._abandon(error)
+            raise
+        if failures and (
+            result.outcome == "signaled" or not isinstance(failures[0], SandmeshError)
+        ):
+            raise failures[0]
+        return result
+
+    async def _detached(self, deadline: float | None) -> AsyncProcess:
+        self._request.detach = True
+        async with runtime.closing(self._events(deadline)) as events:
+            await anext(events)
+        assert self._process, "the first event is `started`"
+        return self._process
+
+    async def _collect(self, events: AsyncGenerator[OutputEvent, None], most: int) -> Result:
+        tail = Tail(most)
+        while not (event := await anext(events)).HasField("outcome"):
+            if chunk := self._cursor.advance(event):
+                tail.add(chunk)
+        if chunk := self._cursor.unreported_gap():
+            tail.add(chunk)
+        return tail.result(to_record(Outcome, event.outcome))
+
+    async def _events(self, deadline: float | None) -> AsyncGenerator[OutputEvent, None]:
+        """Yields `started` and then the output, across cuts and a session that has ended."""
+        may_reopen = True
+        while True:
+            events = await self._session.follow(self._resume, OutputEvent, False, deadline)
+            try:
+                async with runtime.closing(events):
+                    async for event in events:
+                        if event.HasField("started"):
+                            info = to_record(ProcessInfo, event.started)
+                            self._process = AsyncProcess(self._connection, self._session, info)
+                        may_reopen = True
+                        yield event
+            except (AuthenticationError, NotFoundError) as error:
+                # The server forgets a session in time. A revoked one ends the commands that were
+                # attached through it, but a new command is up to the client's own credential.
+                revoked = error.reason == "TOKEN_REVOKED" and self._process is None
+                if not (may_reopen and (revoked or error.field == "session_id")):
+                    raise
+                may_reopen = False
+                self._session.expire()
+
+    def _resume(self, session_id: str) -> Message:
+        if self._process is None:
+            self._request.session_id, self._sent = session_id, True
+            return self._request
+        # By its id from here on, so that not even a worker that lost its disk starts it again.
+        return ReadOutputRequest(
+            session_id=session_id, process_id=self._process.id, offset=self._cursor.offset
+        )
+
+    async def _abandon(self, cause: BaseException) -> None:
+        """Kills the command if its caller was interrupted. An error of the server's leaves it."""
+
+        async def kill() -> None:
+            with contextlib.suppress(SandmeshError):
+                # The request id is the same, so this starts nothing a second time.
+                deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
+                await (self._process or await self._detached(deadline))._kill_quietly()
+
+        if self._sent and not isinstance(cause, SandmeshError):
+            await runtime.run_shielded(kill)
