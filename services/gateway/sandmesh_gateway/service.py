@@ -29,7 +29,8 @@ from sandmesh_gateway.ports.tunnels import Tunnels
 from sandmesh_gateway.rpc.admission import Admission
 from sandmesh_gateway.rpc.backends import Backends
 from sandmesh_gateway.rpc.discovery import Discovery
-from sandmesh_gateway.rpc.proxy import PlaneHandler, Proxy
+from sandmesh_gateway.rpc.grpc_adapter import PlaneHandler
+from sandmesh_gateway.rpc.proxy import Proxy
 from sandmesh_gateway.web import WebServer
 
 log = structlog.get_logger()

@@ -1,10 +1,11 @@
 """Makes native API calls for an E2B client, through the same proxy as any other call."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from google.api.httpbody_pb2 import HttpBody
 from google.longrunning.operations_pb2 import Operation
@@ -12,12 +13,11 @@ from google.protobuf.message import Message
 
 from sandmesh.v1.files_pb2 import WriteFileRequest
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.rpc import Context
 from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
 from sandmesh_gateway.e2b import limits
 from sandmesh_gateway.methods import Method
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
-from sandmesh_gateway.rpc.proxy import Proxy
+from sandmesh_gateway.rpc.proxy import Headers, Proxy
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -55,27 +55,39 @@ class NativeClient:
         method = self.incoming.methods[name]
         request = self._request(method, fields)
         answer = await self._with_retries(
-            _NativeContext(method),
-            lambda context: self.incoming.proxy.unary(method, request, context),
+            method, lambda headers: self.incoming.proxy.call(method, headers, request)
         )
         return method.response_type.FromString(answer)
 
-    async def stream(self, name: str, on_event: OnEvent, /, **fields: object) -> None:
+    async def stream(
+        self,
+        name: str,
+        on_event: OnEvent,
+        later: AsyncIterator[bytes] | None = None,
+        /,
+        **fields: object,
+    ) -> None:
+        """Passes each event to `on_event`, and raises one that is an error."""
         method = self.incoming.methods[name]
         request = self._request(method, fields)
-        await self._with_retries(
-            _NativeContext(method, on_event),
-            lambda context: self.incoming.proxy.stream(method, request, context),
-        )
+
+        async def begin(headers: Headers) -> tuple[AsyncGenerator[bytes, None], bytes | None]:
+            events = self.incoming.proxy.stream(method, headers, request, later)
+            return events, await anext(events, None)
+
+        events, data = await self._with_retries(method, begin)
+        async with contextlib.aclosing(events):
+            while data is not None:
+                event: Any = method.response_type.FromString(data)
+                if event.HasField("error"):
+                    raise ServiceError.from_status(event.error)
+                await on_event(event)
+                data = await anext(events, None)
 
     async def write_file(
         self, content: AsyncIterator[bytes], on_event: OnEvent, /, **fields: object
     ) -> None:
-        method = self.incoming.methods["WriteFile"]
-        await self._with_retries(
-            _NativeContext(method, on_event, self._request(method, fields), content),
-            lambda context: self.incoming.proxy.duplex(method, None, context),
-        )
+        await self.stream("WriteFile", on_event, _write_requests(content), **fields)
 
     async def wait_for(self, operation: Operation, into: M) -> M:
         """Waits for an operation, and raises if it failed."""
@@ -99,9 +111,7 @@ class NativeClient:
             request.wait.FromSeconds(limits.OPERATION_WAIT_SECONDS)
         return bytes(request.SerializeToString())
 
-    async def _with_retries(
-        self, call: "_NativeContext", send: Callable[[Context], Awaitable[T]]
-    ) -> T:
+    async def _with_retries(self, method: Method, send: Callable[[Headers], Awaitable[T]]) -> T:
         """Sends a call, and retries it while it is rate limited.
 
         So a limit refuses an E2B request whole, or delays it: it never leaves one half done.
@@ -116,56 +126,19 @@ class NativeClient:
             if self.token is not None:
                 headers["authorization"] = f"Bearer {await self.token()}"
             if not incoming.admitted:
-                incoming.proxy.admission.admit(call.method, headers, 0, charge=False)
+                incoming.proxy.admission.admit(method, headers, 0, charge=False)
                 incoming.admitted = self.token is not None
-            call.begin(headers)
             try:
-                return await send(cast(Context, call))
+                return await send(headers)
             except ServiceError as error:
                 delay = error.retry_after or 0
-                too_late = call.answered or time.monotonic() + delay > deadline
+                too_late = time.monotonic() + delay > deadline
                 if error.reason is not Reason.RATE_LIMITED or too_late:
                     raise
             await asyncio.sleep(delay)
 
 
-class _NativeContext:
-    """The gRPC context that the proxy reads from and writes to."""
-
-    def __init__(
-        self,
-        method: Method,
-        on_event: OnEvent | None = None,
-        first: bytes = b"",
-        content: AsyncIterator[bytes] | None = None,
-    ) -> None:
-        self.method = method
-        self.answered = False
-        self._on_event = on_event
-        self._first = first
-        self._content = content
-
-    def begin(self, headers: Mapping[str, str]) -> None:
-        self._headers, self._sent_first = headers, False
-
-    def invocation_metadata(self) -> Iterable[tuple[str, str]]:
-        return self._headers.items()
-
-    async def read(self) -> bytes | None:
-        if not self._sent_first:
-            self._sent_first = True
-            return self._first
-        if self._content is None:
-            return None
-        if (chunk := await anext(self._content, None)) is None:
-            self._content = None
-            return WriteFileRequest(finish=True).SerializeToString()
-        return WriteFileRequest(body=HttpBody(data=chunk)).SerializeToString()
-
-    async def write(self, data: bytes) -> None:
-        assert self._on_event is not None
-        self.answered = True
-        event: Any = self.method.response_type.FromString(data)
-        if event.HasField("error"):
-            raise ServiceError.from_status(event.error)
-        await self._on_event(event)
+async def _write_requests(content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async for chunk in content:
+        yield WriteFileRequest(body=HttpBody(data=chunk)).SerializeToString()
+    yield WriteFileRequest(finish=True).SerializeToString()

@@ -7,9 +7,9 @@ knows nothing of `Range`. So they are transcoded here, and then relayed like any
 import asyncio
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import AsyncIterator
 from email.utils import formatdate
-from typing import Any, cast
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 import h11
@@ -17,7 +17,7 @@ from google.protobuf import json_format
 
 from sandmesh.v1.files_pb2 import ReadEvent, ReadFileRequest, ReadStart, WriteEvent
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.rpc import Context, as_service_error
+from sandmesh_common.rpc import as_service_error
 from sandmesh_gateway import limits
 from sandmesh_gateway.http import strict_json
 from sandmesh_gateway.http.replies import Reply
@@ -44,7 +44,7 @@ class FileRoutes:
     ) -> None:
         """Serves one request. A download that fails just stops, which every HTTP client notices."""
         with contextlib.closing(writer), contextlib.suppress(OSError, h11.ProtocolError):
-            call = _HttpContext(reader, writer)
+            call = _Transfer(reader, writer)
             if not await call.receive_head():
                 return
             try:
@@ -56,11 +56,11 @@ class FileRoutes:
             await writer.drain()
             await call.linger()
 
-    async def _relay(self, call: "_HttpContext") -> None:
+    async def _relay(self, call: "_Transfer") -> None:
         path, _, query = call.target.partition("?")
         verb = "GET" if call.verb == "HEAD" else call.verb
         route, variables = self._router.match(Plane.DATA, verb, path)
-        method, context = route.method, cast(Context, call)
+        method = route.method
         self._proxy.admission.admit(method, call.headers, 0, charge=False)
         try:
             request = _request_of(route, variables, query)
@@ -69,11 +69,14 @@ class FileRoutes:
             raise
         if method.streams_requests:
             call.begin_upload(request)
-            await self._proxy.duplex(method, None, context)
         else:
             call.begin_download(request)
-            with contextlib.suppress(_ResponseComplete):
-                await self._proxy.stream(method, request.SerializeToString(), context)
+        later = call.requests() if method.streams_requests else None
+        events = self._proxy.stream(method, call.headers, request.SerializeToString(), later)
+        with contextlib.suppress(_ResponseComplete):
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    await call.write(event)
         raise ServiceError(Reason.UNAVAILABLE, "the transfer was cut; try again")
 
 
@@ -96,8 +99,8 @@ class _ResponseComplete(Exception):
     """The client has all that it asked for, though the stream has more."""
 
 
-class _HttpContext:
-    """An HTTP request, as the gRPC context that the proxy reads from and writes to."""
+class _Transfer:
+    """One upload or download, and its connection."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.verb = self.target = ""
@@ -106,7 +109,6 @@ class _HttpContext:
         self._writer = writer
         self._http = h11.Connection(h11.SERVER, limits.MAX_HEADER_KIB << 11)
         self._upload: Any = None
-        self._first: bytes | None = None
         self._ranged = False
         self._media_type = "application/x-tar"
 
@@ -120,7 +122,7 @@ class _HttpContext:
     def begin_upload(self, request: Any) -> None:
         if "content-range" in self.headers:
             raise ServiceError(Reason.MALFORMED_REQUEST, "an upload cannot resume; send all of it")
-        self._upload, self._first = type(request), request.SerializeToString()
+        self._upload = type(request)
 
     def begin_download(self, request: Any) -> None:
         if not isinstance(request, ReadFileRequest):
@@ -140,15 +142,11 @@ class _HttpContext:
         elif last and not first and int(last):
             self._ranged, request.offset = True, -int(last)
 
-    def invocation_metadata(self) -> Iterable[tuple[str, str]]:
-        return self.headers.items()
+    async def requests(self) -> AsyncIterator[bytes]:
+        while self._http.their_state is h11.SEND_BODY:
+            yield await self._read()
 
-    async def read(self) -> bytes | None:
-        if self._first is not None:
-            first, self._first = self._first, None
-            return first
-        if self._http.their_state is not h11.SEND_BODY:
-            return None
+    async def _read(self) -> bytes:
         request, chunks = self._upload(), []
         try:
             event = await self._next_event()

@@ -1,9 +1,12 @@
-"""Relays any public method: admits the caller, checks the request, and passes bytes along."""
+"""Relays any public method: admits the caller, checks the request, and passes bytes along.
+
+It knows nothing of the client's protocol. Requests, answers and events are serialized protobuf.
+"""
 
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,23 +16,25 @@ from sandmesh.v1.processes_pb2 import ReadOutputRequest
 from sandmesh.v1.tokens_pb2 import AccessToken
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
-from sandmesh_common.rpc import ACCEPTED_KEY, Context, Service, as_service_error
+from sandmesh_common.rpc import ACCEPTED_KEY, Service, as_service_error
 from sandmesh_common.telemetry import calls
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.calls import AuditedCall
 from sandmesh_gateway.auth.open_calls import OpenCall, OpenCalls
 from sandmesh_gateway.auth.verifier import Verifier
-from sandmesh_gateway.methods import Method, Plane
+from sandmesh_gateway.methods import Method
 from sandmesh_gateway.rpc import strict_binary
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Admission, run_check
 from sandmesh_gateway.rpc.backends import Attempt, Backends
 
 T = TypeVar("T")
+# The client's headers, with names in lower case.
+Headers = Mapping[str, Any]
 
 _WRITE_AFTER_END = (asyncio.InvalidStateError, grpc.aio.AioRpcError)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Admitted:
     """A call that has passed admission and validation."""
 
@@ -44,7 +49,7 @@ class _Admitted:
 
 @dataclass(frozen=True)
 class Proxy:
-    """Relays calls to the service that answers them, with a method for each kind of RPC."""
+    """Relays calls to the service that answers them. A refusal is a `ServiceError`."""
 
     admission: Admission
     verifier: Verifier
@@ -52,13 +57,16 @@ class Proxy:
     backends: Backends
     audit_reads: bool
 
-    async def unary(self, method: Method, request: bytes, context: Context) -> bytes:
-        async with self._admit(method, request, context) as admitted:
+    async def call(self, method: Method, headers: Headers, request: bytes) -> bytes:
+        """Relays a method that takes one request and gives one answer."""
+        with contextlib.ExitStack() as undo:
+            admitted = await self._admit(method, headers, request, undo)
 
-            async def attempt(channel: grpc.aio.Channel) -> bytes:
-                send: Any = channel.unary_unary(method.path)
-                response: bytes = await send(request, metadata=admitted.metadata)
-                return response
+            def attempt(channel: grpc.aio.Channel) -> Awaitable[bytes]:
+                answer: Awaitable[bytes] = _stub(channel, method)(
+                    request, metadata=admitted.metadata
+                )
+                return answer
 
             if method.backend is Service.TOKENS:
                 # Logging out revokes the very call that does it, which must still be answered.
@@ -66,97 +74,74 @@ class Proxy:
             async with admitted.call.interruptible():
                 return await self._send(method, admitted, attempt)
 
-    async def stream(self, method: Method, request: bytes, context: Context) -> None:
-        async with self._admit(method, request, context) as admitted:
-            with contextlib.ExitStack() as undo:
+    async def stream(
+        self,
+        method: Method,
+        headers: Headers,
+        request: bytes,
+        later: AsyncIterator[bytes] | None = None,
+    ) -> AsyncGenerator[bytes, None]:
+        """Yields a method's events. Close it to cancel the call.
 
-                async def attempt(channel: grpc.aio.Channel) -> tuple[Any, Any]:
-                    send: Any = channel.unary_stream(method.path)
-                    call = send(request, metadata=admitted.metadata)
-                    undo.callback(call.cancel)
-                    return call, await call.read()
-
-                async with admitted.call.interruptible():
-                    source, event = await self._send(method, admitted, attempt)
-                await _relay_events(method, admitted.call, source, event, context)
-
-    async def duplex(self, method: Method, _: object, context: Context) -> bytes | None:
-        """Relays a method that streams requests. Only the first decides who may call it.
-
-        The rest wait until the service has accepted the call, so that a wake loses none of them:
-        by its first event or, if it answers only once, by the header `ACCEPTED_KEY`.
+        A failure before the first event is raised, and one after it is the last event. Each event
+        is read only when the caller asks for it, so that a slow client slows its source. A method
+        that streams requests takes those after its first from `later`.
         """
-        first = await self._first_request(method, context)
-        async with (
-            self._admit(method, first, context) as admitted,
-            contextlib.AsyncExitStack() as undo,
-        ):
+        async with contextlib.AsyncExitStack() as undo:
+            admitted = await self._admit(method, headers, request, undo)
+            source, event = await self._open(method, admitted, request, later, undo)
+            while isinstance(event, bytes):
+                yield event
+                try:
+                    async with admitted.call.interruptible():
+                        following = await source.read()
+                except (ServiceError, grpc.aio.AioRpcError) as error:
+                    source.cancel()
+                    yield _error_event(method, event, error)
+                    return
+                event = following
 
-            async def attempt(channel: grpc.aio.Channel) -> tuple[Any, Any]:
-                send: Any = channel.stream_stream(method.path)
-                call = send(metadata=admitted.metadata)
-                undo.callback(call.cancel)
-                with contextlib.suppress(*_WRITE_AFTER_END):
-                    await call.write(first)
-                if not method.streams and (await call.initial_metadata()).get(ACCEPTED_KEY):
-                    return call, None
-                return call, await call.read()
-
+    async def upload(
+        self,
+        method: Method,
+        headers: Headers,
+        request: bytes,
+        later: AsyncIterator[bytes],
+        on_accepted: Callable[[], Awaitable[None]],
+    ) -> bytes:
+        """Relays a method that streams requests and gives one answer."""
+        async with contextlib.AsyncExitStack() as undo:
+            admitted = await self._admit(method, headers, request, undo)
+            source, early = await self._open(method, admitted, request, later, undo)
+            await on_accepted()
             async with admitted.call.interruptible():
-                source, event = await self._send(method, admitted, attempt)
-            uploading = asyncio.create_task(_relay_requests(method, admitted.call, context, source))
-            undo.push_async_callback(asyncio.wait, [uploading])
-            undo.callback(uploading.cancel)
-            if method.streams:
-                await _relay_events(method, admitted.call, source, event, context)
-                return None
-            # Envoy stops timing the request once its response has begun.
-            await context.send_initial_metadata(())
-            async with admitted.call.interruptible():
-                answer: bytes = await source.read() if event is None else event
+                answer: bytes = await source.read() if early is None else early
                 # Read to the end, which raises if the service failed after all.
                 await source.read()
-            return answer
+        return answer
 
-    async def _first_request(self, method: Method, context: Context) -> bytes:
-        # Refuse an unauthenticated caller before waiting for anything.
-        self.admission.admit(method, dict(context.invocation_metadata() or ()), 0, charge=False)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(limits.REQUEST_SECONDS):
-                if isinstance(first := await context.read(), bytes):
-                    return first
-        raise ServiceError(Reason.MALFORMED_REQUEST, "the call sent no request")
-
-    @contextlib.asynccontextmanager
     async def _admit(
-        self, method: Method, request: bytes, context: Context
-    ) -> AsyncIterator[_Admitted]:
-        headers = dict(context.invocation_metadata() or ())
-        with calls.Call(method.path, headers, public=True) as call:
-            caller = self.admission.admit(method, headers, len(request))
-            address = str(headers.get(ADDRESS_HEADER, ""))
-            audit = AuditedCall(
-                self.admission.audit_log, self.audit_reads, method, call, caller, address
-            )
-            try:
-                async with self._check(method, request, audit) as admitted:
-                    yield admitted
-            except BaseException as error:
-                audit.record(calls.reason_of(error))
-                raise
-
-    @contextlib.asynccontextmanager
-    async def _check(
-        self, method: Method, request: bytes, audit: AuditedCall
-    ) -> AsyncIterator[_Admitted]:
-        caller = audit.caller
+        self,
+        method: Method,
+        headers: Headers,
+        request: bytes,
+        undo: contextlib.ExitStack | contextlib.AsyncExitStack,
+    ) -> _Admitted:
+        """Admits and checks a call, which is counted, audited and revocable until `undo` closes."""
+        call = undo.enter_context(calls.Call(method.path, headers, public=True))
+        caller = self.admission.admit(method, headers, len(request))
+        address = str(headers.get(ADDRESS_HEADER, ""))
+        audit = AuditedCall(
+            self.admission.audit_log, self.audit_reads, method, call, caller, address
+        )
+        # For a call that ends before its first answer. Any other has its entry by then.
+        undo.push(lambda _, error, __: audit.record(calls.reason_of(error)))
         audit.request = message = await run_check(
             len(request), lambda: strict_binary.parse(method.request_type, request)
         )
-        address = ("sandmesh-client-address", audit.address)
+        origin = ("sandmesh-client-address", address)
         if caller is None:
-            yield _Admitted((address,), None, OpenCall(), audit, reads_without_following=False)
-            return
+            return _Admitted((origin,), None, OpenCall(), audit, reads_without_following=False)
         attachment = caller.identity if isinstance(caller.identity, Attachment) else None
         if attachment is not None and getattr(message, "session_id", "") != attachment.session_id:
             raise ServiceError(
@@ -165,10 +150,44 @@ class Proxy:
         # Again, since a revocation may have come while a large request was being checked.
         self.verifier.check_not_revoked(caller)
         reads_without_following = isinstance(message, ReadOutputRequest) and message.no_follow
-        with self.open_calls.track(caller) as call:
-            yield _Admitted(
-                (caller.metadata, address), attachment, call, audit, reads_without_following
-            )
+        open_call = undo.enter_context(self.open_calls.track(caller))
+        return _Admitted(
+            (caller.metadata, origin), attachment, open_call, audit, reads_without_following
+        )
+
+    async def _open(
+        self,
+        method: Method,
+        admitted: _Admitted,
+        request: bytes,
+        later: AsyncIterator[bytes] | None,
+        undo: contextlib.AsyncExitStack,
+    ) -> tuple[Any, Any]:
+        """Starts a streaming call, and returns it and its first event once it has been accepted.
+
+        A service accepts by its first event or, if it answers only once, by the header
+        `ACCEPTED_KEY`. `later` is not read until then, so that a wake loses none of its requests.
+        """
+
+        async def attempt(channel: grpc.aio.Channel) -> tuple[Any, Any]:
+            requests = () if method.streams_requests else (request,)
+            call = _stub(channel, method)(*requests, metadata=admitted.metadata)
+            undo.callback(call.cancel)
+            if method.streams_requests:
+                with contextlib.suppress(*_WRITE_AFTER_END):
+                    await call.write(request)
+                if not method.streams and (await call.initial_metadata()).get(ACCEPTED_KEY):
+                    return call, None
+            return call, await call.read()
+
+        async with admitted.call.interruptible():
+            source, event = await self._send(method, admitted, attempt)
+        admitted.call.release = source.cancel
+        if later is not None:
+            uploading = asyncio.create_task(_relay_requests(method, admitted.call, later, source))
+            undo.push_async_callback(asyncio.wait, [uploading])
+            undo.callback(uploading.cancel)
+        return source, event
 
     async def _send(self, method: Method, admitted: _Admitted, attempt: Attempt[T]) -> T:
         if method.descriptor.name == "ListAuditEntries":
@@ -190,40 +209,33 @@ class Proxy:
         return answer
 
 
-async def _relay_events(
-    method: Method, call: OpenCall, source: Any, event: object, context: Context
+@functools.lru_cache(maxsize=limits.MAX_CACHED_STUBS)
+def _stub(channel: grpc.aio.Channel, method: Method) -> Any:
+    """gRPC's callable for a method on a channel."""
+    if method.streams_requests:
+        return channel.stream_stream(method.path)
+    return channel.unary_stream(method.path) if method.streams else channel.unary_unary(method.path)
+
+
+async def _relay_requests(
+    method: Method, call: OpenCall, requests: AsyncIterator[bytes], sink: Any
 ) -> None:
-    call.release = source.cancel
-    # One event at a time, so that a slow client slows its source.
-    while isinstance(event, bytes):
-        await context.write(event)
-        last = event
-        try:
-            async with call.interruptible():
-                event = await source.read()
-        except (ServiceError, grpc.aio.AioRpcError) as error:
-            source.cancel()
-            await context.write(_error_event(method, last, error))
-            return
-
-
-async def _relay_requests(method: Method, call: OpenCall, context: Context, sink: Any) -> None:
     """Validates and forwards the client's later requests.
 
     gRPC shows a client that was cut off as one that has finished. So a method must not take the end
     of its requests for success: its last request says so.
     """
     try:
-        while isinstance(request := await context.read(), bytes):
+        async for request in requests:
             # Not in a thread: these are mostly bytes, which cost nothing to check.
             strict_binary.parse(method.request_type, request)
             await sink.write(request)
         await sink.done_writing()
-    except ServiceError as error:
-        call.end(error)
     except (*_WRITE_AFTER_END, grpc.aio.BaseError):
         # One side has ended the call, and the answer says why.
         pass
+    except Exception as error:
+        call.end(as_service_error(error, method.path))
 
 
 def _error_event(method: Method, last: bytes, error: Exception) -> bytes:
@@ -234,36 +246,3 @@ def _error_event(method: Method, last: bytes, error: Exception) -> bytes:
     event: Any = method.response_type.FromString(last)
     event.error.CopyFrom(as_service_error(error, method.path).to_status())
     return bytes(event.SerializeToString())
-
-
-def _handler(proxy: Proxy, method: Method) -> "grpc.RpcMethodHandler[Any, Any]":
-    if method.streams_requests:
-        relay = functools.partial(proxy.duplex, method)
-        if method.streams:
-            return grpc.stream_stream_rpc_method_handler(relay)
-        return grpc.stream_unary_rpc_method_handler(relay)
-    if method.streams:
-        return grpc.unary_stream_rpc_method_handler(functools.partial(proxy.stream, method))
-    return grpc.unary_unary_rpc_method_handler(functools.partial(proxy.unary, method))
-
-
-class PlaneHandler(grpc.GenericRpcHandler):
-    """Serves one plane's methods, and answers any other name with an error that explains it."""
-
-    def __init__(self, proxy: Proxy, methods: Iterable[Method], plane: Plane) -> None:
-        self._planes = {method.path: method.plane for method in methods}
-        self._handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            method.path: _handler(proxy, method) for method in methods if method.plane is plane
-        }
-
-    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
-        if handler := self._handlers.get(details.method):
-            return handler
-        message = f"no method {details.method[:200]!r}"
-        if plane := self._planes.get(details.method):
-            message += f" here; it is on the {plane} plane, which has its own port"
-
-        async def refuse(requests: object, context: Context) -> None:
-            raise ServiceError(Reason.UNSUPPORTED, message)
-
-        return grpc.stream_stream_rpc_method_handler(refuse)
