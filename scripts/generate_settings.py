@@ -1,21 +1,33 @@
 """Writes docs/settings.md from the settings' own definitions."""
 
+import inspect
 import sys
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from sandmesh_common.settings import Settings
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
+# A section for each file of `sandmesh_common.settings`, in this order.
 _TITLES = {
-    "RateLimit": "Rate limits",
-    "Stack": "Stack",
-    "Driver": "VM drivers",
-    "Egress": "Network",
-    "Oidc": "OIDC",
+    "base": "Stack",
+    "gateway": "Gateway",
+    "tokens": "Tokens",
+    "oidc": "OIDC",
+    "database": "Database",
+    "controller": "Controller",
+    "worker": "Worker",
+    "store": "Store",
+    "drivers": "VM drivers",
+    "host": "Host",
+    "rates": "Rate limits",
+    "guest": "Guest",
+    "egress": "Network",
+    "templates": "Template",
+    "transport": "Transport",
+    "telemetry": "Telemetry",
 }
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
@@ -43,6 +55,8 @@ extra_ca = "roots.pem"     # relative to this file
   `sandmesh up`; sandboxes are suspended and come back.
 - An unknown key or a bad value stops `up` with a line that names it. A variable that looks like a
   misspelt setting gets a warning.
+- A service that runs alone, under `sandmesh serve`, reads only the settings that it declares and
+  ignores the others', so one file can serve all five. A key that none declares is an error.
 - `sudo` drops variables unless they follow it: `sudo SANDMESH_DRIVER=qemu sandmesh up`.
 - The client's own variables, such as `SANDMESH_URL` and `SANDMESH_API_KEY`, are in
   [sdk.md](sdk.md).
@@ -50,14 +64,15 @@ extra_ca = "roots.pem"     # relative to this file
 
 
 def render() -> str:
+    rows: dict[str, list[str]] = {file: [] for file in _TITLES}
+    for group in sorted(Settings.__mro__, key=lambda group: len(group.__mro__)):
+        for name in inspect.get_annotations(group):
+            if field := Settings.model_fields.get(name):
+                rows[group.__module__.rpartition(".")[2]].append(_row(name, field))
     lines = [_INTRODUCTION]
-    for group in reversed(Settings.__bases__):
-        assert issubclass(group, BaseModel)
-        title = group.__name__.removesuffix("Settings")
-        lines += [f"## {_TITLES.get(title, title)}", ""]
-        lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [_row(name, field) for name, field in group.model_fields.items()]
-        lines.append("")
+    for file, title in _TITLES.items():
+        lines += [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [*rows[file], ""]
     return "\n".join(lines)
 
 

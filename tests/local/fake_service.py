@@ -22,6 +22,7 @@ from sandmesh_common.internal.v1 import (
     controller_pb2_grpc,
 )
 from sandmesh_common.service_main import run_service
+from sandmesh_common.settings import Settings
 
 FOLDER = Path(__file__).parent
 
@@ -100,4 +101,4 @@ def run(name: str) -> None:
         finally:
             note(f"stop {name}")
 
-    run_service(name, main)
+    run_service(name, Settings, main)

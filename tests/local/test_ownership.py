@@ -167,7 +167,7 @@ def test_root_copies_no_file_that_a_service_could_have_chosen(configure, state, 
     assert not settings.run_dir.exists()
 
 
-def test_a_service_gets_every_setting_but_the_secrets_of_others(configure, tmp_path):
+def test_a_service_gets_only_the_settings_that_it_declares(configure, tmp_path):
     (tmp_path / "root.pem").write_text("roots")
     settings = configure(
         database_url=f"postgresql://u:db-secret@/d?host={tmp_path}&sslrootcert={tmp_path}/root.pem",
@@ -175,17 +175,19 @@ def test_a_service_gets_every_setting_but_the_secrets_of_others(configure, tmp_p
         store_access_key="store-secret",
         store_secret_key="store-secret",
         egress_deny="a.test:22,25, GET,POST b.test",
-        egress_private_ranges="10.0.0.0/8,172.16.0.0/12",
+        template_registries="a.test:5000, http://b.test",
         audit_reads=False,
         trace_ratio=0.25,
     )
     inherited = {"PGPASSWORD": "db-secret", "SANDMESH_API_KEY": "store-secret"}
-    gateway, tokens = (Inputs(settings, name, inherited) for name in users.UNPRIVILEGED[:2])
+    gateway, tokens, controller = (Inputs(settings, n, inherited) for n in users.UNPRIVILEGED)
     assert "-secret" not in str(gateway.variables)
-    assert "store-secret" not in str(tokens.variables)
+    assert "store-secret" not in str([tokens.variables, controller.variables])
     seen = load_settings(gateway.variables, file=False)
-    withheld = {name for name, value in settings if getattr(seen, name) != value}
-    assert withheld == {"database_url", "store_access_key", "store_secret_key"}
+    assert (seen.audit_reads, seen.trace_ratio) == (False, 0.25)
+    assert not seen.model_fields_set & {"store_url", "egress_deny", "template_registries"}
+    seen = load_settings(controller.variables, file=False)
+    assert seen.template_registries == ("a.test:5000", "http://b.test")
 
     tokens.copy_files()
     assert tokens.variables["PGPASSWORD"] == "db-secret"

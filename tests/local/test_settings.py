@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from sandmesh_common.errors import StartupError
-from sandmesh_common.settings import Settings, load_settings, unknown_variables
+from sandmesh_common.settings import Settings, load_declared, load_settings, unknown_variables
+from sandmesh_common.settings.services import GatewayServiceSettings
 from scripts import generate_settings
 
 CLEAN = 'log_level = "debug"\negress_dns = "192.0.2.1:53"\nworker_sandboxes = 7\n'
@@ -69,6 +70,34 @@ def test_a_mistake_in_the_file_is_named(load, content, message):
 
 def test_a_relative_path_in_the_file_starts_from_the_file(load, tmp_path):
     assert load('egress_extra_ca = "roots.pem"').egress_extra_ca == tmp_path / "roots.pem"
+
+
+def test_a_service_ignores_another_services_settings_but_not_an_unknown_key(tmp_path):
+    variables = {"SANDMESH_HOME": str(tmp_path), "SANDMESH_POOL_SIZE": "many"}
+    (tmp_path / "sandmesh.toml").write_text(CLEAN + 'store_secret_key = "hunter2"')
+    settings = load_declared(GatewayServiceSettings, variables)
+    assert settings.model_dump(exclude_unset=True) == {"home": tmp_path, "log_level": "debug"}
+
+    (tmp_path / "sandmesh.toml").write_text("pool_sise = 1")
+    with pytest.raises(StartupError, match="did you mean 'pool_size'"):
+        load_declared(GatewayServiceSettings, variables)
+
+
+def test_a_list_in_a_variable_has_commas(load):
+    settings = load("", SANDMESH_EGRESS_DNS="192.0.2.1, [2001:db8::1]:5353")
+    assert settings.egress_dns == ("192.0.2.1", "[2001:db8::1]:5353")
+
+
+@pytest.mark.parametrize("name", ["SANDMESH_DATABASE_URL", "SANDMESH_STORE_SECRET_KEY"])
+def test_a_bad_secret_is_named_and_not_shown(load, name):
+    with pytest.raises(StartupError, match=f"^{name}: must") as raised:
+        load("", **{name: "hunter2 hunter2"})
+    assert "hunter2" not in str(raised.value)
+
+
+def test_only_the_given_variables_are_read(load, monkeypatch):
+    monkeypatch.setenv("SANDMESH_POOL_SIZE", "9")
+    assert load("", sandmesh_pool_size="8").pool_size == Settings().pool_size == 2
 
 
 def test_a_named_file_must_exist(tmp_path):

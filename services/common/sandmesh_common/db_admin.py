@@ -16,7 +16,7 @@ from sandmesh_common.database import open_database
 from sandmesh_common.errors import ServiceError, StartupError
 from sandmesh_common.keyring import KEY_BYTES, MAX_KEY_NUMBER, Keys
 from sandmesh_common.service_main import EXIT_CONFIGURATION, run_service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import DatabaseJobSettings
 
 log = structlog.get_logger()
 
@@ -45,11 +45,11 @@ def exit_after_job(
 ) -> None:
     """Runs the job that the arguments ask for, and exits. Returns if they ask for none."""
 
-    async def migrate(settings: Settings) -> None:
+    async def migrate(settings: DatabaseJobSettings) -> None:
         async with open_database(confine_to_database(settings, service), service, migrations):
             log.info("the schema is current")
 
-    async def reseal(settings: Settings) -> None:
+    async def reseal(settings: DatabaseJobSettings) -> None:
         settings = confine_to_database(settings, service)
         try:
             async with open_database(settings, service, migrations) as database:
@@ -61,7 +61,7 @@ def exit_after_job(
             raise StartupError(f"resealing stopped: {error.message}") from None
 
     if given.migrate or given.reseal:
-        run_service(service, migrate if given.migrate else reseal, job=True)
+        run_service(service, DatabaseJobSettings, migrate if given.migrate else reseal, job=True)
     if given.keys:
         step, name = given.keys
         try:

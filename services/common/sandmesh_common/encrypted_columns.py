@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sandmesh_common.database import Database
 from sandmesh_common.errors import ServiceError, StartupError
 from sandmesh_common.keyring import KEY_BYTES, Keyring, Keys
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.database import DatabaseSettings
 
 # Rows in one transaction. A value may be a megabyte.
 RESEAL_BATCH = 50
@@ -28,7 +28,7 @@ def root_table(metadata: sa.MetaData) -> sa.Table:
     )
 
 
-def key_file(settings: Settings, service: str) -> Path:
+def key_file(settings: DatabaseSettings, service: str) -> Path:
     """The path of a service's key file. With PostgreSQL, a setting must name it."""
     named: Path | None = getattr(settings, f"{service}_key_file")
     if named is None and settings.database_url:
@@ -40,7 +40,9 @@ def key_file(settings: Settings, service: str) -> Path:
     return named or settings.make_state_dir(service) / "keys.json"
 
 
-async def unlock(settings: Settings, service: str, database: Database) -> tuple[Keyring, bytes]:
+async def unlock(
+    settings: DatabaseSettings, service: str, database: Database
+) -> tuple[Keyring, bytes]:
     """The service's keys and its root secret. Refuses a key file that is not this database's."""
     path, roots = key_file(settings, service), root_table(sa.MetaData())
     stored = sa.select(roots.c.sealed_secret)

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import structlog
 import uvloop
@@ -15,17 +15,20 @@ import uvloop
 from sandmesh_common.confinement.view import confine_if_asked
 from sandmesh_common.errors import StartupError
 from sandmesh_common.logs import configure_logs
-from sandmesh_common.settings import Settings, load_settings
+from sandmesh_common.settings import load_declared
+from sandmesh_common.settings.telemetry import TelemetrySettings
 from sandmesh_common.telemetry import calls, probes
 
 # sysexits.h: a restart cannot help until someone changes the host or a setting.
 EXIT_CONFIGURATION = 78
 
+S = TypeVar("S", bound=TelemetrySettings)
+
 
 def run_service(
-    name: str, main: Callable[[Settings], Awaitable[None]], *, job: bool = False
+    name: str, kind: type[S], main: Callable[[S], Awaitable[None]], *, job: bool = False
 ) -> NoReturn:
-    """Runs `main` until SIGTERM or SIGINT cancels it.
+    """Runs `main`, with the settings that `kind` declares, until SIGTERM or SIGINT cancels it.
 
     A `StartupError` becomes the last line on standard error, and `EXIT_CONFIGURATION`.
     A `job` takes no calls, so it has no traces, and leaves the probes' port to its service.
@@ -33,7 +36,7 @@ def run_service(
     os.umask(0o077)
     status = 0
     try:
-        settings = load_settings()
+        settings = load_declared(kind)
         configure_logs(name, settings.log_level)
         # While still root, since the port may be below 1024.
         listener = None if job else probes.bind(settings.metrics_listen)
@@ -56,7 +59,7 @@ def _first(error: BaseException) -> BaseException:
 
 
 async def _until_signalled(
-    main: Callable[[Settings], Awaitable[None]], settings: Settings, listener: socket.socket | None
+    main: Callable[[S], Awaitable[None]], settings: S, listener: socket.socket | None
 ) -> None:
     async def probed() -> None:
         async with probes.serve(listener):

@@ -8,12 +8,12 @@ from sandmesh_common.imports import quick_imports
 with quick_imports():
     from sandmesh_common import db_admin
     from sandmesh_common.service_main import run_service
-    from sandmesh_common.settings import Settings
+    from sandmesh_common.settings.services import ControllerServiceSettings
     from sandmesh_controller.db.runner import MIGRATIONS, sealed_columns
     from sandmesh_controller.service import run_controller
 
 
-async def main(settings: Settings) -> None:
+async def main(settings: ControllerServiceSettings) -> None:
     async with run_controller(settings):
         # What start-up made lives for good, and a full collection of it would stall a request.
         gc.freeze()
@@ -23,4 +23,4 @@ async def main(settings: Settings) -> None:
 if __name__ == "__main__":
     given = db_admin.new_parser("controller").parse_args()
     db_admin.exit_after_job(given, "controller", MIGRATIONS, sealed_columns())
-    run_service("controller", main)
+    run_service("controller", ControllerServiceSettings, main)

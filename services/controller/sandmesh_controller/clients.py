@@ -10,7 +10,7 @@ import grpc
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import authority_pb2_grpc, builds_pb2_grpc, worker_pb2_grpc
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.limits import QUERY_SECONDS, RESTART_SECONDS, RETRY_SECONDS
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Clients:
     """Opens a channel to each address when it is first needed, and keeps it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TransportSettings) -> None:
         self._dialer = rpc.Dialer(settings, rpc.Service.CONTROLLER)
         self._workers: dict[str, Machines] = {}
         self._builders: dict[str, Builds] = {}

@@ -30,7 +30,7 @@ from sandmesh_common.internal.v1 import (
     previews_pb2_grpc,
     sandbox_tokens_pb2_grpc,
 )
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import ControllerServiceSettings
 from sandmesh_common.telemetry import metrics
 from sandmesh_controller.api.enrolment import EnrolmentApi
 from sandmesh_controller.api.events import EventApi
@@ -68,7 +68,7 @@ class Controller:
 
 @contextlib.asynccontextmanager
 async def run_controller(
-    settings: Settings, clock: Callable[[], float] = time.time
+    settings: ControllerServiceSettings, clock: Callable[[], float] = time.time
 ) -> AsyncIterator[Controller]:
     """Opens the database, starts the background tasks, and serves until the block ends."""
     enrolment = EnrolmentApi(settings) if settings.tls_folder else None

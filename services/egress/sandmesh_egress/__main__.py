@@ -6,6 +6,7 @@ from sandmesh_common.imports import quick_imports
 
 with quick_imports():
     from sandmesh_common.service_main import run_service
+    from sandmesh_common.settings.services import EgressServiceSettings
     from sandmesh_egress.service import main, remove_all
 
 if __name__ == "__main__":
@@ -15,4 +16,6 @@ if __name__ == "__main__":
         action="store_true",
         help="instead of serving, remove the firewall rules that a stopped service left",
     )
-    run_service("egress", remove_all if parser.parse_args().remove_all else main)
+    run_service(
+        "egress", EgressServiceSettings, remove_all if parser.parse_args().remove_all else main
+    )

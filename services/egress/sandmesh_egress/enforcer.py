@@ -13,8 +13,7 @@ import structlog
 from sandmesh.policy import RuleError, compile_policy
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import egress_pb2
-from sandmesh_common.settings import Settings
-from sandmesh_common.settings.egress import DNS_PORT, SLOT_INTERFACE_PREFIX
+from sandmesh_common.settings.egress import DNS_PORT, SLOT_INTERFACE_PREFIX, EgressSettings
 from sandmesh_egress import limits
 from sandmesh_egress.kernel.firewall import Firewall
 from sandmesh_egress.kernel.flows import Conntrack, Flow
@@ -68,7 +67,7 @@ class Enforcer:
     """Applies and removes slots' policies, and keeps pins, records and kernel rules in step."""
 
     def __init__(
-        self, settings: Settings, registry: Registry, kernel: Kernel, proxy: interface.Proxy
+        self, settings: EgressSettings, registry: Registry, kernel: Kernel, proxy: interface.Proxy
     ) -> None:
         self._settings = settings
         self._registry = registry

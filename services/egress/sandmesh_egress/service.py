@@ -14,7 +14,7 @@ from sandmesh.policy import RuleError, parse_rule
 from sandmesh_common.errors import StartupError
 from sandmesh_common.internal.v1.egress_pb2_grpc import add_EgressServiceServicer_to_server
 from sandmesh_common.rpc import Service, serve
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import EgressServiceSettings
 from sandmesh_egress import limits
 from sandmesh_egress.api import EgressServicer
 from sandmesh_egress.enforcer import Enforcer, Kernel
@@ -34,7 +34,7 @@ from sandmesh_egress.sandboxes.state import node_folder
 log = structlog.get_logger()
 
 
-def _check_host(settings: Settings) -> None:
+def _check_host(settings: EgressServiceSettings) -> None:
     if os.geteuid():
         raise StartupError("the egress service changes the firewall: run it as root")
     if shutil.which("nft") is None:
@@ -60,18 +60,18 @@ async def _every(seconds: float, job: Callable[[], None]) -> None:
             log.warning("a periodic check failed", check=job.__name__, error=str(error))
 
 
-def _remove(settings: Settings, nftables: Nftables) -> None:
+def _remove(settings: EgressServiceSettings, nftables: Nftables) -> None:
     remove_firewall(settings, nftables, node_folder(settings))
     shutil.rmtree(node_folder(settings), ignore_errors=True)
 
 
-async def remove_all(settings: Settings) -> None:
+async def remove_all(settings: EgressServiceSettings) -> None:
     """Removes what a stopped service left in the kernel, which closes all of its slots."""
     with closing(Nftables()) as nftables:
         _remove(settings, nftables)
 
 
-async def main(settings: Settings) -> None:
+async def main(settings: EgressServiceSettings) -> None:
     _check_host(settings)
     # Every lookup and DNS connection holds a descriptor.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

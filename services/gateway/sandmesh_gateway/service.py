@@ -9,7 +9,7 @@ import structlog
 
 from sandmesh_common import rpc
 from sandmesh_common.rpc import Service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import GatewayServiceSettings
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.auth.open_calls import OpenCalls
@@ -46,7 +46,7 @@ _SERVER_OPTIONS = [
 ]
 
 
-async def main(settings: Settings) -> None:
+async def main(settings: GatewayServiceSettings) -> None:
     files = public_files()
     methods = load_methods(files)
     envoy = EnvoyProcess(settings)

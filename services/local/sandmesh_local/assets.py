@@ -3,12 +3,13 @@
 import sys
 
 from sandmesh_common.errors import StartupError
-from sandmesh_common.settings import Settings, load_settings
+from sandmesh_common.settings import load_declared
+from sandmesh_common.settings.guest import GuestSettings
 from sandmesh_guest.assets import AssetError, ensure_assets
 from sandmesh_local.terminal import say
 
 
-def prepare_assets(settings: Settings) -> None:
+def prepare_assets(settings: GuestSettings) -> None:
     try:
         ensure_assets(settings.cache, kernel=settings.guest_kernel, progress=say)
     except AssetError as error:
@@ -17,6 +18,6 @@ def prepare_assets(settings: Settings) -> None:
 
 if __name__ == "__main__":
     try:
-        prepare_assets(load_settings())
+        prepare_assets(load_declared(GuestSettings))
     except StartupError as error:
         sys.exit(f"sandmesh: {error}")

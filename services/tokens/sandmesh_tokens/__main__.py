@@ -8,6 +8,7 @@ from sandmesh_common.imports import quick_imports
 with quick_imports():
     from sandmesh_common import db_admin
     from sandmesh_common.service_main import run_service
+    from sandmesh_common.settings.services import TokenServiceSettings
     from sandmesh_tokens import bootstrap
     from sandmesh_tokens.db import schema
     from sandmesh_tokens.service import main
@@ -21,5 +22,10 @@ if __name__ == "__main__":
     db_admin.exit_after_job(given, "tokens", schema.MIGRATIONS, schema.SEALED)
     if given.bootstrap:
         files = {"password_file": given.bootstrap, "api_key_file": given.api_key_file}
-        run_service("tokens", partial(bootstrap.bootstrap, **files, reset=given.reset), job=True)
-    run_service("tokens", main)
+        run_service(
+            "tokens",
+            TokenServiceSettings,
+            partial(bootstrap.bootstrap, **files, reset=given.reset),
+            job=True,
+        )
+    run_service("tokens", TokenServiceSettings, main)

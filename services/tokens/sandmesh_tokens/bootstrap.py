@@ -12,7 +12,7 @@ from sandmesh_common.confinement.jobs import confine_to_database
 from sandmesh_common.database import open_database
 from sandmesh_common.errors import ServiceError, StartupError
 from sandmesh_common.rpc import Service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import TokenServiceSettings
 from sandmesh_tokens.accounts import projects
 from sandmesh_tokens.accounts.passwords import Passwords
 from sandmesh_tokens.db.schema import MIGRATIONS
@@ -24,7 +24,7 @@ _API_KEY = re.compile(r"smk_[0-9a-f]{64}")
 
 
 async def bootstrap(
-    settings: Settings, *, password_file: Path, api_key_file: Path | None, reset: bool
+    settings: TokenServiceSettings, *, password_file: Path, api_key_file: Path | None, reset: bool
 ) -> None:
     """Sets the first operator's credentials, unless they exist and `reset` is off.
 

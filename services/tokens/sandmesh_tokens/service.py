@@ -19,7 +19,7 @@ from sandmesh_common.database import open_database
 from sandmesh_common.internal.v1 import audit_trail_pb2_grpc, authority_pb2_grpc
 from sandmesh_common.keyring import derive
 from sandmesh_common.rpc import Service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import TokenServiceSettings
 from sandmesh_tokens import limits
 from sandmesh_tokens.accounts.oidc import Provider
 from sandmesh_tokens.accounts.passwords import Passwords
@@ -35,14 +35,14 @@ from sandmesh_tokens.signing.feed import Feed
 from sandmesh_tokens.signing.issuer import Issuer
 
 
-async def main(settings: Settings) -> None:
+async def main(settings: TokenServiceSettings) -> None:
     async with serve(settings) as components, asyncio.TaskGroup() as tasks:
         tasks.create_task(audit_log.prune_forever(components.database, settings.audit_days))
         await components.run_maintenance()
 
 
 @contextlib.asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[Components]:
+async def serve(settings: TokenServiceSettings) -> AsyncIterator[Components]:
     """Opens the database, creates the components, and serves gRPC while it is entered."""
     encrypted_columns.key_file(settings, Service.TOKENS)
     with ThreadPoolExecutor(limits.HASHING_THREADS, "passwords") as threads:

@@ -6,6 +6,7 @@ from sandmesh_common.imports import quick_imports
 
 with quick_imports():
     from sandmesh_common.service_main import run_service
+    from sandmesh_common.settings.services import WorkerServiceSettings
     from sandmesh_worker.service import serve, tear_down
 
 if __name__ == "__main__":
@@ -15,4 +16,6 @@ if __name__ == "__main__":
         action="store_true",
         help="end the VMs and remove the slots that a stopped worker left",
     )
-    run_service("worker", tear_down if parser.parse_args().teardown else serve)
+    run_service(
+        "worker", WorkerServiceSettings, tear_down if parser.parse_args().teardown else serve
+    )

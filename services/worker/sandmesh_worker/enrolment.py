@@ -25,7 +25,7 @@ from sandmesh_common.internal.v1 import (
 )
 from sandmesh_common.rpc.identities import load_identity, worker_id_of
 from sandmesh_common.rpc.names import Service, worker_address
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_common.tls_folder import Material, TlsFolder, watch_expiry
 from sandmesh_worker.network.egress import connect_to_egress
 
@@ -168,7 +168,7 @@ def _same_root(one: Material, other: Material) -> bool:
     )
 
 
-def node_identity(settings: Settings) -> NodeIdentity | None:
+def node_identity(settings: TransportSettings) -> NodeIdentity | None:
     """Loads or creates the node's identity. `None` on a single machine."""
     if settings.tls_folder is None:
         return None
@@ -183,7 +183,7 @@ def node_identity(settings: Settings) -> NodeIdentity | None:
 
 @contextlib.asynccontextmanager
 async def enrolled(
-    settings: Settings, identity: NodeIdentity, on_roots: Callable[[bytes], None]
+    settings: TransportSettings, identity: NodeIdentity, on_roots: Callable[[bytes], None]
 ) -> AsyncIterator[None]:
     """Waits until the node has joined, and renews its certificates for as long as it is open."""
     node = rpc.Dialer(settings, Service.NODE, identity.credential)

@@ -13,7 +13,7 @@ from prometheus_client.core import Metric
 from sandmesh.v1 import sandboxes_pb2, templates_pb2
 from sandmesh_common.internal.v1 import controller_pb2, controller_pb2_grpc
 from sandmesh_common.rpc.names import Service, worker_address
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.telemetry.metrics import gauge
 from sandmesh_worker import limits
 from sandmesh_worker.gc import collect
@@ -37,7 +37,7 @@ class Reporter:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: WorkerServiceSettings,
         worker: Worker,
         registry: Registry,
         builder: Builder,

@@ -14,7 +14,7 @@ from sandmesh_common.errors import StartupError
 from sandmesh_common.host.fitness import require_fit_host
 from sandmesh_common.internal.v1 import builds_pb2_grpc, worker_pb2_grpc
 from sandmesh_common.rpc import Service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.telemetry import metrics
 from sandmesh_guest.assets import AssetError, Assets, ensure_assets
 from sandmesh_worker import limits
@@ -50,7 +50,7 @@ DEFAULT_SHAPE = Shape(
 )
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: WorkerServiceSettings) -> None:
     async with AsyncExitStack() as stack:
         try:
             identity = node_identity(settings)
@@ -87,7 +87,7 @@ def _serve_controller(
     builds_pb2_grpc.add_BuildServiceServicer_to_server(builder, server)
 
 
-async def tear_down(settings: Settings) -> None:
+async def tear_down(settings: WorkerServiceSettings) -> None:
     """Ends every VM of a stack whose worker has stopped. Their disks are kept."""
     home = settings.make_state_dir(Service.WORKER)
     jails = Jails(settings, home / "vms")
@@ -102,7 +102,7 @@ async def tear_down(settings: Settings) -> None:
 
 
 async def _assemble(
-    settings: Settings, stack: AsyncExitStack, identity: NodeIdentity | None
+    settings: WorkerServiceSettings, stack: AsyncExitStack, identity: NodeIdentity | None
 ) -> tuple[Worker, Registry, Builder, Reporter]:
     home = settings.make_state_dir(Service.WORKER)
     capacity = Capacity(settings, home)
@@ -141,7 +141,7 @@ async def _assemble(
     return worker, registry, builder, reporter
 
 
-def _check_host(settings: Settings, driver: Driver, survivors: Survivors) -> str:
+def _check_host(settings: WorkerServiceSettings, driver: Driver, survivors: Survivors) -> str:
     """Raises if the host is unfit. With running sandboxes to serve, returns the cause instead."""
     try:
         require_fit_host(settings, hardware_isolation=driver.hardware_isolation)
@@ -176,7 +176,7 @@ def keep_assets(library: AssetLibrary, guest_assets: Assets) -> BootSpec:
 
 
 def _make_worker(
-    settings: Settings,
+    settings: WorkerServiceSettings,
     home: Path,
     launcher: Launcher,
     capacity: Capacity,
@@ -216,7 +216,7 @@ async def _boot_default(
             return
 
 
-async def _ensure_assets(settings: Settings) -> Assets:
+async def _ensure_assets(settings: WorkerServiceSettings) -> Assets:
     try:
         return await asyncio.to_thread(
             ensure_assets, settings.cache, kernel=settings.guest_kernel, progress=log.info

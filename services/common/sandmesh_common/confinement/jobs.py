@@ -5,12 +5,15 @@ The service may have left anything there, and must be able to open what the job 
 
 import os
 from pathlib import Path
+from typing import TypeVar
 
 from sandmesh_common.confinement.ownership import hand_over, service_folder_on
 from sandmesh_common.confinement.view import Confinement, confine
 from sandmesh_common.errors import StartupError
 from sandmesh_common.keyring import Keys
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.database import DatabaseSettings
+
+S = TypeVar("S", bound=DatabaseSettings)
 
 
 def confine_to_file(path: Path) -> Path:
@@ -22,7 +25,7 @@ def confine_to_file(path: Path) -> Path:
     return folder / rest
 
 
-def confine_to_database(settings: Settings, service: str) -> Settings:
+def confine_to_database(settings: S, service: str) -> S:
     """Becomes the service that owns the SQLite file, if one does. Returns the settings to use."""
     folder = settings.home / service
     if not _is_root_in_a_services_folder(settings, service):
@@ -41,7 +44,7 @@ def confine_to_database(settings: Settings, service: str) -> Settings:
     return settings.model_copy(update={setting: key_file})
 
 
-def refuse_root(settings: Settings, service: str) -> None:
+def refuse_root(settings: DatabaseSettings, service: str) -> None:
     """Raises if root is about to open a SQLite file that an unprivileged service owns."""
     if _is_root_in_a_services_folder(settings, service):
         raise StartupError(
@@ -50,7 +53,7 @@ def refuse_root(settings: Settings, service: str) -> None:
         )
 
 
-def _is_root_in_a_services_folder(settings: Settings, service: str) -> bool:
+def _is_root_in_a_services_folder(settings: DatabaseSettings, service: str) -> bool:
     if os.geteuid() or settings.database_url:
         return False
     return service_folder_on(settings.home / service) is not None

@@ -16,13 +16,13 @@ from sandmesh_common.confinement.jobs import refuse_root
 from sandmesh_common.database.base import Database
 from sandmesh_common.database.migrations import run_migrations, schema_differences
 from sandmesh_common.database.sqlite import open_sqlite
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.database import DatabaseSettings
 
 __all__ = ["Database", "open_database", "run_migrations", "schema_differences"]
 
 
 def open_database(
-    settings: Settings, service: str, migrations: Path
+    settings: DatabaseSettings, service: str, migrations: Path
 ) -> AbstractAsyncContextManager[Database]:
     """Opens or creates the database, and brings it to the newest schema in one transaction."""
     if not settings.database_url:

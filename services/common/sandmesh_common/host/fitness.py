@@ -15,11 +15,13 @@ from sandmesh_common.host.findings import Finding
 from sandmesh_common.host.flaws import check_flaws
 from sandmesh_common.host.guide import check_guide
 from sandmesh_common.rpc import Service
-from sandmesh_common.settings import Settings
 from sandmesh_common.settings.gateway import split_listen
+from sandmesh_common.settings.services import HostCheckSettings
 
 
-def require_fit_host(settings: Settings, *, hardware_isolation: bool, root: Path = ROOT) -> None:
+def require_fit_host(
+    settings: HostCheckSettings, *, hardware_isolation: bool, root: Path = ROOT
+) -> None:
     """Raises `StartupError` if a worker must not start here, and logs what is in doubt.
 
     The worker calls it when it knows its driver, and before it listens.
@@ -39,12 +41,12 @@ def require_fit_host(settings: Settings, *, hardware_isolation: bool, root: Path
             structlog.get_logger().warning("the host may be unsafe", problem=str(finding))
 
 
-def may_use_kvm(settings: Settings, root: Path = ROOT) -> bool:
+def may_use_kvm(settings: HostCheckSettings, root: Path = ROOT) -> bool:
     """Whether the settings allow KVM and the host has it."""
     return settings.driver != "qemu" and not kvm_absence(root)
 
 
-def review_host(settings: Settings, root: Path = ROOT) -> list[Finding]:
+def review_host(settings: HostCheckSettings, root: Path = ROOT) -> list[Finding]:
     """The kernel's flaws and the production guide, as `doctor` and `verify` show them."""
     flaws = check_flaws(root, allowed=settings.allow_vulnerable_kernel)
     if not may_use_kvm(settings, root):
@@ -53,7 +55,7 @@ def review_host(settings: Settings, root: Path = ROOT) -> list[Finding]:
     return [*flaws, *check_guide(settings, root)]
 
 
-def check_emulation(settings: Settings, *, fleet: bool) -> list[Finding]:
+def check_emulation(settings: HostCheckSettings, *, fleet: bool) -> list[Finding]:
     """Fails if emulation that nobody chose would serve a listener beyond loopback.
 
     Call it for a stack or a fleet's worker that emulates. Previews and E2B share the two listeners.

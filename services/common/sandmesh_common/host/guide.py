@@ -12,7 +12,7 @@ from pathlib import Path
 from sandmesh_common.host import facts
 from sandmesh_common.host.facts import read
 from sandmesh_common.host.findings import Finding
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.drivers import DriverSettings
 
 # The host kernels on which Firecracker's makers test it.
 TESTED_SERIES = ("5.10", "6.1", "6.18")
@@ -20,7 +20,7 @@ DEFAULT_TIMER_PERIOD_MICROSECONDS = 200
 _VULNERABILITIES = "sys/devices/system/cpu/vulnerabilities"
 
 
-def check_guide(settings: Settings, root: Path) -> list[Finding]:
+def check_guide(settings: DriverSettings, root: Path) -> list[Finding]:
     return [
         _check_smt(root),
         _check_ksm(root),
@@ -117,7 +117,7 @@ def _check_timer(root: Path) -> Finding:
     return Finding("timer", "warning", f"{detail}, which costs the host CPU time", fix)
 
 
-def _check_jailer_paths(settings: Settings, root: Path) -> Finding:
+def _check_jailer_paths(settings: DriverSettings, root: Path) -> Finding:
     """Warns if a user other than root can change a path that the jailer trusts.
 
     The jailer runs as root, and trusts its program, the jails' folder and the namespaces'.

@@ -13,7 +13,7 @@ from sandmesh_common.rpc import names
 from sandmesh_common.rpc.calls import KEEPALIVE_OPTIONS, MESSAGE_OPTIONS
 from sandmesh_common.rpc.identities import load_identity
 from sandmesh_common.rpc.names import Peer, Service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_common.telemetry.calls import with_request_ids
 from sandmesh_common.tls_folder import Identity, Material
 
@@ -50,7 +50,7 @@ class Dialer:
     """Opens one service's channels. Whoever asks for a channel closes it."""
 
     def __init__(
-        self, settings: Settings, caller: Service, identity: Identity | None = None
+        self, settings: TransportSettings, caller: Service, identity: Identity | None = None
     ) -> None:
         self._settings = settings
         self._caller = caller

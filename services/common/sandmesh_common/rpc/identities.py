@@ -6,11 +6,11 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from sandmesh_common import certificates
 from sandmesh_common.ids import derived_id
 from sandmesh_common.rpc.names import Peer, Service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_common.tls_folder import CHAIN, Material, TlsFolder
 
 
-def load_identity(settings: Settings, service: Service) -> TlsFolder:
+def load_identity(settings: TransportSettings, service: Service) -> TlsFolder:
     """Loads the service's TLS folder, whose certificate must name that service."""
 
     def check(material: Material) -> None:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.ids import is_id
-from sandmesh_common.settings import Settings
-from sandmesh_common.settings.transport import parse_endpoint
+from sandmesh_common.settings.transport import TransportSettings, parse_endpoint
 
 DOMAIN = "sandmesh.internal"
 WORKER_DOMAIN = f"worker.{DOMAIN}"
@@ -63,15 +62,15 @@ def _peer_of(name: str) -> Peer | None:
     return next((peer for peer in SHARED_PEERS if peer.name == name), None)
 
 
-def socket_path(settings: Settings, *, callee: Service, caller: Service) -> Path:
+def socket_path(settings: TransportSettings, *, callee: Service, caller: Service) -> Path:
     return settings.run_dir / "rpc" / f"{callee}-for-{caller}.sock"
 
 
-def address(settings: Settings, *, callee: Service, caller: Service) -> str:
+def address(settings: TransportSettings, *, callee: Service, caller: Service) -> str:
     return f"unix:{socket_path(settings, callee=callee, caller=caller)}"
 
 
-def worker_address(settings: Settings, worker_id: str, caller: Service) -> str:
+def worker_address(settings: TransportSettings, worker_id: str, caller: Service) -> str:
     """Returns the address at which `caller` reaches this worker.
 
     In a fleet it carries the worker's id, so that whoever dials it knows whom to expect.

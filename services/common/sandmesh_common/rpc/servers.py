@@ -21,7 +21,7 @@ from sandmesh_common.rpc.calls import (
 from sandmesh_common.rpc.guard import Guard
 from sandmesh_common.rpc.identities import load_identity
 from sandmesh_common.rpc.names import Service, socket_path
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_common.telemetry import probes
 from sandmesh_common.tls_folder import Identity, Material
 
@@ -94,7 +94,7 @@ async def serve_handlers(
 
 
 def _serve_caller(
-    settings: Settings, service: Service, caller: Service, register: Register
+    settings: TransportSettings, service: Service, caller: Service, register: Register
 ) -> contextlib.AbstractAsyncContextManager[None]:
     # A service's umask closes its sockets, until the supervisor opens each to its caller.
     settings.make_run_dir("rpc", mode=0o711)
@@ -102,7 +102,7 @@ def _serve_caller(
 
 
 def _serve_port(
-    settings: Settings, callers: Mapping[Service, Register], identity: Identity
+    settings: TransportSettings, callers: Mapping[Service, Register], identity: Identity
 ) -> contextlib.AbstractAsyncContextManager[None]:
     server = _new_server(_PORT_OPTIONS)
     server.add_generic_rpc_handlers([Guard(callers)])
@@ -135,7 +135,7 @@ def _credentials(identity: Identity) -> grpc.ServerCredentials:
 
 @contextlib.asynccontextmanager
 async def serve_callers(
-    settings: Settings,
+    settings: TransportSettings,
     service: Service,
     callers: Mapping[Service, Register],
     identity: Identity | None = None,
@@ -156,7 +156,7 @@ async def serve_callers(
 
 @contextlib.asynccontextmanager
 async def serve(
-    settings: Settings, service: Service, callers: Mapping[Service, Register]
+    settings: TransportSettings, service: Service, callers: Mapping[Service, Register]
 ) -> AsyncIterator[None]:
     """Serves the callers, and gRPC health on the supervisor's socket, which a fleet has too.
 

@@ -5,15 +5,31 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from sandmesh_common.errors import StartupError
 
+PREFIX = "SANDMESH_"
 # A socket's whole path has 107 bytes.
 MAX_RUN_FOLDER_BYTES = 64
 
 
-class StackSettings(BaseModel):
+class StackSettings(BaseSettings):
+    """What every service reads. The groups build on it, since most code also needs a folder."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX,
+        # A list in a variable has commas, and is not JSON.
+        enable_decoding=False,
+        str_strip_whitespace=True,
+        validate_default=False,
+        # A value may be a secret.
+        hide_input_in_errors=True,
+        # A process builds the validator of only the class that it loads.
+        defer_build=True,
+    )
+
     home: Path = Field(
         Path("/var/lib/sandmesh"), description="State: databases, keys, disks and snapshots."
     )
@@ -26,6 +42,18 @@ class StackSettings(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="The least severe event that services log."
     )
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """A constructor reads only its arguments. `loading` supplies the variables and the file."""
+        return (init_settings,)
 
     @field_validator("home", "cache", "run_folder")
     @classmethod

@@ -1,9 +1,11 @@
 """Settings of the controller."""
 
-from pydantic import BaseModel, Field
+from pydantic import Field
+
+from sandmesh_common.settings.base import StackSettings
 
 
-class ControllerSettings(BaseModel):
+class ControllerSettings(StackSettings):
     worker_report_seconds: float = Field(
         2.0, ge=0.05, le=10, description="How often a worker reports what it holds."
     )

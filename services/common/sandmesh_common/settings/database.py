@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
+
+from sandmesh_common.settings.base import StackSettings
 
 
-class DatabaseSettings(BaseModel):
+class DatabaseSettings(StackSettings):
     database_url: str = Field(
         "",
         repr=False,

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
+
+from sandmesh_common.settings.base import StackSettings
 
 
-class DriverSettings(BaseModel):
+class DriverSettings(StackSettings):
     driver: Literal["auto", "firecracker", "qemu"] = Field(
         "auto", description="The VMM. `auto` is Firecracker on a host with KVM, and else QEMU."
     )

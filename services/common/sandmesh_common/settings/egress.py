@@ -4,7 +4,9 @@ import re
 from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
+
+from sandmesh_common.settings.base import StackSettings
 
 # Starts the name of every slot's interface, of any stack; the stack's id and the index follow.
 SLOT_INTERFACE_PREFIX = "sm-"
@@ -41,7 +43,7 @@ def split_rules(text: str) -> list[str]:
     return rules
 
 
-class EgressSettings(BaseModel):
+class EgressSettings(StackSettings):
     egress_dns: tuple[str, ...] = Field(
         (),
         description="Upstream resolvers, as comma-separated `address:port`. "

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
 
 from sandmesh_common.previews import PreviewSite
+from sandmesh_common.settings.base import StackSettings
 
 # It leaves room for a preview's own label, and its last label is not a number.
 _PREVIEW_DOMAIN = re.compile(
@@ -39,7 +40,9 @@ def _url_of(listen: str, scheme: str) -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-class GatewaySettings(BaseModel):
+class ListenerSettings(StackSettings):
+    """Where clients reach the gateway, which other services put in their answers."""
+
     listen: str = Field("127.0.0.1:7070", description="The management listener, `address:port`.")
     data_listen: str = Field("127.0.0.1:7071", description="The data plane's listener.")
     public_data_url: str = Field(
@@ -54,36 +57,6 @@ class GatewaySettings(BaseModel):
         None,
         description="A folder with `tls.crt` and `tls.key`. With it, both listeners speak only "
         "TLS, and so do previews under `localhost`.",
-    )
-    trusted_proxies: int = Field(
-        0,
-        ge=0,
-        le=8,
-        description="How many proxies, such as an Ingress, add to `X-Forwarded-For` in front of "
-        "the gateway. Clients must then have no way round them.",
-    )
-    gateway_uid: int = Field(
-        64070,
-        ge=1,
-        lt=2**31,
-        description="The user and group id of the gateway's Envoy, when root runs `sandmesh serve "
-        "gateway`. Otherwise Envoy has the gateway's own.",
-    )
-    requests_per_second: float = Field(
-        1000,
-        gt=0,
-        allow_inf_nan=False,
-        description="The rate allowed to one API key or login on each plane, or to one address "
-        "without a token. A burst may hold two seconds' worth.",
-    )
-    max_open_calls: int = Field(
-        4096, ge=1, description="Streams and unanswered calls that one API key or login may have."
-    )
-    revocation_stale_seconds: float = Field(
-        60,
-        ge=2,
-        le=600,
-        description="How long the gateway goes on serving without word from the token service.",
     )
 
     @field_validator("listen", "data_listen")
@@ -132,3 +105,36 @@ class GatewaySettings(BaseModel):
     @property
     def data_plane_url(self) -> str:
         return self.public_data_url or _url_of(self.data_listen, self._scheme)
+
+
+class GatewaySettings(ListenerSettings):
+    trusted_proxies: int = Field(
+        0,
+        ge=0,
+        le=8,
+        description="How many proxies, such as an Ingress, add to `X-Forwarded-For` in front of "
+        "the gateway. Clients must then have no way round them.",
+    )
+    gateway_uid: int = Field(
+        64070,
+        ge=1,
+        lt=2**31,
+        description="The user and group id of the gateway's Envoy, when root runs `sandmesh serve "
+        "gateway`. Otherwise Envoy has the gateway's own.",
+    )
+    requests_per_second: float = Field(
+        1000,
+        gt=0,
+        allow_inf_nan=False,
+        description="The rate allowed to one API key or login on each plane, or to one address "
+        "without a token. A burst may hold two seconds' worth.",
+    )
+    max_open_calls: int = Field(
+        4096, ge=1, description="Streams and unanswered calls that one API key or login may have."
+    )
+    revocation_stale_seconds: float = Field(
+        60,
+        ge=2,
+        le=600,
+        description="How long the gateway goes on serving without word from the token service.",
+    )

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
+
+from sandmesh_common.settings.base import StackSettings
 
 
-class GuestSettings(BaseModel):
+class GuestSettings(StackSettings):
     guest_kernel: Path | None = Field(
         None,
         description="A vmlinux or bzImage to boot in place of Debian's, with its drivers built in.",

@@ -1,9 +1,11 @@
 """Settings of the checks that a host must pass."""
 
-from pydantic import BaseModel, Field
+from pydantic import Field
+
+from sandmesh_common.settings.base import StackSettings
 
 
-class HostSettings(BaseModel):
+class HostSettings(StackSettings):
     allow_vulnerable_kernel: bool = Field(
         False,
         description="Whether to run VMs with KVM on a kernel that certainly has a known "

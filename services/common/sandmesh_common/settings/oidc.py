@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
+
+from sandmesh_common.settings.base import StackSettings
 
 
 def is_protected_url(url: str) -> bool:
@@ -21,7 +23,7 @@ def is_protected_url(url: str) -> bool:
     return parts.scheme == "https"
 
 
-class OidcSettings(BaseModel):
+class OidcSettings(StackSettings):
     oidc_issuer: str = Field(
         "", description="The provider's issuer URL, such as `https://login.example.com`."
     )

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from sandmesh_common.settings.base import StackSettings
 
 _BUCKET_AND_PREFIX = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[\w-][\w.-]*)*", re.ASCII)
 _MAX_URL_LENGTH = 256
 
 
-class StoreSettings(BaseModel):
+class StoreSettings(StackSettings):
     store_url: str = Field(
         "",
         description="`s3://bucket/prefix`: where workers share snapshots and templates. "
@@ -35,9 +37,6 @@ class StoreSettings(BaseModel):
         20480,
         ge=0,
         description="How much of the store a worker keeps on its disk, besides what its VMs need.",
-    )
-    store_sweep_seconds: float = Field(
-        120, gt=0, description="How often a controller has the store searched for what is unused."
     )
 
     @field_validator("store_url")
@@ -79,3 +78,11 @@ class StoreSettings(BaseModel):
         if not self.store_url and (self.store_endpoint or self.store_access_key):
             raise ValueError("store_endpoint and store_access_key need store_url")
         return self
+
+
+class StoreGcSettings(StackSettings):
+    """The controller's part. It never calls the bucket, so it is not given the key."""
+
+    store_sweep_seconds: float = Field(
+        120, gt=0, description="How often a controller has the store searched for what is unused."
+    )

@@ -2,12 +2,13 @@
 
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
 
+from sandmesh_common.settings.base import StackSettings
 from sandmesh_common.settings.gateway import clean_listen
 
 
-class TelemetrySettings(BaseModel):
+class TelemetrySettings(StackSettings):
     metrics_listen: str = Field(
         "",
         description="The `address:port` of `/metrics`, `/livez` and `/readyz`; none by default. "

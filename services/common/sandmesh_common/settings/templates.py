@@ -1,11 +1,12 @@
 """Settings of template builds."""
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
 
 from sandmesh_common.dockerfile.references import parse_registry
+from sandmesh_common.settings.base import StackSettings
 
 
-class TemplateSettings(BaseModel):
+class TemplateSettings(StackSettings):
     template_registries: tuple[str, ...] = Field(
         (),
         description="Comma-separated `host:port` of registries that builds may reach at a "

@@ -1,12 +1,14 @@
 """Settings of the token service."""
 
-from pydantic import BaseModel, Field
+from pydantic import Field
+
+from sandmesh_common.settings.base import StackSettings
 
 # Revocations and retired signing keys are kept this long, so no token may last longer.
 MAX_TOKEN_SECONDS = 24 * 3600
 
 
-class TokensSettings(BaseModel):
+class TokensSettings(StackSettings):
     service_token_seconds: int = Field(
         3600, ge=2, le=MAX_TOKEN_SECONDS, description="How long a token from an API key lasts."
     )

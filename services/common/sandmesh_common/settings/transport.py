@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from sandmesh_common.settings.base import StackSettings
 from sandmesh_common.settings.gateway import clean_listen
 
 DEFAULT_PORT = 7072
@@ -32,7 +33,7 @@ def parse_endpoint(text: str) -> str:
     return f"{found[1]}:{port}"
 
 
-class TransportSettings(BaseModel):
+class TransportSettings(StackSettings):
     tls_folder: Path | None = Field(
         None,
         description="This service's `tls.crt`, `tls.key` and `ca.crt`; on a worker, the "

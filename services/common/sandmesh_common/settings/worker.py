@@ -2,10 +2,22 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, Field
+from pydantic import Field
+
+from sandmesh_common.settings.base import StackSettings
 
 
-class WorkerSettings(BaseModel):
+class DiskReserveSettings(StackSettings):
+    """The controller also keeps to it, when it stores an upload on a worker's disk."""
+
+    worker_disk_reserve_mib: int = Field(
+        512,
+        ge=16,
+        description="Disk that creates and snapshots leave free, so that a delete always works.",
+    )
+
+
+class WorkerSettings(DiskReserveSettings):
     worker_sandboxes: int = Field(
         200, ge=1, le=1000, description="How many sandboxes may have a VM at once."
     )
@@ -38,11 +50,6 @@ class WorkerSettings(BaseModel):
     )
     pool_other_seconds: float = Field(
         3600, gt=0, description="How long after its last create such a kind is still in use."
-    )
-    worker_disk_reserve_mib: int = Field(
-        512,
-        ge=16,
-        description="Disk that creates and snapshots leave free, so that a delete always works.",
     )
     idle_cpu_percent: float = Field(
         5, gt=0, description="A sandbox that uses more of one core than this is not idle."

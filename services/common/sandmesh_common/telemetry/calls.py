@@ -16,7 +16,7 @@ from google.protobuf import descriptor_pool
 from prometheus_client import Counter, Histogram
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.telemetry import TelemetrySettings
 from sandmesh_common.telemetry.metrics import SECONDS_BUCKETS
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _tracer: "Tracer | None" = None
 
 
 @contextlib.contextmanager
-def tracing(service: str, settings: Settings) -> Iterator[None]:
+def tracing(service: str, settings: TelemetrySettings) -> Iterator[None]:
     """Exports traces while it is entered, if a collector is set."""
     global _tracer
     if not settings.otlp_endpoint:

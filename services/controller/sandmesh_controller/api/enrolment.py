@@ -15,7 +15,7 @@ from sandmesh_common.internal.v1 import enrolment_pb2_grpc
 from sandmesh_common.rpc import Context, Service
 from sandmesh_common.rpc.identities import load_identity, worker_id_of
 from sandmesh_common.rpc.names import Peer
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_common.tls_folder import CHAIN, Material, TlsFolder
 from sandmesh_controller.resources import views
 
@@ -31,7 +31,7 @@ class EnrolmentApi(
 ):
     """Serves `EnrolmentService` and `DelegationService`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TransportSettings) -> None:
         self._own = load_identity(settings, Service.CONTROLLER)
         self._nodes = TlsFolder(
             settings.node_ca_folder, "SANDMESH_NODE_CA_FOLDER", self._check_node_ca

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import ControllerServiceSettings
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.template_models import Upload, UploadPiece
 from sandmesh_controller.db.transaction import Transaction
@@ -52,7 +52,7 @@ class UploadStorage(Protocol):
     async def remove_orphans(self, db: TransactionRunner) -> None: ...
 
 
-def storage_for(settings: Settings) -> UploadStorage:
+def storage_for(settings: ControllerServiceSettings) -> UploadStorage:
     """Chooses the database when replicas share one, and otherwise a local folder."""
     return _DatabaseStorage() if settings.database_url else _FolderStorage(settings)
 
@@ -69,7 +69,7 @@ def _new_part(upload: Upload, received: int, offset: int, data: bytes) -> bytes:
 class _FolderStorage:
     """Keeps each upload as a file in the controller's state folder."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ControllerServiceSettings) -> None:
         self._path = settings.make_state_dir("controller") / "uploads"
         self._path.mkdir(mode=0o700, exist_ok=True)
         self._reserve_bytes = settings.worker_disk_reserve_mib << 20

@@ -14,7 +14,7 @@ from sqlalchemy import orm
 
 from sandmesh_common import encrypted_columns
 from sandmesh_common.database import Database, open_database
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import ControllerServiceSettings
 from sandmesh_controller.db.models import Base
 from sandmesh_controller.db.signals import Signals
 from sandmesh_controller.db.transaction import Transaction
@@ -33,7 +33,7 @@ class TransactionRunner:
         self,
         database: Database,
         vault: Vault,
-        settings: Settings,
+        settings: ControllerServiceSettings,
         clock: Callable[[], float],
         before_commit: Hook,
     ) -> None:
@@ -109,7 +109,7 @@ class TransactionRunner:
 
 @contextlib.asynccontextmanager
 async def open_db(
-    settings: Settings, clock: Callable[[], float], before_commit: Hook
+    settings: ControllerServiceSettings, clock: Callable[[], float], before_commit: Hook
 ) -> AsyncIterator[TransactionRunner]:
     """Opens and migrates the controller's database, and loads its keys."""
     encrypted_columns.key_file(settings, "controller")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 from sqlalchemy import orm
 
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import ControllerServiceSettings
 from sandmesh_controller.db.models import Operation, Project, Sandbox
 from sandmesh_controller.db.vault import Vault
 
@@ -21,7 +21,7 @@ class Transaction:
     sql: orm.Session
     now: float
     vault: Vault
-    settings: Settings
+    settings: ControllerServiceSettings
     # New starts are refused, since the stack is going down.
     shutting_down: bool
     replica: int

@@ -2,12 +2,13 @@
 
 from sandmesh.v1.sandboxes_pb2 import RateLimits
 from sandmesh_common import fields
-from sandmesh_common.settings import PREFIX, Settings
+from sandmesh_common.settings import PREFIX
+from sandmesh_common.settings.rates import RateLimitSettings
 from sandmesh_controller.db.models import Sandbox
 from sandmesh_controller.limits import LEAST_RATES
 
 
-def checked(asked: RateLimits, settings: Settings) -> bytes | None:
+def checked(asked: RateLimits, settings: RateLimitSettings) -> bytes | None:
     """Checks the limits, and returns them as they are stored, or `None` if none was given."""
     for given, rate in asked.ListFields():
         name, field = given.name, f"sandbox.rate_limits.{given.name}"
@@ -18,14 +19,14 @@ def checked(asked: RateLimits, settings: Settings) -> bytes | None:
     return asked.SerializeToString() or None
 
 
-def for_start(sandbox: Sandbox, settings: Settings) -> RateLimits:
+def for_start(sandbox: Sandbox, settings: RateLimitSettings) -> RateLimits:
     """The limits for a new VM, all set. A setting that was lowered caps the sandbox's own."""
     own = RateLimits.FromString(sandbox.rate_limits or b"")
     most = {name: getattr(settings, name) for name in LEAST_RATES}
     return RateLimits(**{name: min(getattr(own, name) or top, top) for name, top in most.items()})
 
 
-def in_force(sandbox: Sandbox, settings: Settings) -> RateLimits:
+def in_force(sandbox: Sandbox, settings: RateLimitSettings) -> RateLimits:
     """The limits that apply now. A VM keeps those of its start, whatever the settings become."""
     if sandbox.has_vm:
         return RateLimits.FromString(sandbox.vm_rate_limits or b"")

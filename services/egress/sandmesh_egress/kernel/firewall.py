@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.egress import EgressSettings
 from sandmesh_egress.kernel import forwarding, ruleset
 from sandmesh_egress.kernel.nftables import Nftables, NftablesError
 from sandmesh_egress.kernel.routes import interface_index
@@ -14,7 +14,7 @@ def _exists(link: Link) -> bool:
     return interface_index(link.interface) == link.interface_index
 
 
-def remove_firewall(settings: Settings, nftables: Nftables, folder: Path) -> None:
+def remove_firewall(settings: EgressSettings, nftables: Nftables, folder: Path) -> None:
     """Closes every slot, and leaves the node as it was found."""
     opened = forwarding.OpenedInterfaces(folder / "opened")
     if not forwarding.node_is_router():
@@ -28,7 +28,7 @@ class Firewall:
     """Holds each slot's grants, and turns changes to them into nftables transactions."""
 
     def __init__(
-        self, settings: Settings, nftables: Nftables, listeners: Listeners, folder: Path
+        self, settings: EgressSettings, nftables: Nftables, listeners: Listeners, folder: Path
     ) -> None:
         self._nftables = nftables
         self._sysctls = settings.egress_sysctl_folder

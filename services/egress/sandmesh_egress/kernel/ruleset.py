@@ -14,8 +14,7 @@ from enum import IntEnum, StrEnum
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
-from sandmesh_common.settings import Settings
-from sandmesh_common.settings.egress import DNS_PORT, SLOT_INTERFACE_PREFIX
+from sandmesh_common.settings.egress import DNS_PORT, SLOT_INTERFACE_PREFIX, EgressSettings
 from sandmesh_egress import limits
 
 
@@ -110,11 +109,11 @@ class Listeners:
     proxy_uid: int
 
 
-def table_name(settings: Settings) -> str:
+def table_name(settings: EgressSettings) -> str:
     return f"sandmesh_{settings.stack_id}"
 
 
-def packet_mark(settings: Settings) -> int:
+def packet_mark(settings: EgressSettings) -> int:
     """Marks the packets that this service forges. Its low half is clear for Kubernetes' marks."""
     return (int(settings.stack_id, 16) | 1 << 16) & 0x7FFF0000
 
@@ -136,7 +135,7 @@ def remove_tables(table: str) -> list[str]:
     ]
 
 
-def tables(settings: Settings, listeners: Listeners) -> list[str]:
+def tables(settings: EgressSettings, listeners: Listeners) -> list[str]:
     """The statements that create both tables, with their fixed chains and empty sets."""
     table = table_name(settings)
     ours = f'"{SLOT_INTERFACE_PREFIX}{settings.stack_id}*"'

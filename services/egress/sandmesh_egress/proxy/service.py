@@ -20,7 +20,7 @@ from sandmesh_common.files import write_atomically
 from sandmesh_common.internal.v1.egress_pb2 import Credential
 from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyLogBatch
 from sandmesh_common.rpc import Context, serve_handlers
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.egress import EgressSettings
 from sandmesh_common.tls_folder import read_extra_roots
 from sandmesh_egress.proxy import limits, verdicts
 from sandmesh_egress.proxy.bootstrap import build_bootstrap
@@ -62,7 +62,7 @@ class _RunningProxy:
 
 @contextlib.asynccontextmanager
 async def open_proxy(
-    settings: Settings,
+    settings: EgressSettings,
     backend: Backend,
     *,
     requests_per_second: int = limits.REQUESTS_PER_SECOND,
@@ -114,7 +114,7 @@ def envoy_threads() -> int:
     return min(len(os.sched_getaffinity(0)), _MAX_ENVOY_THREADS)
 
 
-def envoy_uid(settings: Settings) -> int:
+def envoy_uid(settings: EgressSettings) -> int:
     return _FIRST_UID + int(settings.stack_id[:6], 16)
 
 

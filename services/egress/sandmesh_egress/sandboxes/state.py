@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from sandmesh_common.errors import Reason, ServiceError, StartupError
 from sandmesh_common.files import write_atomically
 from sandmesh_common.internal.v1.egress_pb2 import EnforceRequest
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.base import StackSettings
 from sandmesh_egress import limits
 from sandmesh_egress.sandboxes.journal import Journal, NewerFormatError
 from sandmesh_egress.sandboxes.pins import Pins, Record, decode_record, encode_record
@@ -28,7 +28,7 @@ EXPORT_VERSION = 1
 _KEY_BYTES, _NONCE_BYTES = 32, 12
 
 
-def node_folder(settings: Settings) -> Path:
+def node_folder(settings: StackSettings) -> Path:
     """The folder for records of the kernel's state. Like that state, it ends with a reboot."""
     return settings.run_dir / "egress-slots"
 
@@ -49,7 +49,7 @@ class SlotRecords:
     run folder holds a secret.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: StackSettings) -> None:
         self._folder = settings.make_run_dir(node_folder(settings).name, mode=0o700)
         key = settings.make_state_dir("egress") / "slots.key"
         if not key.exists() or key.stat().st_size != _KEY_BYTES:

@@ -14,8 +14,8 @@ from pathlib import Path
 from sandmesh_common.envoy import keep_envoy_running
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
-from sandmesh_common.settings import Settings
 from sandmesh_common.settings.gateway import split_listen
+from sandmesh_common.settings.services import GatewayServiceSettings
 from sandmesh_gateway import limits, web
 from sandmesh_gateway.e2b import endpoints
 from sandmesh_gateway.envoy import config as envoy_config
@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.02
 class EnvoyProcess:
     """The gateway's Envoy: writes its configuration, keeps it running, and drains it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: GatewayServiceSettings) -> None:
         # Without root, as in a pod, Envoy is the gateway's own user.
         self._uid = None if os.geteuid() else settings.gateway_uid
         self._listens = {Plane.MANAGEMENT: settings.listen, Plane.DATA: settings.data_listen}

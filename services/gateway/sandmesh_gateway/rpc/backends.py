@@ -12,7 +12,7 @@ from sandmesh_common.internal.v1 import controller_pb2_grpc
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.internal.v1.controller_pb2 import RouteSandboxRequest
 from sandmesh_common.rpc import Service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_gateway import limits
 from sandmesh_gateway.rpc.routes import Routes
 
@@ -32,7 +32,7 @@ def _may_have_moved(error: ServiceError) -> bool:
 class Backends:
     """The channels to the services behind the gateway, and a cache of each sandbox's worker."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TransportSettings) -> None:
         self._dialer = rpc.Dialer(settings, Service.GATEWAY)
         self._services = {
             service: self._dialer.service(service)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandmesh_common.host.findings import Finding
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.base import StackSettings
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Mount:
     kind: str
 
 
-def check_container(settings: Settings) -> list[Finding]:
+def check_container(settings: StackSettings) -> list[Finding]:
     if not _in_a_container():
         return [Finding("container", "ok", "not in a container")]
     mounts = parse_mounts(Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))

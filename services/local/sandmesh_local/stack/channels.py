@@ -6,7 +6,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from sandmesh_common.rpc import Service, address, socket_path
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_local.limits import HEALTH_TIMEOUT_SECONDS
 
 _OPTIONS = [
@@ -22,11 +22,11 @@ def open_channel(target: str) -> grpc.Channel:
     return grpc.insecure_channel(target, options=_OPTIONS)
 
 
-def channel_to(settings: Settings, service: Service) -> grpc.Channel:
+def channel_to(settings: TransportSettings, service: Service) -> grpc.Channel:
     return open_channel(address(settings, callee=service, caller=Service.LOCAL))
 
 
-def is_healthy(settings: Settings, service: Service) -> bool:
+def is_healthy(settings: TransportSettings, service: Service) -> bool:
     # A starting service is asked often, and this costs it far less of the processor than a channel.
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(HEALTH_TIMEOUT_SECONDS)

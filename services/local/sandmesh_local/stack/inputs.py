@@ -1,7 +1,7 @@
 """Chooses what an unprivileged service is given: its variables, and copies of the files they name.
 
-It gets no secret that it does not use. A file may be root's alone, so the supervisor copies it,
-and copies it again when it changes.
+It gets only the settings that it declares, and so no other service's secret. A file may be root's
+alone, so the supervisor copies it, and copies it again when it changes.
 """
 
 import contextlib
@@ -11,13 +11,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from pydantic import SecretStr
-
 from sandmesh_common.confinement.ownership import service_folder_on
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import PREFIX, Settings
+from sandmesh_common.settings.base import StackSettings
+from sandmesh_common.settings.services import (
+    ControllerServiceSettings,
+    GatewayServiceSettings,
+    TokenServiceSettings,
+)
 from sandmesh_common.tls_folder import CHAIN, KEY
 from sandmesh_local.limits import MAX_COPIED_BYTES
 from sandmesh_local.stack.layout import private_folder, search_path
@@ -26,11 +30,10 @@ from sandmesh_local.stack.users import uid_of
 # Where a service sees its copies, each under its original's whole path.
 COPIES = Path("/copy-of")
 
-# A setting that is kept out of `repr`, or is a `SecretStr`, goes to no other service.
-_SECRETS = {
-    Service.GATEWAY: (),
-    Service.TOKENS: ("database_url", "oidc_client_secret"),
-    Service.CONTROLLER: ("database_url",),
+_DECLARED: dict[Service, type[StackSettings]] = {
+    Service.GATEWAY: GatewayServiceSettings,
+    Service.TOKENS: TokenServiceSettings,
+    Service.CONTROLLER: ControllerServiceSettings,
 }
 _FILES = {
     Service.GATEWAY: (),
@@ -56,6 +59,7 @@ class Inputs:
     def __init__(self, settings: Settings, service: Service, inherited: Mapping[str, str]) -> None:
         self._settings = settings
         self._service = service
+        self._declared = _DECLARED[service].model_fields
         self._originals: list[Path] = []
         # The host's folders that it has to see.
         self.folders: list[str] = []
@@ -78,7 +82,7 @@ class Inputs:
         wanted = [_INHERITED]
         if self._settings.otlp_endpoint:
             wanted.append(_FOR_TRACES)
-        if self._settings.database_url and "database_url" in _SECRETS[self._service]:
+        if self._settings.database_url and "database_url" in self._declared:
             wanted.append(_FOR_POSTGRES)
         variables = {
             name: self._expose(value) if _NAMES_A_FILE.fullmatch(name) else value
@@ -92,7 +96,7 @@ class Inputs:
         values: dict[str, object] = {
             name: value
             for name, value in self._settings
-            if name in self._settings.model_fields_set and self._is_allowed(name, value)
+            if name in self._settings.model_fields_set and name in self._declared
         }
         for name in _FILES[self._service]:
             if values.get(name):
@@ -106,10 +110,6 @@ class Inputs:
             if value is not None
         }
         return variables | (self._postgres_variables() if values.get("database_url") else {})
-
-    def _is_allowed(self, name: str, value: object) -> bool:
-        is_secret = isinstance(value, SecretStr) or not Settings.model_fields[name].repr
-        return name in _SECRETS[self._service] or not (is_secret or name == "store_access_key")
 
     def _postgres_variables(self) -> dict[str, str]:
         url, home = self._settings.database_url, Path.home()

@@ -11,6 +11,7 @@ from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import PREFIX, Settings, load_settings, settings_file
+from sandmesh_common.settings.base import StackSettings
 from sandmesh_local.terminal import say
 
 # A shell opened with `su` or by cron lacks these, and `nft` and `mke2fs` are in them.
@@ -34,17 +35,17 @@ def search_path() -> str:
     return os.pathsep.join(dict.fromkeys([*folders, *_SYSTEM_FOLDERS]))
 
 
-def log_path(settings: Settings, name: str) -> Path:
+def log_path(settings: StackSettings, name: str) -> Path:
     return settings.home / "logs" / f"{name}.log"
 
 
-def private_folder(settings: Settings, service: Service) -> Path:
+def private_folder(settings: StackSettings, service: Service) -> Path:
     """Holds `run`, in which an unprivileged service writes, and `copies`, which it reads."""
     return settings.run_dir / "services" / service
 
 
 @contextlib.contextmanager
-def command_lock(settings: Settings) -> Iterator[None]:
+def command_lock(settings: StackSettings) -> Iterator[None]:
     """Makes the home, and lets one `up` or `down` at a time act on it."""
     try:
         if not settings.home.exists():
@@ -86,7 +87,7 @@ def freeze_settings(settings: Settings) -> None:
     write_atomically(_variables_path(settings), json.dumps(variables).encode())
 
 
-def frozen_settings(settings: Settings) -> Settings | None:
+def frozen_settings(settings: StackSettings) -> Settings | None:
     """What `freeze_settings` recorded, if this version can read it."""
     try:
         return load_settings(json.loads(_variables_path(settings).read_bytes()))
@@ -94,12 +95,12 @@ def frozen_settings(settings: Settings) -> Settings | None:
         return None
 
 
-def service_environment(settings: Settings) -> dict[str, str]:
+def service_environment(settings: StackSettings) -> dict[str, str]:
     """This process's environment, with the frozen settings in place of its own."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
     frozen: dict[str, str] = json.loads(_variables_path(settings).read_bytes())
     return inherited | frozen | {"PATH": search_path()}
 
 
-def _variables_path(settings: Settings) -> Path:
+def _variables_path(settings: StackSettings) -> Path:
     return settings.run_dir / Service.LOCAL / "variables.json"

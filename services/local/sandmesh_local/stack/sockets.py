@@ -11,7 +11,7 @@ import stat
 from pathlib import Path
 
 from sandmesh_common.rpc import Service, socket_path
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_local.stack.layout import private_folder
 from sandmesh_local.stack.users import UNPRIVILEGED, uid_of
 
@@ -26,7 +26,7 @@ CALLERS = {
 _MANAGEMENT = Path("gateway", "management-grpc.sock")
 
 
-def share_sockets(settings: Settings, callee: Service) -> None:
+def share_sockets(settings: TransportSettings, callee: Service) -> None:
     """Opens to their callers the sockets that `callee` has made since the last call."""
     uid = uid_of(settings, callee)
     private = private_folder(settings, callee) / "run"

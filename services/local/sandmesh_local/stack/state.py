@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.base import StackSettings
 
 
 class ProcessState(BaseModel):
@@ -48,7 +48,7 @@ class DriverChoice(BaseModel):
     reason: str
 
 
-def read_state(settings: Settings) -> StackState | None:
+def read_state(settings: StackSettings) -> StackState | None:
     path = _state_path(settings)
     try:
         return StackState.model_validate_json(path.read_bytes())
@@ -60,18 +60,18 @@ def read_state(settings: Settings) -> StackState | None:
         ) from None
 
 
-def write_state(settings: Settings, state: StackState) -> None:
+def write_state(settings: StackSettings, state: StackState) -> None:
     _publish(_state_path(settings), state)
 
 
-def read_driver(settings: Settings) -> DriverChoice | None:
+def read_driver(settings: StackSettings) -> DriverChoice | None:
     try:
         return DriverChoice.model_validate_json(_driver_path(settings).read_bytes())
     except (FileNotFoundError, ValidationError):
         return None
 
 
-def write_driver(settings: Settings, driver: DriverChoice) -> None:
+def write_driver(settings: StackSettings, driver: DriverChoice) -> None:
     _publish(_driver_path(settings), driver)
 
 
@@ -79,9 +79,9 @@ def _publish(path: Path, model: BaseModel) -> None:
     write_atomically(path, model.model_dump_json().encode(), mode=0o644, durable=False)
 
 
-def _state_path(settings: Settings) -> Path:
+def _state_path(settings: StackSettings) -> Path:
     return settings.run_dir / "status.json"
 
 
-def _driver_path(settings: Settings) -> Path:
+def _driver_path(settings: StackSettings) -> Path:
     return settings.run_dir / "driver.json"

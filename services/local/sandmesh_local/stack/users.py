@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sandmesh_common.confinement.ownership import SERVICE_UIDS
 from sandmesh_common.rpc import Service
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.base import StackSettings
 
 UNPRIVILEGED = (Service.GATEWAY, Service.TOKENS, Service.CONTROLLER)
 _FIRST_UIDS = SERVICE_UIDS[::4]
@@ -14,7 +14,7 @@ _FIRST_UIDS = SERVICE_UIDS[::4]
 _CLAIM = "first-uid"
 
 
-def uid_of(settings: Settings, name: str) -> int:
+def uid_of(settings: StackSettings, name: str) -> int:
     """A service's user, which is also its group. Anyone may ask."""
     if name not in UNPRIVILEGED:
         return 0
@@ -22,12 +22,12 @@ def uid_of(settings: Settings, name: str) -> int:
     return first + UNPRIVILEGED.index(Service(name))
 
 
-def has_users(settings: Settings) -> bool:
+def has_users(settings: StackSettings) -> bool:
     """Whether the stack has claimed its user ids."""
     return _claimed(settings.run_dir) is not None
 
 
-def claim_users(settings: Settings) -> None:
+def claim_users(settings: StackSettings) -> None:
     """Takes ids that no running stack has: the same at each start, unless another has those."""
     settings.make_run_dir(Service.LOCAL, mode=0o700)
     lock = os.open(settings.run_folder, os.O_RDONLY)
@@ -43,7 +43,7 @@ def claim_users(settings: Settings) -> None:
         os.close(lock)
 
 
-def _candidate(settings: Settings, step: int) -> int:
+def _candidate(settings: StackSettings, step: int) -> int:
     return _FIRST_UIDS[(int(settings.stack_id, 16) + step) % len(_FIRST_UIDS)]
 
 

@@ -23,8 +23,7 @@ import structlog
 from sandmesh._text import decode_saved
 from sandmesh.v1.tokens_pb2 import LoginWithOidcRequest, OidcProvider
 from sandmesh_common.errors import Reason, ServiceError, StartupError
-from sandmesh_common.settings import Settings
-from sandmesh_common.settings.oidc import is_protected_url
+from sandmesh_common.settings.oidc import OidcSettings, is_protected_url
 from sandmesh_tokens import limits
 
 log = structlog.get_logger()
@@ -48,7 +47,7 @@ class OidcUser:
 class Provider:
     """Calls the configured OIDC provider, from a bounded number of threads."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: OidcSettings) -> None:
         self._settings = settings
         self._document: Mapping[str, Any] = {}
         self._document_until = 0.0

@@ -16,7 +16,7 @@ from sandmesh.v1.users_pb2 import ROLE_ADMIN
 from sandmesh_common.database import Database
 from sandmesh_common.internal.v1.authority_pb2 import Attachment, MintAttachmentTokenResponse
 from sandmesh_common.keyring import Keyring
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import TokenServiceSettings
 from sandmesh_tokens.db.schema import Row
 from sandmesh_tokens.roles import SCOPES
 from sandmesh_tokens.signing import signing_keys
@@ -26,7 +26,7 @@ from sandmesh_tokens.signing.feed import Feed
 class Issuer:
     """Signs JWTs with the current signing key."""
 
-    def __init__(self, settings: Settings, keyring: Keyring, key: Row) -> None:
+    def __init__(self, settings: TokenServiceSettings, keyring: Keyring, key: Row) -> None:
         self._settings = settings
         self._keyring = keyring
         self._switching = asyncio.Lock()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.host import facts
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_guest.assets import AssetError, Assets
 from sandmesh_worker.drivers import host, probe
 from sandmesh_worker.drivers.driver import JailingDriver
@@ -19,7 +19,9 @@ from sandmesh_worker.drivers.qemu.vmm import Qemu
 _OR_EMULATE = "set SANDMESH_DRIVER=qemu to emulate, which is not a security boundary"
 
 
-async def choose_driver(settings: Settings, folder: Path, assets: Assets) -> tuple[Driver, str]:
+async def choose_driver(
+    settings: WorkerServiceSettings, folder: Path, assets: Assets
+) -> tuple[Driver, str]:
     """Returns the driver, and one line that says why it was chosen. `folder` holds its jails."""
     try:
         _check_host(folder)
@@ -42,7 +44,7 @@ async def choose_driver(settings: Settings, folder: Path, assets: Assets) -> tup
         raise StartupError(f"cannot set up a VM driver: {error}") from error
 
 
-def _decide(settings: Settings, running: set[str]) -> tuple[str, str]:
+def _decide(settings: WorkerServiceSettings, running: set[str]) -> tuple[str, str]:
     if settings.driver != "auto":
         if others := running - {settings.driver}:
             # This driver could not adopt them, and would end them as leftovers.
@@ -58,11 +60,11 @@ def _decide(settings: Settings, running: set[str]) -> tuple[str, str]:
     return "firecracker", "KVM runs a guest on this host"
 
 
-def _qemu(settings: Settings, folder: Path) -> Driver:
+def _qemu(settings: WorkerServiceSettings, folder: Path) -> Driver:
     return JailingDriver(Qemu(settings, folder), settings, folder)
 
 
-def _firecracker(settings: Settings, folder: Path) -> Driver:
+def _firecracker(settings: WorkerServiceSettings, folder: Path) -> Driver:
     if obstacle := host.kvm_obstacle():
         raise StartupError(
             f"Firecracker needs KVM, but {obstacle}; enable virtualization (nested, on a VM), "

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandmesh_common.compatibility import Compatibility
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.drivers import DriverSettings
 from sandmesh_worker.drivers import host, limits
 from sandmesh_worker.drivers.console import open_pipe
 from sandmesh_worker.drivers.interface import DriverError, MemoryImage, MissingVmmError, Vm, VmSpec
@@ -30,7 +30,7 @@ _MAC = re.compile(r"[0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5}")
 class JailingDriver(Jails):
     """Implements `Driver` for any `Vmm`, with a jail, a user id and cgroups for each VM."""
 
-    def __init__(self, vmm: Vmm, settings: Settings, folder: Path) -> None:
+    def __init__(self, vmm: Vmm, settings: DriverSettings, folder: Path) -> None:
         """Adds the VMM to the library in `folder`. The first time, it blocks while it copies."""
         super().__init__(settings, folder)
         self._vmm = vmm

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.drivers import DriverSettings
 from sandmesh_worker.drivers import limits
 from sandmesh_worker.drivers.cgroups import Cgroups
 from sandmesh_worker.drivers.interface import DriverError
@@ -37,7 +37,7 @@ def running_drivers(folder: Path, ignoring: str) -> set[str]:
 class Jails:
     """The part of a driver that lists and removes VMs, with one lock for each VM id."""
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
+    def __init__(self, settings: DriverSettings, folder: Path) -> None:
         self._jails = folder.resolve() / JAILS
         self._jails.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._cgroups = Cgroups(settings.stack_id)

@@ -10,7 +10,7 @@ import structlog
 
 from sandmesh_common import rpc
 from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_worker import limits
 from sandmesh_worker.network.slots import Slot, Slots
 
@@ -25,7 +25,7 @@ def lost_state() -> bytes:
     return b"lost at %d" % time.time()
 
 
-def connect_to_egress(settings: Settings) -> grpc.aio.Channel:
+def connect_to_egress(settings: TransportSettings) -> grpc.aio.Channel:
     return rpc.connect(rpc.address(settings, callee=rpc.Service.EGRESS, caller=rpc.Service.WORKER))
 
 

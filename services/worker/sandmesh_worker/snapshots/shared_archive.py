@@ -7,7 +7,7 @@ from pathlib import Path
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
 from sandmesh_common.internal.v1.worker_pb2 import ListStoreResponse
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.store import StoreSettings
 from sandmesh_common.stored_names import folder_of
 from sandmesh_worker import limits
 from sandmesh_worker.blocking import in_thread
@@ -38,7 +38,7 @@ class SharedArchive(Archive):
         built: BuiltTemplates,
         images: MemoryImages,
         launcher: Launcher,
-        settings: Settings,
+        settings: StoreSettings,
         bucket: Bucket,
         scratch: Path,
     ) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sandmesh_common.errors import StartupError
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker.snapshots.archive import Archive
 from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.snapshots.shared_archive import SharedArchive
@@ -16,7 +16,7 @@ from sandmesh_worker.vm.machine import Launcher
 
 
 def open_storage(
-    settings: Settings, home: Path, launcher: Launcher, worker_id: str
+    settings: WorkerServiceSettings, home: Path, launcher: Launcher, worker_id: str
 ) -> tuple[MemoryImages, Archive]:
     own, cache = settings.snapshot_folder or home / "snapshots", home / "cache"
     bucket, built = None, BuiltTemplates(home / "built.json")

@@ -18,7 +18,7 @@ from botocore.exceptions import BotoCoreError, ClientError, SSLError
 from prometheus_client import Counter
 
 from sandmesh_common.errors import Reason, ServiceError, StartupError
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.store import StoreSettings
 from sandmesh_worker.storage.encryption import Reader, Writer
 
 if TYPE_CHECKING:
@@ -211,7 +211,7 @@ class _Download:
         return data
 
 
-def connect(settings: Settings) -> Bucket:
+def connect(settings: StoreSettings) -> Bucket:
     """Makes the client that the settings describe, without calling the service."""
     # Slow to import, and a worker with a folder has no use for it.
     from botocore.config import Config

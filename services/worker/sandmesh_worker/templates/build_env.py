@@ -13,7 +13,7 @@ from sandmesh_common.files import sync_path
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest.commands import Commands
 from sandmesh_worker.sandbox.worker import Worker
@@ -55,7 +55,7 @@ class BuildEnv:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: WorkerServiceSettings,
         worker: Worker,
         cache: Cache,
         request: RunBuildRequest,

@@ -20,7 +20,7 @@ from sandmesh_common.ids import is_id, new_id
 from sandmesh_common.internal.v1 import builds_pb2 as pb
 from sandmesh_common.internal.v1.builds_pb2_grpc import BuildServiceServicer
 from sandmesh_common.rpc import Context
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.failures import explain
 from sandmesh_worker.sandbox.registry import Registry
@@ -55,7 +55,9 @@ class _Job:
 class Builder(BuildServiceServicer):
     """The gRPC service for builds, and the owner of their tasks, folders and logs."""
 
-    def __init__(self, settings: Settings, home: Path, worker: Worker, sandboxes: Registry) -> None:
+    def __init__(
+        self, settings: WorkerServiceSettings, home: Path, worker: Worker, sandboxes: Registry
+    ) -> None:
         self._settings = settings
         self._worker = worker
         self._sandboxes = sandboxes

@@ -10,7 +10,7 @@ from pathlib import Path
 from sandmesh.v1.templates_pb2 import RegistryLogin
 from sandmesh_common.dockerfile.references import Reference, parse_registry
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.tls_folder import read_extra_roots
 from sandmesh_worker.documents import digest_of
 from sandmesh_worker.templates import limits, registry_proxy, tar_jobs, tars
@@ -54,7 +54,7 @@ class Pull:
 
 @asynccontextmanager
 async def pulling(
-    settings: Settings,
+    settings: WorkerServiceSettings,
     reference: Reference,
     logins: Sequence[RegistryLogin],
     folder: Path,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandmesh.v1 import workers_pb2
 from sandmesh_common.internal.v1.controller_pb2 import Overcommit
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker import limits
 from sandmesh_worker.failures import disk_full
 from sandmesh_worker.storage.assets import Shape
@@ -66,7 +66,7 @@ class Occupancy:
 class Capacity:
     """The worker's limits, and its free disk. `total` is what the controller may place here."""
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
+    def __init__(self, settings: WorkerServiceSettings, folder: Path) -> None:
         self._folder = folder
         self._ballast = folder / "ballast"
         self._reserve_mib = settings.worker_disk_reserve_mib

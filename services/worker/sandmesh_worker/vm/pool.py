@@ -19,7 +19,7 @@ import prometheus_client
 import structlog
 
 from sandmesh_common.ids import new_id
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.worker import WorkerSettings
 from sandmesh_worker import limits
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.drivers.interface import Vm
@@ -76,7 +76,7 @@ class Pool:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: WorkerSettings,
         home: Path,
         launcher: Launcher,
         boot_snapshots: BootSnapshotLibrary,

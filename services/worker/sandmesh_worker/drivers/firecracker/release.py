@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.drivers import DriverSettings
 from sandmesh_worker.drivers import host, limits
 from sandmesh_worker.drivers.console import one_line
 from sandmesh_worker.drivers.library import VmmFiles
@@ -60,7 +60,7 @@ def vmm_files(firecracker: Path, version: str) -> VmmFiles:
     return VmmFiles("firecracker", version, {PROGRAM: firecracker})
 
 
-def find_programs(settings: Settings, release: Release = PINNED) -> Programs:
+def find_programs(settings: DriverSettings, release: Release = PINNED) -> Programs:
     """Finds Firecracker and its jailer, and downloads them if need be.
 
     They come from the settings, else from PATH if that pair is as new as `release`, else from

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandmesh_common.files import write_atomically
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.drivers import DriverSettings
 from sandmesh_worker.drivers import host, limits
 from sandmesh_worker.drivers import jail as jails
 from sandmesh_worker.drivers.interface import Rates, VmSpec
@@ -38,7 +38,7 @@ class Qemu:
     hardware_isolation = False
     root = "root"
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
+    def __init__(self, settings: DriverSettings, folder: Path) -> None:
         if settings.qemu:
             program = host.check_program(settings.qemu, "SANDMESH_QEMU")
         else:

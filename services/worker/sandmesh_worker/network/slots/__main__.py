@@ -3,6 +3,7 @@
 import argparse
 
 from sandmesh_common.service_main import run_service
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker.network.slots import remove_all
 
 if __name__ == "__main__":
@@ -14,4 +15,4 @@ if __name__ == "__main__":
         help="remove every network slot of the stack in SANDMESH_HOME",
     )
     parser.parse_args()
-    run_service("slots", remove_all)
+    run_service("slots", WorkerServiceSettings, remove_all)

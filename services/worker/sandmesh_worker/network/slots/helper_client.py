@@ -9,7 +9,7 @@ from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
 
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker.network.slots import layout, limits
 from sandmesh_worker.network.slots.layout import Slot
 
@@ -31,7 +31,7 @@ def _end(name: str, mac: str, address: object, peer: object, peer_mac: str) -> d
 class HelperClient:
     """Sends steps to the helper, one at a time and in order. Every step is safe to repeat."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: WorkerServiceSettings) -> None:
         self._settings = settings
         # A route's metric; never zero, which the kernel does not report.
         self._owner = int(settings.stack_id, 16) >> 1 | 1 << 30

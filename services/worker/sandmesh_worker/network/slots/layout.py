@@ -10,8 +10,7 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 from sandmesh_common.internal.v1 import egress_pb2
-from sandmesh_common.settings import Settings
-from sandmesh_common.settings.egress import DNS_PORT, SLOT_INTERFACE_PREFIX
+from sandmesh_common.settings.egress import DNS_PORT, SLOT_INTERFACE_PREFIX, EgressSettings
 from sandmesh_worker.network.slots import limits
 
 # From the block that RFC 7335 keeps for links inside one host, so no reachable server has them.
@@ -54,15 +53,15 @@ class Slot:
         )
 
 
-def namespace_folder(settings: Settings) -> Path:
+def namespace_folder(settings: EgressSettings) -> Path:
     return settings.run_dir / "netns"
 
 
-def interface_prefix(settings: Settings) -> str:
+def interface_prefix(settings: EgressSettings) -> str:
     return SLOT_INTERFACE_PREFIX + settings.stack_id
 
 
-def interface_name(settings: Settings, index: int) -> str:
+def interface_name(settings: EgressSettings, index: int) -> str:
     return f"{interface_prefix(settings)}{index:04x}"
 
 
@@ -71,7 +70,7 @@ def capacity(network: IPv4Network) -> int:
     return min(network.num_addresses - 3, limits.MAX_SLOTS)
 
 
-def slot_at(settings: Settings, network: IPv4Network, index: int) -> Slot:
+def slot_at(settings: EgressSettings, network: IPv4Network, index: int) -> Slot:
     return Slot(
         index=index,
         namespace=namespace_folder(settings) / str(index),
@@ -81,7 +80,7 @@ def slot_at(settings: Settings, network: IPv4Network, index: int) -> Slot:
     )
 
 
-def candidate_ranges(settings: Settings) -> list[IPv4Network]:
+def candidate_ranges(settings: EgressSettings) -> list[IPv4Network]:
     """The address ranges to try, in order. Each stack starts at its own place in every pool."""
     if settings.slot_range:
         return [settings.slot_range]
@@ -93,7 +92,7 @@ def candidate_ranges(settings: Settings) -> list[IPv4Network]:
     return candidates
 
 
-def ruleset(settings: Settings, slot: Slot) -> str:
+def ruleset(settings: EgressSettings, slot: Slot) -> str:
     """The rules inside the slot's namespace. They never change, and hold no policy."""
     rate = limits.FLOW_RATE_HEADROOM * (settings.egress_dns_rate + settings.egress_connection_rate)
     burst = rate * limits.FLOW_BURST_SECONDS

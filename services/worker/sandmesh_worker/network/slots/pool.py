@@ -10,7 +10,7 @@ from ipaddress import IPv4Network
 import structlog
 
 from sandmesh_common.errors import Reason, ServiceError, StartupError
-from sandmesh_common.settings import Settings
+from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker.network.slots import layout, limits
 from sandmesh_worker.network.slots.helper_client import HelperClient, HelperError
 from sandmesh_worker.network.slots.layout import Slot
@@ -22,7 +22,11 @@ class Slots:
     """The pool of one stack's slots: the claimed ones, and spares that are made ahead of time."""
 
     def __init__(
-        self, settings: Settings, helper: HelperClient, network: IPv4Network, adopted: Set[int]
+        self,
+        settings: WorkerServiceSettings,
+        helper: HelperClient,
+        network: IPv4Network,
+        adopted: Set[int],
     ) -> None:
         self._settings = settings
         self._helper = helper
@@ -125,7 +129,7 @@ async def _remove_all_but(helper: HelperClient, keep: Set[int]) -> None:
         await helper.unreserve_range()
 
 
-async def _prepare(settings: Settings, helper: HelperClient, keep: Set[int]) -> Slots:
+async def _prepare(settings: WorkerServiceSettings, helper: HelperClient, keep: Set[int]) -> Slots:
     if shutil.which("nft") is None:
         raise StartupError("nft is missing: install the nftables package")
     settings.make_run_dir(layout.namespace_folder(settings).name, mode=0o700)
@@ -143,7 +147,7 @@ async def _prepare(settings: Settings, helper: HelperClient, keep: Set[int]) -> 
 
 
 @contextlib.asynccontextmanager
-async def open_slots(settings: Settings, keep: Set[int]) -> AsyncIterator[Slots]:
+async def open_slots(settings: WorkerServiceSettings, keep: Set[int]) -> AsyncIterator[Slots]:
     """Adopts the slots in `keep`, and removes whatever else an earlier worker left.
 
     Claimed slots outlive the block, as their VMs do.
@@ -159,7 +163,7 @@ async def open_slots(settings: Settings, keep: Set[int]) -> AsyncIterator[Slots]
             await _remove_all_but(helper, slots.claimed)
 
 
-async def remove_all(settings: Settings) -> None:
+async def remove_all(settings: WorkerServiceSettings) -> None:
     """Removes every slot of this stack. Its worker must not be running."""
     async with contextlib.aclosing(HelperClient(settings)) as helper:
         await _remove_all_but(helper, frozenset())
