@@ -24,6 +24,8 @@ EARLY_RENEWAL_RETRY_SECONDS = 60.0
 DEFAULT_MAX_OUTPUT_BYTES = 64 << 20
 # One write to a process's input: few round trips, and well below the gateway's largest request.
 INPUT_CHUNK_BYTES = 512 << 10
+# How soon the reader of a quiet pipe notices that its command has ended.
+INPUT_POLL_SECONDS = 0.05
 # A page of sandboxes with large environments is the largest reply.
 MAX_REPLY_BYTES = 64 << 20
 # Every call that needs a token queues behind the API key's exchange, so that must be short.

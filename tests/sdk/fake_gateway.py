@@ -199,7 +199,9 @@ class FakeGateway(grpc.GenericRpcHandler):
             yield from faults.pop(0)(request, context, None) if faults else self.ReadOutput(request)
 
     def CreateSession(self, request):
-        return self._session()
+        session = self._session()
+        session.sandbox_id = "sbx_1"
+        return session
 
     def RenewSession(self, request):
         return self._session(request.session_id)

@@ -135,6 +135,32 @@ def test_a_handle_on_an_alias_looks_it_up_for_each_command(gateway, fake_client)
     assert [call.sandbox_id for call in gateway.calls["CreateSession"]] == ["dev", "dev"]
 
 
+def test_a_retry_stays_with_the_sandbox_that_the_alias_named_at_first(gateway, fake_client):
+    gone = refuse(ServiceError(Reason.NOT_FOUND, "no session", field="session_id"))
+    gateway.faults["RunProcess"] += [refuse(ServiceError(Reason.TOKEN_REVOKED, "revoked"))]
+    gateway.faults["RenewSession"] += [gone] * 2
+    fake_client.sandbox("dev").run("true")
+    assert [call.sandbox_id for call in gateway.calls["CreateSession"]] == ["dev", "sbx_1"]
+
+
+@pytest.mark.parametrize("mode", ["rb", "r"])
+def test_a_pipe_is_passed_on_as_it_comes_and_left_alone_once_the_command_ends(
+    gateway, fake_client, mode
+):
+    def until_fed(request, context, serve):
+        wait_until(lambda: gateway.calls["WriteInput"])
+        yield exited()
+
+    gateway.faults["ReadOutput"] += [until_fed]
+    reading, writing = os.pipe()
+    with open(writing, "wb", 0) as sink, open(reading, mode) as source:
+        sink.write(b"first\n")
+        assert fake_client.create().run("head -1", stdin=source).exit_code == 0
+        assert [call.data for call in gateway.calls["WriteInput"]] == [b"first\n"]
+        # This would wait for a reader that was still inside `read`.
+        source.close()
+
+
 @pytest.mark.parametrize("stdin", [7, 0, "a\ud800", ["a"], object()])
 def test_input_of_the_wrong_kind_is_refused_before_anything_starts(gateway, fake_client, stdin):
     with pytest.raises(sandmesh.InvalidArgumentError, match="stdin"):

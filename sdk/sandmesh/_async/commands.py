@@ -1,44 +1,23 @@
 """Starts a command on the data plane, once, and follows it on the same call."""
 
 import contextlib
-import io
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
-from typing import IO
 
 from google.protobuf.message import Message
 
 from sandmesh import _limits
 from sandmesh._async import runtime
 from sandmesh._async.connection import Connection
-from sandmesh._async.process import AsyncProcess, input_bytes
+from sandmesh._async.process import AsyncProcess
 from sandmesh._async.session import Session
 from sandmesh._convert import to_record
 from sandmesh._output import Cursor, Tail
-from sandmesh.errors import AuthenticationError, InvalidArgumentError, NotFoundError, SandmeshError
+from sandmesh.errors import AuthenticationError, NotFoundError, SandmeshError
 from sandmesh.records import Outcome, ProcessInfo, Result
 from sandmesh.v1 import processes_pb2
 from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcessRequest
-
-Stdin = bytes | str | IO[bytes] | IO[str]
-
-
-def input_chunks(stdin: Stdin | None) -> Iterator[bytes] | None:
-    """Checks a command's whole input, and returns its pieces. `None` if there is no input."""
-    if stdin is None:
-        return None
-    if isinstance(stdin, bytes | str) or not hasattr(stdin, "read"):
-        data = input_bytes(stdin, "stdin")
-        return iter([data]) if data else None
-    if isinstance(stdin, io.IOBase) and (stdin.closed or not stdin.readable()):
-        raise InvalidArgumentError("stdin: the file is not open for reading", field="stdin")
-
-    def pieces() -> Iterator[bytes]:
-        while piece := stdin.read(_limits.INPUT_CHUNK_BYTES):
-            yield input_bytes(piece, "stdin")
-
-    return pieces()
 
 
 class Command:
@@ -66,13 +45,14 @@ class Command:
     async def run(self, stdin: Iterator[bytes] | None, max_output_bytes: int) -> Result:
         """Feeds the command its input, and returns its result."""
         failures: list[Exception] = []
+        over = False
 
         async def write_stdin() -> None:
             assert self._process
             assert stdin
             try:
                 async for piece in runtime.iterate(stdin):
-                    if not await self._process._write_input(piece, False):
+                    if over or (piece and not await self._process._write_input(piece, False)):
                         return
                 await self._process.close_stdin()
             except Exception as error:
@@ -86,7 +66,10 @@ class Command:
                 if stdin is None:
                     return await self._collect(events, max_output_bytes)
                 async with runtime.in_background(write_stdin):
-                    result = await self._collect(events, max_output_bytes)
+                    try:
+                        result = await self._collect(events, max_output_bytes)
+                    finally:
+                        over = True
         except BaseException as error:
             await self._abandon(error)
             raise

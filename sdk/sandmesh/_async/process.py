@@ -11,9 +11,9 @@ from sandmesh._async import runtime
 from sandmesh._async.connection import Connection
 from sandmesh._async.session import Session
 from sandmesh._convert import to_message, to_record
+from sandmesh._input import input_bytes
 from sandmesh._output import Cursor, Tail
 from sandmesh.errors import (
-    InvalidArgumentError,
     NotFoundError,
     SandmeshError,
     StateError,
@@ -178,16 +178,3 @@ class AsyncProcess:
             await self._session.call(
                 processes_pb2.KillProcessRequest(process_id=self.id), Empty, deadline=deadline
             )
-
-
-def input_bytes(data: object, name: str) -> bytes:
-    """Converts a command's input, or raises at once if it is neither bytes nor valid text."""
-    if isinstance(data, bytes | bytearray | memoryview):
-        return bytes(data)
-    if not isinstance(data, str):
-        problem = f"expected bytes or text, not {type(data).__name__}"
-        raise InvalidArgumentError(f"{name}: {problem}", field=name)
-    try:
-        return data.encode()
-    except UnicodeError:
-        raise InvalidArgumentError(f"{name}: it is not valid Unicode", field=name) from None

@@ -10,13 +10,14 @@ from google.protobuf.message import Message
 
 from sandmesh import _limits, _requests, _sockets, records
 from sandmesh._async import ports, runtime
-from sandmesh._async.commands import Command, Stdin, input_chunks
+from sandmesh._async.commands import Command
 from sandmesh._async.connection import Connection
 from sandmesh._async.creation import creating
 from sandmesh._async.files import AsyncFiles
 from sandmesh._async.process import AsyncProcess
 from sandmesh._async.session import Session
 from sandmesh._convert import to_message, to_record
+from sandmesh._input import Stdin, input_chunks
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh.errors import NotFoundError, ProcessStartError, SandmeshError, StateError
@@ -168,7 +169,7 @@ class AsyncSandbox:
         """Calls `begin` on the command, which for a string is run by the image's shell."""
         # An alias may name another sandbox by now, so it is looked up for each command.
         by_id = self.id.startswith("sbx_")
-        session = self._session if by_id else Session(self._connection, self.id)
+        session = self._session if by_id else Session(self._connection, self.id, pin=True)
 
         def prepare(argv: Sequence[str]) -> Command:
             process = to_message(processes_pb2.Process, argv=argv, **options)

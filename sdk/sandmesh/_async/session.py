@@ -26,6 +26,7 @@ class Session:
     """A credential for the data plane. It opens on first use, unless a create `granted` it.
 
     Without a `port`, it is the sandbox session that all clients with this credential share.
+    With `pin`, an alias is looked up only once, so that a retry cannot reach another sandbox.
     """
 
     def __init__(
@@ -35,8 +36,10 @@ class Session:
         granted: sessions_pb2.Session | None = None,
         *,
         port: int | None = None,
+        pin: bool = False,
     ) -> None:
         self._connection = connection
+        self._pin = pin
         target = {"sandbox": True, "shared": True} if port is None else {"port": port}
         self._target = to_message(
             sessions_pb2.CreateSessionRequest, sandbox_id=sandbox_id, **target
@@ -133,6 +136,8 @@ class Session:
                 request.CopyFrom(self._target)
                 self._granted = granted = await self._connection.call(request, sessions_pb2.Session)
                 self._take_token(granted)
+                if self._pin:
+                    self._target.sandbox_id = granted.sandbox_id
             return self._connection.data_plane(granted.url), granted.id
 
     async def _renew(self, deadline: float | None = None) -> Token:

@@ -2,11 +2,9 @@
 """Starts a command on the data plane, once, and follows it on the same call."""
 
 import contextlib
-import io
 import time
 import uuid
 from collections.abc import Generator, Iterator
-from typing import IO
 
 from google.protobuf.message import Message
 
@@ -15,31 +13,12 @@ from sandmesh._convert import to_record
 from sandmesh._output import Cursor, Tail
 from sandmesh._sync import runtime
 from sandmesh._sync.connection import Connection
-from sandmesh._sync.process import Process, input_bytes
+from sandmesh._sync.process import Process
 from sandmesh._sync.session import Session
-from sandmesh.errors import AuthenticationError, InvalidArgumentError, NotFoundError, SandmeshError
+from sandmesh.errors import AuthenticationError, NotFoundError, SandmeshError
 from sandmesh.records import Outcome, ProcessInfo, Result
 from sandmesh.v1 import processes_pb2
 from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcessRequest
-
-Stdin = bytes | str | IO[bytes] | IO[str]
-
-
-def input_chunks(stdin: Stdin | None) -> Iterator[bytes] | None:
-    """Checks a command's whole input, and returns its pieces. `None` if there is no input."""
-    if stdin is None:
-        return None
-    if isinstance(stdin, bytes | str) or not hasattr(stdin, "read"):
-        data = input_bytes(stdin, "stdin")
-        return iter([data]) if data else None
-    if isinstance(stdin, io.IOBase) and (stdin.closed or not stdin.readable()):
-        raise InvalidArgumentError("stdin: the file is not open for reading", field="stdin")
-
-    def pieces() -> Iterator[bytes]:
-        while piece := stdin.read(_limits.INPUT_CHUNK_BYTES):
-            yield input_bytes(piece, "stdin")
-
-    return pieces()
 
 
 class Command:
@@ -67,13 +46,14 @@ class Command:
     def run(self, stdin: Iterator[bytes] | None, max_output_bytes: int) -> Result:
         """Feeds the command its input, and returns its result."""
         failures: list[Exception] = []
+        over = False
 
         def write_stdin() -> None:
             assert self._process
             assert stdin
             try:
                 for piece in runtime.iterate(stdin):
-                    if not self._process._write_input(piece, False):
+                    if over or (piece and not self._process._write_input(piece, False)):
                         return
                 self._process.close_stdin()
             except Exception as error:
@@ -87,7 +67,10 @@ class Command:
                 if stdin is None:
                     return self._collect(events, max_output_bytes)
                 with runtime.in_background(write_stdin):
-                    result = self._collect(events, max_output_bytes)
+                    try:
+                        result = self._collect(events, max_output_bytes)
+                    finally:
+                        over = True
         except BaseException as error:
             self._abandon(error)
             raise

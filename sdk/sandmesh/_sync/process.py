@@ -9,12 +9,12 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandmesh import _limits
 from sandmesh._convert import to_message, to_record
+from sandmesh._input import input_bytes
 from sandmesh._output import Cursor, Tail
 from sandmesh._sync import runtime
 from sandmesh._sync.connection import Connection
 from sandmesh._sync.session import Session
 from sandmesh.errors import (
-    InvalidArgumentError,
     NotFoundError,
     SandmeshError,
     StateError,
@@ -179,16 +179,3 @@ class Process:
             self._session.call(
                 processes_pb2.KillProcessRequest(process_id=self.id), Empty, deadline=deadline
             )
-
-
-def input_bytes(data: object, name: str) -> bytes:
-    """Converts a command's input, or raises at once if it is neither bytes nor valid text."""
-    if isinstance(data, bytes | bytearray | memoryview):
-        return bytes(data)
-    if not isinstance(data, str):
-        problem = f"expected bytes or text, not {type(data).__name__}"
-        raise InvalidArgumentError(f"{name}: {problem}", field=name)
-    try:
-        return data.encode()
-    except UnicodeError:
-        raise InvalidArgumentError(f"{name}: it is not valid Unicode", field=name) from None

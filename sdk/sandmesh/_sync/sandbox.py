@@ -11,10 +11,11 @@ from google.protobuf.message import Message
 
 from sandmesh import _limits, _requests, _sockets, records
 from sandmesh._convert import to_message, to_record
+from sandmesh._input import Stdin, input_chunks
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh._sync import ports, runtime
-from sandmesh._sync.commands import Command, Stdin, input_chunks
+from sandmesh._sync.commands import Command
 from sandmesh._sync.connection import Connection
 from sandmesh._sync.creation import creating
 from sandmesh._sync.files import Files
@@ -169,7 +170,7 @@ class Sandbox:
         """Calls `begin` on the command, which for a string is run by the image's shell."""
         # An alias may name another sandbox by now, so it is looked up for each command.
         by_id = self.id.startswith("sbx_")
-        session = self._session if by_id else Session(self._connection, self.id)
+        session = self._session if by_id else Session(self._connection, self.id, pin=True)
 
         def prepare(argv: Sequence[str]) -> Command:
             process = to_message(processes_pb2.Process, argv=argv, **options)
