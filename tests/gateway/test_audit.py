@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
@@ -12,17 +13,19 @@ from google.longrunning.operations_pb2 import Operation
 from sandmesh.cli.access import Login, save_login
 from sandmesh.v1.audit_pb2 import AuditEntry
 from sandmesh.v1.operations_pb2 import OperationMetadata
+from sandmesh.v1.tokens_pb2 import AccessToken
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
+from sandmesh_common.internal.v1.authority_pb2 import Attachment, Principal
 from sandmesh_common.rpc import Service
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.log import AuditLog
-from sandmesh_gateway.auth.callers import Caller
+from sandmesh_gateway.auth.callers import Caller, Kind
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.rpc.admission import Admission
 from sandmesh_tokens.db import audit_log, schema
-from tests.gateway.api import METHODS, PASSWORD, kill
+from tests.gateway.api import ALL_SCOPES, METHODS, PASSWORD, kill
 from tests.gateway.deployment import claims_of, deploy
 from tests.sdk.command_line import InProcess
 
@@ -189,6 +192,37 @@ def test_a_full_backlog_refuses_calls_and_unauthenticated_callers_cannot_fill_it
     with pytest.raises(ServiceError, match="audit log"):
         admission.admit(METHODS["GetJwks"], {}, 0)
     admission.admit(METHODS["Login"], {}, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        *((name, None) for name in ("WaitOperation", "Logout", "RotateSigningKey", "CancelBuild")),
+        *((name, None) for name in METHODS if name.startswith(("Delete", "Revoke", "Kill"))),
+        *((name, Reason.UNAVAILABLE) for name in ("CreateSandbox", "CreateApiKey", "RunProcess")),
+    ],
+)
+def test_a_full_backlog_admits_what_ends_a_credential_or_frees_resources(monkeypatch, name, reason):
+    monkeypatch.setattr(limits, "MAX_AUDIT_BACKLOG", 0)
+    method = METHODS[name]
+    identity = Principal(scopes=ALL_SCOPES, admin=True, operator=True)
+    if method.permission.session:
+        identity = Attachment(kind=method.permission.session)
+    caller = Caller(Kind.USER, identity, ("", b""), "", 0, frozenset())
+    fake_verifier = SimpleNamespace(authenticate=lambda authorization: caller)
+
+    try:
+        Admission(fake_verifier, RateLimiter(1000), AuditLog()).admit(method, {}, 0)
+        refusal = None
+    except ServiceError as error:
+        refusal = error.reason
+
+    assert refusal is reason
+
+
+def test_each_method_that_answers_with_a_token_says_so():
+    for name, method in METHODS.items():
+        assert method.handling.issues_token == (method.response_type is AccessToken), name
 
 
 def test_a_repeated_batch_adds_nothing_and_only_old_entries_are_forgotten():

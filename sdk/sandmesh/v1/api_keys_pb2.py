@@ -26,10 +26,11 @@ from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
 from google.api import field_behavior_pb2 as google_dot_api_dot_field__behavior__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/api_keys.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xdf\x03\n\x06\x41piKey\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x14\n\x0c\x64isplay_name\x18\x02 \x01(\t\x12(\n\x06scopes\x18\x03 \x03(\x0e\x32\x12.sandmesh.v1.ScopeB\x04\xe2\x41\x01\x02\x12>\n\x0esandbox_labels\x18\x04 \x03(\x0b\x32&.sandmesh.v1.ApiKey.SandboxLabelsEntry\x12\x31\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x12.\n\x03ttl\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x04\xe2\x41\x01\x04H\x00\x12\x14\n\x06secret\x18\x07 \x01(\tB\x04\xe2\x41\x01\x03\x12\x18\n\ncreator_id\x18\x08 \x01(\tB\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x35\n\x0brevoke_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x1a\x34\n\x12SandboxLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\nexpiration\"O\n\x13\x43reateApiKeyRequest\x12$\n\x07\x61pi_key\x18\x01 \x01(\x0b\x32\x13.sandmesh.v1.ApiKey\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"&\n\x10GetApiKeyRequest\x12\x12\n\napi_key_id\x18\x01 \x01(\t\"Q\n\x12ListApiKeysRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x14\n\x0cshow_revoked\x18\x03 \x01(\x08\"U\n\x13ListApiKeysResponse\x12%\n\x08\x61pi_keys\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.ApiKey\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"=\n\x13RevokeApiKeyRequest\x12\x12\n\napi_key_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xc9\x03\n\rApiKeyService\x12i\n\x0c\x43reateApiKey\x12 .sandmesh.v1.CreateApiKeyRequest\x1a\x13.sandmesh.v1.ApiKey\"\"\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x16\"\x0b/v1/apiKeys:\x07\x61pi_key\x12g\n\tGetApiKey\x12\x1d.sandmesh.v1.GetApiKeyRequest\x1a\x13.sandmesh.v1.ApiKey\"&\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x1a\x12\x18/v1/apiKeys/{api_key_id}\x12k\n\x0bListApiKeys\x12\x1f.sandmesh.v1.ListApiKeysRequest\x1a .sandmesh.v1.ListApiKeysResponse\"\x19\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/apiKeys\x12w\n\x0cRevokeApiKey\x12 .sandmesh.v1.RevokeApiKeyRequest\x1a\x13.sandmesh.v1.ApiKey\"0\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02$\"\x1f/v1/apiKeys/{api_key_id}:revoke:\x01*b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/api_keys.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xdf\x03\n\x06\x41piKey\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x14\n\x0c\x64isplay_name\x18\x02 \x01(\t\x12(\n\x06scopes\x18\x03 \x03(\x0e\x32\x12.sandmesh.v1.ScopeB\x04\xe2\x41\x01\x02\x12>\n\x0esandbox_labels\x18\x04 \x03(\x0b\x32&.sandmesh.v1.ApiKey.SandboxLabelsEntry\x12\x31\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x12.\n\x03ttl\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x04\xe2\x41\x01\x04H\x00\x12\x14\n\x06secret\x18\x07 \x01(\tB\x04\xe2\x41\x01\x03\x12\x18\n\ncreator_id\x18\x08 \x01(\tB\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x35\n\x0brevoke_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x1a\x34\n\x12SandboxLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\nexpiration\"O\n\x13\x43reateApiKeyRequest\x12$\n\x07\x61pi_key\x18\x01 \x01(\x0b\x32\x13.sandmesh.v1.ApiKey\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"&\n\x10GetApiKeyRequest\x12\x12\n\napi_key_id\x18\x01 \x01(\t\"Q\n\x12ListApiKeysRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x14\n\x0cshow_revoked\x18\x03 \x01(\x08\"U\n\x13ListApiKeysResponse\x12%\n\x08\x61pi_keys\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.ApiKey\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"=\n\x13RevokeApiKeyRequest\x12\x12\n\napi_key_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xdb\x03\n\rApiKeyService\x12i\n\x0c\x43reateApiKey\x12 .sandmesh.v1.CreateApiKeyRequest\x1a\x13.sandmesh.v1.ApiKey\"\"\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x16\"\x0b/v1/apiKeys:\x07\x61pi_key\x12g\n\tGetApiKey\x12\x1d.sandmesh.v1.GetApiKeyRequest\x1a\x13.sandmesh.v1.ApiKey\"&\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x1a\x12\x18/v1/apiKeys/{api_key_id}\x12q\n\x0bListApiKeys\x12\x1f.sandmesh.v1.ListApiKeysRequest\x1a .sandmesh.v1.ListApiKeysResponse\"\x1f\xf2\xee\x1b\x02 \x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/apiKeys\x12}\n\x0cRevokeApiKey\x12 .sandmesh.v1.RevokeApiKeyRequest\x1a\x13.sandmesh.v1.ApiKey\"6\xf2\xee\x1b\x02 \x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02$\"\x1f/v1/apiKeys/{api_key_id}:revoke:\x01*\x1a\x04\x80\xef\x1b\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,28 +53,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_APIKEY'].fields_by_name['create_time']._serialized_options = b'\342A\001\003'
   _globals['_APIKEY'].fields_by_name['revoke_time']._loaded_options = None
   _globals['_APIKEY'].fields_by_name['revoke_time']._serialized_options = b'\342A\001\003'
+  _globals['_APIKEYSERVICE']._loaded_options = None
+  _globals['_APIKEYSERVICE']._serialized_options = b'\200\357\033\001'
   _globals['_APIKEYSERVICE'].methods_by_name['CreateApiKey']._loaded_options = None
   _globals['_APIKEYSERVICE'].methods_by_name['CreateApiKey']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002\026\"\013/v1/apiKeys:\007api_key'
   _globals['_APIKEYSERVICE'].methods_by_name['GetApiKey']._loaded_options = None
   _globals['_APIKEYSERVICE'].methods_by_name['GetApiKey']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002\032\022\030/v1/apiKeys/{api_key_id}'
   _globals['_APIKEYSERVICE'].methods_by_name['ListApiKeys']._loaded_options = None
-  _globals['_APIKEYSERVICE'].methods_by_name['ListApiKeys']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002\r\022\013/v1/apiKeys'
+  _globals['_APIKEYSERVICE'].methods_by_name['ListApiKeys']._serialized_options = b'\362\356\033\002 \001\372\356\033\002\020\001\202\323\344\223\002\r\022\013/v1/apiKeys'
   _globals['_APIKEYSERVICE'].methods_by_name['RevokeApiKey']._loaded_options = None
-  _globals['_APIKEYSERVICE'].methods_by_name['RevokeApiKey']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002$\"\037/v1/apiKeys/{api_key_id}:revoke:\001*'
-  _globals['_APIKEY']._serialized_start=203
-  _globals['_APIKEY']._serialized_end=682
-  _globals['_APIKEY_SANDBOXLABELSENTRY']._serialized_start=616
-  _globals['_APIKEY_SANDBOXLABELSENTRY']._serialized_end=668
-  _globals['_CREATEAPIKEYREQUEST']._serialized_start=684
-  _globals['_CREATEAPIKEYREQUEST']._serialized_end=763
-  _globals['_GETAPIKEYREQUEST']._serialized_start=765
-  _globals['_GETAPIKEYREQUEST']._serialized_end=803
-  _globals['_LISTAPIKEYSREQUEST']._serialized_start=805
-  _globals['_LISTAPIKEYSREQUEST']._serialized_end=886
-  _globals['_LISTAPIKEYSRESPONSE']._serialized_start=888
-  _globals['_LISTAPIKEYSRESPONSE']._serialized_end=973
-  _globals['_REVOKEAPIKEYREQUEST']._serialized_start=975
-  _globals['_REVOKEAPIKEYREQUEST']._serialized_end=1036
-  _globals['_APIKEYSERVICE']._serialized_start=1039
-  _globals['_APIKEYSERVICE']._serialized_end=1496
+  _globals['_APIKEYSERVICE'].methods_by_name['RevokeApiKey']._serialized_options = b'\362\356\033\002 \001\372\356\033\002\020\001\202\323\344\223\002$\"\037/v1/apiKeys/{api_key_id}:revoke:\001*'
+  _globals['_APIKEY']._serialized_start=231
+  _globals['_APIKEY']._serialized_end=710
+  _globals['_APIKEY_SANDBOXLABELSENTRY']._serialized_start=644
+  _globals['_APIKEY_SANDBOXLABELSENTRY']._serialized_end=696
+  _globals['_CREATEAPIKEYREQUEST']._serialized_start=712
+  _globals['_CREATEAPIKEYREQUEST']._serialized_end=791
+  _globals['_GETAPIKEYREQUEST']._serialized_start=793
+  _globals['_GETAPIKEYREQUEST']._serialized_end=831
+  _globals['_LISTAPIKEYSREQUEST']._serialized_start=833
+  _globals['_LISTAPIKEYSREQUEST']._serialized_end=914
+  _globals['_LISTAPIKEYSRESPONSE']._serialized_start=916
+  _globals['_LISTAPIKEYSRESPONSE']._serialized_end=1001
+  _globals['_REVOKEAPIKEYREQUEST']._serialized_start=1003
+  _globals['_REVOKEAPIKEYREQUEST']._serialized_end=1064
+  _globals['_APIKEYSERVICE']._serialized_start=1067
+  _globals['_APIKEYSERVICE']._serialized_end=1542
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pb2 as _descriptor_pb2
 from google.protobuf import message as _message
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf.internal import extension_dict as _extension_dict
 import builtins as _builtins
 import sys
@@ -18,6 +19,24 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Backend:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _BackendEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Backend.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    BACKEND_UNSPECIFIED: _Backend.ValueType  # 0
+    """The sandbox's worker for a method that takes a session, and otherwise the controller."""
+    BACKEND_TOKENS: _Backend.ValueType  # 1
+
+class Backend(_Backend, metaclass=_BackendEnumTypeWrapper):
+    """A service behind the gateway."""
+
+BACKEND_UNSPECIFIED: Backend.ValueType  # 0
+"""The sandbox's worker for a method that takes a session, and otherwise the controller."""
+BACKEND_TOKENS: Backend.ValueType  # 1
+Global___Backend: _TypeAlias = Backend  # noqa: Y015
+
 @_typing.final
 class Handling(_message.Message):
     """What sets a method apart at the gateway, besides its permission."""
@@ -25,21 +44,42 @@ class Handling(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AUDIT_EACH_CALL_FIELD_NUMBER: _builtins.int
+    ALWAYS_ADMITTED_FIELD_NUMBER: _builtins.int
+    ISSUES_TOKEN_FIELD_NUMBER: _builtins.int
+    READS_AUDIT_LOG_FIELD_NUMBER: _builtins.int
+    ONLY_READS_FIELD_NUMBER: _builtins.int
     audit_each_call: _builtins.bool
     """On the data plane: each call has an audit entry of its own. Otherwise calls share one a minute."""
+    always_admitted: _builtins.bool
+    """Admitted even while the audit log cannot be written: it ends a credential or frees resources,
+    or a client needs it to make such a call.
+    """
+    issues_token: _builtins.bool
+    """It answers with an `AccessToken`, whose holder the audit entry names as the caller."""
+    reads_audit_log: _builtins.bool
+    """The gateway sends its waiting audit entries first, so that the answer has them."""
+    only_reads: _builtins.bool
+    """It only reads metadata. A method that needs the `read` scope does not have to say so."""
     def __init__(
         self,
         *,
         audit_each_call: _builtins.bool = ...,
+        always_admitted: _builtins.bool = ...,
+        issues_token: _builtins.bool = ...,
+        reads_audit_log: _builtins.bool = ...,
+        only_reads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit_each_call", b"audit_each_call"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_admitted", b"always_admitted", "audit_each_call", b"audit_each_call", "issues_token", b"issues_token", "only_reads", b"only_reads", "reads_audit_log", b"reads_audit_log"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Handling: _TypeAlias = Handling  # noqa: Y015
 
 HANDLING_FIELD_NUMBER: _builtins.int
+BACKEND_FIELD_NUMBER: _builtins.int
 handling: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.MethodOptions, Global___Handling]
 """How the gateway treats the method. Clients need not read it."""
+backend: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.ServiceOptions, Global___Backend.ValueType]
+"""Who answers the service's methods. Clients need not read it."""

@@ -26,10 +26,11 @@ from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
 from google.longrunning import operations_pb2 as google_dot_longrunning_dot_operations__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csandmesh/v1/operations.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xec\x01\n\x11OperationMetadata\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04verb\x18\x02 \x01(\t\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\rdeadline_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tchild_ids\x18\x06 \x03(\t\x12\x10\n\x08\x62uild_id\x18\x07 \x01(\t\"#\n\x13GetOperationRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"P\n\x14WaitOperationRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x07timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"e\n\x15ListOperationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x12\n\nsandbox_id\x18\x03 \x01(\t\x12\x11\n\topen_only\x18\x04 \x01(\x08\"d\n\x16ListOperationsResponse\x12\x31\n\noperations\x18\x01 \x03(\x0b\x32\x1d.google.longrunning.Operation\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x86\x03\n\x10OperationService\x12v\n\x0cGetOperation\x12 .sandmesh.v1.GetOperationRequest\x1a\x1d.google.longrunning.Operation\"%\xf2\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x19\x12\x17/v1/{name=operations/*}\x12\x80\x01\n\rWaitOperation\x12!.sandmesh.v1.WaitOperationRequest\x1a\x1d.google.longrunning.Operation\"-\xf2\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02!\"\x1c/v1/{name=operations/*}:wait:\x01*\x12w\n\x0eListOperations\x12\".sandmesh.v1.ListOperationsRequest\x1a#.sandmesh.v1.ListOperationsResponse\"\x1c\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x10\x12\x0e/v1/operationsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csandmesh/v1/operations.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xec\x01\n\x11OperationMetadata\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04verb\x18\x02 \x01(\t\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\rdeadline_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tchild_ids\x18\x06 \x03(\t\x12\x10\n\x08\x62uild_id\x18\x07 \x01(\t\"#\n\x13GetOperationRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"P\n\x14WaitOperationRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x07timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"e\n\x15ListOperationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x12\n\nsandbox_id\x18\x03 \x01(\t\x12\x11\n\topen_only\x18\x04 \x01(\x08\"d\n\x16ListOperationsResponse\x12\x31\n\noperations\x18\x01 \x03(\x0b\x32\x1d.google.longrunning.Operation\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x96\x03\n\x10OperationService\x12~\n\x0cGetOperation\x12 .sandmesh.v1.GetOperationRequest\x1a\x1d.google.longrunning.Operation\"-\xf2\xee\x1b\x02\x10\x01\xfa\xee\x1b\x04\x10\x01(\x01\x82\xd3\xe4\x93\x02\x19\x12\x17/v1/{name=operations/*}\x12\x88\x01\n\rWaitOperation\x12!.sandmesh.v1.WaitOperationRequest\x1a\x1d.google.longrunning.Operation\"5\xf2\xee\x1b\x02\x10\x01\xfa\xee\x1b\x04\x10\x01(\x01\x82\xd3\xe4\x93\x02!\"\x1c/v1/{name=operations/*}:wait:\x01*\x12w\n\x0eListOperations\x12\".sandmesh.v1.ListOperationsRequest\x1a#.sandmesh.v1.ListOperationsResponse\"\x1c\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x10\x12\x0e/v1/operationsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,21 +38,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandmesh.v1.operations_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OPERATIONSERVICE'].methods_by_name['GetOperation']._loaded_options = None
-  _globals['_OPERATIONSERVICE'].methods_by_name['GetOperation']._serialized_options = b'\362\356\033\002\020\001\202\323\344\223\002\031\022\027/v1/{name=operations/*}'
+  _globals['_OPERATIONSERVICE'].methods_by_name['GetOperation']._serialized_options = b'\362\356\033\002\020\001\372\356\033\004\020\001(\001\202\323\344\223\002\031\022\027/v1/{name=operations/*}'
   _globals['_OPERATIONSERVICE'].methods_by_name['WaitOperation']._loaded_options = None
-  _globals['_OPERATIONSERVICE'].methods_by_name['WaitOperation']._serialized_options = b'\362\356\033\002\020\001\202\323\344\223\002!\"\034/v1/{name=operations/*}:wait:\001*'
+  _globals['_OPERATIONSERVICE'].methods_by_name['WaitOperation']._serialized_options = b'\362\356\033\002\020\001\372\356\033\004\020\001(\001\202\323\344\223\002!\"\034/v1/{name=operations/*}:wait:\001*'
   _globals['_OPERATIONSERVICE'].methods_by_name['ListOperations']._loaded_options = None
   _globals['_OPERATIONSERVICE'].methods_by_name['ListOperations']._serialized_options = b'\362\356\033\002\030\001\202\323\344\223\002\020\022\016/v1/operations'
-  _globals['_OPERATIONMETADATA']._serialized_start=209
-  _globals['_OPERATIONMETADATA']._serialized_end=445
-  _globals['_GETOPERATIONREQUEST']._serialized_start=447
-  _globals['_GETOPERATIONREQUEST']._serialized_end=482
-  _globals['_WAITOPERATIONREQUEST']._serialized_start=484
-  _globals['_WAITOPERATIONREQUEST']._serialized_end=564
-  _globals['_LISTOPERATIONSREQUEST']._serialized_start=566
-  _globals['_LISTOPERATIONSREQUEST']._serialized_end=667
-  _globals['_LISTOPERATIONSRESPONSE']._serialized_start=669
-  _globals['_LISTOPERATIONSRESPONSE']._serialized_end=769
-  _globals['_OPERATIONSERVICE']._serialized_start=772
-  _globals['_OPERATIONSERVICE']._serialized_end=1162
+  _globals['_OPERATIONMETADATA']._serialized_start=237
+  _globals['_OPERATIONMETADATA']._serialized_end=473
+  _globals['_GETOPERATIONREQUEST']._serialized_start=475
+  _globals['_GETOPERATIONREQUEST']._serialized_end=510
+  _globals['_WAITOPERATIONREQUEST']._serialized_start=512
+  _globals['_WAITOPERATIONREQUEST']._serialized_end=592
+  _globals['_LISTOPERATIONSREQUEST']._serialized_start=594
+  _globals['_LISTOPERATIONSREQUEST']._serialized_end=695
+  _globals['_LISTOPERATIONSRESPONSE']._serialized_start=697
+  _globals['_LISTOPERATIONSRESPONSE']._serialized_end=797
+  _globals['_OPERATIONSERVICE']._serialized_start=800
+  _globals['_OPERATIONSERVICE']._serialized_end=1206
 # @@protoc_insertion_point(module_scope)

@@ -29,11 +29,12 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mask__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import network_pb2 as sandmesh_dot_v1_dot_network__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/policies.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19sandmesh/v1/network.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xe1\x01\n\x06Policy\x12\x12\n\x04name\x18\x01 \x01(\tB\x04\xe2\x41\x01\x05\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x32\n\x0enetwork_policy\x18\x03 \x01(\x0b\x32\x1a.sandmesh.v1.NetworkPolicy\x12\x35\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x35\n\x0bupdate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x0c\n\x04\x65tag\x18\x06 \x01(\t\"N\n\x13\x43reatePolicyRequest\x12#\n\x06policy\x18\x01 \x01(\x0b\x32\x13.sandmesh.v1.Policy\x12\x12\n\nrequest_id\x18\x0f \x01(\t\" \n\x10GetPolicyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"<\n\x13ListPoliciesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x14ListPoliciesResponse\x12%\n\x08policies\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.Policy\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc4\x01\n\x13UpdatePolicyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06policy\x18\x02 \x01(\x0b\x32\x13.sandmesh.v1.Policy\x12/\n\x0bupdate_mask\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\"7\n\x13\x44\x65letePolicyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xd7\x04\n\rPolicyService\x12i\n\x0c\x43reatePolicy\x12 .sandmesh.v1.CreatePolicyRequest\x1a\x13.sandmesh.v1.Policy\"\"\xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x16\"\x0c/v1/policies:\x06policy\x12\x62\n\tGetPolicy\x12\x1d.sandmesh.v1.GetPolicyRequest\x1a\x13.sandmesh.v1.Policy\"!\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x15\x12\x13/v1/policies/{name}\x12o\n\x0cListPolicies\x12 .sandmesh.v1.ListPoliciesRequest\x1a!.sandmesh.v1.ListPoliciesResponse\"\x1a\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x0e\x12\x0c/v1/policies\x12\x98\x01\n\x0cUpdatePolicy\x12 .sandmesh.v1.UpdatePolicyRequest\x1a\x1d.google.longrunning.Operation\"G\xca\x41\x1b\n\x06Policy\x12\x11OperationMetadata\xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x1d\x32\x13/v1/policies/{name}:\x06policy\x12k\n\x0c\x44\x65letePolicy\x12 .sandmesh.v1.DeletePolicyRequest\x1a\x16.google.protobuf.Empty\"!\xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x15*\x13/v1/policies/{name}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/policies.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x19sandmesh/v1/network.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xe1\x01\n\x06Policy\x12\x12\n\x04name\x18\x01 \x01(\tB\x04\xe2\x41\x01\x05\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x32\n\x0enetwork_policy\x18\x03 \x01(\x0b\x32\x1a.sandmesh.v1.NetworkPolicy\x12\x35\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x35\n\x0bupdate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x0c\n\x04\x65tag\x18\x06 \x01(\t\"N\n\x13\x43reatePolicyRequest\x12#\n\x06policy\x18\x01 \x01(\x0b\x32\x13.sandmesh.v1.Policy\x12\x12\n\nrequest_id\x18\x0f \x01(\t\" \n\x10GetPolicyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"<\n\x13ListPoliciesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x14ListPoliciesResponse\x12%\n\x08policies\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.Policy\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc4\x01\n\x13UpdatePolicyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06policy\x18\x02 \x01(\x0b\x32\x13.sandmesh.v1.Policy\x12/\n\x0bupdate_mask\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\"7\n\x13\x44\x65letePolicyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xdd\x04\n\rPolicyService\x12i\n\x0c\x43reatePolicy\x12 .sandmesh.v1.CreatePolicyRequest\x1a\x13.sandmesh.v1.Policy\"\"\xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x16\"\x0c/v1/policies:\x06policy\x12\x62\n\tGetPolicy\x12\x1d.sandmesh.v1.GetPolicyRequest\x1a\x13.sandmesh.v1.Policy\"!\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x15\x12\x13/v1/policies/{name}\x12o\n\x0cListPolicies\x12 .sandmesh.v1.ListPoliciesRequest\x1a!.sandmesh.v1.ListPoliciesResponse\"\x1a\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x0e\x12\x0c/v1/policies\x12\x98\x01\n\x0cUpdatePolicy\x12 .sandmesh.v1.UpdatePolicyRequest\x1a\x1d.google.longrunning.Operation\"G\xca\x41\x1b\n\x06Policy\x12\x11OperationMetadata\xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x1d\x32\x13/v1/policies/{name}:\x06policy\x12q\n\x0c\x44\x65letePolicy\x12 .sandmesh.v1.DeletePolicyRequest\x1a\x16.google.protobuf.Empty\"\'\xf2\xee\x1b\x02\x18\x04\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x15*\x13/v1/policies/{name}b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -55,21 +56,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POLICYSERVICE'].methods_by_name['UpdatePolicy']._loaded_options = None
   _globals['_POLICYSERVICE'].methods_by_name['UpdatePolicy']._serialized_options = b'\312A\033\n\006Policy\022\021OperationMetadata\362\356\033\002\030\004\202\323\344\223\002\0352\023/v1/policies/{name}:\006policy'
   _globals['_POLICYSERVICE'].methods_by_name['DeletePolicy']._loaded_options = None
-  _globals['_POLICYSERVICE'].methods_by_name['DeletePolicy']._serialized_options = b'\362\356\033\002\030\004\202\323\344\223\002\025*\023/v1/policies/{name}'
-  _globals['_POLICY']._serialized_start=330
-  _globals['_POLICY']._serialized_end=555
-  _globals['_CREATEPOLICYREQUEST']._serialized_start=557
-  _globals['_CREATEPOLICYREQUEST']._serialized_end=635
-  _globals['_GETPOLICYREQUEST']._serialized_start=637
-  _globals['_GETPOLICYREQUEST']._serialized_end=669
-  _globals['_LISTPOLICIESREQUEST']._serialized_start=671
-  _globals['_LISTPOLICIESREQUEST']._serialized_end=731
-  _globals['_LISTPOLICIESRESPONSE']._serialized_start=733
-  _globals['_LISTPOLICIESRESPONSE']._serialized_end=819
-  _globals['_UPDATEPOLICYREQUEST']._serialized_start=822
-  _globals['_UPDATEPOLICYREQUEST']._serialized_end=1018
-  _globals['_DELETEPOLICYREQUEST']._serialized_start=1020
-  _globals['_DELETEPOLICYREQUEST']._serialized_end=1075
-  _globals['_POLICYSERVICE']._serialized_start=1078
-  _globals['_POLICYSERVICE']._serialized_end=1677
+  _globals['_POLICYSERVICE'].methods_by_name['DeletePolicy']._serialized_options = b'\362\356\033\002\030\004\372\356\033\002\020\001\202\323\344\223\002\025*\023/v1/policies/{name}'
+  _globals['_POLICY']._serialized_start=358
+  _globals['_POLICY']._serialized_end=583
+  _globals['_CREATEPOLICYREQUEST']._serialized_start=585
+  _globals['_CREATEPOLICYREQUEST']._serialized_end=663
+  _globals['_GETPOLICYREQUEST']._serialized_start=665
+  _globals['_GETPOLICYREQUEST']._serialized_end=697
+  _globals['_LISTPOLICIESREQUEST']._serialized_start=699
+  _globals['_LISTPOLICIESREQUEST']._serialized_end=759
+  _globals['_LISTPOLICIESRESPONSE']._serialized_start=761
+  _globals['_LISTPOLICIESRESPONSE']._serialized_end=847
+  _globals['_UPDATEPOLICYREQUEST']._serialized_start=850
+  _globals['_UPDATEPOLICYREQUEST']._serialized_end=1046
+  _globals['_DELETEPOLICYREQUEST']._serialized_start=1048
+  _globals['_DELETEPOLICYREQUEST']._serialized_end=1103
+  _globals['_POLICYSERVICE']._serialized_start=1106
+  _globals['_POLICYSERVICE']._serialized_end=1711
 # @@protoc_insertion_point(module_scope)

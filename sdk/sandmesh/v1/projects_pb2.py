@@ -25,10 +25,11 @@ _sym_db = _symbol_database.Default()
 from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
 from google.api import field_behavior_pb2 as google_dot_api_dot_field__behavior__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/projects.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dsandmesh/v1/permissions.proto\"~\n\x07Project\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x12\n\x04name\x18\x02 \x01(\tB\x04\xe2\x41\x01\x05\x12\x16\n\x08\x64isabled\x18\x03 \x01(\x08\x42\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\"t\n\x14\x43reateProjectRequest\x12\x12\n\x04name\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x16\n\x0e\x61\x64min_username\x18\x02 \x01(\t\x12\x1c\n\x0e\x61\x64min_password\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"\'\n\x11GetProjectRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\"<\n\x13ListProjectsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x14ListProjectsResponse\x12&\n\x08projects\x18\x01 \x03(\x0b\x32\x14.sandmesh.v1.Project\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"?\n\x15\x44isableProjectRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\">\n\x14\x45nableProjectRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xd4\x04\n\x0eProjectService\x12g\n\rCreateProject\x12!.sandmesh.v1.CreateProjectRequest\x1a\x14.sandmesh.v1.Project\"\x1d\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\x11\"\x0c/v1/projects:\x01*\x12k\n\nGetProject\x12\x1e.sandmesh.v1.GetProjectRequest\x1a\x14.sandmesh.v1.Project\"\'\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\x1b\x12\x19/v1/projects/{project_id}\x12o\n\x0cListProjects\x12 .sandmesh.v1.ListProjectsRequest\x1a!.sandmesh.v1.ListProjectsResponse\"\x1a\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\x0e\x12\x0c/v1/projects\x12~\n\x0e\x44isableProject\x12\".sandmesh.v1.DisableProjectRequest\x1a\x14.sandmesh.v1.Project\"2\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02&\"!/v1/projects/{project_id}:disable:\x01*\x12{\n\rEnableProject\x12!.sandmesh.v1.EnableProjectRequest\x1a\x14.sandmesh.v1.Project\"1\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02%\" /v1/projects/{project_id}:enable:\x01*b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/projects.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\"~\n\x07Project\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x12\n\x04name\x18\x02 \x01(\tB\x04\xe2\x41\x01\x05\x12\x16\n\x08\x64isabled\x18\x03 \x01(\x08\x42\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\"t\n\x14\x43reateProjectRequest\x12\x12\n\x04name\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x16\n\x0e\x61\x64min_username\x18\x02 \x01(\t\x12\x1c\n\x0e\x61\x64min_password\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"\'\n\x11GetProjectRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\"<\n\x13ListProjectsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x14ListProjectsResponse\x12&\n\x08projects\x18\x01 \x03(\x0b\x32\x14.sandmesh.v1.Project\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"?\n\x15\x44isableProjectRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\">\n\x14\x45nableProjectRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xe1\x04\n\x0eProjectService\x12g\n\rCreateProject\x12!.sandmesh.v1.CreateProjectRequest\x1a\x14.sandmesh.v1.Project\"\x1d\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\x11\"\x0c/v1/projects:\x01*\x12k\n\nGetProject\x12\x1e.sandmesh.v1.GetProjectRequest\x1a\x14.sandmesh.v1.Project\"\'\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\x1b\x12\x19/v1/projects/{project_id}\x12o\n\x0cListProjects\x12 .sandmesh.v1.ListProjectsRequest\x1a!.sandmesh.v1.ListProjectsResponse\"\x1a\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\x0e\x12\x0c/v1/projects\x12\x84\x01\n\x0e\x44isableProject\x12\".sandmesh.v1.DisableProjectRequest\x1a\x14.sandmesh.v1.Project\"8\xf2\xee\x1b\x02\x38\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02&\"!/v1/projects/{project_id}:disable:\x01*\x12{\n\rEnableProject\x12!.sandmesh.v1.EnableProjectRequest\x1a\x14.sandmesh.v1.Project\"1\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02%\" /v1/projects/{project_id}:enable:\x01*\x1a\x04\x80\xef\x1b\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,6 +48,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATEPROJECTREQUEST'].fields_by_name['name']._serialized_options = b'\342A\001\002'
   _globals['_CREATEPROJECTREQUEST'].fields_by_name['admin_password']._loaded_options = None
   _globals['_CREATEPROJECTREQUEST'].fields_by_name['admin_password']._serialized_options = b'\342A\001\002'
+  _globals['_PROJECTSERVICE']._loaded_options = None
+  _globals['_PROJECTSERVICE']._serialized_options = b'\200\357\033\001'
   _globals['_PROJECTSERVICE'].methods_by_name['CreateProject']._loaded_options = None
   _globals['_PROJECTSERVICE'].methods_by_name['CreateProject']._serialized_options = b'\362\356\033\0028\001\202\323\344\223\002\021\"\014/v1/projects:\001*'
   _globals['_PROJECTSERVICE'].methods_by_name['GetProject']._loaded_options = None
@@ -54,23 +57,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROJECTSERVICE'].methods_by_name['ListProjects']._loaded_options = None
   _globals['_PROJECTSERVICE'].methods_by_name['ListProjects']._serialized_options = b'\362\356\033\0028\001\202\323\344\223\002\016\022\014/v1/projects'
   _globals['_PROJECTSERVICE'].methods_by_name['DisableProject']._loaded_options = None
-  _globals['_PROJECTSERVICE'].methods_by_name['DisableProject']._serialized_options = b'\362\356\033\0028\001\202\323\344\223\002&\"!/v1/projects/{project_id}:disable:\001*'
+  _globals['_PROJECTSERVICE'].methods_by_name['DisableProject']._serialized_options = b'\362\356\033\0028\001\372\356\033\002\020\001\202\323\344\223\002&\"!/v1/projects/{project_id}:disable:\001*'
   _globals['_PROJECTSERVICE'].methods_by_name['EnableProject']._loaded_options = None
   _globals['_PROJECTSERVICE'].methods_by_name['EnableProject']._serialized_options = b'\362\356\033\0028\001\202\323\344\223\002%\" /v1/projects/{project_id}:enable:\001*'
-  _globals['_PROJECT']._serialized_start=170
-  _globals['_PROJECT']._serialized_end=296
-  _globals['_CREATEPROJECTREQUEST']._serialized_start=298
-  _globals['_CREATEPROJECTREQUEST']._serialized_end=414
-  _globals['_GETPROJECTREQUEST']._serialized_start=416
-  _globals['_GETPROJECTREQUEST']._serialized_end=455
-  _globals['_LISTPROJECTSREQUEST']._serialized_start=457
-  _globals['_LISTPROJECTSREQUEST']._serialized_end=517
-  _globals['_LISTPROJECTSRESPONSE']._serialized_start=519
-  _globals['_LISTPROJECTSRESPONSE']._serialized_end=606
-  _globals['_DISABLEPROJECTREQUEST']._serialized_start=608
-  _globals['_DISABLEPROJECTREQUEST']._serialized_end=671
-  _globals['_ENABLEPROJECTREQUEST']._serialized_start=673
-  _globals['_ENABLEPROJECTREQUEST']._serialized_end=735
-  _globals['_PROJECTSERVICE']._serialized_start=738
-  _globals['_PROJECTSERVICE']._serialized_end=1334
+  _globals['_PROJECT']._serialized_start=198
+  _globals['_PROJECT']._serialized_end=324
+  _globals['_CREATEPROJECTREQUEST']._serialized_start=326
+  _globals['_CREATEPROJECTREQUEST']._serialized_end=442
+  _globals['_GETPROJECTREQUEST']._serialized_start=444
+  _globals['_GETPROJECTREQUEST']._serialized_end=483
+  _globals['_LISTPROJECTSREQUEST']._serialized_start=485
+  _globals['_LISTPROJECTSREQUEST']._serialized_end=545
+  _globals['_LISTPROJECTSRESPONSE']._serialized_start=547
+  _globals['_LISTPROJECTSRESPONSE']._serialized_end=634
+  _globals['_DISABLEPROJECTREQUEST']._serialized_start=636
+  _globals['_DISABLEPROJECTREQUEST']._serialized_end=699
+  _globals['_ENABLEPROJECTREQUEST']._serialized_start=701
+  _globals['_ENABLEPROJECTREQUEST']._serialized_end=763
+  _globals['_PROJECTSERVICE']._serialized_start=766
+  _globals['_PROJECTSERVICE']._serialized_end=1375
 # @@protoc_insertion_point(module_scope)

@@ -28,11 +28,12 @@ from google.longrunning import operations_pb2 as google_dot_longrunning_dot_oper
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import network_pb2 as sandmesh_dot_v1_dot_network__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandmesh/v1/secrets.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19sandmesh/v1/network.proto\x1a\x1dsandmesh/v1/permissions.proto\"\x98\x02\n\x06Secret\x12\x12\n\x04name\x18\x01 \x01(\tB\x04\xe2\x41\x01\x05\x12\x13\n\x05value\x18\x02 \x01(\tB\x04\xe2\x41\x01\x04\x12\x13\n\x05hosts\x18\x03 \x03(\tB\x04\xe2\x41\x01\x02\x12\x0e\n\x06header\x18\x04 \x01(\t\x12)\n\x06\x66ormat\x18\x05 \x01(\x0e\x32\x19.sandmesh.v1.SecretFormat\x12\x10\n\x08username\x18\x06 \x01(\t\x12\x15\n\x07version\x18\x07 \x01(\x03\x42\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x35\n\x0bupdate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\"N\n\x13\x43reateSecretRequest\x12#\n\x06secret\x18\x01 \x01(\x0b\x32\x13.sandmesh.v1.Secret\x12\x12\n\nrequest_id\x18\x0f \x01(\t\" \n\x10GetSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x12ListSecretsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x13ListSecretsResponse\x12$\n\x07secrets\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.Secret\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x84\x01\n\x13RotateSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x05value\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\r\n\x05hosts\x18\x03 \x03(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\"7\n\x13\x44\x65leteSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xd1\x04\n\rSecretService\x12h\n\x0c\x43reateSecret\x12 .sandmesh.v1.CreateSecretRequest\x1a\x13.sandmesh.v1.Secret\"!\xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x15\"\x0b/v1/secrets:\x06secret\x12\x61\n\tGetSecret\x12\x1d.sandmesh.v1.GetSecretRequest\x1a\x13.sandmesh.v1.Secret\" \xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x14\x12\x12/v1/secrets/{name}\x12k\n\x0bListSecrets\x12\x1f.sandmesh.v1.ListSecretsRequest\x1a .sandmesh.v1.ListSecretsResponse\"\x19\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/secrets\x12\x99\x01\n\x0cRotateSecret\x12 .sandmesh.v1.RotateSecretRequest\x1a\x1d.google.longrunning.Operation\"H\xca\x41\x1b\n\x06Secret\x12\x11OperationMetadata\xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x1e\"\x19/v1/secrets/{name}:rotate:\x01*\x12j\n\x0c\x44\x65leteSecret\x12 .sandmesh.v1.DeleteSecretRequest\x1a\x16.google.protobuf.Empty\" \xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x14*\x12/v1/secrets/{name}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandmesh/v1/secrets.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x19sandmesh/v1/network.proto\x1a\x1dsandmesh/v1/permissions.proto\"\x98\x02\n\x06Secret\x12\x12\n\x04name\x18\x01 \x01(\tB\x04\xe2\x41\x01\x05\x12\x13\n\x05value\x18\x02 \x01(\tB\x04\xe2\x41\x01\x04\x12\x13\n\x05hosts\x18\x03 \x03(\tB\x04\xe2\x41\x01\x02\x12\x0e\n\x06header\x18\x04 \x01(\t\x12)\n\x06\x66ormat\x18\x05 \x01(\x0e\x32\x19.sandmesh.v1.SecretFormat\x12\x10\n\x08username\x18\x06 \x01(\t\x12\x15\n\x07version\x18\x07 \x01(\x03\x42\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x35\n\x0bupdate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\"N\n\x13\x43reateSecretRequest\x12#\n\x06secret\x18\x01 \x01(\x0b\x32\x13.sandmesh.v1.Secret\x12\x12\n\nrequest_id\x18\x0f \x01(\t\" \n\x10GetSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x12ListSecretsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x13ListSecretsResponse\x12$\n\x07secrets\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.Secret\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x84\x01\n\x13RotateSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x05value\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\r\n\x05hosts\x18\x03 \x03(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\"7\n\x13\x44\x65leteSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xdd\x04\n\rSecretService\x12h\n\x0c\x43reateSecret\x12 .sandmesh.v1.CreateSecretRequest\x1a\x13.sandmesh.v1.Secret\"!\xf2\xee\x1b\x02\x18\x04\x82\xd3\xe4\x93\x02\x15\"\x0b/v1/secrets:\x06secret\x12\x61\n\tGetSecret\x12\x1d.sandmesh.v1.GetSecretRequest\x1a\x13.sandmesh.v1.Secret\" \xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x14\x12\x12/v1/secrets/{name}\x12k\n\x0bListSecrets\x12\x1f.sandmesh.v1.ListSecretsRequest\x1a .sandmesh.v1.ListSecretsResponse\"\x19\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/secrets\x12\x9f\x01\n\x0cRotateSecret\x12 .sandmesh.v1.RotateSecretRequest\x1a\x1d.google.longrunning.Operation\"N\xca\x41\x1b\n\x06Secret\x12\x11OperationMetadata\xf2\xee\x1b\x02\x18\x04\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x1e\"\x19/v1/secrets/{name}:rotate:\x01*\x12p\n\x0c\x44\x65leteSecret\x12 .sandmesh.v1.DeleteSecretRequest\x1a\x16.google.protobuf.Empty\"&\xf2\xee\x1b\x02\x18\x04\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x14*\x12/v1/secrets/{name}b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -60,23 +61,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SECRETSERVICE'].methods_by_name['ListSecrets']._loaded_options = None
   _globals['_SECRETSERVICE'].methods_by_name['ListSecrets']._serialized_options = b'\362\356\033\002\030\001\202\323\344\223\002\r\022\013/v1/secrets'
   _globals['_SECRETSERVICE'].methods_by_name['RotateSecret']._loaded_options = None
-  _globals['_SECRETSERVICE'].methods_by_name['RotateSecret']._serialized_options = b'\312A\033\n\006Secret\022\021OperationMetadata\362\356\033\002\030\004\202\323\344\223\002\036\"\031/v1/secrets/{name}:rotate:\001*'
+  _globals['_SECRETSERVICE'].methods_by_name['RotateSecret']._serialized_options = b'\312A\033\n\006Secret\022\021OperationMetadata\362\356\033\002\030\004\372\356\033\002\020\001\202\323\344\223\002\036\"\031/v1/secrets/{name}:rotate:\001*'
   _globals['_SECRETSERVICE'].methods_by_name['DeleteSecret']._loaded_options = None
-  _globals['_SECRETSERVICE'].methods_by_name['DeleteSecret']._serialized_options = b'\362\356\033\002\030\004\202\323\344\223\002\024*\022/v1/secrets/{name}'
-  _globals['_SECRET']._serialized_start=295
-  _globals['_SECRET']._serialized_end=575
-  _globals['_CREATESECRETREQUEST']._serialized_start=577
-  _globals['_CREATESECRETREQUEST']._serialized_end=655
-  _globals['_GETSECRETREQUEST']._serialized_start=657
-  _globals['_GETSECRETREQUEST']._serialized_end=689
-  _globals['_LISTSECRETSREQUEST']._serialized_start=691
-  _globals['_LISTSECRETSREQUEST']._serialized_end=750
-  _globals['_LISTSECRETSRESPONSE']._serialized_start=752
-  _globals['_LISTSECRETSRESPONSE']._serialized_end=836
-  _globals['_ROTATESECRETREQUEST']._serialized_start=839
-  _globals['_ROTATESECRETREQUEST']._serialized_end=971
-  _globals['_DELETESECRETREQUEST']._serialized_start=973
-  _globals['_DELETESECRETREQUEST']._serialized_end=1028
-  _globals['_SECRETSERVICE']._serialized_start=1031
-  _globals['_SECRETSERVICE']._serialized_end=1624
+  _globals['_SECRETSERVICE'].methods_by_name['DeleteSecret']._serialized_options = b'\362\356\033\002\030\004\372\356\033\002\020\001\202\323\344\223\002\024*\022/v1/secrets/{name}'
+  _globals['_SECRET']._serialized_start=323
+  _globals['_SECRET']._serialized_end=603
+  _globals['_CREATESECRETREQUEST']._serialized_start=605
+  _globals['_CREATESECRETREQUEST']._serialized_end=683
+  _globals['_GETSECRETREQUEST']._serialized_start=685
+  _globals['_GETSECRETREQUEST']._serialized_end=717
+  _globals['_LISTSECRETSREQUEST']._serialized_start=719
+  _globals['_LISTSECRETSREQUEST']._serialized_end=778
+  _globals['_LISTSECRETSRESPONSE']._serialized_start=780
+  _globals['_LISTSECRETSRESPONSE']._serialized_end=864
+  _globals['_ROTATESECRETREQUEST']._serialized_start=867
+  _globals['_ROTATESECRETREQUEST']._serialized_end=999
+  _globals['_DELETESECRETREQUEST']._serialized_start=1001
+  _globals['_DELETESECRETREQUEST']._serialized_end=1056
+  _globals['_SECRETSERVICE']._serialized_start=1059
+  _globals['_SECRETSERVICE']._serialized_end=1664
 # @@protoc_insertion_point(module_scope)

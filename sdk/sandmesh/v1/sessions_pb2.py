@@ -25,10 +25,11 @@ _sym_db = _symbol_database.Default()
 from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/sessions.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xc0\x01\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0b\n\x03url\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x04kind\x18\x05 \x01(\x0e\x32\x18.sandmesh.v1.SessionKind\x12\x12\n\nsandbox_id\x18\x06 \x01(\t\x12\x12\n\nprocess_id\x18\x07 \x01(\t\x12\x0c\n\x04port\x18\x08 \x01(\x05\"\xa2\x01\n\x14\x43reateSessionRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x14\n\nprocess_id\x18\x02 \x01(\tH\x00\x12\x0f\n\x05\x66iles\x18\x03 \x01(\x08H\x00\x12\x0e\n\x04port\x18\x04 \x01(\x05H\x00\x12\x11\n\x07sandbox\x18\x05 \x01(\x08H\x00\x12\x0e\n\x06shared\x18\x06 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\tB\x08\n\x06target\"=\n\x13RenewSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\">\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xff\x02\n\x0eSessionService\x12~\n\rCreateSession\x12!.sandmesh.v1.CreateSessionRequest\x1a\x14.sandmesh.v1.Session\"4\xf2\xee\x1b\x02\x18\x03\x82\xd3\xe4\x93\x02(\"#/v1/sandboxes/{sandbox_id}/sessions:\x01*\x12x\n\x0cRenewSession\x12 .sandmesh.v1.RenewSessionRequest\x1a\x14.sandmesh.v1.Session\"0\xf2\xee\x1b\x02\x18\x03\x82\xd3\xe4\x93\x02$\"\x1f/v1/sessions/{session_id}:renew:\x01*\x12s\n\rDeleteSession\x12!.sandmesh.v1.DeleteSessionRequest\x1a\x16.google.protobuf.Empty\"\'\xf2\xee\x1b\x02\x18\x03\x82\xd3\xe4\x93\x02\x1b*\x19/v1/sessions/{session_id}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/sessions.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xc0\x01\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0b\n\x03url\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x04kind\x18\x05 \x01(\x0e\x32\x18.sandmesh.v1.SessionKind\x12\x12\n\nsandbox_id\x18\x06 \x01(\t\x12\x12\n\nprocess_id\x18\x07 \x01(\t\x12\x0c\n\x04port\x18\x08 \x01(\x05\"\xa2\x01\n\x14\x43reateSessionRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x14\n\nprocess_id\x18\x02 \x01(\tH\x00\x12\x0f\n\x05\x66iles\x18\x03 \x01(\x08H\x00\x12\x0e\n\x04port\x18\x04 \x01(\x05H\x00\x12\x11\n\x07sandbox\x18\x05 \x01(\x08H\x00\x12\x0e\n\x06shared\x18\x06 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\tB\x08\n\x06target\"=\n\x13RenewSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\">\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\x92\x03\n\x0eSessionService\x12\x84\x01\n\rCreateSession\x12!.sandmesh.v1.CreateSessionRequest\x1a\x14.sandmesh.v1.Session\":\xf2\xee\x1b\x02\x18\x03\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02(\"#/v1/sandboxes/{sandbox_id}/sessions:\x01*\x12~\n\x0cRenewSession\x12 .sandmesh.v1.RenewSessionRequest\x1a\x14.sandmesh.v1.Session\"6\xf2\xee\x1b\x02\x18\x03\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02$\"\x1f/v1/sessions/{session_id}:renew:\x01*\x12y\n\rDeleteSession\x12!.sandmesh.v1.DeleteSessionRequest\x1a\x16.google.protobuf.Empty\"-\xf2\xee\x1b\x02\x18\x03\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x1b*\x19/v1/sessions/{session_id}b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,19 +37,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandmesh.v1.sessions_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SESSIONSERVICE'].methods_by_name['CreateSession']._loaded_options = None
-  _globals['_SESSIONSERVICE'].methods_by_name['CreateSession']._serialized_options = b'\362\356\033\002\030\003\202\323\344\223\002(\"#/v1/sandboxes/{sandbox_id}/sessions:\001*'
+  _globals['_SESSIONSERVICE'].methods_by_name['CreateSession']._serialized_options = b'\362\356\033\002\030\003\372\356\033\002\020\001\202\323\344\223\002(\"#/v1/sandboxes/{sandbox_id}/sessions:\001*'
   _globals['_SESSIONSERVICE'].methods_by_name['RenewSession']._loaded_options = None
-  _globals['_SESSIONSERVICE'].methods_by_name['RenewSession']._serialized_options = b'\362\356\033\002\030\003\202\323\344\223\002$\"\037/v1/sessions/{session_id}:renew:\001*'
+  _globals['_SESSIONSERVICE'].methods_by_name['RenewSession']._serialized_options = b'\362\356\033\002\030\003\372\356\033\002\020\001\202\323\344\223\002$\"\037/v1/sessions/{session_id}:renew:\001*'
   _globals['_SESSIONSERVICE'].methods_by_name['DeleteSession']._loaded_options = None
-  _globals['_SESSIONSERVICE'].methods_by_name['DeleteSession']._serialized_options = b'\362\356\033\002\030\003\202\323\344\223\002\033*\031/v1/sessions/{session_id}'
-  _globals['_SESSION']._serialized_start=167
-  _globals['_SESSION']._serialized_end=359
-  _globals['_CREATESESSIONREQUEST']._serialized_start=362
-  _globals['_CREATESESSIONREQUEST']._serialized_end=524
-  _globals['_RENEWSESSIONREQUEST']._serialized_start=526
-  _globals['_RENEWSESSIONREQUEST']._serialized_end=587
-  _globals['_DELETESESSIONREQUEST']._serialized_start=589
-  _globals['_DELETESESSIONREQUEST']._serialized_end=651
-  _globals['_SESSIONSERVICE']._serialized_start=654
-  _globals['_SESSIONSERVICE']._serialized_end=1037
+  _globals['_SESSIONSERVICE'].methods_by_name['DeleteSession']._serialized_options = b'\362\356\033\002\030\003\372\356\033\002\020\001\202\323\344\223\002\033*\031/v1/sessions/{session_id}'
+  _globals['_SESSION']._serialized_start=195
+  _globals['_SESSION']._serialized_end=387
+  _globals['_CREATESESSIONREQUEST']._serialized_start=390
+  _globals['_CREATESESSIONREQUEST']._serialized_end=552
+  _globals['_RENEWSESSIONREQUEST']._serialized_start=554
+  _globals['_RENEWSESSIONREQUEST']._serialized_end=615
+  _globals['_DELETESESSIONREQUEST']._serialized_start=617
+  _globals['_DELETESESSIONREQUEST']._serialized_end=679
+  _globals['_SESSIONSERVICE']._serialized_start=682
+  _globals['_SESSIONSERVICE']._serialized_end=1084
 # @@protoc_insertion_point(module_scope)

@@ -28,12 +28,13 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import network_pb2 as sandmesh_dot_v1_dot_network__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 from sandmesh.v1 import sandboxes_pb2 as sandmesh_dot_v1_dot_sandboxes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandmesh/v1/templates.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a\x19sandmesh/v1/network.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1bsandmesh/v1/sandboxes.proto\"\xd2\x03\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0b\n\x03\x63wd\x18\x04 \x01(\t\x12+\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x1e.sandmesh.v1.Template.EnvEntry\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nentrypoint\x18\x08 \x03(\t\x12\x0b\n\x03\x63md\x18\t \x03(\t\x12\x31\n\x06labels\x18\n \x03(\x0b\x32!.sandmesh.v1.Template.LabelsEntry\x12\x15\n\rexposed_ports\x18\x0b \x03(\t\x12(\n\x05start\x18\x0c \x01(\x0b\x32\x19.sandmesh.v1.StartCommand\x12+\n\nprovenance\x18\r \x01(\x0b\x32\x17.sandmesh.v1.Provenance\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8a\x01\n\x0cStartCommand\x12\x0c\n\x04\x61rgv\x18\x01 \x03(\t\x12\x12\n\nready_port\x18\x02 \x01(\x05\x12\x12\n\nready_path\x18\x03 \x01(\t\x12\x12\n\nready_argv\x18\x04 \x03(\t\x12\x30\n\rready_timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa8\x02\n\nProvenance\x12*\n\x04kind\x18\x01 \x01(\x0e\x32\x1c.sandmesh.v1.Provenance.Kind\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x15\n\rsource_digest\x18\x03 \x01(\t\x12\x16\n\x0e\x63ontext_digest\x18\x04 \x01(\t\x12%\n\x05steps\x18\x05 \x03(\x0b\x32\x16.sandmesh.v1.BuildStep\x12\x0f\n\x07\x62uilder\x18\x06 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x07 \x01(\t\"e\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n\nKIND_IMAGE\x10\x01\x12\x10\n\x0cKIND_ARCHIVE\x10\x02\x12\x13\n\x0fKIND_DOCKERFILE\x10\x03\x12\x10\n\x0cKIND_SANDBOX\x10\x04\"K\n\tBuildStep\x12\x13\n\x0binstruction\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\x05\x12\x0b\n\x03ran\x18\x03 \x01(\x08\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\"\"\n\x12GetTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"=\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Z\n\x15ListTemplatesResponse\x12(\n\ttemplates\x18\x01 \x03(\x0b\x32\x15.sandmesh.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xe4\x04\n\x14\x42uildTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x05image\x18\x02 \x01(\tH\x00\x12\x1b\n\x11\x61rchive_upload_id\x18\x03 \x01(\tH\x00\x12\x14\n\ndockerfile\x18\x04 \x01(\tH\x00\x12\x14\n\nsandbox_id\x18\x05 \x01(\tH\x00\x12\x19\n\x11\x63ontext_upload_id\x18\x06 \x01(\t\x12\x44\n\nbuild_args\x18\x07 \x03(\x0b\x32\x30.sandmesh.v1.BuildTemplateRequest.BuildArgsEntry\x12\x0e\n\x06target\x18\x08 \x01(\t\x12\x33\n\x0fregistry_logins\x18\t \x03(\x0b\x32\x1a.sandmesh.v1.RegistryLogin\x12\x32\n\x0enetwork_policy\x18\n \x01(\x0b\x32\x1a.sandmesh.v1.NetworkPolicy\x12)\n\tresources\x18\x0b \x01(\x0b\x32\x16.sandmesh.v1.Resources\x12(\n\x05start\x18\x0c \x01(\x0b\x32\x19.sandmesh.v1.StartCommand\x12\x10\n\x08no_cache\x18\r \x01(\x08\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\x1a\x30\n\x0e\x42uildArgsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06source\"E\n\rRegistryLogin\x12\x10\n\x08registry\x18\x01 \x01(\t\x12\x10\n\x08username\x18\x02 \x01(\t\x12\x10\n\x08password\x18\x03 \x01(\t\"9\n\x15\x44\x65leteTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"7\n\x13ReadBuildLogRequest\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\"\xbe\x01\n\rBuildLogEvent\x12+\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x1a.sandmesh.v1.BuildLogChunkH\x00\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12%\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12#\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x12.google.rpc.StatusH\x00\x42\x07\n\x05\x65vent\"-\n\rBuildLogChunk\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\":\n\x12\x43\x61ncelBuildRequest\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"@\n\x06Upload\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x16\n\x0ereceived_bytes\x18\x03 \x01(\x03\"=\n\x13\x43reateUploadRequest\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"Y\n\x12WriteUploadRequest\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"<\n\x13\x44\x65leteUploadRequest\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"F\n\x13TemplateRestriction\x12\x10\n\x08\x65nforced\x18\x01 \x01(\x08\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\"\x1f\n\x1dGetTemplateRestrictionRequest\"d\n\x1dSetTemplateRestrictionRequest\x12\x10\n\x08\x65nforced\x18\x01 \x01(\x08\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xdf\n\n\x0fTemplateService\x12i\n\x0bGetTemplate\x12\x1f.sandmesh.v1.GetTemplateRequest\x1a\x15.sandmesh.v1.Template\"\"\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x16\x12\x14/v1/templates/{name}\x12s\n\rListTemplates\x12!.sandmesh.v1.ListTemplatesRequest\x1a\".sandmesh.v1.ListTemplatesResponse\"\x1b\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x0f\x12\r/v1/templates\x12\x97\x01\n\rBuildTemplate\x12!.sandmesh.v1.BuildTemplateRequest\x1a\x1d.google.longrunning.Operation\"D\xca\x41\x1d\n\x08Template\x12\x11OperationMetadata\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\x18\"\x13/v1/templates:build:\x01*\x12p\n\x0e\x44\x65leteTemplate\x12\".sandmesh.v1.DeleteTemplateRequest\x1a\x16.google.protobuf.Empty\"\"\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\x16*\x14/v1/templates/{name}\x12w\n\x0cReadBuildLog\x12 .sandmesh.v1.ReadBuildLogRequest\x1a\x1a.sandmesh.v1.BuildLogEvent\"\'\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\x1b\x12\x19/v1/builds/{build_id}/log0\x01\x12u\n\x0b\x43\x61ncelBuild\x12\x1f.sandmesh.v1.CancelBuildRequest\x1a\x16.google.protobuf.Empty\"-\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02!\"\x1c/v1/builds/{build_id}:cancel:\x01*\x12\x63\n\x0c\x43reateUpload\x12 .sandmesh.v1.CreateUploadRequest\x1a\x13.sandmesh.v1.Upload\"\x1c\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\x10\"\x0b/v1/uploads:\x01*\x12s\n\x0bWriteUpload\x12\x1f.sandmesh.v1.WriteUploadRequest\x1a\x13.sandmesh.v1.Upload\".\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\"\"\x1d/v1/uploads/{upload_id}:write:\x01*\x12o\n\x0c\x44\x65leteUpload\x12 .sandmesh.v1.DeleteUploadRequest\x1a\x16.google.protobuf.Empty\"%\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\x19*\x17/v1/uploads/{upload_id}\x12\x8d\x01\n\x16GetTemplateRestriction\x12*.sandmesh.v1.GetTemplateRestrictionRequest\x1a .sandmesh.v1.TemplateRestriction\"%\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x19\x12\x17/v1/templateRestriction\x12\x94\x01\n\x16SetTemplateRestriction\x12*.sandmesh.v1.SetTemplateRestrictionRequest\x1a .sandmesh.v1.TemplateRestriction\",\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02 \"\x1b/v1/templateRestriction:set:\x01*b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandmesh/v1/templates.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x19sandmesh/v1/network.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1bsandmesh/v1/sandboxes.proto\"\xd2\x03\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0b\n\x03\x63wd\x18\x04 \x01(\t\x12+\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x1e.sandmesh.v1.Template.EnvEntry\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nentrypoint\x18\x08 \x03(\t\x12\x0b\n\x03\x63md\x18\t \x03(\t\x12\x31\n\x06labels\x18\n \x03(\x0b\x32!.sandmesh.v1.Template.LabelsEntry\x12\x15\n\rexposed_ports\x18\x0b \x03(\t\x12(\n\x05start\x18\x0c \x01(\x0b\x32\x19.sandmesh.v1.StartCommand\x12+\n\nprovenance\x18\r \x01(\x0b\x32\x17.sandmesh.v1.Provenance\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8a\x01\n\x0cStartCommand\x12\x0c\n\x04\x61rgv\x18\x01 \x03(\t\x12\x12\n\nready_port\x18\x02 \x01(\x05\x12\x12\n\nready_path\x18\x03 \x01(\t\x12\x12\n\nready_argv\x18\x04 \x03(\t\x12\x30\n\rready_timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa8\x02\n\nProvenance\x12*\n\x04kind\x18\x01 \x01(\x0e\x32\x1c.sandmesh.v1.Provenance.Kind\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x15\n\rsource_digest\x18\x03 \x01(\t\x12\x16\n\x0e\x63ontext_digest\x18\x04 \x01(\t\x12%\n\x05steps\x18\x05 \x03(\x0b\x32\x16.sandmesh.v1.BuildStep\x12\x0f\n\x07\x62uilder\x18\x06 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x07 \x01(\t\"e\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n\nKIND_IMAGE\x10\x01\x12\x10\n\x0cKIND_ARCHIVE\x10\x02\x12\x13\n\x0fKIND_DOCKERFILE\x10\x03\x12\x10\n\x0cKIND_SANDBOX\x10\x04\"K\n\tBuildStep\x12\x13\n\x0binstruction\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\x05\x12\x0b\n\x03ran\x18\x03 \x01(\x08\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\"\"\n\x12GetTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"=\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Z\n\x15ListTemplatesResponse\x12(\n\ttemplates\x18\x01 \x03(\x0b\x32\x15.sandmesh.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xe4\x04\n\x14\x42uildTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x05image\x18\x02 \x01(\tH\x00\x12\x1b\n\x11\x61rchive_upload_id\x18\x03 \x01(\tH\x00\x12\x14\n\ndockerfile\x18\x04 \x01(\tH\x00\x12\x14\n\nsandbox_id\x18\x05 \x01(\tH\x00\x12\x19\n\x11\x63ontext_upload_id\x18\x06 \x01(\t\x12\x44\n\nbuild_args\x18\x07 \x03(\x0b\x32\x30.sandmesh.v1.BuildTemplateRequest.BuildArgsEntry\x12\x0e\n\x06target\x18\x08 \x01(\t\x12\x33\n\x0fregistry_logins\x18\t \x03(\x0b\x32\x1a.sandmesh.v1.RegistryLogin\x12\x32\n\x0enetwork_policy\x18\n \x01(\x0b\x32\x1a.sandmesh.v1.NetworkPolicy\x12)\n\tresources\x18\x0b \x01(\x0b\x32\x16.sandmesh.v1.Resources\x12(\n\x05start\x18\x0c \x01(\x0b\x32\x19.sandmesh.v1.StartCommand\x12\x10\n\x08no_cache\x18\r \x01(\x08\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\x1a\x30\n\x0e\x42uildArgsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06source\"E\n\rRegistryLogin\x12\x10\n\x08registry\x18\x01 \x01(\t\x12\x10\n\x08username\x18\x02 \x01(\t\x12\x10\n\x08password\x18\x03 \x01(\t\"9\n\x15\x44\x65leteTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"7\n\x13ReadBuildLogRequest\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\"\xbe\x01\n\rBuildLogEvent\x12+\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x1a.sandmesh.v1.BuildLogChunkH\x00\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12%\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12#\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x12.google.rpc.StatusH\x00\x42\x07\n\x05\x65vent\"-\n\rBuildLogChunk\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\":\n\x12\x43\x61ncelBuildRequest\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"@\n\x06Upload\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x16\n\x0ereceived_bytes\x18\x03 \x01(\x03\"=\n\x13\x43reateUploadRequest\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"Y\n\x12WriteUploadRequest\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"<\n\x13\x44\x65leteUploadRequest\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"F\n\x13TemplateRestriction\x12\x10\n\x08\x65nforced\x18\x01 \x01(\x08\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\"\x1f\n\x1dGetTemplateRestrictionRequest\"d\n\x1dSetTemplateRestrictionRequest\x12\x10\n\x08\x65nforced\x18\x01 \x01(\x08\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xf1\n\n\x0fTemplateService\x12i\n\x0bGetTemplate\x12\x1f.sandmesh.v1.GetTemplateRequest\x1a\x15.sandmesh.v1.Template\"\"\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x16\x12\x14/v1/templates/{name}\x12s\n\rListTemplates\x12!.sandmesh.v1.ListTemplatesRequest\x1a\".sandmesh.v1.ListTemplatesResponse\"\x1b\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x0f\x12\r/v1/templates\x12\x97\x01\n\rBuildTemplate\x12!.sandmesh.v1.BuildTemplateRequest\x1a\x1d.google.longrunning.Operation\"D\xca\x41\x1d\n\x08Template\x12\x11OperationMetadata\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\x18\"\x13/v1/templates:build:\x01*\x12v\n\x0e\x44\x65leteTemplate\x12\".sandmesh.v1.DeleteTemplateRequest\x1a\x16.google.protobuf.Empty\"(\xf2\xee\x1b\x02\x18\x05\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x16*\x14/v1/templates/{name}\x12w\n\x0cReadBuildLog\x12 .sandmesh.v1.ReadBuildLogRequest\x1a\x1a.sandmesh.v1.BuildLogEvent\"\'\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\x1b\x12\x19/v1/builds/{build_id}/log0\x01\x12{\n\x0b\x43\x61ncelBuild\x12\x1f.sandmesh.v1.CancelBuildRequest\x1a\x16.google.protobuf.Empty\"3\xf2\xee\x1b\x02\x18\x05\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02!\"\x1c/v1/builds/{build_id}:cancel:\x01*\x12\x63\n\x0c\x43reateUpload\x12 .sandmesh.v1.CreateUploadRequest\x1a\x13.sandmesh.v1.Upload\"\x1c\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\x10\"\x0b/v1/uploads:\x01*\x12s\n\x0bWriteUpload\x12\x1f.sandmesh.v1.WriteUploadRequest\x1a\x13.sandmesh.v1.Upload\".\xf2\xee\x1b\x02\x18\x05\x82\xd3\xe4\x93\x02\"\"\x1d/v1/uploads/{upload_id}:write:\x01*\x12u\n\x0c\x44\x65leteUpload\x12 .sandmesh.v1.DeleteUploadRequest\x1a\x16.google.protobuf.Empty\"+\xf2\xee\x1b\x02\x18\x05\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x19*\x17/v1/uploads/{upload_id}\x12\x8d\x01\n\x16GetTemplateRestriction\x12*.sandmesh.v1.GetTemplateRestrictionRequest\x1a .sandmesh.v1.TemplateRestriction\"%\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x19\x12\x17/v1/templateRestriction\x12\x94\x01\n\x16SetTemplateRestriction\x12*.sandmesh.v1.SetTemplateRestrictionRequest\x1a .sandmesh.v1.TemplateRestriction\",\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02 \"\x1b/v1/templateRestriction:set:\x01*b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -53,71 +54,71 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TEMPLATESERVICE'].methods_by_name['BuildTemplate']._loaded_options = None
   _globals['_TEMPLATESERVICE'].methods_by_name['BuildTemplate']._serialized_options = b'\312A\035\n\010Template\022\021OperationMetadata\362\356\033\002\030\005\202\323\344\223\002\030\"\023/v1/templates:build:\001*'
   _globals['_TEMPLATESERVICE'].methods_by_name['DeleteTemplate']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['DeleteTemplate']._serialized_options = b'\362\356\033\002\030\005\202\323\344\223\002\026*\024/v1/templates/{name}'
+  _globals['_TEMPLATESERVICE'].methods_by_name['DeleteTemplate']._serialized_options = b'\362\356\033\002\030\005\372\356\033\002\020\001\202\323\344\223\002\026*\024/v1/templates/{name}'
   _globals['_TEMPLATESERVICE'].methods_by_name['ReadBuildLog']._loaded_options = None
   _globals['_TEMPLATESERVICE'].methods_by_name['ReadBuildLog']._serialized_options = b'\362\356\033\002\030\005\202\323\344\223\002\033\022\031/v1/builds/{build_id}/log'
   _globals['_TEMPLATESERVICE'].methods_by_name['CancelBuild']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['CancelBuild']._serialized_options = b'\362\356\033\002\030\005\202\323\344\223\002!\"\034/v1/builds/{build_id}:cancel:\001*'
+  _globals['_TEMPLATESERVICE'].methods_by_name['CancelBuild']._serialized_options = b'\362\356\033\002\030\005\372\356\033\002\020\001\202\323\344\223\002!\"\034/v1/builds/{build_id}:cancel:\001*'
   _globals['_TEMPLATESERVICE'].methods_by_name['CreateUpload']._loaded_options = None
   _globals['_TEMPLATESERVICE'].methods_by_name['CreateUpload']._serialized_options = b'\362\356\033\002\030\005\202\323\344\223\002\020\"\013/v1/uploads:\001*'
   _globals['_TEMPLATESERVICE'].methods_by_name['WriteUpload']._loaded_options = None
   _globals['_TEMPLATESERVICE'].methods_by_name['WriteUpload']._serialized_options = b'\362\356\033\002\030\005\202\323\344\223\002\"\"\035/v1/uploads/{upload_id}:write:\001*'
   _globals['_TEMPLATESERVICE'].methods_by_name['DeleteUpload']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['DeleteUpload']._serialized_options = b'\362\356\033\002\030\005\202\323\344\223\002\031*\027/v1/uploads/{upload_id}'
+  _globals['_TEMPLATESERVICE'].methods_by_name['DeleteUpload']._serialized_options = b'\362\356\033\002\030\005\372\356\033\002\020\001\202\323\344\223\002\031*\027/v1/uploads/{upload_id}'
   _globals['_TEMPLATESERVICE'].methods_by_name['GetTemplateRestriction']._loaded_options = None
   _globals['_TEMPLATESERVICE'].methods_by_name['GetTemplateRestriction']._serialized_options = b'\362\356\033\002\030\001\202\323\344\223\002\031\022\027/v1/templateRestriction'
   _globals['_TEMPLATESERVICE'].methods_by_name['SetTemplateRestriction']._loaded_options = None
   _globals['_TEMPLATESERVICE'].methods_by_name['SetTemplateRestriction']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002 \"\033/v1/templateRestriction:set:\001*'
-  _globals['_TEMPLATE']._serialized_start=318
-  _globals['_TEMPLATE']._serialized_end=784
-  _globals['_TEMPLATE_ENVENTRY']._serialized_start=695
-  _globals['_TEMPLATE_ENVENTRY']._serialized_end=737
-  _globals['_TEMPLATE_LABELSENTRY']._serialized_start=739
-  _globals['_TEMPLATE_LABELSENTRY']._serialized_end=784
-  _globals['_STARTCOMMAND']._serialized_start=787
-  _globals['_STARTCOMMAND']._serialized_end=925
-  _globals['_PROVENANCE']._serialized_start=928
-  _globals['_PROVENANCE']._serialized_end=1224
-  _globals['_PROVENANCE_KIND']._serialized_start=1123
-  _globals['_PROVENANCE_KIND']._serialized_end=1224
-  _globals['_BUILDSTEP']._serialized_start=1226
-  _globals['_BUILDSTEP']._serialized_end=1301
-  _globals['_GETTEMPLATEREQUEST']._serialized_start=1303
-  _globals['_GETTEMPLATEREQUEST']._serialized_end=1337
-  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1339
-  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1400
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1402
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1492
-  _globals['_BUILDTEMPLATEREQUEST']._serialized_start=1495
-  _globals['_BUILDTEMPLATEREQUEST']._serialized_end=2107
-  _globals['_BUILDTEMPLATEREQUEST_BUILDARGSENTRY']._serialized_start=2049
-  _globals['_BUILDTEMPLATEREQUEST_BUILDARGSENTRY']._serialized_end=2097
-  _globals['_REGISTRYLOGIN']._serialized_start=2109
-  _globals['_REGISTRYLOGIN']._serialized_end=2178
-  _globals['_DELETETEMPLATEREQUEST']._serialized_start=2180
-  _globals['_DELETETEMPLATEREQUEST']._serialized_end=2237
-  _globals['_READBUILDLOGREQUEST']._serialized_start=2239
-  _globals['_READBUILDLOGREQUEST']._serialized_end=2294
-  _globals['_BUILDLOGEVENT']._serialized_start=2297
-  _globals['_BUILDLOGEVENT']._serialized_end=2487
-  _globals['_BUILDLOGCHUNK']._serialized_start=2489
-  _globals['_BUILDLOGCHUNK']._serialized_end=2534
-  _globals['_CANCELBUILDREQUEST']._serialized_start=2536
-  _globals['_CANCELBUILDREQUEST']._serialized_end=2594
-  _globals['_UPLOAD']._serialized_start=2596
-  _globals['_UPLOAD']._serialized_end=2660
-  _globals['_CREATEUPLOADREQUEST']._serialized_start=2662
-  _globals['_CREATEUPLOADREQUEST']._serialized_end=2723
-  _globals['_WRITEUPLOADREQUEST']._serialized_start=2725
-  _globals['_WRITEUPLOADREQUEST']._serialized_end=2814
-  _globals['_DELETEUPLOADREQUEST']._serialized_start=2816
-  _globals['_DELETEUPLOADREQUEST']._serialized_end=2876
-  _globals['_TEMPLATERESTRICTION']._serialized_start=2878
-  _globals['_TEMPLATERESTRICTION']._serialized_end=2948
-  _globals['_GETTEMPLATERESTRICTIONREQUEST']._serialized_start=2950
-  _globals['_GETTEMPLATERESTRICTIONREQUEST']._serialized_end=2981
-  _globals['_SETTEMPLATERESTRICTIONREQUEST']._serialized_start=2983
-  _globals['_SETTEMPLATERESTRICTIONREQUEST']._serialized_end=3083
-  _globals['_TEMPLATESERVICE']._serialized_start=3086
-  _globals['_TEMPLATESERVICE']._serialized_end=4461
+  _globals['_TEMPLATE']._serialized_start=346
+  _globals['_TEMPLATE']._serialized_end=812
+  _globals['_TEMPLATE_ENVENTRY']._serialized_start=723
+  _globals['_TEMPLATE_ENVENTRY']._serialized_end=765
+  _globals['_TEMPLATE_LABELSENTRY']._serialized_start=767
+  _globals['_TEMPLATE_LABELSENTRY']._serialized_end=812
+  _globals['_STARTCOMMAND']._serialized_start=815
+  _globals['_STARTCOMMAND']._serialized_end=953
+  _globals['_PROVENANCE']._serialized_start=956
+  _globals['_PROVENANCE']._serialized_end=1252
+  _globals['_PROVENANCE_KIND']._serialized_start=1151
+  _globals['_PROVENANCE_KIND']._serialized_end=1252
+  _globals['_BUILDSTEP']._serialized_start=1254
+  _globals['_BUILDSTEP']._serialized_end=1329
+  _globals['_GETTEMPLATEREQUEST']._serialized_start=1331
+  _globals['_GETTEMPLATEREQUEST']._serialized_end=1365
+  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1367
+  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1428
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1430
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1520
+  _globals['_BUILDTEMPLATEREQUEST']._serialized_start=1523
+  _globals['_BUILDTEMPLATEREQUEST']._serialized_end=2135
+  _globals['_BUILDTEMPLATEREQUEST_BUILDARGSENTRY']._serialized_start=2077
+  _globals['_BUILDTEMPLATEREQUEST_BUILDARGSENTRY']._serialized_end=2125
+  _globals['_REGISTRYLOGIN']._serialized_start=2137
+  _globals['_REGISTRYLOGIN']._serialized_end=2206
+  _globals['_DELETETEMPLATEREQUEST']._serialized_start=2208
+  _globals['_DELETETEMPLATEREQUEST']._serialized_end=2265
+  _globals['_READBUILDLOGREQUEST']._serialized_start=2267
+  _globals['_READBUILDLOGREQUEST']._serialized_end=2322
+  _globals['_BUILDLOGEVENT']._serialized_start=2325
+  _globals['_BUILDLOGEVENT']._serialized_end=2515
+  _globals['_BUILDLOGCHUNK']._serialized_start=2517
+  _globals['_BUILDLOGCHUNK']._serialized_end=2562
+  _globals['_CANCELBUILDREQUEST']._serialized_start=2564
+  _globals['_CANCELBUILDREQUEST']._serialized_end=2622
+  _globals['_UPLOAD']._serialized_start=2624
+  _globals['_UPLOAD']._serialized_end=2688
+  _globals['_CREATEUPLOADREQUEST']._serialized_start=2690
+  _globals['_CREATEUPLOADREQUEST']._serialized_end=2751
+  _globals['_WRITEUPLOADREQUEST']._serialized_start=2753
+  _globals['_WRITEUPLOADREQUEST']._serialized_end=2842
+  _globals['_DELETEUPLOADREQUEST']._serialized_start=2844
+  _globals['_DELETEUPLOADREQUEST']._serialized_end=2904
+  _globals['_TEMPLATERESTRICTION']._serialized_start=2906
+  _globals['_TEMPLATERESTRICTION']._serialized_end=2976
+  _globals['_GETTEMPLATERESTRICTIONREQUEST']._serialized_start=2978
+  _globals['_GETTEMPLATERESTRICTIONREQUEST']._serialized_end=3009
+  _globals['_SETTEMPLATERESTRICTIONREQUEST']._serialized_start=3011
+  _globals['_SETTEMPLATERESTRICTIONREQUEST']._serialized_end=3111
+  _globals['_TEMPLATESERVICE']._serialized_start=3114
+  _globals['_TEMPLATESERVICE']._serialized_end=4507
 # @@protoc_insertion_point(module_scope)

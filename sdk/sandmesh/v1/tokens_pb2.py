@@ -26,12 +26,13 @@ from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
 from google.api import field_behavior_pb2 as google_dot_api_dot_field__behavior__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 from sandmesh.v1 import projects_pb2 as sandmesh_dot_v1_dot_projects__pb2
 from sandmesh.v1 import users_pb2 as sandmesh_dot_v1_dot_users__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandmesh/v1/tokens.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1asandmesh/v1/projects.proto\x1a\x17sandmesh/v1/users.proto\"f\n\x0b\x41\x63\x63\x65ssToken\x12\x14\n\x0c\x61\x63\x63\x65ss_token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x64\x61ta_url\x18\x03 \x01(\t\"\x82\x02\n\x08Identity\x12%\n\x07project\x18\x01 \x01(\x0b\x32\x14.sandmesh.v1.Project\x12\x1f\n\x04user\x18\x02 \x01(\x0b\x32\x11.sandmesh.v1.User\x12\x12\n\napi_key_id\x18\x03 \x01(\t\x12\"\n\x06scopes\x18\x04 \x03(\x0e\x32\x12.sandmesh.v1.Scope\x12@\n\x0esandbox_labels\x18\x05 \x03(\x0b\x32(.sandmesh.v1.Identity.SandboxLabelsEntry\x1a\x34\n\x12SandboxLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\rJsonWebKeySet\x12%\n\x04keys\x18\x01 \x03(\x0b\x32\x17.sandmesh.v1.JsonWebKey\"X\n\nJsonWebKey\x12\x0b\n\x03kty\x18\x01 \x01(\t\x12\x0b\n\x03\x63rv\x18\x02 \x01(\t\x12\t\n\x01x\x18\x03 \x01(\t\x12\x0b\n\x03kid\x18\x04 \x01(\t\x12\x0b\n\x03use\x18\x05 \x01(\t\x12\x0b\n\x03\x61lg\x18\x06 \x01(\t\".\n\x15\x45xchangeApiKeyRequest\x12\x15\n\x07\x61pi_key\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\"c\n\x0cLoginRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x16\n\x08username\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x16\n\x08password\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"\x18\n\x16GetOidcProviderRequest\"\\\n\x0cOidcProvider\x12\x0e\n\x06issuer\x18\x01 \x01(\t\x12\x19\n\x11\x61uthorization_url\x18\x02 \x01(\t\x12\x11\n\tclient_id\x18\x03 \x01(\t\x12\x0e\n\x06scopes\x18\x04 \x03(\t\"\x88\x01\n\x14LoginWithOidcRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x12\n\x04\x63ode\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x1b\n\rcode_verifier\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\x1a\n\x0credirect_uri\x18\x04 \x01(\tB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"#\n\rLogoutRequest\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"\x14\n\x12GetIdentityRequest\"\x10\n\x0eGetJwksRequest\"F\n\x17RotateSigningKeyRequest\x12\x17\n\x0frevoke_previous\x18\x01 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xff\x06\n\x0cTokenService\x12t\n\x0e\x45xchangeApiKey\x12\".sandmesh.v1.ExchangeApiKeyRequest\x1a\x18.sandmesh.v1.AccessToken\"$\xf2\xee\x1b\x02\x08\x01\x82\xd3\xe4\x93\x02\x18\"\x13/v1/tokens:exchange:\x01*\x12_\n\x05Login\x12\x19.sandmesh.v1.LoginRequest\x1a\x18.sandmesh.v1.AccessToken\"!\xf2\xee\x1b\x02\x08\x01\x82\xd3\xe4\x93\x02\x15\"\x10/v1/tokens:login:\x01*\x12q\n\x0fGetOidcProvider\x12#.sandmesh.v1.GetOidcProviderRequest\x1a\x19.sandmesh.v1.OidcProvider\"\x1e\xf2\xee\x1b\x02\x08\x01\x82\xd3\xe4\x93\x02\x12\x12\x10/v1/oidcProvider\x12w\n\rLoginWithOidc\x12!.sandmesh.v1.LoginWithOidcRequest\x1a\x18.sandmesh.v1.AccessToken\")\xf2\xee\x1b\x02\x08\x01\x82\xd3\xe4\x93\x02\x1d\"\x18/v1/tokens:loginWithOidc:\x01*\x12`\n\x06Logout\x12\x1a.sandmesh.v1.LogoutRequest\x1a\x16.google.protobuf.Empty\"\"\xf2\xee\x1b\x02\x30\x01\x82\xd3\xe4\x93\x02\x16\"\x11/v1/tokens:logout:\x01*\x12\x61\n\x0bGetIdentity\x12\x1f.sandmesh.v1.GetIdentityRequest\x1a\x15.sandmesh.v1.Identity\"\x1a\xf2\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x0e\x12\x0c/v1/identity\x12h\n\x07GetJwks\x12\x1b.sandmesh.v1.GetJwksRequest\x1a\x1a.sandmesh.v1.JsonWebKeySet\"$\xf2\xee\x1b\x02\x08\x01\x82\xd3\xe4\x93\x02\x18\x12\x16/.well-known/jwks.json\x12}\n\x10RotateSigningKey\x12$.sandmesh.v1.RotateSigningKeyRequest\x1a\x1a.sandmesh.v1.JsonWebKeySet\"\'\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\x1b\"\x16/v1/signingKeys:rotate:\x01*b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandmesh/v1/tokens.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1asandmesh/v1/projects.proto\x1a\x17sandmesh/v1/users.proto\"f\n\x0b\x41\x63\x63\x65ssToken\x12\x14\n\x0c\x61\x63\x63\x65ss_token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x64\x61ta_url\x18\x03 \x01(\t\"\x82\x02\n\x08Identity\x12%\n\x07project\x18\x01 \x01(\x0b\x32\x14.sandmesh.v1.Project\x12\x1f\n\x04user\x18\x02 \x01(\x0b\x32\x11.sandmesh.v1.User\x12\x12\n\napi_key_id\x18\x03 \x01(\t\x12\"\n\x06scopes\x18\x04 \x03(\x0e\x32\x12.sandmesh.v1.Scope\x12@\n\x0esandbox_labels\x18\x05 \x03(\x0b\x32(.sandmesh.v1.Identity.SandboxLabelsEntry\x1a\x34\n\x12SandboxLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\rJsonWebKeySet\x12%\n\x04keys\x18\x01 \x03(\x0b\x32\x17.sandmesh.v1.JsonWebKey\"X\n\nJsonWebKey\x12\x0b\n\x03kty\x18\x01 \x01(\t\x12\x0b\n\x03\x63rv\x18\x02 \x01(\t\x12\t\n\x01x\x18\x03 \x01(\t\x12\x0b\n\x03kid\x18\x04 \x01(\t\x12\x0b\n\x03use\x18\x05 \x01(\t\x12\x0b\n\x03\x61lg\x18\x06 \x01(\t\".\n\x15\x45xchangeApiKeyRequest\x12\x15\n\x07\x61pi_key\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\"c\n\x0cLoginRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x16\n\x08username\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x16\n\x08password\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"\x18\n\x16GetOidcProviderRequest\"\\\n\x0cOidcProvider\x12\x0e\n\x06issuer\x18\x01 \x01(\t\x12\x19\n\x11\x61uthorization_url\x18\x02 \x01(\t\x12\x11\n\tclient_id\x18\x03 \x01(\t\x12\x0e\n\x06scopes\x18\x04 \x03(\t\"\x88\x01\n\x14LoginWithOidcRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x12\n\x04\x63ode\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x1b\n\rcode_verifier\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\x1a\n\x0credirect_uri\x18\x04 \x01(\tB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"#\n\rLogoutRequest\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"\x14\n\x12GetIdentityRequest\"\x10\n\x0eGetJwksRequest\"F\n\x17RotateSigningKeyRequest\x12\x17\n\x0frevoke_previous\x18\x01 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xb0\x07\n\x0cTokenService\x12|\n\x0e\x45xchangeApiKey\x12\".sandmesh.v1.ExchangeApiKeyRequest\x1a\x18.sandmesh.v1.AccessToken\",\xf2\xee\x1b\x02\x08\x01\xfa\xee\x1b\x04\x10\x01\x18\x01\x82\xd3\xe4\x93\x02\x18\"\x13/v1/tokens:exchange:\x01*\x12g\n\x05Login\x12\x19.sandmesh.v1.LoginRequest\x1a\x18.sandmesh.v1.AccessToken\")\xf2\xee\x1b\x02\x08\x01\xfa\xee\x1b\x04\x10\x01\x18\x01\x82\xd3\xe4\x93\x02\x15\"\x10/v1/tokens:login:\x01*\x12w\n\x0fGetOidcProvider\x12#.sandmesh.v1.GetOidcProviderRequest\x1a\x19.sandmesh.v1.OidcProvider\"$\xf2\xee\x1b\x02\x08\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x12\x12\x10/v1/oidcProvider\x12\x7f\n\rLoginWithOidc\x12!.sandmesh.v1.LoginWithOidcRequest\x1a\x18.sandmesh.v1.AccessToken\"1\xf2\xee\x1b\x02\x08\x01\xfa\xee\x1b\x04\x10\x01\x18\x01\x82\xd3\xe4\x93\x02\x1d\"\x18/v1/tokens:loginWithOidc:\x01*\x12\x66\n\x06Logout\x12\x1a.sandmesh.v1.LogoutRequest\x1a\x16.google.protobuf.Empty\"(\xf2\xee\x1b\x02\x30\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x16\"\x11/v1/tokens:logout:\x01*\x12\x61\n\x0bGetIdentity\x12\x1f.sandmesh.v1.GetIdentityRequest\x1a\x15.sandmesh.v1.Identity\"\x1a\xf2\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x0e\x12\x0c/v1/identity\x12h\n\x07GetJwks\x12\x1b.sandmesh.v1.GetJwksRequest\x1a\x1a.sandmesh.v1.JsonWebKeySet\"$\xf2\xee\x1b\x02\x08\x01\x82\xd3\xe4\x93\x02\x18\x12\x16/.well-known/jwks.json\x12\x83\x01\n\x10RotateSigningKey\x12$.sandmesh.v1.RotateSigningKeyRequest\x1a\x1a.sandmesh.v1.JsonWebKeySet\"-\xf2\xee\x1b\x02\x38\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x1b\"\x16/v1/signingKeys:rotate:\x01*\x1a\x04\x80\xef\x1b\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,50 +53,52 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOGINWITHOIDCREQUEST'].fields_by_name['code_verifier']._serialized_options = b'\342A\001\002'
   _globals['_LOGINWITHOIDCREQUEST'].fields_by_name['redirect_uri']._loaded_options = None
   _globals['_LOGINWITHOIDCREQUEST'].fields_by_name['redirect_uri']._serialized_options = b'\342A\001\002'
+  _globals['_TOKENSERVICE']._loaded_options = None
+  _globals['_TOKENSERVICE']._serialized_options = b'\200\357\033\001'
   _globals['_TOKENSERVICE'].methods_by_name['ExchangeApiKey']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['ExchangeApiKey']._serialized_options = b'\362\356\033\002\010\001\202\323\344\223\002\030\"\023/v1/tokens:exchange:\001*'
+  _globals['_TOKENSERVICE'].methods_by_name['ExchangeApiKey']._serialized_options = b'\362\356\033\002\010\001\372\356\033\004\020\001\030\001\202\323\344\223\002\030\"\023/v1/tokens:exchange:\001*'
   _globals['_TOKENSERVICE'].methods_by_name['Login']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['Login']._serialized_options = b'\362\356\033\002\010\001\202\323\344\223\002\025\"\020/v1/tokens:login:\001*'
+  _globals['_TOKENSERVICE'].methods_by_name['Login']._serialized_options = b'\362\356\033\002\010\001\372\356\033\004\020\001\030\001\202\323\344\223\002\025\"\020/v1/tokens:login:\001*'
   _globals['_TOKENSERVICE'].methods_by_name['GetOidcProvider']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['GetOidcProvider']._serialized_options = b'\362\356\033\002\010\001\202\323\344\223\002\022\022\020/v1/oidcProvider'
+  _globals['_TOKENSERVICE'].methods_by_name['GetOidcProvider']._serialized_options = b'\362\356\033\002\010\001\372\356\033\002\020\001\202\323\344\223\002\022\022\020/v1/oidcProvider'
   _globals['_TOKENSERVICE'].methods_by_name['LoginWithOidc']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['LoginWithOidc']._serialized_options = b'\362\356\033\002\010\001\202\323\344\223\002\035\"\030/v1/tokens:loginWithOidc:\001*'
+  _globals['_TOKENSERVICE'].methods_by_name['LoginWithOidc']._serialized_options = b'\362\356\033\002\010\001\372\356\033\004\020\001\030\001\202\323\344\223\002\035\"\030/v1/tokens:loginWithOidc:\001*'
   _globals['_TOKENSERVICE'].methods_by_name['Logout']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['Logout']._serialized_options = b'\362\356\033\0020\001\202\323\344\223\002\026\"\021/v1/tokens:logout:\001*'
+  _globals['_TOKENSERVICE'].methods_by_name['Logout']._serialized_options = b'\362\356\033\0020\001\372\356\033\002\020\001\202\323\344\223\002\026\"\021/v1/tokens:logout:\001*'
   _globals['_TOKENSERVICE'].methods_by_name['GetIdentity']._loaded_options = None
   _globals['_TOKENSERVICE'].methods_by_name['GetIdentity']._serialized_options = b'\362\356\033\002\020\001\202\323\344\223\002\016\022\014/v1/identity'
   _globals['_TOKENSERVICE'].methods_by_name['GetJwks']._loaded_options = None
   _globals['_TOKENSERVICE'].methods_by_name['GetJwks']._serialized_options = b'\362\356\033\002\010\001\202\323\344\223\002\030\022\026/.well-known/jwks.json'
   _globals['_TOKENSERVICE'].methods_by_name['RotateSigningKey']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['RotateSigningKey']._serialized_options = b'\362\356\033\0028\001\202\323\344\223\002\033\"\026/v1/signingKeys:rotate:\001*'
-  _globals['_ACCESSTOKEN']._serialized_start=250
-  _globals['_ACCESSTOKEN']._serialized_end=352
-  _globals['_IDENTITY']._serialized_start=355
-  _globals['_IDENTITY']._serialized_end=613
-  _globals['_IDENTITY_SANDBOXLABELSENTRY']._serialized_start=561
-  _globals['_IDENTITY_SANDBOXLABELSENTRY']._serialized_end=613
-  _globals['_JSONWEBKEYSET']._serialized_start=615
-  _globals['_JSONWEBKEYSET']._serialized_end=669
-  _globals['_JSONWEBKEY']._serialized_start=671
-  _globals['_JSONWEBKEY']._serialized_end=759
-  _globals['_EXCHANGEAPIKEYREQUEST']._serialized_start=761
-  _globals['_EXCHANGEAPIKEYREQUEST']._serialized_end=807
-  _globals['_LOGINREQUEST']._serialized_start=809
-  _globals['_LOGINREQUEST']._serialized_end=908
-  _globals['_GETOIDCPROVIDERREQUEST']._serialized_start=910
-  _globals['_GETOIDCPROVIDERREQUEST']._serialized_end=934
-  _globals['_OIDCPROVIDER']._serialized_start=936
-  _globals['_OIDCPROVIDER']._serialized_end=1028
-  _globals['_LOGINWITHOIDCREQUEST']._serialized_start=1031
-  _globals['_LOGINWITHOIDCREQUEST']._serialized_end=1167
-  _globals['_LOGOUTREQUEST']._serialized_start=1169
-  _globals['_LOGOUTREQUEST']._serialized_end=1204
-  _globals['_GETIDENTITYREQUEST']._serialized_start=1206
-  _globals['_GETIDENTITYREQUEST']._serialized_end=1226
-  _globals['_GETJWKSREQUEST']._serialized_start=1228
-  _globals['_GETJWKSREQUEST']._serialized_end=1244
-  _globals['_ROTATESIGNINGKEYREQUEST']._serialized_start=1246
-  _globals['_ROTATESIGNINGKEYREQUEST']._serialized_end=1316
-  _globals['_TOKENSERVICE']._serialized_start=1319
-  _globals['_TOKENSERVICE']._serialized_end=2214
+  _globals['_TOKENSERVICE'].methods_by_name['RotateSigningKey']._serialized_options = b'\362\356\033\0028\001\372\356\033\002\020\001\202\323\344\223\002\033\"\026/v1/signingKeys:rotate:\001*'
+  _globals['_ACCESSTOKEN']._serialized_start=278
+  _globals['_ACCESSTOKEN']._serialized_end=380
+  _globals['_IDENTITY']._serialized_start=383
+  _globals['_IDENTITY']._serialized_end=641
+  _globals['_IDENTITY_SANDBOXLABELSENTRY']._serialized_start=589
+  _globals['_IDENTITY_SANDBOXLABELSENTRY']._serialized_end=641
+  _globals['_JSONWEBKEYSET']._serialized_start=643
+  _globals['_JSONWEBKEYSET']._serialized_end=697
+  _globals['_JSONWEBKEY']._serialized_start=699
+  _globals['_JSONWEBKEY']._serialized_end=787
+  _globals['_EXCHANGEAPIKEYREQUEST']._serialized_start=789
+  _globals['_EXCHANGEAPIKEYREQUEST']._serialized_end=835
+  _globals['_LOGINREQUEST']._serialized_start=837
+  _globals['_LOGINREQUEST']._serialized_end=936
+  _globals['_GETOIDCPROVIDERREQUEST']._serialized_start=938
+  _globals['_GETOIDCPROVIDERREQUEST']._serialized_end=962
+  _globals['_OIDCPROVIDER']._serialized_start=964
+  _globals['_OIDCPROVIDER']._serialized_end=1056
+  _globals['_LOGINWITHOIDCREQUEST']._serialized_start=1059
+  _globals['_LOGINWITHOIDCREQUEST']._serialized_end=1195
+  _globals['_LOGOUTREQUEST']._serialized_start=1197
+  _globals['_LOGOUTREQUEST']._serialized_end=1232
+  _globals['_GETIDENTITYREQUEST']._serialized_start=1234
+  _globals['_GETIDENTITYREQUEST']._serialized_end=1254
+  _globals['_GETJWKSREQUEST']._serialized_start=1256
+  _globals['_GETJWKSREQUEST']._serialized_end=1272
+  _globals['_ROTATESIGNINGKEYREQUEST']._serialized_start=1274
+  _globals['_ROTATESIGNINGKEYREQUEST']._serialized_end=1344
+  _globals['_TOKENSERVICE']._serialized_start=1347
+  _globals['_TOKENSERVICE']._serialized_end=2291
 # @@protoc_insertion_point(module_scope)

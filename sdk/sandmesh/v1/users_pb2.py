@@ -27,10 +27,11 @@ from google.api import field_behavior_pb2 as google_dot_api_dot_field__behavior_
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mask__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandmesh/v1/users.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xd4\x01\n\x04User\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x16\n\x08username\x18\x02 \x01(\tB\x04\xe2\x41\x01\x05\x12\x16\n\x08password\x18\x03 \x01(\tB\x04\xe2\x41\x01\x04\x12\x1f\n\x04role\x18\x04 \x01(\x0e\x32\x11.sandmesh.v1.Role\x12\x10\n\x08operator\x18\x05 \x01(\x08\x12\x35\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x0c\n\x04\x65tag\x18\x07 \x01(\t\x12\x12\n\x04oidc\x18\x08 \x01(\x08\x42\x04\xe2\x41\x01\x05\"H\n\x11\x43reateUserRequest\x12\x1f\n\x04user\x18\x01 \x01(\x0b\x32\x11.sandmesh.v1.User\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"!\n\x0eGetUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\"9\n\x10ListUsersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"N\n\x11ListUsersResponse\x12 \n\x05users\x18\x01 \x03(\x0b\x32\x11.sandmesh.v1.User\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x98\x01\n\x11UpdateUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\x1f\n\x04user\x18\x02 \x01(\x0b\x32\x11.sandmesh.v1.User\x12/\n\x0bupdate_mask\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"F\n\x11\x44\x65leteUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"g\n\x15\x43hangePasswordRequest\x12\x1e\n\x10\x63urrent_password\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x1a\n\x0cnew_password\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t*N\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_VIEWER\x10\x01\x12\x0f\n\x0bROLE_MEMBER\x10\x02\x12\x0e\n\nROLE_ADMIN\x10\x03\x32\xfc\x04\n\x0bUserService\x12^\n\nCreateUser\x12\x1e.sandmesh.v1.CreateUserRequest\x1a\x11.sandmesh.v1.User\"\x1d\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x11\"\t/v1/users:\x04user\x12\\\n\x07GetUser\x12\x1b.sandmesh.v1.GetUserRequest\x1a\x11.sandmesh.v1.User\"!\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x15\x12\x13/v1/users/{user_id}\x12\x63\n\tListUsers\x12\x1d.sandmesh.v1.ListUsersRequest\x1a\x1e.sandmesh.v1.ListUsersResponse\"\x17\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x0b\x12\t/v1/users\x12h\n\nUpdateUser\x12\x1e.sandmesh.v1.UpdateUserRequest\x1a\x11.sandmesh.v1.User\"\'\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x1b\x32\x13/v1/users/{user_id}:\x04user\x12g\n\nDeleteUser\x12\x1e.sandmesh.v1.DeleteUserRequest\x1a\x16.google.protobuf.Empty\"!\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x15*\x13/v1/users/{user_id}\x12w\n\x0e\x43hangePassword\x12\".sandmesh.v1.ChangePasswordRequest\x1a\x16.google.protobuf.Empty\")\xf2\xee\x1b\x02\x30\x01\x82\xd3\xe4\x93\x02\x1d\"\x18/v1/users:changePassword:\x01*b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandmesh/v1/users.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xd4\x01\n\x04User\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x16\n\x08username\x18\x02 \x01(\tB\x04\xe2\x41\x01\x05\x12\x16\n\x08password\x18\x03 \x01(\tB\x04\xe2\x41\x01\x04\x12\x1f\n\x04role\x18\x04 \x01(\x0e\x32\x11.sandmesh.v1.Role\x12\x10\n\x08operator\x18\x05 \x01(\x08\x12\x35\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x0c\n\x04\x65tag\x18\x07 \x01(\t\x12\x12\n\x04oidc\x18\x08 \x01(\x08\x42\x04\xe2\x41\x01\x05\"H\n\x11\x43reateUserRequest\x12\x1f\n\x04user\x18\x01 \x01(\x0b\x32\x11.sandmesh.v1.User\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"!\n\x0eGetUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\"9\n\x10ListUsersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"N\n\x11ListUsersResponse\x12 \n\x05users\x18\x01 \x03(\x0b\x32\x11.sandmesh.v1.User\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x98\x01\n\x11UpdateUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\x1f\n\x04user\x18\x02 \x01(\x0b\x32\x11.sandmesh.v1.User\x12/\n\x0bupdate_mask\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"F\n\x11\x44\x65leteUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"g\n\x15\x43hangePasswordRequest\x12\x1e\n\x10\x63urrent_password\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x1a\n\x0cnew_password\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t*N\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_VIEWER\x10\x01\x12\x0f\n\x0bROLE_MEMBER\x10\x02\x12\x0e\n\nROLE_ADMIN\x10\x03\x32\x94\x05\n\x0bUserService\x12^\n\nCreateUser\x12\x1e.sandmesh.v1.CreateUserRequest\x1a\x11.sandmesh.v1.User\"\x1d\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x11\"\t/v1/users:\x04user\x12\\\n\x07GetUser\x12\x1b.sandmesh.v1.GetUserRequest\x1a\x11.sandmesh.v1.User\"!\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x15\x12\x13/v1/users/{user_id}\x12\x63\n\tListUsers\x12\x1d.sandmesh.v1.ListUsersRequest\x1a\x1e.sandmesh.v1.ListUsersResponse\"\x17\xf2\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x0b\x12\t/v1/users\x12n\n\nUpdateUser\x12\x1e.sandmesh.v1.UpdateUserRequest\x1a\x11.sandmesh.v1.User\"-\xf2\xee\x1b\x02 \x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x1b\x32\x13/v1/users/{user_id}:\x04user\x12m\n\nDeleteUser\x12\x1e.sandmesh.v1.DeleteUserRequest\x1a\x16.google.protobuf.Empty\"\'\xf2\xee\x1b\x02 \x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x15*\x13/v1/users/{user_id}\x12}\n\x0e\x43hangePassword\x12\".sandmesh.v1.ChangePasswordRequest\x1a\x16.google.protobuf.Empty\"/\xf2\xee\x1b\x02\x30\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x1d\"\x18/v1/users:changePassword:\x01*\x1a\x04\x80\xef\x1b\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,6 +52,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHANGEPASSWORDREQUEST'].fields_by_name['current_password']._serialized_options = b'\342A\001\002'
   _globals['_CHANGEPASSWORDREQUEST'].fields_by_name['new_password']._loaded_options = None
   _globals['_CHANGEPASSWORDREQUEST'].fields_by_name['new_password']._serialized_options = b'\342A\001\002'
+  _globals['_USERSERVICE']._loaded_options = None
+  _globals['_USERSERVICE']._serialized_options = b'\200\357\033\001'
   _globals['_USERSERVICE'].methods_by_name['CreateUser']._loaded_options = None
   _globals['_USERSERVICE'].methods_by_name['CreateUser']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002\021\"\t/v1/users:\004user'
   _globals['_USERSERVICE'].methods_by_name['GetUser']._loaded_options = None
@@ -58,29 +61,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_USERSERVICE'].methods_by_name['ListUsers']._loaded_options = None
   _globals['_USERSERVICE'].methods_by_name['ListUsers']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002\013\022\t/v1/users'
   _globals['_USERSERVICE'].methods_by_name['UpdateUser']._loaded_options = None
-  _globals['_USERSERVICE'].methods_by_name['UpdateUser']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002\0332\023/v1/users/{user_id}:\004user'
+  _globals['_USERSERVICE'].methods_by_name['UpdateUser']._serialized_options = b'\362\356\033\002 \001\372\356\033\002\020\001\202\323\344\223\002\0332\023/v1/users/{user_id}:\004user'
   _globals['_USERSERVICE'].methods_by_name['DeleteUser']._loaded_options = None
-  _globals['_USERSERVICE'].methods_by_name['DeleteUser']._serialized_options = b'\362\356\033\002 \001\202\323\344\223\002\025*\023/v1/users/{user_id}'
+  _globals['_USERSERVICE'].methods_by_name['DeleteUser']._serialized_options = b'\362\356\033\002 \001\372\356\033\002\020\001\202\323\344\223\002\025*\023/v1/users/{user_id}'
   _globals['_USERSERVICE'].methods_by_name['ChangePassword']._loaded_options = None
-  _globals['_USERSERVICE'].methods_by_name['ChangePassword']._serialized_options = b'\362\356\033\0020\001\202\323\344\223\002\035\"\030/v1/users:changePassword:\001*'
-  _globals['_ROLE']._serialized_start=1025
-  _globals['_ROLE']._serialized_end=1103
-  _globals['_USER']._serialized_start=231
-  _globals['_USER']._serialized_end=443
-  _globals['_CREATEUSERREQUEST']._serialized_start=445
-  _globals['_CREATEUSERREQUEST']._serialized_end=517
-  _globals['_GETUSERREQUEST']._serialized_start=519
-  _globals['_GETUSERREQUEST']._serialized_end=552
-  _globals['_LISTUSERSREQUEST']._serialized_start=554
-  _globals['_LISTUSERSREQUEST']._serialized_end=611
-  _globals['_LISTUSERSRESPONSE']._serialized_start=613
-  _globals['_LISTUSERSRESPONSE']._serialized_end=691
-  _globals['_UPDATEUSERREQUEST']._serialized_start=694
-  _globals['_UPDATEUSERREQUEST']._serialized_end=846
-  _globals['_DELETEUSERREQUEST']._serialized_start=848
-  _globals['_DELETEUSERREQUEST']._serialized_end=918
-  _globals['_CHANGEPASSWORDREQUEST']._serialized_start=920
-  _globals['_CHANGEPASSWORDREQUEST']._serialized_end=1023
-  _globals['_USERSERVICE']._serialized_start=1106
-  _globals['_USERSERVICE']._serialized_end=1742
+  _globals['_USERSERVICE'].methods_by_name['ChangePassword']._serialized_options = b'\362\356\033\0020\001\372\356\033\002\020\001\202\323\344\223\002\035\"\030/v1/users:changePassword:\001*'
+  _globals['_ROLE']._serialized_start=1053
+  _globals['_ROLE']._serialized_end=1131
+  _globals['_USER']._serialized_start=259
+  _globals['_USER']._serialized_end=471
+  _globals['_CREATEUSERREQUEST']._serialized_start=473
+  _globals['_CREATEUSERREQUEST']._serialized_end=545
+  _globals['_GETUSERREQUEST']._serialized_start=547
+  _globals['_GETUSERREQUEST']._serialized_end=580
+  _globals['_LISTUSERSREQUEST']._serialized_start=582
+  _globals['_LISTUSERSREQUEST']._serialized_end=639
+  _globals['_LISTUSERSRESPONSE']._serialized_start=641
+  _globals['_LISTUSERSRESPONSE']._serialized_end=719
+  _globals['_UPDATEUSERREQUEST']._serialized_start=722
+  _globals['_UPDATEUSERREQUEST']._serialized_end=874
+  _globals['_DELETEUSERREQUEST']._serialized_start=876
+  _globals['_DELETEUSERREQUEST']._serialized_end=946
+  _globals['_CHANGEPASSWORDREQUEST']._serialized_start=948
+  _globals['_CHANGEPASSWORDREQUEST']._serialized_end=1051
+  _globals['_USERSERVICE']._serialized_start=1134
+  _globals['_USERSERVICE']._serialized_end=1794
 # @@protoc_insertion_point(module_scope)

@@ -20,8 +20,6 @@ from sandmesh_common.rpc import Service
 # Protobuf's C and Python implementations have unrelated descriptor classes.
 Descriptor = Any
 
-_TOKEN_SERVICES = {"ApiKeyService", "AuditService", "ProjectService", "TokenService", "UserService"}
-
 
 class Plane(StrEnum):
     """A half of the public API. Each has its own port."""
@@ -56,8 +54,9 @@ class Method:
         )
 
     @property
-    def issues_token(self) -> bool:
-        return bool(self.descriptor.output_type.name == "AccessToken")
+    def only_reads(self) -> bool:
+        """Whether it only reads metadata."""
+        return self.handling.only_reads or self.permission.scope == permissions_pb2.SCOPE_READ
 
     @property
     def plane(self) -> Plane:
@@ -138,8 +137,10 @@ def _load(method: Descriptor) -> Method:
     service = method.containing_service
     if kind == "session":
         backend = Service.WORKER
+    elif service.GetOptions().Extensions[handling_pb2.backend] == handling_pb2.BACKEND_TOKENS:
+        backend = Service.TOKENS
     else:
-        backend = Service.TOKENS if service.name in _TOKEN_SERVICES else Service.CONTROLLER
+        backend = Service.CONTROLLER
     rule = options.Extensions[annotations_pb2.http]
     return Method(
         descriptor=method,

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from google.protobuf.message import Message
 
-from sandmesh.v1.permissions_pb2 import SCOPE_READ
 from sandmesh_common.telemetry.calls import Call
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit import resources
@@ -34,8 +33,8 @@ class AuditedCall:
             return
         self._recorded = True
         succeeded = outcome == "OK"
-        public = self.method.permission.anonymous and not self.method.issues_token
-        if public or (succeeded and self._only_reads and not self.audit_reads):
+        public = self.method.permission.anonymous and not self.method.handling.issues_token
+        if public or (succeeded and self.method.only_reads and not self.audit_reads):
             return
         named = {}
         if self.request is not None and self.caller is not None:
@@ -43,8 +42,8 @@ class AuditedCall:
                 named = resources.of_data_call(self.method, self.request, response)
             else:
                 named = resources.of_request(self.request, succeeded=succeeded)
-                if response is not None and not self.method.descriptor.name.startswith("List"):
-                    named |= resources.of_response(self.method.response_type.FromString(response))
+                if response is not None:
+                    named |= resources.of_response(self.method, response)
         self.call.facts.update(
             self.audit_log.record(
                 self.method.path,
@@ -67,8 +66,3 @@ class AuditedCall:
             return limits.AUDIT_ATTACH_SECONDS
         # Otherwise anyone could fill the database with wrong keys.
         return limits.AUDIT_REFUSAL_SECONDS if self.caller is None else 0
-
-    @property
-    def _only_reads(self) -> bool:
-        name = self.method.descriptor.name
-        return self.method.permission.scope == SCOPE_READ or name.endswith("Operation")

@@ -30,8 +30,12 @@ def of_request(request: Message, *, succeeded: bool) -> Resources:
     return {key: value for key, value in _named_in(request).items() if pattern.fullmatch(value)}
 
 
-def of_response(response: Message) -> Resources:
+def of_response(method: Method, answer: bytes) -> Resources:
     """The resource ids in a response. They replace any alias that the request used."""
+    if not _paths(method.descriptor.output_type):
+        # A list, which may be long, and so is not parsed.
+        return {}
+    response = method.response_type.FromString(answer)
     if not isinstance(response, Operation):
         return {key: value for key, value in _named_in(response).items() if _ID.fullmatch(value)}
     metadata = OperationMetadata()
@@ -49,8 +53,7 @@ def of_data_call(method: Method, request: Message, response: bytes | None) -> Re
     """The process that a call on the data plane names or starts. Its token says the rest."""
     process_id = getattr(request, "process_id", "")
     if response is not None and method.handling.audit_each_call:
-        made = of_response(method.response_type.FromString(response))
-        process_id = made.get("process_id", "")
+        process_id = of_response(method, response).get("process_id", "")
     return {"process_id": process_id} if _ID.fullmatch(process_id) else {}
 
 

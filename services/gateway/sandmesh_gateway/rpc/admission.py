@@ -19,7 +19,6 @@ T = TypeVar("T")
 
 # Envoy sets this from the connection, replacing any that the client sent.
 ADDRESS_HEADER = "x-envoy-external-address"
-_ALWAYS_ADMITTED = ("Login", "Exchange", "Delete", "Purge", "Revoke")
 
 
 class Admission:
@@ -45,7 +44,7 @@ class Admission:
         count = self._rate_limiter.take if charge else self._rate_limiter.require
         count(f"{method.plane}/{rate_key}", time.monotonic())
         # An operator must still be able to free a full disk, or end a leaked key.
-        if self.audit_log.full and not method.descriptor.name.startswith(_ALWAYS_ADMITTED):
+        if self.audit_log.full and not method.handling.always_admitted:
             raise ServiceError(Reason.UNAVAILABLE, "the audit log cannot be written; try again")
         if caller is not None:
             self._authorize(method, caller, headers)

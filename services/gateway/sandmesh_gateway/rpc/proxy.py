@@ -190,7 +190,7 @@ class Proxy:
         return source, event
 
     async def _send(self, method: Method, admitted: _Admitted, attempt: Attempt[T]) -> T:
-        if method.descriptor.name == "ListAuditEntries":
+        if method.handling.reads_audit_log:
             await self.admission.audit_log.flush()
         if admitted.attachment is None:
             answer = await self.backends.call_service(method.backend, attempt)
@@ -201,7 +201,7 @@ class Proxy:
         # Of a stream, its first event.
         first = answer[1] if isinstance(answer, tuple) else answer
         response = first if isinstance(first, bytes) else None
-        if method.issues_token and response:
+        if method.handling.issues_token and response:
             with contextlib.suppress(ServiceError):
                 token = AccessToken.FromString(response).access_token
                 admitted.audit.caller = self.verifier.authenticate(f"Bearer {token}")
