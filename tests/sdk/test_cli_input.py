@@ -16,6 +16,8 @@ export EXPORTED = yes  # why
 
 URL=http://x/#fragment?a=b
 EMPTY=
+UNSET= # for now
+LITERAL="${PLAIN}"
 DOUBLE="a \\"b\\" # c\\nd"
 SINGLE='$HOME\\n'
 WINDOWS=C:\\new
@@ -30,6 +32,8 @@ ENV = {
     "EXPORTED": "yes",
     "URL": "http://x/#fragment?a=b",
     "EMPTY": "",
+    "UNSET": "",
+    "LITERAL": "${PLAIN}",
     "DOUBLE": 'a "b" # c\nd',
     "SINGLE": "$HOME\\n",
     "WINDOWS": "C:\\new",
@@ -48,10 +52,12 @@ def test_an_env_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, 
     assert inputs.read_env_file(str(tmp_path / "env")) == ENV
 
 
-@pytest.mark.parametrize("line", [b'B="hunter2', b"B: hunter2", b"=hunter2", b"B=hunter2\xe9"])
+@pytest.mark.parametrize(
+    "line", [b'B="hunter2', b"B: hunter2", b"B:hunter2", b"=hunter2", b"B=hunter2\xe9"]
+)
 def test_a_bad_env_line_is_named_but_not_quoted(tmp_path, line):
-    (tmp_path / "env").write_bytes(b"A=1\n" + line + b"\n")
-    with pytest.raises(InvalidArgumentError, match="line 2") as caught:
+    (tmp_path / "env").write_bytes(b"A=1\n\n" + line + b"\n")
+    with pytest.raises(InvalidArgumentError, match="line 3") as caught:
         inputs.read_env_file(str(tmp_path / "env"))
     assert "hunter2" not in str(caught.value)
 

@@ -1,6 +1,7 @@
 """Reads the command line's input from files, standard input and prompts."""
 
 import getpass
+import io
 import re
 import sys
 
@@ -12,19 +13,8 @@ from sandmesh.records import NetworkPolicy
 # Far above what the API takes, and it keeps `--env-file /dev/zero` from filling memory.
 MAX_FILE_BYTES = 4 << 20
 
-_NAME = r"[ \t]*(?:export[ \t]+)?(?P<name>[A-Za-z_][\w.-]*)[ \t]*"
-_LINE_END = r"[ \t]*(?:[#].*)?(?:\n|\Z)"
-_BLANK = re.compile(r"[^\S\n]*(?:#.*)?(?:\n|\Z)")
-_ENTRY = re.compile(
-    rf"""{_NAME}(?:
-        =[ \t]*"(?P<double>(?:[^"\\]|\\[\s\S])*)"{_LINE_END}
-        | =[ \t]*'(?P<single>[^']*)'{_LINE_END}
-        | =(?![ \t]*["'])(?P<bare>.*)(?:\n|\Z)
-        | {_LINE_END}
-    )""",
-    re.VERBOSE | re.ASCII,
-)
-_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", '"': '"', "\\": "\\", "$": "$"}
+# python-dotenv takes any word for a name, so `TOKEN:abc` would be skipped as an unset variable.
+_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 
 
 def read_bytes(path: str) -> bytes:
@@ -48,26 +38,19 @@ def read_env_file(path: str) -> dict[str, str]:
 
 def parse_env(text: str) -> dict[str, str]:
     """Parses a `.env` file: `NAME=VALUE`, quotes, `export` and comments. Nothing is expanded."""
-    items, position = [], 0
-    while position < len(text):
-        match = _BLANK.match(text, position) or _ENTRY.match(text, position)
-        if match is None:
-            # The line is not quoted, since it may hold a credential.
-            line = text.count("\n", 0, position) + 1
+    # `dotenv_values` would skip a bad line with only a warning.
+    from dotenv.parser import parse_stream
+
+    items = []
+    for name, value, source, failed in parse_stream(io.StringIO(text)):
+        if failed or (name and not _NAME.fullmatch(name)):
+            # An entry starts with the blank lines before it. It may hold a credential.
+            blank = source.string.removesuffix(source.string.lstrip())
+            line = source.line + blank.count("\n")
             raise ValueError(f"line {line} is not NAME=VALUE, or its quotes do not match")
-        position = match.end()
-        if match.re is _ENTRY:
-            value = _value(match)
-            items.append(match["name"] if value is None else f"{match['name']}={value}")
+        if name:
+            items.append(name if value is None else f"{name}={value}")
     return values.variables(items)
-
-
-def _value(entry: re.Match[str]) -> str | None:
-    if entry["double"] is not None:
-        return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), entry["double"])
-    if entry["bare"] is not None:
-        return re.split(r"[ \t]#", entry["bare"], maxsplit=1)[0].strip()
-    return entry["single"]
 
 
 def read_policy(path: str) -> NetworkPolicy:
