@@ -110,11 +110,13 @@ def _read_roots(path: str | os.PathLike[str], source: str) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             lines = decode_saved(file.read(_limits.MAX_CA_FILE_BYTES)).splitlines()
-        pem = "".join(f"{line.strip()}\n" for line in lines if line.isascii())
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ConfigurationError(f"{source}: cannot read {path}: {cause}") from None
+    pem = "".join(f"{line.strip()}\n" for line in lines if line.isascii())
+    try:
         # gRPC would take any bytes, and then fail each connection without saying why.
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
     except (ssl.SSLError, ValueError):
         raise ConfigurationError(f"{source}: {path} must hold certificates in PEM form") from None
-    except OSError as error:
-        raise ConfigurationError(f"{source}: cannot read {path}: {error.strerror}") from None
     return pem.encode()

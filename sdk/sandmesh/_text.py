@@ -1,26 +1,24 @@
 """Decodes users' text files, and escapes untrusted text for printing."""
 
-import codecs
+import json
+import re
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_LINE_END = re.compile(r"\r\n?|\n")
 
 
 def decode_saved(raw: bytes) -> str:
-    """Decodes a text file, with plain newlines and no byte order mark. Raises `ValueError`."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8")
+    """Decodes UTF-8, UTF-16 or UTF-32, with plain newlines and no byte order mark.
+
+    Raises `ValueError` for anything else, since a legacy code page could only be guessed.
+    """
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not {encoding.upper()}; save it as UTF-8") from None
+        line = len(_LINE_END.split(error.object[: error.start].decode(error.encoding)))
+        raise ValueError(f"line {line} is not {error.encoding.upper()}; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("it has NUL bytes; save it as UTF-8")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return _LINE_END.sub("\n", text)
 
 
 def escape_unprintable(text: str) -> str:

@@ -1,11 +1,11 @@
 """Reads policy files, which have a rule on each line or the API's JSON form."""
 
-import codecs
 import json
 import re
 
 from google.protobuf import json_format
 
+from sandmesh._text import decode_saved
 from sandmesh.policy.compiler import compile_policy
 from sandmesh.policy.errors import RuleError, quote
 from sandmesh.policy.limits import MAX_POLICY_FILE_BYTES
@@ -24,25 +24,18 @@ def read_policy_file(data: bytes) -> NetworkPolicy:
     """
     if len(data) > MAX_POLICY_FILE_BYTES:
         raise RuleError(f"a policy file has at most {MAX_POLICY_FILE_BYTES} bytes")
-    text = re.sub(r"\r\n?", "\n", _decode(data))
+    try:
+        text = decode_saved(data)
+    except ValueError as error:
+        raise RuleError(str(error)) from None
     return _read_json(text) if text.lstrip().startswith("{") else _read_lines(text)
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    # A stray byte is harmless in a comment, and in a rule it is an error that names its line.
-    return data.decode(encoding, errors="replace")
 
 
 def _read_lines(text: str) -> NetworkPolicy:
     policy = NetworkPolicy()
     lines: dict[str, str] = {}
     for number, line in enumerate(text.split("\n"), start=1):
+        # Files that were joined with `cat` keep their byte order marks.
         line = _COMMENT.sub("", line.lstrip("\ufeff")).strip()
         if _ALLOW_PUBLIC.fullmatch(line):
             policy.allow_public = True

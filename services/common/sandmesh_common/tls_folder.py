@@ -152,16 +152,17 @@ def read_extra_roots(path: Path | None) -> bytes:
     if path is None:
         return b""
     try:
-        raw = path.read_bytes()
-        wide = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-        lines = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+        lines = decode_saved(path.read_bytes()).splitlines()
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise StartupError(f"SANDMESH_EGRESS_EXTRA_CA: cannot read {path}: {cause}") from None
+    try:
         pem = "\n".join(line.strip() for line in lines).encode()
         return certificates.chain_pem(x509.load_pem_x509_certificates(pem))
-    except OSError as error:
-        problem = f"cannot read {path}: {error.strerror}"
     except ValueError:
-        problem = f"{path} must hold certificates in PEM form"
-    raise StartupError(f"SANDMESH_EGRESS_EXTRA_CA: {problem}")
+        raise StartupError(
+            f"SANDMESH_EGRESS_EXTRA_CA: {path} must hold certificates in PEM form"
+        ) from None
 
 
 def _read_file(path: Path) -> bytes:
