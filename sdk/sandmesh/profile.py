@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandmesh._text import decode_saved
+from sandmesh._toml import parse_toml
 from sandmesh.errors import ConfigurationError
 
 VERSION = 1
@@ -30,7 +30,7 @@ class Profile:
     @classmethod
     def from_toml(cls, text: str) -> "Profile":
         """Parses a profile. Raises `ValueError` with what is wrong."""
-        table = {key.lower().replace("-", "_"): value for key, value in tomllib.loads(text).items()}
+        table = {key.lower().replace("-", "_"): value for key, value in parse_toml(text).items()}
         version = str(table.pop("version", VERSION))
         if version != str(VERSION):
             raise ValueError(f"its version is {version}, and this client reads {VERSION}; upgrade")

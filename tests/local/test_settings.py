@@ -58,6 +58,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("worker_sandboxes = 0", "'worker_sandboxes' in "),
         ("worker_sandboxes = true", "is not true or false"),
         ("log_level = debug", "is not valid TOML: Invalid value (at line 1"),
+        ('log_level =\xa0"debug"', "column 12); replace the no-break space there"),
+        ("\nlog_level = \u201cdebug\u201d", "replace the left double quotation mark there"),
         ('log_level = "info"\nLOG-LEVEL = "debug"', "gives 'log_level' twice"),
         (b"\n# caf\xe9", "line 2 is not UTF-8"),
         ('cache = "a\\u0000b"', "'cache' in "),

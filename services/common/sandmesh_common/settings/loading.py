@@ -5,7 +5,6 @@ The key `egress_dns` in the file is the variable `SANDMESH_EGRESS_DNS`.
 
 import difflib
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -14,6 +13,7 @@ from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource, InitSettingsSource
 
 from sandmesh._text import decode_saved
+from sandmesh._toml import parse_toml
 from sandmesh_common.errors import StartupError
 from sandmesh_common.settings.base import PREFIX, StackSettings
 from sandmesh_common.settings.services import Settings
@@ -95,11 +95,11 @@ def _nearest_setting(name: str) -> str | None:
 def _read_file(path: Path) -> dict[str, object]:
     """Reads the file's keys as the settings' names. One that no service declares is an error."""
     try:
-        table = tomllib.loads(decode_saved(path.read_bytes()))
+        table = parse_toml(decode_saved(path.read_bytes()))
     except OSError as error:
         raise StartupError(f"cannot read the settings file {path}: {error.strerror}") from None
     except ValueError as error:
-        raise StartupError(f"{path} is not valid TOML: {error}") from None
+        raise StartupError(f"{path}: {error}") from None
     settings: dict[str, object] = {}
     for key, value in _flatten(table):
         name = key.lower().replace("-", "_").removeprefix(PREFIX.lower())
