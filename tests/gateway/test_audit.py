@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
@@ -21,6 +22,7 @@ from sandmesh_common.internal.v1.authority_pb2 import Attachment, Principal
 from sandmesh_common.rpc import Service
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.log import AuditLog
+from sandmesh_gateway.audit.spool import Spool
 from sandmesh_gateway.auth.callers import Caller, Kind
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.rpc.admission import Admission
@@ -180,7 +182,7 @@ def test_entries_wait_out_the_token_service_and_a_gateway_that_stops_sends_them(
 
 def test_a_full_backlog_refuses_calls_and_unauthenticated_callers_cannot_fill_it(monkeypatch):
     monkeypatch.setattr(limits, "MAX_AUDIT_BACKLOG", 10)
-    gateway_log = AuditLog()
+    gateway_log = AuditLog(Spool(Path("unopened")))
     admission = Admission(None, RateLimiter(1000), gateway_log)
     for _ in range(20):
         gateway_log.record("/x", None, "UNAUTHENTICATED", address="")
@@ -212,7 +214,9 @@ def test_a_full_backlog_admits_what_ends_a_credential_or_frees_resources(monkeyp
     fake_verifier = SimpleNamespace(authenticate=lambda authorization: caller)
 
     try:
-        Admission(fake_verifier, RateLimiter(1000), AuditLog()).admit(method, {}, 0)
+        Admission(fake_verifier, RateLimiter(1000), AuditLog(Spool(Path("unopened")))).admit(
+            method, {}, 0
+        )
         refusal = None
     except ServiceError as error:
         refusal = error.reason

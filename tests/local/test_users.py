@@ -86,7 +86,8 @@ def test_a_service_reaches_its_own_state_and_nothing_else_in_the_home(stack, pid
     assert {stack.home / "local/credentials.json", stack.home / "worker/worker.json"} <= paths
     own = stack.home / name
     assert {path for path in found if not path.is_relative_to(own)} == set()
-    assert name == "gateway" or {own / f"{name}.db", own / "keys.json"} <= found
+    files = ("audit.db",) if name == "gateway" else (f"{name}.db", "keys.json")
+    assert {own / file for file in files} <= found
 
 
 @pytest.mark.parametrize("name", UNPRIVILEGED)

@@ -29,6 +29,8 @@ spec:
             - {name: SANDMESH_DATA_LISTEN, value: "0.0.0.0:7071"}
             # The Ingress. Count any load balancer that also adds to X-Forwarded-For.
             - {name: SANDMESH_TRUSTED_PROXIES, value: "1"}
+            # The audit spool ends with the pod, so a mutation waits for the database.
+            - {name: SANDMESH_AUDIT_COMMIT_SECONDS, value: "1"}
           ports:
             - {name: management, containerPort: 7070}
             - {name: data, containerPort: 7071}
@@ -61,6 +63,7 @@ spec:
             - {name: tls, mountPath: /etc/sandmesh/tls, readOnly: true}
       terminationGracePeriodSeconds: 35
       volumes:
+        # Sockets, and at most 48 MiB of audit entries, which outlive a container that is killed.
         - name: home
           emptyDir: {sizeLimit: 64Mi}
         - name: tls

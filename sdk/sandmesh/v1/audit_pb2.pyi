@@ -67,7 +67,9 @@ class AuditEntry(_message.Message):
     method: _builtins.str
     """Such as `sandmesh.v1.SandboxService/CreateSandbox`."""
     outcome: _builtins.str
-    """`OK`, `CANCELLED`, or the error's reason. For an operation, `OK` means that it was accepted."""
+    """`OK`, `CANCELLED`, or the error's reason. For an operation, `OK` means that it was accepted.
+    `UNKNOWN` if the gateway ended before the answer came, so the call may have had its effect.
+    """
     request_id: _builtins.str
     """The call's `x-request-id`, which the services' logs also have."""
     @_builtins.property

@@ -40,12 +40,18 @@ CONNECT_SECONDS = 3.0
 BUSY_PORT_SECONDS = 2.0
 ENVOY_START_SECONDS = 60.0
 
-# Audit entries go to the database together, so that no call waits for a commit.
+# Audit entries go to the database together, so that no command waits for a commit.
 AUDIT_BATCH_SECONDS = 0.25
 AUDIT_BATCH_ENTRIES = 500
 AUDIT_SEND_SECONDS = 5.0
 # While this many wait for a database that is down, calls are refused rather than go unrecorded.
 MAX_AUDIT_BACKLOG = 100_000
+# Room for that backlog, within the 64 MiB that a pod's volume has.
+MAX_AUDIT_SPOOL_BYTES = 48 << 20
+# Allocated at the start, so that some 10,000 entries can be spooled on a full disk.
+AUDIT_SPOOL_RESERVE_BYTES = 4 << 20
+# How long a call whose entry cannot be spooled waits for the database instead.
+AUDIT_UNSPOOLED_SECONDS = 1.0
 # The same use of one session, or the same refusal of one caller, is one entry in this time.
 AUDIT_ATTACH_SECONDS = 60.0
 AUDIT_REFUSAL_SECONDS = 1.0

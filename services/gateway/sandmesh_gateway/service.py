@@ -12,6 +12,7 @@ from sandmesh_common.rpc import Service
 from sandmesh_common.settings.services import GatewayServiceSettings
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.log import AuditLog
+from sandmesh_gateway.audit.spool import Spool
 from sandmesh_gateway.auth.open_calls import OpenCalls
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
@@ -55,7 +56,9 @@ async def main(settings: GatewayServiceSettings) -> None:
     open_calls = OpenCalls(settings.max_open_calls)
     verifier = Verifier(open_calls, settings.revocation_stale_seconds)
     rate_limiter = RateLimiter(settings.requests_per_second)
-    audit_log = AuditLog()
+    audit_log = AuditLog(
+        Spool(settings.home / "gateway" / "audit.db"), settings.audit_commit_seconds
+    )
     admission = Admission(verifier, rate_limiter, audit_log)
     backends = Backends(settings)
     proxy = Proxy(admission, verifier, open_calls, backends, settings.audit_reads)

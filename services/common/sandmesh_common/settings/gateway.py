@@ -129,6 +129,13 @@ class GatewaySettings(ListenerSettings):
         description="The rate allowed to one API key or login on each plane, or to one address "
         "without a token. A burst may hold two seconds' worth.",
     )
+    audit_commit_seconds: float = Field(
+        0,
+        ge=0,
+        le=5,
+        description="How long a mutation's answer may wait for the database to have its audit "
+        "entry. Set it where the gateway's disk can vanish, as a pod's does.",
+    )
     max_open_calls: int = Field(
         4096, ge=1, description="Streams and unanswered calls that one API key or login may have."
     )

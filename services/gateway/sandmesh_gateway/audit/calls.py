@@ -27,6 +27,24 @@ class AuditedCall:
     address: str
     request: Message | None = None
     _recorded: bool = False
+    _start_key: int | None = None
+
+    def record_start(self) -> None:
+        """Notes that a command or a mutation is about to be relayed."""
+        if self.caller is not None and self.request is not None and self._has_effect:
+            self._start_key = self.audit_log.record_start(
+                self.method.path,
+                self.caller,
+                address=self.address,
+                request_id=self.call.request_id,
+                resources=resources.of_request(self.request, succeeded=False),
+            )
+
+    async def record_answer(self, response: bytes | None) -> None:
+        """Records the call's success, and returns once its answer may go out."""
+        self.record("OK", response)
+        if self.caller is not None and self._has_effect:
+            await self.audit_log.wait_for_commit(is_command=self.method.handling.audit_each_call)
 
     def record(self, outcome: str, response: bytes | None = None) -> None:
         if self._recorded:
@@ -34,7 +52,9 @@ class AuditedCall:
         self._recorded = True
         succeeded = outcome == "OK"
         public = self.method.permission.anonymous and not self.method.handling.issues_token
-        if public or (succeeded and self.method.only_reads and not self.audit_reads):
+        # The room that a full backlog has left is for deletes and revocations.
+        keeps_reads = self.audit_reads and not self.audit_log.full
+        if public or (succeeded and self.method.only_reads and not keeps_reads):
             return
         named = {}
         if self.request is not None and self.caller is not None:
@@ -53,8 +73,16 @@ class AuditedCall:
                 request_id=self.call.request_id,
                 resources=named,
                 merge_seconds=self._merge_seconds,
+                start_key=self._start_key,
             )
         )
+
+    @property
+    def _has_effect(self) -> bool:
+        """Whether it is a command, or a management call that may change something."""
+        if self.method.plane is Plane.DATA:
+            return self.method.handling.audit_each_call
+        return not self.method.only_reads
 
     @property
     def _merge_seconds(self) -> float:

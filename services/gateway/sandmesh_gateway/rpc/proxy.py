@@ -192,6 +192,7 @@ class Proxy:
     async def _send(self, method: Method, admitted: _Admitted, attempt: Attempt[T]) -> T:
         if method.handling.reads_audit_log:
             await self.admission.audit_log.flush()
+        admitted.audit.record_start()
         if admitted.attachment is None:
             answer = await self.backends.call_service(method.backend, attempt)
         else:
@@ -205,7 +206,7 @@ class Proxy:
             with contextlib.suppress(ServiceError):
                 token = AccessToken.FromString(response).access_token
                 admitted.audit.caller = self.verifier.authenticate(f"Bearer {token}")
-        admitted.audit.record("OK", response)
+        await admitted.audit.record_answer(response)
         return answer
 
 

@@ -14,7 +14,6 @@ from sandmesh_local.stack.layout import private_folder
 from sandmesh_local.stack.sockets import CALLERS
 from sandmesh_local.stack.users import uid_of
 
-_WITH_STATE = (Service.TOKENS, Service.CONTROLLER)
 # Where a service sees the stack's `rpc` folder. Its own is in the usual place.
 _SHARED_SOCKETS = Path("/rpc")
 
@@ -25,11 +24,12 @@ def prepare(settings: Settings, service: Service) -> dict[str, str]:
         raise StartupError("SANDMESH_TLS_FOLDER is for a fleet; unset it for `sandmesh up`")
     clear(settings, service)
     uid = uid_of(settings, service)
-    writable = {str(settings.run_dir): str(_make_private_folder(settings, service, uid))}
-    if service in _WITH_STATE:
-        state = settings.make_state_dir(service)
-        hand_over(state, uid)
-        writable[str(state)] = str(state)
+    state = settings.make_state_dir(service)
+    hand_over(state, uid)
+    writable = {
+        str(settings.run_dir): str(_make_private_folder(settings, service, uid)),
+        str(state): str(state),
+    }
     inputs = Inputs(settings, service, os.environ)
     inputs.copy_files()
     readable = {
