@@ -129,7 +129,8 @@ async def _seed(fleet: Fleet, size: int) -> None:
         for start in range(1, size, _SEED_BATCH):
             numbers = range(start, min(start + _SEED_BATCH, size))
             copy = functools.partial(_copy_rows, fleet=fleet, numbers=numbers, size=size)
-            for number, sandbox in zip(numbers, await db.write(copy), strict=True):
+            copies = await db.write(copy, lock_key="simulation")
+            for number, sandbox in zip(numbers, copies, strict=True):
                 seen = worker_pb2.Observation(
                     sandbox_id=sandbox.id,
                     generation=sandbox.observed_generation,

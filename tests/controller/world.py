@@ -30,11 +30,20 @@ _SERVICES = {f"sandmesh.v1.{name}Service": rpc.Service.GATEWAY for name in _PUBL
     "sandmesh.internal.v1.ReportService": rpc.Service.WORKER,
     "sandmesh.internal.v1.StackService": rpc.Service.LOCAL,
 }
-METHODS = {
-    method.name: (method, caller)
-    for service, caller in _SERVICES.items()
-    for method in descriptor_pool.Default().FindServiceByName(service).methods
-}
+
+
+def _methods_of(services):
+    return {
+        method.name: (method, caller)
+        for service, caller in services.items()
+        for method in descriptor_pool.Default().FindServiceByName(service).methods
+    }
+
+
+METHODS = _methods_of(_SERVICES)
+# The authority of these is tested through a gateway.
+_ACCESS_SERVICES = ("sandmesh.v1.PreviewService", "sandmesh.internal.v1.SandboxTokenService")
+_CALLABLE = METHODS | _methods_of(dict.fromkeys(_ACCESS_SERVICES, rpc.Service.GATEWAY))
 
 
 def unpack(packed):
@@ -66,7 +75,7 @@ class Caller:
         self.principal = principal
 
     def __getattr__(self, name):
-        method, caller = METHODS[name]
+        method, caller = _CALLABLE[name]
         request_type = message_factory.GetMessageClass(method.input_type)
         channel = self._world.channels[caller]
         stub = (channel.unary_stream if method.server_streaming else channel.unary_unary)(
@@ -153,21 +162,22 @@ class World:
     async def __aenter__(self):
         self.settings.make_run_dir("rpc", mode=0o700)
         self._undo.callback(shutil.rmtree, self.settings.run_dir)
-        path = rpc.socket_path(
-            self.settings, callee=rpc.Service.TOKENS, caller=rpc.Service.CONTROLLER
-        )
-
-        def register(server):
-            authority_pb2_grpc.add_AttachmentTokenServiceServicer_to_server(self.tokens, server)
-            authority_pb2_grpc.add_DirectoryServiceServicer_to_server(self.tokens, server)
-
-        await self._undo.enter_async_context(rpc.serve_socket(path, register))
+        await self._undo.enter_async_context(self.serve_tokens(self.settings))
         if not self.settings.database_url:
             file = self.settings.make_state_dir("controller") / "controller.db"
             file.write_bytes(databases.migrated_sqlite())
         await self.start()
         self.worker = await self.add_worker()
         return self
+
+    def serve_tokens(self, settings):
+        path = rpc.socket_path(settings, callee=rpc.Service.TOKENS, caller=rpc.Service.CONTROLLER)
+
+        def register(server):
+            authority_pb2_grpc.add_AttachmentTokenServiceServicer_to_server(self.tokens, server)
+            authority_pb2_grpc.add_DirectoryServiceServicer_to_server(self.tokens, server)
+
+        return rpc.serve_socket(path, register)
 
     async def __aexit__(self, *exception):
         await self.stop()

@@ -63,17 +63,19 @@ class Timers:
             silent_since = 0.0
         times = {"now": now, "silent_since": silent_since}
         while await self._db.read(lambda tx: tx.sql.scalar(_ANYTHING_DUE, times)):
-            await self._db.write(lambda tx: _fire(tx, times), allow_on_full_disk=True)
+            await self._db.write(
+                lambda tx: _fire(tx, times), allow_on_full_disk=True, lock_key="deadlines"
+            )
         await self._reconciler.take_over()
         if await self._db.read(drains.any_open):
-            await self._db.write(drains.advance_all, allow_on_full_disk=True)
+            await self._db.write(drains.advance_all, allow_on_full_disk=True, lock_key="drains")
         if abs(now - self._backstop_time) >= limits.BACKSTOP_SECONDS:
             self._backstop_time = now
             await self._reconciler.resume()
-            await attachments.send_revocations(self._db, self._clients)
+            await attachments.send_revocations(self._db, self._clients, lock_key="revocations")
         if abs(now - self._prune_time) >= limits.PRUNE_INTERVAL_SECONDS:
             self._prune_time = now
-            while await self._db.write(_prune, durable=False):
+            while await self._db.write(_prune, durable=False, lock_key="prune"):
                 pass
 
 

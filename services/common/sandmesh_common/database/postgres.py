@@ -1,7 +1,8 @@
 """The PostgreSQL backend, which replicas share.
 
 Every write is serializable, so code that is right with SQLite's one writer is right here. Writes
-run side by side. One that conflicts with another is retried, at last under an exclusive lock.
+run side by side. One that keeps conflicting is retried while the busy lock keys wait, since a
+steady stream of writes could beat it for ever. Only if that fails too does it run alone.
 """
 
 import asyncio
@@ -32,8 +33,10 @@ T = TypeVar("T")
 # Threads, each with a connection. They share one interpreter, so more would only wait for it.
 READERS = 4
 WRITERS = 4
-# After this many conflicts, a write locks out all others, and so cannot conflict again.
-SHARED_ATTEMPTS = 2
+# A write is tried this often beside all others, and as often again while the busy keys wait.
+ATTEMPTS = 2
+# A key is busy for this long after a write. Any other writes too seldom to win every attempt.
+BUSY_SECONDS = 1.0
 # A server that is starting at the same time as the service is waited for.
 START_SECONDS = 20.0
 WATCH_SECONDS = 0.5
@@ -44,6 +47,9 @@ _OUTAGES = (psycopg.OperationalError, _ABANDONED, errors.ReadOnlySqlTransaction)
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 # Unlike an advisory lock, a table's is granted before the transaction's snapshot is taken.
 _WRITE = "BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE alembic_version IN {} MODE"
+# Modes of that lock. The third waits for the second and for itself, and the fourth for all.
+_QUIET, _BUSY = "ROW SHARE", "ROW EXCLUSIVE"
+_WITHOUT_BUSY, _ALONE = "SHARE ROW EXCLUSIVE", "EXCLUSIVE"
 
 
 class Postgres(Database):
@@ -61,6 +67,7 @@ class Postgres(Database):
         self._writers = ThreadPoolExecutor(WRITERS, "database-writer")
         self._listener = ThreadPoolExecutor(1, "database-listener")
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._last_write_times: dict[str, float] = {}
         self._is_down = self._is_closing = False
         self._watchdog = asyncio.create_task(self._watch())
 
@@ -82,7 +89,13 @@ class Postgres(Database):
         outages = self.outages
         # Also queued here, so that one busy key does not occupy every thread.
         async with self._locks.setdefault(lock_key, asyncio.Lock()) if lock_key else asyncio.Lock():
-            return await self._submit(self._writers, outages, lambda: self._write(work, lock_key))
+            mode = _BUSY if lock_key in self._last_write_times else _QUIET
+            try:
+                return await self._submit(
+                    self._writers, outages, lambda: self._write(work, lock_key, mode)
+                )
+            finally:
+                self._last_write_times[lock_key] = time.monotonic()
 
     def notify(self, connection: sa.Connection, keys: Collection[str]) -> None:
         self._presence.notify(connection, keys)
@@ -124,19 +137,19 @@ class Postgres(Database):
 
         return await asyncio.get_running_loop().run_in_executor(threads, run)
 
-    def _write(self, work: Callable[[sa.Connection], T], lock_key: str) -> T:
+    def _write(self, work: Callable[[sa.Connection], T], lock_key: str, first_mode: str) -> T:
         take_lock = ""
         if lock_key:
             key = f"{lock_number(f'{self._schema} turns')}, {lock_number(lock_key)}"
             take_lock = f"BEGIN; SELECT pg_advisory_lock({key}); COMMIT; "
         try:
-            for _ in range(SHARED_ATTEMPTS):
+            for mode in [first_mode] * ATTEMPTS + [_WITHOUT_BUSY] * ATTEMPTS:
                 try:
-                    return self._transact(work, take_lock + _WRITE.format("ROW SHARE"))
+                    return self._transact(work, take_lock + _WRITE.format(mode))
                 except (psycopg.Error, sa.exc.DBAPIError) as error:
                     if not isinstance(_cause(error), _CONFLICTS):
                         raise
-            return self._transact(work, take_lock + _WRITE.format("EXCLUSIVE"))
+            return self._transact(work, take_lock + _WRITE.format(_ALONE))
         finally:
             if lock_key:
                 self._release_lock()
@@ -180,9 +193,11 @@ class Postgres(Database):
             pooled.note_progress()
 
     async def _watch(self) -> None:
-        """Aborts connections on which the server has stopped answering."""
+        """Aborts connections on which the server has stopped answering, and forgets quiet keys."""
         while True:
             before = time.monotonic()
+            writes = self._last_write_times.items()
+            self._last_write_times = {key: at for key, at in writes if before - at < BUSY_SECONDS}
             await asyncio.sleep(WATCH_SECONDS)
             if time.monotonic() - before < ABANDONED_SECONDS:
                 self._pool.abort_unresponsive()

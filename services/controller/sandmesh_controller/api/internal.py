@@ -38,12 +38,16 @@ class ReportApi(controller_pb2_grpc.ReportServiceServicer):
         # The next report says it all again, so a heartbeat need not wait for the disk. It is
         # allowed on a full disk, since it is what keeps the lease and frees snapshots.
         findings = await self._db.write(
-            lambda tx: reports.process_report(tx, request), durable=False, allow_on_full_disk=True
+            lambda tx: reports.process_report(tx, request),
+            durable=False,
+            allow_on_full_disk=True,
+            lock_key=request.worker_id,
         )
         if findings.changes:
             await self._db.write(
                 lambda tx: reports.apply_changes(tx, request.worker_id, findings.changes),
                 allow_on_full_disk=True,
+                lock_key=request.worker_id,
             )
         self._collector.collect(WorkerInfo.from_report(request), findings)
         return pb.ReportResponse(
@@ -89,7 +93,10 @@ class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
     async def Park(self, request: pb.ParkRequest, context: Context) -> pb.ParkResponse:
         self._db.shutting_down = True
         response = pb.ParkResponse()
-        for operation_id in await self._db.write(shutdown.suspend_all, allow_on_full_disk=True):
+        suspends = await self._db.write(
+            shutdown.suspend_all, allow_on_full_disk=True, lock_key="stack"
+        )
+        for operation_id in suspends:
             suspend, sandbox = await self._wait_for_end(operation_id)
             if sandbox is not None and sandbox.state is State.SUSPENDED:
                 response.suspended += 1
@@ -111,7 +118,7 @@ class StackApi(Api, controller_pb2_grpc.StackServiceServicer):
 
     async def Unpark(self, request: pb.UnparkRequest, context: Context) -> pb.UnparkResponse:
         self._db.shutting_down = False
-        return await self._db.write(shutdown.wake_all, allow_on_full_disk=True)
+        return await self._db.write(shutdown.wake_all, allow_on_full_disk=True, lock_key="stack")
 
     async def WaitForWakes(
         self, request: pb.WaitForWakesRequest, context: Context

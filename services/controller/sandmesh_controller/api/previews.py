@@ -87,14 +87,14 @@ class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
     ) -> internal.RedeemTicketResponse:
         cookie = secrets.token_urlsafe(32)
 
-        def check(tx: Transaction) -> Preview:
-            preview = _find(tx, request.label)[0]
+        def check(tx: Transaction) -> tuple[Preview, Session]:
+            preview, session = _find(tx, request.label)
             if not hmac.compare_digest(preview.ticket_hash, digest(request.ticket)):
                 raise _bad_ticket()
-            return preview
+            return preview, session
 
         def redeem(tx: Transaction) -> float:
-            preview = check(tx)
+            preview, _ = check(tx)
             unused = (Preview.session_id == preview.session_id) & (Preview.ticket_hash != b"")
             use = (
                 sa.update(Preview).where(unused).values(ticket_hash=b"", cookie_hash=digest(cookie))
@@ -104,8 +104,8 @@ class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
             return preview.expire_time
 
         # Anyone can send a ticket, and a wrong one must not queue with real writes.
-        await self._db.read(check)
-        expire_time = await self._db.write(redeem)
+        _, session = await self._db.read(check)
+        expire_time = await self._db.write(redeem, lock_key=session.project_id)
         return internal.RedeemTicketResponse(
             cookie=cookie, expire_time=views.timestamp(expire_time)
         )

@@ -49,7 +49,7 @@ class ProcessApi(Api, ProcessServiceServicer):
             return attachments.describe(tx, caller, session)
 
         # A process does not outlive a power loss, so its session need not wait for the disk.
-        attachment = await self._db.write(record, durable=False)
+        attachment = await self._db.write(record, durable=False, lock_key=caller.project_id)
         process.id, process.sandbox_id = attachment.process_id, attachment.sandbox_id
         try:
             # Before the start, so that no process runs whose caller got only an error.
@@ -59,7 +59,11 @@ class ProcessApi(Api, ProcessServiceServicer):
             # With a request id, the session is what makes a repeat use the same process id.
             if not request.request_id:
                 unused = sa.delete(Session).where(Session.id == attachment.session_id)
-                await self._db.write(lambda tx: tx.sql.execute(unused).close(), durable=False)
+                await self._db.write(
+                    lambda tx: tx.sql.execute(unused).close(),
+                    durable=False,
+                    lock_key=caller.project_id,
+                )
             raise
         return pb.CreateProcessResponse(process=started, session=issued)
 

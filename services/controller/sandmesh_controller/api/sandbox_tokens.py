@@ -47,7 +47,8 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
             tx.sql.merge(SandboxToken(sandbox_id=sandbox.id, api_key_id=key_id, issue_time=tx.now))
             return token_of(tx.vault, sandbox.id, key_id)
 
-        return pb.IssueSandboxTokenResponse(token=await self._db.write(issue, durable=False))
+        token = await self._db.write(issue, durable=False, lock_key=caller.project_id)
+        return pb.IssueSandboxTokenResponse(token=token)
 
     async def RedeemSandboxToken(
         self, request: pb.RedeemSandboxTokenRequest, context: Context

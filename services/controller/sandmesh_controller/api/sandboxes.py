@@ -102,7 +102,9 @@ class SandboxApi(Api, SandboxServiceServicer):
             self._db, caller, request, pb.Sandbox, lambda tx: _update(tx, caller, request)
         )
         # Those that a change of labels has revoked. If this fails, the timers finish it.
-        await attachments.send_revocations(self._db, self._clients, updated.id)
+        await attachments.send_revocations(
+            self._db, self._clients, updated.id, lock_key=caller.project_id
+        )
         # The first result may have been made under a token that could see it.
         if not access.sees_env(caller):
             updated.ClearField("env")

@@ -49,7 +49,8 @@ class SessionApi(Api, SessionServiceServicer):
                 session = find_session(tx, caller, once(tx, caller, request, first_time).decode())
             return attachments.describe(tx, caller, sessions.note_token(tx, caller, session))
 
-        return await self._issue(await self._db.write(record, durable=False))
+        attachment = await self._db.write(record, durable=False, lock_key=caller.project_id)
+        return await self._issue(attachment)
 
     async def RenewSession(self, request: pb.RenewSessionRequest, context: Context) -> pb.Session:
         caller = access.caller_of(context)
@@ -60,7 +61,8 @@ class SessionApi(Api, SessionServiceServicer):
             session = find_session(tx, caller, request.session_id)
             return attachments.describe(tx, caller, sessions.note_token(tx, caller, session))
 
-        return await self._issue(await self._db.write(renew, durable=False))
+        attachment = await self._db.write(renew, durable=False, lock_key=caller.project_id)
+        return await self._issue(attachment)
 
     async def DeleteSession(self, request: pb.DeleteSessionRequest, context: Context) -> Empty:
         caller = access.caller_of(context)
@@ -71,9 +73,13 @@ class SessionApi(Api, SessionServiceServicer):
             session.revoked = session.revoke_due = True
             return session.sandbox_id
 
-        sandbox_id = await self._db.write(revoke, allow_on_full_disk=True)
+        sandbox_id = await self._db.write(
+            revoke, allow_on_full_disk=True, lock_key=caller.project_id
+        )
         # If this fails, the timers finish it.
-        await attachments.send_revocations(self._db, self._clients, sandbox_id)
+        await attachments.send_revocations(
+            self._db, self._clients, sandbox_id, lock_key=caller.project_id
+        )
         return Empty()
 
 

@@ -18,7 +18,7 @@ from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.builds import lifecycle, specs, uploads
-from sandmesh_controller.builds.upload_storage import storage_for
+from sandmesh_controller.builds.upload_storage import lock_key_for, storage_for
 from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db.template_models import Restriction, Upload
 from sandmesh_controller.db.transaction import Transaction
@@ -132,7 +132,7 @@ class TemplateApi(Api, TemplateServiceServicer):
             upload.write_time = tx.now
             return upload
 
-        upload = await self._db.write(touch, durable=False)
+        upload = await self._db.write(touch, durable=False, lock_key=lock_key_for(project_id))
         fields.check_size(request.data, limits.MAX_UPLOAD_PIECE_BYTES, "bytes", "data")
         storage = storage_for(self._db.settings)
         received = await storage.write(self._db, upload, request.offset, request.data)

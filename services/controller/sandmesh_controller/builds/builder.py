@@ -71,7 +71,7 @@ class Builder:
                 self._running[build_id] = tasks.create_task(self._run_build(build_id))
         if abs(now - self._sweep_time) >= limits.SWEEP_SECONDS:
             self._sweep_time = now
-            await self._db.write(_sweep, durable=False, allow_on_full_disk=True)
+            await self._db.write(_sweep, durable=False, allow_on_full_disk=True, lock_key="builds")
         await self._storage.remove_orphans(self._db)
 
     async def _claim(self, build_id: str, holder: int | None) -> bool:
@@ -90,7 +90,7 @@ class Builder:
         if holder == database.replica:
             return True
         return not await self._db.read(is_taken) and await self._db.write(
-            claim, allow_on_full_disk=True
+            claim, allow_on_full_disk=True, lock_key="builds"
         )
 
     async def _run_build(self, build_id: str) -> None:
@@ -131,7 +131,9 @@ class Builder:
 
     async def _end(self, build_id: str, result: Template | ServiceError) -> None:
         await self._db.write(
-            lambda tx: lifecycle.end(tx, build_id, result), allow_on_full_disk=True
+            lambda tx: lifecycle.end(tx, build_id, result),
+            allow_on_full_disk=True,
+            lock_key="builds",
         )
 
     def _input_size(self, tx: Transaction, build: Build) -> int | None:

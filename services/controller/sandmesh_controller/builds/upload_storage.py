@@ -57,6 +57,11 @@ def storage_for(settings: ControllerServiceSettings) -> UploadStorage:
     return _DatabaseStorage() if settings.database_url else _FolderStorage(settings)
 
 
+def lock_key_for(project_id: str) -> str:
+    """The key on which a project's uploads queue, apart from its other, much smaller writes."""
+    return f"uploads/{project_id}"
+
+
 def _new_part(upload: Upload, received: int, offset: int, data: bytes) -> bytes:
     if not 0 <= offset <= received:
         message = f"offset must be from 0 to {received}, the end of what has arrived"
@@ -136,7 +141,7 @@ class _DatabaseStorage:
                 )
             return received
 
-        return await db.write(append, lock_key=upload.id)
+        return await db.write(append, lock_key=lock_key_for(upload.project_id))
 
     async def read(self, db: TransactionRunner, upload_id: str) -> AsyncIterator[bytes]:
         after = {"upload_id": upload_id, "offset": 0}
@@ -150,4 +155,6 @@ class _DatabaseStorage:
         key = sa.tuple_(UploadPiece.upload_id, UploadPiece.end_offset)
         if orphans := await db.read(lambda tx: tx.sql.execute(_ORPHANS).all()):
             remove = sa.delete(UploadPiece).where(key.in_(orphans))
-            await db.write(lambda tx: tx.sql.connection().execute(remove).close())
+            await db.write(
+                lambda tx: tx.sql.connection().execute(remove).close(), lock_key="builds"
+            )

@@ -59,14 +59,16 @@ class TransactionRunner:
         self,
         work: Callable[[Transaction], T],
         *,
+        lock_key: str,
         durable: bool = True,
         allow_on_full_disk: bool = False,
-        lock_key: str = "",
     ) -> T:
         """Runs `work` in a write transaction, and then signals those who wait on its changes.
 
-        A caller that goes away meanwhile stops neither the commit nor what follows from it. Changes
-        of state in one project all number its events, so its id is their `lock_key`.
+        A caller that goes away meanwhile stops neither the commit nor what follows from it.
+
+        `lock_key` names who the write is for: the id of a project or a worker, or a background
+        job. Writes for the same one would collide, so they queue instead.
         """
 
         def run(connection: sa.Connection) -> tuple[T, Transaction]:

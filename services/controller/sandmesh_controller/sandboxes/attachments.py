@@ -59,7 +59,9 @@ async def issue(
     )
 
 
-async def send_revocations(db: TransactionRunner, clients: Clients, sandbox_id: str = "") -> None:
+async def send_revocations(
+    db: TransactionRunner, clients: Clients, sandbox_id: str = "", *, lock_key: str
+) -> None:
     """Tells the token service of newly revoked sessions, of one sandbox or of all."""
     query = _REVOKE_DUE.where(Session.sandbox_id == sandbox_id) if sandbox_id else _REVOKE_DUE
 
@@ -68,7 +70,10 @@ async def send_revocations(db: TransactionRunner, clients: Clients, sandbox_id: 
         await answer_of(clients.tokens.RevokeSession(request, timeout=limits.BACKSTOP_SECONDS))
         told = sa.update(Session).where(Session.id.in_(session_ids)).values(revoke_due=False)
         await db.write(
-            lambda tx: tx.sql.execute(told).close(), durable=False, allow_on_full_disk=True
+            lambda tx: tx.sql.execute(told).close(),
+            durable=False,
+            allow_on_full_disk=True,
+            lock_key=lock_key,
         )
 
     while due := await db.read(lambda tx: list(tx.sql.scalars(query))):

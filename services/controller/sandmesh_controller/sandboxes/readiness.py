@@ -75,7 +75,7 @@ async def until_ready(db: TransactionRunner, caller: Principal, sandbox_id: str)
         while (left := deadline - asyncio.get_running_loop().time()) > 0:
             found = await db.read(look)
             if found.needs_wake:
-                found = await db.write(wake)
+                found = await db.write(wake, lock_key=caller.project_id)
             if found.worker is not None:
                 return found.worker
             awaited_id = found.awaited_id

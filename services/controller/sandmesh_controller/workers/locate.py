@@ -85,7 +85,7 @@ async def locate(db: TransactionRunner, clients: Clients, caller: Principal, nam
             if (left := deadline - asyncio.get_running_loop().time()) <= 0:
                 message = f"sandbox {found.sandbox.id} is moving to another worker; try again"
                 raise ServiceError(Reason.UNAVAILABLE, message)
-            if found.new_host and (prepared := await db.write(move)):
+            if found.new_host and (prepared := await db.write(move, lock_key=caller.project_id)):
                 await _host(db, clients, prepared)
             if (found := await db.read(look)).arriving:
                 await changes.wait(left)
@@ -112,4 +112,4 @@ async def _host(db: TransactionRunner, clients: Clients, prepared: orders.Prepar
         if sandbox is not None and sandbox.worker_id == prepared.sandbox.worker_id:
             observations.observe(tx, sandbox, seen)
 
-    await db.write(record)
+    await db.write(record, lock_key=prepared.sandbox.project_id)

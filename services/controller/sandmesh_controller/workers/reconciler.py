@@ -55,7 +55,7 @@ class Reconciler:
             return
         for holder in await self._db.read(lambda tx: ownership.absent_holders(tx, database)):
             take = functools.partial(ownership.take_over, holder=holder)
-            while count := await self._db.write(take):
+            while count := await self._db.write(take, lock_key="take_over"):
                 log.info("took over from a replica that has gone", sandboxes=count)
 
     def close(self) -> None:
