@@ -389,19 +389,25 @@ class FakeWorker:
 
 
 class FakeTokens(authority_pb2_grpc.AttachmentTokenServiceServicer):
-    """A token service that can be down, and shows what it was asked."""
+    """A token service that can be down or silent, and shows what it was asked."""
 
     def __init__(self):
         self.minted = []
         self.revoked = []
         self.down = False
+        # While it is clear, calls hang.
+        self.answering = asyncio.Event()
+        self.answering.set()
+        self.calls = 0
 
-    def _check(self):
+    async def _check(self):
+        self.calls += 1
+        await self.answering.wait()
         if self.down:
             raise ServiceError(Reason.UNAVAILABLE, "the token service is down")
 
     async def MintAttachmentToken(self, request, context):
-        self._check()
+        await self._check()
         self.minted.append(request.attachment)
         return authority_pb2.MintAttachmentTokenResponse(token=f"token-{len(self.minted)}")
 
@@ -412,6 +418,6 @@ class FakeTokens(authority_pb2_grpc.AttachmentTokenServiceServicer):
         return authority_pb2.FindProjectResponse(project_id=project_id)
 
     async def RevokeSession(self, request, context):
-        self._check()
+        await self._check()
         self.revoked += request.session_ids
         return Empty()
