@@ -23,41 +23,31 @@ T = TypeVar("T")
 
 
 class Clients:
-    """Opens a channel to each address when it is first needed, and keeps it."""
+    """The stubs of the token service and of each worker."""
 
     def __init__(self, settings: TransportSettings) -> None:
-        self._dialer = rpc.Dialer(settings, rpc.Service.CONTROLLER)
-        self._workers: dict[str, Machines] = {}
-        self._builders: dict[str, Builds] = {}
-        channel = self._dialer.service(rpc.Service.TOKENS)
-        self._channels = [channel]
+        dialer = rpc.Dialer(settings, rpc.Service.CONTROLLER)
+        self._tokens_channel = channel = dialer.service(rpc.Service.TOKENS)
+        self._workers = rpc.ChannelPool(dialer.worker)
+        self._builders = rpc.ChannelPool(dialer.worker)
         self.tokens = authority_pb2_grpc.AttachmentTokenServiceStub(channel)
         self.directory = authority_pb2_grpc.DirectoryServiceStub(channel)
 
     def worker(self, worker: WorkerInfo) -> "Machines":
         """The stub for a worker's sandboxes."""
-        address = worker.control_address
-        if address not in self._workers:
-            stub = worker_pb2_grpc.MachineServiceStub(self._connect(address))
-            self._workers[address] = stub
-        return self._workers[address]
+        return worker_pb2_grpc.MachineServiceStub(self._workers.get(worker.control_address))
 
     def builder(self, worker: WorkerInfo) -> "Builds":
         """The stub for a worker's builds.
 
         It has a connection of its own, so that an upload holds up no sandbox's order.
         """
-        address = worker.control_address
-        if address not in self._builders:
-            self._builders[address] = builds_pb2_grpc.BuildServiceStub(self._connect(address))
-        return self._builders[address]
-
-    def _connect(self, address: str) -> grpc.aio.Channel:
-        self._channels.append(self._dialer.worker(address))
-        return self._channels[-1]
+        return builds_pb2_grpc.BuildServiceStub(self._builders.get(worker.control_address))
 
     async def close(self) -> None:
-        await asyncio.gather(*(channel.close() for channel in self._channels))
+        await asyncio.gather(
+            self._tokens_channel.close(), self._workers.close(), self._builders.close()
+        )
 
 
 async def answer_of(call: Awaitable[T]) -> T:

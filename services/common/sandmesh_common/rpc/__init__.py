@@ -19,6 +19,7 @@ from sandmesh_common.rpc.calls import (
 )
 from sandmesh_common.rpc.channels import Dialer, connect
 from sandmesh_common.rpc.names import Service, address, socket_path
+from sandmesh_common.rpc.pool import ChannelPool
 from sandmesh_common.rpc.servers import serve, serve_callers, serve_handlers, serve_socket
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "ATTACHMENT_KEY",
     "MAX_INTERNAL_MESSAGE_BYTES",
     "PRINCIPAL_KEY",
+    "ChannelPool",
     "Context",
     "Dialer",
     "ErrorInterceptor",

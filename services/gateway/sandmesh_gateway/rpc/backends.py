@@ -33,12 +33,11 @@ class Backends:
     """The channels to the services behind the gateway, and a cache of each sandbox's worker."""
 
     def __init__(self, settings: TransportSettings) -> None:
-        self._dialer = rpc.Dialer(settings, Service.GATEWAY)
+        dialer = rpc.Dialer(settings, Service.GATEWAY)
         self._services = {
-            service: self._dialer.service(service)
-            for service in (Service.TOKENS, Service.CONTROLLER)
+            service: dialer.service(service) for service in (Service.TOKENS, Service.CONTROLLER)
         }
-        self._workers: dict[str, grpc.aio.Channel] = {}
+        self._workers = rpc.ChannelPool(dialer.worker)
         self._routes = Routes(self._ask_route)
 
     def channel(self, service: Service) -> grpc.aio.Channel:
@@ -61,7 +60,7 @@ class Backends:
         may_move, wake_delays = True, iter(limits.WAKE_DELAYS)
         while True:
             try:
-                return await self._call(self._worker(address), Service.WORKER, attempt)
+                return await self._call(self._workers.get(address), Service.WORKER, attempt)
             except ServiceError as error:
                 if _is_parked(error) and (delay := next(wake_delays, None)) is not None:
                     await asyncio.sleep(delay)
@@ -76,8 +75,8 @@ class Backends:
                     raise
 
     async def close(self) -> None:
-        channels = (*self._services.values(), *self._workers.values())
-        await asyncio.gather(*(channel.close() for channel in channels))
+        services = (channel.close() for channel in self._services.values())
+        await asyncio.gather(*services, self._workers.close())
 
     async def _ask_route(self, request: RouteSandboxRequest) -> str:
         async def ask(channel: grpc.aio.Channel) -> str:
@@ -85,11 +84,6 @@ class Backends:
             return str(answer.data_address)
 
         return await self.call_service(Service.CONTROLLER, ask)
-
-    def _worker(self, address: str) -> grpc.aio.Channel:
-        if address not in self._workers:
-            self._workers[address] = self._dialer.worker(address)
-        return self._workers[address]
 
     async def _call(self, channel: grpc.aio.Channel, service: Service, attempt: Attempt[T]) -> T:
         """Waits a bounded time for the channel to connect, and then runs `attempt`."""
