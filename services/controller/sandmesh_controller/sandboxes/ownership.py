@@ -16,12 +16,15 @@ HELD_BY = sa.select(Sandbox).where(Sandbox.replica == sa.bindparam("replica"))
 _HOLDERS = sa.select(Sandbox.replica).where(Sandbox.replica.is_not(None)).distinct()
 
 
-def order_key(sandbox: Sandbox) -> tuple[Order | None, int, int, str | None]:
+OrderKey = tuple[Order | None, int, int, str | None]
+
+
+def order_key(sandbox: Sandbox) -> OrderKey:
     """Identifies a sandbox's current order among all of its orders."""
     return sandbox.order, sandbox.generation, sandbox.order_sequence, sandbox.worker_id
 
 
-def goals(sandbox: Sandbox) -> tuple[object, object]:
+def goals(sandbox: Sandbox) -> tuple[OrderKey | None, int | None]:
     """The order to carry out and the revision of policy to put in force, where there is one."""
     return (
         order_key(sandbox) if sandbox.order else None,
@@ -29,12 +32,17 @@ def goals(sandbox: Sandbox) -> tuple[object, object]:
     )
 
 
+def _goals_as_text(sandbox: Sandbox) -> str | None:
+    """What `replica_goal` holds. Another spelling only makes a replica claim the sandbox again."""
+    order, revision = goals(sandbox)
+    parts = [*(order or ()), *([revision] if revision else [])]
+    return " ".join(map(str, parts)) or None
+
+
 def claim_changed(tx: Transaction) -> None:
     """Claims for this replica each changed sandbox whose goals are new."""
     for sandbox in tx.changed.values():
-        wanted = goals(sandbox)
-        # Replicas of different releases compare this text, so it keeps its stored spelling.
-        goal = repr(wanted).replace("<Order.", "<Command.") if any(wanted) else None
+        goal = _goals_as_text(sandbox)
         if goal != sandbox.replica_goal:
             sandbox.replica, sandbox.replica_goal = tx.replica if goal else None, goal
 

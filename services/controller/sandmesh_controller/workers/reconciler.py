@@ -70,7 +70,7 @@ class Reconciler:
             order, revision = ownership.goals(sandbox) if is_mine else (None, None)
             for kind, goal, attempt in (
                 # The first item begins the log events of its task.
-                ("command", order, self._run_order),
+                ("order", order, self._run_order),
                 ("egress", revision, self._apply_egress),
             ):
                 key = (sandbox.id, kind)
