@@ -4,8 +4,7 @@
 DEFAULT_RETRY_SECONDS = 60.0
 # An address that has never accepted a connection is more likely wrong than restarting.
 FIRST_CONTACT_SECONDS = 5.0
-FIRST_BACKOFF_SECONDS = 0.05
-MAX_BACKOFF_SECONDS = 1.0
+BACKOFF_SECONDS = (0.05, 1.0)
 # Someone who pressed Ctrl-C is waiting for this.
 CLEAN_UP_SECONDS = 15.0
 # One attempt. Starting a command may include waking its sandbox.

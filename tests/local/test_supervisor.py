@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from sandmesh._backoff import JITTER
 from sandmesh_checks.harness import leaks
 from sandmesh_checks.harness.stack import SERVICES, is_alive, start_stack
 from sandmesh_checks.harness.waiting import wait_until
@@ -70,8 +71,7 @@ def pids(stack):
 def test_the_restart_delay_starts_at_nothing_and_grows_to_a_bound():
     delays = [restart_delay(crashes) for crashes in (*range(12), 10**6)]
     assert delays[0] == 0 < delays[1] < delays[2]
-    assert delays == sorted(delays)
-    assert delays[-1] == limits.MAX_BACKOFF_SECONDS
+    assert 1 <= delays[-1] / limits.RESTART_BACKOFF_SECONDS[1] <= 1 + JITTER
 
 
 def test_a_second_up_changes_nothing_and_says_which_settings_it_did_not_apply(running):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.errors import Reason
 from sandmesh_common.ids import new_id
 from sandmesh_worker import limits
@@ -177,8 +178,7 @@ async def test_a_vm_that_dies_or_cannot_be_restored_is_replaced(start_host):
 
 async def test_a_kind_that_fails_does_not_hold_up_the_default(start_host, monkeypatch):
     host = await start_host(pool_size=1, pool_other_size=1)
-    monkeypatch.setattr(host.worker.pool, "_retry_seconds", 3600)
-    monkeypatch.setattr(limits, "POOL_RETRY_SECONDS", (3600, 3600))
+    monkeypatch.setattr(host.worker.pool, "_backoff", Backoff(3600, 3600))
     usual = await host.filled(1)
     await host.create(disk_mib=65)
     (other,) = await host.filled(2) - usual

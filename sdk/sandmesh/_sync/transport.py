@@ -10,8 +10,9 @@ from typing import Any, Protocol, TypeVar
 from google.protobuf.message import Message
 
 from sandmesh import _limits
+from sandmesh._backoff import Backoff
 from sandmesh._config import Endpoint
-from sandmesh._retry import Backoff
+from sandmesh._retry import is_transient
 from sandmesh._status import UNREACHABLE, error_from_status
 from sandmesh._sync import runtime
 from sandmesh._sync.streams import Duplex
@@ -196,7 +197,7 @@ class _RetryState:
         self._transport = transport
         self._credential = credential
         self._deadline = deadline
-        self._backoff = Backoff()
+        self._backoff = Backoff(*_limits.BACKOFF_SECONDS)
         self._token = ""
         self._replaced_token = False
 
@@ -225,7 +226,10 @@ class _RetryState:
                 raise error
             self._replaced_token = True
             return
-        delay = self._backoff.delay_after(error, self._transport.retry_window(error))
+        if not is_transient(error):
+            raise error
+        window = self._transport.retry_window(error)
+        delay = self._backoff.next_delay_within(window, at_least=error.retry_after)
         left = self.timeout(None)
         if isinstance(error, UnavailableError) and left is not None and left <= (delay or 0):
             runtime.sleep(left)

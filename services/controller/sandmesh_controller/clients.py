@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 
+from sandmesh._backoff import Backoff
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import authority_pb2_grpc, builds_pb2_grpc, worker_pb2_grpc
@@ -61,19 +62,11 @@ async def answer_of(call: Awaitable[T]) -> T:
 async def with_retries(method: "grpc.aio.UnaryUnaryMultiCallable[R, T]", request: R) -> T:
     """Makes a call that is safe to repeat, and retries it while its service restarts."""
     deadline = time.monotonic() + RESTART_SECONDS
-    delays = backoff()
+    backoff = Backoff(*RETRY_SECONDS)
     while True:
         try:
             return await answer_of(method(request, timeout=QUERY_SECONDS))
         except ServiceError as error:
             if error.reason is not Reason.UNAVAILABLE or time.monotonic() > deadline:
                 raise
-        await asyncio.sleep(next(delays))
-
-
-def backoff() -> Iterator[float]:
-    """Yields delays between retries without end, each twice the last, up to a cap."""
-    delay, longest = RETRY_SECONDS
-    while True:
-        yield delay
-        delay = min(delay * 2, longest)
+        await asyncio.sleep(backoff.next_delay())

@@ -32,10 +32,11 @@ MAX_CACHED_STUBS = 10_000
 
 # The token service sends a heartbeat every second. After this much silence, connect again.
 WATCH_SILENCE_SECONDS = 4.0
-WATCH_RETRY_SECONDS = 0.1
+WATCH_RETRY_SECONDS = (0.05, 0.2)
 PRUNE_REVOCATIONS_SECONDS = 600.0
 # A service that is restarting is usually back within this time, so a call waits for it.
 CONNECT_SECONDS = 3.0
+CONNECT_POLL_SECONDS = (0.001, 0.05)
 # A killed gateway's Envoy needs a moment to let go of the ports.
 BUSY_PORT_SECONDS = 2.0
 ENVOY_START_SECONDS = 60.0
@@ -61,6 +62,7 @@ MAX_AUDIT_MERGE_KEYS = 20_000
 ROUTE_SECONDS = 10.0
 # How long that check waits for the controller, before the cached route is used anyway.
 CONFIRM_ROUTE_SECONDS = 1.0
-# Before each request to wake a sandbox, for one call. After the first, the sandbox was parked again
-# at once, or its VM has ended and the controller has yet to hear of it.
-WAKE_DELAYS = (0.0, 0.01, 0.05, 0.25, 1.0, 2.0, 4.0)
+# Requests to wake a sandbox, for one call, over about 8 seconds. After the first, the sandbox was
+# parked again at once, or its VM has ended and the controller has yet to hear of it.
+MAX_WAKES = 10
+WAKE_RETRY_SECONDS = (0.015, 4.0)

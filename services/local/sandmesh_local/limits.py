@@ -15,8 +15,7 @@ CALL_SECONDS = 30.0
 # A service that ends this often during one `up` will not start by being tried again.
 MAX_START_CRASHES = 3
 # A crash loop must not take the processor from the sandboxes.
-FIRST_BACKOFF_SECONDS = 0.25
-MAX_BACKOFF_SECONDS = 15.0
+RESTART_BACKOFF_SECONDS = (0.25, 15.0)
 # A service that has been healthy for this long was not in a crash loop.
 STABLE_SECONDS = 5.0
 HEALTH_INTERVAL_SECONDS = 2.0

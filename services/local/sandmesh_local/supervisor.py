@@ -15,6 +15,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.errors import StartupError
 from sandmesh_common.logs import configure_logs
 from sandmesh_common.rpc import Service
@@ -39,8 +40,7 @@ def restart_delay(earlier_crashes: int) -> float:
     """No delay after a service's first end, then one that doubles while it keeps ending."""
     if earlier_crashes == 0:
         return 0
-    doubled = limits.FIRST_BACKOFF_SECONDS * 2.0 ** min(earlier_crashes - 1, 32)
-    return min(doubled, limits.MAX_BACKOFF_SECONDS)
+    return Backoff(*limits.RESTART_BACKOFF_SECONDS).delay(earlier_crashes - 1)
 
 
 class SupervisedService:

@@ -14,6 +14,7 @@ from typing import NoReturn
 import grpc
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh_common import certificates, rpc
 from sandmesh_common.errors import ServiceError, StartupError
 from sandmesh_common.files import write_atomically
@@ -104,8 +105,9 @@ class Enrolment:
     async def join(self) -> None:
         """Returns once the node has both certificates, if only from before a restart."""
         await self._renew()
+        backoff = Backoff(LOOK_SECONDS / 4, LOOK_SECONDS)
         while not (self.delegated and self._identity.current.chain):
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(backoff.next_delay())
             await self._renew()
 
     async def keep_renewing(self) -> NoReturn:

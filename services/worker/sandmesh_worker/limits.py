@@ -16,7 +16,8 @@ READY_PROBE_EVERY_SECONDS = 0.2
 # How long a command waits for its sandbox's start or snapshot. Its caller can then ask again.
 READY_WAIT_SECONDS = 300.0
 REPORT_SECONDS = 10.0
-REPORT_RETRY_SECONDS = 0.2
+# The backoff for a controller or an egress service that is away. It is short, since creates wait.
+REPORT_RETRY_SECONDS = (0.05, 0.2)
 # Longer than any order can be delayed, so that a late start finds the tombstone.
 TOMBSTONE_SECONDS = 24 * 3600.0
 

@@ -10,6 +10,7 @@ import grpc
 import structlog
 from prometheus_client.core import Metric
 
+from sandmesh._backoff import Backoff
 from sandmesh.v1 import sandboxes_pb2, templates_pb2
 from sandmesh_common.internal.v1 import controller_pb2, controller_pb2_grpc
 from sandmesh_common.rpc.names import Service, worker_address
@@ -74,7 +75,7 @@ class Reporter:
     async def keep_reporting(self, channel: grpc.aio.Channel) -> NoReturn:
         """Sends a report at each interval, or sooner on `report_now`, and acts on the answer."""
         controller = controller_pb2_grpc.ReportServiceStub(channel)
-        refusal = None
+        refusal, backoff = None, Backoff(*limits.REPORT_RETRY_SECONDS)
         while True:
             self._worker.report_now.clear()
             self._worker.capacity.balance_ballast()
@@ -86,9 +87,10 @@ class Reporter:
                 if error.code() is not refusal:
                     log.warning("no controller takes the report", cause=error.details())
                 refusal = error.code()
-                await asyncio.sleep(limits.REPORT_RETRY_SECONDS)
+                await asyncio.sleep(backoff.next_delay())
                 continue
             refusal = None
+            backoff.reset()
             self._worker.archive.join(answer.store_secret)
             self._wanted_templates = set(answer.wanted_template_digests)
             self._release(report.built_templates)

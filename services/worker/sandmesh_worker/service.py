@@ -8,6 +8,7 @@ from pathlib import Path
 import grpc
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh.v1 import files_pb2_grpc, ports_pb2_grpc, processes_pb2_grpc
 from sandmesh_common import rpc
 from sandmesh_common.errors import StartupError
@@ -202,12 +203,12 @@ async def _boot_default(
 
     A worker that holds sandboxes must serve them, even if it can boot nothing new.
     """
-    while True:
+    for delay in Backoff(*limits.REPORT_RETRY_SECONDS):
         try:
             await worker.images.boot_snapshot(default)
             return
         except grpc.aio.AioRpcError:
-            await asyncio.sleep(limits.REPORT_RETRY_SECONDS)
+            await asyncio.sleep(delay)
         except Exception as error:
             message = f"{driver.name} cannot boot a guest: {explain(error, 'boot').message}"
             if required:

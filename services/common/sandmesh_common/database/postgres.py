@@ -20,6 +20,7 @@ import structlog
 from psycopg import errors
 from psycopg.pq import TransactionStatus
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.database.base import Database
 from sandmesh_common.database.connections import ABANDONED_SECONDS, ConnectionPool, driver_of
 from sandmesh_common.database.migrations import upgrade
@@ -39,6 +40,7 @@ ATTEMPTS = 2
 BUSY_SECONDS = 1.0
 # A server that is starting at the same time as the service is waited for.
 START_SECONDS = 20.0
+START_RETRY_SECONDS = (0.1, 0.5)
 WATCH_SECONDS = 0.5
 
 _CONFLICTS = (errors.SerializationFailure, errors.DeadlockDetected, errors.UniqueViolation)
@@ -210,14 +212,14 @@ class Postgres(Database):
         """Waits for the server, migrates the schema, and starts listening for notifications."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + START_SECONDS
-        while True:
+        for delay in Backoff(*START_RETRY_SECONDS):
             try:
                 await loop.run_in_executor(self._writers, self._migrate, migrations)
                 break
             except (psycopg.Error, sa.exc.DBAPIError) as error:
                 if _is_permanent(error) or loop.time() > deadline:
                     raise StartupError(f"database_url cannot be used: {_describe(error)}") from None
-            await asyncio.sleep(WATCH_SECONDS)
+            await asyncio.sleep(delay)
         present = asyncio.Event()
 
         def on_notice(keys: list[str] | None) -> None:

@@ -13,10 +13,11 @@ from collections.abc import Callable, Collection
 import psycopg
 import sqlalchemy as sa
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.database.connections import ABANDONED_SECONDS, ConnectionPool, driver_of
 
 PING_SECONDS = 1.0
-RECONNECT_SECONDS = 0.25
+RECONNECT_SECONDS = (0.1, 0.25)
 # PostgreSQL takes a notification of less than 8000 bytes.
 MAX_NOTICE_BYTES = 7000
 
@@ -72,7 +73,7 @@ class Presence:
 
         `on_notice` gets `None` each time that the connection is made.
         """
-        pooled = self._pool.current()
+        pooled, backoff = self._pool.current(), Backoff(*RECONNECT_SECONDS)
         while not self._stopping.is_set():
             pooled.last_send_time = time.monotonic()
             try:
@@ -81,6 +82,7 @@ class Presence:
                     f"SET idle_session_timeout = '{ABANDONED_SECONDS}s'; LISTEN {self._channel}; "
                     f"SELECT pg_advisory_lock({self._space}, {self.replica})"
                 )
+                backoff.reset()
                 on_notice(None)
                 while not self._stopping.is_set():
                     pooled.note_progress()
@@ -90,7 +92,7 @@ class Presence:
                     driver.execute("SELECT 1")
             except (psycopg.Error, sa.exc.DBAPIError):
                 pooled.close()
-                self._stopping.wait(RECONNECT_SECONDS)
+                self._stopping.wait(backoff.next_delay())
 
     def stop(self) -> None:
         self._stopping.set()

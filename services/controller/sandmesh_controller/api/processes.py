@@ -4,6 +4,7 @@ import asyncio
 
 import sqlalchemy as sa
 
+from sandmesh._backoff import Backoff
 from sandmesh.v1 import processes_pb2 as pb
 from sandmesh.v1.permissions_pb2 import SESSION_KIND_PROCESS
 from sandmesh.v1.processes_pb2_grpc import ProcessServiceServicer
@@ -18,7 +19,7 @@ from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, none_if_missing
 from sandmesh_controller.api.idempotency import once
 from sandmesh_controller.api.sessions import find_session
-from sandmesh_controller.clients import backoff, with_retries
+from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db.session_models import Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access
@@ -71,7 +72,7 @@ class ProcessApi(Api, ProcessServiceServicer):
         """Asks the worker first, so that a repeat does not wake the sandbox to start nothing."""
         request = worker_pb2.StartProcessRequest(process=process)
         worker = await locate.route(self._db, self._clients, caller, process.sandbox_id)
-        delays, waited = backoff(), 0.0
+        backoff, waited = Backoff(*limits.RETRY_SECONDS), 0.0
         while True:
             try:
                 return await with_retries(self._clients.worker(worker).StartProcess, request)
@@ -79,7 +80,7 @@ class ProcessApi(Api, ProcessServiceServicer):
                 if error.reason is not Reason.WRONG_STATE or waited > limits.RESTART_SECONDS:
                     raise
             # It is parked, or its VM has ended and the report of that is on its way.
-            await asyncio.sleep(delay := next(delays))
+            await asyncio.sleep(delay := backoff.next_delay())
             waited += delay
             worker = await readiness.until_ready(self._db, caller, process.sandbox_id)
 

@@ -8,18 +8,19 @@ from typing import NoReturn
 import sqlalchemy as sa
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest, SendInputRequest
 from sandmesh_controller.builds import lifecycle, uploads
 from sandmesh_controller.builds.upload_storage import storage_for
-from sandmesh_controller.clients import Clients, answer_of, backoff
+from sandmesh_controller.clients import Clients, answer_of
 from sandmesh_controller.db.models import Worker
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.template_models import Build, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
-from sandmesh_controller.limits import LEASE_SECONDS, ORDER_SECONDS
+from sandmesh_controller.limits import LEASE_SECONDS, ORDER_SECONDS, RETRY_SECONDS
 from sandmesh_controller.templates import catalog, limits
 from sandmesh_controller.workers.uptime import Uptime
 
@@ -94,7 +95,7 @@ class Builder:
         )
 
     async def _run_build(self, build_id: str) -> None:
-        for delay in backoff():
+        for delay in Backoff(*RETRY_SECONDS):
             try:
                 if (result := await self._call_worker(build_id)) is not None:
                     await self._end(build_id, result)

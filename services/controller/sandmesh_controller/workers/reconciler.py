@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.errors import ServiceError
-from sandmesh_controller.clients import Clients, backoff
+from sandmesh_controller.clients import Clients
 from sandmesh_controller.db.models import Order, Sandbox
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.limits import RETRY_SECONDS
 from sandmesh_controller.sandboxes import ownership
 from sandmesh_controller.workers import observations, orders
 
@@ -88,7 +90,7 @@ class Reconciler:
         sandbox_id, kind = key
         last_problem = ""
         try:
-            for delay in backoff():
+            for delay in Backoff(*RETRY_SECONDS):
                 try:
                     if not await attempt(sandbox_id):
                         return

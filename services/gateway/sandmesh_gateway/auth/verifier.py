@@ -9,6 +9,7 @@ import grpc
 import structlog
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import authority_pb2_grpc
 from sandmesh_common.internal.v1.authority_pb2 import WatchAuthorityRequest, WatchAuthorityResponse
@@ -80,6 +81,7 @@ class Verifier:
     async def watch_authority(self, channel: grpc.aio.Channel) -> None:
         """Applies the token service's updates, and reconnects whenever the stream breaks."""
         stub = authority_pb2_grpc.VerifierServiceStub(channel)
+        backoff = Backoff(*limits.WATCH_RETRY_SECONDS)
         while True:
             call = stub.WatchAuthority()
             try:
@@ -96,8 +98,9 @@ class Verifier:
                 call.cancel()
             if self._connected:
                 log.warning("lost the token service; connecting again")
+                backoff.reset()
             self._connected = False
-            await asyncio.sleep(limits.WATCH_RETRY_SECONDS)
+            await asyncio.sleep(backoff.next_delay())
 
     async def watch_freshness(self, on_change: Callable[[bool], Awaitable[None]]) -> None:
         """Reports each change of `fresh`, and ends every open call when it turns false.

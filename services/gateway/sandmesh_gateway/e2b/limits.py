@@ -17,6 +17,7 @@ ABANDONED_SEARCH_SECONDS = 1.0
 # Once a request has been admitted, its later calls wait this long for a limit, or for a service
 # that is restarting. E2B clients would not repeat them.
 RETRY_SECONDS = 20.0
+BACKOFF_SECONDS = (0.01, 1.0)
 # Each mutation waits this long for its operation, which mostly saves a second call.
 OPERATION_WAIT_SECONDS = 10
 # The time between the two measurements from which CPU use is reckoned.

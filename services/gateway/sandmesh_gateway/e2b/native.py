@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from google.api.httpbody_pb2 import HttpBody
 from google.longrunning.operations_pb2 import Operation
 from google.protobuf.message import Message
 
+from sandmesh._backoff import Backoff
 from sandmesh.v1.files_pb2 import WriteFileRequest
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
@@ -91,14 +91,14 @@ class NativeClient:
 
     async def wait_for(self, operation: Operation, into: M) -> M:
         """Waits for an operation, and raises if it failed."""
-        retry_seconds = limits.RETRY_SECONDS
+        retry_seconds, backoff = limits.RETRY_SECONDS, Backoff(*limits.BACKOFF_SECONDS)
         while not operation.done:
             try:
                 operation = await self.call("WaitOperation", name=operation.name)
             except ServiceError as error:
                 if error.reason is not Reason.UNAVAILABLE or retry_seconds <= 0:
                     raise
-                await asyncio.sleep(delay := error.retry_after or 1)
+                await asyncio.sleep(delay := backoff.next_delay(at_least=error.retry_after))
                 retry_seconds -= delay
         if operation.HasField("error"):
             raise ServiceError.from_status(operation.error)
@@ -116,7 +116,7 @@ class NativeClient:
 
         So a limit refuses an E2B request whole, or delays it: it never leaves one half done.
         """
-        incoming, deadline = self.incoming, time.monotonic() + limits.RETRY_SECONDS
+        incoming, backoff = self.incoming, Backoff(*limits.BACKOFF_SECONDS)
         while True:
             headers = {
                 name: incoming.headers[name]
@@ -131,9 +131,8 @@ class NativeClient:
             try:
                 return await send(headers)
             except ServiceError as error:
-                delay = error.retry_after or 0
-                too_late = time.monotonic() + delay > deadline
-                if error.reason is not Reason.RATE_LIMITED or too_late:
+                delay = backoff.next_delay_within(limits.RETRY_SECONDS, at_least=error.retry_after)
+                if error.reason is not Reason.RATE_LIMITED or delay is None:
                     raise
             await asyncio.sleep(delay)
 

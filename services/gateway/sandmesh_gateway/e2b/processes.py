@@ -2,15 +2,14 @@
 
 import asyncio
 import base64
-import math
 import signal
-import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import Field
 
+from sandmesh._backoff import Backoff
 from sandmesh.v1 import processes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
@@ -139,8 +138,7 @@ class _Relay:
     offset: int = 0
     process: pb.Process | None = None
     ended: bool = False
-    # Not later than this, in monotonic time. Each event resets it.
-    retry_until: float = math.inf
+    backoff: Backoff = field(default_factory=lambda: Backoff(*limits.BACKOFF_SECONDS))
 
     async def begin(self, process: pb.Process) -> None:
         self.process = process
@@ -155,16 +153,17 @@ class _Relay:
                 if not self.ended:
                     raise ServiceError(Reason.UNAVAILABLE, "the output was cut; connect again")
             except ServiceError as error:
-                self.retry_until = min(self.retry_until, time.monotonic() + limits.RETRY_SECONDS)
-                late = time.monotonic() >= self.retry_until
-                if error.reason is not Reason.UNAVAILABLE or self.ended or late:
+                delay = self.backoff.next_delay_within(
+                    limits.RETRY_SECONDS, at_least=error.retry_after
+                )
+                if error.reason is not Reason.UNAVAILABLE or self.ended or delay is None:
                     raise
-                await asyncio.sleep(error.retry_after or 0)
+                await asyncio.sleep(delay)
                 if self.process is not None:
                     method, request = "ReadOutput", {"process_id": self.process.id}
 
     async def _forward(self, event: pb.OutputEvent) -> None:
-        self.retry_until = math.inf
+        self.backoff.reset()
         match event.WhichOneof("event"):
             case "started":
                 await self.begin(event.started)

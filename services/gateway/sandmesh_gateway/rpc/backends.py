@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import grpc
 
+from sandmesh._backoff import Backoff
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import controller_pb2_grpc
@@ -57,13 +58,15 @@ class Backends:
         the sandbox has just left would answer it from what it has kept.
         """
         address = await self._routes.get(attachment, 0 if confirm_route else limits.ROUTE_SECONDS)
-        may_move, wake_delays = True, iter(limits.WAKE_DELAYS)
+        may_move, wakes = True, 0
         while True:
             try:
                 return await self._call(self._workers.get(address), Service.WORKER, attempt)
             except ServiceError as error:
-                if _is_parked(error) and (delay := next(wake_delays, None)) is not None:
-                    await asyncio.sleep(delay)
+                if _is_parked(error) and wakes < limits.MAX_WAKES:
+                    if wakes:
+                        await asyncio.sleep(Backoff(*limits.WAKE_RETRY_SECONDS).delay(wakes - 1))
+                    wakes += 1
                     address = await self._routes.fetch(attachment, wake=True)
                 elif _may_have_moved(error) and may_move:
                     may_move = False
@@ -88,12 +91,11 @@ class Backends:
     async def _call(self, channel: grpc.aio.Channel, service: Service, attempt: Attempt[T]) -> T:
         """Waits a bounded time for the channel to connect, and then runs `attempt`."""
         # Not gRPC's wait_for_ready, which would wait as long as the call itself may last.
-        waited, delay = 0.0, 0.001
+        backoff = Backoff(*limits.CONNECT_POLL_SECONDS)
         while channel.get_state(try_to_connect=True) is not grpc.ChannelConnectivity.READY:
-            if waited >= limits.CONNECT_SECONDS:
+            if (delay := backoff.next_delay_within(limits.CONNECT_SECONDS)) is None:
                 raise ServiceError(Reason.UNAVAILABLE, f"the {service} service is down; try again")
             await asyncio.sleep(delay)
-            waited, delay = waited + delay, min(2 * delay, 0.05)
         try:
             return await attempt(channel)
         except grpc.aio.AioRpcError as error:

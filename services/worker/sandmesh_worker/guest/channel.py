@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest import framing
 from sandmesh_guest.v1 import agent_pb2 as wire
@@ -165,7 +166,7 @@ class Channel:
             self._acknowledge(self._intake.retries())
 
     async def _keep_connected(self) -> None:
-        delay, longest = _RECONNECT_SECONDS
+        backoff = Backoff(*_RECONNECT_SECONDS)
         while True:
             await self._running.wait()
             began = time.monotonic()
@@ -175,13 +176,13 @@ class Channel:
                     await self._converse(reader)
                 finally:
                     self._reset()
-            lasted = time.monotonic() - began > longest
-            delay = _RECONNECT_SECONDS[0] if lasted else min(delay * 2, longest)
+            if self._resumed or time.monotonic() - began > _RECONNECT_SECONDS[1]:
+                backoff.reset()
             # A reset of our own says nothing against the guest, and a caller is waiting.
             if self._resumed:
-                self._resumed, delay = False, _RECONNECT_SECONDS[0]
+                self._resumed = False
             else:
-                await asyncio.sleep(delay)
+                await asyncio.sleep(backoff.next_delay())
 
     def _reset(self) -> None:
         writer, self._writer = self._writer, None
@@ -214,7 +215,7 @@ class Channel:
     async def _handshake(
         self, reader: asyncio.StreamReader, decoder: framing.Decoder
     ) -> wire.Welcome:
-        timeout, longest = _HELLO_SECONDS
+        backoff = Backoff(*_HELLO_SECONDS)
         stale_bytes = 0
         while True:
             await self._running.wait()
@@ -223,7 +224,7 @@ class Channel:
             self._write(framing.MARKER + _encode(wire.HostFrame(hello=hello)))
             first = False
             with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(backoff.next_delay()):
                     while True:
                         data = await self._read(reader)
                         stale_bytes += len(data)
@@ -236,7 +237,6 @@ class Channel:
                                 welcome = wire.GuestFrame.FromString(payload).welcome
                                 if welcome.nonce == nonce:
                                     return welcome
-            timeout = min(timeout * 2, longest)
 
     async def _read(self, reader: asyncio.StreamReader) -> bytes:
         data = await reader.read(_READ_BYTES)

@@ -8,6 +8,7 @@ from collections import defaultdict
 import grpc
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh_common import rpc
 from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
 from sandmesh_common.settings.transport import TransportSettings
@@ -45,6 +46,7 @@ class Network:
 
     async def connect(self) -> None:
         """Fetches the CA root, and waits for the egress service however long that takes."""
+        backoff = Backoff(*limits.REPORT_RETRY_SECONDS)
         while not self.trust_root:
             try:
                 answer = await self._egress.GetTrustRoot(
@@ -52,7 +54,7 @@ class Network:
                 )
                 self.trust_root = answer.certificate_pem
             except grpc.aio.AioRpcError:
-                await asyncio.sleep(limits.REPORT_RETRY_SECONDS)
+                await asyncio.sleep(backoff.next_delay())
 
     async def enforce(
         self, slot: Slot, sandbox_id: str, config: egress_pb2.EgressConfig, state: bytes = b""

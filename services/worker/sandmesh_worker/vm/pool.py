@@ -18,6 +18,7 @@ from typing import NoReturn
 import prometheus_client
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.ids import new_id
 from sandmesh_common.settings.worker import WorkerSettings
 from sandmesh_worker import limits
@@ -96,7 +97,7 @@ class Pool:
         # Half of the cores may be busy with starts before a refill has to wait.
         self._max_starts = max(1, len(os.sched_getaffinity(0)) // 2)
         self._refill_time = self._warm_up_seconds = 0.0
-        self._retry_seconds = limits.POOL_RETRY_SECONDS[0]
+        self._backoff = Backoff(*limits.POOL_RETRY_SECONDS)
         self._changed = asyncio.Event()
         clear(home)
         self._folder.mkdir(mode=0o700, exist_ok=True)
@@ -256,7 +257,7 @@ class Pool:
                 self._warm_up_seconds = time.monotonic() - began
                 (entry.folder / READY).touch()
                 entry.warm = warm
-                self._retry_seconds = limits.POOL_RETRY_SECONDS[0]
+                self._backoff.reset()
                 self._changed.set()
                 cause = await warm.vm.wait()
         except Exception as error:
@@ -266,8 +267,7 @@ class Pool:
             # Until its next create, so that one bad template cannot hold up the others.
             self._asked.pop(boot_spec, None)
             return
-        self._refill_time = time.monotonic() + self._retry_seconds
-        self._retry_seconds = min(2 * self._retry_seconds, limits.POOL_RETRY_SECONDS[1])
+        self._refill_time = time.monotonic() + self._backoff.next_delay()
 
     async def _warm_up(self, entry: _Entry) -> Warm:
         launcher, boot_snapshot, folder = self._launcher, entry.boot_snapshot, entry.folder

@@ -9,6 +9,7 @@ from ipaddress import IPv4Network
 
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh_common.errors import Reason, ServiceError, StartupError
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker.network.slots import layout, limits
@@ -105,14 +106,16 @@ class Slots:
         return slot
 
     async def _refill_spares(self) -> None:
+        backoff = Backoff(*limits.SPARE_RETRY_SECONDS)
         while True:
             self._changed.clear()
             try:
                 while len(self._spares) < self._settings.slot_spares:
                     self._spares.append(await self._make())
+                    backoff.reset()
             except HelperError as error:
                 log.warning("cannot make a spare network slot", error=str(error))
-                await asyncio.sleep(limits.SPARE_RETRY_SECONDS)
+                await asyncio.sleep(backoff.next_delay())
                 continue
             except ServiceError:
                 pass  # Full, until a release.
