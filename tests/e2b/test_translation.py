@@ -108,6 +108,11 @@ def test_text_that_looks_like_many_values_is_one():
     assert spec(envVars={"A": text}).env["A"] == text
 
 
+def test_a_body_in_another_encoding_is_refused():
+    with pytest.raises(ServiceError, match="not valid UTF-8"):
+        parse(NewSandbox, "{}".encode("utf-16"))
+
+
 def test_a_body_may_have_a_byte_order_mark():
     assert parse(NewSandbox, b'\xef\xbb\xbf{"templateID": "a"}\r\n').template == "a"
 

@@ -1,6 +1,5 @@
 """Parses request bodies and queries strictly, so that no unknown option is silently ignored."""
 
-import codecs
 import re
 from typing import Annotated, Any, TypeVar
 
@@ -37,7 +36,9 @@ B = TypeVar("B", bound=Body)
 def parse(kind: type[B], data: bytes) -> B:
     _check_count(data)
     try:
-        return kind.model_validate_json(data.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
+        return kind.model_validate_json(data.decode("utf-8-sig").strip() or "{}")
+    except UnicodeDecodeError:
+        raise invalid("the body is not valid UTF-8") from None
     except pydantic.ValidationError as error:
         raise _to_service_error(error) from None
 

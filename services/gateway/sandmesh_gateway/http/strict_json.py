@@ -3,7 +3,6 @@
 No message quotes a value, which may be a secret.
 """
 
-import codecs
 import difflib
 import json
 import re
@@ -61,8 +60,6 @@ def is_textual(field: Descriptor) -> bool:
 def _parse(body: bytes) -> dict[str, Any]:
     if not body.strip():
         return {}
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise ServiceError(Reason.MALFORMED_REQUEST, "the body is UTF-16; send JSON as UTF-8")
     try:
         document = json.loads(body.decode(), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
