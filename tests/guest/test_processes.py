@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from sandmesh.v1.processes_pb2 import STREAM_STDERR, STREAM_STDOUT, Outcome, Process
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker.guest import Processes, limits
+from sandmesh_worker.guest.record import key_of_id
 from tests.guest.commands import collect, command
 
 
@@ -21,7 +22,8 @@ def processes(tmp_path):
 
 
 def begin(processes, *writes: bytes, **fields):
-    record = processes.add(command(["true"], **fields))
+    process = command(["true"], **fields)
+    record = processes.add(process, key_of_id(process.id))
     record.update(Process(pid=2))
     for data in writes:
         processes.append(record, STREAM_STDOUT, data)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -42,6 +42,10 @@ class Processes:
         self._sandbox_id = sandbox_id
         self._records: dict[str, Record] = {}
         self._by_request: dict[bytes, Record] = {}
+        # Each record is in one of these, so that a start need not go through those that ended.
+        self._running: dict[str, Record] = {}
+        self._ended: OrderedDict[str, Record] = OrderedDict()
+        self._ended_bytes = 0
         self._tombstones = Tombstones(folder)
         self._exports = 0
         self._closed: ServiceError | None = None
@@ -133,6 +137,8 @@ class Processes:
             record.notify()
         self._records.clear()
         self._by_request.clear()
+        self._running.clear()
+        self._ended.clear()
 
     # The rest is for `AgentClient`.
 
@@ -150,7 +156,12 @@ class Processes:
         return record
 
     def running(self) -> Sequence[Record]:
-        return [record for record in self._records.values() if not record.ended]
+        """The processes with no outcome. It files those that have ended since, oldest first."""
+        ended = [record for record in self._running.values() if record.ended]
+        for record in sorted(ended, key=attrgetter("end_nanos")):
+            self._ended[record.id] = self._running.pop(record.id)
+            self._ended_bytes += record.file_bytes
+        return [*self._running.values()]
 
     def touch(self) -> None:
         self.last_traffic_time = time.time()
@@ -173,12 +184,14 @@ class Processes:
             raise ServiceError(
                 Reason.DISK_FULL, f"the worker cannot record the process: {error.strerror}"
             ) from error
-        self._records[record.id] = self._by_request[record.key.request] = record
+        self._index(record)
         return record
 
     def discard(self, record: Record) -> None:
-        if self._records.pop(record.id, None):
-            del self._by_request[record.key.request]
+        if self._records.get(record.id) is record:
+            del self._records[record.id], self._by_request[record.key.request]
+            if not self._running.pop(record.id, None):
+                self._ended_bytes -= self._ended.pop(record.id).file_bytes
             self._output_bytes -= record.log.file_bytes
             record.remove()
 
@@ -208,29 +221,29 @@ class Processes:
                 break
             self._drop_oldest(max(spare, key=lambda other: other.log.file_bytes))
 
+    def _index(self, record: Record) -> None:
+        self._records[record.id] = self._by_request[record.key.request] = record
+        self._running[record.id] = record
+
     def _drop_oldest(self, record: Record) -> None:
         self._output_bytes -= record.log.segments[0].file_bytes
         record.log.drop_oldest()
 
     def _free_space_for(self, needed: int) -> None:
         running = self.running()
-        if (
-            len(running) >= limits.MAX_RUNNING_PROCESSES
-            or needed + sum(record.file_bytes for record in running) > limits.MAX_KEPT_RECORD_BYTES
-        ):
+        needed += sum(record.file_bytes for record in running)
+        if len(running) >= limits.MAX_RUNNING_PROCESSES or needed > limits.MAX_KEPT_RECORD_BYTES:
             raise ServiceError(
                 Reason.QUOTA_EXCEEDED,
                 f"a sandbox runs at most {limits.MAX_RUNNING_PROCESSES} commands at once, with "
                 f"{limits.MAX_KEPT_RECORD_BYTES >> 20} MiB of arguments; wait for one, or kill one",
             )
-        needed += sum(record.file_bytes for record in self._records.values())
         while not self._exports and (
-            len(self._records) >= limits.MAX_KEPT_PROCESSES or needed > limits.MAX_KEPT_RECORD_BYTES
+            len(self._records) >= limits.MAX_KEPT_PROCESSES
+            or needed + self._ended_bytes > limits.MAX_KEPT_RECORD_BYTES
         ):
-            ended = (record for record in self._records.values() if record.ended)
-            oldest = min(ended, key=attrgetter("end_nanos"))
+            oldest = next(iter(self._ended.values()))
             self._tombstones.add(oldest.key.request)
-            needed -= oldest.file_bytes
             self.discard(oldest)
 
     async def _read(
@@ -245,7 +258,8 @@ class Processes:
                     self.touch()
                     for event in record.log.read(cursor):
                         yield event
-                    await asyncio.sleep(0)
+                    if cursor.offset < record.log.size:
+                        await asyncio.sleep(0)
                 elif record.ended and cursor.offset == record.log.size:
                     self.touch()
                     yield OutputEvent(outcome=record.process.outcome)
@@ -276,7 +290,7 @@ class Processes:
         for name in names:
             record = Record(self._folder, name.removesuffix(SUFFIX))
             if name.endswith(SUFFIX) and record.load(starts[record.id]):
-                self._records[record.id] = self._by_request[record.key.request] = record
+                self._index(record)
         for name in names:
             if name.startswith("prc_") and name.partition(".")[0] not in self._records:
                 (self._folder / name).unlink()

@@ -41,7 +41,7 @@ class Record:
         self.process = Process()
         self.log = OutputLog(folder, process_id)
         self.file_bytes = 0
-        # Copied out of `process`, since every start goes through all of a sandbox's records.
+        # Copied out of `process`, which is slow to read.
         self.ended = False
         self.end_nanos = 0
         # Replaced each time it is set.
