@@ -2,7 +2,6 @@
 
 import asyncio
 import select
-import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -74,7 +73,7 @@ def main() -> None:
         server.link.attach(connection.detach())
 
     loop.watch(listener.fileno(), select.EPOLLIN, accept)
-    loop.on_signals([signal.SIGCHLD], lambda _: server.reap())
+    loop.on_child_exit(server.reap)
     # As in a guest, where the interpreter's files are out of reach after the boot.
     sys.path.clear()
     while True:

@@ -27,16 +27,15 @@ def main() -> None:
     loop = Loop()
     server = Server(loop, Identity(public_roots), Cgroups())
 
-    def on_signals(numbers: bytes) -> None:
-        if any(number in numbers for number in _SHUTDOWN_SIGNALS):
-            os.sync()
-            linux.end_machine()
-        server.reap()
+    def shut_down() -> None:
+        os.sync()
+        linux.end_machine()
 
     # Commands would inherit Python's ignoring of these. For process 1, the default ignores too.
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    loop.on_signals((signal.SIGCHLD, *_SHUTDOWN_SIGNALS), on_signals)
+    loop.on_signals(_SHUTDOWN_SIGNALS, shut_down)
+    loop.on_child_exit(server.reap)
     listen(server.link, loop, boot.kernel_argument("sandmesh.channel"))
     # A collection would touch, and so unshare, every page of what the snapshot holds.
     gc.collect()

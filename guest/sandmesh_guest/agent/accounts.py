@@ -1,12 +1,17 @@
 """Looks up users and groups in the image's own files, since its C library may be any, or none."""
 
+import os
+import time
 from functools import lru_cache
 from typing import NamedTuple
 
+from sandmesh_guest.agent.linux import read_file
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.v1.agent_pb2 import Failure
 
 _MAX_ID = 2**31 - 1
+# File times are coarse, so a file that changed this recently can change again and keep its time.
+_SETTLED_NANOS = 10**9
 
 
 class Account(NamedTuple):
@@ -18,6 +23,35 @@ class Account(NamedTuple):
     groups: tuple[int, ...]
     home: str
     shell: str
+
+
+class _CachedFile:
+    """A file's content, which is read again only after the file has changed."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._version: tuple[int, ...] = ()
+        self._content = b""
+
+    def read(self) -> bytes:
+        try:
+            status = os.stat(self._path)
+        except OSError:
+            return b""
+        version = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        if version != self._version:
+            settled = abs(time.time_ns() - status.st_ctime_ns) > _SETTLED_NANOS
+            self._content = read_file(self._path)
+            self._version = version if settled and self._content else ()
+        return self._content
+
+
+_PASSWD, _GROUP = _CachedFile("/etc/passwd"), _CachedFile("/etc/group")
+
+
+def look_up(spec: str) -> Account:
+    """Resolves `spec` in the sandbox's files as they are now."""
+    return resolve(spec, _PASSWD.read(), _GROUP.read())
 
 
 @lru_cache(maxsize=4)

@@ -16,6 +16,9 @@ _RNDRESEEDCRNG = 0x5207
 _OWN_ADDRESS = b"127.0.1.1"
 _LOCALHOST = [b"127.0.0.1\tlocalhost", b"::1\tlocalhost ip6-localhost ip6-loopback"]
 
+# Names and values. Of two with one name, the later counts.
+Variables = tuple[tuple[str, str], ...]
+
 
 def set_clock(unix_nanos: int) -> None:
     time.clock_settime_ns(time.CLOCK_REALTIME, unix_nanos)
@@ -34,7 +37,7 @@ class Identity:
         # Defaults for commands.
         self.user = ""
         self.cwd = ""
-        self.env: dict[str, str] = {}
+        self.env: Variables = ()
 
     @property
     def address(self) -> str:
@@ -67,8 +70,8 @@ class Identity:
                 trust.install(prepare.ca_certificate, self._public_roots)
                 self._ca_certificate = prepare.ca_certificate
         self.user, self.cwd = prepare.user, prepare.cwd
-        self.env = dict(trust.ENVIRONMENT if self._ca_certificate else ())
-        self.env.update(prepare.env)
+        trusting = trust.ENVIRONMENT if self._ca_certificate else {}
+        self.env = (*trusting.items(), *prepare.env.items())
 
     def write_names(self) -> None:
         """Writes a changed host name and machine id to /etc."""

@@ -43,6 +43,7 @@ class Link:
         ]
         self._blocked = False
         self._greeted = False
+        self._turn_is_over = False
         # Rises with each conversation, so that a late answer never reaches the wrong one.
         self.conversation = 0
 
@@ -54,7 +55,7 @@ class Link:
         self._decoder = framing.Decoder()
         self._outgoing.clear()
         self._blocked = self._greeted = False
-        self._loop.watch(descriptor, _READ, self._read)
+        self._watch(descriptor)
 
     def greet(self, welcome: wire.Welcome) -> None:
         """Starts a new conversation: drops unsent frames, and queues a marker and `welcome`."""
@@ -80,11 +81,28 @@ class Link:
             self._greeted = False
         if self._blocked != bool(self._outgoing):
             self._blocked = not self._blocked
-            events = _READ | select.EPOLLOUT if self._blocked else _READ
-            self._loop.watch(self._descriptor, events, self._read)
+            self._watch(self._descriptor)
+
+    def end_turn(self) -> None:
+        """Flushes, and reads no more until the loop has served the other descriptors.
+
+        It follows slow work. The worker refills its window at each answer, so reading on would
+        hold up every command's output until its whole queue was served.
+        """
+        self.flush()
+        self._turn_is_over = True
+
+    def _watch(self, descriptor: int) -> None:
+        """Sets the events to wait for. The loop then reports bytes that are already there, too."""
+        events = _READ | select.EPOLLOUT if self._blocked else _READ
+        self._loop.watch(descriptor, events, self._read)
 
     def _read(self) -> None:
+        self._turn_is_over = False
         while self._descriptor is not None:
+            if self._turn_is_over:
+                self._watch(self._descriptor)
+                return
             try:
                 count = os.readv(self._descriptor, self._pages)
             except OSError:
@@ -92,10 +110,12 @@ class Link:
             if not count:
                 return
             self._decoder.feed(self._incoming[:count])
-            # The end of a frame that a reset cut. A marker comes next.
-            with suppress(framing.FramingError, DecodeError):
+            try:
                 while (payload := self._decoder.take()) is not None:
                     self._receive(wire.HostFrame.FromString(payload))
+            except (framing.FramingError, DecodeError):
+                # The end of a frame that a reset cut. A marker comes next.
+                continue
 
 
 def listen(link: Link, loop: Loop, channel: str) -> None:

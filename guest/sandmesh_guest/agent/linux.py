@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import signal
 import stat
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -29,6 +30,16 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 def end_machine() -> None:
     """Resets the machine, which ends either VMM. Firecracker would not notice a power-off."""
     libc.reboot(_RB_AUTOBOOT)
+
+
+def open_signal_queue(number: int) -> int:
+    """Blocks a signal, and returns a `signalfd` that is readable while it is pending."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    mask = (ctypes.c_uint64 * 16)(1 << number - 1)
+    descriptor: int = libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "cannot make a signalfd")
+    return descriptor
 
 
 def read_file(path: str) -> bytes:

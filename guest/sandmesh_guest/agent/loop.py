@@ -8,6 +8,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 
+from sandmesh_guest.agent.linux import open_signal_queue
+
 _TICK_SECONDS = 0.1
 # A longer iteration means that the VM was paused, so the excess is not running time.
 _LONGEST_ITERATION_SECONDS = 1.0
@@ -47,12 +49,23 @@ class Loop:
         self.ignore(descriptor)
         os.close(descriptor)
 
-    def on_signals(self, numbers: Iterable[int], callback: Callable[[bytes], None]) -> None:
+    def on_signals(self, numbers: Iterable[int], callback: Callable[[], None]) -> None:
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
         for number in numbers:
             signal.signal(number, lambda *_: None)
-        self.watch(reading, select.EPOLLIN, lambda: callback(os.read(reading, 4096)))
+        self._drain_and_call(reading, callback)
+
+    def on_child_exit(self, callback: Callable[[], None]) -> None:
+        """Calls `callback` after `SIGCHLD`. Each command ends so, and a handler costs more."""
+        self._drain_and_call(open_signal_queue(signal.SIGCHLD), callback)
+
+    def _drain_and_call(self, descriptor: int, callback: Callable[[], None]) -> None:
+        def on_ready() -> None:
+            os.read(descriptor, 4096)
+            callback()
+
+        self.watch(descriptor, select.EPOLLIN, on_ready)
 
     def run_once(self, ticking: bool) -> None:
         """Waits for events and runs their callbacks. If `ticking`, it waits one tick at most."""

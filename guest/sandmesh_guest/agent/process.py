@@ -35,7 +35,7 @@ class Process:
         window: Callable[[], int],
     ) -> None:
         self.id = start.process_id
-        self.stdin = Stdin(loop, child.input, terminal=child.terminal is not None)
+        self.stdin = Stdin(loop, child.input, terminal=child.terminal)
         # None once the tree is gone.
         self.cgroup: Cgroup | None = cgroup
         # When `expire` is due, in running time.
@@ -100,7 +100,7 @@ class Process:
                 os.killpg(self._child.pid, request.number)
 
     def resize(self, size: wire.TerminalSize) -> None:
-        if not self.exited and self._child.terminal is not None:
+        if not self.exited and self._child.terminal:
             for descriptor in self._outputs:
                 set_terminal_size(descriptor, size)
 
@@ -130,8 +130,6 @@ class Process:
             remaining = self._buffered(descriptor)
             while remaining > 0 and (count := self._read(descriptor)):
                 remaining -= count
-        if self._child.terminal is not None:
-            os.close(self._child.terminal)
         self.deadline = None
         self.ended = ended = wire.Ended(process_id=self.id, output_size=self._size)
         code = os.waitstatus_to_exitcode(self._status)
@@ -147,10 +145,14 @@ class Process:
             ended.exit_code = code
         if self.wanted:
             self._link.send(wire.GuestFrame(ended=ended))
+            # Before all cleaning up, for which no caller waits.
+            self._link.flush()
+        for descriptor in self._child.held:
+            os.close(descriptor)
         self._adjust_reading()
 
     def _buffered(self, descriptor: int) -> int:
-        if self._child.terminal is not None:
+        if self._child.terminal:
             return limits.TERMINAL_BUFFER_BYTES
         return int.from_bytes(ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
 

@@ -60,8 +60,6 @@ class Server:
                 break
             if process := self._by_pid.pop(pid, None):
                 process.on_exit(status)
-        # Send outcomes before cleaning up cgroups, for which no caller waits.
-        self.link.flush()
         for process in list(self._processes.values()):
             if process.exited and process.cgroup and not process.cgroup.populated:
                 process.finish()
@@ -77,6 +75,8 @@ class Server:
                 self._acknowledge(frame.acknowledgement)
             case "stream":
                 self._streams.receive(frame.stream)
+                if frame.stream.HasField("open"):
+                    self.link.end_turn()
             case "request":
                 answer = partial(self._answer, self.link.conversation, frame.request.id)
                 try:
@@ -86,6 +86,8 @@ class Server:
                 except Exception as error:
                     message = f"the guest's agent failed: {error!r}"[:1000]
                     answer(wire.Reply(failure=wire.Failure(message=message)))
+                if frame.request.HasField("start"):
+                    self.link.end_turn()
 
     def _greet(self, hello: wire.Hello) -> None:
         self._streams.reset_all()

@@ -2,6 +2,8 @@
 
 glibc's `posix_spawn` can join a cgroup, but cannot change user. It can, though, reset the
 effective ids to the real ones. So the agent takes the user's real ids for the length of the call.
+
+Every call here is slow too, so what commands have in common is prepared once and cached.
 """
 
 import ctypes
@@ -9,18 +11,19 @@ import errno
 import os
 import struct
 import termios
-from contextlib import ExitStack
 from fcntl import ioctl
+from functools import lru_cache
 from typing import NamedTuple
 
 from sandmesh_guest.agent import accounts
-from sandmesh_guest.agent.identity import Identity
-from sandmesh_guest.agent.linux import libc, read_file
+from sandmesh_guest.agent.identity import Identity, Variables
+from sandmesh_guest.agent.linux import libc
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.v1 import agent_pb2 as wire
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_RESETIDS_SETSID_SETCGROUP = 0x01 | 0x80 | 0x100
+# The mask is empty, where the agent's own blocks `SIGCHLD`.
+_RESETIDS_SETSIGMASK_SETSID_SETCGROUP = 0x01 | 0x08 | 0x80 | 0x100
 # Large enough for `posix_spawnattr_t` or `posix_spawn_file_actions_t`.
 _Opaque = ctypes.c_uint64 * 64
 _IUTF8 = 0o40000
@@ -35,8 +38,76 @@ class Child(NamedTuple):
     # The agent's ends, none of which blocks: stdout, then stderr unless it is a terminal.
     outputs: list[int]
     input: int | None
-    # The command's end of its terminal, held so that the terminal lasts as long as the command.
-    terminal: int | None
+    # The command's ends of its outputs, held until it exits. A terminal then lasts as long as the
+    # command, and the end of a pipe does not wake the agent just before the exit does.
+    held: list[int]
+    terminal: bool
+
+
+class _Ends:
+    """The descriptors that are opened for one command, as in `Child`."""
+
+    def __init__(self) -> None:
+        self.outputs: list[int] = []
+        self.held: list[int] = []
+        self.input: int | None = None
+        # The command's end of its input.
+        self.lent: int | None = None
+        # What the command opens as its input, unless that is `lent`.
+        self.input_path = "/dev/null"
+
+    def open_pipes(self, stdin: bool, account: accounts.Account) -> None:
+        for _ in range(2):
+            ours, theirs = os.pipe()
+            self.outputs.append(ours)
+            self.held.append(theirs)
+            _share_pipe(ours, theirs, account)
+        if stdin:
+            self.lent, self.input = os.pipe()
+            _share_pipe(self.input, self.lent, account)
+
+    def open_terminal(self, size: wire.TerminalSize, account: accounts.Account) -> None:
+        ours, theirs = os.openpty()
+        self.outputs.append(ours)
+        self.held.append(theirs)
+        os.set_blocking(ours, False)
+        os.fchown(theirs, account.uid, -1)
+        set_terminal_size(ours, size)
+        modes = termios.tcgetattr(theirs)
+        modes[0] |= _IUTF8
+        termios.tcsetattr(theirs, termios.TCSANOW, modes)
+        # Opened by name in the new session, so that it becomes the controlling terminal.
+        self.input_path = os.ttyname(theirs)
+        self.input = os.dup(ours)
+
+    def close(self) -> None:
+        for descriptor in (*self.outputs, *self.held, self.input, self.lent):
+            if descriptor is not None:
+                os.close(descriptor)
+
+
+class _Actions:
+    """A `posix_spawn_file_actions_t` that sets a command's three streams and its directory."""
+
+    def __init__(self, stdin: int | str, outputs: tuple[int, ...], cwd: str) -> None:
+        self.value = actions = _Opaque()
+        libc.posix_spawn_file_actions_init(actions)
+        if isinstance(stdin, int):
+            libc.posix_spawn_file_actions_adddup2(actions, stdin, 0)
+        else:
+            mode = os.O_RDONLY if outputs else os.O_RDWR
+            libc.posix_spawn_file_actions_addopen(actions, 0, stdin.encode(), mode, 0)
+        # Without outputs of its own, a command writes to its terminal.
+        for target, source in enumerate(outputs or (0, 0), start=1):
+            libc.posix_spawn_file_actions_adddup2(actions, source, target)
+        libc.posix_spawn_file_actions_addchdir_np(actions, cwd.encode())
+
+    def __del__(self) -> None:
+        libc.posix_spawn_file_actions_destroy(self.value)
+
+
+# Each cache holds one entry, since a caller chooses its size. Descriptors' numbers recur.
+_actions = lru_cache(maxsize=1)(_Actions)
 
 
 def set_terminal_size(descriptor: int, size: wire.TerminalSize) -> None:
@@ -45,81 +116,77 @@ def set_terminal_size(descriptor: int, size: wire.TerminalSize) -> None:
 
 def spawn(start: wire.Start, defaults: Identity, cgroup: int) -> Child:
     user = start.user or defaults.user or "root"
-    account = accounts.resolve(user, read_file("/etc/passwd"), read_file("/etc/group"))
+    account = accounts.look_up(user)
+    terminal = start.HasField("terminal")
+    own_env = tuple(start.env.items()) if start.env else ()
+    search_path, env = _environment(account, terminal, defaults.env, own_env)
+    base = defaults.cwd or (account.home if os.path.isdir(account.home) else "/")
+    cwd = _directory(base, start.cwd)
+    ends = _Ends()
+    try:
+        if terminal:
+            ends.open_terminal(start.terminal, account)
+        else:
+            ends.open_pipes(start.stdin, account)
+        stdin = ends.input_path if ends.lent is None else ends.lent
+        actions = _actions(stdin, () if terminal else tuple(ends.held), cwd)
+        pid = _execute_as(account, start.argv[:], search_path, cwd, env, actions, cgroup)
+    except BaseException:
+        ends.close()
+        raise
+    if ends.lent is not None:
+        os.close(ends.lent)
+    return Child(pid, user, cwd, ends.outputs, ends.input, ends.held, terminal)
+
+
+@lru_cache(maxsize=1)
+def _environment(
+    account: accounts.Account, terminal: bool, defaults: Variables, own: Variables
+) -> tuple[str, object]:
+    """A command's `PATH`, and all of its variables as C strings."""
     env = {"PATH": _DEFAULT_PATH, "HOME": account.home}
     env["USER"] = env["LOGNAME"] = account.name
     if account.shell:
         env["SHELL"] = account.shell
-    if start.HasField("terminal"):
+    if terminal:
         env["TERM"] = "xterm-256color"
-    env.update(defaults.env)
-    env.update(start.env)
-    home = account.home if os.path.isdir(account.home) else "/"
-    cwd = os.path.join("/", defaults.cwd or home, start.cwd).rstrip("/") or "/"
-
-    with ExitStack() as always, ExitStack() as on_failure:
-        actions = _Opaque()
-        libc.posix_spawn_file_actions_init(actions)
-        always.callback(libc.posix_spawn_file_actions_destroy, actions)
-        if start.HasField("terminal"):
-            ends = _open_terminal(start.terminal, account, actions, on_failure)
-        else:
-            ends = _open_pipes(start.stdin, account, actions, always, on_failure)
-        os.setgroups(account.groups)
-        always.callback(os.setresgid, 0, 0, 0)
-        os.setresgid(account.gid, 0, 0)
-        always.callback(os.setresuid, 0, 0, 0)
-        os.setresuid(account.uid, 0, 0)
-        _check_directory(cwd, account)
-        libc.posix_spawn_file_actions_addchdir_np(actions, cwd.encode())
-        program = _find_program(start.argv[0], env["PATH"], cwd)
-        pid = _execute(program, list(start.argv), env, actions, cgroup)
-        on_failure.pop_all()
-    return Child(pid, user, cwd, *ends)
+    env.update(defaults)
+    env.update(own)
+    return env["PATH"], _strings([f"{name}={value}" for name, value in env.items()])
 
 
-def _open_terminal(
-    size: wire.TerminalSize, account: accounts.Account, actions: object, on_failure: ExitStack
-) -> tuple[list[int], int | None, int | None]:
-    ours, theirs = os.openpty()
-    on_failure.callback(os.close, ours)
-    on_failure.callback(os.close, theirs)
+@lru_cache(maxsize=1)
+def _directory(base: str, cwd: str) -> str:
+    return os.path.join("/", base, cwd).rstrip("/") or "/"
+
+
+def _share_pipe(ours: int, theirs: int, account: accounts.Account) -> None:
     os.set_blocking(ours, False)
-    os.fchown(theirs, account.uid, -1)
-    set_terminal_size(ours, size)
-    modes = termios.tcgetattr(theirs)
-    modes[0] |= _IUTF8
-    termios.tcsetattr(theirs, termios.TCSANOW, modes)
-    # Opened by name in the new session, so that it becomes the controlling terminal.
-    libc.posix_spawn_file_actions_addopen(actions, 0, os.ttyname(theirs).encode(), os.O_RDWR, 0)
-    for target in (1, 2):
-        libc.posix_spawn_file_actions_adddup2(actions, 0, target)
-    writing = os.dup(ours)
-    on_failure.callback(os.close, writing)
-    return [ours], writing, theirs
+    # Otherwise the user could not open /dev/stdout.
+    os.fchown(theirs, account.uid, account.gid)
 
 
-def _open_pipes(
-    stdin: bool,
+def _execute_as(
     account: accounts.Account,
-    actions: object,
-    always: ExitStack,
-    on_failure: ExitStack,
-) -> tuple[list[int], int | None, int | None]:
-    def pipe(target: int) -> int:
-        reading, writing = os.pipe()
-        ours, theirs = (reading, writing) if target else (writing, reading)
-        on_failure.callback(os.close, ours)
-        always.callback(os.close, theirs)
-        os.set_blocking(ours, False)
-        # Otherwise the user could not open /dev/stdout.
-        os.fchown(theirs, account.uid, account.gid)
-        libc.posix_spawn_file_actions_adddup2(actions, theirs, target)
-        return ours
-
-    if not stdin:
-        libc.posix_spawn_file_actions_addopen(actions, 0, b"/dev/null", os.O_RDONLY, 0)
-    return [pipe(1), pipe(2)], pipe(0) if stdin else None, None
+    argv: list[str],
+    search_path: str,
+    cwd: str,
+    env: object,
+    actions: _Actions,
+    cgroup: int,
+) -> int:
+    os.setgroups(account.groups)
+    try:
+        os.setresgid(account.gid, 0, 0)
+        os.setresuid(account.uid, 0, 0)
+        return _execute(_find_program(argv[0], search_path, cwd), argv, env, actions, cgroup)
+    except Refusal:
+        # A spawn fails alike for its directory and for its program.
+        _check_directory(cwd, account)
+        raise
+    finally:
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)
 
 
 def _check_directory(cwd: str, account: accounts.Account) -> None:
@@ -132,9 +199,16 @@ def _check_directory(cwd: str, account: accounts.Account) -> None:
     raise Refusal(wire.Failure.KIND_BAD_DIRECTORY, f"working directory {cwd!r} {problem}")
 
 
+@lru_cache(maxsize=1)
+def _folders(search_path: str, cwd: str) -> list[str]:
+    return [os.path.join(cwd, folder, "") for folder in search_path.split(":")]
+
+
 def _find_program(name: str, search_path: str, cwd: str) -> str:
-    folders = [""] if "/" in name else search_path.split(":")
-    paths = [os.path.join(cwd, folder, name) for folder in folders]
+    if "/" in name:
+        paths = [os.path.join(cwd, name)]
+    else:
+        paths = [folder + name for folder in _folders(search_path, cwd)]
     for path in paths:
         if os.access(path, os.X_OK) and os.path.isfile(path):
             return path
@@ -145,21 +219,19 @@ def _find_program(name: str, search_path: str, cwd: str) -> str:
     raise Refusal(wire.Failure.KIND_BAD_PROGRAM, f"program {name[:500]!r} {problem}")
 
 
-def _execute(
-    program: str, argv: list[str], env: dict[str, str], actions: object, cgroup: int
-) -> int:
-    attributes, pid = _Opaque(), ctypes.c_int()
+@lru_cache(maxsize=1)
+def _attributes(cgroup: int) -> object:
+    attributes = _Opaque()
     libc.posix_spawnattr_init(attributes)
-    libc.posix_spawnattr_setflags(attributes, _RESETIDS_SETSID_SETCGROUP)
+    libc.posix_spawnattr_setflags(attributes, _RESETIDS_SETSIGMASK_SETSID_SETCGROUP)
     libc.posix_spawnattr_setcgroup_np(attributes, cgroup)
-    variables = [f"{name}={value}" for name, value in env.items()]
+    return attributes
+
+
+def _execute(program: str, argv: list[str], env: object, actions: _Actions, cgroup: int) -> int:
+    pid = ctypes.c_int()
     code = libc.posix_spawn(
-        ctypes.byref(pid),
-        program.encode(),
-        actions,
-        attributes,
-        _strings(argv),
-        _strings(variables),
+        ctypes.byref(pid), program.encode(), actions.value, _attributes(cgroup), _strings(argv), env
     )
     if code in (errno.EAGAIN, errno.ENOMEM):
         raise Refusal(
