@@ -13,7 +13,8 @@ from sandmesh_guest import framing
 from sandmesh_guest.v1 import agent_pb2 as wire
 from sandmesh_worker.guest import GuestFault, limits
 from tests.files.local_agent import OWN_ADDRESS, local_agent
-from tests.guest.test_channel import agent, frame  # noqa: F401
+from tests.guest.conftest import agent  # noqa: F401
+from tests.guest.fake_agent import frame
 
 WINDOW = limits.STREAMS["dial"].window_bytes
 shared_loop = pytest.mark.asyncio(loop_scope="module")

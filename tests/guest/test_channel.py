@@ -2,77 +2,15 @@
 
 import asyncio
 import errno
-import socket
-from contextlib import suppress
 
 import pytest
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest import framing
 from sandmesh_guest.v1 import agent_pb2 as wire
-from sandmesh_worker.guest import AgentClient, GuestFault, Processes, channel, limits, output_log
+from sandmesh_worker.guest import GuestFault, limits, output_log
 from tests.guest.commands import collect, command
-
-
-def frame(**body) -> bytes:
-    return framing.encode(wire.GuestFrame(**body).SerializeToString())
-
-
-class FakeAgent:
-    """The far end of an `AgentClient`, which a test plays by hand."""
-
-    def __init__(self, folder):
-        self.processes = Processes(folder, "sbx_a")
-        self.guest = AgentClient(self._connect, self.processes)
-        self.task = asyncio.create_task(self.guest.run())
-        self.connections = asyncio.Queue()
-        self.socket = None
-
-    async def _connect(self):
-        ours, theirs = socket.socketpair()
-        ours.setblocking(False)
-        self.connections.put_nowait(ours)
-        return await asyncio.open_connection(sock=theirs)
-
-    async def greet(self, stale=b"", version=framing.VERSION, **fields) -> wire.Hello:
-        if self.socket:
-            self.socket.close()
-        self.socket, self.decoder = await self.connections.get(), framing.Decoder()
-        hello = (await self.receive()).hello
-        welcome = wire.Welcome(version=version, nonce=hello.nonce, **fields)
-        await self.send(stale + framing.MARKER + frame(welcome=welcome))
-        return hello
-
-    async def receive(self) -> wire.HostFrame:
-        while (payload := self.decoder.take()) is None:
-            data = await asyncio.get_running_loop().sock_recv(self.socket, 1 << 16)
-            assert data
-            self.decoder.feed(data)
-        return wire.HostFrame.FromString(payload)
-
-    async def send(self, data: bytes) -> None:
-        await asyncio.get_running_loop().sock_sendall(self.socket, data)
-
-    async def start(self) -> str:
-        starting = asyncio.create_task(self.guest.start_process(command(["true"])))
-        request = (await self.receive()).request
-        started = wire.Started(process_id=request.start.process_id, pid=2, cwd="/\x1b[2J")
-        await self.send(frame(started=started) + frame(reply=wire.Reply(id=request.id)))
-        return (await starting).id
-
-
-@pytest.fixture
-async def agent(tmp_path, monkeypatch):
-    monkeypatch.setattr(channel, "_TICK_SECONDS", 1 / 32)
-    fake = FakeAgent(tmp_path)
-    yield fake
-    fake.task.cancel()
-    with suppress(asyncio.CancelledError, GuestFault):
-        await fake.task
-    while not fake.connections.empty():
-        fake.connections.get_nowait().close()
-    if fake.socket:
-        fake.socket.close()
+from tests.guest.fake_agent import frame
 
 
 def output(process_id, offset, data) -> bytes:

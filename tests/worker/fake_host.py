@@ -165,7 +165,7 @@ class FakeAgentClient:
         )
         return process
 
-    async def _answer(self, *arguments):
+    async def _answer(self, *arguments, **options):
         await asyncio.sleep(0)
 
     prepare = set_clock = warm = rehearse = flush = _answer

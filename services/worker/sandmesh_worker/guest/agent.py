@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -16,11 +17,13 @@ from sandmesh_common.internal.v1.worker_pb2 import StartKey
 from sandmesh_guest.framing import MAX_CHUNK_BYTES
 from sandmesh_guest.v1 import agent_pb2 as wire
 from sandmesh_worker.guest import limits
+from sandmesh_worker.guest.calls import Call
 from sandmesh_worker.guest.channel import Channel, Connect
 from sandmesh_worker.guest.faults import refusal
 from sandmesh_worker.guest.intake import MAX_SIGNAL, Intake
+from sandmesh_worker.guest.limits import Lane
 from sandmesh_worker.guest.processes import Processes
-from sandmesh_worker.guest.record import digest, key_of_id
+from sandmesh_worker.guest.record import Record, digest, key_of_id
 from sandmesh_worker.guest.streams import Stream
 
 _MAX_PORT = 0xFFFF
@@ -75,10 +78,11 @@ class AgentClient:
         """Call after `Vm.resume`. Starts a new conversation, since a save may have cut the last."""
         self._channel.resume()
 
-    async def prepare(self, identity: Identity) -> None:
+    async def prepare(self, identity: Identity, *, may_defer: bool = False) -> None:
         """Sets the clock, reseeds the kernel and applies `identity`, in one round trip.
 
         Only what has changed costs time, so give a template its network and CA before its snapshot.
+        With `may_defer`, it waits for a slow guest only as `set_clock` does.
         """
         message = wire.Prepare(
             entropy=os.urandom(64),
@@ -99,11 +103,20 @@ class AgentClient:
             message.unix_nanos = time.time_ns()
             return wire.Request(prepare=message)
 
-        await self._call(make_request, limits.BOOT_SECONDS)
+        if may_defer:
+            await self._call_or_defer("prepare", make_request)
+        else:
+            await self._call(Call(Lane.WORKER, make_request, limits.BOOT_SECONDS))
 
     async def set_clock(self) -> None:
-        """Sets the guest's clock, which is all that it needs after a plain pause."""
-        await self._call(lambda: wire.Request(set_clock=wire.SetClock(unix_nanos=time.time_ns())))
+        """Sets the guest's clock, which is all that it needs after a plain pause.
+
+        If the guest keeps talking and does not answer, this returns and leaves the request pending.
+        The agent still serves it before any later one, and a refusal is then a `GuestFault`.
+        """
+        await self._call_or_defer(
+            "set_clock", lambda: wire.Request(set_clock=wire.SetClock(unix_nanos=time.time_ns()))
+        )
 
     async def warm(self) -> None:
         """Brings what first commands need into memory, for a boot snapshot to share; then flushes.
@@ -120,7 +133,8 @@ class AgentClient:
 
     async def flush(self) -> None:
         """Returns when everything that the guest has written is on its disk."""
-        await self._call(lambda: wire.Request(flush=wire.Flush()), limits.FLUSH_SECONDS)
+        request = wire.Request(flush=wire.Flush())
+        await self._call(Call(Lane.WORKER, lambda: request, limits.FLUSH_SECONDS))
 
     async def start_process(self, process: Process, key: StartKey | None = None) -> Process:
         """Starts at most one process for `key`, and returns it with effective values.
@@ -133,27 +147,15 @@ class AgentClient:
         record = self._processes.started_by(key)
         if record is None:
             # First, so that a refusal here leaves no record.
-            self._channel.require_capacity()
+            self._channel.require_capacity(Lane.START)
             record = self._processes.add(_with_terminal_defaults(process, start), key)
         elif record.confirmed:
             return self._processes.get(record.id)
         start.process_id = record.id
-        starting = self._intake.starting
-        starting[record.id] += 1
-        try:
-            # If this raises, the process may be running; a repeat or a handshake settles that.
-            reply = await self._send(lambda: wire.Request(start=start))
-        finally:
-            starting -= {record.id: 1}
-        if reply.HasField("failure"):
-            if not starting[record.id] and not record.confirmed:
-                self._processes.discard(record)
-            raise refusal(reply.failure)
+        await self._start(record, start)
         if not record.confirmed and self._intake.is_stalled(record):
             raise ServiceError(Reason.UNAVAILABLE, "the worker's disk is full; try again")
-        if not record.confirmed:
-            # It ran so long ago that only the agent remembers its id.
-            self._processes.discard(record)
+        # Not found if it ran so long ago that only the agent remembers its id.
         return self._processes.get(record.id)
 
     async def write_input(
@@ -177,7 +179,10 @@ class AgentClient:
                         data=data[start:end],
                         close=close and end >= len(data),
                     )
-                    if record.ended or (await self._ask(wire.Request(input=piece))).input_closed:
+                    if record.ended:
+                        return True
+                    reply = await self._ask(Lane.INPUT, wire.Request(input=piece), math.inf)
+                    if reply.input_closed:
                         return True
         except TimeoutError:
             raise ServiceError(
@@ -189,7 +194,7 @@ class AgentClient:
     async def kill(self, process_id: str) -> None:
         """Ends the process's whole tree, also after the process itself has exited."""
         self._processes.require(process_id)
-        await self._ask(wire.Request(kill=wire.Kill(process_id=process_id)))
+        await self._ask(Lane.KILL, wire.Request(kill=wire.Kill(process_id=process_id)))
 
     async def signal(self, process_id: str, number: int, *, request_id: str = "") -> None:
         """Signals the process's group. Does nothing once the process has ended."""
@@ -200,7 +205,7 @@ class AgentClient:
         if not self._processes.require(process_id).ended:
             key = _key(f"signal {request_id or new_id('req')}")
             signal = wire.Signal(process_id=process_id, key=key, number=number)
-            await self._ask(wire.Request(signal=signal))
+            await self._ask(Lane.SIGNAL, wire.Request(signal=signal))
 
     async def resize(self, process_id: str, terminal: Terminal) -> None:
         size = _terminal_size(terminal, "terminal")
@@ -212,7 +217,8 @@ class AgentClient:
                 field="terminal",
             )
         if not record.ended:
-            await self._ask(wire.Request(resize=wire.Resize(process_id=process_id, terminal=size)))
+            resize = wire.Resize(process_id=process_id, terminal=size)
+            await self._ask(Lane.SIGNAL, wire.Request(resize=resize))
             record.process.terminal.rows = size.rows
             record.process.terminal.columns = size.columns
 
@@ -249,28 +255,54 @@ class AgentClient:
                 async for _ in output:
                     pass
 
-    async def _ask(self, request: wire.Request) -> wire.Reply:
-        self._processes.touch()
-        return await self._call(lambda: request)
+    async def _start(self, record: Record, start: wire.Start) -> None:
+        """Asks for a process. Its record is kept for as long as the process may be running."""
+        intake = self._intake
 
-    async def _call(
-        self, make_request: Callable[[], wire.Request], timeout: float = 0
-    ) -> wire.Reply:
-        """Sends a request, and raises if the agent refuses it."""
-        reply = await self._send(make_request, timeout)
-        if reply.HasField("failure"):
-            raise refusal(reply.failure)
-        return reply
+        def make_request() -> wire.Request:
+            intake.note_start_sent(record)
+            return wire.Request(start=start)
 
-    async def _send(
-        self, make_request: Callable[[], wire.Request], timeout: float = 0
-    ) -> wire.Reply:
+        def tidy() -> None:
+            # A paused sandbox's files are being saved. The next handshake does it instead.
+            if not self._channel.is_paused:
+                intake.discard_if_unstarted(record)
+
+        def on_reply() -> None:
+            intake.note_start_answered(record)
+            tidy()
+
+        intake.starting[record.id] += 1
         try:
-            return await self._channel.call(make_request, timeout or limits.CALL_SECONDS)
+            await self._call(Call(Lane.START, make_request, limits.CALL_SECONDS, on_reply=on_reply))
+        finally:
+            intake.starting -= {record.id: 1}
+            tidy()
+
+    async def _ask(self, lane: Lane, request: wire.Request, timeout: float = 0) -> wire.Reply:
+        """Makes a caller's request, which counts as activity."""
+        self._processes.touch()
+        return await self._call(Call(lane, lambda: request, timeout or limits.CALL_SECONDS))
+
+    async def _call_or_defer(self, name: str, make_request: Callable[[], wire.Request]) -> None:
+        call = Call(Lane.WORKER, make_request, limits.DEFER_AFTER_SECONDS, deferrable_as=name)
+        with suppress(TimeoutError):
+            _check_reply(await self._channel.call(call))
+
+    async def _call(self, call: Call) -> wire.Reply:
+        """Sends a request, and raises if the agent refuses it."""
+        try:
+            return _check_reply(await self._channel.call(call))
         except TimeoutError:
             raise ServiceError(
                 Reason.UNAVAILABLE, "the guest's agent did not answer in time; try again"
             ) from None
+
+
+def _check_reply(reply: wire.Reply) -> wire.Reply:
+    if reply.HasField("failure"):
+        raise refusal(reply.failure)
+    return reply
 
 
 def _key(text: str) -> bytes:

@@ -1,12 +1,10 @@
 """The connection to an agent, which reconnects and repeats requests after each reset."""
 
 import asyncio
-import itertools
 import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
@@ -15,8 +13,11 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest import framing
 from sandmesh_guest.v1 import agent_pb2 as wire
 from sandmesh_worker.guest import limits
+from sandmesh_worker.guest.calls import Call, Calls, ping
 from sandmesh_worker.guest.faults import GuestFault
 from sandmesh_worker.guest.intake import Intake
+from sandmesh_worker.guest.limits import Lane
+from sandmesh_worker.guest.outbox import Outbox
 from sandmesh_worker.guest.streams import Stream, Streams
 
 Connect = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
@@ -30,15 +31,8 @@ _HELLO_SECONDS = (1.0, 8.0)
 _RECONNECT_SECONDS = (0.005, 0.25)
 # How far a guest may run ahead of its rate.
 _BURST_SECONDS = 0.1
-
-
-@dataclass
-class _Call:
-    """A request that awaits its reply."""
-
-    # Called for each sending, so that a request with the time in it is never stale.
-    make_request: Callable[[], wire.Request]
-    reply: asyncio.Future[wire.Reply | ServiceError]
+# Other tasks get a turn after this much of a guest's rate: ten frames, or 512 KiB.
+_TURN_SECONDS = 0.002
 
 
 class Channel:
@@ -47,16 +41,18 @@ class Channel:
     def __init__(self, connect: Connect, intake: Intake, touch: Callable[[], None]) -> None:
         self._connect = connect
         self._intake = intake
-        self._calls: dict[int, _Call] = {}
-        self._call_ids = itertools.count(1)
+        self._calls = Calls(self._send_request)
         self._running = asyncio.Event()
         self._running.set()
-        self._writer: asyncio.StreamWriter | None = None
+        self._outbox: Outbox | None = None
         self._welcomed = False
         self.ever_welcomed = False
         self._resumed = False
         self._silent_seconds = 0.0
+        # Since the last tick.
+        self._heard = False
         self._paid_until = 0.0
+        self._cost_of_turn = 0.0
         self._ended: ServiceError | None = None
         self._streams = Streams(self._send_stream_frame, touch)
         # Set at a welcome, a pause and the end, for those who wait to open a stream.
@@ -76,12 +72,14 @@ class Channel:
             self._ended = ended
             self._streams.fail_all(ended)
             self._changed.set()
-            for call in self._calls.values():
-                if not call.reply.done():
-                    call.reply.set_result(ended)
+            self._calls.fail_all(ended)
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    @property
+    def is_paused(self) -> bool:
+        return not self._running.is_set()
 
     def pause(self) -> None:
         # The stream stays open and silent: under QEMU, a write or a close would change the
@@ -94,31 +92,18 @@ class Channel:
         if not self._running.is_set():
             self._silent_seconds = 0
             self._running.set()
-            self._resumed = self._writer is not None
+            self._resumed = self._outbox is not None
             self._reset()
 
-    async def call(self, make_request: Callable[[], wire.Request], timeout: float) -> wire.Reply:
+    async def call(self, call: Call) -> wire.Reply:
         """Sends a request, again after each reset, until it is answered. Raises `TimeoutError`."""
-        self.require_capacity()
-        call_id = next(self._call_ids)
-        call = self._calls[call_id] = _Call(
-            make_request, asyncio.get_running_loop().create_future()
-        )
-        try:
-            self._send_request(call_id, make_request())
-            async with asyncio.timeout(timeout):
-                reply = await call.reply
-        finally:
-            del self._calls[call_id]
-        if isinstance(reply, ServiceError):
-            raise ServiceError(reply.reason, reply.message)
-        return reply
+        self._require_running()
+        return await self._calls.make(call)
 
-    def require_capacity(self) -> None:
+    def require_capacity(self, lane: Lane) -> None:
         """Raises if `call` would refuse a request now, without sending it."""
         self._require_running()
-        if len(self._calls) >= limits.MAX_PENDING_REQUESTS:
-            raise ServiceError(Reason.RATE_LIMITED, "the sandbox has too many calls in progress")
+        self._calls.require_capacity(lane)
 
     async def open_stream(self, request: wire.Open) -> Stream:
         self._require_running()
@@ -142,11 +127,13 @@ class Channel:
 
     def _cut_streams(self, why: str) -> None:
         self._streams.fail_all(ServiceError(Reason.UNAVAILABLE, f"{why}; try again"))
+        if self._outbox:
+            self._outbox.drop_bulk()
 
     async def _watch(self) -> None:
-        """Pings a silent agent, then reconnects, then gives it up.
+        """Times requests out. Pings a silent agent, then reconnects, then gives it up.
 
-        It counts silence in ticks, so that neither a pause nor a stalled worker counts.
+        It counts time in ticks, so that neither a pause nor a stalled worker counts.
         """
         while True:
             await self._running.wait()
@@ -159,10 +146,13 @@ class Channel:
                 continue
             if self._silent_seconds >= timeout:
                 raise GuestFault(f"the guest's agent has not answered for {timeout} seconds")
+            if self.ever_welcomed:
+                self._calls.tick(_TICK_SECONDS, heard=self._heard)
+            self._heard = False
             if self._welcomed and self._silent_seconds % limits.RECONNECT_AFTER_SECONDS == 0:
                 self._reset()
             elif self._silent_seconds % limits.PING_AFTER_SECONDS == 0:
-                self._send_request(0, wire.Request(ping=wire.Ping()))
+                self._send_request(ping())
             self._acknowledge(self._intake.retries())
 
     async def _keep_connected(self) -> None:
@@ -171,11 +161,13 @@ class Channel:
             await self._running.wait()
             began = time.monotonic()
             with suppress(OSError):
-                reader, self._writer = await self._connect()
+                reader, writer = await self._connect()
+                self._outbox = outbox = Outbox(writer)
                 try:
                     await self._converse(reader)
                 finally:
                     self._reset()
+                    await outbox.closed()
             if self._resumed or time.monotonic() - began > _RECONNECT_SECONDS[1]:
                 backoff.reset()
             # A reset of our own says nothing against the guest, and a caller is waiting.
@@ -185,11 +177,12 @@ class Channel:
                 await asyncio.sleep(backoff.next_delay())
 
     def _reset(self) -> None:
-        writer, self._writer = self._writer, None
+        outbox, self._outbox = self._outbox, None
         self._welcomed = False
+        self._calls.disconnect()
         self._cut_streams("the connection to the sandbox was reset")
-        if writer:
-            writer.transport.abort()
+        if outbox:
+            outbox.abort()
 
     async def _converse(self, reader: asyncio.StreamReader) -> None:
         decoder = framing.Decoder()
@@ -198,9 +191,9 @@ class Channel:
             raise GuestFault(f"the agent speaks protocol {welcome.version}; this worker does not")
         self._intake.welcome(welcome)
         self._welcomed = self.ever_welcomed = True
+        self._silent_seconds, self._heard = 0, True
         self._changed.set()
-        for call_id, call in self._calls.items():
-            self._send_request(call_id, call.make_request())
+        self._calls.connect()
         while self._welcomed:
             try:
                 while self._welcomed and (payload := decoder.take()) is not None:
@@ -217,14 +210,15 @@ class Channel:
     ) -> wire.Welcome:
         backoff = Backoff(*_HELLO_SECONDS)
         stale_bytes = 0
+        nonces: set[bytes] = set()
         while True:
             await self._running.wait()
-            nonce = os.urandom(16)
+            nonces.add(nonce := os.urandom(16))
             hello = wire.Hello(version=framing.VERSION, nonce=nonce, offsets=self._intake.offsets())
             self._write(framing.MARKER + _encode(wire.HostFrame(hello=hello)))
             first = False
             with suppress(TimeoutError):
-                async with asyncio.timeout(backoff.next_delay()):
+                async with asyncio.timeout(backoff.next_delay()) as waiting:
                     while True:
                         data = await self._read(reader)
                         stale_bytes += len(data)
@@ -237,10 +231,14 @@ class Channel:
                                 welcome = wire.GuestFrame.FromString(payload).welcome
                                 if welcome.nonce == nonce:
                                     return welcome
+                                if welcome.nonce in nonces:
+                                    # The agent is only slow. With another hello, its next
+                                    # answer would be out of date as well.
+                                    waiting.reschedule(None)
 
     async def _read(self, reader: asyncio.StreamReader) -> bytes:
         data = await reader.read(_READ_BYTES)
-        if not data or self._writer is None:
+        if not data or self._outbox is None:
             raise ConnectionResetError
         await self._pace(max(len(data) / limits.MAX_BYTES_PER_SECOND, 1e-4))
         return data
@@ -248,15 +246,17 @@ class Channel:
     async def _pace(self, cost: float) -> None:
         now = time.monotonic()
         self._paid_until = max(self._paid_until, now - _BURST_SECONDS) + cost
-        await asyncio.sleep(self._paid_until - now if self._paid_until > now + 0.005 else 0)
+        self._cost_of_turn += cost
+        ahead = self._paid_until > now + 0.005
+        if ahead or self._cost_of_turn >= _TURN_SECONDS:
+            self._cost_of_turn = 0
+            await asyncio.sleep(self._paid_until - now if ahead else 0)
 
     def _dispatch(self, frame: wire.GuestFrame) -> None:
-        self._silent_seconds = 0
+        self._silent_seconds, self._heard = 0, True
         match kind := frame.WhichOneof("body"):
             case "reply":
-                call = self._calls.get(frame.reply.id)
-                if call and not call.reply.done():
-                    call.reply.set_result(frame.reply)
+                self._calls.accept(frame.reply)
             case "started" | "output" | "ended":
                 self._intake.accept(getattr(frame, kind))
             case "stream":
@@ -264,26 +264,24 @@ class Channel:
             case _:
                 raise GuestFault("the guest's agent sent a message of no known kind")
 
-    def _send_request(self, call_id: int, request: wire.Request) -> None:
+    def _send_request(self, request: wire.Request) -> None:
         if self._welcomed:
-            request.id = call_id
             self._write(_encode(wire.HostFrame(request=request)))
 
     def _send_stream_frame(self, frame: wire.StreamFrame) -> None:
-        self._write(_encode(wire.HostFrame(stream=frame)))
+        self._write(_encode(wire.HostFrame(stream=frame)), bulk=True)
 
     def _acknowledge(self, acknowledgements: list[wire.Acknowledgement]) -> None:
         if self._welcomed and acknowledgements:
             frames = (wire.HostFrame(acknowledgement=each) for each in acknowledgements)
             self._write(b"".join(map(_encode, frames)))
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes, *, bulk: bool = False) -> None:
         """Writes if the connection is up. The next handshake makes good whatever is dropped."""
-        writer = self._writer
-        if writer is None or writer.is_closing() or not self._running.is_set():
+        if self._outbox is None or not self._running.is_set():
             return
-        writer.write(data)
-        if writer.transport.get_write_buffer_size() > limits.MAX_UNSENT_BYTES:
+        self._outbox.write(data, bulk=bulk)
+        if self._outbox.unsent_bytes > limits.MAX_UNSENT_BYTES:
             self._reset()
 
 

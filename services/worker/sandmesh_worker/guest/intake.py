@@ -20,6 +20,8 @@ class Intake:
         self._processes = processes
         # How many callers are asking the agent for each process right now.
         self.starting: Counter[str] = Counter()
+        # How many starts of each the agent may have, and has not answered.
+        self._in_doubt = Counter(each.id for each in processes.running() if not each.confirmed)
         self._listed: set[str] = set()
         self._unacknowledged: dict[str, Record] = {}
         # Processes whose frames the disk refused: those still to ask for again, and all of them.
@@ -39,14 +41,28 @@ class Intake:
         self._disordered.clear()
         if len(welcome.unknown_process_ids) > len(self._listed):
             raise GuestFault("the agent answered for processes that it was not asked about")
-        for process_id in self._listed.intersection(welcome.unknown_process_ids):
-            record = self._processes.find(process_id)
-            if record is None or record.ended:
-                continue
-            if record.confirmed:
-                self._processes.lose(record, "the guest no longer has this process")
-            elif not self.starting[process_id]:
-                self._processes.discard(record)
+        self._in_doubt.clear()
+        unknown = set(welcome.unknown_process_ids)
+        for record in self._processes.running():
+            if record.id not in self._listed or record.id in unknown:
+                if record.confirmed and record.id in unknown:
+                    self._processes.lose(record, "the guest no longer has this process")
+                self.discard_if_unstarted(record)
+            elif not record.confirmed:
+                # Its `Started` follows.
+                self._in_doubt[record.id] = 1
+
+    def note_start_sent(self, record: Record) -> None:
+        self._in_doubt[record.id] += 1
+
+    def note_start_answered(self, record: Record) -> None:
+        self._in_doubt -= {record.id: 1}
+
+    def discard_if_unstarted(self, record: Record) -> None:
+        """Discards a record that no caller waits for, and whose process is known not to run."""
+        wanted = self.starting[record.id] or self._in_doubt[record.id] or self.is_stalled(record)
+        if not (record.confirmed or wanted):
+            self._processes.discard(record)
 
     def accept(self, event: wire.Started | wire.Output | wire.Ended) -> None:
         record = self._processes.find(event.process_id)

@@ -1,5 +1,7 @@
 """Bounds on what a guest can make its worker keep, do or wait for."""
 
+import math
+from enum import Enum, auto
 from typing import NamedTuple
 
 # Output that is kept. Past either bound the oldest bytes go, and a late reader is told the gap.
@@ -25,8 +27,10 @@ MAX_PAGE_BYTES = 2 << 20
 
 # A command with its environment must fit in one frame, however it is escaped.
 MAX_REQUEST_BYTES = 1536 << 10
-# Each unanswered request is kept, to be sent again after a reset.
+# In each lane of callers. An unanswered request is kept, to be sent again after a reset.
 MAX_PENDING_REQUESTS = 512
+# Beyond the socket's own buffer, this is the most data of byte streams that a request waits for.
+MAX_BULK_AHEAD_BYTES = 64 << 10
 # A guest that stops reading must not grow our buffer; its channel is reset instead.
 MAX_UNSENT_BYTES = 32 << 20
 # More than every window of output in flight. Past it, these are no old conversation's bytes.
@@ -50,8 +54,27 @@ LOST_AFTER_SECONDS = 60
 BOOT_SECONDS = 180
 CALL_SECONDS = 60.0
 FLUSH_SECONDS = 120.0
+# How long a start or resume waits for a guest that talks, but has yet to set its clock or identity.
+DEFER_AFTER_SECONDS = 30.0
 # How soon output that the host's disk refused is asked for again.
 DISK_RETRY_SECONDS = 1.0
+
+
+class Lane(Enum):
+    """A kind of request, with its own queue and window. The earlier kinds are sent first."""
+
+    # The worker's own: `Prepare`, `SetClock`, `Flush` and `Ping`. It makes few, and none queues.
+    WORKER = auto()
+    KILL = auto()
+    # With resizes.
+    SIGNAL = auto()
+    INPUT = auto()
+    START = auto()
+
+
+# Requests that the agent may not have read yet, and that the worker's own can therefore wait for.
+# A start can take seconds in a busy guest; the second only keeps the agent from idling.
+WINDOWS = {Lane.WORKER: math.inf, Lane.KILL: 4, Lane.SIGNAL: 8, Lane.INPUT: 4, Lane.START: 2}
 
 
 class StreamBounds(NamedTuple):

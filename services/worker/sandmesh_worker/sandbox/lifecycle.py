@@ -166,14 +166,14 @@ class Sandbox:
     async def run_guest(
         self, *, identify: bool = True, on_silent_death: Callable[[], None] | None = None
     ) -> None:
-        """Runs the vCPUs and makes the guest ready. One that cannot be made ready has failed."""
+        """Runs the vCPUs and makes the guest ready. One that refuses or is silent has failed."""
         (machine, vm_info), record = self.require_vm(), self.record
         try:
             await machine.resume()
             async with machine.calling() as agent:
                 if identify:
                     identity = self.worker.launcher.identity(self.id, vm_info.boot_spec, record.env)
-                    await agent.prepare(identity)
+                    await agent.prepare(identity, may_defer=True)
                 else:
                     await agent.set_clock()
         except Exception as error:
