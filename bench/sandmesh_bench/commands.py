@@ -1,6 +1,9 @@
 """Benchmarks a command in a running sandbox, alone and among many idle ones."""
 
 import asyncio
+import statistics
+import time
+from collections.abc import Awaitable, Callable
 
 from sandmesh import AsyncSandbox
 from sandmesh_bench import machine
@@ -17,16 +20,54 @@ _SAMPLES_A_ROUND = 5
 _IDLE_VM_MIB = 100
 # As long as the slowest of the services' timers, so that each sample has them all.
 _IDLE_SAMPLE_SECONDS = 5
+# Long enough for the work that follows a command's outcome, such as writing its audit entry.
+_AFTERMATH_SECONDS = 0.5
+# The controller's timers do not fall evenly into two samples, so "none" needs a margin.
+_CONTROLLER_NOISE_MS = 0.1
 
 
 async def true(rig: Rig) -> list[Row]:
-    """Times `true` in a running sandbox, against the bare agent."""
+    """Times `true` in a running sandbox, against the bare agent and a bare spawn."""
     measured, agent = Series("`true` in a running sandbox"), Series("the same on the bare agent")
+    spawn = Series("a bare spawn and wait, inside the guest")
     async with await rig.create() as box, rig.floor.bare() as bare:
         await bare.restore()
-        await _sample_alternately(rig, box, measured, bare, agent)
+        async with bare.spawner() as time_spawn:
+
+            async def sample_spawn() -> None:
+                spawn.add(await time_spawn())
+
+            await time_spawn()
+            await _sample_alternately(rig, box, measured, bare, agent, sample_spawn)
+        cpu = await _cpu_of_a_command(rig, box)
+    target = Target("the ratio to the bare agent", measured.median / agent.median, 1.4)
+    facts = {"the ratio to the bare spawn": measured.median / spawn.median}
     own = measured.median - agent.median
-    return [Row("true", measured, [agent], own, [Target("the excess in ms", own, 10)])]
+    return [Row("true", measured, [agent, spawn], own, [target], facts), cpu]
+
+
+async def _cpu_of_a_command(rig: Rig, box: AsyncSandbox) -> Row:
+    """Meters the services over a run of commands, and then idle for as long."""
+    busy = Series("CPU of the five services and both Envoys, for one `true`")
+    resting = Series("their idle use over the same time")
+    count = rig.plan.rounds * _SAMPLES_A_ROUND
+    for _ in range(rig.plan.long_rounds + 1):
+        await rig.wait_until_idle()
+        began = time.monotonic()
+        with rig.metering() as working:
+            for _ in range(count):
+                await _run_true(box)
+            await asyncio.sleep(_AFTERMATH_SECONDS)
+        with rig.metering() as waiting:
+            await asyncio.sleep(time.monotonic() - began)
+        for series, used in ((busy, working), (resting, waiting)):
+            series.add(sum(used.values()) / count, {name: ms / count for name, ms in used.items()})
+    working_ms, idle_ms = (statistics.median(each.stages["controller"]) for each in (busy, resting))
+    targets = [
+        Target("the CPU time in ms", busy.median, 9),
+        Target("the controller's beyond idle, in ms", working_ms - idle_ms, _CONTROLLER_NOISE_MS),
+    ]
+    return Row("true-cpu", busy, [resting], busy.median - resting.median, targets)
 
 
 async def services_at_rest(rig: Rig) -> list[Row]:
@@ -91,7 +132,12 @@ async def idle(rig: Rig) -> list[Row]:
 
 
 async def _sample_alternately(
-    rig: Rig, box: AsyncSandbox, measured: Series, bare: BareVm, agent: Series
+    rig: Rig,
+    box: AsyncSandbox,
+    measured: Series,
+    bare: BareVm,
+    agent: Series,
+    sample_more: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
     await box.run(TRUE)
     await bare.run(TRUE)
@@ -104,12 +150,16 @@ async def _sample_alternately(
         agent.add(laps.total)
         await rig.sleep_briefly()
         with rig.timing() as laps:
-            # What `run` does.
-            process = await box.start(TRUE, stdin=False)
-            laps.lap("start the command")
-            expect((await process.wait()).exit_code == 0, "`true` failed")
-            laps.lap("outcome")
+            await _run_true(box)
+            laps.lap("command")
         measured.add_laps(laps)
+        if sample_more:
+            await rig.sleep_briefly()
+            await sample_more()
+
+
+async def _run_true(box: AsyncSandbox) -> None:
+    expect((await box.run(TRUE)).exit_code == 0, "`true` failed")
 
 
 def _memory(rig: Rig, kind: str = "Pss") -> dict[str, float]:

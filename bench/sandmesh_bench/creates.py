@@ -14,23 +14,24 @@ STEADY_FLOORS = 3
 
 
 async def from_the_pool(rig: Rig) -> list[Row]:
-    measured, floor = Series("Create to first output, from the pool"), Series(RESTORE)
+    """Times a create and one command, against that command in a VM that is as warm."""
+    measured = Series("Create to first output, from the pool")
     agent = Series("the command alone, on a warmed bare agent")
     await rig.warm_up()
     for _ in range(rig.plan.rounds):
         await rig.wait_until_idle()
         async with rig.floor.bare() as bare:
-            floor.add_laps(await bare.restore())
+            await bare.restore()
             await bare.agent.rehearse()
             await rig.wait_until_idle()
             agent.add((await bare.first_output()).total)
         await _create(rig, measured, pooled=True)
     own = measured.median - agent.median
     targets = [
-        Target("the ratio to the floor", measured.median / floor.median, 0.35),
+        Target("the ratio to the floor", measured.median / agent.median, 1.3),
         Target("the platform's own share in ms", own, 40),
     ]
-    return [Row("pool", measured, [floor, agent], own, targets)]
+    return [Row("pool", measured, [agent], own, targets)]
 
 
 async def without_the_pool(rig: Rig) -> list[Row]:

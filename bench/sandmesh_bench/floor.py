@@ -6,12 +6,12 @@ randomness and writes no record.
 
 import asyncio
 import shutil
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandmesh.v1.processes_pb2 import OutputEvent, Process
+from sandmesh.v1.processes_pb2 import STREAM_STDOUT, OutputEvent, Process
 from sandmesh_bench.figures import Laps
 from sandmesh_checks.harness.failure import Failure, expect
 from sandmesh_common.ids import new_id
@@ -28,6 +28,20 @@ from sandmesh_worker.storage.boot_snapshots import BootSnapshot, BootSnapshotLib
 from sandmesh_worker.vm.machine import vm_spec
 
 ECHO = ("echo", "hello")
+# For each line of input, it times one `posix_spawn` and `waitpid` by the guest's clock. That is the
+# vfork, exec, dynamic linking and exit, with no search of the path, pipes, cgroup, change of user
+# or message. It sleeps first, so that like the other samples it begins in an idle guest.
+_SPAWN_LOOP = """
+import os, shutil, sys, time
+program, env = shutil.which("true"), dict(os.environb)
+for _ in sys.stdin:
+    time.sleep(0.02)
+    began = time.perf_counter()
+    _, status = os.waitpid(os.posix_spawn(program, ["true"], env), 0)
+    took = time.perf_counter() - began
+    assert not status
+    os.write(1, b"%f" % (took * 1000))
+"""
 
 
 class BareVm:
@@ -49,7 +63,7 @@ class BareVm:
         self._floor, self._boot_snapshot, self._undo = floor, boot_snapshot, undo
 
     async def restore(self) -> Laps:
-        """Restores the boot snapshot, and times that up to a command's first byte."""
+        """Restores the boot snapshot, and times that up to a command's output."""
         laps = Laps()
         await asyncio.to_thread(sparse.clone, self._boot_snapshot.disk, self._spec.writable_disk)
         laps.lap("copy the disk")
@@ -62,7 +76,7 @@ class BareVm:
         return await self.first_output(laps)
 
     async def boot(self) -> Laps:
-        """Cold-boots the VM, and times that up to a command's first byte."""
+        """Cold-boots the VM, and times that up to a command's output."""
         laps = Laps()
         make_writable_disk(
             self._spec.writable_disk, self._boot_snapshot.manifest.boot_spec.shape.disk_mib
@@ -72,13 +86,28 @@ class BareVm:
         return await self.first_output(laps)
 
     async def first_output(self, laps: Laps | None = None) -> Laps:
+        """Runs `echo` to its outcome, which is when the SDK's `run` returns the output."""
         laps = laps or Laps()
-        async with aclosing(self.events(ECHO)) as events:
-            expect(bool((await anext(events)).chunk.data), "the command printed nothing")
-            laps.lap("command")
-            async for _ in events:
-                pass
+        expect(bool(await self.run(ECHO)), "the command printed nothing")
+        laps.lap("command")
         return laps
+
+    @asynccontextmanager
+    async def spawner(self) -> AsyncIterator[Callable[[], Awaitable[float]]]:
+        """Yields a function that times one spawn of `true` inside the guest, in milliseconds."""
+        process_id = await self._start(("python3", "-Suc", _SPAWN_LOOP), stdin=True)
+
+        async with aclosing(self._processes.read_output(process_id)) as events:
+
+            async def spawn() -> float:
+                await self.agent.write_input(process_id, b"\n")
+                while (event := await anext(events)).HasField("heartbeat"):
+                    pass
+                expect(event.chunk.stream == STREAM_STDOUT, f"the spawn loop failed: {event}")
+                return float(event.chunk.data)
+
+            yield spawn
+        await self.agent.kill(process_id)
 
     async def run(self, argv: Sequence[str]) -> int:
         """Runs a command to its end, and returns how much it printed."""
@@ -89,12 +118,15 @@ class BareVm:
         return size
 
     async def events(self, argv: Sequence[str]) -> AsyncGenerator[OutputEvent, None]:
-        # As the user whose commands a sandbox runs.
-        user = self._floor.assets.template(self._boot_snapshot.manifest.boot_spec.template).user
-        process = await self.agent.start_process(Process(id=new_id("prc"), argv=argv, user=user))
-        async with aclosing(self._processes.read_output(process.id)) as events:
+        async with aclosing(self._processes.read_output(await self._start(argv))) as events:
             async for event in events:
                 yield event
+
+    async def _start(self, argv: Sequence[str], *, stdin: bool = False) -> str:
+        # As the user whose commands a sandbox runs.
+        user = self._floor.assets.template(self._boot_snapshot.manifest.boot_spec.template).user
+        process = Process(id=new_id("prc"), argv=argv, user=user, stdin=stdin)
+        return (await self.agent.start_process(process)).id
 
     def _connect_agent(self, vm: Vm) -> None:
         self.vm = vm

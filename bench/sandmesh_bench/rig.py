@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from sandmesh import AsyncClient, AsyncSandbox
@@ -105,11 +105,9 @@ class Rig:
 
 
 async def first_output(box: AsyncSandbox, laps: Laps) -> None:
-    process = await box.start(ECHO, stdin=False)
-    laps.lap("start the command")
-    async with aclosing(process.output()) as chunks:
-        expect(bool((await anext(chunks)).data), "the command printed nothing")
-        laps.lap("first output")
+    """Runs `echo` to its outcome in one call, as `BareVm.first_output` does."""
+    expect(bool((await box.run(ECHO)).stdout), "the command printed nothing")
+    laps.lap("command")
 
 
 @asynccontextmanager

@@ -26,7 +26,7 @@ def test_a_small_run_measures_each_chosen_row_beside_its_floor():
     assert result["driver"]["name"] in ("firecracker", "qemu")
     assert "cores of" in result["host"]["hardware"]
     rows = {row["name"]: row for row in result["rows"]}
-    parts = {"output", "upload", "download"}
+    parts = {"output", "upload", "download", "true-cpu"}
     assert set(rows) == set(QUICK.split(",")) - {"streams"} | parts
     assert {"gateway's Envoy", "egress's Envoy"} < set(rows.pop("services")["measured"]["stages"])
     for row in rows.values():
@@ -34,6 +34,7 @@ def test_a_small_run_measures_each_chosen_row_beside_its_floor():
         assert row["own_ms"] is not None
         assert min(row["measured"]["median"], row["measured"]["p95"]) > 0
     assert {"create", "in the worker: policy"} < set(rows["pool"]["measured"]["stages"])
+    assert [floor["median"] > 0 for floor in rows["true"]["floors"]] == [True, True]
     assert rows["burst"]["targets"][0]["met"]
 
 
