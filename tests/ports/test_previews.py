@@ -34,6 +34,8 @@ def test_a_ticket_becomes_a_host_only_cookie_that_the_guest_never_sees(rig, visi
     assert site.seen == []
     passed = visitor.seen(cookie=f"a=1; {cookie}; b=é".encode())["headers"]["cookie"]
     assert passed.encode("latin-1").decode() == "a=1; b=é"
+    not_utf8 = visitor.seen(cookie=f"{cookie}; b=é".encode("latin-1"))["headers"]["cookie"]
+    assert not_utf8 == "b=é"
     for credential in (rig.token, rig.first.api_key):
         seen = visitor.seen(cookie=cookie, authorization=f"Bearer {credential}")
         assert seen["headers"].keys() == {"host", "accept-encoding"} | {

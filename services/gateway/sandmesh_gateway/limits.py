@@ -17,6 +17,12 @@ REQUEST_SECONDS = 60
 # On the data plane a request may be an upload of any length, so only its silence is timed.
 DATA_SILENCE_SECONDS = 3600
 IDLE_CONNECTION_SECONDS = 3600
+# How long the rest of a refused upload is read, so that Envoy gets the refusal and not a reset.
+LINGER_SECONDS = 2.0
+# How long a gateway that stops waits for its cancelled HTTP handlers to clean up.
+HTTP_SHUTDOWN_SECONDS = 1.0
+# Envoy opens a connection for each request of a burst, and one that finds no room fails at once.
+SOCKET_BACKLOG = 4096
 MAX_CONNECTIONS = 20_000
 MAX_STREAMS_PER_CONNECTION = 10_000
 # What Envoy holds for a reader that has stalled, before it stops reading from the worker.

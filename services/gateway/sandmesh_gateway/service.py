@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from pathlib import Path
 
 import grpc
@@ -16,14 +17,15 @@ from sandmesh_gateway.audit.spool import Spool
 from sandmesh_gateway.auth.open_calls import OpenCalls
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
-from sandmesh_gateway.e2b.server import E2bServer
+from sandmesh_gateway.e2b.routes import E2bRoutes
 from sandmesh_gateway.envoy import config
 from sandmesh_gateway.envoy.ports import tunnel_socket
 from sandmesh_gateway.envoy.process import EnvoyProcess
-from sandmesh_gateway.http import unix_server
+from sandmesh_gateway.http import server as http_server
 from sandmesh_gateway.http.files import FileRoutes
 from sandmesh_gateway.http.routes import Router
 from sandmesh_gateway.methods import Plane, load_methods, public_files, service_names
+from sandmesh_gateway.ports import unix_server
 from sandmesh_gateway.ports.authorize import PortAuthorizer
 from sandmesh_gateway.ports.previews import Previews
 from sandmesh_gateway.ports.tunnels import Tunnels
@@ -32,7 +34,7 @@ from sandmesh_gateway.rpc.backends import Backends
 from sandmesh_gateway.rpc.discovery import Discovery
 from sandmesh_gateway.rpc.grpc_adapter import PlaneHandler
 from sandmesh_gateway.rpc.proxy import Proxy
-from sandmesh_gateway.web import WebServer
+from sandmesh_gateway.web import WebRoutes
 
 log = structlog.get_logger()
 
@@ -73,8 +75,8 @@ async def main(settings: GatewayServiceSettings) -> None:
     )
     router = Router(methods)
     file_routes = FileRoutes(router, proxy)
-    web = WebServer(router, admission, verifier, port_authorizer)
-    e2b = E2bServer(proxy, methods, rate_limiter)
+    web = WebRoutes(router, admission, verifier, port_authorizer)
+    e2b = E2bRoutes(proxy, methods, rate_limiter)
     discoveries = {plane: Discovery(files, service_names(methods, plane)) for plane in Plane}
 
     async def set_serving(serving: bool) -> None:
@@ -90,12 +92,13 @@ async def main(settings: GatewayServiceSettings) -> None:
             socket = config.grpc_socket(envoy.folder, plane)
             await running.enter_async_context(_serve_grpc(socket, discoveries[plane], handler))
             socket = config.web_socket(envoy.folder, plane)
-            await running.enter_async_context(web.serve(plane, socket))
+            handle = functools.partial(web.handle, plane)
+            await running.enter_async_context(http_server.serve(socket, handle))
             await running.enter_async_context(e2b.serve(plane, envoy.folder))
         socket = tunnel_socket(envoy.folder)
         await running.enter_async_context(unix_server.serve(socket, tunnels.handle_connection))
         socket = config.files_socket(envoy.folder)
-        await running.enter_async_context(unix_server.serve(socket, file_routes.handle_connection))
+        await running.enter_async_context(http_server.serve(socket, file_routes.handle))
         tasks = await running.enter_async_context(asyncio.TaskGroup())
         tasks.create_task(verifier.watch_authority(backends.channel(Service.TOKENS)))
         tasks.create_task(verifier.watch_freshness(set_serving))

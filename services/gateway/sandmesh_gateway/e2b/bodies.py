@@ -1,7 +1,8 @@
 """Parses request bodies and queries strictly, so that no unknown option is silently ignored."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
+from urllib.parse import parse_qsl
 
 import pydantic
 from pydantic.alias_generators import to_camel
@@ -43,9 +44,19 @@ def parse(kind: type[B], data: bytes) -> B:
         raise _to_service_error(error) from None
 
 
-def parse_query(kind: type[B], query: dict[str, Any]) -> B:
+def parse_query(kind: type[B], query: str) -> B:
+    """Parses a query. Only `state` may repeat, and its values are joined with commas."""
     try:
-        return kind.model_validate(query)
+        pairs = parse_qsl(query, errors="strict")
+    except UnicodeError:
+        raise ServiceError(Reason.MALFORMED_REQUEST, "the query is not UTF-8") from None
+    found: dict[str, str] = {}
+    for name, value in pairs:
+        if name in found and name != "state":
+            raise invalid(f"{name[:80]!r} is given twice")
+        found[name] = f"{found[name]},{value}" if name in found else value
+    try:
+        return kind.model_validate(found)
     except pydantic.ValidationError as error:
         raise _to_service_error(error) from None
 

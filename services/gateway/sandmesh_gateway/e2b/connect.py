@@ -13,7 +13,8 @@ from sandmesh_common.rpc import as_service_error
 from sandmesh_gateway.e2b import errors
 from sandmesh_gateway.e2b.bodies import B, parse
 from sandmesh_gateway.e2b.credentials import SandboxAccess
-from sandmesh_gateway.e2b.exchange import Exchange, json_reply, too_large
+from sandmesh_gateway.http.exchange import Exchange, too_large
+from sandmesh_gateway.http.replies import Reply, json_reply
 from sandmesh_gateway.limits import MAX_REQUEST_BYTES
 
 _UNARY, _STREAM = "application/json", "application/connect+json"
@@ -106,23 +107,21 @@ class Procedure:
 
     async def serve(
         self, exchange: Exchange, authenticate: Callable[[], Awaitable[SandboxAccess]]
-    ) -> None:
+    ) -> Reply | None:
         try:
             answer = await self._answer(exchange, await authenticate())
         except ConnectionError:
-            return
+            raise
         except Exception as failure:
             error = as_service_error(failure, exchange.path)
             if exchange.media_type != _STREAM:
-                exchange.answer(errors.connect_reply(error))
-                return
+                return errors.connect_reply(error)
             await _send(exchange, _END_OF_STREAM, {"error": errors.connect_error(error)})
         else:
             if not self.streams:
-                exchange.answer(json_reply(200, answer))
-                return
+                return json_reply(200, answer)
             await _send(exchange, _END_OF_STREAM, {})
-        exchange.end()
+        return None
 
     async def _answer(self, exchange: Exchange, access: SandboxAccess) -> object:
         headers, expected = exchange.headers, _STREAM if self.streams else _UNARY
@@ -139,7 +138,7 @@ class Procedure:
 
 
 async def _send(exchange: Exchange, flags: int, message: object) -> None:
-    if not exchange.answering:
-        exchange.begin(200, [("content-type", _STREAM)])
+    if not exchange.response.prepared:
+        await exchange.begin(200, [("content-type", _STREAM)])
     data = json.dumps(message).encode()
     await exchange.write(_ENVELOPE.pack(flags, len(data)) + data)

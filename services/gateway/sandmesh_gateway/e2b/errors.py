@@ -3,8 +3,7 @@
 from grpc import StatusCode
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_gateway.e2b.exchange import json_reply
-from sandmesh_gateway.http.replies import Reply
+from sandmesh_gateway.http.replies import Reply, json_reply
 
 _CALLER_ERRORS = (Reason.WRONG_FILE_TYPE, Reason.DIRECTORY_NOT_EMPTY)
 

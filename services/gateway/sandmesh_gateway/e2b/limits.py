@@ -36,5 +36,3 @@ MAX_UPLOADED_FILES = 1000
 MAX_PART_HEADER_BYTES = 16 << 10
 # Taking one allowed address out of a denied range can leave 32 ranges.
 MAX_NETWORK_ENTRIES = 256
-# How long the rest of a refused upload is read, so that Envoy gets the refusal and not a reset.
-LINGER_SECONDS = 2.0

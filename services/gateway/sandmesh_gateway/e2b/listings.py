@@ -13,9 +13,9 @@ from sandmesh_gateway.e2b import limits, views
 from sandmesh_gateway.e2b.bodies import Body, parse_query
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import invalid, unsupported
-from sandmesh_gateway.e2b.exchange import Exchange, json_reply
 from sandmesh_gateway.e2b.sandboxes import get_unless_failed
-from sandmesh_gateway.http.replies import Reply
+from sandmesh_gateway.http.exchange import Exchange
+from sandmesh_gateway.http.replies import Reply, json_reply
 
 
 class Paged(Body):
@@ -65,7 +65,7 @@ def page(items: list[views.Json], next_token: str) -> Reply:
 
 
 async def sandboxes(account: Account, exchange: Exchange, _: str) -> Reply:
-    filters = parse_query(Filters, exchange.query())
+    filters = parse_query(Filters, exchange.query)
     found: list[views.Json] = []
     token = filters.next_token
     while True:
@@ -85,7 +85,7 @@ async def sandboxes(account: Account, exchange: Exchange, _: str) -> Reply:
 
 
 async def metrics(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
-    interval, now = parse_query(_Interval, exchange.query()), time.time()
+    interval, now = parse_query(_Interval, exchange.query), time.time()
     sandbox = await get_unless_failed(account, sandbox_id)
     if interval.end is not None and interval.end < now - limits.METRICS_SLACK_SECONDS:
         raise unsupported("past metrics", "leave out `end` for a measurement of now")

@@ -6,15 +6,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from google.api.httpbody_pb2 import HttpBody
 from google.longrunning.operations_pb2 import Operation
 from google.protobuf.message import Message
 
 from sandmesh._backoff import Backoff
-from sandmesh.v1.files_pb2 import WriteFileRequest
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
 from sandmesh_gateway.e2b import limits
+from sandmesh_gateway.http.files import upload_requests
 from sandmesh_gateway.methods import Method
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
 from sandmesh_gateway.rpc.proxy import Headers, Proxy
@@ -87,7 +86,8 @@ class NativeClient:
     async def write_file(
         self, content: AsyncIterator[bytes], on_event: OnEvent, /, **fields: object
     ) -> None:
-        await self.stream("WriteFile", on_event, _write_requests(content), **fields)
+        later = upload_requests(self.incoming.methods["WriteFile"], content)
+        await self.stream("WriteFile", on_event, later, **fields)
 
     async def wait_for(self, operation: Operation, into: M) -> M:
         """Waits for an operation, and raises if it failed."""
@@ -135,9 +135,3 @@ class NativeClient:
                 if error.reason is not Reason.RATE_LIMITED or delay is None:
                     raise
             await asyncio.sleep(delay)
-
-
-async def _write_requests(content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    async for chunk in content:
-        yield WriteFileRequest(body=HttpBody(data=chunk)).SerializeToString()
-    yield WriteFileRequest(finish=True).SerializeToString()

@@ -17,8 +17,8 @@ from sandmesh_gateway.e2b import errors, limits, network, views
 from sandmesh_gateway.e2b.bodies import Body, Count, parse
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import unsupported
-from sandmesh_gateway.e2b.exchange import Exchange, json_reply
-from sandmesh_gateway.http.replies import Reply
+from sandmesh_gateway.http.exchange import Exchange
+from sandmesh_gateway.http.replies import Reply, json_reply
 
 NO_CONTENT = Reply(204)
 

@@ -8,10 +8,10 @@ from sandmesh_gateway.e2b import views
 from sandmesh_gateway.e2b.bodies import Body, parse, parse_query
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import unsupported
-from sandmesh_gateway.e2b.exchange import Exchange, json_reply
 from sandmesh_gateway.e2b.listings import Paged, page
 from sandmesh_gateway.e2b.sandboxes import NO_CONTENT
-from sandmesh_gateway.http.replies import Reply
+from sandmesh_gateway.http.exchange import Exchange
+from sandmesh_gateway.http.replies import Reply, json_reply
 
 
 class _New(Body):
@@ -34,7 +34,7 @@ async def create(account: Account, exchange: Exchange, sandbox_id: str) -> Reply
 
 
 async def find(account: Account, exchange: Exchange, _: str) -> Reply:
-    native, filters = account.native, parse_query(_Filters, exchange.query())
+    native, filters = account.native, parse_query(_Filters, exchange.query)
     if not filters.name:
         listed = await native.call(
             "ListSnapshots",

@@ -14,8 +14,9 @@ from sandmesh_gateway.e2b import limits, uploads
 from sandmesh_gateway.e2b.bodies import Body
 from sandmesh_gateway.e2b.credentials import SandboxAccess
 from sandmesh_gateway.e2b.errors import invalid, unsupported
-from sandmesh_gateway.e2b.exchange import Exchange, json_reply
 from sandmesh_gateway.e2b.views import Json
+from sandmesh_gateway.http.exchange import Exchange
+from sandmesh_gateway.http.replies import Reply, json_reply
 
 _SIGNATURE = re.compile(r"v1_([A-Za-z0-9+/]{43})")
 
@@ -49,12 +50,10 @@ def signature_of(target: Target, operation: str) -> TokenSignature:
 
 
 async def download(access: SandboxAccess, exchange: Exchange, target: Target) -> None:
-    """Streams a file to the client. A failure midway just stops it, which every client notices."""
-    # A client with all its bytes takes that for success and hangs up, so the last ones wait.
-    held, whole = b"", False
+    whole = False
 
     async def forward(event: ReadEvent) -> None:
-        nonlocal held, whole
+        nonlocal whole
         match event.WhichOneof("event"):
             case "start":
                 # The guest wrote these bytes, so a browser must not show them as a page.
@@ -64,10 +63,9 @@ async def download(access: SandboxAccess, exchange: Exchange, target: Target) ->
                 ]
                 if event.start.HasField("size"):
                     headers.append(("content-length", str(event.start.size)))
-                exchange.begin(200, headers)
+                await exchange.begin(200, headers)
             case "body":
-                chunk, held = held, event.body.data
-                await exchange.write(chunk)
+                await exchange.write(event.body.data)
             case "end":
                 whole = True
 
@@ -76,11 +74,9 @@ async def download(access: SandboxAccess, exchange: Exchange, target: Target) ->
     )
     if not whole:
         raise ServiceError(Reason.UNAVAILABLE, "the download was cut; try again")
-    await exchange.write(held)
-    exchange.end()
 
 
-async def upload(access: SandboxAccess, exchange: Exchange, target: Target) -> None:
+async def upload(access: SandboxAccess, exchange: Exchange, target: Target) -> Reply:
     """Writes a raw body to one file, or a multipart body to several."""
     if any(name.startswith("x-metadata-") for name in exchange.headers):
         raise unsupported("metadata on files")
@@ -91,8 +87,7 @@ async def upload(access: SandboxAccess, exchange: Exchange, target: Target) -> N
         case other if other != "identity":
             raise unsupported("this content encoding", "send gzip, or none")
     if exchange.media_type != "multipart/form-data":
-        exchange.answer(json_reply(200, [await _write(access, target, target.path, chunks)]))
-        return
+        return json_reply(200, [await _write(access, target, target.path, chunks)])
     form = uploads.Form(exchange.headers["content-type"], chunks)
     written: list[Json] = []
     while (name := await form.next_name()) is not None:
@@ -106,7 +101,7 @@ async def upload(access: SandboxAccess, exchange: Exchange, target: Target) -> N
         written.append(await _write(access, target, target.path or name, form.content()))
     if not written:
         raise invalid("the upload has no file")
-    exchange.answer(json_reply(200, written))
+    return json_reply(200, written)
 
 
 async def _write(

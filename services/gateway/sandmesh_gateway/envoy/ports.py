@@ -35,13 +35,21 @@ _HEADER_SCRIPT = f"""
       return table.concat(kept, ";")
     end
 
-    -- The check would get several `Cookie` lines joined by commas, and miss ours among them.
+    -- The guest's own cookies stay in Envoy, and so reach it byte for byte.
     function envoy_on_request(handle)
-      local headers, lines = handle:headers(), {{}}
+      local headers, ours, others = handle:headers(), {{}}, {{}}
       for name, value in pairs(headers) do
-        if name == "cookie" then table.insert(lines, value) end
+        if name == "cookie" then
+          for pair in value:gmatch("[^; \\t][^;]*") do
+            local is_ours = pair:match("^[^=]*"):lower():find("{COOKIE_NAME}", 1, true)
+            table.insert(is_ours and ours or others, pair)
+          end
+        end
       end
-      if #lines > 1 then headers:replace("cookie", table.concat(lines, "; ")) end
+      headers:remove("cookie")
+      if #others > 0 then headers:add("cookie", table.concat(others, "; ")) end
+      headers:remove("{authorize.COOKIE_HEADER}")
+      if #ours > 0 then headers:add("{authorize.COOKIE_HEADER}", table.concat(ours, "; ")) end
     end
 
     function envoy_on_response(handle)
@@ -95,14 +103,17 @@ def filters() -> list[Config]:
             "server_uri": {"uri": "http://gateway", "cluster": _WEB, "timeout": "120s"},
             "path_prefix": authorize.CHECK_PREFIX,
             "authorization_response": {
-                "allowed_upstream_headers": named("cookie"),
                 "dynamic_metadata_from_headers": named(
                     authorize.TUNNEL_HEADER, authorize.EXPOSURE_HEADER
                 ),
             },
         },
         "allowed_headers": named(
-            ADDRESS_HEADER, authorize.TOKEN_HEADER, "cookie", "origin", "sec-fetch-site"
+            ADDRESS_HEADER,
+            authorize.TOKEN_HEADER,
+            authorize.COOKIE_HEADER,
+            "origin",
+            "sec-fetch-site",
         ),
         "status_on_error": {"code": "ServiceUnavailable"},
     }

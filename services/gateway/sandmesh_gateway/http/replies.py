@@ -31,3 +31,7 @@ class Reply:
     def all_headers(self) -> list[tuple[str, str]]:
         length = str(len(self.body))
         return [("content-type", self.content_type), ("content-length", length), *self.headers]
+
+
+def json_reply(status: int, body: object, *headers: tuple[str, str]) -> Reply:
+    return Reply(status, json.dumps(body).encode(), headers)

@@ -29,6 +29,8 @@ CHECK_PREFIX = f"{PORT_PREFIX}check"
 OPEN_PREFIX = f"{PORT_PREFIX}open"
 # For a client whose `Authorization` is meant for the guest's server.
 TOKEN_HEADER = "sandmesh-authorization"
+# Envoy moves the preview cookies here from `Cookie`, so that the guest gets only its own.
+COOKIE_HEADER = "sandmesh-preview-cookies"
 # Headers of our answer to a check. Envoy reads them, and does not forward them.
 TUNNEL_HEADER = "sandmesh-tunnel"
 EXPOSURE_HEADER = "sandmesh-exposure"
@@ -92,7 +94,7 @@ class PortAuthorizer:
                 return pages.error_reply(
                     error, for_browser=True, link=browsers.own_url(origin, path)
                 )
-            if not preview.accepts(browsers.split_cookies(headers.get("cookie", ""))[0]):
+            if not preview.accepts(browsers.preview_cookies(headers.get(COOKIE_HEADER, ""))):
                 raise ServiceError(
                     Reason.UNAUTHENTICATED,
                     "this preview is private to the browser that first opened its link; "
@@ -113,7 +115,7 @@ class PortAuthorizer:
         parameters = dict(parse_qsl(query))
         cross_origin = browsers.is_cross_origin(headers, origin)
         preview = await self._previews.find(label, address)
-        cookies = browsers.split_cookies(headers.get("cookie", ""))[0]
+        cookies = browsers.preview_cookies(headers.get("cookie", ""))
         cookie = ""
         # Whoever has used the link may follow it again. Another site may not do that for them.
         if cross_origin or not preview.accepts(cookies):
@@ -141,11 +143,7 @@ class PortAuthorizer:
             (TUNNEL_HEADER, self._tunnels.register(grant)),
             (EXPOSURE_HEADER, grant.exposure),
         ]
-        withheld = [TOKEN_HEADER]
+        withheld = [TOKEN_HEADER, COOKIE_HEADER]
         if browsers.is_platform_credential(headers.get("authorization", "")):
             withheld.append("authorization")
-        if cookies := browsers.split_cookies(headers.get("cookie", ""))[1]:
-            allowed.append(("cookie", cookies))
-        else:
-            withheld.append("cookie")
         return Reply(200, b"", (*allowed, ("x-envoy-auth-headers-to-remove", ",".join(withheld))))

@@ -25,19 +25,13 @@ def set_cookie(site: PreviewSite, value: str, seconds: float) -> str:
     return f"{cookie_name(site)}={value}; {attributes}"
 
 
-def split_cookies(header: str) -> tuple[list[str], str]:
-    """Splits a `Cookie` header into the values of preview cookies, and the header without them.
+def preview_cookies(header: str) -> list[str]:
+    """The values of the preview cookies in a `Cookie` header.
 
     There can be several, since a sibling's script can set one for the whole domain.
     """
-    ours, others = [], []
-    for pair in filter(None, (pair.strip(" \t") for pair in header.split(";"))):
-        name, _, value = pair.partition("=")
-        if COOKIE_NAME in name.lower():
-            ours.append(value)
-        else:
-            others.append(pair)
-    return ours, "; ".join(others)
+    pairs = (pair.strip(" \t").partition("=") for pair in header.split(";"))
+    return [value for name, _, value in pairs if COOKIE_NAME in name.lower()]
 
 
 def is_cross_origin(headers: Mapping[str, str], origin: str) -> bool:

@@ -1,6 +1,5 @@
-"""Serves the E2B API behind Envoy: finds each request's route and its credential."""
+"""Finds the route and the credential of each request of the E2B API."""
 
-import asyncio
 import contextlib
 import functools
 import re
@@ -8,11 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
-import h11
-
 from sandmesh.v1.sandboxes_pb2 import State
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.rpc import as_service_error
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.e2b import (
     endpoints,
@@ -27,9 +23,9 @@ from sandmesh_gateway.e2b import (
 )
 from sandmesh_gateway.e2b.bodies import parse_query
 from sandmesh_gateway.e2b.credentials import Account, Credentials, SandboxAccess
-from sandmesh_gateway.e2b.exchange import Exchange
 from sandmesh_gateway.e2b.native import ClientRequest
-from sandmesh_gateway.http import unix_server
+from sandmesh_gateway.http import server
+from sandmesh_gateway.http.exchange import Exchange
 from sandmesh_gateway.http.replies import Reply
 from sandmesh_gateway.methods import Method, Plane
 from sandmesh_gateway.rpc.proxy import Proxy
@@ -51,11 +47,15 @@ _ROUTES: dict[str, Callable[[Account, Exchange, str], Awaitable[Reply]]] = {
     "DELETE /templates/(?!tags$)([^/]+)": snapshots.delete,
 }
 _PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
-_TRANSFERS = {"GET": ("read", transfers.download), "POST": ("write", transfers.upload)}
+_Transfer = Callable[[SandboxAccess, Exchange, transfers.Target], Awaitable[Reply | None]]
+_TRANSFERS: dict[str, tuple[str, _Transfer]] = {
+    "GET": ("read", transfers.download),
+    "POST": ("write", transfers.upload),
+}
 
 
-class E2bServer:
-    """Serves the E2B API on a Unix socket for each plane."""
+class E2bRoutes:
+    """The handlers of the E2B API, one for each plane."""
 
     def __init__(self, proxy: Proxy, methods: Iterable[Method], rate_limiter: RateLimiter) -> None:
         self._proxy = proxy
@@ -63,50 +63,22 @@ class E2bServer:
         self._credentials = Credentials(proxy, rate_limiter)
 
     def serve(self, plane: Plane, folder: Path) -> contextlib.AbstractAsyncContextManager[None]:
-        handle_connection = functools.partial(self._handle_connection, plane)
-        return unix_server.serve(endpoints.socket(folder, plane), handle_connection)
+        socket = endpoints.socket(folder, plane)
+        if plane is Plane.MANAGEMENT:
+            return server.serve(socket, self._handle_management, errors.api_reply)
+        return server.serve(socket, self._handle_data, errors.sandbox_reply)
 
-    async def _handle_connection(
-        self, plane: Plane, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, h11.ProtocolError):
-            exchange = Exchange(reader, writer)
-            if not await exchange.receive_head():
-                return
-            async with asyncio.TaskGroup() as tasks:
-                answering = tasks.create_task(self._answer(plane, exchange))
-                watching = tasks.create_task(exchange.until_disconnected())
-                answering.add_done_callback(lambda _: watching.cancel())
-                watching.add_done_callback(lambda _: answering.cancel())
-            await exchange.linger()
-
-    async def _answer(self, plane: Plane, exchange: Exchange) -> None:
+    async def _handle_management(self, exchange: Exchange) -> Reply:
         incoming = ClientRequest(self._proxy, self._methods, exchange.headers)
-        is_management = plane is Plane.MANAGEMENT
-        with contextlib.suppress(ConnectionError, h11.ProtocolError):
-            try:
-                await (self._handle_management if is_management else self._handle_data)(
-                    incoming, exchange
-                )
-            except ConnectionError:
-                return
-            except Exception as failure:
-                error = as_service_error(failure, "a request of the E2B API")
-                if not exchange.answering:
-                    exchange.answer(
-                        (errors.api_reply if is_management else errors.sandbox_reply)(error)
-                    )
-
-    async def _handle_management(self, incoming: ClientRequest, exchange: Exchange) -> None:
         request_line = f"{exchange.verb} {exchange.path.removeprefix(endpoints.PREFIX)}"
         account = await self._credentials.account(incoming, exchange.headers.get("x-api-key", ""))
         for pattern, route in _ROUTES.items():
             if found := re.fullmatch(pattern, request_line):
-                exchange.answer(await route(account, exchange, unquote(found[1])))
-                return
+                return await route(account, exchange, unquote(found[1]))
         raise _no_route(request_line)
 
-    async def _handle_data(self, incoming: ClientRequest, exchange: Exchange) -> None:
+    async def _handle_data(self, exchange: Exchange) -> Reply | None:
+        incoming = ClientRequest(self._proxy, self._methods, exchange.headers)
         headers, request_line = exchange.headers, f"{exchange.verb} {exchange.path}"
         sandbox_id, token = (
             headers.get(endpoints.SANDBOX_HEADER, ""),
@@ -118,10 +90,10 @@ class E2bServer:
             self._credentials.access_by_token, incoming, sandbox_id, token
         )
         if exchange.verb == "POST" and exchange.path in _PROCEDURES:
-            await _PROCEDURES[exchange.path].serve(exchange, authenticate)
-        elif exchange.path == "/files" and exchange.verb in _TRANSFERS:
+            return await _PROCEDURES[exchange.path].serve(exchange, authenticate)
+        if exchange.path == "/files" and exchange.verb in _TRANSFERS:
             operation, transfer = _TRANSFERS[exchange.verb]
-            target = parse_query(transfers.Target, exchange.query())
+            target = parse_query(transfers.Target, exchange.query)
             if target.signature and not token:
                 signature = transfers.signature_of(target, operation)
                 access = await self._credentials.access_by_signature(
@@ -129,11 +101,10 @@ class E2bServer:
                 )
             else:
                 access = await authenticate()
-            await transfer(access, exchange, target)
-        elif request_line == "GET /health":
-            exchange.answer(await _health(await authenticate()))
-        else:
-            raise _no_route(request_line)
+            return await transfer(access, exchange, target)
+        if request_line == "GET /health":
+            return await _health(await authenticate())
+        raise _no_route(request_line)
 
 
 async def _health(access: SandboxAccess) -> Reply:

@@ -1,9 +1,11 @@
-"""Serves a Unix socket, and cancels its connections' handlers when it closes."""
+"""Serves raw bytes on a Unix socket, and cancels its connections' handlers when it closes."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
+
+from sandmesh_gateway.limits import SOCKET_BACKLOG
 
 ConnectionHandler = Callable[
     [asyncio.StreamReader, asyncio.StreamWriter], Coroutine[None, None, None]
@@ -21,7 +23,7 @@ async def serve(path: Path, handle_connection: ConnectionHandler) -> AsyncIterat
             task.add_done_callback(connections.discard)
 
         path.unlink(missing_ok=True)
-        server = await asyncio.start_unix_server(accept, path, backlog=4096)
+        server = await asyncio.start_unix_server(accept, path, backlog=SOCKET_BACKLOG)
         try:
             yield
         finally:
