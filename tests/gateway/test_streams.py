@@ -50,6 +50,14 @@ def test_a_stream_is_one_json_object_on_each_line(api, worker, session):
     assert last["outcome"]["exitCode"] == 0
 
 
+def test_a_services_own_error_event_is_the_last(api, worker, session):
+    cause = OutputEvent(error=ServiceError(Reason.DISK_FULL, "no room").to_status())
+    worker.answer("ReadOutput", cause, ServiceError(Reason.UNAVAILABLE, "the call has ended"))
+
+    with open_output(api, session) as stream:
+        assert [json.loads(line)["error"]["message"] for line in stream] == ["no room"]
+
+
 def test_a_failure_before_the_first_event_is_the_status(api, worker, session):
     worker.answer("ReadOutput", ServiceError(Reason.OUT_OF_RANGE, "past the end"))
 

@@ -34,7 +34,6 @@ BURST_SECONDS = 2.0
 MAX_RATE_BUCKETS = 100_000
 MAX_CACHED_TOKENS = 10_000
 MAX_CACHED_ROUTES = 100_000
-MAX_CACHED_STUBS = 10_000
 
 # The token service sends a heartbeat every second. After this much silence, connect again.
 WATCH_SILENCE_SECONDS = 4.0

@@ -5,7 +5,6 @@ It knows nothing of the client's protocol. Requests, answers and events are seri
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,7 +17,6 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.rpc import ACCEPTED_KEY, Service, as_service_error
 from sandmesh_common.telemetry import calls
-from sandmesh_gateway import limits
 from sandmesh_gateway.audit.calls import AuditedCall
 from sandmesh_gateway.auth.open_calls import OpenCall, OpenCalls
 from sandmesh_gateway.auth.verifier import Verifier
@@ -97,7 +95,8 @@ class Proxy:
                         following = await source.read()
                 except (ServiceError, grpc.aio.AioRpcError) as error:
                     source.cancel()
-                    yield _error_event(method, event, error)
+                    if ending := _error_event(method, event, error):
+                        yield ending
                     return
                 event = following
 
@@ -210,7 +209,6 @@ class Proxy:
         return answer
 
 
-@functools.lru_cache(maxsize=limits.MAX_CACHED_STUBS)
 def _stub(channel: grpc.aio.Channel, method: Method) -> Any:
     """gRPC's callable for a method on a channel."""
     if method.streams_requests:
@@ -239,11 +237,14 @@ async def _relay_requests(
         call.end(as_service_error(error, method.path))
 
 
-def _error_event(method: Method, last: bytes, error: Exception) -> bytes:
-    """Makes the event that ends a stream with an error.
+def _error_event(method: Method, last: bytes, error: Exception) -> bytes | None:
+    """Makes the event that ends a stream with an error, unless the service has just sent one.
 
     It is a copy of the last event, so that it keeps any field that says where to continue.
     """
     event: Any = method.response_type.FromString(last)
+    if event.HasField("error"):
+        # That one is the cause. A request that then finds the call ended fails it again, vaguely.
+        return None
     event.error.CopyFrom(as_service_error(error, method.path).to_status())
     return bytes(event.SerializeToString())
