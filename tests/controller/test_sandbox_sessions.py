@@ -2,10 +2,15 @@
 
 import asyncio
 
+import pytest
+
 from sandmesh.v1.permissions_pb2 import SESSION_KIND_SANDBOX
 from sandmesh.v1.sandboxes_pb2 import ForkSandboxResponse, Sandbox
 from sandmesh_common.errors import Reason
 from sandmesh_controller import limits
+from sandmesh_controller.api import waiting
+from sandmesh_controller.db import signals
+from sandmesh_controller.workers import orders
 from tests.controller.world import metadata, refusal, until
 
 WAIT = {"seconds": 60}
@@ -14,6 +19,64 @@ WAIT = {"seconds": 60}
 def result(operation, kind=Sandbox):
     assert operation.done
     return kind.FromString(operation.response.value)
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """So that a slow machine takes no other path, and only a signal ends a wait."""
+    monkeypatch.setattr(limits, "EARLY_TOKEN_SECONDS", limits.MINUTE)
+    monkeypatch.setattr(signals, "BACKSTOP_SECONDS", limits.HOUR)
+
+
+async def held_create(world, caller):
+    """Begins a create that waits, and returns once its VM is starting and its token is signed."""
+    world.worker.hold("StartSandbox")
+    creating = asyncio.create_task(caller.CreateSandbox(sandbox={"alias": "box"}, wait=WAIT))
+    await until(lambda: world.worker.running and world.tokens.minted)
+    return creating
+
+
+async def test_a_create_that_waits_has_its_order_and_token_made_ahead(world, api, monkeypatch):
+    loads, load = [], orders.load_order
+    monkeypatch.setattr(orders, "load_order", lambda *given: loads.append(given[0]) or load(*given))
+    creating = await held_create(world, api)
+    (ordering,) = loads
+    assert ordering.changed
+
+    monkeypatch.setattr(waiting, "show", None)
+    world.worker.let_go("StartSandbox")
+    assert result(await creating).session.token == "token-1"
+
+
+async def test_a_slow_create_gets_a_fresh_token(world, api):
+    creating = await held_create(world, api)
+    await world.jump(limits.EARLY_TOKEN_SECONDS)
+    world.worker.let_go("StartSandbox")
+    assert result(await creating).session.token == "token-2"
+
+
+async def test_a_session_that_labels_revoked_during_the_start_is_not_handed_out(world, api):
+    creating = await held_create(world, world.caller(key="key_team", labels={"team": "a"}))
+    await api.UpdateSandbox(sandbox_id="box", sandbox={"labels": {"team": "b"}})
+    world.worker.let_go("StartSandbox")
+    assert not result(await creating).HasField("session")
+
+
+async def test_a_wait_ends_if_its_operation_ended_before_it_began_to_listen(
+    world, api, monkeypatch
+):
+    db, write = world.controller.db, world.controller.db.write
+
+    async def late_write(work, **options):
+        monkeypatch.setattr(db, "write", write)
+        written = await write(work, **options)
+        await api.reaches("box", "paused")
+        return written
+
+    await api.create(alias="box")
+    monkeypatch.setattr(db, "write", late_write)
+    async with asyncio.timeout(30):
+        assert (await api.PauseSandbox(sandbox_id="box", wait=WAIT)).done
 
 
 async def test_a_create_that_waits_gives_a_ready_sandbox_with_its_session(world, api):

@@ -107,6 +107,9 @@ QUERY_SECONDS = 30.0
 RESTART_SECONDS = 10.0
 # For the tokens that come with a create or a fork, which is answered without them after this.
 OPTIONAL_TOKEN_SECONDS = 1.0
+# A token that was signed while its sandbox started is used if the start took no longer than this.
+# Otherwise it has lost too much of its life, and another is signed.
+EARLY_TOKEN_SECONDS = 1.0
 RETRY_SECONDS = (0.02, 1.0)
 # Removals of orphans that run at once, so that they do not crowd out a worker's other work.
 MAX_COLLECTIONS = 8

@@ -81,7 +81,7 @@ async def run_controller(
         undo.callback(reconciler.close)
         undo.callback(collector.close)
         undo.enter_context(metrics.reading(lambda: db.read(read_fleet)))
-        db.after_commit.append(lambda tx: reconciler.notice(tx.changed.values()))
+        db.after_commit.append(lambda tx: reconciler.notice(tx.changed.values(), tx.prepared))
         db.after_commit.append(lambda tx: count_ended(tx.ended, tx.now))
         timers = Timers(db, clients, reconciler)
         undo.callback(tasks.create_task(timers.run()).cancel)

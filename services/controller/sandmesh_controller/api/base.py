@@ -24,7 +24,7 @@ from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access
 from sandmesh_controller.sandboxes import attachments
-from sandmesh_controller.workers import locate
+from sandmesh_controller.workers import locate, orders
 
 if TYPE_CHECKING:
     from sandmesh_common.internal.v1.worker_pb2_grpc import MachineServiceAsyncStub as Machines
@@ -67,16 +67,23 @@ class Api:
         seconds = fields.seconds(request.wait, 0, limits.MAX_WAIT_SECONDS, "wait")
         # A repeat may wait for another time, and is still the same request.
         request.ClearField("wait")
-        progress = await begin_operation(
-            self._db, caller, request, work, allow_on_full_disk=allow_on_full_disk
-        )
-        if seconds and not progress.view.done:
-            progress = await waiting.wait(self._db, caller, progress.view.name, seconds)
-        return await self._with_sessions(progress)
 
-    async def _with_sessions(self, progress: waiting.Progress) -> OperationView:
-        return await waiting.with_sessions(
-            self._clients, self._db.settings.data_plane_url, progress
+        def begin(tx: Transaction) -> tuple[Operation, list[Attachment]]:
+            operation = begin_operation(tx, caller, request, work)
+            if operation.begun:
+                orders.prepare_start(tx, operation.sandbox_id)
+            return operation, waiting.early_sessions(tx, caller, operation) if seconds else []
+
+        db, sends = self._db, self._db.signals.sends
+        operation, early = await db.write(
+            begin, allow_on_full_disk=allow_on_full_disk, lock_key=caller.project_id
+        )
+        if not seconds or operation.end_time is not None:
+            return await waiting.show(db, self._clients, caller, operation)
+        # The one signal is this write's own, so nothing else has changed the operation.
+        is_current = db.signals.sends == sends + 1
+        return await waiting.follow(
+            db, self._clients, caller, operation, seconds, early, is_current=is_current
         )
 
     async def _issue(self, attachment: Attachment) -> Session:

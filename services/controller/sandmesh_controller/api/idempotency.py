@@ -9,7 +9,6 @@ from google.protobuf.message import Message
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
-from sandmesh_controller.api.waiting import Progress, progress_of
 from sandmesh_controller.db.models import Operation, Request
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
@@ -81,32 +80,22 @@ async def mutate(
     return response_type.FromString(result)
 
 
-async def begin_operation(
-    db: TransactionRunner,
-    caller: Principal,
-    request: Message,
-    work: Callable[[Transaction], Operation],
-    *,
-    allow_on_full_disk: bool = False,
-) -> Progress:
-    """Runs a mutation that opens an operation, once for each request id.
+def begin_operation(
+    tx: Transaction, caller: Principal, request: Message, work: Callable[[Transaction], Operation]
+) -> Operation:
+    """Opens an operation with `work`, once for each request id.
 
     An operation that fails at once is rolled back, and its error is raised.
     """
+    operation = None
 
-    def run(tx: Transaction) -> Progress:
-        operation = None
+    def begin() -> bytes:
+        nonlocal operation
+        operation = work(tx)
+        settle(tx)
+        if operation.error is not None:
+            raise views.stored_error(operation.error)
+        return operation.id.encode()
 
-        def begin() -> bytes:
-            nonlocal operation
-            operation = work(tx)
-            settle(tx)
-            if operation.error is not None:
-                raise views.stored_error(operation.error)
-            return operation.id.encode()
-
-        operation_id = once(tx, caller, request, begin).decode()
-        found = operation or tx.sql.get_one(Operation, operation_id)
-        return progress_of(tx, caller, found)
-
-    return await db.write(run, allow_on_full_disk=allow_on_full_disk, lock_key=caller.project_id)
+    operation_id = once(tx, caller, request, begin).decode()
+    return operation or tx.sql.get_one(Operation, operation_id)

@@ -23,7 +23,8 @@ class OperationApi(Api, OperationServiceServicer):
         self, request: pb.GetOperationRequest, context: Context
     ) -> OperationView:
         caller = access.caller_of(context)
-        return await self._with_sessions(await waiting.wait(self._db, caller, request.name, 0))
+        operation = await waiting.wait(self._db, caller, request.name, 0)
+        return await waiting.show(self._db, self._clients, caller, operation)
 
     async def WaitOperation(
         self, request: pb.WaitOperationRequest, context: Context
@@ -32,8 +33,8 @@ class OperationApi(Api, OperationServiceServicer):
         timeout = limits.DEFAULT_WAIT_SECONDS
         if request.HasField("timeout"):
             timeout = fields.seconds(request.timeout, 0, limits.MAX_WAIT_SECONDS, "timeout")
-        progress = await waiting.wait(self._db, caller, request.name, timeout)
-        return await self._with_sessions(progress)
+        operation = await waiting.wait(self._db, caller, request.name, timeout)
+        return await waiting.show(self._db, self._clients, caller, operation)
 
     async def ListOperations(
         self, request: pb.ListOperationsRequest, context: Context

@@ -85,7 +85,7 @@ class TransactionRunner:
             )
             for hook in self.after_commit:
                 hook(transaction)
-            self.signals.send(transaction.signals)
+            self.signals.send(transaction.signals, transaction.ended)
             return result
 
         task = asyncio.create_task(commit())

@@ -1,6 +1,8 @@
 """One unit of work on the database, and what must happen once it is committed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 from sqlalchemy import orm
@@ -9,6 +11,10 @@ from sandmesh_common.settings.services import ControllerServiceSettings
 from sandmesh_controller.db.models import Operation, Project, Sandbox
 from sandmesh_controller.db.vault import Vault
 
+if TYPE_CHECKING:
+    from sandmesh_controller.db.prepared_call import PreparedCall
+
+_PROJECT = sa.select(Project).where(Project.id == sa.bindparam("id")).with_for_update()
 _OPEN_OPERATIONS = sa.select(Operation).where(
     Operation.sandbox_id == sa.bindparam("sandbox_id"), Operation.end_time.is_(None)
 )
@@ -36,9 +42,16 @@ class Transaction:
     changed: dict[str, Sandbox] = field(default_factory=dict)
     signals: set[str] = field(default_factory=set)
     ended: list[Operation] = field(default_factory=list)
+    # Orders that can be sent as soon as they are committed, by their sandbox's id.
+    prepared: dict[str, "PreparedCall"] = field(default_factory=dict)
 
     _operations: dict[str, list[Operation]] = field(default_factory=dict)
     _projects: dict[str, Project] = field(default_factory=dict)
+
+    def rows(self, query: sa.Executable, **parameters: object) -> Sequence[Any]:
+        """Reads plain columns, with this transaction's changes. It costs less than the ORM."""
+        self.sql.flush()
+        return self.sql.connection().execute(query, parameters).all()
 
     def touch(self, sandbox: Sandbox) -> None:
         """Marks a sandbox as changed, so that the state machine runs on it before the commit."""
@@ -71,7 +84,7 @@ class Transaction:
         """Locks the project, which orders its events and its checks of quota."""
         if project_id not in self._projects:
             with self.sql.no_autoflush:
-                project = self.sql.get(Project, project_id, with_for_update=True)
+                project = self.sql.scalar(_PROJECT, {"id": project_id})
             if project is None:
                 project = Project(id=project_id)
                 self.sql.add(project)

@@ -45,6 +45,9 @@ def load_worker(tx: Transaction, worker_id: str | None) -> WorkerInfo:
 
 
 def load_worker_and_lease(tx: Transaction, worker_id: str | None) -> tuple[WorkerInfo, float]:
-    """Reads a worker and the end of its lease, in one query."""
-    report, lease_expire_time = tx.sql.execute(_WORKER, {"id": worker_id}).one()
+    """Reads a worker and the end of its lease, in one query.
+
+    It does not flush, which would write a new sandbox twice: before and after its first order.
+    """
+    report, lease_expire_time = tx.sql.connection().execute(_WORKER, {"id": worker_id}).one()
     return WorkerInfo.from_report(ReportRequest.FromString(report)), lease_expire_time

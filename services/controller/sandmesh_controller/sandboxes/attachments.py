@@ -23,8 +23,13 @@ from sandmesh_controller.db.worker_info import load_worker
 _REVOKE_DUE = sa.select(Session.id).where(Session.revoke_due == sa.true()).limit(limits.PRUNE_BATCH)
 
 
-def describe(tx: Transaction, caller: Principal, session: Session) -> Attachment:
-    """Returns what a token of the session says, when `caller` asks for it."""
+def describe(
+    tx: Transaction, caller: Principal, session: Session, *, early: bool = False
+) -> Attachment:
+    """Returns what a token of the session says, when `caller` asks for it.
+
+    An `early` token is handed out only once the sandbox has started, so it can name the worker.
+    """
     attachment = Attachment(
         session_id=session.id,
         kind=SessionKind.ValueType(session.kind),
@@ -35,7 +40,7 @@ def describe(tx: Transaction, caller: Principal, session: Session) -> Attachment
         subject=caller.subject,
         credential_id=caller.credential_id,
     )
-    if (sandbox := tx.sql.get_one(Sandbox, session.sandbox_id)).ready:
+    if (sandbox := tx.sql.get_one(Sandbox, session.sandbox_id)).ready or early:
         attachment.worker_address = load_worker(tx, sandbox.worker_id).data_address
         attachment.route_time = time.time()
     return attachment

@@ -17,6 +17,12 @@ from sandmesh_controller.db.models import Operation, Policy, Sandbox, Secret, Se
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, views
 
+_NAMED_POLICY = (
+    sa.select(Policy)
+    .where(Policy.project_id == sa.bindparam("project_id"), Policy.name == sa.bindparam("name"))
+    .with_for_update(read=True)
+)
+
 
 @contextlib.contextmanager
 def rule_errors(parent: str, reason: Reason = Reason.INVALID_RULE) -> Iterator[None]:
@@ -92,7 +98,7 @@ def resolved_policy(
     if policy is not None and not policy.name:
         return policy
     name = limits.DEFAULT_POLICY if policy is None else policy.name
-    named = tx.sql.get(Policy, (project_id, name), with_for_update={"read": True})
+    named = tx.sql.scalar(_NAMED_POLICY, {"project_id": project_id, "name": name})
     if named is not None:
         followed = followed_policy(named)
         # A policy that was read from a sandbox can be sent back, but must not seem to be widened.

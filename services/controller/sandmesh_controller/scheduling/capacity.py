@@ -145,11 +145,11 @@ def load_capacities(tx: Transaction, data_id: str = "") -> list[WorkerCapacity]:
             has_data=bool(data_id and row.has_data),
             retired_vmms=(row.retired_vmms or "").split(),
         )
-        for row in tx.sql.execute(query, {"data_id": data_id}).all()
+        for row in tx.rows(query, data_id=data_id)
     }
     for worker in workers.values():
         _bound_overcommit(worker)
-    for worker_id, vcpus, memory_mib in tx.sql.execute(_BUILDS):
+    for worker_id, vcpus, memory_mib in tx.rows(_BUILDS):
         if worker_id in workers:
             workers[worker_id].take(vcpus, memory_mib)
     return list(workers.values())

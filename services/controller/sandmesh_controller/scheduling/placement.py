@@ -288,7 +288,7 @@ def load_templates(tx: Transaction) -> list[Template]:
     """
     offered = [
         (bool(each.name), lease > tx.now, not cordoned, each.create_time.ToNanoseconds(), each)
-        for report, lease, cordoned in tx.sql.execute(_REPORTS)
+        for report, lease, cordoned in tx.rows(_REPORTS)
         for each in ReportRequest.FromString(report).templates
     ]
     offered.sort(key=lambda entry: entry[:-1], reverse=True)

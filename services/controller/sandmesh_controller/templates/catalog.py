@@ -22,6 +22,9 @@ from sandmesh_controller.templates import limits
 _TAG = re.compile(rf"\w[\w.-]{{0,{limits.MAX_TAG_LENGTH - 1}}}", re.ASCII)
 _RESERVED = (DEFAULT_TEMPLATE, SCRATCH, "sha256")
 _MAX_NAMES_IN_ERROR = 10
+_ALLOWED_DIGESTS = sa.select(Restriction.digests).where(
+    Restriction.project_id == sa.bindparam("project_id"), Restriction.enforced == sa.true()
+)
 _NAME_OF_TEMPLATE = (TemplateName.project_id == BuiltTemplate.project_id) & (
     TemplateName.digest == BuiltTemplate.digest
 )
@@ -182,8 +185,8 @@ def checked_digests(digests: list[str], field: str) -> list[str]:
 
 def check_allowed(tx: Transaction, sandbox: Sandbox) -> None:
     """Raises if the project's restriction does not list the sandbox's template."""
-    restriction = restriction_of(tx, sandbox.project_id)
-    if restriction.enforced and sandbox.template_digest not in restriction.digests:
+    enforced = tx.rows(_ALLOWED_DIGESTS, project_id=sandbox.project_id)
+    if enforced and sandbox.template_digest not in enforced[0].digests:
         raise ServiceError(
             Reason.TEMPLATE_NOT_ALLOWED,
             f"the project allows only listed templates, and {sandbox.template_digest} is not "

@@ -11,6 +11,7 @@ from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients
 from sandmesh_controller.db.models import Sandbox, State, Worker
+from sandmesh_controller.db.prepared_call import PreparedCall
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
@@ -69,7 +70,7 @@ async def locate(db: TransactionRunner, clients: Clients, caller: Principal, nam
     def look(tx: Transaction) -> Location:
         return _look(tx, caller, name)
 
-    def move(tx: Transaction) -> orders.PreparedCall | None:
+    def move(tx: Transaction) -> PreparedCall | None:
         if not (found := look(tx)).new_host:
             return None
         sandbox = found.sandbox
@@ -104,7 +105,7 @@ async def route(
     return found.worker
 
 
-async def _host(db: TransactionRunner, clients: Clients, prepared: orders.PreparedCall) -> None:
+async def _host(db: TransactionRunner, clients: Clients, prepared: PreparedCall) -> None:
     seen = await orders.send_hosting(clients, prepared)
 
     def record(tx: Transaction) -> None:

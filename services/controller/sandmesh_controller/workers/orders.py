@@ -1,21 +1,20 @@
 """Sends a sandbox's recorded order to its worker, and gets a final answer."""
 
 from collections.abc import Awaitable
-from dataclasses import dataclass, field
 
 from google.protobuf.duration_pb2 import Duration
 from google.rpc import status_pb2
 
-from sandmesh.v1.sandboxes_pb2 import STATE_PENDING, RateLimits
+from sandmesh.v1.sandboxes_pb2 import STATE_PENDING
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.fields import MAX_LIFETIME_SECONDS
 from sandmesh_common.internal.v1 import worker_pb2
-from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_controller.clients import Clients, answer_of
 from sandmesh_controller.db import stored_snapshots
 from sandmesh_controller.db.models import Cause, IdleAction, Order, Sandbox
+from sandmesh_controller.db.prepared_call import PreparedCall
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.db.worker_info import WorkerInfo, load_worker_and_lease
+from sandmesh_controller.db.worker_info import load_worker_and_lease
 from sandmesh_controller.limits import ORDER_SECONDS, PROBE_SECONDS, QUERY_SECONDS
 from sandmesh_controller.resources import rate_limits, views
 from sandmesh_controller.sandboxes.network_policy import egress_config
@@ -23,20 +22,11 @@ from sandmesh_controller.sandboxes.state_machine import needs_egress
 from sandmesh_controller.workers.observations import Answer
 
 
-@dataclass(frozen=True)
-class PreparedCall:
-    """All that one call to a worker needs, read in one transaction."""
-
-    sandbox: Sandbox
-    worker: WorkerInfo
-    lease_expire_time: float
-    env: dict[str, str] | None = None
-    egress: EgressConfig | None = None
-    # Of the one snapshot that the order reads or makes, if the worker's store is shared.
-    snapshot_key: bytes = field(default=b"", repr=False)
-    rate_limits: RateLimits | None = None
-    # Set for an idle action, which the worker refuses if the sandbox has been used since.
-    if_idle_for: Duration | None = None
+def prepare_start(tx: Transaction, sandbox_id: str | None) -> None:
+    """Prepares the start that this write has ordered, if any, so that sending it needs no read."""
+    sandbox = tx.changed.get(sandbox_id or "")
+    if sandbox is not None and sandbox.starting and (call := load_order(tx, sandbox.id)):
+        tx.prepared[sandbox.id] = call
 
 
 def load_order(tx: Transaction, sandbox_id: str) -> PreparedCall | None:

@@ -6,7 +6,7 @@ It holds nothing that matters: after a restart, `resume` finds all of its work i
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import structlog
@@ -15,6 +15,7 @@ from sandmesh._backoff import Backoff
 from sandmesh_common.errors import ServiceError
 from sandmesh_controller.clients import Clients
 from sandmesh_controller.db.models import Order, Sandbox
+from sandmesh_controller.db.prepared_call import PreparedCall
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import RETRY_SECONDS
@@ -48,7 +49,8 @@ class Reconciler:
     async def resume(self) -> None:
         """Finds this replica's work that no commit has announced, as when its answer was lost."""
         mine = {"replica": self._replica}
-        self.notice(await self._db.read(lambda tx: tx.sql.scalars(ownership.HELD_BY, mine).all()))
+        held = await self._db.read(lambda tx: tx.sql.scalars(ownership.HELD_BY, mine).all())
+        self.notice(held, {})
 
     async def take_over(self) -> None:
         """Claims the sandboxes of replicas that have gone."""
@@ -65,15 +67,15 @@ class Reconciler:
         for job in self._jobs.values():
             job.task.cancel()
 
-    def notice(self, sandboxes: Iterable[Sandbox]) -> None:
+    def notice(self, sandboxes: Iterable[Sandbox], prepared: Mapping[str, PreparedCall]) -> None:
         """Starts and cancels tasks to match these committed rows, which may come out of order."""
         for sandbox in sandboxes:
             is_mine = sandbox.replica == self._replica
             order, revision = ownership.goals(sandbox) if is_mine else (None, None)
-            for kind, goal, attempt in (
+            for kind, goal, load, send, first in (
                 # The first item begins the log events of its task.
-                ("order", order, self._run_order),
-                ("egress", revision, self._apply_egress),
+                ("order", order, orders.load_order, self._run_order, prepared.get(sandbox.id)),
+                ("egress", revision, orders.load_egress, self._apply_egress, None),
             ):
                 key = (sandbox.id, kind)
                 if (job := self._jobs.get(key)) and sandbox.row_version >= job.version:
@@ -82,18 +84,30 @@ class Reconciler:
                         # Whatever the worker is doing runs to its end; we only stop listening.
                         self._jobs.pop(key).task.cancel()
                 if goal is not None and key not in self._jobs and not self._closed:
-                    task = self._tasks.create_task(self._retry(key, attempt))
+                    task = self._tasks.create_task(self._retry(key, load, send, first))
                     self._jobs[key] = _Job(goal, sandbox.row_version, task)
 
-    async def _retry(self, key: tuple[str, str], attempt: Callable[[str], Awaitable[bool]]) -> None:
-        """Makes attempts until there is nothing left to do, or a commit replaces this job."""
+    async def _retry(
+        self,
+        key: tuple[str, str],
+        load: Callable[[Transaction, str], PreparedCall | None],
+        send: Callable[[PreparedCall], Awaitable[None]],
+        first: PreparedCall | None,
+    ) -> None:
+        """Makes attempts until there is nothing left to do, or a commit replaces this job.
+
+        Each reads its call afresh, unless it is the first and its commit has prepared that.
+        """
         sandbox_id, kind = key
         last_problem = ""
         try:
             for delay in Backoff(*RETRY_SECONDS):
                 try:
-                    if not await attempt(sandbox_id):
+                    call = first or await self._db.read(lambda tx: load(tx, sandbox_id))
+                    first = None
+                    if call is None or call.sandbox.replica != self._replica:
                         return
+                    await send(call)
                 except ServiceError as error:
                     if error.message != last_problem:
                         log.warning(
@@ -107,14 +121,11 @@ class Reconciler:
             if key in self._jobs and self._jobs[key].task is asyncio.current_task():
                 del self._jobs[key]
 
-    async def _run_order(self, sandbox_id: str) -> bool:
-        prepared = await self._db.read(lambda tx: orders.load_order(tx, sandbox_id))
-        if prepared is None or prepared.sandbox.replica != self._replica:
-            return False
+    async def _run_order(self, prepared: PreparedCall) -> None:
         answer = await orders.send_order(self._clients, prepared)
         asked = prepared.sandbox
         if answer.error is not None:
-            log.warning(f"{asked.order} failed", sandbox=sandbox_id, why=answer.error.message)
+            log.warning(f"{asked.order} failed", sandbox=asked.id, why=answer.error.message)
         # Allowed on a full disk, so that work which was accepted can end.
         # A VM does not outlive a power loss, so the record that it runs need not wait for the disk.
         runs = answer.error is None and asked.order in (Order.START, Order.RESUME)
@@ -124,17 +135,12 @@ class Reconciler:
             allow_on_full_disk=True,
             lock_key=asked.project_id,
         )
-        return True
 
-    async def _apply_egress(self, sandbox_id: str) -> bool:
-        prepared = await self._db.read(lambda tx: orders.load_egress(tx, sandbox_id))
-        if prepared is None or prepared.sandbox.replica != self._replica:
-            return False
+    async def _apply_egress(self, prepared: PreparedCall) -> None:
         seen = await orders.send_egress(self._clients, prepared)
 
         def record(tx: Transaction) -> None:
-            if sandbox := tx.sandbox(sandbox_id):
+            if sandbox := tx.sandbox(prepared.sandbox.id):
                 observations.observe(tx, sandbox, seen)
 
         await self._db.write(record, allow_on_full_disk=True, lock_key=prepared.sandbox.project_id)
-        return True
