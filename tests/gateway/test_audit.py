@@ -23,6 +23,7 @@ from sandmesh_common.rpc import Service
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.audit.spool import Spool
+from sandmesh_gateway.auth.budgets import Budgets
 from sandmesh_gateway.auth.callers import Caller, Kind
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.rpc.admission import Admission
@@ -180,20 +181,25 @@ def test_entries_wait_out_the_token_service_and_a_gateway_that_stops_sends_them(
         ]
 
 
-def test_a_full_backlog_refuses_calls_and_unauthenticated_callers_cannot_fill_it(monkeypatch):
+def admission_with(verifier, gateway_log):
+    budgets = {"costs": Budgets(1000), "bad_tokens": Budgets(1000)}
+    return Admission(verifier, RateLimiter(1000), gateway_log, **budgets)
+
+
+async def test_a_full_backlog_refuses_calls_and_unauthenticated_callers_cannot_fill_it(monkeypatch):
     monkeypatch.setattr(limits, "MAX_AUDIT_BACKLOG", 10)
     gateway_log = AuditLog(Spool(Path("unopened")))
-    admission = Admission(None, RateLimiter(1000), gateway_log)
+    admission = admission_with(None, gateway_log)
     for _ in range(20):
         gateway_log.record("/x", None, "UNAUTHENTICATED", address="")
-    admission.admit(METHODS["GetJwks"], {}, 0)
+    await admission.admit(METHODS["GetJwks"], {}, 0)
 
     user = Caller("user", AuditEntry(), ("", b""), "", 0, frozenset())
     for _ in range(5):
         gateway_log.record("/x", user, "OK", address="")
     with pytest.raises(ServiceError, match="audit log"):
-        admission.admit(METHODS["GetJwks"], {}, 0)
-    admission.admit(METHODS["Login"], {}, 0)
+        await admission.admit(METHODS["GetJwks"], {}, 0)
+    await admission.admit(METHODS["Login"], {}, 0)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +210,9 @@ def test_a_full_backlog_refuses_calls_and_unauthenticated_callers_cannot_fill_it
         *((name, Reason.UNAVAILABLE) for name in ("CreateSandbox", "CreateApiKey", "RunProcess")),
     ],
 )
-def test_a_full_backlog_admits_what_ends_a_credential_or_frees_resources(monkeypatch, name, reason):
+async def test_a_full_backlog_admits_what_ends_a_credential_or_frees_resources(
+    monkeypatch, name, reason
+):
     monkeypatch.setattr(limits, "MAX_AUDIT_BACKLOG", 0)
     method = METHODS[name]
     identity = Principal(scopes=ALL_SCOPES, admin=True, operator=True)
@@ -214,9 +222,7 @@ def test_a_full_backlog_admits_what_ends_a_credential_or_frees_resources(monkeyp
     fake_verifier = SimpleNamespace(authenticate=lambda authorization: caller)
 
     try:
-        Admission(fake_verifier, RateLimiter(1000), AuditLog(Spool(Path("unopened")))).admit(
-            method, {}, 0
-        )
+        await admission_with(fake_verifier, AuditLog(Spool(Path("unopened")))).admit(method, {}, 0)
         refusal = None
     except ServiceError as error:
         refusal = error.reason

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/handling.proto\x12\x0bsandmesh.v1\x1a google/protobuf/descriptor.proto\"\x7f\n\x08Handling\x12\x17\n\x0f\x61udit_each_call\x18\x01 \x01(\x08\x12\x17\n\x0f\x61lways_admitted\x18\x02 \x01(\x08\x12\x14\n\x0cissues_token\x18\x03 \x01(\x08\x12\x17\n\x0freads_audit_log\x18\x04 \x01(\x08\x12\x12\n\nonly_reads\x18\x05 \x01(\x08*6\n\x07\x42\x61\x63kend\x12\x17\n\x13\x42\x41\x43KEND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x42\x41\x43KEND_TOKENS\x10\x01:I\n\x08handling\x12\x1e.google.protobuf.MethodOptions\x18\xef\xbd\x03 \x01(\x0b\x32\x15.sandmesh.v1.Handling:H\n\x07\x62\x61\x63kend\x12\x1f.google.protobuf.ServiceOptions\x18\xf0\xbd\x03 \x01(\x0e\x32\x14.sandmesh.v1.Backendb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandmesh/v1/handling.proto\x12\x0bsandmesh.v1\x1a google/protobuf/descriptor.proto\"\xa3\x01\n\x08Handling\x12\x17\n\x0f\x61udit_each_call\x18\x01 \x01(\x08\x12\x17\n\x0f\x61lways_admitted\x18\x02 \x01(\x08\x12\x14\n\x0cissues_token\x18\x03 \x01(\x08\x12\x17\n\x0freads_audit_log\x18\x04 \x01(\x08\x12\x12\n\nonly_reads\x18\x05 \x01(\x08\x12\x0c\n\x04\x63ost\x18\x06 \x01(\r\x12\x14\n\x0c\x63\x61rries_bulk\x18\x07 \x01(\x08*6\n\x07\x42\x61\x63kend\x12\x17\n\x13\x42\x41\x43KEND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x42\x41\x43KEND_TOKENS\x10\x01:I\n\x08handling\x12\x1e.google.protobuf.MethodOptions\x18\xef\xbd\x03 \x01(\x0b\x32\x15.sandmesh.v1.Handling:H\n\x07\x62\x61\x63kend\x12\x1f.google.protobuf.ServiceOptions\x18\xf0\xbd\x03 \x01(\x0e\x32\x14.sandmesh.v1.Backendb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandmesh.v1.handling_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BACKEND']._serialized_start=206
-  _globals['_BACKEND']._serialized_end=260
-  _globals['_HANDLING']._serialized_start=77
-  _globals['_HANDLING']._serialized_end=204
+  _globals['_BACKEND']._serialized_start=243
+  _globals['_BACKEND']._serialized_end=297
+  _globals['_HANDLING']._serialized_start=78
+  _globals['_HANDLING']._serialized_end=241
 # @@protoc_insertion_point(module_scope)

@@ -48,6 +48,8 @@ class Handling(_message.Message):
     ISSUES_TOKEN_FIELD_NUMBER: _builtins.int
     READS_AUDIT_LOG_FIELD_NUMBER: _builtins.int
     ONLY_READS_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
+    CARRIES_BULK_FIELD_NUMBER: _builtins.int
     audit_each_call: _builtins.bool
     """On the data plane: each call has an audit entry of its own. Otherwise calls share one a minute."""
     always_admitted: _builtins.bool
@@ -60,6 +62,12 @@ class Handling(_message.Message):
     """The gateway sends its waiting audit entries first, so that the answer has them."""
     only_reads: _builtins.bool
     """It only reads metadata. A method that needs the `read` scope does not have to say so."""
+    cost: _builtins.int
+    """What a call takes from its project's budget, before its size is counted. By default 1 on the
+    data plane, 3 for a method that only reads, and 10 for any other.
+    """
+    carries_bulk: _builtins.bool
+    """Its size costs nothing, as on the data plane, since its bytes are only passed along."""
     def __init__(
         self,
         *,
@@ -68,10 +76,12 @@ class Handling(_message.Message):
         issues_token: _builtins.bool = ...,
         reads_audit_log: _builtins.bool = ...,
         only_reads: _builtins.bool = ...,
+        cost: _builtins.int = ...,
+        carries_bulk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_admitted", b"always_admitted", "audit_each_call", b"audit_each_call", "issues_token", b"issues_token", "only_reads", b"only_reads", "reads_audit_log", b"reads_audit_log"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_admitted", b"always_admitted", "audit_each_call", b"audit_each_call", "carries_bulk", b"carries_bulk", "cost", b"cost", "issues_token", b"issues_token", "only_reads", b"only_reads", "reads_audit_log", b"reads_audit_log"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,6 +30,24 @@ STREAM_WINDOW_BYTES = 1 << 20
 
 # A rate limit's bucket holds this many seconds of requests.
 BURST_SECONDS = 2.0
+# A budget holds this many seconds' worth: by default, enough to create and delete 200 sandboxes.
+BUDGET_SECONDS = 20.0
+# What calls cost. A unit is about a millisecond of the CPU of the services that projects share.
+DATA_CALL_COST = 1
+READ_COST = 3
+MUTATION_COST = 10
+# Only its check passes through Python, and a page may have hundreds of assets.
+PORT_REQUEST_COST = 0.25
+# A management message is parsed, stored and passed on, and a policy's rules are compiled twice.
+BYTES_PER_COST = 2 << 10
+VALUES_PER_COST = 8
+# A refusal for a rate waits this long, which slows a client that tries again at once.
+REFUSAL_DELAY_SECONDS = 0.25
+# The memory that waiting refusals may hold: each its request, and this for its call.
+MAX_DELAYED_BYTES = 64 << 20
+DELAYED_CALL_BYTES = 32 << 10
+# For this long at a time, Envoy refuses a connection that floods with bad tokens.
+SHED_SECONDS = 5
 # Caches and tables that callers can fill. The least recently used entry is evicted.
 MAX_RATE_BUCKETS = 100_000
 MAX_CACHED_TOKENS = 10_000

@@ -14,6 +14,7 @@ from sandmesh_common.settings.services import GatewayServiceSettings
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.audit.spool import Spool
+from sandmesh_gateway.auth.budgets import Budgets
 from sandmesh_gateway.auth.open_calls import OpenCalls
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
@@ -61,7 +62,13 @@ async def main(settings: GatewayServiceSettings) -> None:
     audit_log = AuditLog(
         Spool(settings.home / "gateway" / "audit.db"), settings.audit_commit_seconds
     )
-    admission = Admission(verifier, rate_limiter, audit_log)
+    admission = Admission(
+        verifier,
+        rate_limiter,
+        audit_log,
+        costs=Budgets(settings.project_budget),
+        bad_tokens=Budgets(settings.bad_tokens_per_second),
+    )
     backends = Backends(settings)
     proxy = Proxy(admission, verifier, open_calls, backends, settings.audit_reads)
     tunnels = Tunnels(backends, verifier, open_calls)
@@ -69,7 +76,7 @@ async def main(settings: GatewayServiceSettings) -> None:
         settings.preview_site,
         Previews(backends, verifier, rate_limiter),
         tunnels,
-        verifier,
+        admission,
         rate_limiter,
         audit_log,
     )

@@ -57,14 +57,14 @@ class WebRoutes:
         path = exchange.path.removeprefix(CHECK_PREFIX)
         route, variables = self._router.match(plane, exchange.verb, path)
         # Admit first, so that no unauthenticated body is parsed. The proxy charges for the call.
-        self._admission.admit(route.method, headers, len(body), charge=False)
+        await self._admission.admit(route.method, headers, len(body), charge=False)
         try:
             await run_check(
                 len(body) + len(query),
                 lambda: strict_json.check_request(route, variables, query, body),
             )
         except ServiceError:
-            self._admission.admit(route.method, headers, len(body))
+            await self._admission.admit(route.method, headers, len(body))
             raise
 
 

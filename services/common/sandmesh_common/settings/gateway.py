@@ -127,7 +127,22 @@ class GatewaySettings(ListenerSettings):
         gt=0,
         allow_inf_nan=False,
         description="The rate allowed to one API key or login on each plane, or to one address "
-        "without a token. A burst may hold two seconds' worth.",
+        "without a token. A burst may hold two seconds' worth. `cost_per_second` applies too.",
+    )
+    cost_per_second: float | None = Field(
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="What one project's calls may cost on each plane, however many keys it has; a "
+        "unit is about a millisecond of CPU. A burst may hold 20 seconds' worth. By default 250, "
+        "or a quarter of `requests_per_second` if that is more.",
+    )
+    bad_tokens_per_second: float = Field(
+        50,
+        gt=0,
+        allow_inf_nan=False,
+        description="The bad tokens, keys or passwords that one address may send before those get "
+        "`RATE_LIMITED`. A burst may hold 20 seconds' worth.",
     )
     audit_commit_seconds: float = Field(
         0,
@@ -145,3 +160,8 @@ class GatewaySettings(ListenerSettings):
         le=600,
         description="How long the gateway goes on serving without word from the token service.",
     )
+
+    @property
+    def project_budget(self) -> float:
+        """`cost_per_second`, or its default. Raising `requests_per_second` alone raises both."""
+        return self.cost_per_second or max(250, self.requests_per_second / 4)

@@ -126,7 +126,7 @@ class NativeClient:
             if self.token is not None:
                 headers["authorization"] = f"Bearer {await self.token()}"
             if not incoming.admitted:
-                incoming.proxy.admission.admit(method, headers, 0, charge=False)
+                await incoming.proxy.admission.admit(method, headers, 0, charge=False)
                 incoming.admitted = self.token is not None
             try:
                 return await send(headers)

@@ -8,7 +8,7 @@ from sandmesh_common.settings.gateway import split_listen
 from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
 from sandmesh_gateway import limits, web
 from sandmesh_gateway.e2b import endpoints
-from sandmesh_gateway.envoy import e2b, parts, ports, replies
+from sandmesh_gateway.envoy import e2b, parts, ports, replies, shedding
 from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
 from sandmesh_gateway.http.routes import routes_of
 from sandmesh_gateway.methods import Method, Plane, service_names
@@ -152,6 +152,8 @@ def _filters(folder: Path, plane: Plane, services: Sequence[str]) -> list[Config
         parts.http_filter(
             "buffer", "buffer.v3.Buffer", {"max_request_bytes": limits.MAX_REQUEST_BYTES}
         ),
+        # After the buffer, since Envoy closes a connection whose request it has not read.
+        parts.http_filter("shed", "lua.v3.Lua", parts.lua(shedding.script())),
         parts.http_filter("clean_body", "lua.v3.Lua", parts.lua(_CLEAN_BODY)),
         parts.http_filter("check", "ext_authz.v3.ExtAuthz", check),
         parts.http_filter("transcoder", "grpc_json_transcoder.v3.GrpcJsonTranscoder", transcoder),
@@ -176,12 +178,12 @@ def _routes(plane: Plane, methods: Sequence[Method]) -> list[Config]:
     with_bytes = routes_of(each for each in methods if each.plane is plane and each.carries_bytes)
     patterns = sorted({each.pattern.pattern for each in with_bytes})
     return [
-        route({"prefix": "/", "grpc": {}}, "grpc", "grpc_errors"),
-        *(route({"safe_regex": {"regex": pattern}}, "files") for pattern in patterns),
-        *(route(match, "e2b") for match in e2b.matches(plane)),
+        route({"prefix": "/", "grpc": {}}, "grpc", "grpc_errors", "shed"),
+        *(route({"safe_regex": {"regex": pattern}}, "files", "shed") for pattern in patterns),
+        *(route(match, "e2b", "shed") for match in e2b.matches(plane)),
         route({"path": web.HEALTH_PATH, "headers": reading}, "web"),
         route({"path": web.OPENAPI_PATH, "headers": reading}, "web"),
-        route({"prefix": "/"}, "grpc", "buffer", "clean_body", "check", "transcoder"),
+        route({"prefix": "/"}, "grpc", "buffer", "shed", "clean_body", "check", "transcoder"),
     ]
 
 

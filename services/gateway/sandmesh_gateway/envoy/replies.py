@@ -5,6 +5,7 @@ import json
 
 from sandmesh_common.errors import STATUS_DETAILS_KEY, Reason, ServiceError
 from sandmesh_gateway import limits
+from sandmesh_gateway.auth.budgets import too_many_bad_tokens
 from sandmesh_gateway.envoy.parts import Config, status_is
 from sandmesh_gateway.http import errors
 
@@ -36,6 +37,7 @@ def mappers() -> list[Config]:
         _mapper("EQ", 404, _NO_ROUTE),
         _mapper("EQ", 408, _TOO_SLOW),
         _mapper("EQ", 413, _TOO_LARGE),
+        _mapper("EQ", 429, too_many_bad_tokens()),
         _mapper("EQ", 431, _HEADERS_TOO_LARGE),
         _mapper("GE", 400, _MALFORMED),
     ]

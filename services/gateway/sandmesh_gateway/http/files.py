@@ -38,11 +38,11 @@ class FileRoutes:
         verb = "GET" if exchange.verb == "HEAD" else exchange.verb
         route, variables = self._router.match(Plane.DATA, verb, exchange.path)
         method = route.method
-        self._proxy.admission.admit(method, exchange.headers, 0, charge=False)
+        await self._proxy.admission.admit(method, exchange.headers, 0, charge=False)
         try:
             request = _request_of(route, variables, exchange.query)
         except ServiceError:
-            self._proxy.admission.admit(method, exchange.headers, 0)
+            await self._proxy.admission.admit(method, exchange.headers, 0)
             raise
         if method.streams_requests:
             return await self._upload(exchange, method, request)

@@ -15,13 +15,12 @@ from sandmesh_gateway import limits
 from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.auth import callers
 from sandmesh_gateway.auth.rate_limits import RateLimiter
-from sandmesh_gateway.auth.verifier import Verifier
 from sandmesh_gateway.http.replies import Reply
 from sandmesh_gateway.methods import Plane
 from sandmesh_gateway.ports import browsers, pages
 from sandmesh_gateway.ports.previews import Previews
 from sandmesh_gateway.ports.tunnels import Exposure, Grant, Tunnels
-from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
+from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Admission
 
 # Envoy puts one of these before the path of the request that it asks about, or passes on.
 PORT_PREFIX = "/port/"
@@ -47,7 +46,7 @@ class PortAuthorizer:
         site: PreviewSite,
         previews: Previews,
         tunnels: Tunnels,
-        verifier: Verifier,
+        admission: Admission,
         rate_limiter: RateLimiter,
         audit_log: AuditLog,
     ) -> None:
@@ -55,7 +54,7 @@ class PortAuthorizer:
         self._site = site
         self._previews = previews
         self._tunnels = tunnels
-        self._verifier = verifier
+        self._admission = admission
         self._rate_limiter = rate_limiter
 
     async def handle(self, method: str, target: str, headers: Mapping[str, str]) -> Reply:
@@ -63,17 +62,18 @@ class PortAuthorizer:
         path = target.removeprefix(CHECK_PREFIX)
         try:
             if label is None:
-                return self._authorize_api_client(path, headers)
+                return await self._authorize_api_client(path, headers)
             if target.startswith(OPEN_PREFIX):
                 return await self._open_link(label, method, target.partition("?")[2], headers)
             return await self._authorize_visitor(label, path, headers)
         except ServiceError as error:
             return pages.error_reply(error, for_browser=label is not None)
 
-    def _authorize_api_client(self, path: str, headers: Mapping[str, str]) -> Reply:
+    async def _authorize_api_client(self, path: str, headers: Mapping[str, str]) -> Reply:
         authorization = headers.get(TOKEN_HEADER) or headers.get("authorization", "")
-        caller = self._verifier.authenticate(authorization)
+        caller = await self._admission.authenticate(authorization, headers.get(ADDRESS_HEADER, ""))
         self._rate_limiter.take(f"{Plane.DATA}/{caller.identity.credential_id}", time.monotonic())
+        self._charge(Plane.DATA, caller)
         callers.authorize(_PERMISSION, caller)
         assert isinstance(caller.identity, Attachment)
         if not path.startswith(f"/v1/sessions/{caller.identity.session_id}/"):
@@ -102,6 +102,7 @@ class PortAuthorizer:
                 )
         # Its own bucket, so that visitors cannot use up the rate of the key that made it.
         self._rate_limiter.take(f"preview/{label}", time.monotonic())
+        self._charge("previews", preview.caller)
         exposure = Exposure.PUBLIC if preview.public else Exposure.PRIVATE
         return self._allow(Grant(preview.caller, exposure, preview.expire_time), headers)
 
@@ -124,6 +125,10 @@ class PortAuthorizer:
             cookie = browsers.set_cookie(self._site, redeemed.cookie, seconds)
         url = browsers.own_url(origin, parameters.get("path", "/"))
         return pages.redirect(url, cookie, cross_origin=cross_origin)
+
+    def _charge(self, payer: str, caller: callers.Caller) -> None:
+        account = f"{payer}/{caller.identity.project_id}"
+        self._admission.costs.take(account, limits.PORT_REQUEST_COST)
 
     def _origin(self, headers: Mapping[str, str]) -> str:
         return f"{self._site.scheme}://{headers['host'].lower()}"

@@ -3,13 +3,16 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+import grpc
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.telemetry import calls
 from sandmesh_gateway import limits
 from sandmesh_gateway.audit.log import AuditLog
-from sandmesh_gateway.auth import callers
+from sandmesh_gateway.auth import budgets, callers
+from sandmesh_gateway.auth.budgets import Budgets
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
@@ -22,27 +25,39 @@ ADDRESS_HEADER = "x-envoy-external-address"
 
 
 class Admission:
-    """Checks a request's token, its rate limit, the audit backlog, and then its permission."""
+    """Checks a request's token, its rate and budget, the audit backlog, and then its permission."""
 
-    def __init__(self, verifier: Verifier, rate_limiter: RateLimiter, audit_log: AuditLog) -> None:
+    def __init__(
+        self,
+        verifier: Verifier,
+        rate_limiter: RateLimiter,
+        audit_log: AuditLog,
+        *,
+        costs: Budgets,
+        bad_tokens: Budgets,
+    ) -> None:
         self.audit_log = audit_log
+        self.costs = costs
+        self._bad_tokens = bad_tokens
         self._verifier = verifier
         self._rate_limiter = rate_limiter
+        self._delayed_bytes = 0
 
-    def admit(
+    async def admit(
         self, method: Method, headers: Mapping[str, Any], size: int, *, charge: bool = True
     ) -> Caller | None:
         """Returns the caller, or None for an anonymous method. Raises if the request is refused.
 
-        Without `charge`, the request does not count against the rate limit.
+        Without `charge` it is a first check, of a request that will be admitted again.
         """
-        if method.permission.anonymous:
-            caller, rate_key = None, headers.get(ADDRESS_HEADER, "")
-        else:
-            caller = self._verifier.authenticate(headers.get("authorization", ""))
-            rate_key = caller.identity.credential_id
-        count = self._rate_limiter.take if charge else self._rate_limiter.require
-        count(f"{method.plane}/{rate_key}", time.monotonic())
+        address, caller = headers.get(ADDRESS_HEADER, ""), None
+        if not method.permission.anonymous:
+            caller = await self.authenticate(headers.get("authorization", ""), address, size)
+        try:
+            self._count(method, caller, address, size, charge=charge)
+        except ServiceError:
+            await self._delay(size)
+            raise
         # An operator must still be able to free a full disk, or end a leaked key.
         if self.audit_log.full and not method.handling.always_admitted:
             raise ServiceError(Reason.UNAVAILABLE, "the audit log cannot be written; try again")
@@ -54,6 +69,49 @@ class Admission:
                 f"this request may be at most {limits.MAX_ANONYMOUS_REQUEST_BYTES >> 10} KiB",
             )
         return caller
+
+    async def authenticate(self, authorization: str, address: str, size: int = 0) -> Caller:
+        """The caller for an `Authorization` header. A bad token counts against its address."""
+        try:
+            return self._verifier.authenticate(authorization)
+        except ServiceError as error:
+            await self.refuse(error, f"tokens/{address}", size)
+
+    async def refuse(self, error: ServiceError, source: str, size: int = 0) -> NoReturn:
+        """Raises `error`, or `RATE_LIMITED` if it is one bad credential too many from `source`."""
+        if error.code is grpc.StatusCode.UNAUTHENTICATED:
+            try:
+                # By reason, so that beside a flood a client still learns that its token expired.
+                self._bad_tokens.take(f"{error.reason.name}/{source}", 1)
+            except ServiceError:
+                await self._delay(size)
+                raise budgets.too_many_bad_tokens() from None
+        raise error
+
+    def _count(
+        self, method: Method, caller: Caller | None, address: str, size: int, *, charge: bool
+    ) -> None:
+        rate_key = f"{method.plane}/{caller.identity.credential_id if caller else address}"
+        account = budgets.account_of(method, caller, address)
+        self.costs.require(account)
+        cost = budgets.size_cost(method, size=size)
+        if charge:
+            self._rate_limiter.take(rate_key, time.monotonic())
+            self.costs.spend(account, budgets.base_cost(method) + cost)
+        else:
+            self._rate_limiter.require(rate_key, time.monotonic())
+            # Checking JSON is work too. A debt in the same account would refuse this very call.
+            self.costs.take(f"checks/{account}", cost)
+
+    async def _delay(self, size: int) -> None:
+        """Holds a refusal back, unless too many are held already."""
+        held = size + limits.DELAYED_CALL_BYTES
+        if self._delayed_bytes + held <= limits.MAX_DELAYED_BYTES:
+            self._delayed_bytes += held
+            try:
+                await asyncio.sleep(limits.REFUSAL_DELAY_SECONDS)
+            finally:
+                self._delayed_bytes -= held
 
     def _authorize(self, method: Method, caller: Caller, headers: Mapping[str, Any]) -> None:
         try:

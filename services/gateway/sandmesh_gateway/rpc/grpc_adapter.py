@@ -69,7 +69,7 @@ async def _upload(proxy: Proxy, method: Method, _: object, context: Context) -> 
 
 async def _first_request(proxy: Proxy, method: Method, context: Context) -> bytes:
     # Refuse an unauthenticated caller before waiting for anything.
-    proxy.admission.admit(method, _headers(context), 0, charge=False)
+    await proxy.admission.admit(method, _headers(context), 0, charge=False)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(limits.REQUEST_SECONDS):
             if isinstance(first := await context.read(), bytes):

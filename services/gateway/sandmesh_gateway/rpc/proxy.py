@@ -18,6 +18,7 @@ from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.rpc import ACCEPTED_KEY, Service, as_service_error
 from sandmesh_common.telemetry import calls
 from sandmesh_gateway.audit.calls import AuditedCall
+from sandmesh_gateway.auth import budgets
 from sandmesh_gateway.auth.open_calls import OpenCall, OpenCalls
 from sandmesh_gateway.auth.verifier import Verifier
 from sandmesh_gateway.methods import Method
@@ -128,16 +129,20 @@ class Proxy:
     ) -> _Admitted:
         """Admits and checks a call, which is counted, audited and revocable until `undo` closes."""
         call = undo.enter_context(calls.Call(method.path, headers, public=True))
-        caller = self.admission.admit(method, headers, len(request))
+        caller = await self.admission.admit(method, headers, len(request))
         address = str(headers.get(ADDRESS_HEADER, ""))
         audit = AuditedCall(
             self.admission.audit_log, self.audit_reads, method, call, caller, address
         )
         # For a call that ends before its first answer. Any other has its entry by then.
         undo.push(lambda _, error, __: audit.record(calls.reason_of(error)))
-        audit.request = message = await run_check(
-            len(request), lambda: strict_binary.parse(method.request_type, request)
-        )
+        values = strict_binary.ValueBudget()
+        try:
+            audit.request = message = await run_check(
+                len(request), lambda: strict_binary.parse(method.request_type, request, values)
+            )
+        finally:
+            self._charge(audit, budgets.size_cost(method, size=0, values=values.spent))
         origin = ("sandmesh-client-address", address)
         if caller is None:
             return _Admitted((origin,), None, OpenCall(), audit, reads_without_following=False)
@@ -193,7 +198,12 @@ class Proxy:
             await self.admission.audit_log.flush()
         admitted.audit.record_start()
         if admitted.attachment is None:
-            answer = await self.backends.call_service(method.backend, attempt)
+            try:
+                answer = await self.backends.call_service(method.backend, attempt)
+            except ServiceError as error:
+                if method.handling.issues_token:
+                    await self.admission.refuse(error, f"{method.path}/{admitted.audit.address}")
+                raise
         else:
             answer = await self.backends.call_worker(
                 admitted.attachment, attempt, confirm_route=admitted.reads_without_following
@@ -201,12 +211,18 @@ class Proxy:
         # Of a stream, its first event.
         first = answer[1] if isinstance(answer, tuple) else answer
         response = first if isinstance(first, bytes) else None
+        self._charge(admitted.audit, budgets.size_cost(method, size=len(response or b"")))
         if method.handling.issues_token and response:
             with contextlib.suppress(ServiceError):
                 token = AccessToken.FromString(response).access_token
                 admitted.audit.caller = self.verifier.authenticate(f"Bearer {token}")
         await admitted.audit.record_answer(response)
         return answer
+
+    def _charge(self, call: AuditedCall, cost: float) -> None:
+        if cost:
+            account = budgets.account_of(call.method, call.caller, call.address)
+            self.admission.costs.spend(account, cost)
 
 
 def _stub(channel: grpc.aio.Channel, method: Method) -> Any:

@@ -14,6 +14,10 @@ class ValueBudget:
     def __init__(self) -> None:
         self._left = limits.MAX_REQUEST_VALUES
 
+    @property
+    def spent(self) -> int:
+        return limits.MAX_REQUEST_VALUES - self._left
+
     def spend(self, values: int, path: str) -> None:
         self._left -= values
         if self._left < 0:
@@ -32,7 +36,7 @@ def is_map(field: Descriptor) -> bool:
     return bool(field.message_type and field.message_type.GetOptions().map_entry)
 
 
-def parse(request_type: type[Message], data: bytes) -> Message:
+def parse(request_type: type[Message], data: bytes, values: ValueBudget | None = None) -> Message:
     try:
         request = request_type.FromString(data)
     except DecodeError:
@@ -40,7 +44,7 @@ def parse(request_type: type[Message], data: bytes) -> Message:
             Reason.MALFORMED_REQUEST,
             f"the request is not a valid {request_type.DESCRIPTOR.full_name}",
         ) from None
-    _check(request, "", ValueBudget())
+    _check(request, "", values or ValueBudget())
     return request
 
 
