@@ -17,6 +17,7 @@ BENCHMARKS = {
     "fork": ("parking", "fork", "fork, until every child has answered"),
     "streams": ("streams", "streams", "output and files in bulk"),
     "files": ("streams", "small_files", "writing and reading a small file"),
+    "floods": ("floods", "floods", "a command beside another project's flood of calls"),
     "up": ("startup", "up", "`sandmesh up`"),
     "help": ("startup", "help_text", "`sandmesh --help`"),
     "egress": ("egress", "egress", "the network policy's decisions; needs curl"),
