@@ -14,6 +14,7 @@ from sandmesh.policy import (
     parse_rule,
     read_policy_file,
 )
+from sandmesh.policy.paths import parse_path_prefix
 from sandmesh.v1.network_pb2 import Guarantee, NetworkPolicy, NetworkRule, SecretAttachment
 from sandmesh.v1.secrets_pb2 import Secret
 from tests.policy.strategies import compiled, compiles, policies
@@ -251,3 +252,14 @@ def test_a_bad_attachment_is_refused(change):
     with pytest.raises(RuleError) as refusal:
         check_attachment(SecretAttachment(**good | change))
     assert [refusal.value.field] == list(change)
+
+
+@given(st.text("/.a-_~%2e; ", max_size=12))
+def test_a_path_means_the_same_with_and_without_a_final_slash(text):
+    def parsed(path):
+        try:
+            return parse_path_prefix(path)
+        except RuleError:
+            return None
+
+    assert parsed(f"/{text}") == parsed(f"/{text}/")

@@ -13,6 +13,8 @@ _ESCAPE = re.compile(r"%([0-9a-fA-F]{2})")
 _UNREADABLE = re.compile(r"[\x00-\x1f\x7f\ufffd]|%[0-9a-fA-F]{2}|%[uU]")
 _SEPARATOR = re.compile(r"[/\\]")
 _SEGMENT_END = re.compile(r"[;?#]")
+# A path that is in normal form, and that every server reads alike.
+_PLAIN_PATH = re.compile(r"(?:/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)+")
 # One more than a proxy in front of an application would decode.
 _DECODING_ROUNDS = 3
 
@@ -98,6 +100,9 @@ def parse_path_prefix(text: str) -> str:
     """Validates a rule's path and normalizes it, without a final slash. Empty means any path."""
     if not text:
         return ""
+    # The checks below take a step for each segment, and a policy may have 100,000 of those.
+    if len(text) <= MAX_PATH_PREFIX_CHARACTERS and _PLAIN_PATH.fullmatch(text):
+        return text
     if not text.startswith("/"):
         raise RuleError("a path starts with /")
     if "?" in text or "#" in text:
