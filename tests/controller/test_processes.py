@@ -186,3 +186,13 @@ async def test_sessions_whose_tokens_have_expired_make_way_for_new_ones(world, a
     assert (await refusal(api.RenewSession(session_id=oldest))).reason is Reason.NOT_FOUND
     for kept in (renewed, later):
         await api.RenewSession(session_id=kept)
+
+
+async def test_a_repeat_does_not_run_again_what_the_worker_has_lost(api, worker):
+    box = await api.create()
+    first = await api.run(box, request_id="r")
+    worker.machines[box].processes.clear()
+    error = await refusal(api.run(box, request_id="r"))
+    assert (error.reason, error.field) == (Reason.NOT_FOUND, "request_id")
+    assert first.process.id in error.message
+    assert len(worker.started_processes) == 1

@@ -169,3 +169,14 @@ async def test_the_sessions_of_a_deleted_sandbox_are_revoked_if_its_worker_is_lo
     await world.jump(limits.BACKSTOP_SECONDS)
     await until(lambda: world.tokens.revoked)
     assert world.tokens.revoked == [cut_off.session.id]
+
+
+async def test_revoked_shared_sessions_are_bounded_and_make_way(world, api, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SESSIONS", 3)
+    box = await api.create(lifecycle={"idle_action": "IDLE_ACTION_NONE"})
+    shared = {"sandbox_id": box, "sandbox": True, "shared": True}
+    for _ in range(3):
+        await api.DeleteSession(session_id=(await api.CreateSession(**shared)).id)
+    assert (await refusal(api.CreateSession(**shared))).reason is Reason.RATE_LIMITED
+    await world.jump(world.settings.sandbox_session_seconds + 1)
+    assert (await api.CreateSession(**shared)).token

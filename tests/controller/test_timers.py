@@ -77,6 +77,22 @@ async def test_a_command_that_no_report_has_shown_stops_an_idle_action(
     assert story(events)[-1] == (state, "idle")
 
 
+async def test_an_idle_delete_that_is_called_off_before_it_arrives_deletes_nothing(
+    world, api, worker
+):
+    lifecycle = {"idle_timeout": {"seconds": 100}, "idle_action": "IDLE_ACTION_DELETE"}
+    box = await api.create(lifecycle=lifecycle)
+    worker.refusals["DeleteSandbox"] = [ServiceError(Reason.UNAVAILABLE, "restarting")] * 1000
+    await world.jump(101)
+    await until(lambda: worker.calls["DeleteSandbox"])
+    spared = {"lifecycle": {"idle_action": "IDLE_ACTION_NONE"}}
+    await api.UpdateSandbox(sandbox_id=box, sandbox=spared)
+    sent = worker.calls["DeleteSandbox"]
+    await until(lambda: worker.calls["DeleteSandbox"] > sent)
+    worker.refusals["DeleteSandbox"].clear()
+    assert (await api.do("wake", box)).ready
+
+
 async def test_a_sandbox_is_not_called_idle_on_old_knowledge(world, api, worker):
     box = await api.create()
     await world.restart(down_for=limits.HOUR)

@@ -188,6 +188,20 @@ def test_the_controllers_not_found_is_final_even_if_the_worker_would_answer(
     assert not worker.calls
 
 
+def test_a_command_for_an_unreachable_worker_is_woken_elsewhere_with_one_request_id(
+    deployment, api, controller, worker, second_worker, token
+):
+    route = {"worker_address": route_to(worker).data_address, "route_time": time.time()}
+    session_id, held = deployment.attach(token, kind="SESSION_KIND_SANDBOX", **route)
+    worker.answer("RunProcess", ServiceError(Reason.UNAVAILABLE, "cut off"))
+    controller.answer("RouteSandbox", route_to(second_worker))
+    assert api.grpc(METHODS["RunProcess"], held, {"session_id": session_id}).reason == "OK"
+    assert [request.wake for request in routings(controller)] == [True]
+    first, second = (each.received("RunProcess")[0].request for each in (worker, second_worker))
+    assert first == second
+    assert METHODS["RunProcess"].request_type.FromString(first).request_id
+
+
 def test_the_output_so_far_is_not_read_from_a_worker_that_the_sandbox_has_left(
     api, controller, worker, second_worker, session
 ):

@@ -87,6 +87,8 @@ STALL_SECONDS = 10.0
 BACKSTOP_SECONDS = 5.0
 # An idle action that failed, as on a full disk, is not tried with every report.
 IDLE_RETRY_SECONDS = MINUTE
+# Longer than since 1970, which is when a worker takes an unused sandbox to have been active.
+NEVER_IDLE_SECONDS = 1e10
 # A new VM needs free disk for its suspend, and this much for its first writes.
 START_DISK_MIB = 64
 # A worker that has a sandbox's data is preferred until it is starting this many. Past that,

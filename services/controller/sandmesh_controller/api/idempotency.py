@@ -25,6 +25,7 @@ _IS_THE_ONE = (
 )
 _FIND = sa.select(Request.fingerprint, Request.sealed_result).where(_IS_THE_ONE)
 _REMEMBER = sa.insert(Request)
+_AMEND = sa.update(Request).where(_IS_THE_ONE).values(sealed_result=sa.bindparam("amended"))
 
 
 def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[], bytes]) -> bytes:
@@ -56,6 +57,13 @@ def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[]
     }
     tx.sql.connection().execute(_REMEMBER, row)
     return result
+
+
+def amend(tx: Transaction, caller: Principal, request_id: str, result: bytes) -> None:
+    """Changes what `once` gives a repeat, for a request whose work goes on after its commit."""
+    key = _key(caller, request_id)
+    amended = tx.vault.seal(result, "/".join(key.values()))
+    tx.sql.connection().execute(_AMEND, {**key, "amended": amended})
 
 
 def _key(caller: Principal, request_id: str) -> dict[str, str]:

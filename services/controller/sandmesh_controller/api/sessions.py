@@ -43,8 +43,7 @@ class SessionApi(Api, SessionServiceServicer):
             if request.shared:
                 # Safe to repeat as it is, so its request id is not kept.
                 sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
-                session = sessions.find_shared(tx, caller, sandbox.id)
-                session = session or sessions.add_shared(tx, caller, sandbox)
+                session = sessions.open_shared(tx, caller, sandbox)
             else:
                 session = find_session(tx, caller, once(tx, caller, request, first_time).decode())
             return attachments.describe(tx, caller, sessions.note_token(tx, caller, session))

@@ -40,6 +40,14 @@ def add_shared(tx: Transaction, caller: Principal, sandbox: Sandbox) -> Session:
     return session
 
 
+def open_shared(tx: Transaction, caller: Principal, sandbox: Sandbox) -> Session:
+    """Returns the caller's shared session, which it opens if there is none."""
+    if session := find_shared(tx, caller, sandbox.id):
+        return session
+    _evict_if_full(tx, sandbox)
+    return add_shared(tx, caller, sandbox)
+
+
 def find_shared(tx: Transaction, caller: Principal, sandbox_id: str) -> Session | None:
     return tx.sql.scalar(_SHARED, {"sandbox_id": sandbox_id, "credential_id": caller.credential_id})
 
@@ -93,7 +101,7 @@ def _evict_if_full(tx: Transaction, sandbox: Sandbox) -> None:
         (Session.kind != SESSION_KIND_SANDBOX)
         | (Session.token_time < tx.now - tx.settings.sandbox_session_seconds),
         # Reading a create's result gives a token, and writes nothing.
-        Session.shared_by == "",
+        (Session.shared_by == "") | Session.revoked,
         Session.revoke_due == sa.false(),
         Session.id.not_in(sa.select(Preview.session_id)),
     )

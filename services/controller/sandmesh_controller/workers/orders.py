@@ -7,7 +7,6 @@ from google.rpc import status_pb2
 
 from sandmesh.v1.sandboxes_pb2 import STATE_PENDING
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.fields import MAX_LIFETIME_SECONDS
 from sandmesh_common.internal.v1 import worker_pb2
 from sandmesh_controller.clients import Clients, answer_of
 from sandmesh_controller.db import stored_snapshots
@@ -15,7 +14,12 @@ from sandmesh_controller.db.models import Cause, IdleAction, Order, Sandbox
 from sandmesh_controller.db.prepared_call import PreparedCall
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker_and_lease
-from sandmesh_controller.limits import ORDER_SECONDS, PROBE_SECONDS, QUERY_SECONDS
+from sandmesh_controller.limits import (
+    NEVER_IDLE_SECONDS,
+    ORDER_SECONDS,
+    PROBE_SECONDS,
+    QUERY_SECONDS,
+)
 from sandmesh_controller.resources import rate_limits, views
 from sandmesh_controller.sandboxes.network_policy import egress_config
 from sandmesh_controller.sandboxes.state_machine import needs_egress
@@ -47,8 +51,8 @@ def load_order(tx: Transaction, sandbox_id: str) -> PreparedCall | None:
 def _idle_condition(tx: Transaction, sandbox: Sandbox) -> Duration | None:
     if sandbox.order is Order.DELETE_IF_IDLE:
         # An order cannot be taken back, so one that its owner no longer wants is made to fail.
-        wanted = sandbox.idle_action is IdleAction.DELETE
-        return views.duration(sandbox.idle_seconds if wanted else MAX_LIFETIME_SECONDS)
+        wanted = sandbox.idle_action is IdleAction.DELETE and not tx.operation_queue(sandbox)
+        return views.duration(sandbox.idle_seconds if wanted else NEVER_IDLE_SECONDS)
     if sandbox.order in (Order.PAUSE, Order.SUSPEND):
         for operation in tx.operation_queue(sandbox):
             if operation.sequence == sandbox.order_sequence and operation.cause is Cause.IDLE:

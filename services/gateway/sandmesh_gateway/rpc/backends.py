@@ -48,7 +48,12 @@ class Backends:
         return await self._call(self._services[service], service, attempt)
 
     async def call_worker(
-        self, attachment: Attachment, attempt: Attempt[T], *, confirm_route: bool = False
+        self,
+        attachment: Attachment,
+        attempt: Attempt[T],
+        *,
+        confirm_route: bool = False,
+        needs_guest: bool = False,
     ) -> T:
         """Runs `attempt` on the sandbox's worker.
 
@@ -56,6 +61,9 @@ class Backends:
 
         `confirm_route` is for a call that a worker answers even for a parked sandbox. A worker that
         the sandbox has just left would answer it from what it has kept.
+
+        A call that `needs_guest` has the sandbox woken even if its worker cannot be reached to say
+        that it is parked. The wake may then move it to another.
         """
         address = await self._routes.get(attachment, 0 if confirm_route else limits.ROUTE_SECONDS)
         may_move, wakes = True, 0
@@ -70,7 +78,8 @@ class Backends:
                     address = await self._routes.fetch(attachment, wake=True)
                 elif _may_have_moved(error) and may_move:
                     may_move = False
-                    tried, address = address, await self._routes.fetch(attachment)
+                    wake = needs_guest and error.reason is Reason.UNAVAILABLE
+                    tried, address = address, await self._routes.fetch(attachment, wake=wake)
                     # The same worker may already have acted on the request.
                     if address == tried:
                         raise

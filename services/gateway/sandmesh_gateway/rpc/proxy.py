@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 
 import grpc
 
+from sandmesh.v1.permissions_pb2 import SESSION_KIND_SANDBOX
 from sandmesh.v1.processes_pb2 import ReadOutputRequest
 from sandmesh.v1.tokens_pb2 import AccessToken
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.rpc import ACCEPTED_KEY, Service, as_service_error
 from sandmesh_common.telemetry import calls
@@ -60,6 +62,7 @@ class Proxy:
         """Relays a method that takes one request and gives one answer."""
         with contextlib.ExitStack() as undo:
             admitted = await self._admit(method, headers, request, undo)
+            request = _with_request_id(method, admitted, request)
 
             def attempt(channel: grpc.aio.Channel) -> Awaitable[bytes]:
                 answer: Awaitable[bytes] = _stub(channel, method)(
@@ -172,6 +175,7 @@ class Proxy:
         A service accepts by its first event or, if it answers only once, by the header
         `ACCEPTED_KEY`. `later` is not read until then, so that a wake loses none of its requests.
         """
+        request = _with_request_id(method, admitted, request)
 
         async def attempt(channel: grpc.aio.Channel) -> tuple[Any, Any]:
             requests = () if method.streams_requests else (request,)
@@ -206,7 +210,10 @@ class Proxy:
                 raise
         else:
             answer = await self.backends.call_worker(
-                admitted.attachment, attempt, confirm_route=admitted.reads_without_following
+                admitted.attachment,
+                attempt,
+                confirm_route=admitted.reads_without_following,
+                needs_guest=method.permission.session == SESSION_KIND_SANDBOX,
             )
         # Of a stream, its first event.
         first = answer[1] if isinstance(answer, tuple) else answer
@@ -223,6 +230,14 @@ class Proxy:
         if cost:
             account = budgets.account_of(call.method, call.caller, call.address)
             self.admission.costs.spend(account, cost)
+
+
+def _with_request_id(method: Method, admitted: _Admitted, request: bytes) -> bytes:
+    """Gives a data-plane request an id if it lacks one, since a wake or a move sends it again."""
+    if admitted.attachment is None or getattr(admitted.audit.request, "request_id", None) != "":
+        return request
+    addition: dict[str, Any] = {"request_id": new_id("req")}
+    return request + method.request_type(**addition).SerializeToString()
 
 
 def _stub(channel: grpc.aio.Channel, method: Method) -> Any:

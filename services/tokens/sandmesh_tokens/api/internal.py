@@ -47,13 +47,14 @@ class AttachmentTokenService(authority_pb2_grpc.AttachmentTokenServiceServicer):
     async def RevokeSession(
         self, request: authority_pb2.RevokeSessionRequest, context: Context
     ) -> Empty:
-        if not request.session_ids or not all(request.session_ids):
+        if not all(session_ids := request.session_ids or [request.session_id]):
             raise ServiceError(Reason.INVALID_FIELD, "session_id is required", field="session_id")
         await self._components.database.write(
             lambda sql: revocations.revoke(
-                sql, request.session_ids, keep_seconds=limits.SESSION_REVOCATION_SECONDS
+                sql, session_ids, keep_seconds=limits.SESSION_REVOCATION_SECONDS
             ),
             allow_on_full_disk=True,
+            lock_key="revocations",
         )
         await self._components.feed.announce()
         return Empty()

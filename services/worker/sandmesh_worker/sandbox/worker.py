@@ -51,4 +51,4 @@ class Worker:
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            log.info("a command failed", error=str(error))
+            log.info("an order failed", error=str(error))
