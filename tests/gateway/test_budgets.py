@@ -194,3 +194,17 @@ def test_the_default_budget_admits_ordinary_heavy_use_in_one_instant(clock, call
 )
 def test_raising_the_request_rate_raises_the_budget_unless_that_is_set(given, budget):
     assert load_settings(given).project_budget == budget
+
+
+def test_the_only_project_has_no_budget_until_there_is_a_second():
+    with deploy() as alone, fake_controller_and_worker(alone.settings):
+        settings = alone.settings
+        with contextlib.closing(Api(settings.management_url, settings.data_plane_url)) as api:
+
+            def send():
+                return api.grpc(METHODS["SetNetworkPolicy"], alone.operator, SET_POLICY)
+
+            # Twice a burst.
+            assert {send().reason for _ in range(16)} == {"OK"}
+            alone.tenant()
+            assert first_refusal(send)

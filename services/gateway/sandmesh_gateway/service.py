@@ -62,11 +62,16 @@ async def main(settings: GatewayServiceSettings) -> None:
     audit_log = AuditLog(
         Spool(settings.home / "gateway" / "audit.db"), settings.audit_commit_seconds
     )
+
+    def exempt_project() -> str:
+        """A project that has the deployment to itself slows no other, so by default it is free."""
+        return "" if settings.cost_per_second else verifier.sole_project_id
+
     admission = Admission(
         verifier,
         rate_limiter,
         audit_log,
-        costs=Budgets(settings.project_budget),
+        costs=Budgets(settings.project_budget, exempt_project),
         bad_tokens=Budgets(settings.bad_tokens_per_second),
     )
     backends = Backends(settings)

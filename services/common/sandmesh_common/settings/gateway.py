@@ -135,7 +135,8 @@ class GatewaySettings(ListenerSettings):
         allow_inf_nan=False,
         description="What one project's calls may cost on each plane, however many keys it has; a "
         "unit is about a millisecond of CPU. A burst may hold 20 seconds' worth. By default 250, "
-        "or a quarter of `requests_per_second` if that is more.",
+        "or a quarter of `requests_per_second` if that is more, and no limit while there is only "
+        "one project.",
     )
     bad_tokens_per_second: float = Field(
         50,

@@ -6,6 +6,7 @@ large ever to be admitted, and an expensive one delays those that follow it.
 """
 
 import time
+from collections.abc import Callable
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway import limits
@@ -49,9 +50,13 @@ def account_of(method: Method, caller: Caller | None, address: str) -> str:
 
 
 class Budgets:
-    """A token bucket for each account, which may run into debt."""
+    """A token bucket for each account, which may run into debt.
 
-    def __init__(self, per_second: float) -> None:
+    The accounts of the project that `exempt_project` names at the time are not charged.
+    """
+
+    def __init__(self, per_second: float, exempt_project: Callable[[], str] = str) -> None:
+        self._exempt_project = exempt_project
         self._per_second = per_second
         self._burst = per_second * limits.BUDGET_SECONDS
         # The balance, and when it was that.
@@ -69,6 +74,8 @@ class Budgets:
             )
 
     def spend(self, account: str, cost: float) -> None:
+        if (exempt := self._exempt_project()) and account.endswith(f"/{exempt}"):
+            return
         now = time.monotonic()
         # The debt is bounded, so that it is paid off while a client still retries.
         self._buckets.put(account, (max(self._balance(account, now) - cost, -self._burst), now))

@@ -44,6 +44,8 @@ class Verifier:
         self._keys: dict[str, Ed25519PublicKey] = {}
         self._revoked: dict[str, float] = {}
         self._verified: LruCache[str, Caller] = LruCache(limits.MAX_CACHED_TOKENS)
+        # The only enabled project, or empty.
+        self.sole_project_id = ""
         self._connected = False
         self._fresh_until = 0.0
         self._prune_time = 0.0
@@ -122,6 +124,7 @@ class Verifier:
             key.kid: Ed25519PublicKey.from_public_bytes(base64.urlsafe_b64decode(key.x + "="))
             for key in update.key_set.keys
         }
+        self.sole_project_id = update.sole_project_id
         if revoked := {item.target: item.forget_time.seconds for item in update.revocations}:
             self._revoked.update(revoked)
             self._open_calls.end_dependents(revoked.keys(), _revoked)

@@ -16,12 +16,13 @@ from sandmesh_common.internal.v1.authority_pb2 import (
 )
 from sandmesh_tokens import limits
 from sandmesh_tokens.db.replicas import Replicas
-from sandmesh_tokens.db.schema import timestamp
+from sandmesh_tokens.db.schema import projects, timestamp
 from sandmesh_tokens.signing import revocations, signing_keys
 
 Send = Callable[[WatchAuthorityResponse], Awaitable[None]]
 
 _CHANGED = "changed"
+_TWO_PROJECTS = sa.select(projects.c.id).where(projects.c.disabled == sa.false()).limit(2)
 
 
 class Feed:
@@ -101,7 +102,9 @@ class Feed:
 
 def _read_update(sql: sa.Connection, after: int) -> tuple[WatchAuthorityResponse, int]:
     rows = revocations.after(sql, after)
+    enabled = sql.scalars(_TWO_PROJECTS).all()
     update = WatchAuthorityResponse(
+        sole_project_id=enabled[0] if len(enabled) == 1 else "",
         key_set=signing_keys.key_set(sql),
         revocations=[
             Revocation(target=row.target, forget_time=timestamp(row.forget_time)) for row in rows

@@ -49,9 +49,11 @@ def apply(
         case "ENTRYPOINT":
             cmd = template.cmd if own_cmd else ()
             changes = {"entrypoint": command_of(instruction, template), "cmd": cmd}
-        case _:
+        case "EXPOSE":
             ports = {_port(word) for words in expanded for word in words.split()}
             changes = {"ports": sorted({*template.ports, *ports})}
+        case keyword:
+            raise ValueError(f"{keyword} is not supported here")
     return checked(template.changed(**changes))
 
 

@@ -347,8 +347,11 @@ class WatchAuthorityResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     KEY_SET_FIELD_NUMBER: _builtins.int
     REVOCATIONS_FIELD_NUMBER: _builtins.int
+    SOLE_PROJECT_ID_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Rises with each change, within one call. Zero while more of a change is to come."""
+    sole_project_id: _builtins.str
+    """Set while only one project is enabled, whose calls can then slow no other's."""
     @_builtins.property
     def key_set(self) -> _tokens_pb2.JsonWebKeySet:
         """Every public key in use."""
@@ -363,10 +366,11 @@ class WatchAuthorityResponse(_message.Message):
         version: _builtins.int = ...,
         key_set: _tokens_pb2.JsonWebKeySet | None = ...,
         revocations: _abc.Iterable[Global___Revocation] | None = ...,
+        sole_project_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key_set", b"key_set"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_set", b"key_set", "revocations", b"revocations", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_set", b"key_set", "revocations", b"revocations", "sole_project_id", b"sole_project_id", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
