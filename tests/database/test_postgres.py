@@ -156,6 +156,15 @@ async def test_a_write_that_stalled_until_the_server_ended_it_is_made_once(
     assert (len(sessions), await database.read(count_projects), database.outages) == (2, 1, 0)
 
 
+async def test_a_replica_that_freezes_after_its_commit_does_not_keep_its_key(pair, monkeypatch):
+    frozen, other = pair
+    monkeypatch.setattr(frozen, "_release_lock", lambda: None)
+    await frozen.write(lambda sql: add_project(sql, "first"), lock_key="a")
+
+    assert await other.write(count_projects, lock_key="a") == 1
+    assert other.outages == 0
+
+
 async def test_a_frozen_server_fails_a_whole_queue_after_one_timeout(pair, server, monkeypatch):
     database = pair[0]
     await asyncio.gather(*(database.write(count_projects) for _ in range(20)))

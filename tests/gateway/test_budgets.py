@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandmesh.v1.sandboxes_pb2 import Sandbox
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import ServiceError
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import load_settings
@@ -92,6 +93,42 @@ def test_many_values_cost_more_than_their_bytes(small):
         token = small.tenant().admin
         assert api.grpc(method, token, {"networkPolicy": {"allow": rules}}).reason == "OK"
         assert api.get("/v1/sandboxes", token).reason == then
+
+
+def test_a_call_that_is_not_allowed_costs_only_its_sender(small):
+    api, tenant = small.api, small.tenant()
+    reader, other = tenant.add_key(["SCOPE_READ"])[1], tenant.add_key()[1]
+    method = METHODS["SetNetworkPolicy"]
+
+    assert api.grpc(method, reader, SET_POLICY).reason == "MISSING_SCOPE"
+    first_refusal(lambda: api.grpc(method, reader, SET_POLICY))
+    assert api.get("/v1/sandboxes", other).reason == "OK"
+
+
+def test_a_member_cannot_use_up_the_admins_budget(small):
+    tenant = small.tenant()
+    member = tenant.add_user("member", "ROLE_MEMBER")
+
+    first_refusal(lambda: small.api.get("/v1/sandboxes", member))
+    assert small.api.get("/v1/sandboxes", tenant.admin).reason == "OK"
+
+
+def test_the_values_of_a_command_are_paid_for(small):
+    session_id, token = small.attach(small.tenant().admin, kind="SESSION_KIND_SANDBOX")
+    request = {"sessionId": session_id, "process": {"argv": ["a"] * 40_000}}
+
+    reasons = [small.api.grpc(METHODS["RunProcess"], token, request).reason for _ in range(2)]
+    assert reasons == ["OK", "RATE_LIMITED"]
+
+
+def test_a_connection_is_served_again_once_a_new_token_of_its_succeeds(small):
+    tenant = small.tenant()
+    first, second = tenant.add_key()[1], tenant.add_key()[1]
+
+    with connection(small, "grpc") as send:
+        first_refusal(lambda: send(f"{first[:-20]}{'A' * 20}"))
+        wait_until(lambda: send(first).reason == "OK")
+        assert send(second).reason == "OK"
 
 
 def test_a_large_answer_is_paid_for(small):

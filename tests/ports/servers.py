@@ -47,7 +47,7 @@ class _Site(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(answer)
 
-    do_POST = do_GET
+    do_POST = do_PATCH = do_FROBNICATE = do_GET
 
     def _pour(self, endless):
         self.wfile.write(LARGE)

@@ -1,6 +1,7 @@
 """HTTP to a port with a session's attachment token."""
 
 import json
+import subprocess
 from urllib.parse import urlencode
 
 import pytest
@@ -76,3 +77,12 @@ def test_a_closed_port_is_a_502_in_the_one_error_shape(rig, attach):
     reply = rig.api.get(prefix, token.split()[1], plane="data")
 
     assert (reply.status, reply.reason) == (502, "CONNECTION_REFUSED")
+
+
+@pytest.mark.parametrize("method", ["PATCH", "FROBNICATE"])
+def test_any_method_reaches_the_port(attach, site, method):
+    caller, prefix, token = attach(port=site.port)
+    options = ["-sS", "--http2-prior-knowledge", "-m", str(TIMEOUT_SECONDS), "-X", method]
+    command = ["curl", *options, "-H", f"Authorization: {token}", caller.origin + prefix]
+
+    assert json.loads(subprocess.check_output(command))["method"] == method

@@ -41,6 +41,9 @@ PORT_REQUEST_COST = 0.25
 # A management message is parsed, stored and passed on, and a policy's rules are compiled twice.
 BYTES_PER_COST = 2 << 10
 VALUES_PER_COST = 8
+# On the data plane values are only checked, and a refused request is only received.
+DATA_VALUES_PER_COST = 64
+REFUSED_BYTES_PER_COST = 64 << 10
 # A refusal for a rate waits this long, which slows a client that tries again at once.
 REFUSAL_DELAY_SECONDS = 0.25
 # The memory that waiting refusals may hold: each its request, and this for its call.

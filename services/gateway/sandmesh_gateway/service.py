@@ -79,7 +79,7 @@ async def main(settings: GatewayServiceSettings) -> None:
     tunnels = Tunnels(backends, verifier, open_calls)
     port_authorizer = PortAuthorizer(
         settings.preview_site,
-        Previews(backends, verifier, rate_limiter),
+        Previews(backends, verifier, rate_limiter, admission.costs),
         tunnels,
         admission,
         rate_limiter,

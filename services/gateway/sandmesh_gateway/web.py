@@ -12,7 +12,8 @@ from sandmesh_gateway.http.replies import Reply
 from sandmesh_gateway.http.routes import Router
 from sandmesh_gateway.methods import Plane
 from sandmesh_gateway.ports.authorize import PORT_PREFIX, PortAuthorizer
-from sandmesh_gateway.rpc.admission import Admission, run_check
+from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Admission, run_check
+from sandmesh_gateway.rpc.strict_binary import ValueBudget
 
 # Envoy puts this before the path of a request that it wants checked. A 200 lets it through.
 CHECK_PREFIX = "/check"
@@ -57,15 +58,19 @@ class WebRoutes:
         path = exchange.path.removeprefix(CHECK_PREFIX)
         route, variables = self._router.match(plane, exchange.verb, path)
         # Admit first, so that no unauthenticated body is parsed. The proxy charges for the call.
-        await self._admission.admit(route.method, headers, len(body), charge=False)
+        caller = await self._admission.admit(route.method, headers, len(body), charge=False)
+        values = ValueBudget()
         try:
             await run_check(
                 len(body) + len(query),
-                lambda: strict_json.check_request(route, variables, query, body),
+                lambda: strict_json.check_request(route, variables, query, body, values),
             )
         except ServiceError:
             await self._admission.admit(route.method, headers, len(body))
             raise
+        finally:
+            address = headers.get(ADDRESS_HEADER, "")
+            self._admission.charge_check(route.method, caller, address, values.spent)
 
 
 @functools.cache

@@ -22,7 +22,12 @@ from psycopg.pq import TransactionStatus
 
 from sandmesh._backoff import Backoff
 from sandmesh_common.database.base import Database
-from sandmesh_common.database.connections import ABANDONED_SECONDS, ConnectionPool, driver_of
+from sandmesh_common.database.connections import (
+    ABANDONED_SECONDS,
+    IDLE_SECONDS,
+    ConnectionPool,
+    driver_of,
+)
 from sandmesh_common.database.migrations import upgrade
 from sandmesh_common.database.presence import Presence, lock_number
 from sandmesh_common.errors import Reason, ServiceError, StartupError
@@ -143,7 +148,11 @@ class Postgres(Database):
         take_lock = ""
         if lock_key:
             key = f"{lock_number(f'{self._schema} turns')}, {lock_number(lock_key)}"
-            take_lock = f"BEGIN; SELECT pg_advisory_lock({key}); COMMIT; "
+            # The lock outlasts transactions, so a replica that freezes between two must lose it.
+            take_lock = (
+                f"BEGIN; SET idle_session_timeout = '{ABANDONED_SECONDS}s'; "
+                f"SELECT pg_advisory_lock({key}); COMMIT; "
+            )
         try:
             for mode in [first_mode] * ATTEMPTS + [_WITHOUT_BUSY] * ATTEMPTS:
                 try:
@@ -161,7 +170,9 @@ class Postgres(Database):
         if pooled.connection is None or pooled.connection.invalidated:
             return
         try:
-            driver_of(pooled.connection).execute("SELECT pg_advisory_unlock_all()")
+            driver_of(pooled.connection).execute(
+                f"SELECT pg_advisory_unlock_all(); SET idle_session_timeout = '{IDLE_SECONDS}s'"
+            )
         except psycopg.Error:
             pooled.close()
 

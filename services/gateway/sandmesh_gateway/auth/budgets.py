@@ -36,7 +36,7 @@ def base_cost(method: Method) -> float:
 def size_cost(method: Method, *, size: int, values: int = 0) -> float:
     """What a request or an answer costs on top, for its bytes and its values."""
     if method.plane is Plane.DATA or method.handling.carries_bulk:
-        return 0
+        return values // limits.DATA_VALUES_PER_COST
     return size / limits.BYTES_PER_COST + values / limits.VALUES_PER_COST
 
 
@@ -44,8 +44,10 @@ def account_of(method: Method, caller: Caller | None, address: str) -> str:
     """The key of the budget that pays for a call."""
     if caller is None:
         return f"{method.path}/{address}"
-    # Logins have their own, so that a leaked key cannot keep an admin from revoking it.
-    payer = "users" if caller.kind is Kind.USER else method.plane
+    payer: str = method.plane
+    if caller.kind is Kind.USER:
+        # So that neither a leaked key nor a member can keep an admin from revoking it.
+        payer = "admins" if getattr(caller.identity, "admin", False) else "users"
     return f"{payer}/{caller.identity.project_id}"
 
 

@@ -206,9 +206,12 @@ class Credentials:
         self, incoming: ClientRequest, request: pb.RedeemSandboxTokenRequest
     ) -> pb.RedeemSandboxTokenResponse:
         self._rate_limiter.take(f"sandbox tokens/{incoming.address}", time.monotonic())
-        answer: pb.RedeemSandboxTokenResponse = await self._call_controller(
-            "RedeemSandboxToken", request
-        )
+        try:
+            answer: pb.RedeemSandboxTokenResponse = await self._call_controller(
+                "RedeemSandboxToken", request
+            )
+        except ServiceError as error:
+            await self._proxy.admission.refuse(error, f"sandbox tokens/{incoming.address}")
         return answer
 
     async def _call_controller(

@@ -132,6 +132,7 @@ class NativeClient:
                 return await send(headers)
             except ServiceError as error:
                 delay = backoff.next_delay_within(limits.RETRY_SECONDS, at_least=error.retry_after)
-                if error.reason is not Reason.RATE_LIMITED or delay is None:
+                # Without a token it is the exchange of a key, which may be one of a flood.
+                if error.reason is not Reason.RATE_LIMITED or delay is None or not self.token:
                     raise
             await asyncio.sleep(delay)

@@ -27,6 +27,8 @@ _HEADER_SCRIPT = f"""
     -- These act on more than one response, or on the origin's siblings.
     local far_reaching = {{"alt-svc", "clear-site-data", "strict-transport-security"}}
 
+    local common_methods = {{GET = true, HEAD = true, POST = true, PUT = true, DELETE = true}}
+
     local function host_only(cookie)
       local kept = {{cookie:match("^[^;]*")}}
       for attribute in cookie:gmatch(";([^;]*)") do
@@ -50,6 +52,12 @@ _HEADER_SCRIPT = f"""
       if #others > 0 then headers:add("cookie", table.concat(others, "; ")) end
       headers:remove("{authorize.COOKIE_HEADER}")
       if #ours > 0 then headers:add("{authorize.COOKIE_HEADER}", table.concat(ours, "; ")) end
+      -- The check repeats the method, and the server that answers it knows only the common ones.
+      local method = headers:get(":method")
+      if not common_methods[method] then
+        handle:streamInfo():dynamicMetadata():set("port", "method", method)
+        headers:replace(":method", "POST")
+      end
     end
 
     function envoy_on_response(handle)
@@ -84,6 +92,12 @@ _HEADER_SCRIPT = f"""
           headers:add("set-cookie", host_only(cookie))
         end
       end
+    end
+"""
+_RESTORE_METHOD_SCRIPT = """
+    function envoy_on_request(handle)
+      local kept = handle:streamInfo():dynamicMetadata():get("port")
+      if kept then handle:headers():replace(":method", kept.method) end
     end
 """
 
@@ -131,6 +145,7 @@ def filters() -> list[Config]:
     return [
         parts.http_filter("port_guard", "lua.v3.Lua", parts.lua(_HEADER_SCRIPT)),
         parts.http_filter("port_check", "ext_authz.v3.ExtAuthz", check),
+        parts.http_filter("port_method", "lua.v3.Lua", parts.lua(_RESTORE_METHOD_SCRIPT)),
         parts.http_filter("port_key", "set_filter_state.v3.Config", {"on_request_headers": [key]}),
     ]
 

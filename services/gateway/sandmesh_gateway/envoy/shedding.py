@@ -3,8 +3,8 @@
 A refusal in Python costs several times as much, and in the one event loop that every call shares.
 Python still decides: once an address has sent too many, its next bad token gets a refusal that this
 filter recognizes. From then on the filter refuses that connection's requests itself. It lets
-through the tokens that it has seen succeed, and one other request in each period, until the
-connection has been silent for a period.
+through the tokens that it has seen succeed, and one other request in each period, until that one
+succeeds or the connection has been silent for a period.
 
 It marks connections and not addresses, since callers share those: on one machine, all are
 127.0.0.1.
@@ -68,6 +68,7 @@ def script() -> str:
               local now = handle:timestamp()
               if now < deadline then return refuse(handle) end
               shed_until.items[key] = now < deadline + period and now + period or nil
+              info:dynamicMetadata():set("shedding", "probe", true)
             end
           end
           info:dynamicMetadata():set("shedding", "token", token)
@@ -78,8 +79,9 @@ def script() -> str:
           local passed = info:dynamicMetadata():get("shedding")
           if not passed then return end
           local status = headers:get(":status")
-          if status == "200" and (headers:get("grpc-status") or "0") == "0" then
+          if status:sub(1, 1) == "2" and (headers:get("grpc-status") or "0") == "0" then
             if passed.token ~= "" then valid.put(passed.token, true) end
+            if passed.probe then shed_until.items[connection(info)] = nil end
             return
           end
           local text = headers:get("grpc-message")

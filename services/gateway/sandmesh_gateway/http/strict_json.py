@@ -27,7 +27,14 @@ _TEXTUAL = {
 }
 
 
-def check_request(route: Route, variables: Mapping[str, str], query: str, body: bytes) -> None:
+def check_request(
+    route: Route,
+    variables: Mapping[str, str],
+    query: str,
+    body: bytes,
+    values: ValueBudget | None = None,
+) -> None:
+    values = values or ValueBudget()
     request = route.method.descriptor.input_type
     try:
         in_path = {name: unquote(value, errors="strict") for name, value in variables.items()}
@@ -37,10 +44,10 @@ def check_request(route: Route, variables: Mapping[str, str], query: str, body: 
     document = _parse(body)
     given: dict[str, object] = {}
     if route.body == "*":
-        _check_message(request, document, "", ValueBudget(), given)
+        _check_message(request, document, "", values, given)
     elif route.body:
         field = request.fields_by_name[route.body]
-        _check_message(field.message_type, document, field.name, ValueBudget(), given)
+        _check_message(field.message_type, document, field.name, values, given)
     elif document:
         raise ServiceError(
             Reason.MALFORMED_REQUEST, "this route takes query parameters, and no body"

@@ -13,10 +13,11 @@ from sandmesh_common.internal.v1 import previews_pb2 as pb
 from sandmesh_common.internal.v1.previews_pb2_grpc import PreviewAccessServiceStub
 from sandmesh_common.previews import digest
 from sandmesh_common.rpc import Service
+from sandmesh_gateway.auth.budgets import Budgets
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
-from sandmesh_gateway.limits import REQUEST_SECONDS
+from sandmesh_gateway.limits import READ_COST, REQUEST_SECONDS
 from sandmesh_gateway.lru import LruCache
 from sandmesh_gateway.ports import limits
 from sandmesh_gateway.rpc.backends import Backends
@@ -38,7 +39,10 @@ class Preview:
 class Previews:
     """A cache of previews by label, which is the first part of a preview's host name."""
 
-    def __init__(self, backends: Backends, verifier: Verifier, rate_limiter: RateLimiter) -> None:
+    def __init__(
+        self, backends: Backends, verifier: Verifier, rate_limiter: RateLimiter, costs: Budgets
+    ) -> None:
+        self._costs = costs
         self._backends = backends
         self._verifier = verifier
         self._rate_limiter = rate_limiter
@@ -86,6 +90,8 @@ class Previews:
 
     async def _call_controller(self, method: str, request: object, address: str) -> Any:
         self._rate_limiter.take(f"previews/{address}", time.monotonic())
+        # Anyone can name a preview that does not exist.
+        self._costs.take(f"preview lookups/{address}", READ_COST)
         return await self._backends.call_service(
             Service.CONTROLLER,
             lambda channel: getattr(PreviewAccessServiceStub(channel), method)(

@@ -25,7 +25,7 @@ ADDRESS_HEADER = "x-envoy-external-address"
 
 
 class Admission:
-    """Checks a request's token, its rate and budget, the audit backlog, and then its permission."""
+    """Checks a request's token, rate, permission and budget, and then the audit backlog."""
 
     def __init__(
         self,
@@ -54,21 +54,24 @@ class Admission:
         if not method.permission.anonymous:
             caller = await self.authenticate(headers.get("authorization", ""), address, size)
         try:
-            self._count(method, caller, address, size, charge=charge)
-        except ServiceError:
-            await self._delay(size)
+            self._count_request(method, caller, address, charge=charge)
+            self._check_permission(method, caller, headers, size)
+            self._charge(method, caller, address, size, charge=charge)
+        except ServiceError as error:
+            if error.reason is Reason.RATE_LIMITED:
+                await self._delay(size)
             raise
         # An operator must still be able to free a full disk, or end a leaked key.
         if self.audit_log.full and not method.handling.always_admitted:
             raise ServiceError(Reason.UNAVAILABLE, "the audit log cannot be written; try again")
-        if caller is not None:
-            self._authorize(method, caller, headers)
-        elif size > limits.MAX_ANONYMOUS_REQUEST_BYTES:
-            raise ServiceError(
-                Reason.LIMIT_EXCEEDED,
-                f"this request may be at most {limits.MAX_ANONYMOUS_REQUEST_BYTES >> 10} KiB",
-            )
         return caller
+
+    def charge_check(
+        self, method: Method, caller: Caller | None, address: str, values: int
+    ) -> None:
+        """Charges for the values that the check of a JSON request went through."""
+        account = budgets.account_of(method, caller, address)
+        self.costs.spend(f"checks/{account}", budgets.size_cost(method, size=0, values=values))
 
     async def authenticate(self, authorization: str, address: str, size: int = 0) -> Caller:
         """The caller for an `Authorization` header. A bad token counts against its address."""
@@ -88,18 +91,38 @@ class Admission:
                 raise budgets.too_many_bad_tokens() from None
         raise error
 
-    def _count(
+    def _count_request(
+        self, method: Method, caller: Caller | None, address: str, *, charge: bool
+    ) -> None:
+        count = self._rate_limiter.take if charge else self._rate_limiter.require
+        count(f"{method.plane}/{_sender(caller, address)}", time.monotonic())
+
+    def _check_permission(
+        self, method: Method, caller: Caller | None, headers: Mapping[str, Any], size: int
+    ) -> None:
+        """A refusal is charged to its sender alone, who must not use up a budget that is shared."""
+        try:
+            if caller is not None:
+                self._authorize(method, caller, headers)
+            elif size > limits.MAX_ANONYMOUS_REQUEST_BYTES:
+                raise ServiceError(
+                    Reason.LIMIT_EXCEEDED,
+                    f"this request may be at most {limits.MAX_ANONYMOUS_REQUEST_BYTES >> 10} KiB",
+                )
+        except ServiceError:
+            account = f"refused/{_sender(caller, headers.get(ADDRESS_HEADER, ''))}"
+            self.costs.take(account, limits.DATA_CALL_COST + size / limits.REFUSED_BYTES_PER_COST)
+            raise
+
+    def _charge(
         self, method: Method, caller: Caller | None, address: str, size: int, *, charge: bool
     ) -> None:
-        rate_key = f"{method.plane}/{caller.identity.credential_id if caller else address}"
         account = budgets.account_of(method, caller, address)
         self.costs.require(account)
         cost = budgets.size_cost(method, size=size)
         if charge:
-            self._rate_limiter.take(rate_key, time.monotonic())
             self.costs.spend(account, budgets.base_cost(method) + cost)
         else:
-            self._rate_limiter.require(rate_key, time.monotonic())
             # Checking JSON is work too. A debt in the same account would refuse this very call.
             self.costs.take(f"checks/{account}", cost)
 
@@ -126,6 +149,10 @@ class Admission:
                 merge_seconds=limits.AUDIT_REFUSAL_SECONDS,
             )
             raise
+
+
+def _sender(caller: Caller | None, address: str) -> str:
+    return caller.identity.credential_id if caller else address
 
 
 async def run_check(size: int, check: Callable[[], T]) -> T:

@@ -234,7 +234,8 @@ class Channel:
                                 if welcome.nonce in nonces:
                                     # The agent is only slow. With another hello, its next
                                     # answer would be out of date as well.
-                                    waiting.reschedule(None)
+                                    now = asyncio.get_running_loop().time()
+                                    waiting.reschedule(now + limits.RECONNECT_AFTER_SECONDS)
 
     async def _read(self, reader: asyncio.StreamReader) -> bytes:
         data = await reader.read(_READ_BYTES)

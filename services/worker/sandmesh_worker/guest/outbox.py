@@ -6,6 +6,9 @@ from contextlib import suppress
 
 from sandmesh_worker.guest import limits
 
+# What Python needs for a `bytes` object in a queue, besides its content.
+_FRAME_OVERHEAD_BYTES = 64
+
 
 class Outbox:
     """Writes urgent frames at once, and holds bulk ones back while the socket is full."""
@@ -18,7 +21,9 @@ class Outbox:
 
     @property
     def unsent_bytes(self) -> int:
-        return self._writer.transport.get_write_buffer_size() + self._held_bytes
+        """The memory that unsent frames take, however small a guest's credit makes each."""
+        held = self._held_bytes + len(self._held) * _FRAME_OVERHEAD_BYTES
+        return self._writer.transport.get_write_buffer_size() + held
 
     def write(self, data: bytes, *, bulk: bool = False) -> None:
         if self._writer.is_closing():

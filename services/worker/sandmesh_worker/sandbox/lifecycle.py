@@ -113,7 +113,7 @@ class Sandbox:
         if self.record.state is State.PAUSED:
             self.status.agent_ready = False
             self.status.note(state=State.RUNNING, sequence=self.orders.sequence)
-            await self.run_guest(identify=False)
+            await self.run_guest()
 
     async def stop(self, failure: ServiceError) -> None:
         # A suspend that came first has left no VM, and its snapshot has the only disk.
@@ -163,17 +163,17 @@ class Sandbox:
         self.status.compatibility = machine.vm.compatibility
         machine.failure.add_done_callback(on_failure)
 
-    async def run_guest(
-        self, *, identify: bool = True, on_silent_death: Callable[[], None] | None = None
-    ) -> None:
+    async def run_guest(self, *, on_silent_death: Callable[[], None] | None = None) -> None:
         """Runs the vCPUs and makes the guest ready. One that refuses or is silent has failed."""
         (machine, vm_info), record = self.require_vm(), self.record
         try:
             await machine.resume()
             async with machine.calling() as agent:
-                if identify:
+                # Also after an adoption: the earlier worker may have left its request pending.
+                if not machine.identified:
                     identity = self.worker.launcher.identity(self.id, vm_info.boot_spec, record.env)
                     await agent.prepare(identity, may_defer=True)
+                    machine.identified = True
                 else:
                     await agent.set_clock()
         except Exception as error:
@@ -202,7 +202,7 @@ class Sandbox:
             # After a cancellation the VM is deleted, or the next worker resumes it.
             current = asyncio.current_task()
             if self.record.state is State.RUNNING and current and not current.cancelling():
-                await self.run_guest(identify=False)
+                await self.run_guest()
 
     async def destroy_vm(self, why: ServiceError) -> None:
         """Ends the VM, if there is one, and fails its calls with `why`. The record stays."""

@@ -33,6 +33,8 @@ class Machine:
         self.slot = slot
         self.agent = AgentClient(vm.connect, processes)
         self.agent.paused()
+        # Whether this worker has told the guest which sandbox it is.
+        self.identified = False
         self._network = network
         self._calls: dict[asyncio.Timeout, ServiceError | None] = {}
         self._vmm_ended = False
