@@ -18,6 +18,7 @@ from sandmesh_checks.harness.waiting import wait_until
 from tests.cluster.cluster import STATELESS, URL, metric, open_cluster, scrape
 from tests.cluster.collector import open_collector
 from tests.cluster.hosts import ROUTER
+from tests.e2e.raw_commands import open_session, run
 from tests.support.postgres import PASSWORD as DATABASE_PASSWORD
 from tests.transport.fleet import API_KEY, PASSWORD
 
@@ -237,9 +238,13 @@ def test_draining_a_worker_loses_no_sandbox(cluster, client, operator):
         with operator.create(worker=node.id) as paused:
             keepsakes = [Keepsakes(box), Keepsakes(paused)]
             paused.pause()
+            session = open_session(client, box)
+            before_the_move = run(client, session, request_id="once")
             try:
                 operator.workers.drain(node.id)
 
+                assert run(client, session, request_id="once") == before_the_move
+                assert run(client, session, request_id="again")[1] == b"2\n"
                 assert vms_on(node) == set()
                 assert (box.state, paused.state) == ("running", "paused")
                 assert cluster.node_of(box) is cluster.node_of(paused) is cluster.other(node)

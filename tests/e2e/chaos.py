@@ -2,8 +2,9 @@
 
     sudo .venv/bin/python -m tests.e2e.chaos [--seed N] [--operations N] [--kills N]
 
-Each sandbox holds a counter in a process's memory. Any operation that fails, any count that is
-lost or repeated, any operation left open and anything left on the host is a problem.
+Each sandbox holds a counter in a process's memory, and counts its commands in a file. Any operation
+that fails, any count that is lost or repeated, any operation left open and anything left on the
+host is a problem.
 """
 
 import argparse
@@ -44,7 +45,19 @@ class Tally:
 class Tracked:
     counter: Counter
     count: int = 0
+    runs: int = 0
     state: str = "running"
+
+    def copied_into(self, box) -> "Tracked":
+        return Tracked(self.counter.copied_into(box), self.count, self.runs)
+
+    def run(self) -> None:
+        """A command that lasts long enough for kills to land in it."""
+        self.runs += 1
+        self.state = "running"
+        seen = self.counter.box.run("echo >> ~/runs; echo began; sleep 0.3; wc -l < ~/runs").text
+        if seen != f"began\n{self.runs}\n":
+            raise AssertionError(f"command {self.runs} printed {seen!r}")
 
     def count_on(self) -> None:
         self.count += 1
@@ -80,7 +93,7 @@ class Caller:
     def _verbs(self, box: Tracked | None) -> list[str]:
         if box is None:
             return ["create"]
-        verbs = ["delete", "set policy", "suspend", "suspend", "suspend"]
+        verbs = ["delete", "set policy", "suspend", "suspend", "suspend", "run", "run", "run"]
         verbs += ["pause"] * 2 if box.state == "running" else ["wake"] * 6
         if len(self._boxes) < MOST_SANDBOXES_EACH:
             verbs += ["create", "fork", "fork", "snapshot"]
@@ -101,15 +114,17 @@ class Caller:
             case "wake":
                 box.wake()
                 tracked.count_on()
+            case "run":
+                tracked.run()
             case "set policy":
                 box.set_policy(allow=[f"host{self._chance.randrange(100)}.example"])
             case "fork":
-                self._add(Tracked(tracked.counter.copied_into(box.fork()[0]), tracked.count))
+                self._add(tracked.copied_into(box.fork()[0]))
             case "snapshot":
                 snapshot = box.snapshot()
                 copy = self._client.create(snapshot=snapshot.id, labels=LABELS)
                 self._client.snapshots.delete(snapshot.id)
-                self._add(Tracked(tracked.counter.copied_into(copy), tracked.count))
+                self._add(tracked.copied_into(copy))
             case "delete":
                 self._check(tracked)
                 self._boxes.remove(tracked)
@@ -124,6 +139,7 @@ class Caller:
 
     def _check(self, tracked: Tracked) -> None:
         tracked.count_on()
+        tracked.run()
         if (seen := tracked.counter.on_disk()) != list(range(1, tracked.count + 1)):
             raise AssertionError(f"its disk has {seen} after counting to {tracked.count}")
 

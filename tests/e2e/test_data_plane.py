@@ -10,11 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandmesh import AuthenticationError, Client, NotFoundError, SandmeshError
-from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcessRequest
-from sandmesh.v1.sessions_pb2 import CreateSessionRequest, Session
+from sandmesh.v1.processes_pb2 import ReadOutputRequest
 from sandmesh_checks.harness.waiting import wait_until
-
-COUNT = ["sh", "-c", "echo x >> ~/runs; wc -l < ~/runs"]
+from tests.e2e.raw_commands import events, open_session, run
 
 
 @pytest.fixture(scope="module")
@@ -22,23 +20,6 @@ def admin(stack, client):
     token = client.login(stack.admin_name, stack.admin_password).access_token
     with Client(url=stack.url, access_token=token) as logged_in:
         yield logged_in
-
-
-def open_session(client, box, **target):
-    request = CreateSessionRequest(sandbox_id=box.id, **target or {"sandbox": True})
-    return client._connection.call(request, Session)
-
-
-def events(client, session, request):
-    """One attempt, as a client in another language would make it."""
-    request.session_id = session.id
-    channel = client._connection.data_plane(session.url)._channel
-    return channel.stream(request, OutputEvent, session.token, 120, (120, 120))
-
-
-def run(client, session, argv=COUNT, **fields):
-    started, *rest = events(client, session, RunProcessRequest(process={"argv": argv}, **fields))
-    return started.started.id, b"".join(event.chunk.data for event in rest)
 
 
 def reason(call, *arguments, **fields):

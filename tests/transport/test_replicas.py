@@ -15,6 +15,7 @@ import pytest
 
 from sandmesh import AsyncClient, Client
 from sandmesh.errors import ConfigurationError, UnavailableError
+from sandmesh.v1.processes_pb2 import CreateProcessRequest, CreateProcessResponse
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common import pki
 from sandmesh_common.settings import load_settings
@@ -187,7 +188,9 @@ async def test_killing_a_replica_of_each_service_fails_no_call_and_repeats_none(
         while not stop.is_set():
             box = await client.create(labels={"job": "load"})
             made.append(box.id)
-            await box.start(["true"])
+            # On the management plane, since the fake node has no data plane.
+            start = CreateProcessRequest(sandbox_id=box.id, process={"argv": ["true"]})
+            await client._connection.call(start, CreateProcessResponse)
             await box.pause()
 
     async def progress():
