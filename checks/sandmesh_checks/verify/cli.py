@@ -62,7 +62,7 @@ def _run(arguments: argparse.Namespace, report: Report) -> None:
         try:
             isolate_network()
         except OSError as error:
-            report.errors.append(f"cannot seal the network: {error}")
+            report.errors.append(f"cannot isolate the network: {error}")
             return
     from sandmesh_checks.verify.boundaries.catalog import names
     from sandmesh_checks.verify.runner import STOP_SIGNALS, ignore_stop_signals

@@ -47,7 +47,9 @@ class Subject:
     def own_internet(self) -> Internet:
         """Resets the test internet and returns it. Raises `NotTested` on a deployment."""
         if self.internet is None:
-            raise NotTested("it needs the sealed test internet; run `sandmesh verify` on the host")
+            raise NotTested(
+                "it needs the isolated test internet; run `sandmesh verify` on the host"
+            )
         self.internet.reset()
         return self.internet
 

@@ -236,7 +236,7 @@ async def _outcome(task: asyncio.Task[Result]) -> Result:
     """Waits for an order without being able to cancel it."""
     await asyncio.wait([task])
     if task.cancelled():
-        raise ServiceError(Reason.UNAVAILABLE, "the command was interrupted")
+        raise ServiceError(Reason.UNAVAILABLE, "the order was interrupted")
     return task.result()
 
 

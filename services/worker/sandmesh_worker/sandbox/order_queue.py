@@ -47,7 +47,7 @@ class OrderQueue:
                     raise self._deleted()
                 if fence is not None:
                     if (fence.generation, fence.sequence) < self._fence:
-                        raise ServiceError(Reason.STALE_COMMAND, "a later command came first")
+                        raise ServiceError(Reason.STALE_COMMAND, "a later order came first")
                     self._fence = (fence.generation, fence.sequence)
                 try:
                     return await work()

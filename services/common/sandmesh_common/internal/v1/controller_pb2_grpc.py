@@ -48,7 +48,7 @@ class ReportServiceServicer:
 
     def Report(self, request, context):
         """Registers the worker, renews its lease, and says what it holds. Sent every few seconds, and
-        at once when a sandbox changes without a command. Workers report; the controller decides.
+        at once when a sandbox changes without an order. Workers report; the controller decides.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,7 @@ class ReportServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ReportServiceAsyncStub: ...
     Report: _grpc.UnaryUnaryMultiCallable[_controller_pb2.ReportRequest, _controller_pb2.ReportResponse]
     """Registers the worker, renews its lease, and says what it holds. Sent every few seconds, and
-    at once when a sandbox changes without a command. Workers report; the controller decides.
+    at once when a sandbox changes without an order. Workers report; the controller decides.
     """
 
 @_typing.type_check_only
@@ -45,7 +45,7 @@ class ReportServiceAsyncStub(ReportServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Report: _aio.UnaryUnaryMultiCallable[_controller_pb2.ReportRequest, _controller_pb2.ReportResponse]  # type: ignore[assignment]
     """Registers the worker, renews its lease, and says what it holds. Sent every few seconds, and
-    at once when a sandbox changes without a command. Workers report; the controller decides.
+    at once when a sandbox changes without an order. Workers report; the controller decides.
     """
 
 class ReportServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -58,7 +58,7 @@ class ReportServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_controller_pb2.ReportResponse, _abc.Awaitable[_controller_pb2.ReportResponse]]:
         """Registers the worker, renews its lease, and says what it holds. Sent every few seconds, and
-        at once when a sandbox changes without a command. Workers report; the controller decides.
+        at once when a sandbox changes without an order. Workers report; the controller decides.
         """
 
 def add_ReportServiceServicer_to_server(servicer: ReportServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

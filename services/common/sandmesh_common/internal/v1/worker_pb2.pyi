@@ -26,8 +26,8 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Fence(_message.Message):
-    """Orders commands. The worker answers `STALE_COMMAND` to a lower (generation, sequence) than it
-    has seen for the sandbox, so a delayed command cannot undo a later one.
+    """Puts orders in sequence. The worker answers `STALE_COMMAND` to a lower (generation, sequence) than it
+    has seen for the sandbox, so a delayed order cannot undo a later one.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -30,10 +30,10 @@ if _version_not_supported:
 
 
 class MachineServiceStub:
-    """A worker, as the controller uses it. Commands on one sandbox run one at a time, run to their
+    """A worker, as the controller uses it. Orders on one sandbox run one at a time, run to their
     end even if the caller goes away, and are safe to repeat.
 
-    After `UNAVAILABLE` the outcome is unknown: repeat the command. Any other error is final and
+    After `UNAVAILABLE` the outcome is unknown: repeat the order. Any other error is final and
     leaves the sandbox as the worker's next report says; `GetObservation` gives that at once.
     """
 
@@ -146,10 +146,10 @@ class MachineServiceStub:
 
 
 class MachineServiceServicer:
-    """A worker, as the controller uses it. Commands on one sandbox run one at a time, run to their
+    """A worker, as the controller uses it. Orders on one sandbox run one at a time, run to their
     end even if the caller goes away, and are safe to repeat.
 
-    After `UNAVAILABLE` the outcome is unknown: repeat the command. Any other error is final and
+    After `UNAVAILABLE` the outcome is unknown: repeat the order. Any other error is final and
     leaves the sandbox as the worker's next report says; `GetObservation` gives that at once.
     """
 
@@ -197,7 +197,7 @@ class MachineServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteSandbox(self, request, context):
-        """Interrupts any command, and removes all but snapshots. The id can never start here again.
+        """Interrupts any order, and removes all but snapshots. The id can never start here again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -220,7 +220,7 @@ class MachineServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ApplyEgress(self, request, context):
-        """Overtakes other commands. An older revision changes nothing.
+        """Overtakes other orders. An older revision changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -402,10 +402,10 @@ def add_MachineServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class MachineService:
-    """A worker, as the controller uses it. Commands on one sandbox run one at a time, run to their
+    """A worker, as the controller uses it. Orders on one sandbox run one at a time, run to their
     end even if the caller goes away, and are safe to repeat.
 
-    After `UNAVAILABLE` the outcome is unknown: repeat the command. Any other error is final and
+    After `UNAVAILABLE` the outcome is unknown: repeat the order. Any other error is final and
     leaves the sandbox as the worker's next report says; `GetObservation` gives that at once.
     """
 

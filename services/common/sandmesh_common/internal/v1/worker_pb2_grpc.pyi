@@ -31,10 +31,10 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class MachineServiceStub:
-    """A worker, as the controller uses it. Commands on one sandbox run one at a time, run to their
+    """A worker, as the controller uses it. Orders on one sandbox run one at a time, run to their
     end even if the caller goes away, and are safe to repeat.
 
-    After `UNAVAILABLE` the outcome is unknown: repeat the command. Any other error is final and
+    After `UNAVAILABLE` the outcome is unknown: repeat the order. Any other error is final and
     leaves the sandbox as the worker's next report says; `GetObservation` gives that at once.
     """
 
@@ -57,7 +57,7 @@ class MachineServiceStub:
     StopSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StopSandboxRequest, _worker_pb2.Observation]
     """Ends the VM, keeps the disk, and observes `STATE_FAILED`. A suspended sandbox stays so."""
     DeleteSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DeleteSandboxRequest, _empty_pb2.Empty]
-    """Interrupts any command, and removes all but snapshots. The id can never start here again."""
+    """Interrupts any order, and removes all but snapshots. The id can never start here again."""
     ForgetSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ForgetSandboxRequest, _empty_pb2.Empty]
     """The sandbox has moved away. Ends and removes what is here of the fence's generation and older
     ones, and shuts those out. A later generation may bring it back.
@@ -67,7 +67,7 @@ class MachineServiceStub:
     read here. Runs nothing. A repeat only returns the observation.
     """
     ApplyEgress: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ApplyEgressRequest, _worker_pb2.Observation]
-    """Overtakes other commands. An older revision changes nothing."""
+    """Overtakes other orders. An older revision changes nothing."""
     DeleteSnapshot: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DeleteSnapshotRequest, _empty_pb2.Empty]
     ListStore: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListStoreRequest, _worker_pb2.ListStoreResponse]
     """These three are for a shared store, and cover what any worker has put there."""
@@ -85,10 +85,10 @@ class MachineServiceStub:
 
 @_typing.type_check_only
 class MachineServiceAsyncStub(MachineServiceStub):
-    """A worker, as the controller uses it. Commands on one sandbox run one at a time, run to their
+    """A worker, as the controller uses it. Orders on one sandbox run one at a time, run to their
     end even if the caller goes away, and are safe to repeat.
 
-    After `UNAVAILABLE` the outcome is unknown: repeat the command. Any other error is final and
+    After `UNAVAILABLE` the outcome is unknown: repeat the order. Any other error is final and
     leaves the sandbox as the worker's next report says; `GetObservation` gives that at once.
     """
 
@@ -108,7 +108,7 @@ class MachineServiceAsyncStub(MachineServiceStub):
     StopSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.StopSandboxRequest, _worker_pb2.Observation]  # type: ignore[assignment]
     """Ends the VM, keeps the disk, and observes `STATE_FAILED`. A suspended sandbox stays so."""
     DeleteSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.DeleteSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Interrupts any command, and removes all but snapshots. The id can never start here again."""
+    """Interrupts any order, and removes all but snapshots. The id can never start here again."""
     ForgetSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.ForgetSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """The sandbox has moved away. Ends and removes what is here of the fence's generation and older
     ones, and shuts those out. A later generation may bring it back.
@@ -118,7 +118,7 @@ class MachineServiceAsyncStub(MachineServiceStub):
     read here. Runs nothing. A repeat only returns the observation.
     """
     ApplyEgress: _aio.UnaryUnaryMultiCallable[_worker_pb2.ApplyEgressRequest, _worker_pb2.Observation]  # type: ignore[assignment]
-    """Overtakes other commands. An older revision changes nothing."""
+    """Overtakes other orders. An older revision changes nothing."""
     DeleteSnapshot: _aio.UnaryUnaryMultiCallable[_worker_pb2.DeleteSnapshotRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     ListStore: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListStoreRequest, _worker_pb2.ListStoreResponse]  # type: ignore[assignment]
     """These three are for a shared store, and cover what any worker has put there."""
@@ -135,10 +135,10 @@ class MachineServiceAsyncStub(MachineServiceStub):
     ListProcesses: _aio.UnaryUnaryMultiCallable[_processes_pb2.ListProcessesRequest, _processes_pb2.ListProcessesResponse]  # type: ignore[assignment]
 
 class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
-    """A worker, as the controller uses it. Commands on one sandbox run one at a time, run to their
+    """A worker, as the controller uses it. Orders on one sandbox run one at a time, run to their
     end even if the caller goes away, and are safe to repeat.
 
-    After `UNAVAILABLE` the outcome is unknown: repeat the command. Any other error is final and
+    After `UNAVAILABLE` the outcome is unknown: repeat the order. Any other error is final and
     leaves the sandbox as the worker's next report says; `GetObservation` gives that at once.
     """
 
@@ -198,7 +198,7 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.DeleteSandboxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Interrupts any command, and removes all but snapshots. The id can never start here again."""
+        """Interrupts any order, and removes all but snapshots. The id can never start here again."""
 
     @_abc_1.abstractmethod
     def ForgetSandbox(
@@ -226,7 +226,7 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.ApplyEgressRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Observation, _abc.Awaitable[_worker_pb2.Observation]]:
-        """Overtakes other commands. An older revision changes nothing."""
+        """Overtakes other orders. An older revision changes nothing."""
 
     @_abc_1.abstractmethod
     def DeleteSnapshot(
