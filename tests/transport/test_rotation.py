@@ -172,4 +172,10 @@ async def test_a_replica_that_goes_silent_is_left(wires, monkeypatch):
             stranded = [refusal(channel.unary_unary("/Test/Who")(b"")) for _ in range(2)]
             async with asyncio.timeout(30):
                 assert sorted(await asyncio.gather(*stranded)) == ["", "UNAVAILABLE"]
-            assert {await ask(channel) for _ in range(4)} == {b"stays"}
+
+            # gRPC may fail that call before it changes its channel's state, so one more can follow.
+            async def is_left():
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    return {await ask(channel) for _ in range(4)} == {b"stays"}
+
+            await eventually(is_left)
