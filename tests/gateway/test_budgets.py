@@ -121,6 +121,22 @@ def test_the_values_of_a_command_are_paid_for(small):
     assert reasons == ["OK", "RATE_LIMITED"]
 
 
+def test_a_port_request_that_is_not_allowed_is_refused_before_the_projects_budget(small):
+    tenant = small.tenant()
+    session_id, token = small.attach(tenant.admin, kind="SESSION_KIND_SANDBOX")
+    port_id, port_token = small.attach(tenant.admin, kind="SESSION_KIND_PORT", port=80)
+    reader = tenant.add_key(["SCOPE_READ"])[1]
+    costly = {"sessionId": session_id, "process": {"argv": ["a"] * 40_000}}
+    assert small.api.grpc(METHODS["RunProcess"], token, costly).reason == "OK"
+
+    def reason(session, bearer):
+        return small.api.get(f"/v1/sessions/{session}/http/", bearer, plane="data").reason
+
+    assert reason(port_id, reader) == "WRONG_TOKEN_KIND"
+    assert reason(session_id, port_token) == "PERMISSION_DENIED"
+    assert reason(port_id, port_token) == "RATE_LIMITED"
+
+
 def test_a_connection_is_served_again_once_a_new_token_of_its_succeeds(small):
     tenant = small.tenant()
     first, second = tenant.add_key()[1], tenant.add_key()[1]

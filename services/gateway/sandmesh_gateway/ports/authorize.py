@@ -73,13 +73,13 @@ class PortAuthorizer:
         authorization = headers.get(TOKEN_HEADER) or headers.get("authorization", "")
         caller = await self._admission.authenticate(authorization, headers.get(ADDRESS_HEADER, ""))
         self._rate_limiter.take(f"{Plane.DATA}/{caller.identity.credential_id}", time.monotonic())
-        self._charge(Plane.DATA, caller)
         callers.authorize(_PERMISSION, caller)
         assert isinstance(caller.identity, Attachment)
         if not path.startswith(f"/v1/sessions/{caller.identity.session_id}/"):
             raise ServiceError(
                 Reason.PERMISSION_DENIED, "the token is for another session", field="session_id"
             )
+        self._charge(Plane.DATA, caller)
         return self._allow(Grant(caller, Exposure.API), headers)
 
     async def _authorize_visitor(self, label: str, path: str, headers: Mapping[str, str]) -> Reply:
