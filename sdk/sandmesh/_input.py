@@ -25,16 +25,15 @@ def input_bytes(data: object, name: str) -> bytes:
         raise InvalidArgumentError(f"{name}: it is not valid Unicode", field=name) from None
 
 
-def input_chunks(stdin: Stdin | None) -> Iterator[bytes] | None:
-    """Checks a command's whole input, and returns its pieces. `None` if there is no input.
+def checked_stdin(stdin: Stdin | None) -> bytes | Iterator[bytes] | None:
+    """Checks a command's whole input, and returns its bytes, a file's pieces, or `None` if empty.
 
     While a pipe has nothing to give, empty pieces come, so that its reader can stop.
     """
     if stdin is None:
         return None
     if isinstance(stdin, bytes | str) or not hasattr(stdin, "read"):
-        data = input_bytes(stdin, "stdin")
-        return iter([data]) if data else None
+        return input_bytes(stdin, "stdin") or None
     if isinstance(stdin, io.IOBase) and (stdin.closed or not stdin.readable()):
         raise InvalidArgumentError("stdin: the file is not open for reading", field="stdin")
     return _from_pipe(stdin) if _is_pipe(stdin) else _from_file(stdin)
@@ -56,7 +55,7 @@ def _from_file(file: IO[Any]) -> Iterator[bytes]:
 
 
 def _from_pipe(file: IO[Any]) -> Iterator[bytes]:
-    """Never waits in a read for long: a thread that did would keep its program from ending."""
+    """Yields what a pipe has, by polling: a blocked read would keep the program from ending."""
     is_text = isinstance(file, io.TextIOWrapper)
     read = file.readline if is_text else getattr(file, "read1", file.read)
     poller = select.poll()

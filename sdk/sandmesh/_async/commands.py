@@ -21,7 +21,7 @@ from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcess
 
 
 class Command:
-    """One `RunProcess` request. Whoever is interrupted in `start` or `run` kills the command."""
+    """Starts one command with `RunProcess`, and kills it if `start` or `run` is interrupted."""
 
     def __init__(
         self, connection: Connection, session: Session, process: processes_pb2.Process
@@ -42,7 +42,7 @@ class Command:
             await self._abandon(error)
             raise
 
-    async def run(self, stdin: Iterator[bytes] | None, max_output_bytes: int) -> Result:
+    async def run(self, stdin: bytes | Iterator[bytes] | None, max_output_bytes: int) -> Result:
         """Feeds the command its input, and returns its result."""
         failures: list[Exception] = []
         over = False
@@ -51,6 +51,9 @@ class Command:
             assert self._process
             assert stdin
             try:
+                if isinstance(stdin, bytes):
+                    await self._process._write_input(stdin, True)
+                    return
                 async for piece in runtime.iterate(stdin):
                     if over or (piece and not await self._process._write_input(piece, False)):
                         return
@@ -127,7 +130,7 @@ class Command:
         )
 
     async def _abandon(self, cause: BaseException) -> None:
-        """Kills the command if its caller was interrupted. An error of the server's leaves it."""
+        """Kills the command if its caller was interrupted, but not after a server's error."""
 
         async def kill() -> None:
             with contextlib.suppress(SandmeshError):

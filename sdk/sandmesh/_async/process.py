@@ -143,7 +143,7 @@ class AsyncProcess:
             for start in range(0, max(len(raw), 1), size):
                 request = processes_pb2.WriteInputRequest(
                     process_id=self.id,
-                    data=bytes(raw[start : start + size]),
+                    data=raw[start : start + size],
                     close=close and start + size >= len(raw),
                 )
                 if (await self._write_chunk(request)).closed:

@@ -17,7 +17,7 @@ from sandmesh._async.files import AsyncFiles
 from sandmesh._async.process import AsyncProcess
 from sandmesh._async.session import Session
 from sandmesh._convert import to_message, to_record
-from sandmesh._input import Stdin, input_chunks
+from sandmesh._input import Stdin, checked_stdin
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh.errors import NotFoundError, ProcessStartError, SandmeshError, StateError
@@ -130,12 +130,12 @@ class AsyncSandbox:
             timeout: Kills the command after this long. By default, there is no limit.
             max_output_bytes: How much to keep of the end of stdout, and of stderr.
         """
-        chunks = input_chunks(stdin)
+        source = checked_stdin(stdin)
         options = {"cwd": cwd, "env": env, "user": user, "timeout": timeout}
         return await self._with_shell(
             command,
-            options | {"stdin": chunks is not None},
-            lambda each: each.run(chunks, max_output_bytes),
+            options | {"stdin": source is not None},
+            lambda each: each.run(source, max_output_bytes),
         )
 
     async def start(

@@ -22,7 +22,7 @@ from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcess
 
 
 class Command:
-    """One `RunProcess` request. Whoever is interrupted in `start` or `run` kills the command."""
+    """Starts one command with `RunProcess`, and kills it if `start` or `run` is interrupted."""
 
     def __init__(
         self, connection: Connection, session: Session, process: processes_pb2.Process
@@ -43,7 +43,7 @@ class Command:
             self._abandon(error)
             raise
 
-    def run(self, stdin: Iterator[bytes] | None, max_output_bytes: int) -> Result:
+    def run(self, stdin: bytes | Iterator[bytes] | None, max_output_bytes: int) -> Result:
         """Feeds the command its input, and returns its result."""
         failures: list[Exception] = []
         over = False
@@ -52,6 +52,9 @@ class Command:
             assert self._process
             assert stdin
             try:
+                if isinstance(stdin, bytes):
+                    self._process._write_input(stdin, True)
+                    return
                 for piece in runtime.iterate(stdin):
                     if over or (piece and not self._process._write_input(piece, False)):
                         return
@@ -128,7 +131,7 @@ class Command:
         )
 
     def _abandon(self, cause: BaseException) -> None:
-        """Kills the command if its caller was interrupted. An error of the server's leaves it."""
+        """Kills the command if its caller was interrupted, but not after a server's error."""
 
         def kill() -> None:
             with contextlib.suppress(SandmeshError):

@@ -144,7 +144,7 @@ class Process:
             for start in range(0, max(len(raw), 1), size):
                 request = processes_pb2.WriteInputRequest(
                     process_id=self.id,
-                    data=bytes(raw[start : start + size]),
+                    data=raw[start : start + size],
                     close=close and start + size >= len(raw),
                 )
                 if (self._write_chunk(request)).closed:

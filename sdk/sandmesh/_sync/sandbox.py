@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from sandmesh import _limits, _requests, _sockets, records
 from sandmesh._convert import to_message, to_record
-from sandmesh._input import Stdin, input_chunks
+from sandmesh._input import Stdin, checked_stdin
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh._sync import ports, runtime
@@ -131,12 +131,12 @@ class Sandbox:
             timeout: Kills the command after this long. By default, there is no limit.
             max_output_bytes: How much to keep of the end of stdout, and of stderr.
         """
-        chunks = input_chunks(stdin)
+        source = checked_stdin(stdin)
         options = {"cwd": cwd, "env": env, "user": user, "timeout": timeout}
         return self._with_shell(
             command,
-            options | {"stdin": chunks is not None},
-            lambda each: each.run(chunks, max_output_bytes),
+            options | {"stdin": source is not None},
+            lambda each: each.run(source, max_output_bytes),
         )
 
     def start(
