@@ -64,7 +64,7 @@ async def main(settings: GatewayServiceSettings) -> None:
     )
 
     def exempt_project() -> str:
-        """A project that has the deployment to itself slows no other, so by default it is free."""
+        """The project with no budget: by default the only one, since it can slow no other."""
         return "" if settings.cost_per_second else verifier.sole_project_id
 
     admission = Admission(
@@ -83,7 +83,6 @@ async def main(settings: GatewayServiceSettings) -> None:
         tunnels,
         admission,
         rate_limiter,
-        audit_log,
     )
     router = Router(methods)
     file_routes = FileRoutes(router, proxy)

@@ -27,7 +27,6 @@ MAX_DISPLAY_NAME_LENGTH = 200
 # A key's labels travel in its tokens, in a header that gRPC caps at 8 KiB.
 MAX_KEY_LABELS = 8
 MAX_KEY_LABEL_BYTES = 1024
-MAX_REQUEST_ID_LENGTH = 128
 # Every key in use is sent to every gateway each second.
 MAX_SIGNING_KEYS = 32
 

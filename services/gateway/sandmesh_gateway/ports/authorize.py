@@ -12,7 +12,6 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.previews import PreviewSite
 from sandmesh_gateway import limits
-from sandmesh_gateway.audit.log import AuditLog
 from sandmesh_gateway.auth import callers
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.http.replies import Reply
@@ -48,9 +47,7 @@ class PortAuthorizer:
         tunnels: Tunnels,
         admission: Admission,
         rate_limiter: RateLimiter,
-        audit_log: AuditLog,
     ) -> None:
-        self._audit_log = audit_log
         self._site = site
         self._previews = previews
         self._tunnels = tunnels
@@ -135,7 +132,7 @@ class PortAuthorizer:
 
     def _allow(self, grant: Grant, headers: Mapping[str, str]) -> Reply:
         """Audits the request, and tells Envoy which tunnel to use and which headers to strip."""
-        self._audit_log.record(
+        self._admission.audit_log.record(
             _CONNECT_PORT,
             grant.caller,
             "OK",

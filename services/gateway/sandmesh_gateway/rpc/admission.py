@@ -100,7 +100,7 @@ class Admission:
     def _check_permission(
         self, method: Method, caller: Caller | None, headers: Mapping[str, Any], size: int
     ) -> None:
-        """A refusal is charged to its sender alone, who must not use up a budget that is shared."""
+        """Refuses a call that is not allowed, at its sender's cost and not its project's."""
         try:
             if caller is not None:
                 self._authorize(method, caller, headers)

@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from google.protobuf.message import Message
 
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.fields import MAX_REQUEST_ID_LENGTH
 from sandmesh_tokens import limits
 from sandmesh_tokens.db.schema import requests
 
@@ -37,10 +38,10 @@ class IdempotencyKey(Generic[M]):
         secret: bytes, subject: str, request: Message, response_type: type[M]
     ) -> "IdempotencyKey[M]":
         request_id: str = getattr(request, "request_id")  # noqa: B009
-        if len(request_id) > limits.MAX_REQUEST_ID_LENGTH:
+        if len(request_id) > MAX_REQUEST_ID_LENGTH:
             raise ServiceError(
                 Reason.LIMIT_EXCEEDED,
-                f"request_id is longer than {limits.MAX_REQUEST_ID_LENGTH} characters",
+                f"request_id is longer than {MAX_REQUEST_ID_LENGTH} characters",
                 field="request_id",
             )
         seed = hmac.digest(secret, f"{subject}/{request_id}".encode(), "sha256")

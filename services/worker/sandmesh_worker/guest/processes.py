@@ -156,7 +156,7 @@ class Processes:
         return record
 
     def running(self) -> Sequence[Record]:
-        """The processes with no outcome. It files those that have ended since, oldest first."""
+        """Returns the running processes, after moving those that have ended to the history."""
         ended = [record for record in self._running.values() if record.ended]
         for record in sorted(ended, key=attrgetter("end_nanos")):
             self._ended[record.id] = self._running.pop(record.id)

@@ -4,7 +4,6 @@
 MAX_PATH_BYTES = 4096
 MAX_NAME_BYTES = 255
 MAX_USER_LENGTH = 256
-MAX_REQUEST_ID_LENGTH = 128
 # One event of a download: few enough for Python to relay quickly, and half of Envoy's window.
 CHUNK_BYTES = 512 << 10
 # Removing a large tree is the slowest, above all under emulation.

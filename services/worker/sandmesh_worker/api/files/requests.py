@@ -1,14 +1,15 @@
 """Checks a caller's request, and makes the guest's operation of it."""
 
-import hashlib
 import re
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.fields import MAX_REQUEST_ID_LENGTH
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation
 from sandmesh_worker.api.files import limits
+from sandmesh_worker.guest.record import digest
 
 _MODE = re.compile(r"(?:0o?)?([0-7]{1,4})")
 
@@ -25,8 +26,8 @@ def operation(request: Any, *, needs_path: bool = True, **kind: Any) -> FileOper
         **kind,
     )
     if request_id := getattr(request, "request_id", ""):
-        _bounded(request_id, limits.MAX_REQUEST_ID_LENGTH, "request_id")
-        made.key = _hash(request_id.encode()) + _hash(made.SerializeToString(deterministic=True))
+        _bounded(request_id, MAX_REQUEST_ID_LENGTH, "request_id")
+        made.key = digest(request_id.encode()) + digest(made.SerializeToString(deterministic=True))
     return made
 
 
@@ -59,7 +60,3 @@ def _bounded(text: str, most_bytes: int, field: str) -> str:
             Reason.LIMIT_EXCEEDED, f"{field} is longer than {most_bytes} bytes", field=field
         )
     return text
-
-
-def _hash(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:16]
