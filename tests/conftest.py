@@ -58,3 +58,13 @@ def client(stack):
 
     with Client(url=stack.url, api_key=stack.api_key) as connected:
         yield connected
+
+
+@pytest.fixture
+def operator(stack, client):
+    """A `sandmesh.Client` that is logged in as the stack's first user."""
+    from sandmesh import Client
+
+    token = client.login(stack.admin_name, stack.admin_password).access_token
+    with Client(url=stack.url, access_token=token) as connected:
+        yield connected

@@ -15,13 +15,6 @@ from sandmesh_checks.harness.waiting import wait_until
 from tests.e2e.raw_commands import events, open_session, run
 
 
-@pytest.fixture(scope="module")
-def admin(stack, client):
-    token = client.login(stack.admin_name, stack.admin_password).access_token
-    with Client(url=stack.url, access_token=token) as logged_in:
-        yield logged_in
-
-
 def reason(call, *arguments, **fields):
     with pytest.raises(SandmeshError) as caught:
         call(*arguments, **fields)
@@ -55,7 +48,7 @@ def test_commands_input_and_files_need_no_controller_nor_a_gateway_that_has_a_ro
 
 
 @pytest.mark.parametrize("count", [20, pytest.param(1001, marks=pytest.mark.slow)])
-def test_commands_add_no_row_and_each_has_an_audit_entry(create, client, admin, stack, count):
+def test_commands_add_no_row_and_each_has_an_audit_entry(create, client, operator, stack, count):
     box = create()
     session = open_session(client, box)
     before = rows(stack)
@@ -65,7 +58,7 @@ def test_commands_add_no_row_and_each_has_an_audit_entry(create, client, admin, 
     assert all(total <= before[table] for table, total in rows(stack).items())
 
     entries = [
-        e for e in admin.audit.entries(sandbox_id=box.id) if e.method.endswith("/RunProcess")
+        e for e in operator.audit.entries(sandbox_id=box.id) if e.method.endswith("/RunProcess")
     ]
     assert len({entry.resources["process_id"] for entry in entries}) == len(entries) == count + 1
     if count > 1000:
@@ -111,10 +104,10 @@ def test_a_process_token_opens_no_other_process(create, client):
     assert reason(read, open_session(client, box)) == "INVALID_FIELD"
 
 
-def test_a_change_of_labels_ends_a_limited_keys_command_stream(create, admin, stack):
+def test_a_change_of_labels_ends_a_limited_keys_command_stream(create, operator, stack):
     box = create()
     box.update(labels={**box.labels, "team": "a"})
-    key = admin.keys.create("team a", scopes=["read", "exec"], sandbox_labels={"team": "a"})
+    key = operator.keys.create("team a", scopes=["read", "exec"], sandbox_labels={"team": "a"})
     with Client(url=stack.url, api_key=key.secret) as team, ThreadPoolExecutor() as pool:
         theirs = team.get(box.id)
         waiting = pool.submit(theirs.run, ["sleep", "1000"])

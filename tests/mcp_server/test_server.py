@@ -13,7 +13,6 @@ import uuid
 import mcp
 import pytest
 
-from sandmesh import Client
 from sandmesh.cli import main
 from sandmesh.mcp import limits, text, tools
 from sandmesh.records import Chunk
@@ -74,10 +73,14 @@ def serve(stack, labels):
     return connected
 
 
-async def test_a_model_creates_writes_runs_forks_and_deletes(serve, stack, client, labels):
-    token = client.login(stack.admin_name, stack.admin_password).access_token
-    with Client(stack.url, access_token=token) as admin:
-        key = admin.keys.create(scopes=["read", "write", "exec"], ttl=600)
+@pytest.fixture
+def key(operator):
+    created = operator.keys.create(scopes=["read", "write", "exec"])
+    yield created
+    operator.keys.revoke(created.id)
+
+
+async def test_a_model_creates_writes_runs_forks_and_deletes(serve, stack, client, labels, key):
     env = {"SANDMESH_URL": stack.url, "SANDMESH_API_KEY": key.secret}
     async with serve("--env=WHO=world", mode="legacy", env=env) as model:
         offered = (await model.session.list_tools()).tools

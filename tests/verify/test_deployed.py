@@ -1,16 +1,6 @@
 """`sandmesh verify --deployed`. Its network checks are tested with the proxy."""
 
-import pytest
-
-from sandmesh import Client
 from tests.verify.commands import log_in, only, verify, with_outcome
-
-
-@pytest.fixture
-def operator(stack, client):
-    token = client.login(stack.admin_name, stack.admin_password).access_token
-    with Client(stack.url, access_token=token) as connected:
-        yield connected
 
 
 def test_it_runs_what_the_api_allows_names_the_rest_and_removes_what_it_made(
@@ -21,11 +11,15 @@ def test_it_runs_what_the_api_allows_names_the_rest_and_removes_what_it_made(
         "mounts", "vmm-uid", "network", "forgery", "projects", "template", "killed-service"
     )
     with client.create() as bystander:
-        before = client.list(), operator.keys.list(), operator.projects.list()
+        before = client.list(), operator.projects.list()
+        keys_before = {key.id: key.expire_time for key in operator.keys.list()}
 
         status, report = verify(stack, "--deployed", *chosen, env=log_in(stack, tmp_path))
 
-        assert (client.list(), operator.keys.list(), operator.projects.list()) == before
+        assert (client.list(), operator.projects.list()) == before
+        # A key of another test may expire meanwhile.
+        lasting = {key_id for key_id, expiry in keys_before.items() if expiry is None}
+        assert lasting <= {key.id for key in operator.keys.list()} <= keys_before.keys()
         assert bystander.state == "running"
     assert (status, with_outcome(report, "failed"), report["errors"]) == (0, {}, [])
     counts = {name: (b["passed"], b["not_tested"]) for name, b in report["boundaries"].items()}
