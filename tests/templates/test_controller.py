@@ -10,6 +10,7 @@ from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import builds_pb2, builds_pb2_grpc
+from sandmesh_controller.builds import lifecycle
 from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.db.template_models import Build
 from sandmesh_controller.templates import limits
@@ -228,6 +229,29 @@ async def test_a_build_outlives_the_controller_but_not_its_deadline(world, api):
     assert (await refusal(api.result(short))).reason is Reason.DEADLINE_EXCEEDED
     world.builds.may_finish.set()
     assert (await api.result(long)).provenance.builder == "key_a"
+
+
+async def test_a_build_that_cannot_be_ended_holds_up_no_other(world, api, monkeypatch):
+    world.builds.may_finish.clear()
+    stuck = await api.BuildTemplate(name="stuck", image="one", timeout={"seconds": 100})
+    end, attempts = lifecycle.end, []
+
+    def faulty_end(tx, build_id, result):
+        if build_id == metadata(stuck).build_id:
+            attempts.append(result)
+            raise RuntimeError("a fault")
+        end(tx, build_id, result)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(lifecycle, "end", faulty_end)
+        await world.jump(200)
+        await until(lambda: attempts)
+        sound = await api.BuildTemplate(name="sound", image="two")
+        await until(lambda: metadata(sound).build_id in [o.build_id for o in world.builds.orders])
+
+    assert (await refusal(api.result(stuck))).reason is Reason.DEADLINE_EXCEEDED
+    world.builds.may_finish.set()
+    assert (await api.result(sound)).name == "sound"
 
 
 @databases.on_postgres

@@ -62,14 +62,17 @@ class Builder:
             self._running.pop(build_id).cancel()
         for build_id, replica, deadline_time, lease_expire_time in rows:
             silent_since = max(lease_expire_time, up_since + LEASE_SECONDS)
-            if now >= deadline_time:
-                message = "the build did not finish in time; give it a longer timeout"
-                await self._end(build_id, ServiceError(Reason.DEADLINE_EXCEEDED, message))
-            elif now > silent_since + self._db.settings.worker_grace_seconds:
-                message = "the build's worker stopped reporting"
-                await self._end(build_id, ServiceError(Reason.WORKER_LOST, message))
-            elif build_id not in self._running and await self._claim(build_id, replica):
-                self._running[build_id] = tasks.create_task(self._run_build(build_id))
+            try:
+                if now >= deadline_time:
+                    message = "the build did not finish in time; give it a longer timeout"
+                    await self._end(build_id, ServiceError(Reason.DEADLINE_EXCEEDED, message))
+                elif now > silent_since + self._db.settings.worker_grace_seconds:
+                    message = "the build's worker stopped reporting"
+                    await self._end(build_id, ServiceError(Reason.WORKER_LOST, message))
+                elif build_id not in self._running and await self._claim(build_id, replica):
+                    self._running[build_id] = tasks.create_task(self._run_build(build_id))
+            except Exception as error:
+                log.warning("a build will be looked at again", build=build_id, why=repr(error))
         if abs(now - self._sweep_time) >= limits.SWEEP_SECONDS:
             self._sweep_time = now
             await self._db.write(_sweep, durable=False, allow_on_full_disk=True, lock_key="builds")
