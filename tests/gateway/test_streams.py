@@ -10,15 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandmesh.v1.events_pb2 import WatchEventsResponse
+from sandmesh.v1.files_pb2 import ReadEvent
 from sandmesh.v1.processes_pb2 import OutputEvent
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.controller_pb2 import RouteSandboxRequest
+from sandmesh_common.rpc import Service
 from tests.gateway.api import METHODS, PASSWORD, failure, kill, open_output
 from tests.gateway.deployment import claims_of
 from tests.gateway.fake_service import FakeService, chunk, route_to, stay_open
 
 READ = METHODS["ReadOutput"]
+NO_ROOM = ServiceError(Reason.DISK_FULL, "no room")
 
 
 @pytest.fixture
@@ -37,6 +40,18 @@ def routings(controller):
     return [RouteSandboxRequest.FromString(call.request) for call in calls]
 
 
+def logged_reason(deployment, relayed):
+    """Waits for the gateway's log line of a call that it relayed, and returns its reason."""
+
+    def lines():
+        request_id = relayed.metadata["x-request-id"]
+        log = deployment.log(Service.GATEWAY)
+        # The last piece may be half written.
+        return [json.loads(line) for line in log.split("\n")[:-1] if request_id in line]
+
+    return wait_until(lambda: [line["reason"] for line in lines() if line["event"] == "call"])[0]
+
+
 def test_a_stream_is_one_json_object_on_each_line(api, worker, session):
     outcome = OutputEvent(outcome={"kind": "KIND_EXITED", "exit_code": 0})
     worker.answer("ReadOutput", chunk(b"a\n\xff"), OutputEvent(heartbeat={}), outcome)
@@ -51,7 +66,7 @@ def test_a_stream_is_one_json_object_on_each_line(api, worker, session):
 
 
 def test_a_services_own_error_event_is_the_last(api, worker, session):
-    cause = OutputEvent(error=ServiceError(Reason.DISK_FULL, "no room").to_status())
+    cause = OutputEvent(error=NO_ROOM.to_status())
     worker.answer("ReadOutput", cause, ServiceError(Reason.UNAVAILABLE, "the call has ended"))
 
     with open_output(api, session) as stream:
@@ -103,6 +118,43 @@ def test_a_worker_that_dies_ends_the_stream_with_a_retryable_error(
 
     assert failure(last["error"]).reason == "UNAVAILABLE"
     assert failure(last["error"]).detail("RetryInfo")
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "event", "reason"),
+    [
+        ("ReadOutput", {}, OutputEvent(outcome={"exit_code": 1}), "OK"),
+        ("ReadFile", {}, ReadEvent(end={}), "OK"),
+        ("ReadOutput", {}, chunk(b"a"), "CANCELLED"),
+        ("RunProcess", {"detach": True}, OutputEvent(started={}), "OK"),
+        ("RunProcess", {}, OutputEvent(started={}), "CANCELLED"),
+        ("ReadOutput", {}, OutputEvent(error=NO_ROOM.to_status()), "DISK_FULL"),
+    ],
+)
+def test_a_stream_that_its_client_leaves_is_logged_by_its_last_event(
+    deployment, api, worker, token, name, fields, event, reason
+):
+    def stay_open_after_it(call):
+        yield event
+        call.ended.wait()
+
+    worker.scripts[name] = stay_open_after_it
+    method = METHODS[name]
+    session_id, session_token = deployment.attach(token, kind="SESSION_KIND_SANDBOX", process_id="")
+
+    stream = api.start(method, session_token, {"session_id": session_id} | fields)
+    next(stream)
+    stream.cancel()
+
+    assert logged_reason(deployment, worker.calls[0]) == reason
+
+
+def test_a_stream_that_fails_midway_is_logged_as_that_failure(deployment, api, worker, session):
+    worker.answer("ReadOutput", chunk(b"a"), NO_ROOM)
+
+    assert len(list(api.start(READ, session[1], {"session_id": session[0]}))) == 2
+
+    assert logged_reason(deployment, worker.calls[0]) == "DISK_FULL"
 
 
 def test_a_client_that_leaves_frees_the_worker(api, worker, session):

@@ -68,6 +68,8 @@ class Call:
         self.request_id = request_id_in(headers) or (str(uuid.uuid4()) if public else "")
         # Extra fields for its log line.
         self.facts: dict[str, object] = {}
+        # What a stream's last event said, which holds even if the client hangs up on reading it.
+        self.final_reason = ""
         self.metadata: tuple[tuple[str, str], ...] = ()
         self._span: Span | None = None
 
@@ -86,7 +88,7 @@ class Call:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        seconds, reason = time.perf_counter() - self._start, reason_of(error)
+        seconds, reason = time.perf_counter() - self._start, self.final_reason or reason_of(error)
         _CALLS.labels(self._method, reason).inc()
         _SECONDS.labels(self._method).observe(seconds)
         if self._span is not None:

@@ -24,7 +24,7 @@ from sandmesh_gateway.auth import budgets
 from sandmesh_gateway.auth.open_calls import OpenCall, OpenCalls
 from sandmesh_gateway.auth.verifier import Verifier
 from sandmesh_gateway.methods import Method
-from sandmesh_gateway.rpc import strict_binary
+from sandmesh_gateway.rpc import last_events, strict_binary
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Admission, run_check
 from sandmesh_gateway.rpc.backends import Attempt, Backends
 
@@ -92,17 +92,25 @@ class Proxy:
         async with contextlib.AsyncExitStack() as undo:
             admitted = await self._admit(method, headers, request, undo)
             source, event = await self._open(method, admitted, request, later, undo)
+            last = b""
+
+            @undo.callback
+            def record_ending() -> None:
+                reason = last_events.reason_in(method, admitted.audit.request, last)
+                admitted.audit.call.final_reason = reason
+
             while isinstance(event, bytes):
+                last = event
                 yield event
                 try:
                     async with admitted.call.interruptible():
-                        following = await source.read()
+                        event = await source.read()
                 except (ServiceError, grpc.aio.AioRpcError) as error:
                     source.cancel()
-                    if ending := _error_event(method, event, error):
+                    if ending := last_events.error_event(method, last, error):
+                        last = ending
                         yield ending
                     return
-                event = following
 
     async def upload(
         self,
@@ -266,16 +274,3 @@ async def _relay_requests(
         pass
     except Exception as error:
         call.end(as_service_error(error, method.path))
-
-
-def _error_event(method: Method, last: bytes, error: Exception) -> bytes | None:
-    """Makes the event that ends a stream with an error, unless the service has just sent one.
-
-    It is a copy of the last event, so that it keeps any field that says where to continue.
-    """
-    event: Any = method.response_type.FromString(last)
-    if event.HasField("error"):
-        # That one is the cause. A request that then finds the call ended fails it again, vaguely.
-        return None
-    event.error.CopyFrom(as_service_error(error, method.path).to_status())
-    return bytes(event.SerializeToString())
