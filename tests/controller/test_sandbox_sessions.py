@@ -25,6 +25,7 @@ def result(operation, kind=Sandbox):
 def patient(monkeypatch):
     """So that a slow machine takes no other path, and only a signal ends a wait."""
     monkeypatch.setattr(limits, "EARLY_TOKEN_SECONDS", limits.MINUTE)
+    monkeypatch.setattr(limits, "OPTIONAL_TOKEN_SECONDS", limits.MINUTE)
     monkeypatch.setattr(signals, "BACKSTOP_SECONDS", limits.HOUR)
 
 
@@ -116,7 +117,8 @@ async def test_only_the_creator_gets_the_session_and_only_with_the_exec_scope(wo
     assert not result(await writer.CreateSandbox(wait=WAIT)).HasField("session")
 
 
-async def test_a_create_is_answered_while_the_token_service_is_down(world, api):
+async def test_a_create_is_answered_while_the_token_service_is_down(world, api, monkeypatch):
+    monkeypatch.setattr(limits, "OPTIONAL_TOKEN_SECONDS", 0.1)
     world.tokens.down = True
     box = result(await api.CreateSandbox(wait=WAIT))
     assert (box.ready, box.HasField("session")) == (True, False)

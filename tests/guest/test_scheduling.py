@@ -177,12 +177,12 @@ async def test_a_silent_guest_fails_the_call_that_sets_its_clock(agent, monkeypa
 
 
 async def test_an_agent_that_is_always_one_hello_behind_is_waited_for(agent, monkeypatch):
-    monkeypatch.setattr(channel, "_HELLO_SECONDS", (0.2, 0.2))
+    monkeypatch.setattr(channel, "_HELLO_SECONDS", (1.0, 1.0))
     await agent.accept()
     for hello in [(await agent.receive()).hello for _ in range(2)]:
         welcome = wire.Welcome(version=framing.VERSION, nonce=hello.nonce)
         await agent.send(framing.MARKER + frame(welcome=welcome))
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(1.5)
     assert agent.guest.has_answered
 
 

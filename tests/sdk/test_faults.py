@@ -111,9 +111,8 @@ def test_a_forgotten_session_is_opened_again(gateway, fake_client, monkeypatch):
 
 
 def test_a_token_is_renewed_early_and_still_used_if_that_fails(gateway, fake_client, monkeypatch):
-    monkeypatch.setattr(_limits, "EARLY_RENEWAL_SECONDS", 0.2)
     box, start = fake_client.create(), time.time()
-    gateway.faults["RenewSession"] += [refuse(unavailable(retry_after=1))]
+    gateway.faults["RenewSession"] += [refuse(unavailable(retry_after=2))]
     for seconds, renewals in ((100, 0), (150, 1), (160, 1), (220, 2), (300, 2)):
         monkeypatch.setattr(time, "time", lambda seconds=seconds: start + seconds)
         assert box.run("true").exit_code == 0

@@ -125,6 +125,8 @@ async def test_a_sandbox_that_has_moved_since_the_backup_is_unknown_where_it_is(
 async def test_a_known_id_is_forgotten_only_when_long_unused(world):
     async def after_a_review():
         await world.jump(limits.KNOWN_ID_SECONDS)
+        # The controller's own schedule may have begun the review first.
+        await world.controller.db.wait_for_writes()
         ids = sa.select(KnownId.id)
         return await world.controller.db.read(lambda tx: set(tx.sql.scalars(ids)))
 
