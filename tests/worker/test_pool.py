@@ -13,7 +13,7 @@ from sandmesh_worker import limits
 from sandmesh_worker.drivers.interface import DriverError
 from sandmesh_worker.gc import collect
 from sandmesh_worker.storage.assets import Template
-from sandmesh_worker.vm import machine
+from sandmesh_worker.vm import machine, pool
 from tests.controller.world import refusal, until
 from tests.worker.fake_host import FakeAgentClient, FakeHost, unreachable
 
@@ -174,6 +174,26 @@ async def test_a_vm_that_dies_or_cannot_be_restored_is_replaced(start_host):
     assert await host.filled(1) == set(host.driver.vms)
     assert len(host.slots.claimed) == 1
     assert not any(host.faults.errors.values())
+
+
+async def test_a_dead_vm_is_given_to_no_create_while_it_is_removed(start_host, monkeypatch):
+    removing, may_finish, remove_folder = asyncio.Event(), asyncio.Event(), pool.remove_folder
+
+    async def held_removal(folder):
+        if folder.parent.name == pool.FOLDER:
+            removing.set()
+            await may_finish.wait()
+        await remove_folder(folder)
+
+    monkeypatch.setattr(pool, "remove_folder", held_removal)
+    host = await start_host(pool_size=1)
+    try:
+        (dead,) = await host.filled(1)
+        host.driver.vms[dead].ended.set()
+        await until(removing.is_set)
+        assert (await host.create()).id in host.driver.vms.keys() - {dead}
+    finally:
+        may_finish.set()
 
 
 async def test_a_kind_that_fails_does_not_hold_up_the_default(start_host, monkeypatch):

@@ -66,6 +66,10 @@ class _Entry:
     warm: Warm | None = None
     evicted: bool = False
 
+    def withdraw(self) -> None:
+        """Keeps it from being counted or taken, while it is destroyed."""
+        self.evicted = True
+
 
 def clear(home: Path) -> None:
     """Removes the files of an earlier worker's pool, whose VMs have been removed."""
@@ -237,7 +241,7 @@ class Pool:
             self._evict(active[-1])
 
     def _evict(self, entry: _Entry) -> None:
-        entry.evicted = True
+        entry.withdraw()
         self._entries[entry].cancel()
 
     def _forget(self, entry: _Entry) -> None:
@@ -251,7 +255,7 @@ class Pool:
                 entry.folder.mkdir(mode=0o700)
                 undo.push_async_callback(remove_folder, entry.folder)
                 await undo.enter_async_context(entry.undo)
-                undo.callback(setattr, entry, "leaving", True)
+                undo.callback(entry.withdraw)
                 began = time.monotonic()
                 warm = await self._warm_up(entry)
                 self._warm_up_seconds = time.monotonic() - began
