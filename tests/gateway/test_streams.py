@@ -73,6 +73,16 @@ def test_a_services_own_error_event_is_the_last(api, worker, session):
         assert [json.loads(line)["error"]["message"] for line in stream] == ["no room"]
 
 
+def test_a_failure_after_the_outcome_changes_nothing(deployment, api, worker, session):
+    outcome = OutputEvent(outcome={"kind": "KIND_EXITED"})
+    worker.answer("ReadOutput", outcome, ServiceError(Reason.UNAVAILABLE, "stopping"))
+
+    events = api.start(READ, session[1], {"session_id": session[0]})
+
+    assert [OutputEvent.FromString(event) for event in events] == [outcome]
+    assert logged_reason(deployment, worker.calls[0]) == "OK"
+
+
 def test_a_failure_before_the_first_event_is_the_status(api, worker, session):
     worker.answer("ReadOutput", ServiceError(Reason.OUT_OF_RANGE, "past the end"))
 

@@ -9,15 +9,12 @@ from sandmesh_common.rpc import as_service_error
 from sandmesh_gateway.methods import Method
 
 
-def error_event(method: Method, last: bytes, error: Exception) -> bytes | None:
-    """Makes the event that ends a stream with an error, unless the service has just sent one.
+def error_event(method: Method, last: bytes, error: Exception) -> bytes:
+    """Makes the event that ends a stream with an error.
 
     It is a copy of the last event, so that it keeps any field that says where to continue.
     """
     event: Any = method.response_type.FromString(last)
-    if event.HasField("error"):
-        # That one is the cause. A request that then finds the call ended fails it again, vaguely.
-        return None
     event.error.CopyFrom(as_service_error(error, method.path).to_status())
     return bytes(event.SerializeToString())
 

@@ -107,9 +107,10 @@ class Proxy:
                         event = await source.read()
                 except (ServiceError, grpc.aio.AioRpcError) as error:
                     source.cancel()
-                    if ending := last_events.error_event(method, last, error):
-                        last = ending
-                        yield ending
+                    # If the service has already said how the stream ended, that stands.
+                    if not last_events.reason_in(method, admitted.audit.request, last):
+                        last = last_events.error_event(method, last, error)
+                        yield last
                     return
 
     async def upload(
