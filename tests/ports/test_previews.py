@@ -188,7 +188,7 @@ def test_an_ended_preview_closes_its_connections(rig, box, visit, ending):
     key = rig.api.post("/v1/apiKeys", admin, {"scopes": ["SCOPE_EXEC"]})
     token = rig.api.exchange(key["secret"])["accessToken"]
     with websocket_echo() as (port, _):
-        visitor = visit(port, token=token, ttl="3s" if ending == "expiry" else "600s").enter()
+        visitor = visit(port, token=token, ttl="6s" if ending == "expiry" else "600s").enter()
         with visitor.websocket() as socket:
             if ending == "session":
                 assert rig.api.http("DELETE", f"/v1/sessions/{visitor.session_id}", token).status

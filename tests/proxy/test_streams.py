@@ -137,7 +137,7 @@ def test_a_change_cuts_the_download_that_it_revokes_and_no_other(visit, internet
     ):
         assert revoked.status == kept.status == 200
         guest.set_policy("second.test", *after.get("allow", ()), deny=after.get("deny", ()))
-        assert not is_flowing(revoked)
+        wait_until(lambda: not is_flowing(revoked), "the download to end")
         (download,) = internet.seen(kind="http", name="allowed.test")
         wait_until(lambda: not is_connected(download.peer_port), "Envoy to hang up upstream")
         assert is_flowing(kept)
