@@ -85,12 +85,12 @@ def test_a_full_disk_refuses_creates_allows_deletes_and_damages_nothing(small, c
     doomed = client.create()
     assert (parked.next(), running.next()) == (1, 1)
     parked.box.suspend()
+    running.box.run("head -c 60000000 /dev/urandom > /dev/shm/noise")
     with full_disk(small.home):
         with pytest.raises(CapacityError, match="disk"):
             client.create()
         with pytest.raises(CapacityError, match="disk"):
             parked.box.wake()
-        running.box.run("head -c 60000000 /dev/urandom > /dev/shm/noise")
         with pytest.raises(CapacityError, match="disk"):
             running.box.suspend()
         assert running.box.state == "running"
