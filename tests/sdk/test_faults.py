@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -414,6 +415,34 @@ def test_ctrl_c_leaves_no_sandbox_and_no_command(gateway, method):
     finally:
         signal.signal(signal.SIGINT, before)
     assert_nothing_is_left(gateway)
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_ctrl_c_that_leaves_a_lock_of_grpc_held_stops_no_later_call(gateway, monkeypatch, position):
+    enter, taken, results = threading.Condition.__enter__, [], []
+
+    def enter_and_be_interrupted(condition):
+        enter(condition)
+        is_grpcs = sys._getframe(1).f_globals["__name__"] == "grpc._channel"
+        if is_grpcs and threading.get_ident() == caller.ident:
+            taken.append(condition)
+            if len(taken) == position + 1:
+                raise KeyboardInterrupt
+
+    def run_twice():
+        with sandmesh.Client() as client:
+            box = client.create()
+            monkeypatch.setattr(threading.Condition, "__enter__", enter_and_be_interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                box.run("true")
+            output = box.run("true").stdout
+        results.append(output)
+
+    # In a thread, since no timeout can end this deadlock.
+    caller = threading.Thread(target=run_twice, daemon=True)
+    caller.start()
+    caller.join(60)
+    assert results == [b"hi\n"]
 
 
 @pytest.mark.parametrize("method", INTERRUPTIONS)

@@ -36,13 +36,31 @@ class Channel:
 
     def __init__(self, endpoint: Endpoint, roots: bytes | None) -> None:
         self._endpoint = endpoint
-        target, options = _wire.target(endpoint), _wire.channel_options(endpoint)
-        if endpoint.scheme == "https":
-            self._channel = grpc.secure_channel(
-                target, grpc.ssl_channel_credentials(roots), options
-            )
-        else:
-            self._channel = grpc.insecure_channel(target, options)
+        self._roots = roots
+        self._channel = self._connect()
+        self._interrupted: list[grpc.Channel] = []
+
+    def _connect(self) -> grpc.Channel:
+        target, options = _wire.target(self._endpoint), _wire.channel_options(self._endpoint)
+        if self._endpoint.scheme == "https":
+            return grpc.secure_channel(target, grpc.ssl_channel_credentials(self._roots), options)
+        return grpc.insecure_channel(target, options)
+
+    @contextlib.contextmanager
+    def _replaced_if_interrupted(self) -> Iterator[None]:
+        """Gives later calls a new channel if the block is interrupted, as by Ctrl-C.
+
+        The exception can strike just as gRPC has taken a lock, which then stays held. Every later
+        stream on that channel would hang, the clean-up's first.
+        """
+        try:
+            yield
+        except (Exception, GeneratorExit):
+            raise
+        except BaseException:
+            self._interrupted.append(self._channel)
+            self._channel = self._connect()
+            raise
 
     def call(self, request: Message, reply: type[M], token: str, timeout: float | None) -> M:
         kind = type(request)
@@ -50,7 +68,8 @@ class Channel:
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
         )
         try:
-            return method(request, metadata=_wire.metadata(token), timeout=timeout)
+            with self._replaced_if_interrupted():
+                return method(request, metadata=_wire.metadata(token), timeout=timeout)
         except grpc.RpcError as error:
             raise error_from_rpc(error, self._endpoint) from None
 
@@ -67,8 +86,9 @@ class Channel:
         method = self._channel.unary_stream(
             _wire.method_path(kind), kind.SerializeToString, reply.FromString
         )
-        call = method(request, metadata=_wire.metadata(token), timeout=timeout)
-        yield from self._read(call, *silence)
+        with self._replaced_if_interrupted():
+            call = method(request, metadata=_wire.metadata(token), timeout=timeout)
+            yield from self._read(call, *silence)
 
     def bidi_stream(
         self, first: Message, rest: Iterator[Message], reply: type[M], token: str, silence: float
@@ -95,12 +115,13 @@ class Channel:
                 failures.append(error)
                 call.cancel()
 
-        call = method(requests(), metadata=_wire.metadata(token))
         try:
-            with closing(self._read(call, silence, silence)) as messages:
-                for message in messages:
-                    answered.set()
-                    yield message
+            with self._replaced_if_interrupted():
+                call = method(requests(), metadata=_wire.metadata(token))
+                with closing(self._read(call, silence, silence)) as messages:
+                    for message in messages:
+                        answered.set()
+                        yield message
         except SandmeshError:
             if failures:
                 raise failures[0] from None
@@ -133,6 +154,9 @@ class Channel:
         return Duplex(method, token, self._endpoint)
 
     def close(self) -> None:
+        # Other threads may still have calls on these, but closing one may never return.
+        while self._interrupted:
+            threading.Thread(target=self._interrupted.pop().close, daemon=True).start()
         self._channel.close()
 
 
