@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence, Set
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence, Set
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from sandmesh.v1 import workers_pb2
@@ -76,6 +76,7 @@ class Capacity:
         self._budget_mib = settings.worker_memory_mib or max(
             host_mib * 85 // 100 - limits.HOST_RESERVE_MIB, limits.DEFAULT_MEMORY_MIB
         )
+        self._reserved_bytes = 0
         self._most_uids = settings.vm_uid_count
         self.total = workers_pb2.Capacity(
             sandboxes=settings.worker_sandboxes,
@@ -101,11 +102,22 @@ class Capacity:
 
     def spare_disk_mib(self) -> int:
         """Free disk beyond the reserve. Negative once the reserve is being used."""
-        return self._free_bytes() // MIB - self._reserve_mib
+        return (self._free_bytes() - self._reserved_bytes) // MIB - self._reserve_mib
 
     def require_disk(self, action: str) -> None:
         if self.spare_disk_mib() <= 0:
             raise disk_full(action)
+
+    @asynccontextmanager
+    async def reserving(self, size_bytes: int, action: str) -> AsyncIterator[None]:
+        """Sets room aside for what the block will write, or raises `DISK_FULL`."""
+        if self.spare_disk_mib() * MIB < size_bytes:
+            raise disk_full(action)
+        self._reserved_bytes += size_bytes
+        try:
+            yield
+        finally:
+            self._reserved_bytes -= size_bytes
 
     def balance_ballast(self) -> None:
         """Keeps a ballast file while the disk has space, and deletes it when the disk fills.
