@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import shutil
 import tarfile
 import threading
 from dataclasses import replace
@@ -63,6 +64,17 @@ def test_the_release_is_downloaded_once(settings, archive, release):
     }
     archive.unlink()
     assert find_programs(settings, release) == programs
+
+
+def test_a_workers_own_copy_needs_no_cache_and_replaces_that_of_an_older_release(
+    settings, archive, release, tmp_path
+):
+    (older := tmp_path / "own/1.12.0").mkdir(parents=True)
+    programs = find_programs(settings, release, own_copies=older.parent)
+    archive.unlink()
+    shutil.rmtree(settings.cache)
+    assert find_programs(settings, release, own_copies=older.parent) == programs
+    assert not older.exists()
 
 
 def test_an_archive_with_another_digest_is_not_kept(settings, archive):

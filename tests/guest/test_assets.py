@@ -12,8 +12,10 @@ from sandmesh_guest.assets import (
     AssetError,
     agent_disk,
     ensure_assets,
+    find_assets,
     make_read_only_disk,
     make_writable_disk,
+    recipe_digest,
     tools,
 )
 from sandmesh_guest.assets.cache import PartSpec, ensure_part
@@ -63,9 +65,13 @@ def test_a_failed_build_leaves_nothing(tmp_path):
 
 
 def test_a_change_to_the_agent_rebuilds_only_its_disk(cache, monkeypatch):
+    recipe = recipe_digest()
+    assert (find_assets(cache) is not None, recipe_digest()) == (True, recipe)
     (cache / "extra.py").write_text("")
     files = {**agent_disk.sources(), "sandmesh_guest/extra.py": cache / "extra.py"}
     monkeypatch.setattr(agent_disk, "sources", lambda: files)
+    assert find_assets(cache) is None
+    assert recipe_digest() != recipe
     lines = []
     assets = ensure_assets(cache, progress=lines.append)
     assert [line for line in lines if "Building" in line] == ["Building the agent's disk"]
@@ -82,6 +88,7 @@ def test_another_kernel_can_be_chosen(cache):
     kernel.write_bytes(lzma.compress(b"\x7fELF mine"))
     chosen = ensure_assets(cache, kernel=kernel, progress=print).kernel
     assert chosen.path.read_bytes() == b"\x7fELF mine"
+    assert recipe_digest(kernel=kernel) != recipe_digest()
 
 
 def test_what_the_host_lacks_is_named(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sandmesh import Client
 from sandmesh_checks.harness import leaks
-from sandmesh_checks.harness.stack import SERVICES
+from sandmesh_checks.harness.stack import SERVICES, UP_SECONDS
 from sandmesh_checks.harness.waiting import wait_until
 from tests.support.programs import ROOT
 
@@ -110,4 +110,23 @@ def test_down_leaves_nothing_even_after_crashes_and_up_brings_sandboxes_back(sta
     finally:
         stack.up()
     assert stack.api_key == key
+    assert box.run(RECALL).text == "kept\n"
+
+
+def test_up_and_down_need_neither_the_cache_nor_a_network(stack, client, box, tmp_path):
+    emptied = {"SANDMESH_CACHE": str(tmp_path / "cache")}
+    stack.down()
+    try:
+        result = stack.cli("up", env=emptied, timeout=UP_SECONDS)
+        assert result.returncode == 0, result.stderr
+        assert box.run(RECALL).text == "kept\n"
+        with client.create("base") as new:
+            assert new.run("echo new").text == "new\n"
+        # So that `down` has to start a worker.
+        for name in ("supervisor", "worker"):
+            stack.kill(name)
+        assert "will wake" in stack.down().stdout
+        assert not (tmp_path / "cache").exists()
+    finally:
+        stack.up()
     assert box.run(RECALL).text == "kept\n"

@@ -1,5 +1,7 @@
 """Builds and caches what a guest boots from: kernel, initramfs, agent disk and `base`."""
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,28 +10,33 @@ from pathlib import Path
 
 from sandmesh_guest.assets import agent_disk, base, initramfs
 from sandmesh_guest.assets import kernel as kernels
-from sandmesh_guest.assets.cache import Asset, Part, PartSpec, ensure_part
+from sandmesh_guest.assets.cache import Asset, Part, PartSpec, ensure_part, find_part, part_name
 from sandmesh_guest.assets.disks import (
     make_read_only_disk,
     make_writable_disk,
     prepare_read_only_disk,
 )
+from sandmesh_guest.assets.pruning import prune_cache
 from sandmesh_guest.assets.tools import AssetError
 
 __all__ = [
     "Asset",
     "AssetError",
     "Assets",
+    "BootAssets",
     "ensure_assets",
+    "find_assets",
     "make_read_only_disk",
     "make_writable_disk",
     "prepare_read_only_disk",
+    "prune_cache",
+    "recipe_digest",
 ]
 
 
 @dataclass(frozen=True)
-class Assets:
-    """The cached files that a guest boots from, and the defaults of the `base` template."""
+class BootAssets:
+    """The files that a guest boots from, and the defaults of the `base` template."""
 
     kernel: Asset
     initramfs: Asset
@@ -39,6 +46,12 @@ class Assets:
     user: str
     cwd: str
     env: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Assets(BootAssets):
+    """The boot assets in the cache, and what they were built from."""
+
     # Debian's kernel package, unpacked. Its modules are in `usr/lib/modules/<release>`.
     kernel_root: Path
     # A static busybox, for building other small roots.
@@ -48,11 +61,36 @@ class Assets:
 def ensure_assets(
     cache: Path, *, kernel: Path | None = None, progress: Callable[[str], None]
 ) -> Assets:
-    """Builds whatever `cache` lacks. Safe to run in many processes at once.
+    """Builds whatever `cache` lacks, and prunes it. Safe to run in many processes at once.
 
     `kernel` replaces Debian's. `progress` gets a line for each step, from more than one thread.
     """
-    ensure = partial(ensure_part, cache.absolute() / "guest", progress=progress)
+    assets = _resolve(partial(ensure_part, cache.absolute() / "guest", progress=progress), kernel)
+    prune_cache(cache)
+    return assets
+
+
+def find_assets(cache: Path, *, kernel: Path | None = None) -> Assets | None:
+    """Returns the assets if `cache` has them all. It builds nothing."""
+
+    def find(spec: PartSpec) -> Part:
+        if part := find_part(cache.absolute() / "guest", spec):
+            return part
+        raise FileNotFoundError(spec.name)
+
+    try:
+        return _resolve(find, kernel)
+    except FileNotFoundError:
+        return None
+
+
+def recipe_digest(*, kernel: Path | None = None) -> str:
+    """Hashes all that this release and `kernel` put into the assets. It needs no cache."""
+    unbuilt = _resolve(lambda spec: Part(Path(part_name(spec)), defaultdict(str)), kernel)
+    return hashlib.sha256(repr(unbuilt).encode()).hexdigest()
+
+
+def _resolve(ensure: Callable[[PartSpec], Part], kernel: Path | None) -> Assets:
     custom = ensure(_custom_kernel(kernel)) if kernel else None
     with ThreadPoolExecutor(1) as pool:
         # `base` takes longer than all the rest, and keeps only one core busy.

@@ -1,5 +1,6 @@
 """The asset cache. Each part is named by a hash of its inputs, made once, and whole or absent."""
 
+import contextlib
 import errno
 import fcntl
 import hashlib
@@ -7,7 +8,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from sandmesh_guest.assets.tools import SUITE, AssetError, architecture
 
 # Part of every name, so that other layouts are never read.
 _FORMAT = 1
-_MANIFEST = "digests.json"
+MANIFEST = "digests.json"
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,40 @@ class PartSpec:
     needs_mib: int
 
 
+def part_name(spec: PartSpec) -> str:
+    key = hashlib.sha256(repr((_FORMAT, SUITE, architecture(), spec.inputs)).encode())
+    return f"{spec.name}-{key.hexdigest()[:16]}"
+
+
+def find_part(root: Path, spec: PartSpec) -> Part | None:
+    """Returns a part if it is cached, and marks it as used."""
+    folder = root / part_name(spec)
+    mark_used(folder)
+    return _load(folder)
+
+
+def mark_used(folder: Path) -> None:
+    """Keeps a folder of the cache from being pruned. Call it before reading the folder."""
+    # Whoever cannot write to the cache may still use it.
+    with contextlib.suppress(OSError), locked(folder, fcntl.LOCK_SH):
+        os.utime(folder)
+
+
+@contextlib.contextmanager
+def locked(path: Path, operation: int) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def ensure_part(root: Path, spec: PartSpec, progress: Callable[[str], None]) -> Part:
     """Returns a cached part. If it is missing, makes it under a file lock."""
-    key = hashlib.sha256(repr((_FORMAT, SUITE, architecture(), spec.inputs)).encode())
-    folder = root / f"{spec.name}-{key.hexdigest()[:16]}"
-    if part := _load(folder):
+    if part := find_part(root, spec):
         return part
+    folder = root / part_name(spec)
     if os.geteuid():
         raise AssetError(f"building {spec.description} needs root; run this with sudo")
     try:
@@ -76,7 +105,7 @@ def ensure_part(root: Path, spec: PartSpec, progress: Callable[[str], None]) -> 
 
 def _load(folder: Path) -> Part | None:
     try:
-        digests = json.loads((folder / _MANIFEST).read_bytes())
+        digests = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return None
     return Part(folder, digests) if all((folder / name).is_file() for name in digests) else None
@@ -99,8 +128,8 @@ def _build(folder: Path, spec: PartSpec, progress: Callable[[str], None]) -> Par
     try:
         spec.build(scratch)
         digests = {path.name: _finalize(path) for path in scratch.iterdir() if path.is_file()}
-        (scratch / _MANIFEST).write_text(json.dumps(digests))
-        _finalize(scratch / _MANIFEST)
+        (scratch / MANIFEST).write_text(json.dumps(digests))
+        _finalize(scratch / MANIFEST)
         scratch.chmod(0o755)
         scratch.rename(folder)
     finally:

@@ -17,7 +17,7 @@ from sandmesh_common.internal.v1 import builds_pb2_grpc, worker_pb2_grpc
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.telemetry import metrics
-from sandmesh_guest.assets import AssetError, Assets, ensure_assets
+from sandmesh_guest.assets import AssetError, BootAssets
 from sandmesh_worker import limits
 from sandmesh_worker.api.control import MachineServicer
 from sandmesh_worker.api.files import FileServicer
@@ -37,6 +37,7 @@ from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.stores import open_storage
 from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Shape, Template
 from sandmesh_worker.storage.records import WorkerRecord
+from sandmesh_worker.storage.release_assets import resolve_assets
 from sandmesh_worker.templates.builder import Builder
 from sandmesh_worker.vm import pool
 from sandmesh_worker.vm.capacity import Capacity
@@ -109,8 +110,8 @@ async def _assemble(
     capacity = Capacity(settings, home)
     capacity.balance_ballast()
     record = WorkerRecord.advance(home / "worker.json", identity.worker_id if identity else "")
-    guest_assets = await _ensure_assets(settings)
     assets = AssetLibrary(home / "assets")
+    guest_assets = await _resolve_assets(settings, assets, home / "assets" / "release.json")
     default = await asyncio.to_thread(keep_assets, assets, guest_assets)
     driver, reason = await choose_driver(settings, home / "vms", guest_assets)
     stack.push_async_callback(driver.close)
@@ -154,7 +155,7 @@ def _check_host(settings: WorkerServiceSettings, driver: Driver, survivors: Surv
     return ""
 
 
-def keep_assets(library: AssetLibrary, guest_assets: Assets) -> BootSpec:
+def keep_assets(library: AssetLibrary, guest_assets: BootAssets) -> BootSpec:
     """Takes this release's assets into the library, and returns what a plain create is made of."""
     kernel, initramfs, agent, disk = (
         library.add_file(asset.path, asset.digest)
@@ -217,11 +218,11 @@ async def _boot_default(
             return
 
 
-async def _ensure_assets(settings: WorkerServiceSettings) -> Assets:
+async def _resolve_assets(
+    settings: WorkerServiceSettings, library: AssetLibrary, record: Path
+) -> BootAssets:
     try:
-        return await asyncio.to_thread(
-            ensure_assets, settings.cache, kernel=settings.guest_kernel, progress=log.info
-        )
+        return await asyncio.to_thread(resolve_assets, settings, library, record, log.info)
     except AssetError as error:
         raise StartupError(str(error)) from None
 

@@ -17,6 +17,7 @@ from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_common.settings.gateway import split_listen
 from sandmesh_local import limits
+from sandmesh_local.assets import home_has_assets
 from sandmesh_local.host.firewall import check_firewall
 from sandmesh_local.stack import processes
 from sandmesh_local.stack.credentials import calling_user
@@ -86,8 +87,8 @@ def check_platform(machine: str, release: str) -> Finding:
 
 def check_programs(settings: Settings) -> Finding:
     wanted = dict(_TO_RUN)
-    # A cache that was filled elsewhere needs no tools for building it.
-    if not os.path.exists(settings.cache / "guest"):
+    # Assets that were built elsewhere need no tools for building them.
+    if not os.path.exists(settings.cache / "guest") and not home_has_assets(settings):
         wanted |= _TO_BUILD_ASSETS
     emulates = settings.driver == "qemu" or (settings.driver == "auto" and kvm_absence())
     if emulates and settings.qemu is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from sandmesh_common.errors import StartupError
 from sandmesh_common.host import facts
 from sandmesh_common.settings.services import WorkerServiceSettings
-from sandmesh_guest.assets import AssetError, Assets
+from sandmesh_guest.assets import AssetError, BootAssets
 from sandmesh_worker.drivers import host, probe
 from sandmesh_worker.drivers.driver import JailingDriver
 from sandmesh_worker.drivers.firecracker.release import find_programs
@@ -20,7 +20,7 @@ _OR_EMULATE = "set SANDMESH_DRIVER=qemu to emulate, which is not a security boun
 
 
 async def choose_driver(
-    settings: WorkerServiceSettings, folder: Path, assets: Assets
+    settings: WorkerServiceSettings, folder: Path, assets: BootAssets
 ) -> tuple[Driver, str]:
     """Returns the driver, and one line that says why it was chosen. `folder` holds its jails."""
     try:
@@ -72,7 +72,8 @@ def _firecracker(settings: WorkerServiceSettings, folder: Path) -> Driver:
         )
     if os.statvfs(folder).f_flag & os.ST_NODEV:
         raise StartupError(f"{folder} is mounted nodev, where no jail works; move SANDMESH_HOME")
-    return JailingDriver(Firecracker(find_programs(settings), folder), settings, folder)
+    programs = find_programs(settings, own_copies=folder / "downloads")
+    return JailingDriver(Firecracker(programs, folder), settings, folder)
 
 
 def _check_host(folder: Path) -> None:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from sandmesh_common.files import write_atomically
-from sandmesh_guest.assets import Assets, make_writable_disk
+from sandmesh_guest.assets import BootAssets, make_writable_disk
 from sandmesh_worker.drivers import limits
 from sandmesh_worker.drivers.interface import Driver, DriverError, MemoryImage, Rates, Vm, VmSpec
 from sandmesh_worker.threads import in_own_thread
@@ -20,7 +20,7 @@ DISK_MIB = 64
 RETRY_SECONDS = 0.05
 
 
-async def failure(driver: Driver, folder: Path, assets: Assets, rates: Rates) -> str | None:
+async def failure(driver: Driver, folder: Path, assets: BootAssets, rates: Rates) -> str | None:
     """Says why `driver` cannot run a guest, or returns `None` if it can.
 
     A success is remembered until the VMM, the host or the guest's kernel changes.
@@ -68,7 +68,7 @@ async def _wait_for_agent(vm: Vm, after: str) -> None:
     raise DriverError(f"the guest did not answer within {limits.PROBE_SECONDS:.0f} s of {after}")
 
 
-def _prepare(scratch: Path, assets: Assets, rates: Rates) -> VmSpec:
+def _prepare(scratch: Path, assets: BootAssets, rates: Rates) -> VmSpec:
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
 

@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import io
 import re
+import shutil
 import tarfile
 import urllib.error
 import urllib.request
@@ -14,6 +15,7 @@ from pathlib import Path
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
 from sandmesh_common.settings.drivers import DriverSettings
+from sandmesh_guest.assets.cache import mark_used
 from sandmesh_worker.drivers import host, limits
 from sandmesh_worker.drivers.console import one_line
 from sandmesh_worker.drivers.library import VmmFiles
@@ -60,11 +62,13 @@ def vmm_files(firecracker: Path, version: str) -> VmmFiles:
     return VmmFiles("firecracker", version, {PROGRAM: firecracker})
 
 
-def find_programs(settings: DriverSettings, release: Release = PINNED) -> Programs:
+def find_programs(
+    settings: DriverSettings, release: Release = PINNED, *, own_copies: Path | None = None
+) -> Programs:
     """Finds Firecracker and its jailer, and downloads them if need be.
 
     They come from the settings, else from PATH if that pair is as new as `release`, else from
-    `release` itself.
+    `release` itself. A copy of that is kept in `own_copies`, so the cache may be emptied.
     """
     jailer = settings.jailer and host.check_program(settings.jailer, "SANDMESH_JAILER")
     if settings.firecracker:
@@ -76,9 +80,15 @@ def find_programs(settings: DriverSettings, release: Release = PINNED) -> Progra
             if found.version == release.version or number(found.version) > number(release.version):
                 return found
     folder = settings.cache / "firecracker" / release.version
-    if not _is_intact(folder):
-        _download(settings.firecracker_releases, release, folder)
-    return _inspect(folder / PROGRAM, jailer)
+    mark_used(folder)
+    own = own_copies / release.version if own_copies else folder
+    if not _is_intact(own):
+        if not _is_intact(folder):
+            _download(settings.firecracker_releases, release, folder)
+        if own_copies:
+            shutil.rmtree(own_copies, ignore_errors=True)
+            _keep({name: (folder / name).read_bytes() for name in _NAMES}, own)
+    return _inspect(own / PROGRAM, jailer)
 
 
 def version_of(program: Path, title: str) -> str:
@@ -132,13 +142,20 @@ def _download(releases: str, release: Release, folder: Path) -> None:
         raise StartupError(f"cannot download {url} ({one_line(str(error))}); {fix}") from error
     if hashlib.sha256(archive).hexdigest() != release.sha256:
         raise StartupError(f"{url} does not have the pinned SHA-256; try again, or {fix}")
+    programs = {}
+    with tarfile.open(fileobj=io.BytesIO(archive)) as members:
+        for name in _NAMES:
+            member = members.extractfile(f"release-{suffix}/{name}-{suffix}")
+            assert member is not None
+            programs[name] = member.read()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as members:
-            for name in _NAMES:
-                member = members.extractfile(f"release-{suffix}/{name}-{suffix}")
-                assert member is not None
-                write_atomically(folder / name, member.read(), mode=0o555)
-        write_atomically(folder / _CHECKSUMS, _checksums(folder), mode=0o444)
+        _keep(programs, folder)
     except OSError as error:
         raise StartupError(f"cannot write to {folder} ({error}); set SANDMESH_CACHE") from error
+
+
+def _keep(programs: dict[str, bytes], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in programs.items():
+        write_atomically(folder / name, content, mode=0o555)
+    write_atomically(folder / _CHECKSUMS, _checksums(folder), mode=0o444)
