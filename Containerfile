@@ -31,7 +31,7 @@ ENTRYPOINT ["sandmesh"]
 FROM runtime AS node-runtime
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        bubblewrap e2fsprogs nftables qemu-system-x86 skopeo umoci \
+        bubblewrap e2fsprogs nftables qemu-system-x86 skopeo umoci xfsprogs \
     && rm -rf /var/lib/apt/lists/*
 
 FROM tools AS package

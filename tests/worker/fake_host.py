@@ -31,6 +31,7 @@ from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Sha
 from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 from sandmesh_worker.vm.pool import Pool
+from sandmesh_worker.volume import Volume
 
 SHAPE = Shape(vcpus=1, memory_mib=1, disk_mib=64)
 PAGE = 4096
@@ -249,7 +250,7 @@ class FakeHost:
         images, archive = open_storage(self.settings, self.home, launcher, "fake")
         archive.join(STORE_SECRET)
         images.adopt(survivors.mapped_snapshots)
-        capacity = Capacity(self.settings, self.home)
+        capacity = Capacity(self.settings, Volume(self.home))
         self.worker = Worker(
             launcher=launcher,
             images=images,

@@ -8,6 +8,7 @@ from sandmesh_common.settings import Settings
 from sandmesh_worker import limits
 from sandmesh_worker.vm import capacity
 from sandmesh_worker.vm.capacity import MIB, Capacity, memory_offer
+from sandmesh_worker.volume import Volume
 
 PLENTY = 1 << 30
 amounts = st.integers(0, 1 << 20)
@@ -43,7 +44,9 @@ def test_a_worker_overcommits_only_if_told_to_and_stops_as_guests_grow(
 ):
     assert capacity.available_memory_mib() > 0
     monkeypatch.setattr(capacity, "available_memory_mib", lambda: PLENTY)
-    host = Capacity(Settings(worker_memory_mib=1024, worker_memory_overcommit=ratio), tmp_path)
+    host = Capacity(
+        Settings(worker_memory_mib=1024, worker_memory_overcommit=ratio), Volume(tmp_path)
+    )
     measured = host.review_memory(1024, lambda: 100 * MIB)
     assert (measured.headroom_mib if measured else 0) == idle_offer - 1024
     assert host.total.memory_mib == idle_offer

@@ -18,6 +18,7 @@ def everything(settings: Settings) -> list[str]:
     return [
         *(f"process {pid}: {cmdline}" for pid, cmdline in processes(settings).items()),
         *(f"mount {path}" for path in mounts(settings)),
+        *(f"loop device {name}" for name in loop_devices(settings)),
         *(f"interface {name}" for name in interfaces(settings)),
         *(f"nftables table {name}" for name in nft_tables(settings)),
         *(f"cgroup {path}" for path in cgroups(settings)),
@@ -49,6 +50,17 @@ def mounts(settings: Settings) -> list[str]:
     """Mounts below the home or the run folder. A named network namespace is one."""
     points = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]
     return [p for p in points if settings.stack_id in p or p.startswith(f"{settings.home}/")]
+
+
+def loop_devices(settings: Settings) -> list[str]:
+    """The loop devices whose file is in the home."""
+    found = []
+    for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
+        # It may detach meanwhile.
+        with contextlib.suppress(OSError):
+            if backing.read_bytes().startswith(bytes(settings.home) + b"/"):
+                found.append(f"/dev/{backing.parts[-3]}")
+    return found
 
 
 def interfaces(settings: Settings) -> list[str]:

@@ -223,6 +223,9 @@ def _remove_what_is_left(stack: Stack) -> None:
     wait_until(lambda: not leaks.processes(settings), "leaked processes to end")
     for point in reversed(leaks.mounts(settings)):
         subprocess.run(["umount", "--lazy", point], check=False)
+    # A volume's loop device goes with its last mount, and with the files that were open in it.
+    with contextlib.suppress(Failure):
+        wait_until(lambda: not leaks.loop_devices(settings), "leaked loop devices to detach")
     for cgroup in leaks.cgroups(settings):
         with contextlib.suppress(OSError):
             cgroup.rmdir()

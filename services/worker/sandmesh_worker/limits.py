@@ -48,4 +48,7 @@ HOST_RESERVE_MIB = 1024
 
 # Given back when the disk fills, so that records and the databases can still be written.
 BALLAST_BYTES = 16 << 20
+# What a volume keeps ready for writes, and how often it looks.
+SLACK_BYTES = 2 << 30
+SLACK_SECONDS = 0.25
 VCPUS_PER_CORE = 32

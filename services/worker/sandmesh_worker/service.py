@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -42,6 +43,7 @@ from sandmesh_worker.templates.builder import Builder
 from sandmesh_worker.vm import pool
 from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
+from sandmesh_worker.volume import Volume, open_volume, tearing_down
 
 log = structlog.get_logger()
 
@@ -55,10 +57,12 @@ DEFAULT_SHAPE = Shape(
 async def serve(settings: WorkerServiceSettings) -> None:
     async with AsyncExitStack() as stack:
         try:
+            volume = await _open_volume(settings)
+            stack.callback(volume.close)
             identity = node_identity(settings)
             dialer = rpc.Dialer(settings, Service.WORKER, identity)
             controller = await stack.enter_async_context(dialer.service(Service.CONTROLLER))
-            worker, registry, builder, reporter = await _assemble(settings, stack, identity)
+            worker, registry, builder, reporter = await _assemble(settings, stack, identity, volume)
         except (NewerFormatError, DamagedError) as error:
             raise StartupError(f"the worker cannot read its own state: {error}") from None
         except OSError as error:
@@ -74,12 +78,22 @@ async def serve(settings: WorkerServiceSettings) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(reporter.keep_reporting(controller))
             tasks.create_task(reporter.keep_auditing())
+            tasks.create_task(worker.capacity.keep_providing_slack())
             tasks.create_task(reporter.keep_collecting())
             await reporter.registered.wait()
             # Otherwise it stays unready, which stops a rollout from reaching the next node.
             if not worker.launcher.refusal:
                 tasks.create_task(worker.pool.run())
                 await stack.enter_async_context(rpc.serve(settings, Service.WORKER, {}))
+
+
+async def _open_volume(settings: WorkerServiceSettings) -> Volume:
+    """In a thread, so that probes are answered during a migration, and a signal ends it."""
+    stop = threading.Event()
+    try:
+        return await asyncio.to_thread(open_volume, settings, stop)
+    finally:
+        stop.set()
 
 
 def _serve_controller(
@@ -90,7 +104,12 @@ def _serve_controller(
 
 
 async def tear_down(settings: WorkerServiceSettings) -> None:
-    """Ends every VM of a stack whose worker has stopped. Their disks are kept."""
+    """Ends every VM of a stack whose worker has stopped, and unmounts its volume."""
+    with tearing_down(settings):
+        await _remove_vms(settings)
+
+
+async def _remove_vms(settings: WorkerServiceSettings) -> None:
     home = settings.make_state_dir(Service.WORKER)
     jails = Jails(settings, home / "vms")
     for vm_id in jails.existing():
@@ -104,10 +123,14 @@ async def tear_down(settings: WorkerServiceSettings) -> None:
 
 
 async def _assemble(
-    settings: WorkerServiceSettings, stack: AsyncExitStack, identity: NodeIdentity | None
+    settings: WorkerServiceSettings,
+    stack: AsyncExitStack,
+    identity: NodeIdentity | None,
+    volume: Volume,
 ) -> tuple[Worker, Registry, Builder, Reporter]:
     home = settings.make_state_dir(Service.WORKER)
-    capacity = Capacity(settings, home)
+    capacity = Capacity(settings, volume)
+    await capacity.provide_slack()
     capacity.balance_ballast()
     record = WorkerRecord.advance(home / "worker.json", identity.worker_id if identity else "")
     assets = AssetLibrary(home / "assets")

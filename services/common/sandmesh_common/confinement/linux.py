@@ -6,6 +6,7 @@ import errno
 import os
 import signal
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 
 # MOUNT_ATTR_*
@@ -20,8 +21,12 @@ _NUMBERS = {
     "umount2": 166,
     "keyctl": 250,
     "unshare": 272,
+    "syncfs": 306,
     "open_tree": 428,
     "move_mount": 429,
+    "fsopen": 430,
+    "fsconfig": 431,
+    "fsmount": 432,
     "mount_setattr": 442,
 }
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
@@ -29,6 +34,8 @@ _CLONE_NEWNS, _CLONE_NEWUSER = 0x2_0000, 0x1000_0000
 _MS_REC, _MS_SLAVE = 0x4000, 0x8_0000
 _MNT_DETACH = 2
 _OPEN_TREE_CLONE = 1
+_FS_CLOEXEC = 1
+_FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CREATE = 0, 1, 6
 _MOVE_MOUNT_F_EMPTY_PATH = 4
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
 _CAPABILITY_VERSION = 0x2008_0522
@@ -65,6 +72,19 @@ def clone_tree(source: Path, attributes: int) -> int:
     return tree
 
 
+def new_mount(kind: str, device: Path, flags: Iterable[str], attributes: int) -> int:
+    """A mount of a block device that is not attached anywhere yet, as a descriptor."""
+    context = _call("fsopen", kind.encode(), _FS_CLOEXEC)
+    try:
+        _call("fsconfig", context, _FSCONFIG_SET_STRING, b"source", bytes(device), 0)
+        for flag in flags:
+            _call("fsconfig", context, _FSCONFIG_SET_FLAG, flag.encode(), 0, 0)
+        _call("fsconfig", context, _FSCONFIG_CREATE, 0, 0, 0)
+        return _call("fsmount", context, _FS_CLOEXEC, attributes)
+    finally:
+        os.close(context)
+
+
 def map_owner(tree: int, namespace: int) -> None:
     """Makes a detached mount show its files' owners as a user namespace maps them."""
     _set_attributes(tree, _ID_MAPPED, namespace)
@@ -77,6 +97,14 @@ def _set_attributes(tree: int, attributes: int, namespace: int = 0) -> None:
 
 def attach_tree(tree: int, target: Path) -> None:
     _call("move_mount", tree, b"", _AT_FDCWD, bytes(target), _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def detach_tree(target: Path) -> None:
+    _call("umount2", bytes(target), _MNT_DETACH)
+
+
+def sync_filesystem(descriptor: int) -> None:
+    _call("syncfs", descriptor)
 
 
 def open_mapping(owner: int, shown_as: int) -> int:

@@ -1,6 +1,7 @@
 """Settings of the worker."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
@@ -53,6 +54,11 @@ class WorkerSettings(DiskReserveSettings):
     )
     idle_cpu_percent: float = Field(
         5, gt=0, description="A sandbox that uses more of one core than this is not idle."
+    )
+    worker_volume: Literal["auto", "off"] = Field(
+        "auto",
+        description="Whether a home without reflinks gets [an XFS volume](disk.md#the-volume). "
+        "A home that has one uses it either way.",
     )
     snapshot_folder: Path | None = Field(
         None, description="Where snapshots are stored. By default, `worker/snapshots` in `home`."

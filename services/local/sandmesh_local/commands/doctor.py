@@ -17,6 +17,7 @@ from sandmesh_local.commands.status import describe_driver
 from sandmesh_local.host import requirements
 from sandmesh_local.host.container import check_container
 from sandmesh_local.host.firewall import check_firewall
+from sandmesh_local.host.volume import check_volume
 from sandmesh_local.stack.layout import locate_stack
 from sandmesh_local.stack.state import read_driver
 from sandmesh_local.terminal import show
@@ -40,6 +41,7 @@ def doctor(*, as_json: bool, node: bool = False) -> int:
         *_check_settings(),
         *requirements.check_machine(settings),
         *(check_container(settings) if node else requirements.check_ports(settings)),
+        check_volume(settings),
         _check_driver(settings),
         *requirements.check_listeners(settings, node=node),
         _check_image_tools(),

@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 
 from sandmesh_common.errors import StartupError
+from sandmesh_common.host.volume import VolumeFiles, read_line
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import Settings
 from sandmesh_local import limits
@@ -36,6 +37,8 @@ def wait_until_healthy(
     next_progress = _PROGRESS_SECONDS
     earlier_restarts: dict[str, int] = dict.fromkeys(wanted, 0) if new else {}
     interval = PollInterval()
+    progress_file = VolumeFiles(settings.home).progress
+    deadline, progress = timeout, ""
     while True:
         waiting: list[str] = list(wanted)
         state = read_state(settings)
@@ -51,12 +54,16 @@ def wait_until_healthy(
                 return
         elapsed = time.monotonic() - began
         names = ", ".join(waiting or wanted)
-        if elapsed > timeout:
+        # A migration takes as long as its data needs, so only a stall in it counts.
+        if progress != (progress := read_line(progress_file)):
+            deadline = elapsed + timeout
+        if elapsed > deadline:
             log = log_path(settings, waiting[0] if waiting else SUPERVISOR)
             raise StartupError(f"not ready after {timeout:g} s: {names}; see {log}")
         if elapsed > next_progress:
             next_progress += _PROGRESS_SECONDS
             note = _WORKER_NOTE if waiting == [Service.WORKER] else ""
+            note = f" (the worker is {progress})" if progress else note
             say(f"Waiting for {names}, {elapsed:.0f} s so far{note}")
         if supervisor.ended(within=interval.next_seconds()):
             raise StartupError(f"the supervisor ended; see {log_path(settings, SUPERVISOR)}")

@@ -1,30 +1,17 @@
 """Whether VMs that are started from this container will outlive it."""
 
 import os
-import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from sandmesh_common.host.findings import Finding
+from sandmesh_common.host.mounts import Mount, read_mounts
 from sandmesh_common.settings.base import StackSettings
-
-
-@dataclass(frozen=True)
-class Mount:
-    """One entry of /proc/self/mountinfo."""
-
-    # The folder of its filesystem that it shows.
-    root: str
-    point: Path
-    shared: bool
-    kind: str
 
 
 def check_container(settings: StackSettings) -> list[Finding]:
     if not _in_a_container():
         return [Finding("container", "ok", "not in a container")]
-    mounts = parse_mounts(Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))
-    findings = check_mounts(mounts, settings.home, settings.run_dir.parent.resolve())
+    findings = check_mounts(read_mounts(), settings.home, settings.run_dir.parent.resolve())
     if os.getpid() == 1:
         detail = "this container has its own pid namespace, whose end kills every VM"
         findings.append(Finding("container", "failed", detail, "give it the host's (hostPID)"))
@@ -32,18 +19,6 @@ def check_container(settings: StackSettings) -> list[Finding]:
         detail = "this container has its own cgroup namespace, which VMs cannot leave"
         findings.append(Finding("container", "failed", detail, "give it the host's (privileged)"))
     return findings or [Finding("container", "ok", "VMs will outlive this container")]
-
-
-def parse_mounts(table: str) -> list[Mount]:
-    """The mounts that no later one hides, given the text of /proc/self/mountinfo."""
-    mounts: dict[Path, Mount] = {}
-    for line in table.splitlines():
-        head, _, tail = line.partition(" - ")
-        _, _, _, root, escaped, _, *tags = head.split(" ")
-        point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
-        shared = any(tag.startswith("shared:") for tag in tags)
-        mounts[point] = Mount(root, point, shared, tail.split(" ")[0])
-    return list(mounts.values())
 
 
 def check_mounts(mounts: list[Mount], home: Path, run: Path) -> list[Finding]:

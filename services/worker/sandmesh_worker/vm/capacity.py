@@ -1,5 +1,6 @@
 """Accounts for the memory, vCPUs, VMs and disk that this host can hold."""
 
+import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence, Set
@@ -10,8 +11,10 @@ from sandmesh.v1 import workers_pb2
 from sandmesh_common.internal.v1.controller_pb2 import Overcommit
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker import limits
+from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.failures import disk_full
 from sandmesh_worker.storage.assets import Shape
+from sandmesh_worker.volume import Volume
 
 MIB = 1 << 20
 
@@ -66,12 +69,11 @@ class Occupancy:
 class Capacity:
     """The worker's limits, and its free disk. `total` is what the controller may place here."""
 
-    def __init__(self, settings: WorkerServiceSettings, folder: Path) -> None:
-        self._folder = folder
-        self._ballast = folder / "ballast"
+    def __init__(self, settings: WorkerServiceSettings, volume: Volume) -> None:
+        self._volume = volume
+        self._ballast = volume.folder / "ballast"
         self._reserve_mib = settings.worker_disk_reserve_mib
         host_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
-        filesystem = os.statvfs(folder)
         self._overcommit = settings.worker_memory_overcommit
         self._budget_mib = settings.worker_memory_mib or max(
             host_mib * 85 // 100 - limits.HOST_RESERVE_MIB, limits.DEFAULT_MEMORY_MIB
@@ -82,7 +84,7 @@ class Capacity:
             sandboxes=settings.worker_sandboxes,
             vcpus=settings.worker_vcpus or len(os.sched_getaffinity(0)) * limits.VCPUS_PER_CORE,
             memory_mib=self._budget_mib,
-            disk_mib=filesystem.f_blocks * filesystem.f_frsize // MIB,
+            disk_mib=volume.total_bytes() // MIB,
         )
 
     def holds(self, shapes: Sequence[Shape]) -> bool:
@@ -131,6 +133,15 @@ class Capacity:
             with suppress(OSError), self._ballast.open("wb") as file:
                 os.posix_fallocate(file.fileno(), 0, limits.BALLAST_BYTES)
 
+    async def provide_slack(self) -> None:
+        slack = limits.SLACK_BYTES + self._reserved_bytes
+        await in_thread(self._volume.provide, slack, self._reserve_mib * MIB // 2)
+        await in_thread(self._volume.give_back, 2 * slack)
+
+    async def keep_providing_slack(self) -> None:
+        while True:
+            await asyncio.sleep(limits.SLACK_SECONDS)
+            await self.provide_slack()
+
     def _free_bytes(self) -> int:
-        filesystem = os.statvfs(self._folder)
-        return filesystem.f_bavail * filesystem.f_frsize
+        return self._volume.free_bytes() + self._volume.host_free_bytes()
