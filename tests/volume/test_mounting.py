@@ -40,7 +40,7 @@ def test_a_home_with_reflinks_is_used_as_it_is(home):
     volume = open_volume(inner)
     assert (volume.kind, volume.host_free_bytes()) == ("native", 0)
     assert volume.free_bytes() == shutil.disk_usage(home.folder).free
-    assert os.listdir(inner.home) == ["worker"]
+    assert not os.listdir(inner.home / "volume")
     assert "needs no volume" in check_volume(inner).detail
 
 

@@ -124,7 +124,6 @@ def _check_host(files: VolumeFiles) -> Path:
     folder = files.mount_point
     if not (mkfs := find_program("mkfs.xfs")):
         raise NotNowError("mkfs.xfs, of the package xfsprogs, is not installed")
-    files.folder.mkdir(mode=0o700, exist_ok=True)
     if inner := mounts.at_or_below(folder):
         raise NotNowError(f"{inner[0]} is a mount point, and a volume would be on another disk")
     if folder.stat().st_dev != files.folder.stat().st_dev:

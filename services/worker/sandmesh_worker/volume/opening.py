@@ -18,6 +18,7 @@ from sandmesh_common.host.volume import VolumeFiles, has_reflinks, read_line
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings.worker import WorkerSettings
 from sandmesh_worker.volume import creation, loop, mounts, xfs
+from sandmesh_worker.volume.balloon import unless_full
 from sandmesh_worker.volume.creation import RECORD_NAME, Marker, NotNowError, is_marked
 from sandmesh_worker.volume.image import ImageVolume
 from sandmesh_worker.volume.interface import Volume, VolumeError
@@ -69,11 +70,15 @@ def tearing_down(settings: WorkerSettings) -> Iterator[None]:
 
 @contextmanager
 def _one_at_a_time(settings: WorkerSettings) -> Iterator[None]:
+    folder = VolumeFiles(settings.home).folder
     # A volume that has shut down fails even this, and is reported later.
     with suppress(OSError):
         settings.make_state_dir(Service.WORKER)
-    with _opened(settings.home) as home:
-        fcntl.flock(home, fcntl.LOCK_EX)
+    with ExitStack() as undo:
+        # On a disk with no room for the folder, there is no volume to share either.
+        with unless_full():
+            folder.mkdir(mode=0o700, exist_ok=True)
+            fcntl.flock(undo.enter_context(_opened(folder)), fcntl.LOCK_EX)
         yield
 
 
@@ -156,7 +161,6 @@ def _record_reason(files: VolumeFiles, reason: str) -> None:
         if not reason:
             files.reason.unlink(missing_ok=True)
         elif reason != read_line(files.reason):
-            files.folder.mkdir(mode=0o700, exist_ok=True)
             write_atomically(files.reason, reason.encode(), durable=False)
 
 
