@@ -79,6 +79,8 @@ def write_private(path: Path, text: str) -> None:
     try:
         with open(descriptor, "w", encoding="utf-8") as file:
             file.write(text)
+            file.flush()
+            os.fsync(descriptor)
         os.replace(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from sandmesh_common.rpc import ATTACHMENT_KEY
 from sandmesh_worker.api.processes import ProcessSessionServicer
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.drivers.interface import DriverError
+from sandmesh_worker.sandbox import status
 from sandmesh_worker.storage.records import SandboxRecord
 from sandmesh_worker.vm import machine
 from tests.controller.world import refusal, until
@@ -300,3 +301,23 @@ async def test_bulk_work_never_waits_for_other_bulk_work():
     together = threading.Barrier(40, timeout=10)
     places = await asyncio.gather(*(in_thread(together.wait) for _ in range(40)))
     assert sorted(places) == list(range(40))
+
+
+async def test_a_repeated_create_does_not_replace_the_disk_of_a_damaged_record(host):
+    await host.registry.detach()
+    (host.folder / "record.json").write_bytes(b"")
+    await host.start_worker()
+    kept = host.sandbox.disk.read_bytes()
+    host.generation -= 1
+    answer = await host.do("Start")
+    assert (host.state, answer.has_run, answer.generation) == ("failed", True, 1)
+    assert b"first" in kept
+    assert host.sandbox.disk.read_bytes() == kept
+
+
+async def test_a_create_whose_flush_fails_is_not_acknowledged(host, monkeypatch):
+    await host.delete()
+    host.id, host.generation = new_id("sbx"), 0
+    monkeypatch.setattr(status, "sync_path", lambda path: fill_the_disk())
+    assert (await refusal(host.do("Start"))).reason is Reason.DISK_FULL
+    assert (host.state, host.driver.vms) == ("failed", {})

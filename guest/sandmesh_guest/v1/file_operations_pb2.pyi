@@ -539,8 +539,11 @@ class FileReply(_message.Message):
     WRITTEN_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    FLUSHED_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     done: _builtins.bool
+    flushed: _builtins.bool
+    """The change that this answers is on the disk."""
     @_builtins.property
     def error(self) -> Global___FileReply.Error: ...
     @_builtins.property
@@ -564,10 +567,11 @@ class FileReply(_message.Message):
         written: Global___FileReply.Written | None = ...,
         changes: Global___FileReply.Changes | None = ...,
         done: _builtins.bool = ...,
+        flushed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "changes", b"changes", "done", b"done", "entry", b"entry", "error", b"error", "listing", b"listing", "reading", b"reading", "ready", b"ready", "written", b"written"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "changes", b"changes", "done", b"done", "entry", b"entry", "error", b"error", "listing", b"listing", "reading", b"reading", "ready", b"ready", "written", b"written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "changes", b"changes", "done", b"done", "entry", b"entry", "error", b"error", "flushed", b"flushed", "listing", b"listing", "reading", b"reading", "ready", b"ready", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["error", "entry", "listing", "reading", "ready", "written", "changes", "done"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

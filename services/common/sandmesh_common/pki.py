@@ -117,9 +117,9 @@ def write_folder(folder: Path, material: Material) -> None:
     A reader that catches it halfway sees files that disagree, and keeps what it had.
     """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_atomically(folder / KEY, certificates.key_pem(material.key), durable=False)
+    write_atomically(folder / KEY, certificates.key_pem(material.key))
     for name, content in ((ROOTS, material.roots), (CHAIN, material.chain)):
-        write_atomically(folder / name, certificates.chain_pem(content), mode=0o644, durable=False)
+        write_atomically(folder / name, certificates.chain_pem(content), mode=0o644)
 
 
 def _issue_services(folder: Path, lifetime: datetime.timedelta) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import IO, Any, Self, cast
 
 from sandmesh_guest import records
-from sandmesh_guest.agent.files import content, entries
+from sandmesh_guest.agent.files import content, entries, flushing
 from sandmesh_guest.agent.files.peer import Failed, Peer
 from sandmesh_guest.records import Problem
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
@@ -166,6 +166,8 @@ class _Tree:
         # The last directory that was found to be inside the root.
         self._checked = root
         self._directories: list[tuple[str, int, float]] = []
+        # A directory on each filesystem that was written to.
+        self._filesystems = {os.stat(root).st_dev: root}
 
     def add(self, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
         path = self._place(member.name)
@@ -187,7 +189,7 @@ class _Tree:
             self.skipped += 1
 
     def finish(self) -> None:
-        """Sets directories' modes and times.
+        """Sets directories' modes and times, and flushes the whole tree at once.
 
         This comes last, since filling a directory needs write permission and changes its time.
         """
@@ -195,6 +197,8 @@ class _Tree:
             with suppress(PermissionError):
                 os.chmod(path, mode)
                 os.utime(path, (time, time))
+        for path in self._filesystems.values():
+            flushing.flush_filesystem(path)
 
     def _add_directory(self, path: str, member: tarfile.TarInfo) -> None:
         mode = member.mode & 0o7777
@@ -223,6 +227,7 @@ class _Tree:
             self._require_inside(parent, name)
             entries.make_parents(path)
             self._checked = parent
+            self._filesystems.setdefault(os.stat(parent).st_dev, parent)
         return path
 
     def _require_inside(self, path: str, name: str) -> None:

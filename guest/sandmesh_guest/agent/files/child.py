@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from sandmesh_guest.agent import accounts
 from sandmesh_guest.agent.cgroups import Cgroups
-from sandmesh_guest.agent.files import archives, content, entries, watching
+from sandmesh_guest.agent.files import archives, content, entries, flushing, watching
 from sandmesh_guest.agent.files.idempotency import CompletedChanges, key_lock
 from sandmesh_guest.agent.files.peer import Failed, Peer
 from sandmesh_guest.agent.identity import Identity
@@ -17,7 +17,6 @@ from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.records import Problem
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
 
-_DONE = FileReply(done=True)
 # These can fill memory, through a tmpfs or a compressed archive, so they count as commands do.
 _BULKY = ("write", "unpack", "move", "pack")
 _HIGHEST_DESCRIPTOR = 2**31 - 1
@@ -96,12 +95,15 @@ class FileOperations:
                     pass
         match kind:
             case "remove":
-                return _DONE
+                reply = FileReply(done=True)
             case "move":
-                return FileReply(entry=_outcome(destination, follow=False))
+                reply = FileReply(entry=_outcome(destination, follow=False))
             case "make_directory":
-                return FileReply(entry=_outcome(path))
-        return FileReply(written=FileReply.Written(entry=_outcome(path), skipped=skipped))
+                reply = FileReply(entry=_outcome(path))
+            case _:
+                reply = FileReply(written=FileReply.Written(entry=_outcome(path), skipped=skipped))
+        reply.flushed = True
+        return reply
 
 
 def _query(peer: Peer, path: str, operation: FileOperation) -> FileReply:
@@ -117,17 +119,21 @@ def _query(peer: Peer, path: str, operation: FileOperation) -> FileReply:
             archives.pack(peer, path, operation.pack)
         case "watch":
             watching.watch(peer, path, operation.watch)
-    return _DONE
+    return FileReply(done=True)
 
 
 def _change(peer: Peer, path: str, destination: str, operation: FileOperation) -> int:
     match operation.WhichOneof("kind"):
         case "make_directory":
             entries.make_directory(path, operation.make_directory)
+            flushing.flush_entry(path)
         case "move":
             entries.move(path, destination, operation.move)
+            flushing.flush_entry(destination)
+            flushing.flush_entry(path)
         case "remove":
             entries.remove(path, operation.remove)
+            flushing.flush_entry(path)
         case "write":
             content.write(peer, path, operation.write)
         case "unpack":

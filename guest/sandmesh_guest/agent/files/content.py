@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from sandmesh_guest import records
-from sandmesh_guest.agent.files import entries
+from sandmesh_guest.agent.files import entries, flushing
 from sandmesh_guest.agent.files.peer import Failed, Peer
 from sandmesh_guest.records import Problem
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
@@ -162,7 +162,7 @@ def write(peer: Peer, path: str, request: FileOperation.Write) -> None:
             require_regular(path, os.stat(old))
             if not os.access(old, os.W_OK):
                 raise entries.error(errno.EACCES, path)
-        draft = undo.enter_context(Draft(os.path.realpath(path)))
+        draft = undo.enter_context(Draft(target := os.path.realpath(path)))
         if old:
             os.fchmod(draft.descriptor, 0o600)
         draft.fill(peer.receive())
@@ -173,7 +173,10 @@ def write(peer: Peer, path: str, request: FileOperation.Write) -> None:
             _inherit(draft.descriptor, old, mode)
         elif mode is not None:
             os.fchmod(draft.descriptor, mode)
+        # The content first, so that a crash leaves the old file or the new one.
+        flushing.flush_descriptor(draft.descriptor)
         draft.publish(exclusive=request.exclusive)
+    flushing.flush_entry(target)
 
 
 def _inherit(descriptor: int, old: str, mode: int | None) -> None:

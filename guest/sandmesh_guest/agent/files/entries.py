@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 from sandmesh_guest.agent import accounts
+from sandmesh_guest.agent.files import flushing
 from sandmesh_guest.agent.linux import libc, read_file
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
 
@@ -98,6 +99,9 @@ def move(path: str, destination: str, request: FileOperation.Move) -> None:
     status = os.lstat(path)
     if request.parents:
         make_parents(destination)
+    if stat.S_ISREG(status.st_mode):
+        # A command may have just written it, and a crash must not leave its new name empty.
+        flushing.flush_file(path)
     flags = 0 if request.overwrite else _RENAME_NOREPLACE
     if not libc.renameat2(_AT_FDCWD, os.fsencode(path), _AT_FDCWD, os.fsencode(destination), flags):
         return
@@ -121,6 +125,7 @@ def move(path: str, destination: str, request: FileOperation.Move) -> None:
             return
         os.rmdir(destination)
     shutil.move(path, destination, copy_function=_copy)
+    flushing.flush_filesystem(os.path.dirname(destination))
 
 
 def _copy_over(source: str, destination: str) -> None:
@@ -131,6 +136,7 @@ def _copy_over(source: str, destination: str) -> None:
             os.symlink(os.readlink(source), draft)
         else:
             _copy(source, draft)
+            flushing.flush_file(draft)
         os.rename(draft, destination)
     except OSError as failure:
         with suppress(OSError):

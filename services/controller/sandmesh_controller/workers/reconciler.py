@@ -127,11 +127,12 @@ class Reconciler:
         if answer.error is not None:
             log.warning(f"{asked.order} failed", sandbox=asked.id, why=answer.error.message)
         # Allowed on a full disk, so that work which was accepted can end.
-        # A VM does not outlive a power loss, so the record that it runs need not wait for the disk.
-        runs = answer.error is None and asked.order in (Order.START, Order.RESUME)
+        # A VM does not outlive a power loss, so a resume need not wait for the disk. A start must:
+        # if its answer were lost, it would be made again, or fail after it had succeeded.
+        resumed = answer.error is None and asked.order is Order.RESUME
         await self._db.write(
             lambda tx: observations.record_answer(tx, asked, answer),
-            durable=not runs,
+            durable=not resumed,
             allow_on_full_disk=True,
             lock_key=asked.project_id,
         )

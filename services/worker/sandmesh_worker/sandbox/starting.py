@@ -1,7 +1,8 @@
 """Starts a sandbox's VM: for a create, a wake from a snapshot, or a restart."""
 
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 import structlog
 
@@ -22,7 +23,14 @@ log = structlog.get_logger()
 
 async def start(sandbox: Sandbox, request: StartSandboxRequest) -> None:
     """Starts the request's generation, and returns when its guest is ready. Safe to repeat."""
+    is_new = request.WhichOneof("source") is None
     if request.fence.generation <= sandbox.record.generation:
+        # The worker that started it may have died before its flush.
+        async with _flushing(sandbox, if_needed=is_new and sandbox.record.has_disk):
+            return
+    if is_new and sandbox.record.has_disk and not sandbox.record.generation:
+        # Its record is damaged. A new disk would pass for the old one, and be blank.
+        sandbox.status.note(generation=request.fence.generation)
         return
     watch, before = Stopwatch(), sandbox.record
     with sandbox.worker.pool.yielding():
@@ -32,8 +40,10 @@ async def start(sandbox: Sandbox, request: StartSandboxRequest) -> None:
             except sources.BrokenBootSnapshotError as error:
                 log.error("a boot snapshot does not restore; making another", cause=str(error))
                 source = await _launch(sandbox, request, watch)
-        await sandbox.run_guest(on_silent_death=lambda: _undo_start(sandbox, source, before))
-    watch.lap("guest")
+        async with _flushing(sandbox, if_needed=is_new):
+            await sandbox.run_guest(on_silent_death=lambda: _undo_start(sandbox, source, before))
+            watch.lap("guest")
+    watch.lap("flush")
     pooled = source.warm is not None
     log.info("started a sandbox", sandbox=sandbox.id, pooled=pooled, ms=watch.milliseconds)
     if request.HasField("restart"):
@@ -61,6 +71,25 @@ async def host(sandbox: Sandbox, request: HostSandboxRequest) -> None:
     logs = [*sandbox.output.iterdir(), sandbox.output]
     await to_completion(sandbox.status.commit(record, durable=True, after=logs))
     sandbox.load_processes()
+
+
+@asynccontextmanager
+async def _flushing(sandbox: Sandbox, *, if_needed: bool) -> AsyncIterator[None]:
+    """Flushes a new sandbox's disk and record while the block runs, and fails it if that fails.
+
+    Its create is answered only afterwards. Any other start flushes before its guest runs.
+    """
+    if not if_needed:
+        yield
+        return
+    flush = asyncio.create_task(sandbox.status.flush(after=[sandbox.disk]))
+    try:
+        yield
+    finally:
+        (error,) = await to_completion(asyncio.gather(flush, return_exceptions=True))
+    if isinstance(error, Exception):
+        await sandbox.fail(failure := explain(error, "flush the sandbox's disk"))
+        raise failure from error
 
 
 @contextmanager

@@ -64,6 +64,16 @@ class Status:
                 raise
             self.record = record
 
+    async def flush(self, *, after: Iterable[Path]) -> None:
+        """Makes the record that has been written durable, `after` what it relies on."""
+
+        def flush() -> None:
+            for path in (*after, self._path, self._path.parent, self._path.parent.parent):
+                sync_path(path)
+
+        async with self._committing:
+            await in_thread(flush)
+
     async def note_placeholders(self, placeholders: dict[str, str]) -> None:
         """Records the placeholders. It bypasses the order queue, so it waits for any commit."""
         async with self._committing:

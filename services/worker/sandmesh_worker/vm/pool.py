@@ -19,6 +19,7 @@ import prometheus_client
 import structlog
 
 from sandmesh._backoff import Backoff
+from sandmesh_common.files import sync_path
 from sandmesh_common.ids import new_id
 from sandmesh_common.settings.worker import WorkerSettings
 from sandmesh_worker import limits
@@ -295,4 +296,6 @@ class Pool:
         await machine.pause()
         await machine.disconnect()
         await remove_folder(folder / "output")
+        # Now, so that the create which takes it has little left to flush.
+        await in_thread(sync_path, folder / DISK)
         return Warm(machine.vm, slot)

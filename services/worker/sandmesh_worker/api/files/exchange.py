@@ -1,6 +1,7 @@
 """The worker's end of one file operation. Whatever the other end sends is checked and bounded."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 from google.protobuf.message import DecodeError
@@ -41,10 +42,15 @@ def malformed_reply() -> ServiceError:
 
 
 class Exchange:
-    """Sends and receives the records of one file operation, over a stream to the agent."""
+    """Sends and receives the records of one file operation, over a stream to the agent.
 
-    def __init__(self, stream: Stream) -> None:
+    A change is given `flush`, for an agent that does not flush by itself: a sandbox keeps the
+    agent that it booted with.
+    """
+
+    def __init__(self, stream: Stream, flush: Callable[[], Awaitable[None]] | None = None) -> None:
         self._stream = stream
+        self._flush = flush
         self._buffer = bytearray()
         self._unsent_zeros = 0
 
@@ -87,6 +93,8 @@ class Exchange:
         reply = await self.receive()
         if not isinstance(reply, FileReply) or reply.WhichOneof("body") not in bodies:
             raise malformed_reply()
+        if self._flush and not (reply.flushed or reply.ready):
+            await self._flush()
         return reply
 
     async def send(self, data: bytes) -> None:

@@ -22,6 +22,7 @@ from sandmesh_worker.guest import limits as guest_limits
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.storage.records import State
 
+_CHANGES = ("write", "unpack", "make_directory", "move", "remove")
 _INTERRUPTED = (Reason.UNAVAILABLE, Reason.WRONG_STATE)
 
 
@@ -203,9 +204,15 @@ class FileServicer(FileServiceServicer):
         self, sandbox_id: str, operation: FileOperation, body: str
     ) -> tuple[Exchange, FileReply]:
         """Starts an operation, and waits for its first message."""
-        async with self._registry.get(sandbox_id).calling() as agent:
+        sandbox = self._registry.get(sandbox_id)
+
+        async def flush() -> None:
+            async with sandbox.calling() as agent:
+                await agent.flush()
+
+        async with sandbox.calling() as agent:
             stream = await agent.open_stream(Open(file=operation))
-        exchange = Exchange(stream)
+        exchange = Exchange(stream, flush if operation.WhichOneof("kind") in _CHANGES else None)
         try:
             async with asyncio.timeout(limits.ANSWER_SECONDS):
                 return exchange, await exchange.expect(body)
