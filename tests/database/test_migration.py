@@ -5,7 +5,7 @@ from alembic import command
 from alembic.config import Config
 
 from sandmesh.v1.sandboxes_pb2 import RateLimits
-from sandmesh_common.database import schema_differences
+from sandmesh_common.database import schema_differences, stored_bytes
 from sandmesh_controller.db.models import Base
 from sandmesh_controller.db.runner import MIGRATIONS
 from tests.controller.fleets import NEW, OLD_VMM, RELEASED, run_on, snapshot_of
@@ -56,6 +56,7 @@ async def test_sandboxes_and_snapshots_of_the_released_schema_open_whole(tmp_pat
         database = world.controller.db.database
         assert await database.read(lambda sql: schema_differences(sql, Base.metadata)) == []
         assert await api.ListSandboxes() == before
+        assert await database.read(lambda sql: stored_bytes.of_project(sql, "prj_a")) > 2 * 1200
         assert await api.GetSnapshot(snapshot_id=snapshot.id) == snapshot
         (vmm,) = (await api.ListVmms()).vmms
         assert (vmm.running_sandboxes, vmm.suspended_sandboxes, vmm.snapshots) == (1, 1, 1)

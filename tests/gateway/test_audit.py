@@ -241,8 +241,8 @@ def test_a_repeated_batch_adds_nothing_and_only_old_entries_are_forgotten():
     engine = sa.create_engine("sqlite://")
     with engine.begin() as sql:
         schema.metadata.create_all(sql)
-        audit_log.append(sql, [old])
-        audit_log.append(sql, [old, new])
+        audit_log.append(sql, [old], 1 << 30)
+        audit_log.append(sql, [old, new], 1 << 30)
 
         assert audit_log.prune_batch(sql, now - 50) == 1
         assert sql.scalars(sa.select(schema.audit_entries.c.id)).all() == [new.id]

@@ -206,3 +206,25 @@ def test_bad_input_names_its_field_and_leaves_nothing(deployment, api, path, bod
     assert reply.status in (400, 409)
     assert reply.field == field
     assert api.get(listing, deployment.operator).body == before
+
+
+def test_a_project_at_its_limit_in_the_database_can_only_clean_up(deployment, api, tenant):
+    def add_to_its_count(more):
+        own = f"project_id = '{tenant.id}' AND kind = 'records'"
+        deployment.sql(f"UPDATE stored_bytes SET bytes = bytes + {more} WHERE {own}")
+
+    keys, limit = (
+        [tenant.add_key()[0] for _ in range(2)],
+        deployment.settings.project_database_bytes,
+    )
+    tenant.add_user("ada", "ROLE_MEMBER")
+    add_to_its_count(limit)
+    assert api.post("/v1/apiKeys", tenant.admin, KEY).reason == "QUOTA_EXCEEDED"
+    assert api.login(tenant.name, "ada").reason == "QUOTA_EXCEEDED"
+    assert api.login(tenant.name, "admin").reason == "OK"
+    assert deployment.tenant().add_key()[0].reason == "OK"
+    tenant.revoke(keys[0])
+    add_to_its_count(limit)
+    assert api.login(tenant.name, "admin").reason == "QUOTA_EXCEEDED"
+    tenant.revoke(keys[1])
+    assert api.http("DELETE", "/v1/users/ada", tenant.admin).reason == "OK"

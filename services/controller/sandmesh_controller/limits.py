@@ -40,6 +40,8 @@ MAX_SECRETS_PER_SANDBOX = 32
 MAX_PAGE_BYTES = 2 << 20
 # For the same reason, a larger result of a fork leaves out its children's `env` and policy.
 MAX_RESULT_BYTES = 1 << 20
+# From this size, a sandbox that is an operation's result is stored in two parts.
+SHARED_RESULT_BYTES = 4 << 10
 # Of each kind, in the cost of retiring a VMM. Every project's would not fit a message.
 MAX_NAMED_DEPENDENTS = 100
 

@@ -12,7 +12,7 @@ from sqlalchemy import orm
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients
-from sandmesh_controller.db import known_ids
+from sandmesh_controller.db import known_ids, shared_results
 from sandmesh_controller.db.models import Event, Operation, Request, Sandbox, State, Worker
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.session_models import Preview, Session
@@ -146,7 +146,9 @@ class Timers:
         await attachments.send_revocations(self._db, self._clients, lock_key="revocations")
 
     async def _prune_batch(self) -> bool:
-        return await self._db.write(_prune, durable=False, lock_key="prune")
+        return await self._db.write(
+            _prune, durable=False, allow_on_full_disk=True, lock_key="prune"
+        )
 
 
 def _next_batch(tx: Transaction, times: dict[str, float], left_out: list[str]) -> list[str]:
@@ -184,4 +186,4 @@ def _prune(tx: Transaction) -> bool:
             parents = sa.select(Operation.id).where(Operation.end_time.is_(None))
             old = old.where(Operation.parent_id.is_(None) | Operation.parent_id.not_in(parents))
         more |= tx.sql.connection().execute(old).rowcount == limits.PRUNE_BATCH
-    return more
+    return shared_results.forget_unused(tx) or more

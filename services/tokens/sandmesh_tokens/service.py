@@ -28,6 +28,7 @@ from sandmesh_tokens.api import accounts, internal, tokens
 from sandmesh_tokens.api.audit import AuditService
 from sandmesh_tokens.api.base import ROTATED, Components
 from sandmesh_tokens.db import audit_log
+from sandmesh_tokens.db.project_limit import ProjectLimit
 from sandmesh_tokens.db.replicas import Replicas
 from sandmesh_tokens.db.schema import MIGRATIONS
 from sandmesh_tokens.signing import signing_keys
@@ -65,6 +66,7 @@ async def serve(settings: TokenServiceSettings) -> AsyncIterator[Components]:
                 keyring,
                 derive(root, b"repeats"),
                 LoginThrottle(database, derive(root, b"failures")),
+                ProjectLimit(settings.project_database_bytes),
             )
             async with rpc.serve(
                 settings, Service.TOKENS, _callers(components, Provider(settings))
@@ -77,7 +79,7 @@ def _callers(components: Components, provider: Provider) -> dict[Service, rpc.Re
         tokens_pb2_grpc.add_TokenServiceServicer_to_server(
             tokens.TokenService(components, provider), server
         )
-        audit_log = AuditService(components.database)
+        audit_log = AuditService(components.database, components.limit.limit_bytes)
         audit_pb2_grpc.add_AuditServiceServicer_to_server(audit_log, server)
         audit_trail_pb2_grpc.add_AuditTrailServiceServicer_to_server(audit_log, server)
         projects_pb2_grpc.add_ProjectServiceServicer_to_server(

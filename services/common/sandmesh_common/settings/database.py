@@ -24,6 +24,16 @@ class DatabaseSettings(StackSettings):
         description="The keys that seal the token service's signing key. Required with "
         "`database_url`; otherwise one is made under `home`.",
     )
+    project_database_mib: int | None = Field(
+        None,
+        ge=1,
+        description="The most that one project may keep in each of the controller's records, the "
+        "token service's, and the audit log. Unset, 512 on SQLite and 16,384 on PostgreSQL.",
+    )
+
+    @property
+    def project_database_bytes(self) -> int:
+        return (self.project_database_mib or (16384 if self.database_url else 512)) << 20
 
     @field_validator("database_url")
     @classmethod

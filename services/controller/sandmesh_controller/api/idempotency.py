@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_controller.db import project_limit
 from sandmesh_controller.db.models import Operation, Request
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
@@ -32,7 +33,7 @@ def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[]
     """Returns the result of `work`, or of the first request with this id. A refusal is not kept."""
     request_id: str = request.request_id  # type: ignore[attr-defined]
     if not request_id:
-        return work()
+        return _admitted(tx, caller, work)
     fields.check_text(request_id, fields.MAX_REQUEST_ID_LENGTH, "request_id")
     body = request.SerializeToString(deterministic=True)
     fingerprint = tx.vault.fingerprint(f"{request.DESCRIPTOR.full_name}\0".encode() + body)
@@ -46,7 +47,7 @@ def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[]
                 field="request_id",
             )
         return tx.vault.open(first.sealed_result, owner)
-    result = work()
+    result = _admitted(tx, caller, work)
     row = {
         "project_id": caller.project_id,
         "subject": caller.subject,
@@ -57,6 +58,12 @@ def once(tx: Transaction, caller: Principal, request: Message, work: Callable[[]
     }
     tx.sql.connection().execute(_REMEMBER, row)
     return result
+
+
+def _admitted(tx: Transaction, caller: Principal, work: Callable[[], bytes]) -> bytes:
+    if not tx.always_admitted:
+        project_limit.admit(tx, caller.project_id)
+    return work()
 
 
 def amend(tx: Transaction, caller: Principal, request_id: str, result: bytes) -> None:

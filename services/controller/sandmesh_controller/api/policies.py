@@ -18,6 +18,7 @@ from sandmesh_controller import limits
 from sandmesh_controller.api import named
 from sandmesh_controller.api.base import Api, read_page
 from sandmesh_controller.api.idempotency import mutate
+from sandmesh_controller.db import project_limit
 from sandmesh_controller.db.models import Operation, Policy, Sandbox, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, views
@@ -82,6 +83,9 @@ class PolicyApi(Api, PolicyServiceServicer):
                 policy.description = _description(spec)
             if "network_policy" in paths:
                 policy.network_policy = _rules(spec)
+                size = network_policy.followed_policy(policy).ByteSize()
+                growth = sum(max(0, size - len(each.network_policy)) for each in followers)
+                project_limit.admit(tx, caller.project_id, growth)
             policy.etag, policy.update_time = secrets.token_hex(8), tx.now
             operation = operations.begin_many(tx, Verb.UPDATE_POLICY, caller, _view(policy))
             for sandbox in followers if "network_policy" in paths else ():

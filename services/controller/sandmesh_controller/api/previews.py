@@ -133,6 +133,7 @@ def _create(
     ticket = secrets.token_urlsafe(32)
     preview = Preview(
         session_id=session.id,
+        project_id=session.project_id,
         label=new_label(request.port),
         public=request.public,
         subject=caller.subject,

@@ -17,6 +17,7 @@ from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.clients import with_retries
+from sandmesh_controller.db import project_limit
 from sandmesh_controller.db.session_models import SandboxToken
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
@@ -44,10 +45,21 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
                 access.find_sandbox(tx, caller, request.sandbox_id),
                 caller.credential_id,
             )
-            tx.sql.merge(SandboxToken(sandbox_id=sandbox.id, api_key_id=key_id, issue_time=tx.now))
+            if known := tx.sql.get(SandboxToken, (sandbox.id, key_id)):
+                known.issue_time = tx.now
+            else:
+                project_limit.admit(tx, sandbox.project_id)
+                tx.sql.add(
+                    SandboxToken(
+                        sandbox_id=sandbox.id,
+                        api_key_id=key_id,
+                        project_id=sandbox.project_id,
+                        issue_time=tx.now,
+                    )
+                )
             return token_of(tx.vault, sandbox.id, key_id)
 
-        token = await self._db.write(issue, durable=False, lock_key=caller.project_id)
+        token = await self._db.write(issue, lock_key=caller.project_id)
         return pb.IssueSandboxTokenResponse(token=token)
 
     async def RedeemSandboxToken(

@@ -1,5 +1,7 @@
 """`SandboxService`: a sandbox's lifecycle, network policy, secrets, egress log and usage."""
 
+import json
+
 import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.duration_pb2 import Duration
@@ -17,7 +19,7 @@ from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, none_if_missing, read_page
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.clients import with_retries
-from sandmesh_controller.db import label_index
+from sandmesh_controller.db import label_index, project_limit
 from sandmesh_controller.db.models import Operation, Sandbox, State, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, views
@@ -298,6 +300,8 @@ def _relabel_operations(tx: Transaction, sandbox: Sandbox) -> None:
     A key that can no longer see a sandbox must not see its operations either.
     """
     own = Operation.sandbox_id == sandbox.id
+    copies = tx.sql.scalar(sa.select(sa.func.count()).where(own)) or 0
+    project_limit.admit(tx, sandbox.project_id, copies * len(json.dumps(sandbox.labels)))
     # These also show what they made, which has labels of its own.
     makes = Operation.verb.in_([Verb.FORK, Verb.SNAPSHOT])
     tx.sql.execute(sa.update(Operation).where(own, ~makes).values(labels=sandbox.labels))
@@ -318,6 +322,9 @@ def _purge(tx: Transaction, caller: Principal, request: pb.PurgeSandboxesRequest
             f"labels match more than {limits.MAX_PURGED_SANDBOXES} sandboxes; add another label",
             field="labels",
         )
+    if not found:
+        # It frees nothing, and its operation takes room.
+        project_limit.admit(tx, caller.project_id)
     response = pb.PurgeSandboxesResponse(sandbox_ids=[sandbox.id for sandbox in found])
     purge = operations.begin_many(tx, Verb.PURGE, caller, response)
     purge.labels = {**request.labels, **caller.sandbox_labels}

@@ -19,6 +19,7 @@ from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.idempotency import once
+from sandmesh_controller.db import project_limit
 from sandmesh_controller.db.session_models import Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access
@@ -48,7 +49,7 @@ class SessionApi(Api, SessionServiceServicer):
                 session = find_session(tx, caller, once(tx, caller, request, first_time).decode())
             return attachments.describe(tx, caller, sessions.note_token(tx, caller, session))
 
-        attachment = await self._db.write(record, durable=False, lock_key=caller.project_id)
+        attachment = await self._db.write(record, lock_key=caller.project_id)
         return await self._issue(attachment)
 
     async def RenewSession(self, request: pb.RenewSessionRequest, context: Context) -> pb.Session:
@@ -56,7 +57,8 @@ class SessionApi(Api, SessionServiceServicer):
 
         def renew(tx: Transaction) -> Attachment:
             # A repeat gets a fresh token too, since the first may have expired.
-            once(tx, caller, request, bytes)
+            if project_limit.has_room(tx, caller.project_id):
+                once(tx, caller, request, bytes)
             session = find_session(tx, caller, request.session_id)
             return attachments.describe(tx, caller, sessions.note_token(tx, caller, session))
 
@@ -67,9 +69,11 @@ class SessionApi(Api, SessionServiceServicer):
         caller = access.caller_of(context)
 
         def revoke(tx: Transaction) -> str:
-            once(tx, caller, request, bytes)
+            if project_limit.has_room(tx, caller.project_id):
+                once(tx, caller, request, bytes)
             session = find_session(tx, caller, request.session_id, even_revoked=True)
-            session.revoked = session.revoke_due = True
+            if not session.revoked:
+                session.revoked = session.revoke_due = True
             return session.sandbox_id
 
         sandbox_id = await self._db.write(

@@ -20,6 +20,7 @@ from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.builds import lifecycle, specs, uploads
 from sandmesh_controller.builds.upload_storage import lock_key_for, storage_for
 from sandmesh_controller.clients import with_retries
+from sandmesh_controller.db import project_limit
 from sandmesh_controller.db.template_models import Restriction, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
@@ -111,6 +112,9 @@ class TemplateApi(Api, TemplateServiceServicer):
 
         def work(tx: Transaction) -> Empty:
             build = lifecycle.find(tx, caller.project_id, request.build_id)
+            if build.end_time is not None:
+                # It frees nothing, and its request id takes room.
+                project_limit.admit(tx, caller.project_id)
             lifecycle.end(tx, build.id, ServiceError(Reason.OPERATION_ABORTED, "it was cancelled"))
             return Empty()
 

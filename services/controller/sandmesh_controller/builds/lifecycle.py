@@ -88,7 +88,8 @@ def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> None
         result = catalog.record(tx, build, result)
     operations.finish(tx, tx.sql.get_one(Operation, build.operation_id), result)
     build.end_time, build.sealed_order = tx.now, b""
-    known_ids.record(tx, build_id, result.digest if isinstance(result, Template) else "")
+    digest = result.digest if isinstance(result, Template) else ""
+    known_ids.record(tx, build.project_id, build_id, digest)
     tx.sql.execute(sa.delete(Upload).where(Upload.id == build.upload_id))
     tx.capacity_changed = True
     tx.signals.add(Build.__tablename__)

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.files import sync_path
 from sandmesh_common.settings.services import ControllerServiceSettings
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.template_models import Upload, UploadPiece
@@ -29,6 +30,11 @@ _NEXT_PIECE = (
     .where(UploadPiece.end_offset > sa.bindparam("offset"))
     .order_by(UploadPiece.end_offset)
     .limit(1)
+)
+_SMALL_PIECE = sa.select(UploadPiece).where(
+    UploadPiece.upload_id == sa.bindparam("upload_id"),
+    UploadPiece.end_offset == sa.bindparam("offset"),
+    sa.func.length(UploadPiece.sealed_data) < limits.MIN_STORED_PIECE_BYTES,
 )
 _ORPHANS = (
     sa.select(UploadPiece.upload_id, UploadPiece.end_offset)
@@ -94,9 +100,10 @@ class _FolderStorage:
             descriptor = os.open(self._path / upload.id, os.O_WRONLY | os.O_CREAT, 0o600)
             with open(descriptor, "wb") as file:
                 file.write(_new_part(upload, file.seek(0, os.SEEK_END), offset, data))
-                if file.tell() == upload.size_bytes:
-                    file.flush()
-                    os.fsync(descriptor)
+                file.flush()
+                os.fsync(descriptor)
+                if not offset:
+                    sync_path(self._path)
                 return file.tell()
 
         return await asyncio.to_thread(append)
@@ -134,7 +141,11 @@ class _DatabaseStorage:
         def append(tx: Transaction) -> int:
             received = self.received(tx, upload.id)
             if new := _new_part(upload, received, offset, data):
+                last = tx.sql.scalar(_SMALL_PIECE, {"upload_id": upload.id, "offset": received})
                 received += len(new)
+                if last is not None:
+                    new = tx.vault.open(last.sealed_data, f"{upload.id}/{last.end_offset}") + new
+                    tx.sql.delete(last)
                 sealed = tx.vault.seal(new, f"{upload.id}/{received}")
                 tx.sql.add(
                     UploadPiece(upload_id=upload.id, end_offset=received, sealed_data=sealed)

@@ -30,9 +30,13 @@ _USED_DIGESTS = sa.union(
 )
 
 
-def record(tx: Transaction, entry_id: str, template_digest: str = "") -> None:
+def record(tx: Transaction, project_id: str, entry_id: str, template_digest: str = "") -> None:
     """Records the id of a snapshot before it is made, a sandbox as it goes, a build as it ends."""
-    tx.sql.add(KnownId(id=entry_id, template_digest=template_digest, review_time=tx.now))
+    tx.sql.add(
+        KnownId(
+            id=entry_id, project_id=project_id, template_digest=template_digest, review_time=tx.now
+        )
+    )
 
 
 def classify(tx: Transaction, ids: Sequence[str]) -> tuple[list[str], list[str]]:

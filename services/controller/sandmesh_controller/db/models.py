@@ -4,8 +4,9 @@ from enum import StrEnum
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
-from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column
+from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column, relationship
 
+from sandmesh_common.database import stored_bytes
 from sandmesh_common.encrypted_columns import root_table
 
 Labels = dict[str, str]
@@ -97,6 +98,7 @@ class Base(MappedAsDataclass, DeclarativeBase, kw_only=True, eq=False):
 
 
 root_table(Base.metadata)
+stored_bytes.table(Base.metadata)
 
 
 class Project(Base, kw_only=True):
@@ -288,6 +290,17 @@ class SandboxLabel(Base, kw_only=True):
     value: Mapped[str]
 
 
+class SharedResult(Base, kw_only=True):
+    """The large fields of a `Sandbox` that is the result of operations. See `shared_results`."""
+
+    __tablename__ = "shared_results"
+
+    # A keyed hash of the project and the fields.
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str]
+    sealed_fields: Mapped[bytes]
+
+
 class Operation(Base, kw_only=True):
     """A change that takes time, and its result once it has ended."""
 
@@ -327,6 +340,15 @@ class Operation(Base, kw_only=True):
     # An `Any`, which may hold a sandbox's environment; or else a `google.rpc.Status`.
     sealed_response: Mapped[bytes | None] = mapped_column(default=None)
     error: Mapped[bytes | None] = mapped_column(default=None)
+    # The rest of a large response.
+    shared_id: Mapped[str | None] = mapped_column(default=None, index=True)
+    shared: Mapped[SharedResult | None] = relationship(
+        primaryjoin="foreign(Operation.shared_id) == SharedResult.id",
+        lazy="immediate",
+        viewonly=True,
+        init=False,
+        repr=False,
+    )
 
 
 class Snapshot(Base, kw_only=True):
@@ -373,6 +395,7 @@ class KnownId(Base, kw_only=True):
     __tablename__ = "ledger"
 
     id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str] = mapped_column(server_default="")
     # What a build made.
     template_digest: Mapped[str]
     review_time: Mapped[float] = mapped_column(index=True)

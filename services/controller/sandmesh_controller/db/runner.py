@@ -73,6 +73,7 @@ class TransactionRunner:
 
         def run(connection: sa.Connection) -> tuple[T, Transaction]:
             with self._begin(connection) as transaction:
+                transaction.always_admitted = allow_on_full_disk
                 result = work(transaction)
                 self._before_commit(transaction)
                 transaction.sql.flush()

@@ -33,6 +33,7 @@ class Preview(Base, kw_only=True):
     __tablename__ = "previews"
 
     session_id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str] = mapped_column(server_default="")
     # The first label of its host name.
     label: Mapped[str] = mapped_column(index=True, unique=True)
     public: Mapped[bool]
@@ -52,4 +53,5 @@ class SandboxToken(Base, kw_only=True):
 
     sandbox_id: Mapped[str] = mapped_column(primary_key=True)
     api_key_id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str] = mapped_column(server_default="")
     issue_time: Mapped[float] = mapped_column(index=True)

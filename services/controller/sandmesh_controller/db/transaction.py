@@ -31,6 +31,8 @@ class Transaction:
     # New starts are refused, since the stack is going down.
     shutting_down: bool
     replica: int
+    # It frees something or ends accepted work, so it is allowed at a project's limit.
+    always_admitted: bool = False
 
     # Sandboxes whose operations have yet to be looked at in this transaction.
     unsettled: dict[str, Sandbox] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
+from sandmesh_controller.db import shared_results
 from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
@@ -86,6 +87,8 @@ def _new(tx: Transaction, verb: Verb, project_id: str, capacity_seconds: float) 
 
 
 def _keep(tx: Transaction, operation: Operation, response: Message) -> None:
+    if isinstance(response, sandboxes_pb2.Sandbox):
+        response = shared_results.split_off(tx, operation, response)
     packed = views.pack(response).SerializeToString()
     operation.sealed_response = tx.vault.seal(packed, operation.id)
 

@@ -137,7 +137,11 @@ def event_view(event: Event) -> events_pb2.Event:
 def response_of(operation: Operation, vault: Vault) -> any_pb2.Any:
     """Opens an operation's sealed response."""
     assert operation.sealed_response is not None
-    return any_pb2.Any.FromString(vault.open(operation.sealed_response, operation.id))
+    response = any_pb2.Any.FromString(vault.open(operation.sealed_response, operation.id))
+    if operation.shared_id and (shared := operation.shared):
+        # Protobuf reads two messages end to end as one.
+        response.value += vault.open(shared.sealed_fields, shared.id)
+    return response
 
 
 def operation_view(

@@ -1,5 +1,7 @@
 """Makes sandboxes: from a template, from a named snapshot, or by a fork."""
 
+import json
+
 from sandmesh.v1 import sandboxes_pb2
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
@@ -8,7 +10,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
-from sandmesh_controller.db import label_index, stored_snapshots
+from sandmesh_controller.db import label_index, project_limit, stored_snapshots
 from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, State, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
@@ -171,6 +173,8 @@ def fork(
     env = specs.layered_env("env", tx.vault.open_env(parent.sealed_env, parent.id), request.env)
     check_can_snapshot(tx, parent, "fork it")
     quotas.admit_sandboxes(tx, parent, count)
+    inherited = len(parent.network_policy) + len(json.dumps([env, labels]))
+    project_limit.admit(tx, parent.project_id, count * inherited)
 
     operation = operations.enqueue(tx, Verb.FORK, parent, caller, capacity_seconds=capacity_seconds)
     operation.child_ids = sorted(new_id("sbx") for _ in range(count))

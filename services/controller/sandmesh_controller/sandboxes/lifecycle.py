@@ -328,7 +328,7 @@ def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order
         if order is Order.SUSPEND and operation.cause is not Cause.SHUTDOWN:
             _check_can_wake(tx, sandbox)
         sandbox.new_snapshot_id = new_id("snp")
-        known_ids.record(tx, sandbox.new_snapshot_id)
+        known_ids.record(tx, sandbox.project_id, sandbox.new_snapshot_id)
         if operation.cause is Cause.SHUTDOWN:
             sandbox.state_before_shutdown = sandbox.state
     sandbox.order = order
@@ -374,7 +374,7 @@ def _remove(tx: Transaction, sandbox: Sandbox) -> None:
     for operation in _own_operations(tx, sandbox):
         operations.finish(tx, operation, Empty())
     tx.unsettled.pop(sandbox.id, None)
-    known_ids.record(tx, sandbox.id)
+    known_ids.record(tx, sandbox.project_id, sandbox.id)
     # A row that this transaction added must reach the database before it can leave it.
     tx.sql.flush()
     settled = (Session.sandbox_id == sandbox.id) & (Session.revoke_due == sa.false())

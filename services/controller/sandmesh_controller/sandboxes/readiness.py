@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
+from sandmesh_controller.db import project_limit
 from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Verb
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
@@ -64,6 +65,7 @@ async def until_ready(db: TransactionRunner, caller: Principal, sandbox_id: str)
         found = judge(tx, sandbox)
         if not found.needs_wake:
             return found
+        project_limit.admit(tx, sandbox.project_id)
         wait_seconds = 0.0 if tx.shutting_down else limits.USE_CAPACITY_SECONDS
         operation = operations.enqueue(
             tx, Verb.WAKE, sandbox, Cause.USED, capacity_seconds=wait_seconds

@@ -7,6 +7,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
+from sandmesh_controller.db import project_limit
 from sandmesh_controller.db.models import Sandbox
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
@@ -44,6 +45,7 @@ def open_shared(tx: Transaction, caller: Principal, sandbox: Sandbox) -> Session
     """Returns the caller's shared session, which it opens if there is none."""
     if session := find_shared(tx, caller, sandbox.id):
         return session
+    project_limit.admit(tx, sandbox.project_id)
     _evict_if_full(tx, sandbox)
     return add_shared(tx, caller, sandbox)
 

@@ -30,6 +30,8 @@ MAX_UPLOADS_PER_PROJECT = 8
 UPLOAD_SECONDS = HOUR
 # With base64, it still fits in one request.
 MAX_UPLOAD_PIECE_BYTES = 2 << 20
+# In the database, a smaller piece is joined to the next, so that rows cost little beside the data.
+MIN_STORED_PIECE_BYTES = 16 << 10
 SEND_PIECE_BYTES = 1 << 20
 # From the database, in one statement, which has a timeout.
 PIECES_REMOVED_AT_ONCE = 32

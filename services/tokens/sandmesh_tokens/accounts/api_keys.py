@@ -133,7 +133,8 @@ def revoke(sql: sa.Connection, project_id: str, key_id: str) -> ApiKey:
 
 def revoke_where(sql: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
     statement = api_keys.update().where(_ACTIVE, *conditions).values(revoke_time=time.time())
-    revocations.revoke(sql, sql.execute(statement.returning(api_keys.c.id)).scalars().all())
+    revoked = sql.execute(statement.returning(api_keys.c.id, api_keys.c.project_id))
+    revocations.revoke_of_projects(sql, revoked.all())
 
 
 def count_expired(sql: sa.Connection) -> int:

@@ -67,8 +67,10 @@ def user_of(sql: sa.Connection, login_id: str) -> Row:
 
 def end(sql: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
     """Deletes the matching logins, and revokes their tokens."""
-    ended = sql.execute(logins.delete().where(*conditions).returning(logins.c.id))
-    revocations.revoke(sql, ended.scalars().all())
+    query = sa.select(logins.c.id, users.c.project_id).join(users).where(*conditions)
+    if ended := sql.execute(query).all():
+        sql.execute(logins.delete().where(*conditions))
+        revocations.revoke_of_projects(sql, ended)
 
 
 def end_one(sql: sa.Connection, login_id: str) -> None:

@@ -21,6 +21,7 @@ from sandmesh_tokens.accounts.passwords import Passwords
 from sandmesh_tokens.accounts.throttle import LoginThrottle
 from sandmesh_tokens.api.idempotency import IdempotencyKey
 from sandmesh_tokens.db import schema
+from sandmesh_tokens.db.project_limit import ProjectLimit
 from sandmesh_tokens.db.replicas import Replicas
 from sandmesh_tokens.db.schema import Row
 from sandmesh_tokens.signing.feed import Feed
@@ -55,6 +56,7 @@ class Components:
     keyring: Keyring
     idempotency_secret: bytes = field(repr=False)
     throttle: LoginThrottle
+    limit: ProjectLimit
 
     async def mutate(
         self,
@@ -67,7 +69,8 @@ class Components:
     ) -> M:
         """Runs a user's change once for its request id. `work` is given the user who asks.
 
-        With `revokes`, it is allowed on a full disk, and waits for gateways to enforce it.
+        With `revokes`, it is allowed on a full disk and at the project's limit, and waits for
+        gateways to enforce it.
         """
         principal = principal_of(context)
         idempotency = IdempotencyKey.of(
@@ -76,8 +79,13 @@ class Components:
 
         def transact(sql: sa.Connection) -> M:
             actor = logins.user_of(sql, principal.credential_id)
-            first = idempotency.find(sql)
-            return idempotency.save(sql, work(sql, actor)) if first is None else first
+            if (first := idempotency.find(sql)) is not None:
+                return first
+            if not revokes:
+                self.limit.admit(sql, actor)
+            elif not self.limit.has_room(sql, actor, cleans_up=True):
+                return work(sql, actor)
+            return idempotency.save(sql, actor.project_id, work(sql, actor))
 
         response = await self.database.write(transact, allow_on_full_disk=revokes)
         log.info(

@@ -70,7 +70,7 @@ class IdempotencyKey(Generic[M]):
             ) from None
         return self._response_type.FromString(response)
 
-    def save(self, sql: sa.Connection, response: M) -> M:
+    def save(self, sql: sa.Connection, project_id: str, response: M) -> M:
         """Encrypts and saves the response, and returns it."""
         if self._seed is not None:
             row_id, cipher = _derive(self._seed)
@@ -79,7 +79,10 @@ class IdempotencyKey(Generic[M]):
             forget_time = time.time() + limits.REQUEST_RETENTION_SECONDS
             sql.execute(
                 requests.insert().values(
-                    id=row_id, sealed_response=encrypted, forget_time=forget_time
+                    id=row_id,
+                    project_id=project_id,
+                    sealed_response=encrypted,
+                    forget_time=forget_time,
                 )
             )
         return response

@@ -55,8 +55,7 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
                 raise refusal
             if (first := idempotency.find(sql)) is not None:
                 return first
-            login_id = logins.begin(sql, current.id)
-            return idempotency.save(sql, self._components.issuer.user_token(current, login_id))
+            return self._log_in(sql, current, idempotency)
 
         # An admin must be able to log in to free a full disk.
         token = await self._database.write(begin, allow_on_full_disk=True)
@@ -93,12 +92,18 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
 
         def begin(sql: sa.Connection) -> AccessToken:
             user = logins.link_oidc_account(sql, project, oidc_user.username, oidc_user.subject)
-            login_id = logins.begin(sql, user.id)
-            return idempotency.save(sql, self._components.issuer.user_token(user, login_id))
+            return self._log_in(sql, user, idempotency)
 
         token = await self._database.write(begin, allow_on_full_disk=True)
         await self._components.feed.announce()
         return token
+
+    def _log_in(
+        self, sql: sa.Connection, user: Row, idempotency: IdempotencyKey[AccessToken]
+    ) -> AccessToken:
+        self._components.limit.admit_login(sql, user)
+        token = self._components.issuer.user_token(user, logins.begin(sql, user.id))
+        return idempotency.save(sql, user.project_id, token)
 
     async def Logout(self, request: tokens_pb2.LogoutRequest, context: Context) -> Empty:
         login_id = principal_of(context).credential_id

@@ -1,4 +1,4 @@
-"""The audit log's table. Nothing changes an entry, and only its age removes it."""
+"""The audit log's table. Nothing changes an entry, and the oldest are removed first."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ import sqlalchemy as sa
 import structlog
 
 from sandmesh.v1.audit_pb2 import AuditEntry, ListAuditEntriesRequest, ListAuditEntriesResponse
-from sandmesh_common.database import Database
+from sandmesh_common.database import Database, stored_bytes
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import first_id_at, is_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
@@ -23,8 +23,11 @@ _PREFIX = "aud"
 _ID = audit_entries.c.id
 
 
-def append(sql: sa.Connection, entries: Sequence[AuditEntry]) -> None:
-    """Inserts the entries that are not there yet, so a batch is safe to send again."""
+def append(sql: sa.Connection, entries: Sequence[AuditEntry], limit_bytes: int) -> int:
+    """Inserts the entries that are not there yet, so a batch is safe to send again.
+
+    Those of a project at its limit take the place of its oldest. Returns how many were evicted.
+    """
     existing = set(sql.scalars(sa.select(_ID).where(_ID.in_([entry.id for entry in entries]))))
     rows = [
         {
@@ -37,8 +40,33 @@ def append(sql: sa.Connection, entries: Sequence[AuditEntry]) -> None:
         for entry in entries
         if entry.id not in existing
     ]
+    sizes: dict[str, list[int]] = {}
+    for entry in entries:
+        if entry.id not in existing:
+            sizes.setdefault(entry.project_id, []).append(entry.ByteSize())
+    evicted = sum(
+        _evict(sql, project_id, len(new), sum(new))
+        for project_id, new in sizes.items()
+        if stored_bytes.of_project(sql, project_id, stored_bytes.AUDIT) >= limit_bytes
+    )
     if rows:
         sql.execute(audit_entries.insert(), rows)
+    return evicted
+
+
+def _evict(sql: sa.Connection, project_id: str, count: int, size: int) -> int:
+    """Deletes the project's oldest entries: at least `count` of them, and `size` bytes."""
+    own = audit_entries.c.project_id == project_id
+    oldest = sa.select(_ID, sa.func.length(audit_entries.c.entry)).where(own).order_by(_ID)
+    evicted = 0
+    while (evicted < count or size > 0) and (found := sql.execute(oldest.limit(count)).all()):
+        ids = []
+        for entry_id, length in found:
+            if evicted < count or size > 0:
+                ids.append(entry_id)
+                evicted, size = evicted + 1, size - length
+        sql.execute(audit_entries.delete().where(_ID.in_(ids)))
+    return evicted
 
 
 def list_page(

@@ -6,12 +6,14 @@ from typing import Any
 import sqlalchemy as sa
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from sandmesh_common.database import stored_bytes
 from sandmesh_common.encrypted_columns import root_table
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 
 Row = sa.Row[Any]
 metadata = sa.MetaData()
+stored_bytes.table(metadata)
 
 projects = sa.Table(
     "projects",
@@ -77,6 +79,8 @@ revocations = sa.Table(
     metadata,
     sa.Column("sequence", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
     sa.Column("target", sa.String, nullable=False),
+    # Empty for a session or a signing key.
+    sa.Column("project_id", sa.String, nullable=False, server_default=""),
     sa.Column("forget_time", sa.Double, nullable=False, index=True),
     # Gateways read on from a sequence number, so none may be used twice.
     sqlite_autoincrement=True,
@@ -86,6 +90,7 @@ requests = sa.Table(
     "requests",
     metadata,
     sa.Column("id", sa.LargeBinary, primary_key=True),
+    sa.Column("project_id", sa.String, nullable=False, server_default=""),
     sa.Column("sealed_response", sa.LargeBinary, nullable=False),
     sa.Column("forget_time", sa.Double, nullable=False, index=True),
 )

@@ -13,15 +13,26 @@ def revoke(
     sql: sa.Connection,
     targets: Iterable[str],
     *,
+    project_id: str = "",
     keep_seconds: float = limits.CREDENTIAL_REVOCATION_SECONDS,
 ) -> None:
     """Records the ids of logins, keys or sessions as revoked, for `keep_seconds`."""
     forget_time = time.time() + keep_seconds
-    if rows := [{"target": target, "forget_time": forget_time} for target in targets]:
+    common = {"project_id": project_id, "forget_time": forget_time}
+    if rows := [{"target": target, **common} for target in targets]:
         if sql.dialect.name == "postgresql":
             # Gateways read on from the last number that they saw, so none may be committed late.
             sql.exec_driver_sql("LOCK TABLE revocations IN EXCLUSIVE MODE")
         sql.execute(revocations.insert(), rows)
+
+
+def revoke_of_projects(sql: sa.Connection, rows: Iterable[Sequence[str]]) -> None:
+    """Revokes logins or keys, each given as its id and its project's."""
+    by_project: dict[str, list[str]] = {}
+    for target, project_id in rows:
+        by_project.setdefault(project_id, []).append(target)
+    for project_id, targets in by_project.items():
+        revoke(sql, targets, project_id=project_id)
 
 
 def after(sql: sa.Connection, sequence: int) -> Sequence[Row]:
