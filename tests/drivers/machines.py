@@ -100,17 +100,15 @@ class Host:
     async def save(self, machine: Machine, *, consume: bool = False) -> Saved:
         """Pauses the machine, and makes a whole image of it and a copy of its disk.
 
-        `consume` destroys the machine and reuses its image's memory, which nothing else may need.
+        `consume` destroys the machine and deletes its image's memory, which nothing else may need.
         """
-        state, difference = self.new_path("state"), self.new_path("difference")
+        state, memory = self.new_path("state"), self.new_path("memory")
         await machine.vm.pause()
-        extents = await machine.vm.save(state, difference)
-        memory = difference
+        extents = await machine.vm.save(state, memory)
         if consume:
             await machine.vm.destroy()
-        if machine.image:
-            memory = machine.image.memory if consume else await self.copy(machine.image.memory)
-            await asyncio.to_thread(_lay_over, memory, difference, extents)
+            if machine.image:
+                machine.image.memory.unlink()
         disk = await self.copy(machine.spec.writable_disk)
         return Saved(
             machine.spec, MemoryImage(state, memory, machine.vm.compatibility), disk, extents
@@ -160,10 +158,3 @@ async def open_host() -> AsyncIterator[Host]:
         finally:
             await host.remove_all()
             await host.driver.close()
-
-
-def _lay_over(memory: Path, difference: Path, extents: list[Extent]) -> None:
-    with open(difference, "rb", buffering=0) as source, open(memory, "r+b") as target:
-        for extent in extents:
-            target.seek(extent.offset)
-            target.write(os.pread(source.fileno(), extent.length, extent.offset))

@@ -1,5 +1,6 @@
 """The parts that both drivers share, without a VM."""
 
+import ctypes
 import json
 import mmap
 import os
@@ -19,36 +20,55 @@ from sandmesh_worker.drivers.pages import PAGE_BYTES
 from sandmesh_worker.drivers.record import FILE_NAME, read_record
 from sandmesh_worker.drivers.uids import Uids
 
-PAGES = 40
+PAGES = 320
 page_sets = st.sets(st.integers(0, PAGES - 1))
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
-@given(read=page_sets, written=page_sets, zeroed=page_sets)
-def test_exactly_the_written_pages_are_copied(read, written, zeroed):
+@given(read=page_sets, written=page_sets, zeroed=page_sets, given_back=page_sets)
+def test_a_copy_of_the_image_is_made_equal_to_ram(read, written, zeroed, given_back):
+    chunk = limits.MEMORY_CHUNK_BYTES
     with (
         pytest.MonkeyPatch.context() as patch,
         tempfile.NamedTemporaryFile() as image,
-        tempfile.TemporaryFile() as target,
+        tempfile.TemporaryFile(buffering=0) as target,
     ):
-        patch.setattr(limits, "SCAN_BYTES", 7 * PAGE_BYTES)
-        patch.setattr(limits, "COPY_BYTES", 3 * PAGE_BYTES)
-        os.write(image.fileno(), b"i" * PAGES * PAGE_BYTES)
+        patch.setattr(limits, "SCAN_BYTES", 7 * chunk)
+        patch.setattr(limits, "COPY_BYTES", 3 * chunk)
+        for file in (image, target):
+            os.pwrite(file.fileno(), b"i" * PAGES * PAGE_BYTES, 0)
         with mmap.mmap(image.fileno(), 0, mmap.MAP_PRIVATE) as memory:
+            (region,) = regions = pages.mapped_regions(os.getpid(), Path(image.name).name)
+            assert pages.cover(regions, PAGES * PAGE_BYTES)
             assert all(memory[page * PAGE_BYTES] for page in read)
+            for page in given_back:
+                map_anonymous(region.address + page * PAGE_BYTES, PAGE_BYTES)
             for page in written:
                 memory[page * PAGE_BYTES + page] = 1
-            for page in zeroed:
-                memory[page * PAGE_BYTES : (page + 1) * PAGE_BYTES] = bytes(PAGE_BYTES)
-            regions = pages.mapped_regions(os.getpid(), Path(image.name).name)
-            assert pages.cover(regions, PAGES * PAGE_BYTES)
-            for skip_zeros, expected in ((False, written | zeroed), (True, written - zeroed)):
-                extents = pages.copy_written(os.getpid(), regions, target.fileno(), skip_zeros)
-                wanted = (Extent(page * PAGE_BYTES, PAGE_BYTES) for page in sorted(expected))
-                assert extents == pages.join(wanted)
-                for extent in extents:
-                    copied = os.pread(target.fileno(), extent.length, extent.offset)
-                    assert copied == memory[extent.offset : extent.offset + extent.length]
+            cleared = {page * PAGE_BYTES // chunk for page in zeroed}
+            for number in cleared:
+                memory[number * chunk : (number + 1) * chunk] = bytes(chunk)
+            extents = pages.copy_written(os.getpid(), regions, target.fileno())
+            assert target.read() == memory[:]
+            wanted = sorted({page * PAGE_BYTES // chunk for page in written} - cleared)
+            assert extents == pages.join(Extent(number * chunk, chunk) for number in wanted)
+            for number in cleared:
+                assert os.lseek(target.fileno(), number * chunk, os.SEEK_HOLE) == number * chunk
+
+
+def map_anonymous(address, length):
+    """What Firecracker does to memory that its guest reports as free."""
+    fixed, function = 0x10, ctypes.CDLL(None).mmap
+    function.restype = ctypes.c_void_p
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | fixed
+    arguments = (
+        ctypes.c_size_t(length),
+        mmap.PROT_READ | mmap.PROT_WRITE,
+        flags,
+        -1,
+        ctypes.c_long(0),
+    )
+    assert function(ctypes.c_void_p(address), *arguments) == address
 
 
 @settings(derandomize=True)

@@ -179,5 +179,5 @@ def test_what_a_sandbox_stores_is_closed_to_other_users(create, stack):
         status = (stack.home / service).stat()
         owner = uid_of(stack.settings, service)
         assert (status.st_uid, stat.S_IMODE(status.st_mode)) == (owner, 0o700)
-    stored = list((stack.home / "worker/snapshots").glob("snp_*/*"))
-    assert {stat.S_IMODE(path.stat().st_mode) for path in stored} == {0o600}
+    stored = list((stack.home / "worker/snapshots").glob("snp_*"))
+    assert {stat.S_IMODE(path.stat().st_mode) for path in stored} == {0o700}

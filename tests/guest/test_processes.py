@@ -14,6 +14,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker.guest import Processes, limits
 from sandmesh_worker.guest.record import key_of_id
 from tests.guest.commands import collect, command
+from tests.guest.copies import copy_logs
 
 
 @pytest.fixture
@@ -117,7 +118,7 @@ def test_pages_cover_every_process_once(processes):
 
 async def test_an_export_is_independent(processes, tmp_path_factory):
     record = begin(processes, b"shared ")
-    await processes.export(folder := tmp_path_factory.mktemp("copy"))
+    await copy_logs(processes, folder := tmp_path_factory.mktemp("copy") / "output")
     child = Processes(folder, "sbx_b")
     for owner, data in ((processes, b"parent"), (child, b"child")):
         owner.append(owner.require(record.id), STREAM_STDOUT, data)

@@ -13,6 +13,7 @@ from sandmesh_common.ids import new_id
 from sandmesh_worker.guest import Processes
 from tests.guest.boxes import open_box
 from tests.guest.commands import attach, collect, run, start
+from tests.guest.copies import copy_logs
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -59,7 +60,7 @@ async def test_a_reader_carries_on_across_a_save_a_wake_and_a_fork(template):
             await more_output(processes, process)
             box.guest.paused()
             saved = await host.save(box.machine)
-            await processes.export(copy := host.new_path("processes"))
+            await copy_logs(processes, copy := host.new_path("processes"))
             if not last:
                 with pytest.raises(ServiceError) as caught:
                     await box.start(["true"])

@@ -11,6 +11,7 @@ from sandmesh_common.internal.v1.worker_pb2 import StartKey
 from sandmesh_worker.guest import Processes, limits
 from sandmesh_worker.guest.record import digest
 from sandmesh_worker.guest.tombstones import Tombstones
+from tests.guest.copies import copy_logs
 
 
 def key(number, fingerprint=b"same"):
@@ -33,7 +34,7 @@ async def test_requests_are_known_to_the_next_worker_and_to_a_snapshot(tmp_path,
     monkeypatch.setattr(limits, "MAX_KEPT_PROCESSES", 3)
     first = Processes(tmp_path / "first", "sbx")
     ids = [run(first, number) for number in range(100)]
-    await first.export(tmp_path / "copy")
+    await copy_logs(first, tmp_path / "copy")
 
     for processes in (first, *(Processes(tmp_path / name, "sbx") for name in ("first", "copy"))):
         assert {reason(processes.started_by, key(n)) for n in range(97)} == {Reason.NOT_FOUND}

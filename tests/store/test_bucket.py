@@ -2,6 +2,7 @@
 
 import datetime
 import http.server
+import os
 import ssl
 import threading
 from ipaddress import ip_address
@@ -14,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from sandmesh_common.errors import Reason, ServiceError, StartupError
 from sandmesh_common.settings import load_settings
 from sandmesh_worker.storage import bucket as buckets
-from sandmesh_worker.storage.encryption import read_up_to
+from sandmesh_worker.storage import retries
 
 
 def start(env, **changes):
@@ -25,12 +26,12 @@ def start(env, **changes):
 
 
 class FakeService(http.server.BaseHTTPRequestHandler):
-    """Lists an empty bucket, and breaks off every download."""
+    """Lists an empty bucket."""
 
     def do_GET(self):
         body = b"<ListBucketResult/>"
         self.send_response(200)
-        self.send_header("Content-Length", str(len(body) + ("list-type" not in self.path)))
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
 
@@ -103,21 +104,23 @@ def test_amazons_variables_and_files_are_not_used(store_env, monkeypatch, tmp_pa
 
 
 def test_a_private_ca_is_trusted_only_when_it_is_named(store_env, private_service, monkeypatch):
-    monkeypatch.setattr(buckets, "ATTEMPTS", 1)
+    monkeypatch.setattr(retries, "RETRY_SECONDS", 0)
     assert start(store_env, **private_service).keys("") == {}
     with pytest.raises(StartupError, match="STORE_CA"):
         start(store_env, endpoint=private_service["endpoint"])
 
 
-def test_a_download_that_breaks_off_is_retryable_and_not_damage(store_env, private_service):
-    bucket = start(store_env, **private_service)
-    with pytest.raises(ServiceError) as refusal, bucket.open("a") as body:
-        read_up_to(body, 1000)
-    assert refusal.value.reason is Reason.STORE_UNAVAILABLE
+def test_a_worker_that_finds_no_credentials_does_not_start(store_env, monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(StartupError, match=r"STORE_AMBIENT_CREDENTIALS.*NoCredentialsError"):
+        start(store_env, access_key="", secret_key="", ambient_credentials="true")
 
 
 def test_a_service_that_is_down_does_not_stop_start_up(store_env, monkeypatch):
-    monkeypatch.setattr(buckets, "ATTEMPTS", 1)
+    monkeypatch.setattr(retries, "RETRY_SECONDS", 0)
     bucket = start(store_env, endpoint="http://127.0.0.1:1")
     with pytest.raises(ServiceError) as refusal:
         bucket.touch("a")

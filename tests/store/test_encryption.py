@@ -20,10 +20,8 @@ def small_chunks(monkeypatch):
 
 
 def encrypt(data, key=KEY, label="a"):
-    with encryption.encrypting(target := io.BytesIO(), key, label) as writer:
-        for start in range(0, len(data), 7):
-            writer.write(data[start : start + 7])
-    return target.getvalue()
+    pieces = (data[start : start + 7] for start in range(0, len(data), 7))
+    return b"".join(encryption.encrypted(pieces, key, label))
 
 
 def unseal(encrypted, key=KEY, label="a"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.stored_names import key_of, name_of
 from sandmesh_worker.documents import DamagedError, digest_of
 from sandmesh_worker.storage import bucket as buckets
@@ -61,21 +62,22 @@ class Interrupted(Bucket):
 
 
 def test_a_large_object_appears_whole_or_not_at_all(bucket, monkeypatch):
-    monkeypatch.setattr(buckets, "PIECE_BYTES", PIECE)
-    data = random.Random(1).randbytes(PIECE + 99)
-    with bucket.create("whole") as upload:
-        upload.write(data)
-        assert (bucket.keys(""), len(bucket.unfinished())) == ({}, 1)
-    with bucket.open("whole") as body:
-        assert read_up_to(body, 2 * PIECE) == data
+    monkeypatch.setattr(buckets, "RANGE_BYTES", PIECE)
+    data = random.Random(1).randbytes(2 * PIECE + 99)
 
-    def fail_halfway():
-        with bucket.create("half") as upload:
-            upload.write(data)
+    def pieces(key, *, failing):
+        yield data
+        wait_until(bucket.unfinished, "the upload to begin")
+        assert key not in bucket.keys("")
+        if failing:
             raise OSError("the disk failed")
 
+    bucket.upload("whole", pieces("whole", failing=False), len(data))
+    with bucket.open("whole") as body:
+        assert read_up_to(body, 3 * PIECE) == data
+
     with pytest.raises(OSError, match="the disk failed"):
-        fail_halfway()
+        bucket.upload("half", pieces("half", failing=True), len(data))
     assert (list(bucket.keys("")), bucket.unfinished()) == (["whole"], [])
     with pytest.raises(FileNotFoundError), bucket.open("half"):
         pass
@@ -174,10 +176,10 @@ def test_a_sweep_ends_the_uploads_that_were_given_up_and_no_other(bucket):
     ],
 )
 def test_a_bundle_makes_only_the_expected_files_within_their_sizes(tmp_path, records):
-    parts.write_part(bundle := io.BytesIO(), [parts.Record(*record) for record in records])
+    bundle = b"".join(parts.packed(parts.Record(*record) for record in records))
     (folder := tmp_path / "folder").mkdir()
     with pytest.raises(DamagedError):
-        read_bundle(io.BytesIO(bundle.getvalue()), ["file"], folder)
+        read_bundle(io.BytesIO(bundle), ["file"], folder)
     assert list(tmp_path.iterdir()) == [folder]
 
 

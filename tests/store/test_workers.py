@@ -1,9 +1,6 @@
 """Real workers that share a real S3 service. Their VMs are fakes."""
 
 import asyncio
-import itertools
-import secrets
-from collections import Counter
 
 import pytest
 
@@ -11,106 +8,22 @@ from sandmesh_common.errors import Reason, StartupError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1 import worker_pb2 as pb
 from sandmesh_common.settings import load_settings
-from sandmesh_common.stored_names import folder_of, name_of
-from sandmesh_worker.documents import digest_of
-from sandmesh_worker.snapshots import stores
+from sandmesh_common.stored_names import name_of
 from sandmesh_worker.storage import bucket as buckets
-from sandmesh_worker.storage.assets import Template
-from sandmesh_worker.storage.encryption import encrypting, read_up_to
 from sandmesh_worker.storage.shared_objects import SharedObjects
-from sandmesh_worker.storage.snapshots import Manifest
-from sandmesh_worker.vm import machine
 from tests.controller.world import refusal, until
-from tests.worker.fake_host import STORE_SECRET, FakeAgentClient, FakeHost
-
-KEY = secrets.token_bytes(32)
-THOUGHT = secrets.token_hex(16)
-
-
-@pytest.fixture
-def bucket(bucket):
-    return bucket.below(folder_of(STORE_SECRET))
-
-
-@pytest.fixture
-def calls():
-    """How often the workers made each call, by its name and the end of its key."""
-    return Counter()
-
-
-@pytest.fixture
-async def new_host(tmp_path, monkeypatch, store_env, calls, s3):
-    s3.wait_until_warm()
-    monkeypatch.setattr(machine, "AgentClient", FakeAgentClient)
-    monkeypatch.setattr(buckets, "ATTEMPTS", 1)
-    shared = buckets.connect(load_settings(store_env, file=False))
-
-    def count(params, model, **_):
-        calls[model.name, params.get("Key", "").rpartition("/")[2]] += 1
-
-    shared.client.meta.events.register("provide-client-params.s3", count)
-    hosts, numbers = [], itertools.count()
-
-    async def new_host(*, own_client=False, **settings):
-        monkeypatch.setattr(stores, "connect", buckets.connect if own_client else lambda _: shared)
-        (home := tmp_path / f"host{next(numbers)}" / "home").mkdir(parents=True)
-        host = FakeHost(home)
-        changes = {f"SANDMESH_{name.upper()}": str(value) for name, value in settings.items()}
-        host.settings = load_settings(store_env | changes | {"SANDMESH_HOME": str(home)})
-        # Only the first has this agent, whose digest is that of its file.
-        host.agent = "sha256:agent" if hosts else digest_of(b"")
-        await host.start_worker()
-        hosts.append(host)
-        return host
-
-    yield new_host
-    for host in hosts:
-        await host.registry.detach()
-
-
-@pytest.fixture
-async def first(new_host):
-    """It runs a sandbox of a template that only it has."""
-    host = await new_host()
-    use_template(host, build_template(host))
-    await host.do("Start")
-    host.vm.learn(THOUGHT)
-    return host
-
-
-def build_template(host):
-    assets = host.worker.launcher.assets
-    (disk := host.home / "built").write_bytes(THOUGHT.encode())
-    digest = assets.add_file(disk, digest_of(disk.read_bytes()))
-    return assets.add_template(Template(disk=digest, user="", cwd="", env={}, built=True))
-
-
-def use_template(host, digest):
-    host.default = host.default.model_copy(update={"template": digest})
-
-
-async def suspend(host):
-    return (await host.do("Suspend", snapshot_id=new_id("snp"), snapshot_key=KEY)).snapshot.id
-
-
-def wake(host, snapshot_id, key=KEY):
-    return host.order("Start", snapshot_id=snapshot_id, snapshot_keys={snapshot_id: key})()
-
-
-def read(bucket, key):
-    with bucket.open(key) as body:
-        return read_up_to(body, 1 << 30)
-
-
-def rewrite_manifest(host, bucket, snapshot_id, change):
-    change(content := host.worker.archive.manifests[snapshot_id].model_dump())
-    key = f"snapshots/{snapshot_id}/manifest.json"
-    with bucket.create(key) as upload, encrypting(upload, KEY, key) as writer:
-        writer.write(Manifest.model_validate(content).encode())
-
-
-def files_in(host, folder):
-    return sorted(path.name for path in (host.home / folder).iterdir())
+from tests.store.hosts import (
+    KEY,
+    THOUGHT,
+    build_template,
+    files_in,
+    read,
+    rewrite_manifest,
+    suspend,
+    use_template,
+    wake,
+)
+from tests.worker.fake_host import STORE_SECRET
 
 
 async def test_a_worker_that_has_seen_nothing_of_a_sandbox_wakes_it(first, new_host):
@@ -138,23 +51,24 @@ async def test_another_worker_shows_a_sandboxs_processes_without_fetching_its_me
     snapshot_id = await suspend(first)
     second = await new_host()
     second.generation = 2
+    calls.clear()
     await second.do("Host", snapshot_id=snapshot_id, snapshot_key=KEY)
     assert second.sandbox.processes.get(process.id).argv == ["sleep"]
-    assert {name for call, name in calls if call == "GetObject"} == {"manifest.json", "output"}
+    assert {name for _, name in calls if name.endswith(".index")} == {"output.index"}
     await wake(second, snapshot_id)
     assert second.vm.thought == THOUGHT
 
 
-async def test_the_bucket_reveals_no_content_digest_or_key(first, bucket):
+async def test_the_bucket_reveals_no_content_digest_or_key(first, deployment):
     await suspend(first)
     manifest = next(iter(first.worker.archive.manifests.values()))
     disk = first.worker.launcher.assets.template(manifest.boot_spec.template).disk
     digests = [manifest.boot_spec.template, manifest.boot_snapshot_digest, disk, first.agent]
     hidden = [THOUGHT, KEY.hex(), first.id, *(each.removeprefix("sha256:") for each in digests)]
-    objects = {key: read(bucket, key) for key in bucket.keys("")}
+    objects = {key: read(deployment, key) for key in deployment.keys("")}
     everything = b"".join(key.encode() + body for key, body in objects.items())
     assert [text for text in hidden if text[:16].encode() in everything] == []
-    assert {body[:9] for body in objects.values()} == {b"", b"sandmesh\x01"}
+    assert {body[:9] for key, body in objects.items() if "snapshots/" in key} == {b"sandmesh\x01"}
 
 
 async def test_the_manifest_is_written_last(first, calls):
@@ -163,13 +77,13 @@ async def test_the_manifest_is_written_last(first, calls):
     assert (written[0][:4], written[-1]) == ("snp_", "manifest.json")
 
 
-async def test_another_key_or_another_snapshots_part_is_refused(first, new_host, bucket):
+async def test_another_key_or_another_snapshots_part_is_refused(first, new_host, deployment):
     other = (await first.do("Snapshot", snapshot_id=new_id("snp"), snapshot_key=KEY)).id
     snapshot_id = await suspend(first)
     second = await new_host()
     assert (await refusal(wake(second, snapshot_id, bytes(32)))).reason is Reason.SNAPSHOT_CORRUPT
-    swapped = read(bucket, f"snapshots/{other}/memory")
-    bucket.call("put_object", f"snapshots/{snapshot_id}/memory", Body=swapped)
+    swapped = read(deployment, f"snapshots/{other}/memory.index")
+    deployment.call("put_object", f"snapshots/{snapshot_id}/memory.index", Body=swapped)
     error = await refusal(wake(second, snapshot_id))
     assert (error.reason, "memory" in error.message) == (Reason.SNAPSHOT_CORRUPT, True)
     assert (second.driver.vms, files_in(second, "cache")) == ({}, [])
@@ -184,7 +98,7 @@ async def test_a_file_that_lacks_its_digest_is_refused(first, new_host):
 
 
 async def test_a_restart_elsewhere_needs_no_memory_and_no_compatible_vmm(
-    first, new_host, bucket, calls
+    first, new_host, deployment, calls
 ):
     process = await first.start_process()
     snapshot_id = await suspend(first)
@@ -195,7 +109,7 @@ async def test_a_restart_elsewhere_needs_no_memory_and_no_compatible_vmm(
     await second.do("Start", restart={"snapshot_id": snapshot_id}, snapshot_keys={snapshot_id: KEY})
     assert (second.vm.thought, second.vm.on_disk) == ("", THOUGHT)
     assert second.sandbox.processes.get(process.id).argv == ["sleep"]
-    assert calls["GetObject", "memory"] == 0
+    assert calls["GetObject", "memory.index"] == 0
 
 
 async def test_a_snapshot_brings_its_vmm_to_a_worker_that_never_had_it(new_host):
@@ -215,7 +129,11 @@ async def test_a_cold_start_elsewhere_downloads_no_memory(first, new_host, calls
     second.driver.compatibility = "newer"
     use_template(second, first.default.template)
     await second.do("Start", snapshot_id=snapshot_id, cold=True, snapshot_keys={snapshot_id: KEY})
-    assert (second.vm.thought, second.vm.on_disk, calls["GetObject", "memory"]) == ("", THOUGHT, 0)
+    assert (second.vm.thought, second.vm.on_disk, calls["GetObject", "memory.index"]) == (
+        "",
+        THOUGHT,
+        0,
+    )
 
 
 async def test_children_that_start_at_once_share_one_download(first, new_host, calls):
@@ -230,8 +148,9 @@ async def test_children_that_start_at_once_share_one_download(first, new_host, c
     await asyncio.gather(*starts)
     assert [vm.thought for vm in second.driver.vms.values()] == [THOUGHT] * 12
     downloads = [count for (name, _), count in calls.items() if name == "GetObject"]
-    # Six parts, and the boot snapshot, the template, its disk and the agent.
-    assert downloads == [1] * 10
+    # The manifest and five indexes; the boot snapshot, the template, its disk and the agent; and
+    # the pack, for the devices, the memory and the disk.
+    assert sorted(downloads) == [1] * 10 + [3]
 
 
 async def test_the_cache_gives_up_everything_but_what_a_vm_needs(first, new_host):
@@ -278,12 +197,12 @@ async def test_a_create_never_restores_another_workers_boot_snapshot(new_host):
     assert own.boot_snapshot_id != fetched.boot_snapshot_id
 
 
-async def test_a_snapshot_cannot_claim_a_boot_snapshot_by_its_id_alone(first, new_host, bucket):
+async def test_a_snapshot_cannot_claim_a_boot_snapshot_by_its_id_alone(first, new_host, deployment):
     second = await new_host()
     await second.do("Start")
     snapshot_id = await suspend(first)
     own = second.sandbox.record.vm_info.boot_snapshot_id
-    rewrite_manifest(first, bucket, snapshot_id, lambda manifest: manifest.update(base_id=own))
+    rewrite_manifest(first, deployment, snapshot_id, lambda manifest: manifest.update(base_id=own))
     second.id = new_id("sbx")
     assert (await refusal(wake(second, snapshot_id))).reason is Reason.SNAPSHOT_CORRUPT
 
@@ -306,7 +225,7 @@ async def test_while_the_store_hangs_nothing_is_lost_and_then_all_resumes(
 
 
 async def test_a_suspend_whose_upload_fails_leaves_the_sandbox_running(
-    new_host, s3, bucket, monkeypatch
+    new_host, s3, deployment, monkeypatch
 ):
     monkeypatch.setattr(buckets, "SILENCE_SECONDS", 1.5)
     host = await new_host(own_client=True)
@@ -320,21 +239,21 @@ async def test_a_suspend_whose_upload_fails_leaves_the_sandbox_running(
     assert (host.state, host.vm.paused, files_in(host, "cache")) == ("running", False, [])
     (half_made,) = set((await listing(host))[0])
     await host.api.DeleteSnapshot(pb.DeleteSnapshotRequest(snapshot_id=half_made), None)
-    assert bucket.keys("holds/") == {}
+    assert deployment.keys("holds/") == {}
 
 
-async def test_a_repeated_snapshot_is_answered_only_from_the_bucket(first, bucket):
+async def test_a_repeated_snapshot_is_answered_only_from_the_bucket(first, deployment):
     take = first.order("Snapshot", snapshot_id=new_id("snp"), snapshot_key=KEY)
     stored = await take()
     key = f"snapshots/{stored.id}/manifest.json"
-    manifest = read(bucket, key)
+    manifest = read(deployment, key)
     await first.replace_worker()
-    assert (await take(), read(bucket, key)) == (stored, manifest)
+    assert (await take(), read(deployment, key)) == (stored, manifest)
     # As if the worker had died just before it.
-    bucket.delete(key)
+    deployment.delete(key)
     await first.replace_worker()
     await take()
-    assert key in bucket.keys(key)
+    assert key in deployment.keys(key)
 
 
 async def listing(host):
@@ -348,12 +267,12 @@ async def listing(host):
 
 
 async def test_any_worker_can_use_and_remove_what_a_lost_one_stored(
-    first, new_host, bucket, monkeypatch
+    first, new_host, deployment, monkeypatch
 ):
     build_id, digest, stray = new_id("bld"), first.default.template, new_id("snp")
     await first.worker.archive.publish_template(build_id, digest)
     snapshot_id = await suspend(first)
-    bucket.touch(f"snapshots/{stray}/memory")
+    deployment.touch(f"snapshots/{stray}/memory")
     second = await new_host()
     with monkeypatch.context() as patch:
         patch.setattr(buckets, "PAGE_KEYS", 1)
@@ -363,15 +282,15 @@ async def test_any_worker_can_use_and_remove_what_a_lost_one_stored(
 
     for each in snapshot_ids:
         await second.api.DeleteSnapshot(pb.DeleteSnapshotRequest(snapshot_id=each), None)
-    SharedObjects(bucket, STORE_SECRET).sweep(spare_seconds=0)
-    assert len(bucket.keys("shared/")) == 2
+    SharedObjects(deployment, STORE_SECRET).sweep(spare_seconds=0)
+    assert len(deployment.keys("shared/")) == 2
     use_template(second, digest)
     await second.do("Start")
     assert second.vm.spec.template_disk.read_text() == THOUGHT
 
     await second.api.ReleaseTemplate(pb.ReleaseTemplateRequest(template=template), None)
-    SharedObjects(bucket, STORE_SECRET).sweep(spare_seconds=0)
-    assert bucket.keys("") == {}
+    SharedObjects(deployment, STORE_SECRET).sweep(spare_seconds=0)
+    assert deployment.keys("") == {}
 
 
 @pytest.mark.parametrize("kept", ["snapshot", "template"])
@@ -418,13 +337,15 @@ async def test_a_suspend_over_a_damaged_file_is_not_called_durable(first, damage
         lambda manifest: manifest.update(id="../elsewhere"),
         lambda manifest: manifest["build"]["platform"].update(kernel="../../file"),
         lambda manifest: manifest["build"]["shape"].update(memory_mib=2),
-        lambda manifest: manifest["parts"]["disk"].update(size=1),
-        lambda manifest: manifest["parts"].pop("network"),
+        lambda manifest: manifest["build"]["shape"].update(disk_mib=65),
+        lambda manifest: manifest.update(parts={"disk": {"size": 1, "sha256": ""}}),
     ],
 )
-async def test_a_manifest_is_not_believed_for_having_the_right_key(first, new_host, bucket, change):
+async def test_a_manifest_is_not_believed_for_having_the_right_key(
+    first, new_host, deployment, change
+):
     snapshot_id = await suspend(first)
-    rewrite_manifest(first, bucket, snapshot_id, change)
+    rewrite_manifest(first, deployment, snapshot_id, change)
     second = await new_host()
     assert (await refusal(wake(second, snapshot_id))).reason.name.endswith("_CORRUPT")
     assert not second.driver.vms

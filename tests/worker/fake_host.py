@@ -2,13 +2,16 @@
 
 import asyncio
 import itertools
+import os
 import shutil
 import subprocess
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from ipaddress import IPv4Network
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 
@@ -26,6 +29,7 @@ from sandmesh_worker.network.egress import Network
 from sandmesh_worker.network.slots.layout import slot_at
 from sandmesh_worker.sandbox.registry import Registry, find_survivors
 from sandmesh_worker.sandbox.worker import Worker
+from sandmesh_worker.snapshots.sealer import Sealer
 from sandmesh_worker.snapshots.stores import open_storage
 from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Shape, Template
 from sandmesh_worker.vm.capacity import Capacity
@@ -86,8 +90,12 @@ class FakeVm:
     async def save(self, device_state, memory):
         await self._driver.faults.meet("save")
         device_state.write_bytes(b"devices")
-        memory.write_bytes(self.thought.encode().ljust(SHAPE.memory_mib << 20, b"\0"))
+        memory.write_bytes(self.thought.encode())
+        os.truncate(memory, SHAPE.memory_mib << 20)
         return [Extent(0, PAGE)]
+
+    def unsaved_bytes(self):
+        return PAGE
 
     def cpu_seconds(self):
         return 0
@@ -205,6 +213,21 @@ class FakeEgressChannel:
         return call
 
 
+class LockedSealer(Sealer):
+    """Seals under a lock, so that the home can be copied as it is at one instant."""
+
+    def __init__(self, lock):
+        super().__init__()
+        self._lock = lock
+
+    def start(self, snapshot, relatives):
+        def seal(*arguments):
+            with self._lock:
+                snapshot.seal(*arguments)
+
+        super().start(SimpleNamespace(id=snapshot.id, seal=seal), relatives)
+
+
 def unreachable():
     empty = grpc.aio.Metadata()
     return grpc.aio.AioRpcError(grpc.StatusCode.DEADLINE_EXCEEDED, empty, empty)
@@ -229,6 +252,7 @@ class FakeHost:
         self.generation = self.sequence = 0
         self.agent = "sha256:agent"
         self._versions = itertools.count()
+        self._sealing = threading.Lock()
 
     async def start_worker(self):
         assets = AssetLibrary(self.home / "assets")
@@ -247,10 +271,11 @@ class FakeHost:
             assets,
             Rates.of(self.settings),
         )
-        images, archive = open_storage(self.settings, self.home, launcher, "fake")
-        archive.join(STORE_SECRET)
-        images.adopt(survivors.mapped_snapshots)
         capacity = Capacity(self.settings, Volume(self.home))
+        images, archive = open_storage(self.settings, self.home, launcher, capacity, "fake")
+        archive.join(STORE_SECRET)
+        archive.sealer = LockedSealer(self._sealing)
+        archive.seal_leftovers()
         self.worker = Worker(
             launcher=launcher,
             images=images,
@@ -266,18 +291,23 @@ class FakeHost:
         await self.registry.recover(survivors)
         self.api = MachineServicer(self.worker, self.registry)
 
-    async def replace_worker(self):
+    async def stop_worker(self):
         await self.registry.detach()
+        await self.worker.archive.sealer.close()
+
+    async def replace_worker(self):
+        await self.stop_worker()
         await self.start_worker()
 
     def kill_worker(self):
         """As `kill -9`: the next worker finds the host as it is now, whatever this one undoes."""
         frozen = self.home.with_name("frozen")
-        subprocess.run(["cp", "--archive", self.home, frozen], check=True)
+        with self._sealing:
+            subprocess.run(["cp", "--archive", self.home, frozen], check=True)
         vms = {vm: vm.paused for vm in self.driver.vms.values()}
 
         async def replace():
-            await self.registry.detach()
+            await self.stop_worker()
             shutil.rmtree(self.home)
             frozen.rename(self.home)
             self.driver.vms = {vm.id: vm for vm in vms}

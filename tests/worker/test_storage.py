@@ -1,33 +1,25 @@
 """The stored formats, without a VM."""
 
-import errno
+import hashlib
 import io
 import json
 import os
 import random
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.ids import new_id
 from sandmesh_worker.documents import DamagedError, NewerFormatError
-from sandmesh_worker.drivers.interface import Extent, MemoryImage
 from sandmesh_worker.gc import unwanted_boot_snapshots
 from sandmesh_worker.limits import MAX_SPARE_BOOT_SNAPSHOTS, RECENT_SECONDS
-from sandmesh_worker.storage import parts, sparse
+from sandmesh_worker.storage import parts
 from sandmesh_worker.storage.assets import BootSpec, Platform, Shape
 from sandmesh_worker.storage.boot_snapshots import (
     BootSnapshot,
     BootSnapshotLibrary,
     BootSnapshotManifest,
 )
-from sandmesh_worker.storage.folder_store import FolderStore
 from sandmesh_worker.storage.records import WorkerRecord
-from sandmesh_worker.storage.snapshots import Capture, Manifest, Origin, Snapshots
 
 PAGE = 4096
 PAGES = 256
@@ -47,49 +39,6 @@ def write_pages(path, pages):
     return path
 
 
-def extents(numbers):
-    """Pages as the fewest extents."""
-    runs = []
-    for number in sorted(numbers):
-        if runs and sum(runs[-1]) == number:
-            runs[-1][1] += 1
-        else:
-            runs.append([number, 1])
-    return [Extent(start * PAGE, count * PAGE) for start, count in runs]
-
-
-def pages_of(some):
-    return sorted(n for e in some for n in range(e.offset // PAGE, (e.offset + e.length) // PAGE))
-
-
-def save(snapshots, folder, pages, ancestor=None):
-    folder.mkdir()
-    (folder / "devices").write_bytes(b"devices")
-    (folder / "output").mkdir()
-    (folder / "output/log").write_bytes(b"output")
-    (folder / "output/empty").touch()
-    origin = Origin(driver="d", driver_version="1", compatibility="c", host="h")
-    draft = Manifest(
-        id=new_id("snp"),
-        sandbox_id="s",
-        create_time=0,
-        origin=origin,
-        boot_spec=boot_spec(),
-        boot_snapshot_id="b",
-        device_bytes=7,
-        parts={},
-    )
-    capture = Capture(
-        saved=MemoryImage(folder / "devices", write_pages(folder / "memory", pages)),
-        changed=extents(pages),
-        ancestor=ancestor,
-        disk=write_pages(folder / "disk", {7: b"disk"}),
-        output=folder / "output",
-        network=b"pins",
-    )
-    return snapshots.commit(draft, capture)
-
-
 @pytest.fixture
 def boot_snapshot(tmp_path):
     library = BootSnapshotLibrary(tmp_path / "bases")
@@ -97,55 +46,6 @@ def boot_snapshot(tmp_path):
         for name in ("devices", "memory", "disk"):
             write_pages(draft / name, dict.fromkeys(range(0, PAGES, 2), b"b" * PAGE))
         return library.commit(draft, boot_spec(), "c")
-
-
-@given(st.sets(st.integers(0, 40)), st.sets(st.integers(0, 40)))
-def test_subtracting_extents_is_the_difference_of_their_pages(kept, holes):
-    assert pages_of(sparse.subtract(extents(kept), extents(holes))) == sorted(kept - holes)
-
-
-def test_each_snapshot_stands_on_its_base_alone_however_many_came_before(tmp_path, boot_snapshot):
-    chance, snapshots = random.Random(1), Snapshots(FolderStore(tmp_path / "store"))
-    memory, written, unpacked = bytearray(boot_snapshot.image.memory.read_bytes()), set(), None
-    for generation in range(6):
-        # Zeros too: a page that the guest cleared must not show the base's content again.
-        pages = {
-            number: chance.choice([bytes(PAGE), chance.randbytes(PAGE)])
-            for number in chance.sample(range(PAGES), 30)
-        }
-        for number, content in pages.items():
-            memory[number * PAGE : (number + 1) * PAGE] = content
-        written |= set(pages)
-        manifest = save(snapshots, tmp_path / f"saved{generation}", pages, unpacked)
-        for other in set(snapshots.store.list()) - {manifest.id}:
-            snapshots.store.delete(other)
-        (folder := tmp_path / f"image{generation}").mkdir()
-        unpacked = snapshots.unpack_memory(snapshots.manifest(manifest.id), boot_snapshot, folder)
-        assert unpacked.image.memory.read_bytes() == memory
-        assert pages_of(unpacked.changes()) == sorted(written)
-
-
-def test_disk_output_and_network_state_come_back(tmp_path):
-    snapshots = Snapshots(FolderStore(tmp_path / "store"))
-    manifest = save(snapshots, tmp_path / "saved", {})
-    snapshots.unpack_disk(manifest, tmp_path / "disk")
-    snapshots.unpack_output(manifest, tmp_path / "output")
-    assert (tmp_path / "disk").read_bytes() == (tmp_path / "saved/disk").read_bytes()
-    assert sparse.allocated_bytes(tmp_path / "disk") < PAGES * PAGE / 4
-    output = {path.name: path.read_bytes() for path in (tmp_path / "output").iterdir()}
-    assert output == {"log": b"output", "empty": b""}
-    assert snapshots.network_state(manifest) == b"pins"
-
-
-def test_a_damaged_base_is_noticed_and_not_restored_from(tmp_path, boot_snapshot):
-    snapshots = Snapshots(FolderStore(tmp_path / "store"))
-    manifest = save(snapshots, tmp_path / "saved", {})
-    with boot_snapshot.image.memory.open("r+b") as file:
-        file.write(b"x")
-    reloaded = BootSnapshotLibrary(tmp_path / "bases").get(boot_snapshot.manifest.id)
-    with pytest.raises(ServiceError, match="boot snapshot") as refusal:
-        snapshots.unpack_memory(manifest, reloaded, tmp_path)
-    assert refusal.value.reason is Reason.SNAPSHOT_CORRUPT
 
 
 def test_a_base_copied_without_its_holes_is_still_intact(tmp_path, boot_snapshot):
@@ -159,9 +59,8 @@ def test_no_cut_or_flipped_bit_of_a_part_gives_other_bytes(checksum_known):
         parts.Record("a", 0, random.Random(1).randbytes(200)),
         parts.Record("", 9, b"x" * 99),
     ]
-    file = io.BytesIO()
-    part = parts.write_part(file, records)
-    whole = file.getvalue()
+    whole = b"".join(parts.packed(records))
+    part = parts.Part(size=len(whole), sha256=hashlib.sha256(whole).hexdigest())
     assert list(parts.read_part(io.BytesIO(whole), part)) == records
     cut = [whole[:size] for size in range(len(whole))]
     flipped = [whole[:n] + bytes([whole[n] ^ 4]) + whole[n + 1 :] for n in range(len(whole))]
@@ -179,19 +78,6 @@ def test_a_part_cannot_write_outside_its_folder(tmp_path, name):
     with pytest.raises(DamagedError):
         parts.write_folder(tmp_path / "output", [parts.Record(name, 0, b"x")])
     assert [path.name for path in tmp_path.rglob("*")] == ["output"]
-
-
-def test_a_snapshot_that_fails_halfway_leaves_nothing_in_the_store(tmp_path):
-    class FakeFullStore(FolderStore):
-        @contextmanager
-        def upload(self, snapshot_id):
-            with super().upload(snapshot_id) as upload:
-                yield upload
-                raise OSError(errno.ENOSPC, "full")
-
-    with pytest.raises(OSError, match="full"):
-        save(Snapshots(FakeFullStore(tmp_path / "store")), tmp_path / "saved", {1: bytes(PAGE)})
-    assert list((tmp_path / "store").iterdir()) == []
 
 
 def test_a_document_of_a_later_release_is_refused_and_left_alone(tmp_path):

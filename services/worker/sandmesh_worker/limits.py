@@ -29,6 +29,11 @@ MAX_CACHED = 1000
 # A cached template that the controller does not ask for may have been deleted.
 SPARE_TEMPLATE_SECONDS = 3600.0
 
+# Each keeps a core and the disk busy.
+SEALS_AT_ONCE = 2
+# How long a worker that is told to stop goes on sealing.
+LAST_SEALS_SECONDS = 5.0
+
 COLLECT_EVERY_SECONDS = 5.0
 # Each shape that was ever asked for has a boot snapshot of 100 MiB or more.
 MAX_SPARE_BOOT_SNAPSHOTS = 8

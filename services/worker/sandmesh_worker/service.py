@@ -148,7 +148,8 @@ async def _assemble(
     await network.connect()
     launcher = Launcher(driver, network, assets, Rates.of(settings), refusal)
     worker = _make_worker(settings, home, launcher, capacity, default, record)
-    worker.images.adopt(survivors.mapped_snapshots)
+    worker.archive.seal_leftovers()
+    stack.push_async_callback(worker.archive.sealer.close)
     registry = Registry(home, worker)
     stack.push_async_callback(registry.detach)
     await registry.recover(survivors)
@@ -208,7 +209,7 @@ def _make_worker(
     default: BootSpec,
     record: WorkerRecord,
 ) -> Worker:
-    images, archive = open_storage(settings, home, launcher, record.id)
+    images, archive = open_storage(settings, home, launcher, capacity, record.id)
     return Worker(
         launcher=launcher,
         images=images,

@@ -14,6 +14,7 @@ import pytest
 
 from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_worker.drivers.interface import DriverError
+from sandmesh_worker.drivers.limits import MEMORY_CHUNK_BYTES
 from sandmesh_worker.guest import Identity
 from sandmesh_worker.threads import enter_network_namespace, in_own_thread
 from tests.drivers.fixtures import MEMORY_MIB, MIB, status_of, traces
@@ -38,13 +39,13 @@ async def test_a_restored_vm_waits_paused_and_then_has_its_memory_disks_and_addr
     assert 0 < usage.memory_bytes < MEMORY_MIB * MIB
 
 
-async def test_a_booted_vm_saves_no_zero_pages(saved):
+async def test_a_booted_vm_saves_no_zero_chunks(saved):
     memory = saved.image.memory
     assert memory.stat().st_size == MEMORY_MIB * MIB
     assert memory.stat().st_blocks * 512 < size_of(saved) + MIB < MEMORY_MIB * MIB
     with memory.open("rb") as file:
         for extent in saved.extents:
-            assert os.pread(file.fileno(), 4096, extent.offset) != bytes(4096)
+            assert any(os.pread(file.fileno(), MEMORY_CHUNK_BYTES, extent.offset))
     for path in (memory, saved.image.device_state):
         assert (path.stat().st_uid, stat.S_IMODE(path.stat().st_mode)) == (0, 0o444)
 

@@ -120,12 +120,13 @@ class Vm(Protocol):
     async def save(self, device_state: Path, memory: Path) -> list[Extent]:
         """Writes a paused VM's state to two new root-owned files, and leaves it paused.
 
-        `memory` is sparse and holds the returned extents at their own offsets. They cover every
-        page that differs from the image that this VM was restored from, however many saves or
-        workers came before; for a booted VM, every page that is not zero. So that image's memory
-        with the extents laid over it is the whole of RAM. Every disk write that the guest has
-        made is in `writable_disk` on return. The agent's stream may be reset.
+        `memory` is the whole of RAM, and sparse. It is a clone of the image that this VM was
+        restored from, with the returned extents written over it. Every disk write that the guest
+        has made is in `writable_disk` on return. The agent's stream may be reset.
         """
+
+    def unsaved_bytes(self) -> int:
+        """The most that `save` would now write over that clone. It blocks."""
 
     def cpu_seconds(self) -> float:
         """The CPU time used, which is cheaper to read than all of `usage`."""

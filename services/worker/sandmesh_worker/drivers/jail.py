@@ -69,6 +69,16 @@ class Jail:
             _link(spec.writable_disk, folder / WRITABLE_DISK)
         _set_owner(self.folder / WRITABLE_DISK, self.uid)
 
+    @contextmanager
+    def open_image(self, size: int) -> Iterator[BinaryIO]:
+        """Opens the memory image that the VM maps. The VMM can make no file that root owns."""
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(os.open(self.root / MEMORY, flags), "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or (status.st_uid, status.st_size) != (0, size):
+                raise OSError("its memory image was replaced")
+            yield file
+
     @asynccontextmanager
     async def output(self, name: str) -> AsyncIterator[BinaryIO]:
         """Yields an empty file for the VMM to fill, opened before the VMM can swap it."""

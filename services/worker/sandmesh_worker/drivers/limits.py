@@ -30,6 +30,9 @@ OVERHEAD_THREADS = 128
 # QEMU's default is 1 GiB for each VM.
 TRANSLATION_CACHE_MIB = 64
 
+# Memory is saved in whole chunks: single pages would leave an image in thousands of extents, and
+# each costs time in every flush, clone and read.
+MEMORY_CHUNK_BYTES = 64 << 10
 # Bounds the memory that a save needs.
 COPY_BYTES = MIB
 SCAN_BYTES = 256 * MIB

@@ -2,7 +2,8 @@
 
 Guest RAM is a private mapping, so a write turns a page of the image into an anonymous page for
 good. The set of anonymous pages is therefore the cumulative difference, whoever wrote them (a vCPU,
-a device, KVM), and reading it resets nothing.
+a device, KVM), and reading it resets nothing. The one exception is memory that the guest gave
+back: the VMM maps fresh anonymous memory over it, which is zero wherever it is not written.
 """
 
 import os
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandmesh_worker import reflinks
 from sandmesh_worker.drivers import limits
 from sandmesh_worker.drivers.interface import Extent
 
@@ -20,7 +22,8 @@ PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _ENTRY_BYTES = 8
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20
 _IS_WRITTEN = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & _FILE for top in range(256))
-_ZERO_PAGE = bytes(PAGE_BYTES)
+_ZEROS = bytes(limits.MEMORY_CHUNK_BYTES)
+_ANONYMOUS = re.compile(r"^(\w+)-(\w+) \S+ 0+ 00:00 0\b", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -60,48 +63,76 @@ def join(extents: Iterable[Extent]) -> list[Extent]:
     return joined
 
 
-def copy_written(
-    pid: int, regions: Sequence[Region], target: int, skip_zeros: bool
-) -> list[Extent]:
-    """Makes `target` a sparse file that holds only those pages, at their own offsets."""
-    copied = []
-    os.ftruncate(target, 0)
-    os.ftruncate(target, sum(region.length for region in regions))
-    with (
-        open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap,
-        open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,
-    ):
+def written_extents(pid: int, regions: Sequence[Region]) -> list[Extent]:
+    """The chunks of a memory file that have a written page."""
+    with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
+        return [extent for region in regions for extent in _written(pagemap.fileno(), region)]
+
+
+def copy_written(pid: int, regions: Sequence[Region], target: int) -> list[Extent]:
+    """Makes `target`, a copy of the image or else one hole, equal to the guest's RAM.
+
+    Returns what it wrote. Zeros become holes.
+    """
+    copied, has_data = [], os.fstat(target).st_blocks > 0
+    if has_data:
+        for extent in _anonymous(pid, regions):
+            reflinks.punch_hole(target, extent.offset, extent.length)
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         for region in regions:
-            for address, length in _written(pagemap.fileno(), region):
-                data = _read(memory.fileno(), length, address)
-                offset = region.offset + address - region.address
-                for start, end in _nonzero(data) if skip_zeros else [(0, length)]:
-                    _write(target, memoryview(data)[start:end], offset + start)
-                    copied.append(Extent(offset + start, end - start))
+            for offset, length in _pieces(written_extents(pid, [region])):
+                data = _read(memory.fileno(), length, region.address + offset - region.offset)
+                for start, end, is_zero in _zero_runs(data):
+                    if not is_zero:
+                        _write(target, memoryview(data)[start:end], offset + start)
+                        copied.append(Extent(offset + start, end - start))
+                    elif has_data:
+                        reflinks.punch_hole(target, offset + start, end - start)
     return join(copied)
 
 
-def _written(pagemap: int, region: Region) -> Iterator[tuple[int, int]]:
-    """The address and length of each run of written pages, in pieces that are cheap to hold."""
-    end = region.address + region.length
-    for address in range(region.address, end, limits.SCAN_BYTES):
-        count = min(limits.SCAN_BYTES, end - address) // PAGE_BYTES
-        entries = _read(pagemap, count * _ENTRY_BYTES, address // PAGE_BYTES * _ENTRY_BYTES)
+def _anonymous(pid: int, regions: Sequence[Region]) -> Iterator[Extent]:
+    """The parts of RAM that no file is mapped at."""
+    maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
+    for first, last in _ANONYMOUS.findall(maps):
+        for region in regions:
+            start = max(int(first, 16), region.address)
+            end = min(int(last, 16), region.address + region.length)
+            if start < end:
+                yield Extent(region.offset + start - region.address, end - start)
+
+
+def _written(pagemap: int, region: Region) -> list[Extent]:
+    size, found = limits.MEMORY_CHUNK_BYTES, []
+    pages_in_chunk = size // PAGE_BYTES
+    for skipped in range(0, region.length, limits.SCAN_BYTES):
+        count = min(limits.SCAN_BYTES, region.length - skipped) // PAGE_BYTES
+        first = (region.address + skipped) // PAGE_BYTES
+        entries = _read(pagemap, count * _ENTRY_BYTES, first * _ENTRY_BYTES)
         flags = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_WRITTEN)
-        for start, stop in _runs(flags):
-            for piece in range(start, stop, limits.COPY_BYTES):
-                yield address + piece, min(limits.COPY_BYTES, stop - piece)
+        page = 0
+        while (page := flags.find(1, page)) >= 0:
+            chunk = page // pages_in_chunk
+            start = skipped + chunk * size
+            found.append(Extent(region.offset + start, min(size, region.length - start)))
+            page = (chunk + 1) * pages_in_chunk
+    return join(found)
 
 
-def _nonzero(data: bytes) -> Iterator[tuple[int, int]]:
-    starts = range(0, len(data), PAGE_BYTES)
-    return _runs(bytes(not data.startswith(_ZERO_PAGE, start) for start in starts))
+def _pieces(extents: Iterable[Extent]) -> Iterator[tuple[int, int]]:
+    """The offset and length of pieces that are cheap to hold."""
+    for extent in extents:
+        end = extent.offset + extent.length
+        for offset in range(extent.offset, end, limits.COPY_BYTES):
+            yield offset, min(limits.COPY_BYTES, end - offset)
 
 
-def _runs(flags: bytes) -> Iterator[tuple[int, int]]:
-    """The byte range of each run of pages whose flag is 1."""
-    for run in re.finditer(b"\x01\x01*", flags):
-        yield run.start() * PAGE_BYTES, run.end() * PAGE_BYTES
+def _zero_runs(data: bytes) -> Iterator[tuple[int, int, bool]]:
+    """The byte range of each run of chunks that are all zero, or all not."""
+    size = limits.MEMORY_CHUNK_BYTES
+    flags = bytes(data.startswith(_ZEROS, start) for start in range(0, len(data), size))
+    for run in re.finditer(b"\x00+|\x01+", flags):
+        yield run.start() * size, min(run.end() * size, len(data)), bool(flags[run.start()])
 
 
 def _read(descriptor: int, length: int, offset: int) -> bytes:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from sandmesh_worker import reflinks
 from sandmesh_worker.drivers import limits, pages
 from sandmesh_worker.drivers.cgroups import Cgroups
 from sandmesh_worker.drivers.console import Tail, explain_end, has_halted, one_line, open_pipe
@@ -124,6 +125,12 @@ class JailedVm:
                 undo.pop_all()
             return extents
 
+    def unsaved_bytes(self) -> int:
+        try:
+            return sum(e.length for e in pages.written_extents(self.pid, self._record.regions))
+        except OSError as error:
+            raise DriverError(f"cannot save VM {self.id}: its VMM has ended") from error
+
     def cpu_seconds(self) -> float:
         return self._process.cpu_seconds()
 
@@ -195,12 +202,19 @@ class JailedVm:
 
     async def _capture(self, ram_file: int) -> tuple[bytes, list[Extent]]:
         """Device state and memory, as they were at one instant."""
-        regions, booted = self._record.regions, not self._record.restored
         # Devices first: saving them may write to the guest's memory.
         state = await self._device_state()
-        return state, await in_own_thread(
-            lambda: pages.copy_written(self.pid, regions, ram_file, skip_zeros=booted)
-        )
+        return state, await in_own_thread(lambda: self._copy_memory(ram_file))
+
+    def _copy_memory(self, ram_file: int) -> list[Extent]:
+        regions = self._record.regions
+        size = sum(region.length for region in regions)
+        if self._record.restored:
+            with self._jail.open_image(size) as image:
+                reflinks.clone_file(image.fileno(), ram_file)
+        else:
+            os.ftruncate(ram_file, size)
+        return pages.copy_written(self.pid, regions, ram_file)
 
     async def _device_state(self) -> bytes:
         async with self._jail.output(SAVED_STATE) as file:

@@ -2,12 +2,10 @@
 
 import asyncio
 import os
-import shutil
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
@@ -26,15 +24,16 @@ from sandmesh_common.internal.v1.worker_pb2 import StartKey
 from sandmesh_common.paging import Page
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest import limits
-from sandmesh_worker.guest.output_log import Cursor, Segment
+from sandmesh_worker.guest.output_log import Cursor
 from sandmesh_worker.guest.record import SUFFIX, Record
 from sandmesh_worker.guest.tombstones import Tombstones
+from sandmesh_worker.storage import log_files
 
 
 class Processes:
     """The records and output logs of one sandbox's processes.
 
-    It owns `folder`, and loads what that holds: an earlier worker's, or a copy from `export`.
+    It owns `folder`, and loads what that holds: an earlier worker's, or a snapshot's.
     """
 
     def __init__(self, folder: Path, sandbox_id: str) -> None:
@@ -118,14 +117,27 @@ class Processes:
             self.lose(record, message)
 
     async def export(self, target: Path) -> None:
-        """Copies everything into `target` as it is at this call. The caller makes it durable."""
-        records = [
-            (record.path.name, record.content(), [replace(part) for part in record.log.segments])
-            for record in self._records.values()
-        ]
+        """Puts everything into `target` as it is at this call. The caller makes it durable."""
+        final: list[str] = []
+        contents: dict[str, bytes] = {}
+        sizes: dict[Path, int] = {}
+        for record in self._records.values():
+            segments = record.log.segments
+            if record.final:
+                final.append(record.path.name)
+            else:
+                contents[record.path.name] = record.content()
+                sizes |= {last.path: last.file_bytes for last in segments[-1:]}
+            final += (each.path.name for each in (segments if record.final else segments[:-1]))
+
+        def write() -> None:
+            # Nothing is evicted during an export, so the tombstones do not change.
+            sizes.update((path, path.stat().st_size) for path in self._tombstones.files())
+            log_files.save(self._folder, final, contents, sizes, target)
+
         self._exports += 1
         try:
-            await in_thread(_copy, records, self._tombstones, target)
+            await in_thread(write)
         finally:
             self._exports -= 1
 
@@ -302,18 +314,3 @@ async def _changes(record: Record) -> bool:
         async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
             return await record.changed.wait()
     return False
-
-
-def _copy(
-    records: list[tuple[str, bytes, list[Segment]]], tombstones: Tombstones, target: Path
-) -> None:
-    target.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Nothing is evicted during an export, so these do not change.
-    for path in tombstones.files():
-        shutil.copyfile(path, target / path.name)
-    for name, content, segments in records:
-        (target / name).write_bytes(content)
-        for segment in segments:
-            copy = target / segment.path.name
-            shutil.copyfile(segment.path, copy)
-            os.truncate(copy, segment.file_bytes)

@@ -44,6 +44,8 @@ class Record:
         # Copied out of `process`, which is slow to read.
         self.ended = False
         self.end_nanos = 0
+        # Its file has its outcome, so none of its files is written again.
+        self.final = False
         # Replaced each time it is set.
         self.changed = asyncio.Event()
 
@@ -70,7 +72,7 @@ class Record:
             return False
         self.process.DiscardUnknownFields()
         self.key.DiscardUnknownFields()
-        self.file_bytes = len(content)
+        self.file_bytes, self.final = len(content), self.ended
         self.log.load(segment_starts, self.process.output_size if self.ended else None)
         return True
 
@@ -80,6 +82,7 @@ class Record:
         write_at(self.path, self.file_bytes, data)
         self.file_bytes += len(data)
         self.apply(change)
+        self.final = self.ended
 
     def apply(self, change: Process) -> None:
         """Makes a change in memory alone."""

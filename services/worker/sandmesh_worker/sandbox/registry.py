@@ -36,11 +36,6 @@ class Survivors:
     def slots(self) -> set[int]:
         return {r.vm_info.slot for r in self.records if r.vm_info and r.id in self.vms}
 
-    @property
-    def mapped_snapshots(self) -> set[str]:
-        vm_infos = (record.vm_info for record in self.records if record.id in self.vms)
-        return {vm_info.snapshot_id for vm_info in vm_infos if vm_info and vm_info.snapshot_id}
-
 
 @dataclass
 class _Generations:

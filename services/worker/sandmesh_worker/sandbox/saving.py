@@ -1,17 +1,18 @@
 """Saves a sandbox: for a suspend, a snapshot, or a template that is built from its disk."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 from sandmesh_common.errors import Reason
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.failures import explain
 from sandmesh_worker.sandbox.lifecycle import Sandbox
-from sandmesh_worker.storage import sparse
+from sandmesh_worker.sandbox.sources import restore_disk
+from sandmesh_worker.snapshots.archive import Draft
+from sandmesh_worker.storage import log_files, sparse
 from sandmesh_worker.storage.records import SnapshotInfo, State
 from sandmesh_worker.threads import to_completion
-from sandmesh_worker.vm.machine import Machine
 
 
 async def suspend(sandbox: Sandbox, snapshot_id: str, key: bytes) -> None:
@@ -28,42 +29,42 @@ async def snapshot(sandbox: Sandbox, snapshot_id: str, key: bytes) -> SnapshotIn
     archive = sandbox.worker.archive
     if stored := await archive.find(snapshot_id, key):
         return stored
-    machine, vm_info = sandbox.require_vm()
+    machine, _ = sandbox.require_vm()
     sandbox.worker.capacity.require_disk("take a snapshot")
-    await archive.prepare(snapshot_id, vm_info, machine.vm)
-    async with _staging(sandbox, machine) as (staging, network):
+    async with _drafting(sandbox, snapshot_id) as (draft, network):
         async with sandbox.vcpus_stopped(machine):
-            capture = await archive.capture(
-                staging, machine, vm_info, sandbox.processes, sandbox.disk, network, runs_on=True
-            )
-        return await archive.commit(snapshot_id, key, sandbox.id, vm_info, machine.vm, capture)
+            await archive.capture(draft, sandbox.processes, sandbox.disk, network)
+        return await archive.commit(draft, key)
 
 
 async def copy_disk(sandbox: Sandbox, target: Path) -> None:
     """Copies the writable disk as it is at one instant, and leaves the sandbox as it was."""
-    if sandbox.record.state is State.SUSPENDED and sandbox.record.suspended_in:
-        snapshot_id = sandbox.record.suspended_in.id
-        snapshots = sandbox.worker.archive.reader(snapshot_id, sandbox.record.snapshot_key)
-        manifest = await in_thread(snapshots.manifest, snapshot_id)
-        await in_thread(snapshots.unpack_disk, manifest, target)
-    elif sandbox.machine and sandbox.record.state is State.RUNNING:
-        await sandbox.machine.flush()
-        async with sandbox.vcpus_stopped(sandbox.machine):
-            await in_thread(sparse.clone, sandbox.disk, target)
-    elif sandbox.record.has_disk:
-        await in_thread(sparse.clone, sandbox.disk, target)
-    else:
+    worker, record = sandbox.worker, sandbox.record
+    if record.state is State.SUSPENDED and record.suspended_in:
+        snapshot = await worker.archive.reader(record.suspended_in.id, record.snapshot_key)
+        manifest = await in_thread(snapshot.manifest)
+        await restore_disk(worker, snapshot, target, manifest.boot_spec.shape)
+        return
+    if not record.has_disk:
         raise sandbox.wrong_state()
+    room = 0 if worker.archive.snapshots.clones else sparse.allocated_bytes(sandbox.disk)
+    async with worker.capacity.reserving(room, "copy the sandbox's disk"), AsyncExitStack() as held:
+        if sandbox.machine and record.state is State.RUNNING:
+            await sandbox.machine.flush()
+            await held.enter_async_context(sandbox.vcpus_stopped(sandbox.machine))
+        await in_thread(sparse.clone, sandbox.disk, target)
 
 
 @asynccontextmanager
-async def _staging(sandbox: Sandbox, machine: Machine) -> AsyncIterator[tuple[Path, bytes]]:
-    """Flushes a running guest, and yields a folder for the capture and the egress state."""
+async def _drafting(sandbox: Sandbox, snapshot_id: str) -> AsyncIterator[tuple[Draft, bytes]]:
+    """Does all that can be done while the guest runs, and yields a draft and the egress state."""
+    (machine, vm_info), archive = sandbox.require_vm(), sandbox.worker.archive
+    await archive.prepare(snapshot_id, vm_info, machine.vm)
     if sandbox.record.state is State.RUNNING:
         await machine.flush()
     network = await sandbox.worker.launcher.network.export_state(sandbox.id)
-    async with sandbox.worker.archive.staging(sandbox.folder) as staging:
-        yield staging, network
+    async with archive.drafting(snapshot_id, sandbox.id, vm_info, machine.vm) as draft:
+        yield draft, network
 
 
 @contextmanager
@@ -84,15 +85,12 @@ def _failing_repeats(sandbox: Sandbox, snapshot_id: str) -> Iterator[None]:
 
 
 async def _commit_suspension(sandbox: Sandbox, snapshot_id: str, key: bytes) -> None:
-    (machine, vm_info), archive = sandbox.require_vm(), sandbox.worker.archive
+    (machine, _), archive = sandbox.require_vm(), sandbox.worker.archive
     # One that a dead worker committed is stale, since the guest has run on.
     await archive.delete(snapshot_id)
-    await archive.prepare(snapshot_id, vm_info, machine.vm)
-    async with _staging(sandbox, machine) as (staging, network), sandbox.vcpus_stopped(machine):
-        capture = await archive.capture(
-            staging, machine, vm_info, sandbox.processes, sandbox.disk, network, runs_on=False
-        )
-        stored = await archive.commit(snapshot_id, key, sandbox.id, vm_info, machine.vm, capture)
+    async with _drafting(sandbox, snapshot_id) as (draft, network), sandbox.vcpus_stopped(machine):
+        await archive.capture(draft, sandbox.processes, sandbox.disk, network)
+        stored = await archive.commit(draft, key)
         record = sandbox.status.with_changes(
             state=State.SUSPENDED,
             sequence=sandbox.orders.sequence,
@@ -101,6 +99,6 @@ async def _commit_suspension(sandbox: Sandbox, snapshot_id: str, key: bytes) -> 
             suspended_in=stored,
             snapshot_key=key,
         )
-        # These logs, not the snapshot's, serve readers and a wake on this worker.
-        logs = [*sandbox.output.iterdir(), sandbox.output]
+        # These logs serve readers, and a wake on this worker.
+        logs = await in_thread(log_files.unflushed, sandbox.output)
         await to_completion(sandbox.status.commit(record, durable=True, after=logs))

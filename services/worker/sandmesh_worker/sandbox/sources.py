@@ -12,12 +12,11 @@ from sandmesh_worker.drivers.interface import DriverError, MemoryImage, Rates
 from sandmesh_worker.failures import explain, unrestorable
 from sandmesh_worker.network.egress import lost_state
 from sandmesh_worker.sandbox.worker import Worker
-from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import BootSpec, Shape
-from sandmesh_worker.storage.boot_snapshots import BootSnapshot
+from sandmesh_worker.storage.boot_snapshots import DISK, BootSnapshot
+from sandmesh_worker.storage.manifest import OUTPUT, Manifest, SnapshotReader
 from sandmesh_worker.storage.records import SandboxRecord
-from sandmesh_worker.storage.snapshots import Manifest, SnapshotReader
 from sandmesh_worker.vm.pool import Warm
 
 _UNREADABLE = (Reason.SNAPSHOT_CORRUPT, Reason.SNAPSHOT_INCOMPATIBLE)
@@ -74,14 +73,14 @@ async def gather(
     )
     key = request.snapshot_keys.get(request.snapshot_id, b"")
     if request.snapshot_id and not request.cold:
-        manifest = await worker.archive.fetch(request.snapshot_id, key)
+        manifest, snapshot = await worker.archive.fetch(request.snapshot_id, key)
         # The sandbox's reserved resources are what bounds the files that it unpacks to.
         if manifest.boot_spec.shape != shape:
             message = f"snapshot {manifest.id} does not have the sandbox's resources"
             raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
         if (offline := manifest.boot_spec.offline) != request.offline:
             raise unrestorable(f"it was saved {'without' if offline else 'with'} a network device")
-        return await _from_snapshot(worker.images, worker.archive.snapshots, manifest, disk, output)
+        return await _from_snapshot(worker, snapshot, manifest, disk, output)
     boot_spec = BootSpec(
         platform=worker.platform,
         template=request.template_digest,
@@ -91,9 +90,9 @@ async def gather(
     await worker.archive.fetch_template(boot_spec.template)
     worker.launcher.assets.template(boot_spec.template)
     if request.snapshot_id:
-        snapshots = worker.archive.reader(request.snapshot_id, key)
-        await in_thread(snapshots.salvage_disk, request.snapshot_id, disk, shape.disk_mib)
-        return Source(boot_spec, network=await _salvage_network(snapshots, request.snapshot_id))
+        snapshot = await worker.archive.reader(request.snapshot_id, key)
+        await restore_disk(worker, snapshot, disk, shape)
+        return Source(boot_spec, network=await _salvage_network(snapshot))
     if not request.HasField("restart"):
         pooled = rates_of(request, worker.launcher.rates) == worker.launcher.rates
         return await _from_template(worker, undo, boot_spec, disk, pooled=pooled)
@@ -105,9 +104,11 @@ async def gather(
                 Reason.WRONG_STATE, "the sandbox has no disk to restart from; delete it"
             )
         key = request.snapshot_keys.get(latest, record.snapshot_key)
-        snapshots = worker.archive.reader(latest, key)
-        await _salvage(snapshots, latest, shape, disk, output)
-        return Source(boot_spec, network=await _salvage_network(snapshots, latest))
+        snapshot = await worker.archive.reader(latest, key)
+        await restore_disk(worker, snapshot, disk, shape)
+        with _unless_unreadable():
+            await restore_output(worker, snapshot, output)
+        return Source(boot_spec, network=await _salvage_network(snapshot))
     return Source(boot_spec)
 
 
@@ -128,45 +129,47 @@ async def _from_template(
 
 
 async def _from_snapshot(
-    images: MemoryImages, snapshots: SnapshotReader, manifest: Manifest, disk: Path, output: Path
+    worker: Worker, snapshot: SnapshotReader, manifest: Manifest, disk: Path, output: Path
 ) -> Source:
-    unpacked = await images.unpack(manifest)
-    await in_thread(snapshots.unpack_disk, manifest, disk)
-    await restore_output(snapshots, manifest, output)
-    network = await in_thread(snapshots.network_state, manifest)
-    image = replace(unpacked.image, compatibility=manifest.origin.compatibility)
+    image = await worker.images.image_of(manifest, snapshot)
+    await restore_disk(worker, snapshot, disk, manifest.boot_spec.shape)
+    await restore_output(worker, snapshot, output)
+    network = await in_thread(snapshot.network_state)
     return Source(manifest.boot_spec, image, manifest.boot_snapshot_id, manifest.id, network)
 
 
-async def _salvage(
-    snapshots: SnapshotReader, snapshot_id: str, shape: Shape, disk: Path, output: Path
-) -> None:
-    """Takes the disk, and the output logs unless they are damaged."""
-    await in_thread(snapshots.salvage_disk, snapshot_id, disk, shape.disk_mib)
-    try:
-        await restore_output(snapshots, await in_thread(snapshots.manifest, snapshot_id), output)
-    except ServiceError as error:
-        if error.reason not in _UNREADABLE:
-            raise
-
-
-async def _salvage_network(snapshots: SnapshotReader, snapshot_id: str) -> bytes:
+async def _salvage_network(snapshot: SnapshotReader) -> bytes:
     """Reads a snapshot's egress state for a cold boot.
 
     The count of names under wildcards goes with the disk, which holds what they could leak.
     """
+    with _unless_unreadable():
+        return await in_thread(snapshot.network_state)
+    return lost_state()
+
+
+@contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """Leaves the block if it meets a damaged part, which a cold boot can do without."""
     try:
-        return await in_thread(lambda: snapshots.network_state(snapshots.manifest(snapshot_id)))
+        yield
     except ServiceError as error:
         if error.reason not in _UNREADABLE:
             raise
-        return lost_state()
 
 
-async def restore_output(snapshots: SnapshotReader, manifest: Manifest, output: Path) -> None:
-    """Unpacks a snapshot's output logs, unless the sandbox still has its own on this worker."""
+async def restore_disk(worker: Worker, snapshot: SnapshotReader, disk: Path, shape: Shape) -> None:
+    room = await in_thread(snapshot.room_for, DISK)
+    async with worker.capacity.reserving(room, "restore the sandbox's disk"):
+        await in_thread(snapshot.restore_disk, disk, shape.disk_mib)
+
+
+async def restore_output(worker: Worker, snapshot: SnapshotReader, output: Path) -> None:
+    """Restores a snapshot's output logs, unless the sandbox still has its own on this worker."""
     if not output.exists():
         partial = output.with_suffix(".partial")
         await remove_folder(partial)
-        await in_thread(snapshots.unpack_output, manifest, partial)
+        room = await in_thread(snapshot.room_for, OUTPUT)
+        async with worker.capacity.reserving(room, "restore the sandbox's output"):
+            await in_thread(snapshot.restore_output, partial)
         partial.rename(output)

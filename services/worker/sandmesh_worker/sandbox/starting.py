@@ -55,10 +55,10 @@ async def host(sandbox: Sandbox, request: HostSandboxRequest) -> None:
     if request.fence.generation <= sandbox.record.generation:
         return
     archive = sandbox.worker.archive
-    snapshots = archive.reader(request.snapshot_id, request.snapshot_key)
-    manifest = await in_thread(snapshots.manifest, request.snapshot_id)
+    snapshot = await archive.reader(request.snapshot_id, request.snapshot_key)
+    manifest = await in_thread(snapshot.manifest)
     sandbox.folder.mkdir(mode=0o700, exist_ok=True)
-    await sources.restore_output(snapshots, manifest, sandbox.output)
+    await sources.restore_output(sandbox.worker, snapshot, sandbox.output)
     record = SandboxRecord(
         id=sandbox.id,
         generation=request.fence.generation,

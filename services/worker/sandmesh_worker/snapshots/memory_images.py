@@ -14,6 +14,7 @@ from sandmesh_common.compatibility import obstacle_to_restore
 from sandmesh_guest.assets import make_writable_disk
 from sandmesh_worker import limits
 from sandmesh_worker.blocking import in_thread, remove_folder
+from sandmesh_worker.drivers.interface import MemoryImage
 from sandmesh_worker.failures import unrestorable
 from sandmesh_worker.guest import Processes
 from sandmesh_worker.guest.commands import Commands
@@ -26,8 +27,10 @@ from sandmesh_worker.storage.boot_snapshots import (
     BootSnapshot,
     BootSnapshotLibrary,
 )
-from sandmesh_worker.storage.snapshots import Manifest, Snapshots, Unpacked
+from sandmesh_worker.storage.manifest import Manifest, SnapshotReader
+from sandmesh_worker.storage.snapshots import LocalSnapshot
 from sandmesh_worker.threads import to_completion
+from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 from sandmesh_worker.vm.start_command import bring_up
 
@@ -44,25 +47,19 @@ class MemoryImages:
         folder: Path,
         launcher: Launcher,
         boot_snapshots: BootSnapshotLibrary,
-        snapshots: Snapshots,
+        capacity: Capacity,
     ) -> None:
         self.boot_snapshots = boot_snapshots
         self._folder = folder
         self._launcher = launcher
-        self._snapshots = snapshots
+        self._capacity = capacity
         # Whoever comes second waits for the first, and shares its pages.
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         # When each unpacked snapshot was last asked for.
         self._unpacked: dict[str, float] = {}
-        folder.mkdir(mode=0o700, exist_ok=True)
-
-    def adopt(self, mapped: Collection[str]) -> None:
-        """Keeps what live VMs map. The rest was never flushed, so a reboot may have damaged it."""
-        for path in self._folder.iterdir():
-            if path.name in mapped:
-                self._unpacked[path.name] = time.monotonic()
-            else:
-                shutil.rmtree(path)
+        # These were never flushed. A live VM's jail has its own link to the one that it maps.
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(mode=0o700)
 
     async def boot_snapshot(self, boot_spec: BootSpec) -> BootSnapshot:
         """Returns an intact boot snapshot for `boot_spec`, and boots one if there is none."""
@@ -79,29 +76,35 @@ class MemoryImages:
                 # Whatever is committed must be listed, or nothing would collect it.
                 return await to_completion(self._commit(draft, boot_spec, boot_key))
 
-    async def unpack(self, manifest: Manifest) -> Unpacked:
-        """Returns a snapshot's memory image, and unpacks it if it is not here yet."""
+    async def image_of(self, manifest: Manifest, snapshot: SnapshotReader) -> MemoryImage:
+        """Returns a snapshot's checked memory image: its own files, if a jail can link them."""
         self.check_compatible(manifest)
+        if isinstance(snapshot, LocalSnapshot) and snapshot.is_on_filesystem_of(self._folder):
+            await in_thread(snapshot.check, MEMORY, DEVICES)
+            folder = snapshot.folder
+        else:
+            folder = await self._unpack(manifest, snapshot)
+        return MemoryImage(folder / DEVICES, folder / MEMORY, manifest.origin.compatibility)
+
+    def boot_snapshot_of(self, manifest: Manifest) -> BootSnapshot | None:
+        found = manifest.boot_snapshot_id
+        return self.boot_snapshots.get(found) if found else None
+
+    async def _unpack(self, manifest: Manifest, snapshot: SnapshotReader) -> Path:
         folder = self._folder / manifest.id
         async with self._locks.setdefault(manifest.id, asyncio.Lock()):
             if manifest.id not in self._unpacked:
-                boot_snapshot = (
-                    self.boot_snapshots.get(manifest.boot_snapshot_id)
-                    if manifest.boot_snapshot_id
-                    else None
-                )
-                folder.mkdir(mode=0o700)
-                try:
-                    await in_thread(self._snapshots.unpack_memory, manifest, boot_snapshot, folder)
-                except BaseException:
-                    await remove_folder(folder)
-                    raise
+                boot_snapshot = self.boot_snapshot_of(manifest)
+                room = await in_thread(snapshot.room_for, MEMORY)
+                async with self._capacity.reserving(room, "start the sandbox"):
+                    folder.mkdir(mode=0o700)
+                    try:
+                        await in_thread(snapshot.restore_memory, manifest, boot_snapshot, folder)
+                    except BaseException:
+                        await remove_folder(folder)
+                        raise
             self._unpacked[manifest.id] = time.monotonic()
-        return Unpacked(folder)
-
-    def unpacked(self, snapshot_id: str) -> Unpacked:
-        """The image that a live VM maps."""
-        return Unpacked(self._folder / snapshot_id)
+        return folder
 
     def retire_unpacked(self, in_use: Collection[str], stored: Collection[str]) -> list[Path]:
         """Takes idle images out of use, and returns their folders for the caller to remove."""

@@ -1,8 +1,12 @@
 """The archive of a worker that shares a bucket with others. Its own folder is then only a cache."""
 
+import threading
 import time
 from collections.abc import Collection, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+import structlog
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
@@ -10,21 +14,27 @@ from sandmesh_common.internal.v1.worker_pb2 import ListStoreResponse
 from sandmesh_common.settings.store import StoreSettings
 from sandmesh_common.stored_names import folder_of
 from sandmesh_worker import limits
-from sandmesh_worker.blocking import in_thread
+from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.drivers.interface import Vm
 from sandmesh_worker.snapshots.archive import Archive
 from sandmesh_worker.snapshots.memory_images import MemoryImages
-from sandmesh_worker.storage import remote_snapshot, sparse
+from sandmesh_worker.storage import chunk_upload, remote_snapshot, sparse
 from sandmesh_worker.storage.artifacts import Artifacts
+from sandmesh_worker.storage.boot_snapshots import DISK, MEMORY
 from sandmesh_worker.storage.bucket import Bucket
 from sandmesh_worker.storage.built_templates import BuiltTemplates
+from sandmesh_worker.storage.chunk_download import ChunkedSnapshot, Seed, boot_seeds
 from sandmesh_worker.storage.eviction import Cached, surplus
-from sandmesh_worker.storage.folder_store import FolderStore
+from sandmesh_worker.storage.manifest import PARTS, Manifest, SnapshotReader
+from sandmesh_worker.storage.packed_snapshot import PackedSnapshot
 from sandmesh_worker.storage.records import SnapshotInfo, VmInfo
-from sandmesh_worker.storage.remote_snapshot import SNAPSHOTS, RemoteSnapshot
+from sandmesh_worker.storage.remote_snapshot import SNAPSHOTS, RemoteFolder
 from sandmesh_worker.storage.shared_objects import HOLDS, SharedObjects, parse_hold
-from sandmesh_worker.storage.snapshots import Manifest, SnapshotReader, Snapshots
+from sandmesh_worker.storage.snapshots import LocalSnapshot, Snapshots
+from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
+
+log = structlog.get_logger()
 
 
 class SharedArchive(Archive):
@@ -38,11 +48,12 @@ class SharedArchive(Archive):
         built: BuiltTemplates,
         images: MemoryImages,
         launcher: Launcher,
+        capacity: Capacity,
         settings: StoreSettings,
         bucket: Bucket,
         scratch: Path,
     ) -> None:
-        super().__init__(snapshots, built, images, launcher.driver, settings.store_url)
+        super().__init__(snapshots, built, images, launcher, capacity, settings.store_url)
         self._assets = launcher.assets
         self._root = bucket
         self._secret = b""
@@ -50,9 +61,12 @@ class SharedArchive(Archive):
         self._artifacts = Artifacts(
             scratch, launcher.assets, images.boot_snapshots, launcher.driver.vmms
         )
-        # When this process last used each template, and each snapshot that it knows to be whole.
+        # When this process last used each template and snapshot.
         self._used: dict[str, float] = {}
-        self._whole: set[str] = set()
+        for snapshot_id, manifest in self.manifests.items():
+            if manifest and manifest.parts:
+                # A packed one is read from the bucket, so its copy here is evicted.
+                self.manifests[snapshot_id] = None
 
     @property
     def _bucket(self) -> Bucket:
@@ -65,10 +79,6 @@ class SharedArchive(Archive):
         return SharedObjects(self._bucket, self._secret)
 
     @property
-    def _cache(self) -> FolderStore:
-        return self.snapshots.store
-
-    @property
     def fetching(self) -> bool:
         return bool(self._artifacts.downloads)
 
@@ -79,15 +89,17 @@ class SharedArchive(Archive):
     def join(self, store_secret: bytes) -> None:
         self._secret = store_secret
 
-    def reader(self, snapshot_id: str, key: bytes) -> SnapshotReader:
-        return SnapshotReader(self._remote(snapshot_id, key))
+    async def reader(self, snapshot_id: str, key: bytes) -> SnapshotReader:
+        remote = self._remote(snapshot_id, key)
+        if await in_thread(remote.has_indexes):
+            return ChunkedSnapshot(remote, self._objects)
+        return PackedSnapshot(snapshot_id, remote.open)
 
     async def find(self, snapshot_id: str, key: bytes) -> SnapshotInfo | None:
         if await in_thread(remote_snapshot.is_committed, self._bucket, snapshot_id):
-            reader = self.reader(snapshot_id, key)
-            return self.describe(await in_thread(reader.manifest, snapshot_id))
+            return self.describe(await in_thread((await self.reader(snapshot_id, key)).manifest))
         # A worker may have died between its own copy and the bucket's.
-        await self._evict(snapshot_id)
+        await super().delete(snapshot_id)
         return None
 
     async def prepare(self, snapshot_id: str, vm_info: VmInfo, vm: Vm) -> None:
@@ -95,9 +107,12 @@ class SharedArchive(Archive):
         needs |= await self._artifacts.needs_of_vmm(vm.compatibility)
         await self._artifacts.publish(self._objects, snapshot_id, needs)
 
-    async def fetch(self, snapshot_id: str, key: bytes) -> Manifest:
+    async def fetch(self, snapshot_id: str, key: bytes) -> tuple[Manifest, SnapshotReader]:
         await self._artifacts.downloads.run(snapshot_id, lambda: self._fetch(snapshot_id, key))
-        return await super().fetch(snapshot_id, key)
+        if manifest := self.manifests.get(snapshot_id):
+            return manifest, self.snapshots.local(snapshot_id)
+        reader = await self.reader(snapshot_id, key)
+        return await in_thread(reader.manifest), reader
 
     async def fetch_template(self, digest: str) -> None:
         self._used[digest] = time.time()
@@ -114,7 +129,7 @@ class SharedArchive(Archive):
         # In this order, so that whatever is left shows in a report or a listing.
         await in_thread(remote_snapshot.delete, self._bucket, snapshot_id)
         await in_thread(self._objects.release, snapshot_id)
-        await self._evict(snapshot_id)
+        await super().delete(snapshot_id)
 
     async def list_store(self, page_token: str) -> ListStoreResponse:
         """Lists one page of the bucket's snapshots and templates, for garbage collection.
@@ -176,10 +191,7 @@ class SharedArchive(Archive):
             if manifest is None:
                 unreadable.add(snapshot_id)
                 continue
-            image = sizes[self._images.unpacked(snapshot_id).folder]
-            pieces = {snapshot_id: manifest.size_bytes + image} | disk_of(
-                manifest.boot_spec.template
-            )
+            pieces = {snapshot_id: manifest.size_bytes} | disk_of(manifest.boot_spec.template)
             if boot_snapshot := self._images.boot_snapshots.by_id.get(
                 manifest.boot_snapshot_id or ""
             ):
@@ -190,34 +202,48 @@ class SharedArchive(Archive):
         free += [vm_info.boot_snapshot_id for vm_info in vm_infos if vm_info.boot_snapshot_id]
         max_bytes = 0 if disk_is_short else self._max_bytes
         unwanted = unreadable | surplus(entries, free, max_bytes, limits.MAX_CACHED)
-        folders = []
-        for snapshot_id in unwanted - spare.keys():
-            self._forget(snapshot_id)
-            folders.append(self._cache.retire(snapshot_id))
+        folders = [self._retire(snapshot_id) for snapshot_id in unwanted - spare.keys()]
         # A built-in template may not be in the bucket.
         built_in = {each for each in wanted if each in templates and not templates[each].built}
         return {*needed, *built_in, *(spare.keys() - unwanted)}, list(filter(None, folders))
 
-    async def _make_durable(self, manifest: Manifest, key: bytes) -> None:
+    async def _finish(
+        self, snapshot: LocalSnapshot, manifest: Manifest, key: bytes, relatives: list[str]
+    ) -> None:
+        def upload() -> None:
+            with opened.opened:
+                snapshot.seal(opened, threading.Event())
+            known = chunk_upload.known_places(snapshot.folder.parent / each for each in relatives)
+            seeds = boot_seeds(self._images.boot_snapshot_of(manifest), manifest.id)
+            remote, booted = self._remote(manifest.id, key), seeds[0].digests if seeds else {}
+            chunk_upload.upload(snapshot, manifest, remote, self._objects, known, booted)
+
         try:
-            await in_thread(self._remote(manifest.id, key).upload, manifest, self._cache)
+            opened = self.snapshots.relatives(relatives)
+            await in_thread(upload)
         except BaseException:
-            await self._evict(manifest.id)
+            await super().delete(manifest.id)
             raise
-        self._whole.add(manifest.id)
 
     async def _fetch(self, snapshot_id: str, key: bytes) -> None:
         self._used[snapshot_id] = time.time()
-        manifest = self.manifests.get(snapshot_id)
-        if manifest and snapshot_id not in self._whole:
-            whole = await in_thread(remote_snapshot.is_whole, manifest, self._cache)
-            manifest = manifest if whole else None
-        if manifest is None:
-            manifest = await in_thread(self.reader(snapshot_id, key).manifest, snapshot_id)
-            self._images.check_compatible(manifest)
-            await in_thread(self._remote(snapshot_id, key).download, manifest, self._cache)
-            self.manifests[snapshot_id] = manifest
-        self._whole.add(snapshot_id)
+        if manifest := self.manifests.get(snapshot_id):
+            try:
+                await in_thread(self.snapshots.local(snapshot_id).check, *PARTS)
+            except ServiceError as error:
+                log.error("a cached snapshot is damaged; downloading it", cause=error.message)
+            else:
+                await self._fetch_needs(manifest)
+                return
+        await super().delete(snapshot_id)
+        reader = await self.reader(snapshot_id, key)
+        manifest = await in_thread(reader.manifest)
+        self._images.check_compatible(manifest)
+        await self._fetch_needs(manifest)
+        if isinstance(reader, ChunkedSnapshot):
+            await self._download(manifest, reader)
+
+    async def _fetch_needs(self, manifest: Manifest) -> None:
         await self._artifacts.fetch_boot_files(self._objects, manifest.boot_spec)
         await self._artifacts.fetch_vmm(self._objects, manifest.origin.compatibility)
         if manifest.boot_snapshot_id:
@@ -225,18 +251,40 @@ class SharedArchive(Archive):
                 self._objects, manifest.boot_snapshot_id, manifest.boot_snapshot_digest
             )
 
-    def _remote(self, snapshot_id: str, key: bytes) -> RemoteSnapshot:
+    async def _download(self, manifest: Manifest, reader: ChunkedSnapshot) -> None:
+        """Brings a snapshot into the cache, starting from the sandbox's latest that is here."""
+        draft = self.snapshots.store.draft()
+        try:
+            boot_snapshot = self._images.boot_snapshot_of(manifest)
+            seeds = {MEMORY: await in_thread(boot_seeds, boot_snapshot, manifest.id)}
+            with ExitStack() as opened:
+                if earlier := self._latest_of(manifest.sandbox_id):
+                    await in_thread(_add_seeds, self.snapshots.local(earlier), seeds, opened)
+                shared = seeds if self.snapshots.clones else {}
+                room = await in_thread(reader.room_for_all, shared)
+                async with self._capacity.reserving(room, "fetch a snapshot"):
+                    await in_thread(reader.download, manifest, draft, seeds)
+            await in_thread(self.snapshots.commit, manifest, draft, sealed=True)
+            self.manifests[manifest.id] = manifest
+        finally:
+            await remove_folder(draft)
+
+    def _remote(self, snapshot_id: str, key: bytes) -> RemoteFolder:
         if not key:
             raise ServiceError(Reason.INTERNAL, f"no key came with snapshot {snapshot_id}")
-        return RemoteSnapshot(self._bucket, key)
+        return RemoteFolder(self._bucket, snapshot_id, key)
 
-    def _forget(self, snapshot_id: str) -> None:
-        self.manifests.pop(snapshot_id, None)
-        self._whole.discard(snapshot_id)
 
-    async def _evict(self, snapshot_id: str) -> None:
-        self._forget(snapshot_id)
-        await in_thread(self._cache.delete, snapshot_id)
+def _add_seeds(earlier: LocalSnapshot, seeds: dict[str, list[Seed]], opened: ExitStack) -> None:
+    """Adds the parts of a cached snapshot that are whole. They stay open if it is evicted."""
+    for part in (MEMORY, DISK):
+        with suppress(ServiceError, FileNotFoundError):
+            file = opened.enter_context((earlier.folder / part).open("rb"))
+            earlier.check(part)
+            seed = Seed(
+                Path(f"/proc/self/fd/{file.fileno()}"), earlier.sums(part).files[part].digests()
+            )
+            seeds.setdefault(part, []).append(seed)
 
 
 class _Sizes(dict[Path, int]):

@@ -12,11 +12,16 @@ from sandmesh_worker.storage.bucket import connect
 from sandmesh_worker.storage.built_templates import BuiltTemplates
 from sandmesh_worker.storage.folder_store import FolderStore
 from sandmesh_worker.storage.snapshots import Snapshots
+from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 
 
 def open_storage(
-    settings: WorkerServiceSettings, home: Path, launcher: Launcher, worker_id: str
+    settings: WorkerServiceSettings,
+    home: Path,
+    launcher: Launcher,
+    capacity: Capacity,
+    worker_id: str,
 ) -> tuple[MemoryImages, Archive]:
     own, cache = settings.snapshot_folder or home / "snapshots", home / "cache"
     bucket, built = None, BuiltTemplates(home / "built.json")
@@ -29,9 +34,9 @@ def open_storage(
             )
         bucket = connect(settings)
         bucket.check()
-    snapshots = Snapshots(FolderStore(cache if bucket else own))
-    images = MemoryImages(home / "images", launcher, BootSnapshotLibrary(home / "bases"), snapshots)
+    snapshots = Snapshots(FolderStore(cache if bucket else own), home)
+    images = MemoryImages(home / "images", launcher, BootSnapshotLibrary(home / "bases"), capacity)
+    parts = snapshots, built, images, launcher, capacity
     if bucket is None:
-        return images, Archive(snapshots, built, images, launcher.driver, f"folder:{worker_id}")
-    scratch = home / "downloads"
-    return images, SharedArchive(snapshots, built, images, launcher, settings, bucket, scratch)
+        return images, Archive(*parts, f"folder:{worker_id}")
+    return images, SharedArchive(*parts, settings, bucket, home / "downloads")

@@ -1,6 +1,7 @@
 """Boot snapshots: a template, booted once in one shape. Every create restores one.
 
-A snapshot is a difference over one of these, so they are durable data and not a cache.
+A snapshot in a bucket, or of format 1, is a difference over one of these, so they are durable data
+and not a cache.
 """
 
 import shutil
@@ -9,6 +10,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +22,7 @@ from sandmesh_common.files import sync_path
 from sandmesh_common.ids import is_id, new_id
 from sandmesh_worker.documents import DamagedError, Document
 from sandmesh_worker.drivers.interface import MemoryImage
-from sandmesh_worker.storage import sparse
+from sandmesh_worker.storage import checksums, sparse
 from sandmesh_worker.storage.assets import BootSpec
 
 log = structlog.get_logger()
@@ -62,6 +64,11 @@ class BootSnapshot:
     @property
     def disk(self) -> Path:
         return self.folder / DISK
+
+    @cached_property
+    def memory_digests(self) -> checksums.Digests:
+        """Those of its memory's chunks. It blocks the first time."""
+        return checksums.sum_file(self.image.memory, checksums.chunk_bytes(MEMORY)).digests()
 
     def serves_creates(self, boot_key: str) -> bool:
         usable = self.intact is not False and not (self.fetched or self.broken)

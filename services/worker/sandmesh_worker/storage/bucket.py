@@ -4,13 +4,18 @@ Every method blocks. It raises `FileNotFoundError` for a missing object, and `ST
 anything else that the service or the network does.
 """
 
+import base64
 import errno
+import hashlib
 import os
 import ssl
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import structlog
 import urllib3.exceptions
@@ -19,22 +24,29 @@ from prometheus_client import Counter
 
 from sandmesh_common.errors import Reason, ServiceError, StartupError
 from sandmesh_common.settings.store import StoreSettings
-from sandmesh_worker.storage.encryption import Reader, Writer
+from sandmesh_worker.storage import retries
+from sandmesh_worker.storage.encryption import Joined, Reader
 
 if TYPE_CHECKING:
     import botocore.session
 
 log = structlog.get_logger()
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 # A suspend keeps its guest paused for as long as these allow a dead store to stay silent.
 CONNECT_SECONDS = 3.0
 SILENCE_SECONDS = 15.0
-ATTEMPTS = 2
 RETRY_AFTER_SECONDS = 5.0
-# Each upload holds one piece in memory. S3 takes 10,000, so they grow with every thousand.
-PIECE_BYTES = 16 << 20
+# A transfer has this many requests under way, and holds a range for each in memory.
+TRANSFERS_AT_ONCE = 8
+RANGE_BYTES = 8 << 20
+# S3 takes 10,000 in an upload, and R2 wants them equal, so a large one has larger ranges.
+_MAX_RANGES = 9000
+_READ_BYTES = 256 << 10
 PAGE_KEYS = 1000
-_CONNECTIONS = 32
+_CONNECTIONS = 64
 
 _FAILURES = Counter("sandmesh_store_failures", "Requests to the object store that failed.")
 _BYTES = Counter("sandmesh_store_bytes", "Bytes to and from the object store.", ["direction"])
@@ -47,6 +59,12 @@ _SETTING_AT_FAULT = {
     "AuthorizationHeaderMalformed": "store_region",
     "PermanentRedirect": "store_region",
     "SSLError": "store_ca",
+    "NoCredentialsError": "store_ambient_credentials",
+    "PartialCredentialsError": "store_ambient_credentials",
+    "CredentialRetrievalError": "store_ambient_credentials",
+    "ExpiredToken": "store_ambient_credentials",
+    "InvalidToken": "store_ambient_credentials",
+    "InvalidIdentityToken": "store_ambient_credentials",
 }
 
 
@@ -75,24 +93,60 @@ class Bucket:
     def touch(self, key: str) -> None:
         self.call("put_object", key, Body=b"")
 
-    @contextmanager
-    def create(self, key: str) -> Iterator[Writer]:
-        """Yields a writer for a new object, which exists, durably, only after a clean exit."""
-        upload = _Upload(self, key)
-        try:
-            yield upload
-            upload.complete()
-        except Exception as error:
-            # A store that has just failed is not waited for again. A sweep finds what is left.
-            if upload.id and not isinstance(error, ServiceError):
-                with suppress(ServiceError):
-                    self.abort(key, upload.id)
-            raise
+    def upload(self, key: str, pieces: Iterable[bytes], about_bytes: int) -> None:
+        """Stores a new object, which exists, durably, only once this returns."""
+        from s3transfer.manager import TransferConfig, TransferManager
+
+        size = max(RANGE_BYTES, about_bytes // _MAX_RANGES)
+        config = TransferConfig(
+            multipart_threshold=size,
+            multipart_chunksize=size,
+            max_request_concurrency=TRANSFERS_AT_ONCE,
+            max_in_memory_upload_chunks=TRANSFERS_AT_ONCE,
+        )
+        source: Any = Joined(_counted(pieces))
+        with _explained(), TransferManager(self.client, config) as transfers:
+            transfers.upload(source, self.name, self.prefix + key).result()
 
     @contextmanager
     def open(self, key: str) -> Iterator[Reader]:
-        with closing(self.call("get_object", key)["Body"]) as body:
-            yield _Download(body)
+        """Yields a reader of an object, which downloads a large one's next ranges meanwhile."""
+        first, size = self.read(key, 0, RANGE_BYTES)
+
+        def ranges(pool: ThreadPoolExecutor) -> Iterator[bytes]:
+            yield first
+            ahead: deque[Future[tuple[bytes, int]]] = deque()
+            for start in range(RANGE_BYTES, size, RANGE_BYTES):
+                ahead.append(pool.submit(self.read, key, start, start + RANGE_BYTES))
+                if len(ahead) == TRANSFERS_AT_ONCE:
+                    yield ahead.popleft().result()[0]
+            yield from (each.result()[0] for each in ahead)
+
+        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+            yield Joined(ranges(pool))
+
+    def read(self, key: str, start: int, end: int) -> tuple[bytes, int]:
+        """What an object has of a range, and its size. A download that breaks off is resumed."""
+        data, backoff = bytearray(), retries.new_backoff()
+        while True:
+            try:
+                answer = self.call("get_object", key, Range=f"bytes={start + len(data)}-{end - 1}")
+            except EOFError:
+                return bytes(data), 0
+            size = int(answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"])
+            with _explained(), closing(answer["Body"]) as body:
+                try:
+                    while (wanted := min(end, size) - start - len(data)) > 0:
+                        if not (piece := body.read(min(wanted, _READ_BYTES))):
+                            break
+                        _BYTES.labels("down").inc(len(piece))
+                        data += piece
+                        backoff.reset()
+                    return bytes(data), size
+                except (BotoCoreError, urllib3.exceptions.HTTPError):
+                    if (delay := retries.next_delay(backoff)) is None:
+                        raise
+            time.sleep(delay)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
@@ -160,55 +214,23 @@ class Bucket:
                 raise _bad(setting, f"cannot list the bucket {self.name} ({code})") from None
 
 
-class _Upload:
-    """Writes one object, as a multipart upload if it is large."""
-
-    def __init__(self, bucket: Bucket, key: str) -> None:
-        self.id = ""
-        self._bucket = bucket
-        self._key = key
-        self._pending = bytearray()
-        self._sent: list[dict[str, object]] = []
-
-    def write(self, data: bytes) -> int:
-        _BYTES.labels("up").inc(len(data))
-        self._pending += data
-        if len(self._pending) >= (size := PIECE_BYTES * (1 + len(self._sent) // 1000)):
-            self._send(size)
-        return len(data)
-
-    def complete(self) -> None:
-        if not self.id:
-            self._bucket.call("put_object", self._key, Body=bytes(self._pending))
-            return
-        if self._pending:
-            self._send(len(self._pending))
-        pieces = {"Parts": self._sent}
-        self._bucket.call(
-            "complete_multipart_upload", self._key, UploadId=self.id, MultipartUpload=pieces
-        )
-
-    def _send(self, size: int) -> None:
-        self.id = self.id or self._bucket.call("create_multipart_upload", self._key)["UploadId"]
-        number, piece = len(self._sent) + 1, bytes(memoryview(self._pending)[:size])
-        del self._pending[:size]
-        answer = self._bucket.call(
-            "upload_part", self._key, UploadId=self.id, PartNumber=number, Body=piece
-        )
-        self._sent.append({"PartNumber": number, "ETag": answer["ETag"]})
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Runs requests several at once. After a failure, it starts no more."""
+    with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+        return list(pool.map(work, items))
 
 
-class _Download:
-    """Reads one object, with its bytes counted and its errors translated."""
+def _counted(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        _BYTES.labels("up").inc(len(piece))
+        yield piece
 
-    def __init__(self, body: Reader) -> None:
-        self._body = body
 
-    def read(self, size: int) -> bytes:
-        with _explained():
-            data = self._body.read(size)
-        _BYTES.labels("down").inc(len(data))
-        return data
+def _add_md5(params: dict[str, Any], **_: object) -> None:
+    """Gives a write the one checksum that every service knows. Object Lock refuses it without."""
+    digest = hashlib.md5(params["body"].read(), usedforsecurity=False).digest()
+    params["body"].seek(0)
+    params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def connect(settings: StoreSettings) -> Bucket:
@@ -232,7 +254,7 @@ def connect(settings: StoreSettings) -> Bucket:
     options: dict[str, Any] = {
         "connect_timeout": CONNECT_SECONDS,
         "read_timeout": SILENCE_SECONDS,
-        "retries": {"mode": "standard", "total_max_attempts": ATTEMPTS},
+        "retries": {"mode": "standard", "total_max_attempts": 1},
         "max_pool_connections": _CONNECTIONS,
         "s3": {"addressing_style": "path" if settings.store_endpoint else "auto"},
         # The mode `auto`, which a variable could choose, asks the metadata address.
@@ -254,6 +276,10 @@ def connect(settings: StoreSettings) -> Bucket:
         )
     except (BotoCoreError, ValueError) as error:
         raise StartupError(f"the settings that begin with store_ cannot be used: {error}") from None
+    events: Any = client.meta.events
+    events.register("needs-retry.s3", retries.delay_before_retry)
+    for operation in ("PutObject", "UploadPart"):
+        events.register(f"before-call.s3.{operation}", _add_md5)
     name, _, prefix = settings.store_url.removeprefix("s3://").partition("/")
     return Bucket(client, name, f"{prefix}/" if prefix else "")
 
@@ -276,8 +302,7 @@ def _bad(setting: str, problem: str) -> StartupError:
 def _code_of(error: BaseException | None) -> str:
     if isinstance(error, ClientError):
         return str(error.response.get("Error", {}).get("Code", ""))[:64]
-    # A connection that is cut during the handshake says nothing of the certificate.
-    if isinstance(error, SSLError) and "CERTIFICATE_VERIFY_FAILED" not in str(error):
+    if isinstance(error, SSLError) and not retries.is_bad_certificate(error):
         return "ConnectionError"
     return type(error).__name__
 
@@ -291,6 +316,8 @@ def _explained() -> Iterator[None]:
         code = _code_of(error)
         if code == "NoSuchKey":
             raise FileNotFoundError(errno.ENOENT, "there is no such object") from None
+        if code == "InvalidRange":
+            raise EOFError("the object ends before that range") from None
         _FAILURES.inc()
         log.warning("the object store failed", cause=code)
         raise ServiceError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.storage import parts, sparse
-from sandmesh_worker.storage.encryption import Reader, Writer
+from sandmesh_worker.storage.encryption import Reader
 
 # Beyond any disk or memory that a sandbox may have.
 MAX_FILE_BYTES = 1 << 41
@@ -17,7 +17,7 @@ _PLAIN_NAME = re.compile(r"\w[\w.+-]{0,127}", re.ASCII)
 _ZEROS = bytes(sparse.CHUNK_BYTES)
 
 
-def write_bundle(target: Writer, files: Mapping[str, Path]) -> None:
+def bundled(files: Mapping[str, Path]) -> Iterator[bytes]:
     def records() -> Iterator[parts.Record]:
         for name, path in files.items():
             yield parts.Record(name, path.stat().st_size, b"")
@@ -25,7 +25,7 @@ def write_bundle(target: Writer, files: Mapping[str, Path]) -> None:
                 if not _ZEROS.startswith(data):
                     yield parts.Record(name, offset, data)
 
-    parts.write_part(target, records())
+    return parts.packed(records())
 
 
 def read_bundle(source: Reader, names: Collection[str] | None, folder: Path) -> None:

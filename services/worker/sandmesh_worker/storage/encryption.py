@@ -6,8 +6,8 @@ another. A chunk's nonce is its number and whether it is the last, which alone i
 """
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from cryptography.exceptions import InvalidTag
@@ -33,11 +33,23 @@ class Reader(Protocol):
         """At most `size` bytes, and none only at the end."""
 
 
-class Writer(Protocol):
-    """A sink for bytes."""
+class Joined:
+    """A reader of pieces that come one after another. A read is short only at the end."""
 
-    def write(self, data: bytes, /) -> int:
-        """Takes all of it."""
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self._pieces = iter(pieces)
+        self._ready = memoryview(b"")
+
+    def read(self, size: int = sys.maxsize) -> bytes:
+        taken = []
+        while size:
+            if not self._ready:
+                if (piece := next(self._pieces, None)) is None:
+                    break
+                self._ready = memoryview(piece)
+            taken.append(self._ready[:size])
+            self._ready, size = self._ready[size:], size - len(taken[-1])
+        return b"".join(taken)
 
 
 class _Chunks:
@@ -64,33 +76,14 @@ class _Chunks:
             raise DamagedError("it was changed or cut short, or has another key") from None
 
 
-class _Encryptor:
-    """Buffers what is written, and passes it on as encrypted chunks."""
-
-    def __init__(self, target: Writer, chunks: _Chunks) -> None:
-        self._target = target
-        self._chunks = chunks
-        self._pending = bytearray()
-
-    def write(self, data: bytes) -> int:
-        self._pending += data
-        while len(self._pending) >= CHUNK_BYTES:
-            self.emit()
-        return len(data)
-
-    def emit(self) -> None:
-        self._target.write(self._chunks.encrypt(bytes(self._pending[:CHUNK_BYTES])))
-        del self._pending[:CHUNK_BYTES]
-
-
-@contextmanager
-def encrypting(target: Writer, key: bytes, label: str) -> Iterator[Writer]:
-    """Yields a writer that encrypts into `target`. Only a clean exit writes the last chunk."""
+def encrypted(pieces: Iterable[bytes], key: bytes, label: str) -> Iterator[bytes]:
+    """The object that holds these bytes. Its last chunk comes only if they end without an error."""
     header = _MARK + bytes([_VERSION]) + secrets.token_bytes(_SALT_BYTES)
-    encryptor = _Encryptor(target, _Chunks(key, label, header))
-    target.write(header)
-    yield encryptor
-    encryptor.emit()
+    chunks, source = _Chunks(key, label, header), Joined(pieces)
+    yield header
+    while len(data := source.read(CHUNK_BYTES)) == CHUNK_BYTES:
+        yield chunks.encrypt(data)
+    yield chunks.encrypt(data)
 
 
 class Decryptor:

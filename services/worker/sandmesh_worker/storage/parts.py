@@ -1,4 +1,4 @@
-"""The format of a snapshot's parts.
+"""The format of a bucket's bundles, and of the parts of a snapshot of format 1.
 
 A part is one zstd frame of records: an offset, a name's length and the data's length, then the
 name and the data. A sparse file's records have no name; a folder's name their file. An empty
@@ -10,14 +10,13 @@ import io
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import zstandard
 
 from sandmesh_worker.documents import DamagedError, Value
-from sandmesh_worker.drivers.interface import Extent
-from sandmesh_worker.storage.encryption import Reader, Writer
-from sandmesh_worker.storage.sparse import CHUNK_BYTES, read_chunks, write_at
+from sandmesh_worker.storage.encryption import Reader
+from sandmesh_worker.storage.sparse import CHUNK_BYTES, write_at
 
 _HEADER = struct.Struct(">QHI")
 # The smallest block of a filesystem. Only a file's last record is shorter.
@@ -45,35 +44,28 @@ class Record(NamedTuple):
 class _Measured(io.RawIOBase):
     """Passes bytes through, and remembers their size and checksum."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Reader) -> None:
         self._file = file
         self._checksum = hashlib.sha256()
         self._size = 0
 
-    def _count(self, data: bytes) -> bytes:
-        self._checksum.update(data)
+    def read(self, size: int = -1) -> bytes:
+        self._checksum.update(data := self._file.read(size))
         self._size += len(data)
         return data
-
-    def read(self, size: int = -1) -> bytes:
-        return self._count(self._file.read(size))
-
-    def write(self, data: Any) -> int:
-        return int(self._file.write(self._count(data)))
 
     def part(self) -> Part:
         return Part(size=self._size, sha256=self._checksum.hexdigest())
 
 
-def write_part(file: Writer, records: Iterable[Record]) -> Part:
-    measured = _Measured(file)
+def packed(records: Iterable[Record]) -> Iterator[bytes]:
+    """The part that holds these records."""
     compressor = zstandard.ZstdCompressor(_COMPRESSION_LEVEL, write_checksum=True).compressobj()
     for name, offset, data in records:
         encoded = name.encode()
         header = _HEADER.pack(offset, len(encoded), len(data)) + encoded
-        measured.write(compressor.compress(header) + compressor.compress(data))
-    measured.write(compressor.compress(_HEADER.pack(_END, 0, 0)) + compressor.flush())
-    return measured.part()
+        yield compressor.compress(header) + compressor.compress(data)
+    yield compressor.compress(_HEADER.pack(_END, 0, 0)) + compressor.flush()
 
 
 def read_part(file: Reader, expected: Part | None) -> Iterator[Record]:
@@ -103,18 +95,6 @@ def read_part(file: Reader, expected: Part | None) -> Iterator[Record]:
         raise DamagedError("its checksum does not match")
 
 
-def file_records(path: Path, extents: Iterable[Extent] | None = None) -> Iterator[Record]:
-    return (Record("", offset, data) for offset, data in read_chunks(path, extents))
-
-
-def folder_records(folder: Path) -> Iterator[Record]:
-    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-        name = path.relative_to(folder).as_posix()
-        yield Record(name, 0, b"")
-        for offset, data in read_chunks(path, [Extent(0, path.stat().st_size)]):
-            yield Record(name, offset, data)
-
-
 def at_most(records: Iterable[Record], max_bytes: int) -> Iterator[Record]:
     """Bounds what a part can unpack to, however well it compresses."""
     for record in records:
@@ -123,18 +103,15 @@ def at_most(records: Iterable[Record], max_bytes: int) -> Iterator[Record]:
         yield record
 
 
-def lay_over(path: Path, records: Iterable[Record], size: int) -> list[Extent]:
-    """Writes records into a file of `size` bytes, made if need be, and returns where they went."""
+def lay_over(path: Path, records: Iterable[Record], size: int) -> None:
+    """Writes records into a file of `size` bytes, which is made if need be."""
     path.touch(mode=0o600)
-    extents = []
     with path.open("r+b", buffering=0) as file:
         file.truncate(size)
         for _, offset, data in at_most(records, size + _LEAST_COST_BYTES):
             if offset + len(data) > size:
                 raise DamagedError("a record lies outside its file")
             write_at(file.fileno(), offset, data)
-            extents.append(Extent(offset, len(data)))
-    return extents
 
 
 def write_folder(folder: Path, records: Iterable[Record]) -> None:

@@ -31,7 +31,7 @@ class VmInfo(Value):
     slot: int
     boot_spec: Annotated[BootSpec, Field(alias="build")]
     boot_snapshot_id: Annotated[str | None, Field(alias="base_id")]
-    # The unpacked snapshot that the VM maps, if it does not map the boot snapshot itself.
+    # The snapshot that the VM was restored from, unless that was the boot snapshot itself.
     snapshot_id: str | None
 
 

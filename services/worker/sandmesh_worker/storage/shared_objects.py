@@ -1,4 +1,4 @@
-"""What many snapshots have in common, in a bucket: boot snapshots, VMMs, kernels and templates.
+"""What many snapshots have in common, in a bucket: packs, boot snapshots, VMMs and templates.
 
     holds/<holder>.<name>.<name>...   empty: a snapshot or a build needs these
     shared/<name>/<copy>.data         one upload of an object, named for its time and at random
@@ -9,6 +9,7 @@ and then looks for holds. Whichever writes second sees the other, so no lock or 
 A condemned copy stays readable while it is held, and is never reprieved. Everything blocks.
 """
 
+import re
 import secrets
 import tempfile
 import time
@@ -21,10 +22,11 @@ import structlog
 
 from sandmesh_common.stored_names import key_of, name_of
 from sandmesh_worker.documents import DamagedError
-from sandmesh_worker.storage.bucket import Bucket
-from sandmesh_worker.storage.bundles import read_bundle, write_bundle
-from sandmesh_worker.storage.encryption import Decryptor, encrypting
+from sandmesh_worker.storage.bucket import Bucket, in_parallel
+from sandmesh_worker.storage.bundles import bundled, read_bundle
+from sandmesh_worker.storage.encryption import Decryptor, encrypted
 from sandmesh_worker.storage.remote_snapshot import SNAPSHOTS
+from sandmesh_worker.storage.sparse import allocated_bytes
 
 log = structlog.get_logger()
 
@@ -38,6 +40,7 @@ SHARED = "shared/"
 _NAMES_IN_HOLD = 6
 # A listing meets the mark before the data, and a sweep removes it after.
 _CONDEMNED, _DATA = ".condemned", ".data"
+_COPY_NAME = re.compile("[0-9]+-[0-9a-f]+")
 # A new copy is kept this long, or sandboxes that come and go would upload it again each time.
 SPARE_SECONDS = 600.0
 # An object may be held for good, and so would an upload of it whose worker died.
@@ -55,28 +58,36 @@ class SharedObjects:
     def __init__(self, bucket: Bucket, secret: bytes) -> None:
         self._bucket = bucket
         self._name_of = partial(name_of, secret)
-        self._key_of = partial(key_of, secret)
+        self.key_of = partial(key_of, secret)
 
     def hold(self, holder: str, digests: Iterable[str]) -> None:
         names = list(map(self._name_of, digests))
-        for first in range(0, len(names), _NAMES_IN_HOLD):
-            self._bucket.touch(HOLDS + ".".join([holder, *names[first : first + _NAMES_IN_HOLD]]))
+        firsts = range(0, len(names), _NAMES_IN_HOLD)
+        keys = (HOLDS + ".".join([holder, *names[n : n + _NAMES_IN_HOLD]]) for n in firsts)
+        in_parallel(self._bucket.touch, keys)
 
     def release(self, holder: str, first_name: str = "") -> None:
-        for key in self._bucket.keys(f"{HOLDS}{holder}.{first_name}"):
-            self._bucket.delete(key)
+        in_parallel(self._bucket.delete, self._bucket.keys(f"{HOLDS}{holder}.{first_name}"))
 
     def has(self, digest: str) -> bool:
         """Whether a usable copy exists. If so, it lasts as long as any earlier hold on it."""
         return any(self._copies(digest).values())
 
     def upload(self, digest: str, files: Mapping[str, Path]) -> None:
-        name, copy = self._name_of(digest), f"{_stamp(time.time())}-{secrets.token_hex(8)}"
-        with (
-            self._bucket.create(f"{SHARED}{name}/{copy}{_DATA}") as upload,
-            encrypting(upload, self._key_of(digest), SHARED + name) as target,
-        ):
-            write_bundle(target, files)
+        label, size = SHARED + self._name_of(digest), sum(map(allocated_bytes, files.values()))
+        self.upload_raw(digest, encrypted(bundled(files), self.key_of(digest), label), size)
+
+    def upload_raw(self, digest: str, pieces: Iterable[bytes], about_bytes: int) -> str:
+        """Uploads a copy that the caller has encrypted, and returns its name."""
+        copy_name = f"{_stamp(time.time())}-{secrets.token_hex(8)}"
+        self._bucket.upload(self._path(digest, copy_name) + _DATA, pieces, about_bytes)
+        return copy_name
+
+    def read_raw(self, digest: str, copy_name: str, start: int, end: int) -> memoryview:
+        return memoryview(self._bucket.read(self._path(digest, copy_name) + _DATA, start, end)[0])
+
+    def condemn(self, digest: str, copy_name: str) -> None:
+        self._bucket.touch(self._path(digest, copy_name) + _CONDEMNED)
 
     def download(
         self,
@@ -96,7 +107,7 @@ class SharedObjects:
             try:
                 with self._bucket.open(copy + _DATA) as body:
                     label = SHARED + self._name_of(digest)
-                    read_bundle(Decryptor(body, self._key_of(digest), label), names, folder)
+                    read_bundle(Decryptor(body, self.key_of(digest), label), names, folder)
                 return check(folder)
             except FileNotFoundError:
                 continue
@@ -130,6 +141,11 @@ class SharedObjects:
             if _subject(copy) not in held:
                 self._bucket.delete(copy + _DATA)
                 self._bucket.delete(copy + _CONDEMNED)
+
+    def _path(self, digest: str, copy_name: str) -> str:
+        if not _COPY_NAME.fullmatch(copy_name):
+            raise DamagedError("it names an object that cannot exist")
+        return f"{SHARED}{self._name_of(digest)}/{copy_name}"
 
     def _held(self) -> set[str]:
         holds = map(parse_hold, self._bucket.keys(HOLDS))

@@ -1,214 +1,200 @@
-"""A sandbox's memory, devices, disk and output logs, to and from the store. Everything blocks."""
+"""Snapshots on this worker's disk. Each is a folder of clones, complete by itself. All blocks.
 
-import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+A snapshot is committed before its checksums are made, so that a suspend need not read what the
+guest wrote. Until it is *sealed* with them, it has the file `unsealed`.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import Field
-
-from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_worker.documents import DamagedError, Document, NewerFormatError, Value
-from sandmesh_worker.drivers.interface import Extent, MemoryImage
-from sandmesh_worker.storage import parts, sparse
-from sandmesh_worker.storage.assets import BootSpec
+from sandmesh_common.files import sync_path
+from sandmesh_worker import reflinks
+from sandmesh_worker.documents import DamagedError, NewerFormatError
+from sandmesh_worker.storage import log_files, sparse
 from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY, BootSnapshot
-from sandmesh_worker.storage.encryption import read_up_to
-from sandmesh_worker.storage.folder_store import FolderStore, Objects
+from sandmesh_worker.storage.checksums import Relative, Sums, sum_part
+from sandmesh_worker.storage.folder_store import FolderStore
+from sandmesh_worker.storage.manifest import (
+    MANIFEST,
+    NETWORK,
+    OUTPUT,
+    PARTS,
+    Manifest,
+    SnapshotReader,
+    explained,
+    read_manifest,
+)
+from sandmesh_worker.storage.packed_snapshot import PackedSnapshot
 
-MANIFEST = "manifest.json"
-OUTPUT = "output"
-NETWORK = "network"
-PARTS = (DEVICES, MEMORY, DISK, OUTPUT, NETWORK)
-# Another worker may have written a snapshot. Each is far more than an honest one takes.
-MAX_MANIFEST_BYTES = 1 << 16
-MAX_DEVICE_BYTES = 1 << 30
-MAX_OUTPUT_BYTES = 4 << 30
-MAX_NETWORK_BYTES = 64 << 20
-_CHANGES = "changes.json"
-
-
-class Origin(Value):
-    """What saved a snapshot, so that a worker that cannot restore it can say why."""
-
-    driver: str
-    driver_version: str
-    compatibility: str
-    host: str
+SUMS = ".sums"
+_UNSEALED = "unsealed"
+# A part that was made or read this recently, and has not been written since, is not read again.
+TRUST_SECONDS = 24 * 3600.0
 
 
-class Manifest(Document):
-    """Describes one snapshot: its origin, what it refers to, and its parts."""
+@dataclass
+class _Seen:
+    """When this process last knew a part to be whole, and its files' sizes and times then."""
 
-    id: str
-    sandbox_id: str
-    create_time: float
-    origin: Origin
-    boot_spec: Annotated[BootSpec, Field(alias="build")]
-    # The boot snapshot that the memory is a difference over. None after a cold boot.
-    boot_snapshot_id: Annotated[str | None, Field(alias="base_id")]
-    # Finds and opens that boot snapshot in a shared store.
-    boot_snapshot_digest: Annotated[str, Field(alias="base_digest")] = ""
-    device_bytes: int
-    parts: dict[str, parts.Part]
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(part.size for part in self.parts.values())
+    stamp: int | None = None
+    time: float = 0.0
+    # So that the children of a fork read a part once between them.
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class _Changes(Document):
-    """The extents of an unpacked memory image that differ from its boot snapshot's."""
+@dataclass
+class Relatives:
+    """The files of earlier snapshots that a new one may share blocks with, held open."""
 
-    extents: list[tuple[int, int]]
+    by_part: dict[str, list[tuple[int, bytes]]] = field(default_factory=dict)
+    opened: ExitStack = field(default_factory=ExitStack)
 
 
-@dataclass(frozen=True)
-class Unpacked:
-    """A snapshot's memory laid over its boot snapshot's, for any number of VMs to map."""
+class LocalSnapshot:
+    """One snapshot's folder. It implements `SnapshotReader`."""
 
-    folder: Path
+    def __init__(self, folder: Path, *, clones: bool) -> None:
+        self.id = folder.name
+        self.folder = folder
+        self._clones = clones
+        self._seen = {part: _Seen() for part in PARTS}
 
     @property
-    def image(self) -> MemoryImage:
-        return MemoryImage(self.folder / DEVICES, self.folder / MEMORY)
+    def sealed(self) -> bool:
+        return not (self.folder / _UNSEALED).exists()
 
-    def changes(self) -> list[Extent]:
-        """Where it differs from the boot snapshot."""
-        return [Extent(*pair) for pair in _Changes.read(self.folder / _CHANGES).extents]
+    def is_on_filesystem_of(self, other: Path) -> bool:
+        return self.folder.stat().st_dev == other.stat().st_dev
 
+    def manifest(self) -> Manifest:
+        with explained(self.id, MANIFEST), (self.folder / MANIFEST).open("rb") as file:
+            return read_manifest(file, self.id)
 
-@dataclass(frozen=True)
-class Capture:
-    """A paused machine's state, in files that nothing else writes."""
+    def sums(self, part: str) -> Sums:
+        with explained(self.id, part):
+            return Sums.read(self.folder / f"{part}{SUMS}")
 
-    saved: MemoryImage
-    changed: list[Extent]
-    # What the VM was restored from, if that was a snapshot. Its changes carry over.
-    ancestor: Unpacked | None
-    disk: Path
-    output: Path
-    network: bytes
+    def trust(self) -> None:
+        """Takes the files as they are now to be whole."""
+        for part, seen in self._seen.items():
+            seen.stamp, seen.time = self._stamp(part), time.monotonic()
 
+    def check(self, *parts: str) -> None:
+        """Raises `SNAPSHOT_CORRUPT` unless each part is as it was saved."""
+        for part in parts:
+            with (seen := self._seen[part]).lock, explained(self.id, part):
+                stamp, now = self._stamp(part), time.monotonic()
+                if not self.sealed:
+                    if seen.stamp not in (None, stamp):
+                        raise DamagedError("it was changed after it was saved")
+                elif stamp != seen.stamp or now - seen.time > TRUST_SECONDS:
+                    if sum_part(self.folder, part) != self.sums(part):
+                        raise DamagedError("its checksum does not match")
+                    seen.time = now
+                seen.stamp = stamp
 
-def _memory_records(capture: Capture) -> Iterable[parts.Record]:
-    own = parts.file_records(capture.saved.memory, capture.changed)
-    if capture.ancestor is None:
-        return own
-    inherited = sparse.subtract(capture.ancestor.changes(), capture.changed)
-    return itertools.chain(own, parts.file_records(capture.ancestor.image.memory, inherited))
+    def seal(self, relatives: Relatives, stop: threading.Event) -> None:
+        """Writes the checksums. A part that has been changed gets none, and so stays damaged."""
+        for part, seen in self._seen.items():
+            with suppress(DamagedError, FileNotFoundError):
+                before = self._stamp(part)
+                sums = sum_part(self.folder, part, _decode(relatives, part), stop)
+                if self._stamp(part) == before and seen.stamp in (None, before):
+                    sums.write(self.folder / f"{part}{SUMS}")
+                    seen.stamp, seen.time = before, time.monotonic()
+        if stop.is_set():
+            raise CancelledError
+        (self.folder / _UNSEALED).unlink()
+        sync_path(self.folder)
 
+    def room_for(self, part: str) -> int:
+        return 0 if self._clones else sparse.allocated_bytes(self.folder / part)
 
-def _byte_records(data: bytes) -> Iterator[parts.Record]:
-    for offset in range(0, len(data), sparse.CHUNK_BYTES):
-        yield parts.Record("", offset, data[offset : offset + sparse.CHUNK_BYTES])
-
-
-@contextmanager
-def explained(snapshot_id: str, name: str) -> Iterator[None]:
-    """Turns a missing, damaged or too new object into a `ServiceError` about its snapshot."""
-    try:
-        yield
-    except (DamagedError, FileNotFoundError) as error:
-        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-        raise ServiceError(
-            Reason.SNAPSHOT_CORRUPT, f"the {name} of snapshot {snapshot_id} is damaged: {cause}"
-        ) from error
-    except NewerFormatError as error:
-        raise ServiceError(
-            Reason.SNAPSHOT_INCOMPATIBLE, f"a later release wrote snapshot {snapshot_id}: {error}"
-        ) from error
-
-
-class SnapshotReader:
-    """Checks and unpacks the parts of stored snapshots."""
-
-    def __init__(self, objects: Objects) -> None:
-        self._objects = objects
-
-    def manifest(self, snapshot_id: str) -> Manifest:
-        with explained(snapshot_id, "manifest"), self._objects.open(snapshot_id, MANIFEST) as file:
-            manifest = Manifest.decode(read_up_to(file, MAX_MANIFEST_BYTES))
-            if manifest.id != snapshot_id or manifest.parts.keys() != set(PARTS):
-                raise DamagedError("it describes something else")
-            if not 0 <= manifest.device_bytes <= MAX_DEVICE_BYTES:
-                raise DamagedError("its devices are too large")
-            return manifest
-
-    def _records(
-        self, snapshot_id: str, name: str, expected: parts.Part | None
-    ) -> Iterator[parts.Record]:
-        with self._objects.open(snapshot_id, name) as file:
-            yield from parts.read_part(file, expected)
-
-    @contextmanager
-    def _reading(self, manifest: Manifest, name: str) -> Iterator[Iterator[parts.Record]]:
-        with explained(manifest.id, f"{name} part"):
-            yield self._records(manifest.id, name, manifest.parts[name])
-
-    def unpack_memory(
+    def restore_memory(
         self, manifest: Manifest, boot_snapshot: BootSnapshot | None, folder: Path
-    ) -> Unpacked:
-        unpacked = Unpacked(folder)
-        if boot_snapshot is not None:
-            if not boot_snapshot.verify():
-                raise ServiceError(
-                    Reason.SNAPSHOT_CORRUPT,
-                    f"the boot snapshot {boot_snapshot.manifest.id} under {manifest.id} is damaged",
-                )
-            sparse.clone(boot_snapshot.image.memory, unpacked.image.memory)
-        with self._reading(manifest, MEMORY) as records:
-            size = manifest.boot_spec.shape.memory_mib << 20
-            changes = parts.lay_over(unpacked.image.memory, records, size)
-        with self._reading(manifest, DEVICES) as records:
-            parts.lay_over(unpacked.image.device_state, records, manifest.device_bytes)
-        pairs = [(extent.offset, extent.length) for extent in changes]
-        _Changes(extents=pairs).write(folder / _CHANGES, durable=False)
-        for path in (unpacked.image.memory, unpacked.image.device_state):
-            path.chmod(0o444)
-        return unpacked
+    ) -> None:
+        self.check(MEMORY, DEVICES)
+        for part in (MEMORY, DEVICES):
+            sparse.clone(self.folder / part, folder / part)
 
-    def unpack_disk(self, manifest: Manifest, target: Path) -> None:
-        with self._reading(manifest, DISK) as records:
-            parts.lay_over(target, records, manifest.boot_spec.shape.disk_mib << 20)
+    def restore_disk(self, target: Path, size_mib: int) -> None:
+        self.check(DISK)
+        with explained(self.id, DISK):
+            if (self.folder / DISK).stat().st_size != size_mib << 20:
+                raise DamagedError("it does not have the sandbox's size")
+        sparse.clone(self.folder / DISK, target)
 
-    def salvage_disk(self, snapshot_id: str, target: Path, size_mib: int) -> None:
-        """Takes the disk alone, on its own checksum, whatever else of the snapshot is damaged."""
-        with explained(snapshot_id, f"{DISK} part"):
-            parts.lay_over(target, self._records(snapshot_id, DISK, None), size_mib << 20)
+    def restore_output(self, target: Path) -> None:
+        self.check(OUTPUT)
+        log_files.restore(self.folder / OUTPUT, target)
 
-    def unpack_output(self, manifest: Manifest, target: Path) -> None:
-        with self._reading(manifest, OUTPUT) as records:
-            parts.write_folder(target, parts.at_most(records, MAX_OUTPUT_BYTES))
+    def network_state(self) -> bytes:
+        self.check(NETWORK)
+        return (self.folder / NETWORK).read_bytes()
 
-    def network_state(self, manifest: Manifest) -> bytes:
-        with self._reading(manifest, NETWORK) as records:
-            return b"".join(record.data for record in parts.at_most(records, MAX_NETWORK_BYTES))
+    def _stamp(self, part: str) -> int:
+        path = self.folder / part
+        files: Iterable[Path | os.DirEntry[str]] = os.scandir(path) if part == OUTPUT else [path]
+        found = ((file.name, file.stat()) for file in files)
+        return hash(frozenset((name, s.st_ino, s.st_size, s.st_mtime_ns) for name, s in found))
 
 
-class Snapshots(SnapshotReader):
-    """Reads and writes the snapshots in a `FolderStore`."""
+class Snapshots:
+    """Commits and opens the snapshots in a `FolderStore`."""
 
-    def __init__(self, store: FolderStore) -> None:
-        super().__init__(store)
+    def __init__(self, store: FolderStore, home: Path) -> None:
         self.store = store
+        self.clones = reflinks.supported(store.root, home)
+        self._open: dict[str, LocalSnapshot] = {}
 
-    def commit(self, manifest: Manifest, capture: Capture) -> Manifest:
-        contents = {
-            DEVICES: parts.file_records(capture.saved.device_state),
-            MEMORY: _memory_records(capture),
-            DISK: parts.file_records(capture.disk),
-            OUTPUT: parts.folder_records(capture.output),
-            NETWORK: _byte_records(capture.network),
-        }
-        with self.store.upload(manifest.id) as upload:
-            written = {}
-            for name, records in contents.items():
-                with upload.create(name) as file:
-                    written[name] = parts.write_part(file, records)
-            manifest = manifest.model_copy(update={"parts": written})
-            with upload.create(MANIFEST) as file:
-                file.write(manifest.encode())
-        return manifest
+    def local(self, snapshot_id: str) -> LocalSnapshot:
+        new = LocalSnapshot(self.store.root / snapshot_id, clones=self.clones)
+        return self._open.setdefault(snapshot_id, new)
+
+    def reader(self, snapshot_id: str) -> SnapshotReader:
+        folder = self.store.root / snapshot_id
+        if any((folder / name).exists() for name in (_UNSEALED, *(p + SUMS for p in PARTS))):
+            return self.local(snapshot_id)
+        return PackedSnapshot(snapshot_id, lambda name: (folder / name).open("rb"))
+
+    def relatives(self, snapshot_ids: Iterable[str]) -> Relatives:
+        """Opens those that are sealed, since they may be deleted before they are needed."""
+        found = Relatives()
+        for snapshot_id in snapshot_ids:
+            for part in (DISK, MEMORY):
+                path = self.store.root / snapshot_id / part
+                with suppress(FileNotFoundError):
+                    sums = path.with_suffix(SUMS).read_bytes()
+                    file = found.opened.enter_context(path.open("rb", buffering=0))
+                    found.by_part.setdefault(part, []).append((file.fileno(), sums))
+        return found
+
+    def commit(self, manifest: Manifest, draft: Path, *, sealed: bool = False) -> LocalSnapshot:
+        """Makes a draft durable, with its manifest."""
+        (draft / MANIFEST).write_bytes(manifest.encode())
+        if not sealed:
+            (draft / _UNSEALED).touch()
+        # A log with a third name was flushed for an earlier snapshot.
+        sparse.flush([*log_files.with_links(draft / OUTPUT, at_most=2), *draft.iterdir(), draft])
+        self.store.commit(draft, manifest.id)
+        (snapshot := self.local(manifest.id)).trust()
+        return snapshot
+
+    def retire(self, snapshot_id: str) -> Path | None:
+        """Takes a snapshot out at once, and returns its folder for the caller to remove."""
+        self._open.pop(snapshot_id, None)
+        return self.store.retire(snapshot_id)
+
+
+def _decode(relatives: Relatives, part: str) -> list[Relative]:
+    decoded = []
+    for descriptor, sums in relatives.by_part.get(part, ()):
+        with suppress(DamagedError, NewerFormatError):
+            decoded.append(Relative(descriptor, Sums.decode(sums).files[part].digests()))
+    return decoded

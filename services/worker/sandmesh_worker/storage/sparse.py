@@ -1,49 +1,23 @@
 """Sparse files, handled at the cost of their data and not of their size."""
 
 import errno
-import fcntl
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sandmesh_common.files import sync_path
+from sandmesh_worker import reflinks
 from sandmesh_worker.drivers.interface import Extent
 
 CHUNK_BYTES = 1 << 20
-_FICLONE = 0x40049409
+_FLUSHES_AT_ONCE = 16
 
 
 def data_extents(descriptor: int) -> list[Extent]:
-    extents: list[Extent] = []
-    end = 0
-    while True:
-        try:
-            start = os.lseek(descriptor, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return extents
-            raise
-        end = os.lseek(descriptor, start, os.SEEK_HOLE)
-        extents.append(Extent(start, end - start))
-
-
-def subtract(extents: Iterable[Extent], holes: Iterable[Extent]) -> list[Extent]:
-    """The parts of `extents` outside `holes`. Neither may overlap itself."""
-    remaining = sorted(holes, key=lambda hole: hole.offset, reverse=True)
-    result = []
-    for extent in sorted(extents, key=lambda extent: extent.offset):
-        start, end = extent.offset, extent.offset + extent.length
-        while remaining and remaining[-1].offset < end:
-            hole = remaining[-1]
-            if hole.offset > start:
-                result.append(Extent(start, hole.offset - start))
-            start = max(start, hole.offset + hole.length)
-            if start > end:
-                break
-            remaining.pop()
-        if start < end:
-            result.append(Extent(start, end - start))
-    return result
+    ranges = reflinks.data_ranges(descriptor, 0, os.fstat(descriptor).st_size)
+    return [Extent(start, end - start) for start, end in ranges]
 
 
 def read_chunks(path: Path, extents: Iterable[Extent] | None = None) -> Iterator[tuple[int, bytes]]:
@@ -69,23 +43,13 @@ def write_at(descriptor: int, offset: int, data: bytes) -> None:
 def clone(source: Path, target: Path) -> None:
     """Makes a new file: a reflink where the filesystem has them, and a sparse copy elsewhere."""
     with source.open("rb", buffering=0) as reader, target.open("xb", buffering=0) as writer:
-        try:
-            fcntl.ioctl(writer, _FICLONE, reader.fileno())
-        except OSError:
-            writer.truncate(os.fstat(reader.fileno()).st_size)
-            for extent in data_extents(reader.fileno()):
-                _copy_extent(reader.fileno(), writer.fileno(), extent)
+        reflinks.clone_file(reader.fileno(), writer.fileno())
 
 
-def _copy_extent(reader: int, writer: int, extent: Extent) -> None:
-    offset, end = extent.offset, extent.offset + extent.length
-    os.lseek(writer, offset, os.SEEK_SET)
-    while offset < end:
-        # Unlike copy_file_range, this also crosses filesystems.
-        copied = os.sendfile(writer, reader, offset, end - offset)
-        if not copied:
-            raise OSError(errno.EIO, "the file shrank while it was copied")
-        offset += copied
+def flush(paths: Sequence[Path]) -> None:
+    """Makes files and folders durable. Several at once share the disk's flushes."""
+    with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
+        list(pool.map(sync_path, paths))
 
 
 def content_digest(path: Path) -> str:
