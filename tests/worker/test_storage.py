@@ -8,11 +8,14 @@ import random
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sandmesh_worker.documents import DamagedError, NewerFormatError
+from sandmesh_worker.drivers.interface import Extent
 from sandmesh_worker.gc import unwanted_boot_snapshots
 from sandmesh_worker.limits import MAX_SPARE_BOOT_SNAPSHOTS, RECENT_SECONDS
-from sandmesh_worker.storage import parts
+from sandmesh_worker.storage import parts, sparse
 from sandmesh_worker.storage.assets import BootSpec, Platform, Shape
 from sandmesh_worker.storage.boot_snapshots import (
     BootSnapshot,
@@ -39,6 +42,21 @@ def write_pages(path, pages):
     return path
 
 
+def extents(numbers):
+    """Pages as the fewest extents."""
+    runs = []
+    for number in sorted(numbers):
+        if runs and sum(runs[-1]) == number:
+            runs[-1][1] += 1
+        else:
+            runs.append([number, 1])
+    return [Extent(start * PAGE, count * PAGE) for start, count in runs]
+
+
+def pages_of(some):
+    return sorted(n for e in some for n in range(e.offset // PAGE, (e.offset + e.length) // PAGE))
+
+
 @pytest.fixture
 def boot_snapshot(tmp_path):
     library = BootSnapshotLibrary(tmp_path / "bases")
@@ -46,6 +64,11 @@ def boot_snapshot(tmp_path):
         for name in ("devices", "memory", "disk"):
             write_pages(draft / name, dict.fromkeys(range(0, PAGES, 2), b"b" * PAGE))
         return library.commit(draft, boot_spec(), "c")
+
+
+@given(st.sets(st.integers(0, 40)), st.sets(st.integers(0, 40)))
+def test_subtracting_extents_is_the_difference_of_their_pages(kept, holes):
+    assert pages_of(sparse.subtract(extents(kept), extents(holes))) == sorted(kept - holes)
 
 
 def test_a_base_copied_without_its_holes_is_still_intact(tmp_path, boot_snapshot):

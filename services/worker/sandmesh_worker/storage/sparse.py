@@ -20,6 +20,25 @@ def data_extents(descriptor: int) -> list[Extent]:
     return [Extent(start, end - start) for start, end in ranges]
 
 
+def subtract(extents: Iterable[Extent], holes: Iterable[Extent]) -> list[Extent]:
+    """The parts of `extents` outside `holes`. Neither may overlap itself."""
+    remaining = sorted(holes, key=lambda hole: hole.offset, reverse=True)
+    result = []
+    for extent in sorted(extents, key=lambda extent: extent.offset):
+        start, end = extent.offset, extent.offset + extent.length
+        while remaining and remaining[-1].offset < end:
+            hole = remaining[-1]
+            if hole.offset > start:
+                result.append(Extent(start, hole.offset - start))
+            start = max(start, hole.offset + hole.length)
+            if start > end:
+                break
+            remaining.pop()
+        if start < end:
+            result.append(Extent(start, end - start))
+    return result
+
+
 def read_chunks(path: Path, extents: Iterable[Extent] | None = None) -> Iterator[tuple[int, bytes]]:
     """Offsets and bytes of the given extents, or else of all of the file's data."""
     with path.open("rb", buffering=0) as file:
