@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         BuildStep,
         Capacity,
         Chunk,
+        DiskUse,
         EgressLog,
         EgressLogEntry,
         Event,
@@ -57,12 +58,14 @@ if TYPE_CHECKING:
         ProcessInfo,
         Project,
         Provenance,
+        Pruned,
         Quota,
         QuotaAmounts,
         RateLimits,
         Resources,
         Result,
         Rule,
+        SandboxDiskUse,
         SandboxInfo,
         Secret,
         SecretAttachment,
@@ -77,6 +80,7 @@ if TYPE_CHECKING:
         VmmDependent,
         VmmRetirement,
         Worker,
+        WorkerDisk,
     )
 
 __all__ = [
@@ -100,6 +104,7 @@ __all__ = [
     "ConfigurationError",
     "ConflictError",
     "DeadlineExceededError",
+    "DiskUse",
     "EgressLog",
     "EgressLogEntry",
     "Event",
@@ -127,6 +132,7 @@ __all__ = [
     "ProcessStartError",
     "Project",
     "Provenance",
+    "Pruned",
     "Quota",
     "QuotaAmounts",
     "RateLimits",
@@ -134,6 +140,7 @@ __all__ = [
     "Result",
     "Rule",
     "Sandbox",
+    "SandboxDiskUse",
     "SandboxInfo",
     "SandmeshError",
     "Secret",
@@ -153,6 +160,7 @@ __all__ = [
     "VmmRetirement",
     "Watch",
     "Worker",
+    "WorkerDisk",
 ]
 
 _HANDLES = ("Client", "Files", "Process", "Sandbox")

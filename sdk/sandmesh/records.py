@@ -267,6 +267,8 @@ class SandboxInfo:
     cold: bool = False
     offline: bool = False
     rate_limits: RateLimits = RateLimits()
+    # `disk_full` while its worker has paused it for lack of disk. It then goes on by itself.
+    pause_cause: str = ""
 
 
 @dataclass(frozen=True)
@@ -422,6 +424,44 @@ class Worker:
     draining: bool
     shared_store: bool
     host: str
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    """How much of a worker's disk one kind of data takes."""
+
+    kind: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class SandboxDiskUse:
+    """How much of its worker's disk a sandbox takes. Deleting it frees `exclusive_bytes`."""
+
+    sandbox_id: str
+    size_bytes: int
+    exclusive_bytes: int
+
+
+@dataclass(frozen=True)
+class WorkerDisk:
+    """A worker's disk: what is free, how much of that is kept back, and what uses the rest."""
+
+    worker_id: str
+    volume: str
+    free_bytes: int
+    reserve_bytes: int
+    uses: Sequence[DiskUse]
+    largest_sandboxes: Sequence[SandboxDiskUse]
+    held_sandboxes: int
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """What dropping a worker's caches freed, by kind."""
+
+    worker_id: str
+    freed: Sequence[DiskUse]
 
 
 @dataclass(frozen=True)

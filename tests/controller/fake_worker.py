@@ -41,7 +41,8 @@ class FakeMachine:
     def has_vm(self):
         return self.seen.state in (STATE_PENDING, STATE_RUNNING, STATE_PAUSED)
 
-    def change(self, state, failure=None):
+    def change(self, state, failure=None, *, held=False):
+        self.seen.held = held
         self.seen.version += 1
         self.seen.state = state
         self.seen.ready = state == STATE_RUNNING
@@ -62,6 +63,7 @@ class FakeWorker:
             sandboxes=1000, vcpus=1000, memory_mib=1 << 20, disk_mib=1 << 20
         )
         self.available_disk_mib = 1 << 20
+        self.disk_use = ""
         self.isolation = sandboxes_pb2.ISOLATION_EMULATED
         self.problem = ""
         self.templates = [templates_pb2.Template(name="base", digest=BASE_DIGEST)]
@@ -125,6 +127,7 @@ class FakeWorker:
             capacity=self.capacity,
             overcommit=self.overcommit,
             available_disk_mib=self.available_disk_mib,
+            disk_use=self.disk_use,
             problem=self.problem,
             templates=self.templates,
             observations=[machine.seen for machine in self.machines.values()],

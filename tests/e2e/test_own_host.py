@@ -1,9 +1,7 @@
 """What needs a stack of its own: a small disk, little room, and an upgrade."""
 
 import contextlib
-import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,26 +10,24 @@ import pytest
 import sandmesh_guest
 from sandmesh import CapacityError, Client
 from sandmesh_checks.harness.counter import Counter
-from sandmesh_checks.harness.stack import start_stack
 from sandmesh_checks.harness.waiting import wait_until
+from tests.e2e.filling import MIB, Filler, filling, wait_for_refusal
 from tests.e2e.holdings import vmm_pids, wait_for_holdings
+from tests.support.host_disk import stack_on_own_disk
 
 ROOM = 3
 
 
 @pytest.fixture(scope="module")
-def small(tmp_path_factory):
+def own_disk():
     settings = {"SANDMESH_WORKER_SANDBOXES": str(ROOM), "SANDMESH_WORKER_REPORT_SECONDS": "0.3"}
-    image = tmp_path_factory.mktemp("host") / "disk"
-    subprocess.run(["mke2fs", "-q", "-t", "ext4", "-m", "0", image, "5G"], check=True)
-    with contextlib.ExitStack() as undo:
-        stack = undo.enter_context(start_stack(settings, up=False))
-        subprocess.run(["mount", "-o", "loop", image, stack.home], check=True)
-        undo.callback(image.unlink)
-        undo.callback(subprocess.run, ["umount", stack.home], check=True)
-        undo.callback(stack.down, "--force")
-        stack.up()
-        yield stack
+    with stack_on_own_disk(settings) as stack_and_disk:
+        yield stack_and_disk
+
+
+@pytest.fixture
+def small(own_disk):
+    return own_disk[0]
 
 
 @pytest.fixture
@@ -43,21 +39,10 @@ def client(small):
     wait_for_holdings(small, set())
 
 
-@contextlib.contextmanager
-def full_disk(folder):
-    filler = folder / "filler"
-    with filler.open("wb") as file:
-        size, step = 0, 1 << 30
-        while step >= 4096:
-            try:
-                os.posix_fallocate(file.fileno(), size, step)
-                size += step
-            except OSError:
-                step //= 2
-    try:
-        yield
-    finally:
-        filler.unlink()
+@pytest.fixture
+def host(own_disk, client):
+    with filling(*own_disk) as filled:
+        yield filled
 
 
 def test_creates_that_race_for_the_last_room_each_get_their_own_vm_or_a_retryable_no(small, client):
@@ -80,24 +65,46 @@ def test_creates_that_race_for_the_last_room_each_get_their_own_vm_or_a_retryabl
         assert waiting.result().state == "running"
 
 
-def test_a_full_disk_refuses_creates_allows_deletes_and_damages_nothing(small, client):
+def test_a_full_host_refuses_creates_allows_deletes_and_damages_nothing(host, client):
     parked, running = Counter.start(client.create()), Counter.start(client.create())
     doomed = client.create()
     assert (parked.next(), running.next()) == (1, 1)
     parked.box.suspend()
-    running.box.run("head -c 60000000 /dev/urandom > /dev/shm/noise")
-    with full_disk(small.home):
-        with pytest.raises(CapacityError, match="disk"):
-            client.create()
-        with pytest.raises(CapacityError, match="disk"):
-            parked.box.wake()
-        with pytest.raises(CapacityError, match="disk"):
-            running.box.suspend()
-        assert running.box.state == "running"
-        doomed.delete()
+    host.fill()
+    wait_for_refusal(lambda: client.create(memory_mib=1024), "other files on the host")
+    running.box.files.write("note", "kept")
+    assert (
+        running.box.run("head -c 9000000 /dev/urandom > noise && sync && cat note").text == "kept"
+    )
     assert running.next() == 2
+    doomed.delete()
+    host.empty()
     parked.box.wake(capacity_timeout=60)
     assert parked.next() == 2
+
+
+def test_a_guest_that_fills_the_disk_is_paused_until_there_is_room_and_nobody_loses(host, client):
+    neighbour, filler = client.create(), Filler(client.create())
+    neighbour.files.write("before", "kept")
+    host.leave_spare(MIB * 30)
+    filler.start()
+    filler.wait_until_held()
+
+    neighbour.files.write("after", "too")
+    assert neighbour.run("sync && cat before after").text == "kepttoo"
+    refused = wait_for_refusal(client.create, "other files on the host")
+    assert filler.box.id not in str(refused)
+    with pytest.raises(CapacityError, match=r"goes on by itself.*other files on the host"):
+        filler.box.wake()
+    assert "paused (disk_full)" in host.stack.cli("ls").stdout
+    disk = host.df()
+    assert (disk.held_sandboxes, disk.largest_sandboxes[0].sandbox_id) == (1, filler.box.id)
+
+    host.empty()
+    filler.finish_and_check()
+    events = client.events(sandbox_id=filler.box.id, after_sequence=0)
+    with contextlib.closing(events):
+        assert [next(events).cause for _ in range(4)][2:] == ["disk_full", "disk_freed"]
 
 
 def test_sandboxes_wake_with_their_memory_after_an_upgrade_of_agent_kernel_and_cache(

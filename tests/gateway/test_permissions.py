@@ -28,6 +28,8 @@ FOR_OPERATORS = {
     "UncordonWorker",
     "DrainWorker",
     "DeleteWorker",
+    "GetWorkerDisk",
+    "PruneWorker",
     "ListVmms",
     "RetireVmm",
     "ReinstateVmm",

@@ -19,6 +19,8 @@ PROJECT_WIDE = {
     "CreateUpload",
     "DeleteWorker",
     "DrainWorker",
+    "GetWorkerDisk",
+    "PruneWorker",
     "GetProjectQuota",
     "GetQuota",
     "GetTemplateRestriction",

@@ -26,6 +26,7 @@ MESSAGE_NAMES = {
     "ProcessInfo": "Process",
     "Rule": "NetworkRule",
     "VmmRetirement": "RetireVmmResponse",
+    "Pruned": "PruneWorkerResponse",
 }
 CLIENT_ONLY = {"Chunk", "Result", "Failure", "Operation"}
 

@@ -97,6 +97,17 @@ class FakeVm:
     def unsaved_bytes(self):
         return PAGE
 
+    frozen, written = False, 0
+
+    def freeze(self):
+        self.frozen = True
+
+    def thaw(self):
+        self.frozen = False
+
+    def written_bytes(self):
+        return self.written
+
     def cpu_seconds(self):
         return 0
 
@@ -178,7 +189,7 @@ class FakeAgentClient:
         await asyncio.sleep(0)
 
     prepare = set_clock = warm = rehearse = flush = _answer
-    paused = resumed = lambda self: None
+    paused = resumed = lambda self, **options: None
 
 
 class FakeSlots:

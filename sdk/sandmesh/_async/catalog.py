@@ -219,6 +219,17 @@ class AsyncWorkers(ResourceClient):
             records.Worker, await self._connection.run_operation(request, workers_pb2.Worker)
         )
 
+    async def disk(self, worker: str) -> records.WorkerDisk:
+        """Measures what is free on a worker's disk, and what uses it. Needs an operator's login."""
+        request = to_message(workers_pb2.GetWorkerDiskRequest, worker_id=worker)
+        return await self._connection.fetch(request, workers_pb2.WorkerDisk, records.WorkerDisk)
+
+    async def prune(self, worker: str) -> records.Pruned:
+        """Drops a worker's caches, and returns what that freed. Needs an operator's login."""
+        request = to_message(workers_pb2.PruneWorkerRequest, worker_id=worker)
+        reply = workers_pb2.PruneWorkerResponse
+        return await self._connection.fetch(request, reply, records.Pruned)
+
     async def delete(self, worker: str) -> None:
         """Permanently removes a worker that has stopped reporting. Needs an operator's login."""
         await self._connection.call(

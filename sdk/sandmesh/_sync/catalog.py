@@ -218,6 +218,17 @@ class Workers(ResourceClient):
             records.Worker, self._connection.run_operation(request, workers_pb2.Worker)
         )
 
+    def disk(self, worker: str) -> records.WorkerDisk:
+        """Measures what is free on a worker's disk, and what uses it. Needs an operator's login."""
+        request = to_message(workers_pb2.GetWorkerDiskRequest, worker_id=worker)
+        return self._connection.fetch(request, workers_pb2.WorkerDisk, records.WorkerDisk)
+
+    def prune(self, worker: str) -> records.Pruned:
+        """Drops a worker's caches, and returns what that freed. Needs an operator's login."""
+        request = to_message(workers_pb2.PruneWorkerRequest, worker_id=worker)
+        reply = workers_pb2.PruneWorkerResponse
+        return self._connection.fetch(request, reply, records.Pruned)
+
     def delete(self, worker: str) -> None:
         """Permanently removes a worker that has stopped reporting. Needs an operator's login."""
         self._connection.call(to_message(workers_pb2.DeleteWorkerRequest, worker_id=worker), Empty)

@@ -52,6 +52,8 @@ SECTIONS = {
         "audit": ("audit", "Print who called what."),
         "quota": ("quotas", "Show or set a project's limits."),
         "worker": ("workers", "List, cordon, drain and remove workers."),
+        "df": ("disks", "Show what is free on each worker's disk, and what uses it."),
+        "prune": ("disks", "Drop the workers' caches, to free disk."),
         "vmm": ("vmms", "List the VMM versions in use, and retire old ones."),
     },
     "This machine": {

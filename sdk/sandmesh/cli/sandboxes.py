@@ -44,7 +44,8 @@ def ls_command(
 
 
 def _state(info: SandboxInfo) -> str:
-    return f"{info.state} ({info.failure.reason})" if info.failure else info.state
+    cause = info.failure.reason if info.failure else info.pause_cause
+    return f"{info.state} ({cause})" if cause else info.state
 
 
 def inspect_command(sandbox: options.SandboxArgument, as_json: options.Json = True) -> None:

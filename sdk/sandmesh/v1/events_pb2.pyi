@@ -62,7 +62,9 @@ class Event(_message.Message):
     previous_state: _sandboxes_pb2.State.ValueType
     """Unspecified for a new sandbox."""
     cause: _builtins.str
-    """`requested`, `idle`, `expired`, `used`, `shutdown`, `startup`, or why it failed."""
+    """`requested`, `idle`, `expired`, `used`, `shutdown`, `startup`, `disk_full`, `disk_freed`, or why
+    it failed.
+    """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property

@@ -143,6 +143,7 @@ class Sandbox(_message.Message):
     LAST_ACTIVE_TIME_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    PAUSE_CAUSE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     alias: _builtins.str
     """Unique in the project, and usable in place of the id."""
@@ -172,6 +173,10 @@ class Sandbox(_message.Message):
     """The worker that has it, or that had it last."""
     etag: _builtins.str
     """Send it back with a change, to refuse the change if another came first."""
+    pause_cause: _builtins.str
+    """`disk_full` while its worker has paused it for lack of disk, and otherwise empty. It runs again
+    by itself when there is room.
+    """
     @_builtins.property
     def resources(self) -> Global___Resources: ...
     @_builtins.property
@@ -239,10 +244,11 @@ class Sandbox(_message.Message):
         last_active_time: _timestamp_pb2.Timestamp | None = ...,
         etag: _builtins.str = ...,
         session: _sessions_pb2.Session | None = ...,
+        pause_cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "create_time", b"create_time", "failure", b"failure", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "rate_limits", b"rate_limits", "resources", b"resources", "session", b"session", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "alias", b"alias", "cold", b"cold", "create_time", b"create_time", "desired_state", b"desired_state", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "isolation", b"isolation", "labels", b"labels", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "parent_id", b"parent_id", "rate_limits", b"rate_limits", "ready", b"ready", "resources", b"resources", "secrets", b"secrets", "session", b"session", "snapshot", b"snapshot", "state", b"state", "template", b"template", "template_digest", b"template_digest", "update_time", b"update_time", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "alias", b"alias", "cold", b"cold", "create_time", b"create_time", "desired_state", b"desired_state", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "isolation", b"isolation", "labels", b"labels", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "parent_id", b"parent_id", "pause_cause", b"pause_cause", "rate_limits", b"rate_limits", "ready", b"ready", "resources", b"resources", "secrets", b"secrets", "session", b"session", "snapshot", b"snapshot", "state", b"state", "template", b"template", "template_digest", b"template_digest", "update_time", b"update_time", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offline: _TypeAlias = _typing.Literal["offline"]  # noqa: Y015
     _WhichOneofArgType__offline: _TypeAlias = _typing.Literal["_offline", b"_offline"]  # noqa: Y015

@@ -32,7 +32,7 @@ from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 from sandmesh.v1 import sandboxes_pb2 as sandmesh_dot_v1_dot_sandboxes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandmesh/v1/workers.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1bsandmesh/v1/sandboxes.proto\"\xef\x02\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07healthy\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12)\n\tisolation\x18\x04 \x01(\x0e\x32\x16.sandmesh.v1.Isolation\x12\x0e\n\x06\x64river\x18\x05 \x01(\t\x12\x16\n\x0e\x64river_version\x18\x06 \x01(\t\x12\x15\n\rdriver_reason\x18\x07 \x01(\t\x12\'\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x15.sandmesh.v1.Capacity\x12(\n\tallocated\x18\t \x01(\x0b\x32\x15.sandmesh.v1.Capacity\x12\x32\n\x0eheartbeat_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x63ordoned\x18\x0b \x01(\x08\x12\x10\n\x08\x64raining\x18\x0c \x01(\x08\x12\x14\n\x0cshared_store\x18\r \x01(\x08\x12\x0c\n\x04host\x18\x0e \x01(\t\"R\n\x08\x43\x61pacity\x12\x11\n\tsandboxes\x18\x01 \x01(\x05\x12\r\n\x05vcpus\x18\x02 \x01(\x05\x12\x12\n\nmemory_mib\x18\x03 \x01(\x03\x12\x10\n\x08\x64isk_mib\x18\x04 \x01(\x03\";\n\x12ListWorkersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x13ListWorkersResponse\x12$\n\x07workers\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.Worker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"<\n\x13\x43ordonWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\">\n\x15UncordonWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"\x99\x01\n\x12\x44rainWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x33\n\x10\x63\x61pacity_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\"<\n\x13\x44\x65leteWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\x87\x05\n\rWorkerService\x12k\n\x0bListWorkers\x12\x1f.sandmesh.v1.ListWorkersRequest\x1a .sandmesh.v1.ListWorkersResponse\"\x19\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/workers\x12v\n\x0c\x43ordonWorker\x12 .sandmesh.v1.CordonWorkerRequest\x1a\x13.sandmesh.v1.Worker\"/\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02#\"\x1e/v1/workers/{worker_id}:cordon:\x01*\x12|\n\x0eUncordonWorker\x12\".sandmesh.v1.UncordonWorkerRequest\x1a\x13.sandmesh.v1.Worker\"1\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02%\" /v1/workers/{worker_id}:uncordon:\x01*\x12\x9b\x01\n\x0b\x44rainWorker\x12\x1f.sandmesh.v1.DrainWorkerRequest\x1a\x1d.google.longrunning.Operation\"L\xca\x41\x1b\n\x06Worker\x12\x11OperationMetadata\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\"\"\x1d/v1/workers/{worker_id}:drain:\x01*\x12u\n\x0c\x44\x65leteWorker\x12 .sandmesh.v1.DeleteWorkerRequest\x1a\x16.google.protobuf.Empty\"+\xf2\xee\x1b\x02\x38\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x19*\x17/v1/workers/{worker_id}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandmesh/v1/workers.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1bsandmesh/v1/sandboxes.proto\"\xef\x02\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07healthy\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12)\n\tisolation\x18\x04 \x01(\x0e\x32\x16.sandmesh.v1.Isolation\x12\x0e\n\x06\x64river\x18\x05 \x01(\t\x12\x16\n\x0e\x64river_version\x18\x06 \x01(\t\x12\x15\n\rdriver_reason\x18\x07 \x01(\t\x12\'\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x15.sandmesh.v1.Capacity\x12(\n\tallocated\x18\t \x01(\x0b\x32\x15.sandmesh.v1.Capacity\x12\x32\n\x0eheartbeat_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x63ordoned\x18\x0b \x01(\x08\x12\x10\n\x08\x64raining\x18\x0c \x01(\x08\x12\x14\n\x0cshared_store\x18\r \x01(\x08\x12\x0c\n\x04host\x18\x0e \x01(\t\"R\n\x08\x43\x61pacity\x12\x11\n\tsandboxes\x18\x01 \x01(\x05\x12\r\n\x05vcpus\x18\x02 \x01(\x05\x12\x12\n\nmemory_mib\x18\x03 \x01(\x03\x12\x10\n\x08\x64isk_mib\x18\x04 \x01(\x03\"\xce\x01\n\nWorkerDisk\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0e\n\x06volume\x18\x02 \x01(\t\x12\x12\n\nfree_bytes\x18\x03 \x01(\x03\x12\x15\n\rreserve_bytes\x18\x04 \x01(\x03\x12\"\n\x04uses\x18\x05 \x03(\x0b\x32\x14.sandmesh.v1.DiskUse\x12\x36\n\x11largest_sandboxes\x18\x06 \x03(\x0b\x32\x1b.sandmesh.v1.SandboxDiskUse\x12\x16\n\x0eheld_sandboxes\x18\x07 \x01(\x05\"+\n\x07\x44iskUse\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"Q\n\x0eSandboxDiskUse\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x17\n\x0f\x65xclusive_bytes\x18\x03 \x01(\x03\")\n\x14GetWorkerDiskRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\'\n\x12PruneWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"M\n\x13PruneWorkerResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12#\n\x05\x66reed\x18\x02 \x03(\x0b\x32\x14.sandmesh.v1.DiskUse\";\n\x12ListWorkersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x13ListWorkersResponse\x12$\n\x07workers\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.Worker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"<\n\x13\x43ordonWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\">\n\x15UncordonWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"\x99\x01\n\x12\x44rainWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x33\n\x10\x63\x61pacity_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\"<\n\x13\x44\x65leteWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\x89\x07\n\rWorkerService\x12k\n\x0bListWorkers\x12\x1f.sandmesh.v1.ListWorkersRequest\x1a .sandmesh.v1.ListWorkersResponse\"\x19\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/workers\x12v\n\x0c\x43ordonWorker\x12 .sandmesh.v1.CordonWorkerRequest\x1a\x13.sandmesh.v1.Worker\"/\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02#\"\x1e/v1/workers/{worker_id}:cordon:\x01*\x12|\n\x0eUncordonWorker\x12\".sandmesh.v1.UncordonWorkerRequest\x1a\x13.sandmesh.v1.Worker\"1\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02%\" /v1/workers/{worker_id}:uncordon:\x01*\x12\x9b\x01\n\x0b\x44rainWorker\x12\x1f.sandmesh.v1.DrainWorkerRequest\x1a\x1d.google.longrunning.Operation\"L\xca\x41\x1b\n\x06Worker\x12\x11OperationMetadata\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\"\"\x1d/v1/workers/{worker_id}:drain:\x01*\x12u\n\x0c\x44\x65leteWorker\x12 .sandmesh.v1.DeleteWorkerRequest\x1a\x16.google.protobuf.Empty\"+\xf2\xee\x1b\x02\x38\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x19*\x17/v1/workers/{worker_id}\x12w\n\rGetWorkerDisk\x12!.sandmesh.v1.GetWorkerDiskRequest\x1a\x17.sandmesh.v1.WorkerDisk\"*\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02\x1e\x12\x1c/v1/workers/{worker_id}/disk\x12\x86\x01\n\x0bPruneWorker\x12\x1f.sandmesh.v1.PruneWorkerRequest\x1a .sandmesh.v1.PruneWorkerResponse\"4\xf2\xee\x1b\x02\x38\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\"\"\x1d/v1/workers/{worker_id}:prune:\x01*b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,22 +49,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERSERVICE'].methods_by_name['DrainWorker']._serialized_options = b'\312A\033\n\006Worker\022\021OperationMetadata\362\356\033\0028\001\202\323\344\223\002\"\"\035/v1/workers/{worker_id}:drain:\001*'
   _globals['_WORKERSERVICE'].methods_by_name['DeleteWorker']._loaded_options = None
   _globals['_WORKERSERVICE'].methods_by_name['DeleteWorker']._serialized_options = b'\362\356\033\0028\001\372\356\033\002\020\001\202\323\344\223\002\031*\027/v1/workers/{worker_id}'
+  _globals['_WORKERSERVICE'].methods_by_name['GetWorkerDisk']._loaded_options = None
+  _globals['_WORKERSERVICE'].methods_by_name['GetWorkerDisk']._serialized_options = b'\362\356\033\0028\001\202\323\344\223\002\036\022\034/v1/workers/{worker_id}/disk'
+  _globals['_WORKERSERVICE'].methods_by_name['PruneWorker']._loaded_options = None
+  _globals['_WORKERSERVICE'].methods_by_name['PruneWorker']._serialized_options = b'\362\356\033\0028\001\372\356\033\002\020\001\202\323\344\223\002\"\"\035/v1/workers/{worker_id}:prune:\001*'
   _globals['_WORKER']._serialized_start=292
   _globals['_WORKER']._serialized_end=659
   _globals['_CAPACITY']._serialized_start=661
   _globals['_CAPACITY']._serialized_end=743
-  _globals['_LISTWORKERSREQUEST']._serialized_start=745
-  _globals['_LISTWORKERSREQUEST']._serialized_end=804
-  _globals['_LISTWORKERSRESPONSE']._serialized_start=806
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=890
-  _globals['_CORDONWORKERREQUEST']._serialized_start=892
-  _globals['_CORDONWORKERREQUEST']._serialized_end=952
-  _globals['_UNCORDONWORKERREQUEST']._serialized_start=954
-  _globals['_UNCORDONWORKERREQUEST']._serialized_end=1016
-  _globals['_DRAINWORKERREQUEST']._serialized_start=1019
-  _globals['_DRAINWORKERREQUEST']._serialized_end=1172
-  _globals['_DELETEWORKERREQUEST']._serialized_start=1174
-  _globals['_DELETEWORKERREQUEST']._serialized_end=1234
-  _globals['_WORKERSERVICE']._serialized_start=1237
-  _globals['_WORKERSERVICE']._serialized_end=1884
+  _globals['_WORKERDISK']._serialized_start=746
+  _globals['_WORKERDISK']._serialized_end=952
+  _globals['_DISKUSE']._serialized_start=954
+  _globals['_DISKUSE']._serialized_end=997
+  _globals['_SANDBOXDISKUSE']._serialized_start=999
+  _globals['_SANDBOXDISKUSE']._serialized_end=1080
+  _globals['_GETWORKERDISKREQUEST']._serialized_start=1082
+  _globals['_GETWORKERDISKREQUEST']._serialized_end=1123
+  _globals['_PRUNEWORKERREQUEST']._serialized_start=1125
+  _globals['_PRUNEWORKERREQUEST']._serialized_end=1164
+  _globals['_PRUNEWORKERRESPONSE']._serialized_start=1166
+  _globals['_PRUNEWORKERRESPONSE']._serialized_end=1243
+  _globals['_LISTWORKERSREQUEST']._serialized_start=1245
+  _globals['_LISTWORKERSREQUEST']._serialized_end=1304
+  _globals['_LISTWORKERSRESPONSE']._serialized_start=1306
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=1390
+  _globals['_CORDONWORKERREQUEST']._serialized_start=1392
+  _globals['_CORDONWORKERREQUEST']._serialized_end=1452
+  _globals['_UNCORDONWORKERREQUEST']._serialized_start=1454
+  _globals['_UNCORDONWORKERREQUEST']._serialized_end=1516
+  _globals['_DRAINWORKERREQUEST']._serialized_start=1519
+  _globals['_DRAINWORKERREQUEST']._serialized_end=1672
+  _globals['_DELETEWORKERREQUEST']._serialized_start=1674
+  _globals['_DELETEWORKERREQUEST']._serialized_end=1734
+  _globals['_WORKERSERVICE']._serialized_start=1737
+  _globals['_WORKERSERVICE']._serialized_end=2642
 # @@protoc_insertion_point(module_scope)

@@ -119,6 +119,172 @@ class Capacity(_message.Message):
 Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
 
 @_typing.final
+class WorkerDisk(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    FREE_BYTES_FIELD_NUMBER: _builtins.int
+    RESERVE_BYTES_FIELD_NUMBER: _builtins.int
+    USES_FIELD_NUMBER: _builtins.int
+    LARGEST_SANDBOXES_FIELD_NUMBER: _builtins.int
+    HELD_SANDBOXES_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    volume: _builtins.str
+    """`native`, `image` or `plain`: the home's own reflinks, an XFS volume in a file, or copies."""
+    free_bytes: _builtins.int
+    """What the worker could still write, with what the host could give its volume."""
+    reserve_bytes: _builtins.int
+    """The part of that which is kept back: for records, and for suspending what runs. When no more
+    is free, new work is refused and sandboxes that grow are paused.
+    """
+    held_sandboxes: _builtins.int
+    """How many sandboxes are paused until there is room."""
+    @_builtins.property
+    def uses(self) -> _containers.RepeatedCompositeFieldContainer[Global___DiskUse]:
+        """A block that several files share counts once."""
+
+    @_builtins.property
+    def largest_sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SandboxDiskUse]:
+        """At most 10, the largest first."""
+
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        volume: _builtins.str = ...,
+        free_bytes: _builtins.int = ...,
+        reserve_bytes: _builtins.int = ...,
+        uses: _abc.Iterable[Global___DiskUse] | None = ...,
+        largest_sandboxes: _abc.Iterable[Global___SandboxDiskUse] | None = ...,
+        held_sandboxes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_bytes", b"free_bytes", "held_sandboxes", b"held_sandboxes", "largest_sandboxes", b"largest_sandboxes", "reserve_bytes", b"reserve_bytes", "uses", b"uses", "volume", b"volume", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerDisk: _TypeAlias = WorkerDisk  # noqa: Y015
+
+@_typing.final
+class DiskUse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """`sandboxes`, `snapshots`, `templates`, `boot_snapshots`, `builds`, `build_cache`,
+    `store_cache`, `logs`, `databases`, `asset_cache`, `worker_files` or `other_files`.
+    """
+    size_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiskUse: _TypeAlias = DiskUse  # noqa: Y015
+
+@_typing.final
+class SandboxDiskUse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    EXCLUSIVE_BYTES_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    size_bytes: _builtins.int
+    """Its disk, its output and the snapshot that it is suspended in, with what others share."""
+    exclusive_bytes: _builtins.int
+    """What nothing else shares, and deleting it would free."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+        exclusive_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclusive_bytes", b"exclusive_bytes", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SandboxDiskUse: _TypeAlias = SandboxDiskUse  # noqa: Y015
+
+@_typing.final
+class GetWorkerDiskRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """Its id, or its `host`."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetWorkerDiskRequest: _TypeAlias = GetWorkerDiskRequest  # noqa: Y015
+
+@_typing.final
+class PruneWorkerRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """Its id, or its `host`."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PruneWorkerRequest: _TypeAlias = PruneWorkerRequest  # noqa: Y015
+
+@_typing.final
+class PruneWorkerResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    FREED_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    @_builtins.property
+    def freed(self) -> _containers.RepeatedCompositeFieldContainer[Global___DiskUse]:
+        """By kind, what was freed."""
+
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        freed: _abc.Iterable[Global___DiskUse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["freed", b"freed", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PruneWorkerResponse: _TypeAlias = PruneWorkerResponse  # noqa: Y015
+
+@_typing.final
 class ListWorkersRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -62,6 +62,16 @@ class WorkerServiceStub:
                 request_serializer=sandmesh_dot_v1_dot_workers__pb2.DeleteWorkerRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.GetWorkerDisk = channel.unary_unary(
+                '/sandmesh.v1.WorkerService/GetWorkerDisk',
+                request_serializer=sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.FromString,
+                _registered_method=True)
+        self.PruneWorker = channel.unary_unary(
+                '/sandmesh.v1.WorkerService/PruneWorker',
+                request_serializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -105,6 +115,20 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetWorkerDisk(self, request, context):
+        """Measures a worker's disk: what is free, and what uses the rest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PruneWorker(self, request, context):
+        """Drops a worker's caches. It removes only what can be made or fetched again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -132,6 +156,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.DeleteWorker,
                     request_deserializer=sandmesh_dot_v1_dot_workers__pb2.DeleteWorkerRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'GetWorkerDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWorkerDisk,
+                    request_deserializer=sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.SerializeToString,
+            ),
+            'PruneWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneWorker,
+                    request_deserializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -270,6 +304,60 @@ class WorkerService:
             '/sandmesh.v1.WorkerService/DeleteWorker',
             sandmesh_dot_v1_dot_workers__pb2.DeleteWorkerRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWorkerDisk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.WorkerService/GetWorkerDisk',
+            sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.SerializeToString,
+            sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PruneWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.WorkerService/PruneWorker',
+            sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.SerializeToString,
+            sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.FromString,
             options,
             channel_credentials,
             insecure,

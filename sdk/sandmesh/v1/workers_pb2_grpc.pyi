@@ -49,6 +49,10 @@ class WorkerServiceStub:
     """Declares that a worker which has stopped reporting is gone for good. Its failed sandboxes may
     then restart elsewhere, from their last snapshots.
     """
+    GetWorkerDisk: _grpc.UnaryUnaryMultiCallable[_workers_pb2.GetWorkerDiskRequest, _workers_pb2.WorkerDisk]
+    """Measures a worker's disk: what is free, and what uses the rest."""
+    PruneWorker: _grpc.UnaryUnaryMultiCallable[_workers_pb2.PruneWorkerRequest, _workers_pb2.PruneWorkerResponse]
+    """Drops a worker's caches. It removes only what can be made or fetched again."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -69,6 +73,10 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Declares that a worker which has stopped reporting is gone for good. Its failed sandboxes may
     then restart elsewhere, from their last snapshots.
     """
+    GetWorkerDisk: _aio.UnaryUnaryMultiCallable[_workers_pb2.GetWorkerDiskRequest, _workers_pb2.WorkerDisk]  # type: ignore[assignment]
+    """Measures a worker's disk: what is free, and what uses the rest."""
+    PruneWorker: _aio.UnaryUnaryMultiCallable[_workers_pb2.PruneWorkerRequest, _workers_pb2.PruneWorkerResponse]  # type: ignore[assignment]
+    """Drops a worker's caches. It removes only what can be made or fetched again."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """The machines that run sandboxes."""
@@ -116,5 +124,21 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Declares that a worker which has stopped reporting is gone for good. Its failed sandboxes may
         then restart elsewhere, from their last snapshots.
         """
+
+    @_abc_1.abstractmethod
+    def GetWorkerDisk(
+        self,
+        request: _workers_pb2.GetWorkerDiskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workers_pb2.WorkerDisk, _abc.Awaitable[_workers_pb2.WorkerDisk]]:
+        """Measures a worker's disk: what is free, and what uses the rest."""
+
+    @_abc_1.abstractmethod
+    def PruneWorker(
+        self,
+        request: _workers_pb2.PruneWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workers_pb2.PruneWorkerResponse, _abc.Awaitable[_workers_pb2.PruneWorkerResponse]]:
+        """Drops a worker's caches. It removes only what can be made or fetched again."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

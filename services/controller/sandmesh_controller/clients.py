@@ -17,6 +17,7 @@ from sandmesh_controller.limits import QUERY_SECONDS, RESTART_SECONDS, RETRY_SEC
 
 if TYPE_CHECKING:
     from sandmesh_common.internal.v1.builds_pb2_grpc import BuildServiceAsyncStub as Builds
+    from sandmesh_common.internal.v1.worker_pb2_grpc import DiskServiceAsyncStub as Disk
     from sandmesh_common.internal.v1.worker_pb2_grpc import MachineServiceAsyncStub as Machines
 
 R = TypeVar("R")
@@ -37,6 +38,10 @@ class Clients:
     def worker(self, worker: WorkerInfo) -> "Machines":
         """The stub for a worker's sandboxes."""
         return worker_pb2_grpc.MachineServiceStub(self._workers.get(worker.control_address))
+
+    def disk(self, worker: WorkerInfo) -> "Disk":
+        """The stub for a worker's disk."""
+        return worker_pb2_grpc.DiskServiceStub(self._workers.get(worker.control_address))
 
     def builder(self, worker: WorkerInfo) -> "Builds":
         """The stub for a worker's builds.

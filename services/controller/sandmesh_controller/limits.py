@@ -93,6 +93,8 @@ IDLE_RETRY_SECONDS = MINUTE
 NEVER_IDLE_SECONDS = 1e10
 # A new VM needs free disk for its suspend, and this much for its first writes.
 START_DISK_MIB = 64
+# To measure or prune its disk, a worker reads where the blocks of every file are.
+DISK_SCAN_SECONDS = 100.0
 # A worker that has a sandbox's data is preferred until it is starting this many. Past that,
 # another worker's download costs less than the wait.
 STARTS_FOR_ONE_DOWNLOAD = 8

@@ -2,13 +2,14 @@
 
 import errno
 
+from sandmesh_common.disk_errors import disk_advice
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import as_service_error
 from sandmesh_guest.assets import AssetError
 from sandmesh_worker.drivers.interface import DriverError, MissingVmmError
 
 
-def explain(error: Exception, action: str) -> ServiceError:
+def explain(error: Exception, action: str, disk_use: str = "") -> ServiceError:
     """Converts `error` to a `ServiceError` about `action`.
 
     It is always a new error, so that it can be raised from `error` without a cycle of causes.
@@ -18,7 +19,7 @@ def explain(error: Exception, action: str) -> ServiceError:
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-            return disk_full(action)
+            return disk_full(action, disk_use)
         cause = cause.__cause__
     if isinstance(error, MissingVmmError):
         return unrestorable(str(error))
@@ -38,9 +39,9 @@ def unrestorable(cause: str) -> ServiceError:
     )
 
 
-def disk_full(action: str) -> ServiceError:
+def disk_full(action: str, disk_use: str = "") -> ServiceError:
     return ServiceError(
         Reason.DISK_FULL,
-        f"cannot {action}: the worker's disk is full; delete sandboxes or snapshots",
+        f"cannot {action}: the worker's disk is full; {disk_advice(disk_use)}",
         retry_after=30,
     )

@@ -33,11 +33,15 @@ async def collect(
     default: BootSpec,
     wanted_templates: Collection[str],
     needed_templates: Collection[str] = (),
+    *,
+    drop_caches: bool = False,
+    building: bool = False,
 ) -> None:
     """Runs one garbage collection.
 
     It keeps the wanted templates, which the controller may yet ask for, and the needed ones, which
-    builds are using.
+    builds are using. With `drop_caches` it keeps nothing only because that may be wanted again,
+    but for the default boot snapshot, and those that a build may be about to restore.
     """
     # Decided without an await, so that no start can begin to use what is about to be removed.
     registry.forget_old_tombstones()
@@ -47,9 +51,8 @@ async def collect(
     templates = {default.template, *needed_templates}
     if isinstance(archive, SharedArchive):
         templates.update(box.record.template for box in registry if box.record.has_disk)
-        short = worker.capacity.spare_disk_mib() <= 0
         templates, folders = archive.trim(
-            in_use, vm_infos, templates, wanted_templates, disk_is_short=short
+            in_use, vm_infos, templates, wanted_templates, disk_is_short=drop_caches
         )
         known = not archive.fetching
     else:
@@ -71,6 +74,7 @@ async def collect(
             if boot_snapshot.serves_creates(driver.boot_key)
             and boot_snapshot.manifest.boot_spec.platform == worker.platform
             and boot_snapshot.manifest.boot_spec.template in templates
+            and (building or not drop_caches or boot_snapshot.manifest.boot_spec == default)
         }
         unreferenced = [
             boot_snapshot for key, boot_snapshot in library.by_id.items() if key not in referenced

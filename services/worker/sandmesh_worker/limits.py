@@ -51,9 +51,34 @@ POOL_RETRY_SECONDS = (1.0, 60.0)
 # What the services and the host's kernel need, and guests are never offered.
 HOST_RESERVE_MIB = 1024
 
+# What a volume keeps writable for running guests' disks, and again for their memory. It lasts a
+# guest that writes at its full rate for as long as a worker takes to restart.
+MAX_SLACK_BYTES = 8 << 30
+# How far a volume may be from its slack before it is resized, and the most that one step returns.
+SLACK_TOLERANCE_BYTES = 64 << 20
+GIVE_BACK_BYTES = 512 << 20
+# A delete is often followed by a create, so a surplus goes back to the host only after this.
+SURPLUS_SECONDS = 2.0
+# Between two readings of the disk. The time is the shorter the sooner guests could fill it.
+DISK_LOOK_SECONDS = (0.01, 0.5)
+# On a short disk, one guest may take one of this many parts of what all may still write.
+ALLOWANCE_SHARES = 8
+# Less than this is not worth reading every VM's counters for.
+CHARGE_STEP_BYTES = 1 << 20
+# Caches go once less is spare than a plain create needs, so before any is refused.
+DROP_CACHES_BELOW_MIB = DEFAULT_MEMORY_MIB + 128
+# What uses the disk is measured again after this much change, for this share of the time at most.
+REMEASURE_BYTES = 32 << 20
+MEASURING_SHARE = 0.05
+# Guests decide how many extents their disks have. Past this many, blocks count as unshared.
+MAX_MEASURED_EXTENTS = 1_000_000
+LARGEST_SANDBOXES = 10
+# The asset cache is the machine's, so another stack may have just been given one of its parts.
+PRUNE_ASSETS_AFTER_SECONDS = 3600.0
+# How long a call waits for its held sandbox. A volume that only has to grow takes far less.
+HOLD_WAIT_SECONDS = 3.0
+# How long a write waits for others whose estimates leave it no room.
+PROMISE_WAIT_SECONDS = 60.0
 # Given back when the disk fills, so that records and the databases can still be written.
 BALLAST_BYTES = 16 << 20
-# What a volume keeps ready for writes, and how often it looks.
-SLACK_BYTES = 2 << 30
-SLACK_SECONDS = 0.25
 VCPUS_PER_CORE = 32

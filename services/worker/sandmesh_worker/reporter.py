@@ -1,4 +1,4 @@
-"""Reports to the controller, and runs the worker's other periodic tasks."""
+"""Reports to the controller, and audits the egress service."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from sandmesh_common.rpc.names import Service, worker_address
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.telemetry.metrics import gauge
 from sandmesh_worker import limits
-from sandmesh_worker.gc import collect
+from sandmesh_worker.housekeeping import Housekeeping
 from sandmesh_worker.sandbox.activity import Activity
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.worker import Worker
@@ -34,7 +34,7 @@ _AUDIT_EVERY_SECONDS = 1.0
 
 
 class Reporter:
-    """The loops that send reports, collect garbage and audit the egress service."""
+    """The loops that send reports and audit the egress service."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class Reporter:
         worker: Worker,
         registry: Registry,
         builder: Builder,
+        housekeeping: Housekeeping,
         default: BootSpec,
         worker_id: str,
         driver_reason: str,
@@ -53,7 +54,7 @@ class Reporter:
         self._builder = builder
         self._default = default
         self._activity = Activity(settings.idle_cpu_percent)
-        self._wanted_templates: Collection[str] = ()
+        self._housekeeping = housekeeping
         self._fixed_fields = controller_pb2.ReportRequest(
             worker_id=worker_id,
             host=os.uname().nodename,
@@ -78,7 +79,6 @@ class Reporter:
         refusal, backoff = None, Backoff(*limits.REPORT_RETRY_SECONDS)
         while True:
             self._worker.report_now.clear()
-            self._worker.capacity.balance_ballast()
             # A build is committed before a worker hears of it, so the answer knows of these.
             builds, report = self._builder.known, self._report()
             try:
@@ -92,38 +92,29 @@ class Reporter:
             refusal = None
             backoff.reset()
             self._worker.archive.join(answer.store_secret)
-            self._wanted_templates = set(answer.wanted_template_digests)
-            self._release(report.built_templates)
+            self._housekeeping.wanted_templates = wanted = set(answer.wanted_template_digests)
+            self._release(report.built_templates, wanted)
             self._builder.give_up(builds - set(answer.open_build_ids))
             self.registered.set()
             with suppress(TimeoutError):
                 async with asyncio.timeout(answer.next_report.ToNanoseconds() / 1e9):
                     await self._worker.report_now.wait()
 
-    def _release(self, reported: Mapping[str, str]) -> None:
-        unwanted = {key: reported[key] for key in reported if key not in self._wanted_templates}
+    def _release(self, reported: Mapping[str, str], wanted: Collection[str]) -> None:
+        unwanted = {key: reported[key] for key in reported if key not in wanted}
         # On a full disk, the next report tries again.
         with suppress(OSError):
             self._worker.archive.built.remove(unwanted)
 
     async def read_metrics(self) -> list[Metric]:
         vms = sum(1 for sandbox in self._registry if sandbox.machine)
+        held = sum(machine.held for machine in self._worker.launcher.machines.all)
         free = max(0, self._worker.capacity.spare_disk_mib()) << 20
         return [
             gauge("sandmesh_worker_vms", "Sandboxes that have a VM here.", vms),
             gauge("sandmesh_worker_disk_free_bytes", "Free disk beyond the reserve.", free),
+            gauge("sandmesh_worker_held_vms", "VMs that are paused for lack of disk.", held),
         ]
-
-    async def keep_collecting(self) -> NoReturn:
-        await self.registered.wait()
-        while True:
-            try:
-                await self._builder.collect()
-                wanted, needed = self._wanted_templates, self._builder.needed_templates
-                await collect(self._worker, self._registry, self._default, wanted, needed)
-            except OSError as error:
-                log.error("cannot collect unused files", exc_info=error)
-            await asyncio.sleep(limits.COLLECT_EVERY_SECONDS)
 
     async def keep_auditing(self) -> NoReturn:
         while True:
@@ -158,7 +149,8 @@ class Reporter:
         report = controller_pb2.ReportRequest(
             capacity=self._worker.capacity.total,
             overcommit=overcommit,
-            available_disk_mib=max(0, self._worker.capacity.spare_disk_mib() - held_mib),
+            available_disk_mib=max(0, self._worker.capacity.spare_disk_mib()),
+            disk_use=self._worker.capacity.disk.use,
             templates=(self._describe(key) for key, each in templates.items() if not each.built),
             observations=(sandbox.status.observe() for sandbox in self._registry),
             snapshot_ids=self._worker.archive.manifests,

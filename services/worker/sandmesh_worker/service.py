@@ -21,6 +21,7 @@ from sandmesh_common.telemetry import metrics
 from sandmesh_guest.assets import AssetError, BootAssets
 from sandmesh_worker import limits
 from sandmesh_worker.api.control import MachineServicer
+from sandmesh_worker.api.disk import DiskServicer
 from sandmesh_worker.api.files import FileServicer
 from sandmesh_worker.api.ports import PortSessionServicer
 from sandmesh_worker.api.processes import ProcessSessionServicer
@@ -30,6 +31,7 @@ from sandmesh_worker.drivers.interface import Driver, Rates
 from sandmesh_worker.drivers.jails import Jails
 from sandmesh_worker.enrolment import NodeIdentity, enrolled, node_identity
 from sandmesh_worker.failures import explain
+from sandmesh_worker.housekeeping import Housekeeping
 from sandmesh_worker.network.egress import Network, connect_to_egress
 from sandmesh_worker.network.slots import open_slots
 from sandmesh_worker.reporter import Reporter
@@ -42,6 +44,7 @@ from sandmesh_worker.storage.release_assets import resolve_assets
 from sandmesh_worker.templates.builder import Builder
 from sandmesh_worker.vm import pool
 from sandmesh_worker.vm.capacity import Capacity
+from sandmesh_worker.vm.disk_watch import DiskWatch
 from sandmesh_worker.vm.machine import Launcher
 from sandmesh_worker.volume import Volume, open_volume, tearing_down
 
@@ -62,24 +65,29 @@ async def serve(settings: WorkerServiceSettings) -> None:
             identity = node_identity(settings)
             dialer = rpc.Dialer(settings, Service.WORKER, identity)
             controller = await stack.enter_async_context(dialer.service(Service.CONTROLLER))
-            worker, registry, builder, reporter = await _assemble(settings, stack, identity, volume)
+            worker, registry, builder, housekeeping, reporter = await _assemble(
+                settings, stack, identity, volume
+            )
         except (NewerFormatError, DamagedError) as error:
             raise StartupError(f"the worker cannot read its own state: {error}") from None
         except OSError as error:
             raise StartupError(explain(error, "start the worker").message) from error
         stack.enter_context(metrics.reading(reporter.read_metrics))
         servicers: dict[Service, rpc.Register] = {
-            Service.CONTROLLER: lambda server: _serve_controller(server, worker, registry, builder),
+            Service.CONTROLLER: lambda server: _serve_controller(
+                server, worker, registry, builder, housekeeping
+            ),
             Service.GATEWAY: lambda server: _serve_gateway(server, registry),
         }
         await stack.enter_async_context(
             rpc.serve_callers(settings, Service.WORKER, servicers, identity)
         )
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(DiskWatch(worker.capacity.disk, worker.launcher).run())
             tasks.create_task(reporter.keep_reporting(controller))
             tasks.create_task(reporter.keep_auditing())
-            tasks.create_task(worker.capacity.keep_providing_slack())
-            tasks.create_task(reporter.keep_collecting())
+            tasks.create_task(housekeeping.keep_measuring())
+            tasks.create_task(housekeeping.keep_collecting())
             await reporter.registered.wait()
             # Otherwise it stays unready, which stops a rollout from reaching the next node.
             if not worker.launcher.refusal:
@@ -97,8 +105,14 @@ async def _open_volume(settings: WorkerServiceSettings) -> Volume:
 
 
 def _serve_controller(
-    server: grpc.aio.Server, worker: Worker, registry: Registry, builder: Builder
+    server: grpc.aio.Server,
+    worker: Worker,
+    registry: Registry,
+    builder: Builder,
+    housekeeping: Housekeeping,
 ) -> None:
+    disk = DiskServicer(worker.capacity.disk, registry, housekeeping)
+    worker_pb2_grpc.add_DiskServiceServicer_to_server(disk, server)
     worker_pb2_grpc.add_MachineServiceServicer_to_server(MachineServicer(worker, registry), server)
     builds_pb2_grpc.add_BuildServiceServicer_to_server(builder, server)
 
@@ -127,11 +141,11 @@ async def _assemble(
     stack: AsyncExitStack,
     identity: NodeIdentity | None,
     volume: Volume,
-) -> tuple[Worker, Registry, Builder, Reporter]:
+) -> tuple[Worker, Registry, Builder, Housekeeping, Reporter]:
     home = settings.make_state_dir(Service.WORKER)
     capacity = Capacity(settings, volume)
-    await capacity.provide_slack()
-    capacity.balance_ballast()
+    await asyncio.to_thread(capacity.disk.provide)
+    capacity.disk.balance_ballast()
     record = WorkerRecord.advance(home / "worker.json", identity.worker_id if identity else "")
     assets = AssetLibrary(home / "assets")
     guest_assets = await _resolve_assets(settings, assets, home / "assets" / "release.json")
@@ -155,7 +169,10 @@ async def _assemble(
     await registry.recover(survivors)
     builder = Builder(settings, home, worker, registry)
     stack.callback(builder.stop_all)
-    reporter = Reporter(settings, worker, registry, builder, default, record.id, reason)
+    housekeeping = Housekeeping(settings, worker, registry, builder, default)
+    reporter = Reporter(
+        settings, worker, registry, builder, housekeeping, default, record.id, reason
+    )
     await reporter.audit()
     if not refusal:
         booting = worker.spawn(
@@ -164,7 +181,7 @@ async def _assemble(
         # Live VMs are reported at once, or a slow boot could make the controller give them up.
         if not survivors.vms:
             await booting
-    return worker, registry, builder, reporter
+    return worker, registry, builder, housekeeping, reporter
 
 
 def _check_host(settings: WorkerServiceSettings, driver: Driver, survivors: Survivors) -> str:

@@ -1,4 +1,4 @@
-"""`WorkerService`: lets an operator list, cordon, drain and remove workers."""
+"""`WorkerService`: lets an operator list, cordon, drain, measure, prune and remove workers."""
 
 import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
@@ -7,12 +7,16 @@ from google.protobuf.empty_pb2 import Empty
 from sandmesh.v1 import workers_pb2 as pb
 from sandmesh.v1.workers_pb2_grpc import WorkerServiceServicer
 from sandmesh_common import fields
+from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
+from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.idempotency import mutate
+from sandmesh_controller.clients import answer_of
 from sandmesh_controller.db.models import Operation, Sandbox
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.resources import access
 from sandmesh_controller.scheduling import capacity, cordons, drains
 from sandmesh_controller.workers import observations
@@ -71,3 +75,28 @@ class WorkerApi(Api, WorkerServiceServicer):
             return Empty()
 
         return await mutate(self._db, access.caller_of(context), request, Empty, work)
+
+    async def GetWorkerDisk(
+        self, request: pb.GetWorkerDiskRequest, context: Context
+    ) -> pb.WorkerDisk:
+        worker = await self._reporting_worker(context, request.worker_id)
+        measure = self._clients.disk(worker).MeasureDisk
+        disk = await answer_of(measure(request, timeout=limits.DISK_SCAN_SECONDS))
+        disk.worker_id = worker.id
+        return disk
+
+    async def PruneWorker(
+        self, request: pb.PruneWorkerRequest, context: Context
+    ) -> pb.PruneWorkerResponse:
+        worker = await self._reporting_worker(context, request.worker_id)
+        drop = self._clients.disk(worker).DropCaches
+        pruned = await answer_of(drop(request, timeout=limits.DISK_SCAN_SECONDS))
+        pruned.worker_id = worker.id
+        return pruned
+
+    async def _reporting_worker(self, context: Context, name: str) -> WorkerInfo:
+        access.caller_of(context)
+        worker = await self._db.read(lambda tx: cordons.find(tx, name))
+        if not worker.leased:
+            raise ServiceError(Reason.WRONG_STATE, f"worker {worker.id} has stopped reporting")
+        return worker.info

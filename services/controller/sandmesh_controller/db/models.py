@@ -73,6 +73,8 @@ class Cause(StrEnum):
     SHUTDOWN = "shutdown"
     STARTUP = "startup"
     DRAIN = "drain"
+    DISK_FULL = "disk_full"
+    DISK_FREED = "disk_freed"
 
 
 class IdleAction(StrEnum):
@@ -215,6 +217,8 @@ class Sandbox(Base, kw_only=True):
     state: Mapped[State] = mapped_column(default=State.PENDING)
     desired_state: Mapped[State] = mapped_column(default=State.RUNNING)
     ready: Mapped[bool] = mapped_column(default=False)
+    # It is paused only because its worker is short of disk, and that worker will resume it.
+    held: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
     # A `google.rpc.Status`.
     failure: Mapped[bytes | None] = mapped_column(default=None)
     has_run: Mapped[bool] = mapped_column(default=False)
@@ -268,6 +272,11 @@ class Sandbox(Base, kw_only=True):
     @property
     def has_vm(self) -> bool:
         return self.state in (State.RUNNING, State.PAUSED)
+
+    @property
+    def asked_state(self) -> State:
+        """Its state, were it not held."""
+        return State.RUNNING if self.held else self.state
 
     @property
     def boots_cold(self) -> bool:

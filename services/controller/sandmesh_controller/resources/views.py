@@ -8,7 +8,15 @@ from google.rpc import status_pb2
 from sandmesh.v1 import events_pb2, network_pb2, sandboxes_pb2, snapshots_pb2
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh_common.errors import ServiceError
-from sandmesh_controller.db.models import Event, IdleAction, Operation, Sandbox, Snapshot, State
+from sandmesh_controller.db.models import (
+    Cause,
+    Event,
+    IdleAction,
+    Operation,
+    Sandbox,
+    Snapshot,
+    State,
+)
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
 from sandmesh_controller.resources import rate_limits
@@ -87,6 +95,7 @@ def sandbox_view(tx: Transaction, sandbox: Sandbox, *, with_env: bool) -> sandbo
         state=WIRE_STATES[sandbox.state],
         desired_state=WIRE_STATES[sandbox.desired_state],
         ready=sandbox.ready,
+        pause_cause=Cause.DISK_FULL if sandbox.held else "",
         failure=status_pb2.Status.FromString(sandbox.failure) if sandbox.failure else None,
         template_digest=sandbox.template_digest,
         parent_id=sandbox.parent_id,

@@ -73,6 +73,8 @@ def set_state(tx: Transaction, sandbox: Sandbox, state: State, cause: str) -> No
         sandbox.failure = None
     if state is not State.RUNNING:
         sandbox.ready = False
+    if state is not State.PAUSED:
+        sandbox.held = False
     if state is not State.SUSPENDED:
         sandbox.state_before_shutdown = None
     # A move does not begin the run anew.
@@ -303,6 +305,8 @@ def _succeed(tx: Transaction, sandbox: Sandbox, operation: Operation) -> None:
 def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order) -> None:
     assert operation.sequence is not None
     sandbox.order_sequence = operation.sequence
+    if sandbox.held and order in (Order.RESUME, Order.RESTART):
+        raise placement.held_error(tx, sandbox)
     if order in (Order.START, Order.RESTART):
         # What the platform itself suspended was admitted before.
         if operation.cause not in (Cause.DRAIN, Cause.STARTUP):
@@ -330,8 +334,9 @@ def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order
         sandbox.new_snapshot_id = new_id("snp")
         known_ids.record(tx, sandbox.project_id, sandbox.new_snapshot_id)
         if operation.cause is Cause.SHUTDOWN:
-            sandbox.state_before_shutdown = sandbox.state
+            sandbox.state_before_shutdown = sandbox.asked_state
     sandbox.order = order
+    sandbox.awaits_capacity = False
     operation.begun = True
 
 

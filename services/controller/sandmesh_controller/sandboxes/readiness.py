@@ -28,7 +28,8 @@ class Readiness:
 
 def check(tx: Transaction, sandbox: Sandbox) -> Readiness:
     """Reads a sandbox's readiness. Raises if it is not going to run, and may not be woken."""
-    if sandbox.ready and sandbox.order in (None, Order.OBSERVE):
+    # The worker of a held sandbox knows best whether it still is, and says why.
+    if (sandbox.ready or sandbox.held) and sandbox.order in (None, Order.OBSERVE):
         return Readiness(worker=load_worker(tx, sandbox.worker_id))
     queue = tx.operation_queue(sandbox)
     state = state_machine.eventual_state(sandbox, queue)

@@ -51,6 +51,11 @@ def next_step(sandbox: Sandbox, operation: Operation) -> Step | None:
             return Refuse(stored_error(sandbox.failure))
         case Verb.CREATE | Verb.WAKE | Verb.RESTART, State.RUNNING:
             return Finish() if sandbox.ready else None
+        case Verb.CREATE | Verb.RESTART, State.PAUSED if sandbox.held:
+            return Finish()
+        case Verb.PAUSE, State.PAUSED if sandbox.held:
+            # Or it would run again when there is room.
+            return Issue(Order.PAUSE)
         case (Verb.PAUSE, State.PAUSED) | (Verb.SUSPEND, State.SUSPENDED):
             return Finish()
         case Verb.FORK | Verb.SNAPSHOT, State.SUSPENDED:
@@ -86,12 +91,12 @@ def desired_state(sandbox: Sandbox, first: Operation | None) -> State:
         return TARGETS[first.verb]
     if sandbox.starting or sandbox.state is State.PENDING:
         return State.RUNNING
-    return sandbox.desired_state if sandbox.state is State.FAILED else sandbox.state
+    return sandbox.desired_state if sandbox.state is State.FAILED else sandbox.asked_state
 
 
 def eventual_state(sandbox: Sandbox, queue: Iterable[Operation]) -> State:
     """Where the sandbox ends up, if all that is queued and allowed succeeds."""
-    state = sandbox.state
+    state = sandbox.asked_state
     if sandbox.starting or sandbox.order is Order.RESUME or state is State.PENDING:
         state = State.RUNNING
     elif sandbox.order is Order.PAUSE:

@@ -145,7 +145,8 @@ def _simulate_move(
 
 
 def _move(tx: Transaction, sandbox: Sandbox, drain: Operation) -> None:
-    verbs = [Verb.SUSPEND, Verb.WAKE, *([Verb.PAUSE] if sandbox.state is State.PAUSED else [])]
+    paused = sandbox.asked_state is State.PAUSED
+    verbs = [Verb.SUSPEND, Verb.WAKE, *([Verb.PAUSE] if paused else [])]
     # A create may take the capacity while the sandbox is being suspended.
     wait_seconds = limits.AUTOMATIC_WAKE_CAPACITY_SECONDS
     for verb in verbs:

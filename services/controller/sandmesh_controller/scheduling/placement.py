@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from sandmesh.v1.sandboxes_pb2 import ISOLATION_KVM
 from sandmesh.v1.templates_pb2 import Template
+from sandmesh_common.disk_errors import disk_advice, held_for_disk
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller.db import stored_snapshots
@@ -190,7 +191,7 @@ def choose(need: Need, workers: Sequence[WorkerCapacity]) -> WorkerCapacity:
         raise ServiceError(
             Reason.DISK_FULL,
             f"worker {full[0].id} has {max(full[0].free_disk_mib, 0)} MiB of disk "
-            f"to spare and this needs {needed}; delete sandboxes or snapshots, or free some space",
+            f"to spare and this needs {needed}; {disk_advice(full[0].report.disk_use)}",
             retry_after=DISK_RETRY_SECONDS,
         )
     if healthy:
@@ -203,6 +204,12 @@ def choose(need: Need, workers: Sequence[WorkerCapacity]) -> WorkerCapacity:
     raise ServiceError(
         Reason.UNAVAILABLE, f"worker {suitable[0].id} can start nothing now: {suitable[0].problem}"
     )
+
+
+def held_error(tx: Transaction, sandbox: Sandbox) -> ServiceError:
+    """The refusal to run a sandbox that its worker has paused for lack of disk."""
+    report = ReportRequest.FromString(tx.sql.get_one(Worker, sandbox.worker_id).report)
+    return held_for_disk(sandbox.id, report.disk_use)
 
 
 def _cost(need: Need, worker: WorkerCapacity) -> tuple[bool, bool, float]:

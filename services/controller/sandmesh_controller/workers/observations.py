@@ -103,7 +103,7 @@ def _operation_of_order(tx: Transaction, sandbox: Sandbox) -> Operation | None:
 
 def _unmet(sandbox: Sandbox, order: Order | None, seen: Observation) -> ServiceError | None:
     """Why an order that gave no error did not do its job. A repeat of a failed start is one."""
-    if sandbox.state is _RESULTS.get(order, State.RUNNING):
+    if sandbox.asked_state is _RESULTS.get(order, State.RUNNING):
         return None
     if views.STATES.get(seen.state) is State.FAILED:
         return _failure(seen)
@@ -161,7 +161,11 @@ def _apply(
         sandbox.reserved = True
         sandbox.vm_compatibility = seen.compatibility
         sandbox.enforced_revision = seen.egress_revision
+        held = seen.held and state is State.PAUSED
+        if held or sandbox.held:
+            cause = Cause.DISK_FULL if held else Cause.DISK_FREED
         lifecycle.set_state(tx, sandbox, state, cause)
+        sandbox.held = held
         sandbox.ready = seen.ready and state is State.RUNNING
     elif state is State.SUSPENDED:
         # For a failed sandbox, an older generation says nothing of the start that came after it.

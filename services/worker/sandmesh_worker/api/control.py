@@ -47,6 +47,9 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
             fresh = request.fence.generation > sandbox.record.generation
             if fresh and request.lease_expire_time.ToNanoseconds() < time.time_ns():
                 raise ServiceError(Reason.UNAVAILABLE, "the placement's lease has lapsed")
+            if fresh:
+                # A restart would give it a new VM, which nothing holds.
+                await sandbox.hold.wait_out()
             await starting.start(sandbox, request)
 
         await _outcome(sandbox.orders.submit("start the sandbox", request.fence, start))

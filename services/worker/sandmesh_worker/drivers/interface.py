@@ -117,6 +117,15 @@ class Vm(Protocol):
 
     async def is_paused(self) -> bool: ...
 
+    def freeze(self) -> None:
+        """Stops the whole VMM at once, from any thread. It answers nothing until `thaw`."""
+
+    def thaw(self) -> None:
+        """Undoes `freeze`, also an earlier worker's. Safe to repeat."""
+
+    def written_bytes(self) -> int:
+        """How much the VMM has written to files. Any thread may ask."""
+
     async def save(self, device_state: Path, memory: Path) -> list[Extent]:
         """Writes a paused VM's state to two new root-owned files, and leaves it paused.
 

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -104,6 +105,7 @@ class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._pidfd: int | None = os.pidfd_open(pid)
+        self._closing = threading.Lock()
         self._cpu_seconds = 0.0
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._pidfd, self._reap)
@@ -130,10 +132,14 @@ class Process:
         poller.register(self._pidfd, select.POLLIN)
         return not poller.poll(0)
 
+    def send_signal(self, number: int) -> None:
+        """Any thread may call it."""
+        with self._closing, suppress(ProcessLookupError):
+            if self._pidfd is not None:
+                signal.pidfd_send_signal(self._pidfd, number)
+
     def kill(self) -> None:
-        if self._pidfd is not None:
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
 
     async def end(self) -> bool:
         """Kills the process and waits for it. Returns False if this handle was closed first."""
@@ -150,6 +156,14 @@ class Process:
                 self._cpu_seconds = seconds
         return self._cpu_seconds
 
+    def written_bytes(self) -> int:
+        """The pages of files that it has dirtied, in bytes. Zero once it has ended."""
+        with suppress(OSError):
+            counters = Path(f"/proc/{self.pid}/io").read_bytes().split()
+            if self._pidfd is not None:
+                return int(counters[counters.index(b"write_bytes:") + 1])
+        return 0
+
     def usage(self) -> VmUsage:
         seconds = self.cpu_seconds()
         with suppress(OSError):
@@ -162,8 +176,9 @@ class Process:
     def close(self) -> None:
         if self._pidfd is not None:
             self._loop.remove_reader(self._pidfd)
-            os.close(self._pidfd)
-            self._pidfd = None
+            with self._closing:
+                os.close(self._pidfd)
+                self._pidfd = None
 
     def _reap(self) -> None:
         assert self._pidfd is not None

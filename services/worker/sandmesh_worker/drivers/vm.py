@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
@@ -130,6 +131,15 @@ class JailedVm:
             return sum(e.length for e in pages.written_extents(self.pid, self._record.regions))
         except OSError as error:
             raise DriverError(f"cannot save VM {self.id}: its VMM has ended") from error
+
+    def freeze(self) -> None:
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
+    def written_bytes(self) -> int:
+        return self._process.written_bytes()
 
     def cpu_seconds(self) -> float:
         return self._process.cpu_seconds()

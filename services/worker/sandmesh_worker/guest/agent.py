@@ -70,9 +70,12 @@ class AgentClient:
     def has_answered(self) -> bool:
         return self._channel.ever_welcomed
 
-    def paused(self) -> None:
-        """Call just before `Vm.pause`. Nothing more is sent, and silence is no longer a fault."""
-        self._channel.pause()
+    def paused(self, *, calls_wait: bool = False) -> None:
+        """Call just before `Vm.pause`. Nothing more is sent, and silence is no longer a fault.
+
+        New calls are refused, or with `calls_wait` are sent after `resumed`.
+        """
+        self._channel.pause(calls_wait=calls_wait)
 
     def resumed(self) -> None:
         """Call after `Vm.resume`. Starts a new conversation, since a save may have cut the last."""

@@ -47,7 +47,7 @@ class Channel:
         self._outbox: Outbox | None = None
         self._welcomed = False
         self.ever_welcomed = False
-        self._resumed = False
+        self._resumed = self._calls_wait = False
         self._silent_seconds = 0.0
         # Since the last tick.
         self._heard = False
@@ -81,7 +81,8 @@ class Channel:
     def is_paused(self) -> bool:
         return not self._running.is_set()
 
-    def pause(self) -> None:
+    def pause(self, *, calls_wait: bool = False) -> None:
+        self._calls_wait = calls_wait
         # The stream stays open and silent: under QEMU, a write or a close would change the
         # guest's memory while it is being saved.
         self._running.clear()
@@ -107,7 +108,7 @@ class Channel:
 
     async def open_stream(self, request: wire.Open) -> Stream:
         self._require_running()
-        while not self._welcomed:
+        while not self._welcomed or self.is_paused:
             self._changed.clear()
             await self._changed.wait()
             self._require_running()
@@ -122,7 +123,7 @@ class Channel:
     def _require_running(self) -> None:
         if self._ended:
             raise ServiceError(self._ended.reason, self._ended.message)
-        if not self._running.is_set():
+        if self.is_paused and not self._calls_wait:
             raise ServiceError(Reason.WRONG_STATE, "the sandbox is paused; wake it first")
 
     def _cut_streams(self, why: str) -> None:

@@ -53,6 +53,7 @@ class Processes:
         self.last_traffic_time = 0.0
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._load()
+        self.appended_bytes = 0
         self._output_bytes = sum(record.log.file_bytes for record in self._records.values())
 
     def get(self, process_id: str) -> Process:
@@ -220,6 +221,7 @@ class Processes:
         before = record.log.file_bytes
         record.log.append(stream, data)
         self._output_bytes += record.log.file_bytes - before
+        self.appended_bytes += record.log.file_bytes - before
         record.notify()
         if self._exports:
             return

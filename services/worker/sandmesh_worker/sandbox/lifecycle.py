@@ -18,12 +18,13 @@ from sandmesh_worker.blocking import remove_folder
 from sandmesh_worker.drivers.interface import Vm
 from sandmesh_worker.failures import explain
 from sandmesh_worker.guest import AgentClient, Processes
+from sandmesh_worker.sandbox.hold import Hold
 from sandmesh_worker.sandbox.order_queue import OrderQueue
 from sandmesh_worker.sandbox.policy import Policy
 from sandmesh_worker.sandbox.status import Status
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.records import SandboxRecord, State, VmInfo
-from sandmesh_worker.vm.machine import Machine
+from sandmesh_worker.vm.machine import HeldError, Machine
 
 log = structlog.get_logger()
 
@@ -38,6 +39,7 @@ class Sandbox:
         self.status = Status(worker, folder, record)
         self.policy = Policy(worker.launcher.network, self.status)
         self.orders = OrderQueue(worker, record)
+        self.hold = Hold(worker, folder, self.status)
         self.machine: Machine | None = None
         # The snapshot that a start is reading, before the record names it.
         self.reading: str | None = None
@@ -68,6 +70,8 @@ class Sandbox:
     @asynccontextmanager
     async def calling(self) -> AsyncIterator[AgentClient]:
         """Yields a running sandbox's agent. `WRONG_STATE` if it is not, or stops meanwhile."""
+        if self.record.state is State.RUNNING:
+            await self.hold.wait_out()
         if self.machine is None or self.record.state is not State.RUNNING:
             raise self.wrong_state()
         async with self.machine.calling() as agent:
@@ -79,7 +83,10 @@ class Sandbox:
         slot = self.worker.launcher.network.slots.get(self.record.vm_info.slot)
         self.worker.launcher.occupancy.add(slot.index, self.record.vm_info.boot_spec.shape)
         self.policy.slot = slot
-        self.take_machine(Machine(vm, slot, self.processes, self.worker.launcher.network))
+        machine = Machine(vm, slot, self.processes, self.worker.launcher)
+        if self.hold.is_recorded():
+            machine.run_state.hold()
+        self.take_machine(machine)
         if self.record.state is State.RUNNING:
             # Nobody has watched it, so it may have been busy until now.
             self.status.touch()
@@ -92,11 +99,14 @@ class Sandbox:
             raise ServiceError(Reason.IN_USE, f"sandbox {self.id} is no longer idle")
 
     def note_traffic(self) -> None:
-        """Counts the data plane's traffic, and callers who wait for a command, as activity."""
+        """Counts the data plane's traffic, and callers who wait for a command, as activity.
+
+        So is a hold, since nobody knows what the guest would be doing.
+        """
         if self._processes and self.record.state is State.RUNNING:
             status, processes = self.status, self._processes
             status.last_active_time = max(status.last_active_time, processes.last_traffic_time)
-            if processes.waiting_readers:
+            if processes.waiting_readers or status.held:
                 status.touch()
 
     async def pause(self) -> None:
@@ -110,6 +120,7 @@ class Sandbox:
 
     async def resume(self) -> None:
         self._require_machine()
+        await self.hold.wait_out()
         if self.record.state is State.PAUSED:
             self.status.agent_ready = False
             self.status.note(state=State.RUNNING, sequence=self.orders.sequence)
@@ -158,17 +169,33 @@ class Sandbox:
             if not failure.cancelled():
                 self.orders.submit("end the VM", None, lambda: fail_if_current(failure.result()))
 
+        async def run_if_current() -> None:
+            if self.machine is machine and self.record.state is State.RUNNING:
+                await self.run_guest()
+                self.worker.report_now.set()
+
+        def on_hold_change() -> None:
+            self.hold.note(machine.held)
+            if not machine.held:
+                self.orders.submit("resume the sandbox", None, run_if_current)
+
         self.machine = machine
+        machine.on_hold_change = on_hold_change
+        self.worker.launcher.machines.add(machine)
+        self.hold.note(machine.held)
         self.status.agent_ready = False
         self.status.compatibility = machine.vm.compatibility
         machine.failure.add_done_callback(on_failure)
 
     async def run_guest(self, *, on_silent_death: Callable[[], None] | None = None) -> None:
-        """Runs the vCPUs and makes the guest ready. One that refuses or is silent has failed."""
+        """Runs the vCPUs and makes the guest ready. One that refuses or is silent has failed.
+
+        A held one is left as it is, and this is called again when there is room.
+        """
         (machine, vm_info), record = self.require_vm(), self.record
         try:
             await machine.resume()
-            async with machine.calling() as agent:
+            async with machine.calling(until_held=True) as agent:
                 # Also after an adoption: the earlier worker may have left its request pending.
                 if not machine.identified:
                     identity = self.worker.launcher.identity(self.id, vm_info.boot_spec, record.env)
@@ -176,6 +203,8 @@ class Sandbox:
                     machine.identified = True
                 else:
                     await agent.set_clock()
+        except HeldError:
+            return
         except Exception as error:
             cause = explain(error, "run the VM").message.removesuffix("; try again")
             failure = ServiceError(Reason.GUEST_FAILED, f"the guest did not become ready: {cause}")
@@ -211,6 +240,7 @@ class Sandbox:
             await self.policy.leave_slot()
             await machine.destroy()
             self.machine = None
+            self.hold.note(False)
 
     def require_vm(self) -> tuple[Machine, VmInfo]:
         if self.machine is None or self.record.vm_info is None:

@@ -53,7 +53,7 @@ class OrderQueue:
                     return await work()
                 except Exception as error:
                     self._worker.report_now.set()
-                    raise explain(error, action) from error
+                    raise explain(error, action, self._worker.capacity.disk.use) from error
 
         task = self._worker.spawn(run())
         self._orders.add(task)

@@ -28,6 +28,8 @@ class Status:
         # The generation that is being started. Only memory knows of it until its guest may run.
         self.starting = 0
         self.agent_ready = False
+        # Its VM is kept from running, for lack of disk.
+        self.held = False
         self.egress_revision = 0
         # Of its VM, while it has one.
         self.compatibility = ""
@@ -113,6 +115,9 @@ class Status:
             observation.ready = (
                 record.state is State.RUNNING and self.agent_ready and self.egress_revision > 0
             )
+            if record.state is State.RUNNING and self.held:
+                observation.state, observation.held = sandboxes_pb2.STATE_PAUSED, True
+                observation.ready = False
             if record.state is State.FAILED:
                 observation.failure.CopyFrom(status_pb2.Status.FromString(record.failure))
             if record.state is State.SUSPENDED and record.suspended_in:

@@ -147,4 +147,6 @@ class MemoryImages:
                     await bring_up(Commands(agent, processes), start)
                 await agent.warm()
             await machine.pause()
-            await machine.vm.save(draft / DEVICES, draft / MEMORY)
+            room = await in_thread(machine.vm.unsaved_bytes)
+            async with self._capacity.reserving(room, "save the booted template"):
+                await machine.vm.save(draft / DEVICES, draft / MEMORY)

@@ -89,7 +89,7 @@ class Builder(BuildServiceServicer):
         for job in self._jobs.values():
             job.stop()
 
-    async def collect(self) -> None:
+    async def collect(self, *, drop_cache: bool = False) -> None:
         """Garbage-collects closed builds, the build cache and old logs."""
         for build_id in list(self._unwanted):
             task = self._jobs[build_id].task
@@ -100,10 +100,7 @@ class Builder(BuildServiceServicer):
                     self._unwanted.remove(build_id)
                     del self._jobs[build_id]
         in_use = {entry for job in self._jobs.values() for entry in job.in_use.entries}
-        # Sandboxes need the disk more than the cache does.
-        max_mib = (
-            self._settings.template_cache_mib if self._worker.capacity.spare_disk_mib() > 0 else 0
-        )
+        max_mib = 0 if drop_cache else self._settings.template_cache_mib
         seconds = self._settings.template_cache_hours * 3600
         for folder in self._cache.retire(in_use, max_mib << 20, seconds):
             await remove_folder(folder)

@@ -1,19 +1,18 @@
 """Accounts for the memory, vCPUs, VMs and disk that this host can hold."""
 
-import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence, Set
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence, Set
+from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
 
 from sandmesh.v1 import workers_pb2
 from sandmesh_common.internal.v1.controller_pb2 import Overcommit
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker import limits
-from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.failures import disk_full
 from sandmesh_worker.storage.assets import Shape
+from sandmesh_worker.vm.disk_space import DiskSpace
 from sandmesh_worker.volume import Volume
 
 MIB = 1 << 20
@@ -59,6 +58,9 @@ class Occupancy:
         """Counts a VM for as long as its slot is claimed."""
         self._by_slot[slot] = shape
 
+    def shape_in(self, slot: int) -> Shape:
+        return self._by_slot[slot]
+
     def shapes(self, claimed: Set[int]) -> list[Shape]:
         return [
             *(shape for slot, shape in self._by_slot.items() if slot in claimed),
@@ -70,15 +72,12 @@ class Capacity:
     """The worker's limits, and its free disk. `total` is what the controller may place here."""
 
     def __init__(self, settings: WorkerServiceSettings, volume: Volume) -> None:
-        self._volume = volume
-        self._ballast = volume.folder / "ballast"
-        self._reserve_mib = settings.worker_disk_reserve_mib
+        self.disk = DiskSpace(volume, settings.worker_disk_reserve_mib * MIB)
         host_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
         self._overcommit = settings.worker_memory_overcommit
         self._budget_mib = settings.worker_memory_mib or max(
             host_mib * 85 // 100 - limits.HOST_RESERVE_MIB, limits.DEFAULT_MEMORY_MIB
         )
-        self._reserved_bytes = 0
         self._most_uids = settings.vm_uid_count
         self.total = workers_pb2.Capacity(
             sandboxes=settings.worker_sandboxes,
@@ -103,45 +102,14 @@ class Capacity:
         return Overcommit(budget_mib=budget, headroom_mib=_headroom(budget, used, available))
 
     def spare_disk_mib(self) -> int:
-        """Free disk beyond the reserve. Negative once the reserve is being used."""
-        return (self._free_bytes() - self._reserved_bytes) // MIB - self._reserve_mib
+        """Free disk beyond the reserve, which new work may use. Negative once that is in use."""
+        return self.disk.room().spare // MIB
 
     def require_disk(self, action: str) -> None:
-        if self.spare_disk_mib() <= 0:
-            raise disk_full(action)
+        """Refuses new work once no disk is spare."""
+        if self.disk.room().spare <= 0:
+            raise disk_full(action, self.disk.use)
 
-    @asynccontextmanager
-    async def reserving(self, size_bytes: int, action: str) -> AsyncIterator[None]:
+    def reserving(self, size_bytes: int, action: str) -> AbstractAsyncContextManager[None]:
         """Sets room aside for what the block will write, or raises `DISK_FULL`."""
-        if self.spare_disk_mib() * MIB < size_bytes:
-            raise disk_full(action)
-        self._reserved_bytes += size_bytes
-        try:
-            yield
-        finally:
-            self._reserved_bytes -= size_bytes
-
-    def balance_ballast(self) -> None:
-        """Keeps a ballast file while the disk has space, and deletes it when the disk fills.
-
-        Guests' disks are sparse, so they can fill the host's whatever admission has reserved.
-        """
-        free = self._free_bytes()
-        if free < limits.BALLAST_BYTES // 4:
-            self._ballast.unlink(missing_ok=True)
-        elif free > 2 * limits.BALLAST_BYTES and not self._ballast.exists():
-            with suppress(OSError), self._ballast.open("wb") as file:
-                os.posix_fallocate(file.fileno(), 0, limits.BALLAST_BYTES)
-
-    async def provide_slack(self) -> None:
-        slack = limits.SLACK_BYTES + self._reserved_bytes
-        await in_thread(self._volume.provide, slack, self._reserve_mib * MIB // 2)
-        await in_thread(self._volume.give_back, 2 * slack)
-
-    async def keep_providing_slack(self) -> None:
-        while True:
-            await asyncio.sleep(limits.SLACK_SECONDS)
-            await self.provide_slack()
-
-    def _free_bytes(self) -> int:
-        return self._volume.free_bytes() + self._volume.host_free_bytes()
+        return self.disk.reserving(size_bytes, action)

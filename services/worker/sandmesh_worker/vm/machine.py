@@ -1,7 +1,7 @@
 """A VM in its network slot, with the channel to its agent."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,9 +17,18 @@ from sandmesh_worker.network.slots import Slot
 from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Shape
 from sandmesh_worker.threads import to_completion
 from sandmesh_worker.vm.capacity import Occupancy
+from sandmesh_worker.vm.pressure import Demand
+from sandmesh_worker.vm.run_state import RunState
 
 # A VMM that dies breaks its channel first, and its exit is the better reason to report.
 _VMM_EXIT_SECONDS = 0.5
+
+
+class HeldError(ServiceError):
+    """Ends a call that must not wait for a held VM."""
+
+    def __init__(self) -> None:
+        super().__init__(Reason.DISK_FULL, "the VM is paused until the worker's disk has room")
 
 
 class Machine:
@@ -28,14 +37,20 @@ class Machine:
     Its owner ends it with `destroy`, or leaves it to the next worker with `detach`.
     """
 
-    def __init__(self, vm: Vm, slot: Slot, processes: Processes, network: Network) -> None:
+    def __init__(self, vm: Vm, slot: Slot, processes: Processes, launcher: "Launcher") -> None:
         self.vm = vm
         self.slot = slot
         self.agent = AgentClient(vm.connect, processes)
         self.agent.paused()
         # Whether this worker has told the guest which sandbox it is.
         self.identified = False
-        self._network = network
+        self.shape = launcher.occupancy.shape_in(slot.index)
+        self.run_state = RunState(vm, self.agent, self.shape.memory_mib << 20, self._hold_changed)
+        # Set by a sandbox, and called when a hold begins or ends.
+        self.on_hold_change: Callable[[], None] | None = None
+        self._processes = processes
+        self._launcher = launcher
+        self._impatient: set[asyncio.Timeout] = set()
         self._calls: dict[asyncio.Timeout, ServiceError | None] = {}
         self._vmm_ended = False
         # Gives the reason once the machine is of no more use.
@@ -46,29 +61,46 @@ class Machine:
         await asyncio.wait([self.failure], timeout=2 * _VMM_EXIT_SECONDS)
         return self._vmm_ended and not self.agent.has_answered
 
+    @property
+    def held(self) -> bool:
+        """Whether it is kept from running, for lack of disk on the host."""
+        return self.run_state.held
+
+    def written_bytes(self) -> int:
+        """Counts what the guest has made the host write: to its disk, and as output."""
+        return self.vm.written_bytes() + self._processes.appended_bytes
+
     async def pause(self) -> None:
-        self.agent.paused()
-        await self.vm.pause()
+        await self.run_state.pause()
 
     async def resume(self) -> None:
-        await self.vm.resume()
-        self.agent.resumed()
+        await self.run_state.resume()
 
     async def flush(self) -> None:
         """Asks the guest to put all that it has written on its disk, and does not insist."""
         with suppress(ServiceError, TimeoutError):
-            async with asyncio.timeout(limits.FLUSH_SECONDS), self.calling() as agent:
+            async with (
+                asyncio.timeout(limits.FLUSH_SECONDS),
+                self.calling(until_held=True) as agent,
+            ):
                 await agent.flush()
 
     @asynccontextmanager
-    async def calling(self) -> AsyncIterator[AgentClient]:
-        """Yields the agent. Calls in the block end at `interrupt`, before their time limit."""
+    async def calling(self, *, until_held: bool = False) -> AsyncIterator[AgentClient]:
+        """Yields the agent. Calls in the block end at `interrupt`, before their time limit.
+
+        They wait out a hold, or with `until_held` raise `HeldError`.
+        """
+        if until_held and self.held:
+            raise HeldError
         if self.failure.done() and not self.failure.cancelled():
             raise ServiceError(Reason.GUEST_FAILED, self.failure.result())
         scope = asyncio.timeout(None)
         try:
             async with scope:
                 self._calls[scope] = None
+                if until_held:
+                    self._impatient.add(scope)
                 yield self.agent
         except TimeoutError:
             if error := self._calls[scope]:
@@ -76,6 +108,7 @@ class Machine:
             raise
         finally:
             del self._calls[scope]
+            self._impatient.discard(scope)
 
     def interrupt(self, reason: Reason, message: str) -> None:
         """Fails every open `calling` block with this error."""
@@ -87,6 +120,8 @@ class Machine:
     async def disconnect(self) -> None:
         """Ends the channel and leaves the VM as it is, for another `Machine`."""
         self.failure.cancel()
+        self._launcher.machines.discard(self)
+        await self.run_state.close()
         await asyncio.wait([self.failure])
 
     async def detach(self) -> None:
@@ -99,9 +134,17 @@ class Machine:
         async def steps() -> None:
             await self.disconnect()
             await self.vm.destroy()
-            await self._network.release(self.slot)
+            await self._launcher.network.release(self.slot)
 
         await to_completion(steps())
+
+    def _hold_changed(self) -> None:
+        for scope in self._impatient if self.held else ():
+            if self._calls[scope] is None:
+                self._calls[scope] = HeldError()
+                scope.reschedule(0)
+        if self.on_hold_change:
+            self.on_hold_change()
 
     async def _watch(self) -> str:
         ended = asyncio.create_task(self.vm.wait())
@@ -121,6 +164,31 @@ class Machine:
             await asyncio.gather(ended, talking, return_exceptions=True)
         self.interrupt(Reason.GUEST_FAILED, reason)
         return reason
+
+
+class Machines:
+    """The VMs that may run now. Other threads may read `all` and `demand`."""
+
+    def __init__(self) -> None:
+        self.all: frozenset[Machine] = frozenset()
+        self.demand = Demand()
+        self.on_change: Callable[[], None] = lambda: None
+
+    def add(self, machine: Machine) -> None:
+        """Repeat it once the machine has become a sandbox's."""
+        self._replace(self.all | {machine})
+
+    def discard(self, machine: Machine) -> None:
+        self._replace(self.all - {machine})
+
+    def _replace(self, machines: frozenset[Machine]) -> None:
+        self.all = machines
+        self.demand = Demand(
+            disk_bytes=sum(each.shape.disk_mib for each in machines) << 20,
+            memory_bytes=sum(each.shape.memory_mib for each in machines if each.on_hold_change)
+            << 20,
+        )
+        self.on_change()
 
 
 def vm_spec(
@@ -155,6 +223,7 @@ class Launcher:
     # Why no VM may start on this host, if so.
     refusal: str = ""
     occupancy: Occupancy = field(default_factory=Occupancy)
+    machines: Machines = field(default_factory=Machines)
 
     def check_may_start(self) -> None:
         if self.refusal:
@@ -195,7 +264,8 @@ class Launcher:
 
     def attach(self, undo: AsyncExitStack, vm: Vm, slot: Slot, processes: Processes) -> Machine:
         """Makes a `Machine` of an existing VM, and connects to its agent."""
-        machine = Machine(vm, slot, processes, self.network)
+        machine = Machine(vm, slot, processes, self)
+        self.machines.add(machine)
         undo.push_async_callback(machine.destroy)
         return machine
 

@@ -70,6 +70,7 @@ class ReportRequest(_message.Message):
     OVERCOMMIT_FIELD_NUMBER: _builtins.int
     KEPT_VMMS_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
+    DISK_USE_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     control_address: _builtins.str
     """Its gRPC targets for the controller and for gateways."""
@@ -96,6 +97,8 @@ class ReportRequest(_message.Message):
     """Of its new VMs. With `kept_vmms`, it decides which snapshots the worker can restore."""
     protocol: _builtins.int
     """1 if it obeys a start's `cold`, `offline` and `rate_limits`. A worker of 0.1.0 ignores them."""
+    disk_use: _builtins.str
+    """What uses its disk, by kind and size, for refusals. It names nothing of any project's."""
     @_builtins.property
     def capacity(self) -> _workers_pb2.Capacity:
         """`disk_mib` is the size of its filesystem."""
@@ -156,10 +159,11 @@ class ReportRequest(_message.Message):
         overcommit: Global___Overcommit | None = ...,
         kept_vmms: _abc.Iterable[_builtins.str] | None = ...,
         protocol: _builtins.int = ...,
+        disk_use: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "overcommit", b"overcommit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_disk_mib", b"available_disk_mib", "built_templates", b"built_templates", "cached_snapshot_ids", b"cached_snapshot_ids", "cached_template_digests", b"cached_template_digests", "capacity", b"capacity", "compatibility", b"compatibility", "control_address", b"control_address", "data_address", b"data_address", "driver", b"driver", "driver_reason", b"driver_reason", "driver_version", b"driver_version", "host", b"host", "isolation", b"isolation", "kept_vmms", b"kept_vmms", "observations", b"observations", "overcommit", b"overcommit", "problem", b"problem", "protocol", b"protocol", "snapshot_ids", b"snapshot_ids", "store_id", b"store_id", "store_shared", b"store_shared", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_disk_mib", b"available_disk_mib", "built_templates", b"built_templates", "cached_snapshot_ids", b"cached_snapshot_ids", "cached_template_digests", b"cached_template_digests", "capacity", b"capacity", "compatibility", b"compatibility", "control_address", b"control_address", "data_address", b"data_address", "disk_use", b"disk_use", "driver", b"driver", "driver_reason", b"driver_reason", "driver_version", b"driver_version", "host", b"host", "isolation", b"isolation", "kept_vmms", b"kept_vmms", "observations", b"observations", "overcommit", b"overcommit", "problem", b"problem", "protocol", b"protocol", "snapshot_ids", b"snapshot_ids", "store_id", b"store_id", "store_shared", b"store_shared", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -72,6 +72,7 @@ class Observation(_message.Message):
     LAST_ACTIVE_TIME_FIELD_NUMBER: _builtins.int
     HAS_RUN_FIELD_NUMBER: _builtins.int
     COMPATIBILITY_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     generation: _builtins.int
     version: _builtins.int
@@ -87,6 +88,8 @@ class Observation(_message.Message):
     """Its guest has run in this generation, so an older snapshot would drop work."""
     compatibility: _builtins.str
     """What a snapshot of its VM would have. Empty without a VM, or from a worker of 0.1.0."""
+    held: _builtins.bool
+    """With `STATE_PAUSED`: nobody asked for that. The worker is short of disk, and will resume it."""
     @_builtins.property
     def failure(self) -> _status_pb2.Status:
         """Why it is `STATE_FAILED`."""
@@ -113,10 +116,11 @@ class Observation(_message.Message):
         last_active_time: _timestamp_pb2.Timestamp | None = ...,
         has_run: _builtins.bool = ...,
         compatibility: _builtins.str = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "last_active_time", b"last_active_time", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility", b"compatibility", "egress_revision", b"egress_revision", "failure", b"failure", "generation", b"generation", "has_run", b"has_run", "last_active_time", b"last_active_time", "ready", b"ready", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility", b"compatibility", "egress_revision", b"egress_revision", "failure", b"failure", "generation", b"generation", "has_run", b"has_run", "held", b"held", "last_active_time", b"last_active_time", "ready", b"ready", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

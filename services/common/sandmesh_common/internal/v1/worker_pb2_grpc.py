@@ -6,6 +6,7 @@ import warnings
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from sandmesh.v1 import processes_pb2 as sandmesh_dot_v1_dot_processes__pb2
 from sandmesh.v1 import sandboxes_pb2 as sandmesh_dot_v1_dot_sandboxes__pb2
+from sandmesh.v1 import workers_pb2 as sandmesh_dot_v1_dot_workers__pb2
 from sandmesh_common.internal.v1 import egress_pb2 as sandmesh__common_dot_internal_dot_v1_dot_egress__pb2
 from sandmesh_common.internal.v1 import worker_pb2 as sandmesh__common_dot_internal_dot_v1_dot_worker__pb2
 
@@ -939,6 +940,124 @@ class MachineService:
             '/sandmesh.internal.v1.MachineService/ListProcesses',
             sandmesh_dot_v1_dot_processes__pb2.ListProcessesRequest.SerializeToString,
             sandmesh_dot_v1_dot_processes__pb2.ListProcessesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class DiskServiceStub:
+    """A worker's disk, as the controller uses it for an operator.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.MeasureDisk = channel.unary_unary(
+                '/sandmesh.internal.v1.DiskService/MeasureDisk',
+                request_serializer=sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.FromString,
+                _registered_method=True)
+        self.DropCaches = channel.unary_unary(
+                '/sandmesh.internal.v1.DiskService/DropCaches',
+                request_serializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.FromString,
+                _registered_method=True)
+
+
+class DiskServiceServicer:
+    """A worker's disk, as the controller uses it for an operator.
+    """
+
+    def MeasureDisk(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropCaches(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_DiskServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'MeasureDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureDisk,
+                    request_deserializer=sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.SerializeToString,
+            ),
+            'DropCaches': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropCaches,
+                    request_deserializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'sandmesh.internal.v1.DiskService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('sandmesh.internal.v1.DiskService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class DiskService:
+    """A worker's disk, as the controller uses it for an operator.
+    """
+
+    @staticmethod
+    def MeasureDisk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.internal.v1.DiskService/MeasureDisk',
+            sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.SerializeToString,
+            sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropCaches(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.internal.v1.DiskService/DropCaches',
+            sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.SerializeToString,
+            sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.FromString,
             options,
             channel_credentials,
             insecure,

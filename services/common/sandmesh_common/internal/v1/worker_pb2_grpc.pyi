@@ -8,6 +8,7 @@ from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from sandmesh.v1 import processes_pb2 as _processes_pb2
 from sandmesh.v1 import sandboxes_pb2 as _sandboxes_pb2
+from sandmesh.v1 import workers_pb2 as _workers_pb2
 from sandmesh_common.internal.v1 import egress_pb2 as _egress_pb2
 from sandmesh_common.internal.v1 import worker_pb2 as _worker_pb2
 import abc as _abc_1
@@ -303,3 +304,40 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_processes_pb2.ListProcessesResponse, _abc.Awaitable[_processes_pb2.ListProcessesResponse]]: ...
 
 def add_MachineServiceServicer_to_server(servicer: MachineServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class DiskServiceStub:
+    """A worker's disk, as the controller uses it for an operator."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> DiskServiceAsyncStub: ...
+    MeasureDisk: _grpc.UnaryUnaryMultiCallable[_workers_pb2.GetWorkerDiskRequest, _workers_pb2.WorkerDisk]
+    DropCaches: _grpc.UnaryUnaryMultiCallable[_workers_pb2.PruneWorkerRequest, _workers_pb2.PruneWorkerResponse]
+
+@_typing.type_check_only
+class DiskServiceAsyncStub(DiskServiceStub):
+    """A worker's disk, as the controller uses it for an operator."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    MeasureDisk: _aio.UnaryUnaryMultiCallable[_workers_pb2.GetWorkerDiskRequest, _workers_pb2.WorkerDisk]  # type: ignore[assignment]
+    DropCaches: _aio.UnaryUnaryMultiCallable[_workers_pb2.PruneWorkerRequest, _workers_pb2.PruneWorkerResponse]  # type: ignore[assignment]
+
+class DiskServiceServicer(metaclass=_abc_1.ABCMeta):
+    """A worker's disk, as the controller uses it for an operator."""
+
+    @_abc_1.abstractmethod
+    def MeasureDisk(
+        self,
+        request: _workers_pb2.GetWorkerDiskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workers_pb2.WorkerDisk, _abc.Awaitable[_workers_pb2.WorkerDisk]]: ...
+
+    @_abc_1.abstractmethod
+    def DropCaches(
+        self,
+        request: _workers_pb2.PruneWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workers_pb2.PruneWorkerResponse, _abc.Awaitable[_workers_pb2.PruneWorkerResponse]]: ...
+
+def add_DiskServiceServicer_to_server(servicer: DiskServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
