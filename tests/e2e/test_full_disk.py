@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -111,6 +112,23 @@ def test_a_suspend_stays_out_of_the_reserve_and_a_delete_gives_the_room_back(vol
         wait_until(lambda: host.df().free_bytes > free_before - 64 * MIB, "the room to return")
         neighbour.box.delete()
         wait_until(lambda: host.disk.free_bytes() > free_before // 2, "the host to get it back")
+
+
+def test_a_build_that_fills_the_disk_waits_for_room_and_then_succeeds(tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM base\nRUN yes | head -c 800M > ~/blob && sync\n")
+    with small_host("image") as (host, client), ThreadPoolExecutor(1) as pool:
+        host.disk.fill(leaving=host.disk.free_bytes() - host.spare_bytes() + 700 * MIB)
+        arguments = ("template", "build", "blob", str(tmp_path))
+        build = pool.submit(host.stack.cli, *arguments, timeout=400)
+        wait_until(
+            lambda: "a VM is held" in host.stack.log("worker") or build.done(),
+            "a hold",
+            timeout=240,
+        )
+        assert not build.done(), build.result().stderr
+        host.empty()
+        assert build.result().returncode == 0, build.result().stderr
+        assert client.create("blob").run("stat -c %s ~/blob").text == f"{800 * MIB}\n"
 
 
 def test_df_adds_up_to_the_disk_and_prune_frees_only_what_is_made_again(tmp_path):

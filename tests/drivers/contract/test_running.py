@@ -60,6 +60,20 @@ async def test_output_streams_whole_and_before_the_command_ends(host, saved):
     assert output == "\n".join(["early", *map(str, range(1, 200001))])
 
 
+async def test_a_vmm_counts_its_guests_writes_and_goes_on_after_being_frozen(host, saved):
+    vm = (await host.restore(saved)).vm
+    before = vm.written_bytes()
+    await run(vm, "head -c 4M /dev/urandom > /noise && sync")
+    assert vm.written_bytes() >= before + 4 * MIB
+    vm.freeze()
+    stat_file = Path(f"/proc/{vm.pid}/stat")
+    await async_wait_until(lambda: ") T " in stat_file.read_text(), "the VMM to stop")
+    vm.thaw()
+    await vm.pause()
+    await vm.resume()
+    assert await run(vm, "stat -c %s /noise") == str(4 * MIB)
+
+
 async def test_a_paused_vm_runs_nothing_until_it_is_resumed(host, saved):
     vm = (await host.restore(saved)).vm
     async with open_shell(vm) as shell:

@@ -14,7 +14,7 @@ class DiskReserveSettings(StackSettings):
     worker_disk_reserve_mib: int = Field(
         512,
         ge=16,
-        description="Disk that creates and snapshots leave free, so that a delete always works.",
+        description="The base of the disk reserve, which no snapshot or growing guest may use.",
     )
 
 

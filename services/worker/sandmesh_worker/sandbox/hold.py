@@ -39,7 +39,7 @@ class Hold:
                 self._marker.unlink()
         if held == self._status.held:
             return
-        log.warning("a hold began" if held else "a hold ended", sandbox=self._status.record.id)
+        log.info("a sandbox's hold changed", sandbox=self._status.record.id, held=held)
         self._status.held, self._status.agent_ready = held, False
         self._status.touch()
         if held:

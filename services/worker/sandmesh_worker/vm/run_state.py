@@ -87,6 +87,9 @@ class RunState:
                 log.warning("cannot pause or resume a held VM", vm=self._vm.id, cause=str(error))
 
         if not self._closed:
+            log.warning(
+                "a VM is held for lack of disk" if self.held else "a hold ended", vm=self._vm.id
+            )
             self._tasks.add(task := asyncio.create_task(follow()))
             task.add_done_callback(self._tasks.discard)
             self._on_change()
