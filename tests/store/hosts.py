@@ -109,3 +109,9 @@ def rewrite_manifest(host, bucket, snapshot_id, change):
 
 def files_in(host, folder):
     return sorted(path.name for path in (host.home / folder).iterdir())
+
+
+async def moved(direction, work):
+    """The result of `work`, and the bytes that it sent or received."""
+    before = (counter := buckets._BYTES.labels(direction))._value.get()
+    return await work, counter._value.get() - before

@@ -9,14 +9,13 @@ from sandmesh_common.errors import Reason
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.worker_pb2 import DeleteSnapshotRequest
 from sandmesh_worker import reflinks
-from sandmesh_worker.storage import bucket as buckets
 from sandmesh_worker.storage import chunk_index
 from sandmesh_worker.storage.checksums import FileSums
 from sandmesh_worker.storage.chunk_index import Index
 from sandmesh_worker.storage.remote_snapshot import RemoteFolder
 from sandmesh_worker.storage.shared_objects import SharedObjects
 from tests.controller.world import refusal
-from tests.store.hosts import KEY, THOUGHT, files_in, read, suspend, wake
+from tests.store.hosts import KEY, THOUGHT, files_in, moved, read, suspend, wake
 from tests.worker.block_model import run_block_model
 from tests.worker.fake_host import STORE_SECRET
 from tests.worker.packed import packed_objects
@@ -33,12 +32,6 @@ def write(host, offset, data):
 
 def data_of(host):
     return host.sandbox.disk.read_bytes()[START:][: len(DATA)]
-
-
-async def moved(direction, work):
-    """The result of `work`, and the bytes that it sent or received."""
-    before = (counter := buckets._BYTES.labels(direction))._value.get()
-    return await work, counter._value.get() - before
 
 
 async def forget(host, bucket, *snapshot_ids):

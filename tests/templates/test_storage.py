@@ -7,9 +7,8 @@ import pytest
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
-from sandmesh_worker.storage import sparse
+from sandmesh_worker.storage import layers, sparse
 from sandmesh_worker.storage.assets import AssetLibrary, Template
-from sandmesh_worker.templates import layers
 from sandmesh_worker.templates.build_env import BuildEnv, InUse
 from sandmesh_worker.templates.cache import Cache, Entry, key_of, surplus
 
@@ -29,6 +28,8 @@ def test_stacked_disks_become_partitions_that_hold_each_unchanged(tmp_path):
     disk = (tmp_path / "three").read_bytes()
     places = [[int(number) * 512 for number in line.split()] for line in table]
     assert [disk[start : start + size].rstrip(b"\0") for start, size in places] == contents
+    layers.stack_all([tmp_path / name for name in "012"], tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == disk
 
 
 async def test_a_changed_disk_is_refused_until_it_is_built_again(tmp_path):

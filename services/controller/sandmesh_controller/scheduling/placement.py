@@ -26,6 +26,9 @@ _REPORTS = (
     .order_by(Worker.heartbeat_time.desc())
 )
 
+# See `ReportRequest.protocol`.
+_READS_EVERY_FORMAT = 2
+
 
 @dataclass(frozen=True)
 class Need:
@@ -212,12 +215,15 @@ def held_error(tx: Transaction, sandbox: Sandbox) -> ServiceError:
     return held_for_disk(sandbox.id, report.disk_use)
 
 
-def _cost(need: Need, worker: WorkerCapacity) -> tuple[bool, bool, float]:
+def _cost(need: Need, worker: WorkerCapacity) -> tuple[bool, bool, bool, float]:
     free = worker.starting < STARTS_FOR_ONE_DOWNLOAD
     load = worker.allocated.memory_mib / worker.report.capacity.memory_mib
     near = worker.id == need.near
     # Its own worker has a returning sandbox's logs too.
-    return not (free and near and need.returning), not (free and (near or worker.has_data)), load
+    at_home, has_data = free and near and need.returning, free and (near or worker.has_data)
+    # During an upgrade, an older worker may be unable to read what a newer one has stored.
+    too_old = bool(need.store_id) and worker.report.protocol < _READS_EVERY_FORMAT
+    return too_old, not at_home, not has_data, load
 
 
 def _suitable(need: Need, workers: Sequence[WorkerCapacity]) -> list[WorkerCapacity]:

@@ -59,7 +59,11 @@ class SharedArchive(Archive):
         self._secret = b""
         self._max_bytes = settings.store_cache_mib << 20
         self._artifacts = Artifacts(
-            scratch, launcher.assets, images.boot_snapshots, launcher.driver.vmms
+            scratch,
+            launcher.assets,
+            images.boot_snapshots,
+            launcher.driver.vmms,
+            capacity.reserving,
         )
         # When this process last used each template and snapshot.
         self._used: dict[str, float] = {}

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,11 +12,14 @@ from typing import Any, TypeVar
 from sandmesh_common.compatibility import Compatibility
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.files import sync_path
+from sandmesh_worker import reflinks
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.drivers.library import MANIFEST, VmmLibrary
+from sandmesh_worker.storage import layers, sparse
 from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Template, has_digest
 from sandmesh_worker.storage.boot_snapshots import BOOT_SNAPSHOT_FILES, BootSnapshotLibrary
+from sandmesh_worker.storage.parts import USUAL_COMPRESSION
 from sandmesh_worker.storage.shared_objects import SharedObjects
 from sandmesh_worker.storage.single_flight import SingleFlight
 
@@ -35,6 +39,7 @@ class Artifacts:
         assets: AssetLibrary,
         boot_snapshots: BootSnapshotLibrary,
         vmms: VmmLibrary,
+        reserving: Callable[[int, str], AbstractAsyncContextManager[None]],
     ) -> None:
         self.downloads = SingleFlight()
         self._uploads = SingleFlight()
@@ -42,16 +47,16 @@ class Artifacts:
         self._assets = assets
         self._boot_snapshots = boot_snapshots
         self._vmms = vmms
+        self._reserving = reserving
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700, parents=True)
 
     def needs_of_template(self, digest: str) -> Needs:
         """The objects that a template consists of. Its own digest comes first."""
-        disk = self._assets.template(digest).disk
-        return {
-            digest: {_FILE: self._assets.template_file(digest)},
-            disk: {_FILE: self._assets.file(disk)},
-        }
+        template = self._assets.template(digest)
+        files = {each: self._assets.file(each) for each in template.layers or [template.disk]}
+        paths = {digest: self._assets.template_file(digest)} | files
+        return {each: {_FILE: path} for each, path in paths.items()}
 
     def needs_of_snapshot(self, boot_spec: BootSpec, boot_snapshot_id: str | None) -> Needs:
         """The objects that a snapshot refers to, except its VMM."""
@@ -104,7 +109,11 @@ class Artifacts:
             template = self._assets.templates.get(digest) or await self._download(
                 objects, digest, [_FILE], check, f"template {digest}", Reason.TEMPLATE_CORRUPT
             )
-            await self._fetch_file(objects, template.disk)
+            if template.layers and not self._assets.has_file(template.disk):
+                await _all(self._fetch_layer(objects, each) for each in template.layers)
+                await self.downloads.run(template.disk, partial(self._stack, template))
+            else:
+                await _all(self._fetch_file(objects, e) for e in template.layers or [template.disk])
             self._assets.add_template(template)
 
         if digest not in self._assets.templates or not await self._assets.is_intact(digest):
@@ -151,9 +160,10 @@ class Artifacts:
 
         A damaged copy would make a snapshot look durable that no worker could restore.
         """
-        for template_digest, template in list(self._assets.templates.items()):
-            if template.disk == digest:
-                await self._assets.verify(template_digest)
+        disks = {file for e in self._assets.templates.values() for file in (e.disk, *e.layers)}
+        if digest in disks and not await self._assets.is_file_intact(digest):
+            message = f"the template's disk {digest} no longer has its digest; build it again"
+            raise ServiceError(Reason.TEMPLATE_CORRUPT, message)
         for boot_snapshot in list(self._boot_snapshots.by_id.values()):
             if boot_snapshot.manifest.digest == digest and not await in_thread(
                 boot_snapshot.verify
@@ -162,6 +172,29 @@ class Artifacts:
                     f"the boot snapshot {boot_snapshot.manifest.id} is damaged; restart the sandbox"
                 )
                 raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
+
+    async def _fetch_layer(self, objects: SharedObjects, digest: str) -> None:
+        if self._assets.has_file(digest):
+            # One that is damaged then counts as missing.
+            await self._assets.is_file_intact(digest)
+        await self._fetch_file(objects, digest)
+
+    async def _stack(self, template: Template) -> None:
+        """Makes a template's disk of its layers, which it then shares with other templates."""
+        files = [self._assets.file(digest) for digest in template.layers]
+
+        def stack() -> None:
+            with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
+                layers.stack_all(files, disk := Path(scratch, _FILE))
+                if not has_digest(disk, template.disk):
+                    message = f"the layers of template {template.digest} do not make its disk"
+                    raise ServiceError(Reason.TEMPLATE_CORRUPT, message)
+                self._assets.add_file(disk, template.disk)
+
+        clones = reflinks.supported(self._scratch, self._scratch)
+        room = 0 if clones else 2 * sum(map(sparse.allocated_bytes, files))
+        async with self._reserving(room, "fetch a template"):
+            await in_thread(stack)
 
     async def _fetch_file(self, objects: SharedObjects, digest: str) -> None:
         def take(folder: Path) -> None:
@@ -191,7 +224,9 @@ class Artifacts:
                 return objects.download(digest, names, Path(scratch), check)
 
         try:
-            return await in_thread(download)
+            room = await in_thread(objects.stored_bytes, digest) * USUAL_COMPRESSION
+            async with self._reserving(room, f"fetch the {what}"):
+                return await in_thread(download)
         except FileNotFoundError:
             raise ServiceError(reason, f"the object store lacks the {what}") from None
         except DamagedError as error:

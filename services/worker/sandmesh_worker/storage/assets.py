@@ -34,6 +34,8 @@ class Start(Value):
 class Template(Document):
     """A disk and the defaults for commands. Its digest covers both."""
 
+    FORMAT = 2
+
     disk: str
     user: str
     cwd: str
@@ -44,6 +46,9 @@ class Template(Document):
     project_id: str = ""
     # The sizes of the disk's partitions, unless it is a single filesystem.
     layers_mib: tuple[int, ...] = ()
+    # The digest of each partition as a file of its own. A bucket has these in place of the disk.
+    # Empty for a single filesystem, and for a template of format 1 or one that is built on it.
+    layers: tuple[str, ...] = ()
     entrypoint: tuple[str, ...] = ()
     cmd: tuple[str, ...] = ()
     shell: tuple[str, ...] = ()
@@ -131,13 +136,15 @@ class AssetLibrary:
 
     async def is_intact(self, template_digest: str) -> bool:
         """Whether its disk has its digest. The template's own was computed when it was read."""
-        disk = self.template(template_digest).disk
-        if disk not in self._intact:
+        return await self.is_file_intact(self.template(template_digest).disk)
+
+    async def is_file_intact(self, digest: str) -> bool:
+        if digest not in self._intact:
             async with self._verifying:
-                if disk not in self._intact:
-                    path = self._files / _file_name(disk)
-                    self._intact[disk] = await asyncio.to_thread(has_digest, path, disk)
-        return self._intact[disk]
+                if digest not in self._intact:
+                    path = self._files / _file_name(digest)
+                    self._intact[digest] = await asyncio.to_thread(has_digest, path, digest)
+        return self._intact[digest]
 
     async def verify(self, template_digest: str) -> None:
         if not await self.is_intact(template_digest):
@@ -174,7 +181,7 @@ class AssetLibrary:
         for digest in self.templates.keys() - templates:
             del self.templates[digest]
             (self._templates / _file_name(digest)).unlink()
-        wanted = {template.disk for template in self.templates.values()}
+        wanted = {file for each in self.templates.values() for file in (each.disk, *each.layers)}
         for platform in platforms:
             wanted.update(platform.files)
         names = set(map(_file_name, wanted))

@@ -314,7 +314,7 @@ def _explained() -> Iterator[None]:
     except (BotoCoreError, ClientError, urllib3.exceptions.HTTPError) as error:
         # Only the code: the service's own words may quote the request and its signature.
         code = _code_of(error)
-        if code == "NoSuchKey":
+        if code in ("NoSuchKey", "404"):
             raise FileNotFoundError(errno.ENOENT, "there is no such object") from None
         if code == "InvalidRange":
             raise EOFError("the object ends before that range") from None

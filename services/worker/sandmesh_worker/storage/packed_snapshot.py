@@ -24,9 +24,6 @@ from sandmesh_worker.storage.manifest import (
     require_intact,
 )
 
-# The format does not say what a part unpacks to. Disks and memory compress about this well.
-_USUAL_COMPRESSION = 4
-
 
 class PackedSnapshot:
     """Implements `SnapshotReader`."""
@@ -47,7 +44,7 @@ class PackedSnapshot:
         shape = self._known.boot_spec.shape
         if part == MEMORY:
             return shape.memory_mib << 20
-        return min(self._known.parts[part].size * _USUAL_COMPRESSION, shape.disk_mib << 20)
+        return min(self._known.parts[part].size * parts.USUAL_COMPRESSION, shape.disk_mib << 20)
 
     def restore_memory(
         self, manifest: Manifest, boot_snapshot: BootSnapshot | None, folder: Path

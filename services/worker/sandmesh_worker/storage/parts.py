@@ -24,6 +24,8 @@ _LEAST_COST_BYTES = 512
 _END = 2**64 - 1
 # A suspend waits for this, and higher levels save little on memory pages.
 _COMPRESSION_LEVEL = 1
+# The format does not say what a part unpacks to. Disks and memory compress about this well.
+USUAL_COMPRESSION = 4
 
 
 class Part(Value):

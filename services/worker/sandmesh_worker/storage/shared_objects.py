@@ -14,6 +14,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -72,6 +73,13 @@ class SharedObjects:
     def has(self, digest: str) -> bool:
         """Whether a usable copy exists. If so, it lasts as long as any earlier hold on it."""
         return any(self._copies(digest).values())
+
+    def stored_bytes(self, digest: str) -> int:
+        """The size of the object's newest copy, if it has one."""
+        with suppress(FileNotFoundError):
+            for copy in sorted(self._copies(digest))[-1:]:
+                return int(self._bucket.call("head_object", copy + _DATA)["ContentLength"])
+        return 0
 
     def upload(self, digest: str, files: Mapping[str, Path]) -> None:
         label, size = SHARED + self._name_of(digest), sum(map(allocated_bytes, files.values()))

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from sandmesh.v1.templates_pb2 import BuildStep, Provenance
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.files import sync_path
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_common.settings.services import WorkerServiceSettings
+from sandmesh_worker import reflinks
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest.commands import Commands
 from sandmesh_worker.sandbox.worker import Worker
-from sandmesh_worker.storage import sparse
+from sandmesh_worker.storage import layers, sparse
 from sandmesh_worker.storage.assets import Shape, Template
-from sandmesh_worker.templates import layers, limits, tars
+from sandmesh_worker.templates import limits, tars
 from sandmesh_worker.templates.build_vm import BuildVm
 from sandmesh_worker.templates.cache import Cache, Entry, key_of
 from sandmesh_worker.templates.confined_tools import remove_tree
@@ -155,13 +155,18 @@ class BuildEnv:
         self.vm.now_equals(state.root, self._cache.disk(entry))
         return replace(state, entry=entry), True
 
-    async def keep(self, defaults: Template, disk: Path | None = None) -> BuildState:
-        """Takes a template into the library, with a new disk or the one that it names."""
-        if disk:
-            digest = f"sha256:{await in_thread(sparse.content_digest, disk)}"
-            await in_thread(sync_path, disk)
-            # No await from here on, since the collector removes a file that no template has.
-            defaults = defaults.changed(disk=self.assets.add_file(disk, digest))
+    async def keep(self, defaults: Template, *disks: Path) -> BuildState:
+        """Takes a template into the library, with a new disk or the one that it names.
+
+        A second path is the new disk's top layer.
+        """
+        digests = [f"sha256:{await in_thread(sparse.content_digest, disk)}" for disk in disks]
+        await in_thread(sparse.flush, disks)
+        # No await from here on, since the collector removes a file that no template has.
+        for disk, digest in zip(disks, digests, strict=True):
+            self.assets.add_file(disk, digest)
+        if disks:
+            defaults = defaults.changed(disk=digests[0], layers=(*defaults.layers, *digests[1:]))
         own = defaults.changed(built=True, project_id=self.request.project_id)
         return self.state_of(self.assets.add_template(own))
 
@@ -170,8 +175,9 @@ class BuildEnv:
         if state.entry is None:
             return await self.keep(state.defaults)
         entry, top = state.entry, self._cache.disk(state.entry)
-        if entry.stacked and self.assets.has_file(entry.stacked):
-            final = await self.keep(self._over(state.defaults, top).changed(disk=entry.stacked))
+        layered = self._over(state.defaults, top)
+        if entry.stacked and (known := self._with_disk(entry.stacked)):
+            final = await self.keep(layered.changed(disk=known.disk, layers=known.layers))
             if await self.assets.is_intact(final.root):
                 return final
         final = await self.stack(state, top)
@@ -182,10 +188,19 @@ class BuildEnv:
         """Makes a template whose disk has `top` as a layer over the state's."""
         defaults, disk = self._over(state.defaults, top), self.new_path()
         await self.assets.verify(state.root)
-        self.worker.capacity.require_disk("write the template")
-        below = self.assets.file(state.defaults.disk)
-        await in_thread(layers.stack, below, state.defaults.layers_mib, top, disk)
-        return await self.keep(defaults, disk)
+        below, layer = self.assets.file(state.defaults.disk), self.new_path()
+        copied = sparse.allocated_bytes(below) + 2 * sparse.allocated_bytes(top)
+        room = 0 if reflinks.supported(self._folder, self._folder) else copied
+        async with self.worker.capacity.reserving(room, "write the template"):
+            await in_thread(layers.stack, below, state.defaults.layers_mib, top, disk)
+            if not defaults.layers:
+                return await self.keep(defaults, disk)
+            await in_thread(sparse.clone, top, layer)
+            return await self.keep(defaults, disk, layer)
+
+    def _with_disk(self, digest: str) -> Template | None:
+        found = (each for each in self.assets.templates.values() if each.disk == digest)
+        return next(found, None) if self.assets.has_file(digest) else None
 
     def _over(self, defaults: Template, top: Path) -> Template:
         sizes = layers.sizes_with(self.assets.file(defaults.disk), defaults.layers_mib, top)
@@ -195,7 +210,8 @@ class BuildEnv:
                 f"at most {limits.MAX_DISK_LAYERS} templates can be built one on another; "
                 "start again from an image",
             )
-        return defaults.changed(layers_mib=sizes)
+        below = defaults.layers if defaults.layers_mib else (defaults.disk,)
+        return defaults.changed(layers_mib=sizes, layers=below)
 
     def _check(self, written: int) -> None:
         if self.ended.is_set():

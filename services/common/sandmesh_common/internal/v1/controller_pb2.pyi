@@ -96,7 +96,9 @@ class ReportRequest(_message.Message):
     compatibility: _builtins.str
     """Of its new VMs. With `kept_vmms`, it decides which snapshots the worker can restore."""
     protocol: _builtins.int
-    """1 if it obeys a start's `cold`, `offline` and `rate_limits`. A worker of 0.1.0 ignores them."""
+    """1 if it obeys a start's `cold`, `offline` and `rate_limits`. A worker of 0.1.0 ignores them.
+    2 if it also reads snapshots and templates of format 2.
+    """
     disk_use: _builtins.str
     """What uses its disk, by kind and size, for refusals. It names nothing of any project's."""
     @_builtins.property

@@ -1,4 +1,4 @@
-"""Makes one disk of a template's and what a guest wrote over it, without reading either.
+"""Makes one disk of a template's and what a guest wrote over it, sharing the blocks of both.
 
 Each filesystem becomes a partition, and the guest lays them over one another when it boots.
 """
@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from sandmesh_worker import reflinks
 from sandmesh_worker.storage import sparse
 
 _MIB = 1 << 20
@@ -37,17 +38,20 @@ def stack(below: Path, layers_mib: Sequence[int], top: Path, target: Path) -> No
     top_start = (1 + sum(sizes[:-1])) * _MIB
     with target.open("xb", buffering=0) as file:
         file.truncate((sum(sizes) + 2) * _MIB)
-        for source, shift, end in (
-            (below, _MIB - skipped, top_start),
-            (top, top_start, top_start + sizes[-1] * _MIB),
-        ):
-            for offset, data in sparse.read_chunks(source):
-                start = offset + shift
-                kept = data[max(0, _MIB - start) : max(0, end - start)]
-                if kept != bytes(len(kept)):
-                    sparse.write_at(file.fileno(), max(start, _MIB), kept)
+        for source, margin, start in ((below, skipped, _MIB), (top, 0, top_start)):
+            with source.open("rb", buffering=0) as reader:
+                end = source.stat().st_size - margin
+                reflinks.clone_range(reader.fileno(), file.fileno(), margin, end, start)
         for sector, data in _partition_table(sizes):
             sparse.write_at(file.fileno(), sector * _SECTOR, data)
+
+
+def stack_all(files: Sequence[Path], target: Path) -> None:
+    """Writes the disk that `stack` makes of these, one after another."""
+    below, sizes = files[0], tuple[int, ...]()
+    for top in files[1:]:
+        stack(below, sizes, top, stacked := target.with_suffix(".next"))
+        sizes, below = sizes_with(below, sizes, top), stacked.replace(target)
 
 
 def _size_mib(path: Path) -> int:
