@@ -15,12 +15,18 @@ BENCHMARKS = {
     "cold": ("parking", "cold_wake", "the same from a cold page cache"),
     "suspend": ("parking", "suspend", "suspend, with small and large memory"),
     "fork": ("parking", "fork", "fork, until every child has answered"),
+    "working": ("working", "working", "suspend, wake and fork, with data and a history"),
+    "memory": ("working", "memory_in_use", "a second suspend, with memory in use"),
+    "template": ("room", "template", "the disk that a small template takes"),
+    "write": ("room", "sequential_write", "a guest's write, with and without the volume"),
     "streams": ("streams", "streams", "output and files in bulk"),
     "files": ("streams", "small_files", "writing and reading a small file"),
     "floods": ("floods", "floods", "a command beside another project's flood of calls"),
     "up": ("startup", "up", "`sandmesh up`"),
     "help": ("startup", "help_text", "`sandmesh --help`"),
     "egress": ("egress", "egress", "the network policy's decisions; needs curl"),
+    "uploads": ("uploads", "uploads", "a suspend's upload; only if named, and needs SeaweedFS"),
 }
-# It starts an egress service of its own, and no VM.
-WITHOUT_A_STACK = "egress"
+USUAL = BENCHMARKS.keys() - {"uploads"}
+# These start what they need themselves.
+WITHOUT_A_STACK = ("egress", "uploads")

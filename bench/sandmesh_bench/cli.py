@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from sandmesh_bench.catalog import BENCHMARKS
+from sandmesh_bench.catalog import BENCHMARKS, USUAL
 from sandmesh_bench.plan import Plan
 
 EXIT_FAILURE = 1
@@ -22,8 +22,8 @@ def main(argv: list[str]) -> int:
 
     # So that a run which is told to stop removes its stack.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    plan = Plan(arguments.rounds, arguments.sandboxes, arguments.stream_mib)
-    names = [name for name in BENCHMARKS if name in (arguments.only or BENCHMARKS)]
+    plan = Plan(arguments.rounds, arguments.sandboxes, arguments.stream_mib, arguments.data_mib)
+    names = [name for name in BENCHMARKS if name in (arguments.only or USUAL)]
     try:
         isolate_network()
         from sandmesh_bench.run import run
@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--rounds", usual.rounds, 10_000, "samples of each row; slow rows take a seventh"),
         ("--sandboxes", usual.sandboxes, 900, "how many idle; half that at once; a tenth forked"),
         ("--stream-mib", usual.stream_mib, 64, "the size of each stream"),
+        ("--data-mib", usual.data_mib, 51_200, "the data on a working sandbox's disk"),
     ):
         parser.add_argument(
             option, type=_count(most), default=default, metavar="N", help=f"{meaning} ({default})"

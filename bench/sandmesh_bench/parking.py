@@ -32,7 +32,7 @@ async def resume(rig: Rig) -> list[Row]:
 async def wake(rig: Rig) -> list[Row]:
     measured = Series("Wake from a local snapshot to first output")
     floor = await _wakes(rig, measured, rig.plan.rounds, cold=False)
-    target = Target("the ratio to the floor", measured.median / floor.median, 2)
+    target = Target("the ratio to the floor", measured.median / floor.median, 1.15)
     return [Row("wake", measured, [floor], measured.median - floor.median, [target])]
 
 

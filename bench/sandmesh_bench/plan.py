@@ -11,6 +11,8 @@ class Plan:
     # How many stand idle. Half as many are created at once, and a tenth as many forked.
     sandboxes: int = 100
     stream_mib: int = 48
+    # On the disk of a working sandbox.
+    data_mib: int = 1024
 
     @property
     def long_rounds(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -15,6 +16,7 @@ from sandmesh_bench.plan import Plan
 from sandmesh_checks.harness.failure import Failure, expect
 from sandmesh_checks.harness.stack import Stack
 from sandmesh_worker import limits
+from sandmesh_worker.storage.snapshots import UNSEALED
 from sandmesh_worker.vm import pool
 
 # One more MiB of sparse disk makes a shape that the pool does not hold, and changes nothing else.
@@ -24,6 +26,7 @@ ALLOW = ("pypi.example.com", "*.example.org", "db.example.com:5432")
 LABELS = {"suite": "bench"}
 
 _POOL_SECONDS = 120
+_SEAL_SECONDS = 1800
 # The services count as idle once they use less than this share of a core for this long.
 _IDLE_SHARE, _IDLE_SECONDS, _IDLE_TRIES = 0.1, 0.1, 30
 
@@ -69,11 +72,22 @@ class Rig:
         while len(list(ready(f"*/{pool.READY}"))) < self.stack.settings.pool_size:
             expect(time.monotonic() < deadline, "the warm pool does not fill")
             await asyncio.sleep(0.02)
+        deadline += _SEAL_SECONDS
+        while any((self.stack.home / "worker/snapshots").glob(f"snp_*/{UNSEALED}")):
+            expect(time.monotonic() < deadline, "a snapshot does not get its checksums")
+            await asyncio.sleep(0.02)
         for _ in range(_IDLE_TRIES):
             with self.metering() as used:
                 await asyncio.sleep(_IDLE_SECONDS)
             if sum(used.values()) < _IDLE_SHARE * _IDLE_SECONDS * 1000:
                 return
+
+    async def wait_for_snapshots(self, count: int) -> None:
+        """Waits until the worker has collected all but so many snapshots."""
+        deadline = time.monotonic() + _POOL_SECONDS
+        while len(os.listdir(self.stack.home / "worker/snapshots")) > count:
+            expect(time.monotonic() < deadline, "unused snapshots are not collected")
+            await asyncio.sleep(0.02)
 
     @contextmanager
     def metering(self) -> Iterator[dict[str, float]]:

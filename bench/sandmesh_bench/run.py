@@ -67,14 +67,15 @@ def run(plan: Plan, names: Sequence[str], *, as_json: bool) -> bool:
     report.say(
         "Sandmesh {} on {hardware}, Linux {kernel}, load {load_at_start}".format(version, **host)
     )
-    if on_a_stack := [name for name in names if name != WITHOUT_A_STACK]:
+    if on_a_stack := [name for name in names if name not in WITHOUT_A_STACK]:
         try:
             with start_stack(host_settings() | capacity_for(plan)) as stack:
                 uvloop.run(_measure_on(stack, plan, on_a_stack, report))
         except Exception as error:
             report.fail("the stack", error)
-    if WITHOUT_A_STACK in names:
-        uvloop.run(report.measure(WITHOUT_A_STACK, plan))
+    for name in names:
+        if name in WITHOUT_A_STACK:
+            uvloop.run(report.measure(name, plan))
     targets = [target for row in report.rows for target in row.targets]
     report.say(f"\n{sum(target.met for target in targets)} of {len(targets)} targets met")
     if as_json:

@@ -21,7 +21,7 @@ from sandmesh_common.settings import load_settings
 from sandmesh_worker.storage.records import WorkerRecord
 from tests.cluster.hosts import Host, open_host, open_router
 from tests.support.postgres import shared_settings, start_postgres
-from tests.support.s3 import start_s3
+from sandmesh_checks.harness.s3 import start_s3
 from tests.transport.fleet import API_KEY, PASSWORD, Fleet, Replica
 
 BALANCER = "192.0.2.100"

@@ -33,7 +33,7 @@ from sandmesh_worker.storage.manifest import (
 from sandmesh_worker.storage.packed_snapshot import PackedSnapshot
 
 SUMS = ".sums"
-_UNSEALED = "unsealed"
+UNSEALED = "unsealed"
 # A part that was made or read this recently, and has not been written since, is not read again.
 TRUST_SECONDS = 24 * 3600.0
 
@@ -67,7 +67,7 @@ class LocalSnapshot:
 
     @property
     def sealed(self) -> bool:
-        return not (self.folder / _UNSEALED).exists()
+        return not (self.folder / UNSEALED).exists()
 
     def is_on_filesystem_of(self, other: Path) -> bool:
         return self.folder.stat().st_dev == other.stat().st_dev
@@ -110,7 +110,7 @@ class LocalSnapshot:
                     seen.stamp, seen.time = before, time.monotonic()
         if stop.is_set():
             raise CancelledError
-        (self.folder / _UNSEALED).unlink()
+        (self.folder / UNSEALED).unlink()
         sync_path(self.folder)
 
     def room_for(self, part: str) -> int:
@@ -159,7 +159,7 @@ class Snapshots:
 
     def reader(self, snapshot_id: str) -> SnapshotReader:
         folder = self.store.root / snapshot_id
-        if any((folder / name).exists() for name in (_UNSEALED, *(p + SUMS for p in PARTS))):
+        if any((folder / name).exists() for name in (UNSEALED, *(p + SUMS for p in PARTS))):
             return self.local(snapshot_id)
         return PackedSnapshot(snapshot_id, lambda name: (folder / name).open("rb"))
 
@@ -179,7 +179,7 @@ class Snapshots:
         """Makes a draft durable, with its manifest."""
         (draft / MANIFEST).write_bytes(manifest.encode())
         if not sealed:
-            (draft / _UNSEALED).touch()
+            (draft / UNSEALED).touch()
         # A log with a third name was flushed for an earlier snapshot.
         sparse.flush([*log_files.with_links(draft / OUTPUT, at_most=2), *draft.iterdir(), draft])
         self.store.commit(draft, manifest.id)

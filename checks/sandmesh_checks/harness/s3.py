@@ -1,4 +1,7 @@
-"""A real S3 service: one SeaweedFS process, with one bucket and one pair of keys."""
+"""A real S3 service: one SeaweedFS process, with one bucket and one pair of keys.
+
+It needs `weed` and `curl` on `PATH`.
+"""
 
 import contextlib
 import json
@@ -13,7 +16,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sandmesh_checks.harness.waiting import wait_until
-from tests.support.programs import program
 
 BUCKET = "sandmesh"
 _PORTS = [
@@ -73,7 +75,7 @@ class S3:
         flags = [f"-{name}={value}" for name, value in options.items()]
         with (self._folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
-                [*self._enter, program("weed"), "-logtostderr", "server", "-s3", *flags],
+                [*self._enter, "weed", "-logtostderr", "server", "-s3", *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -119,7 +121,7 @@ class S3:
         return self._curl(*signed, "-X", "PUT", "--data-binary", "ready", probe)
 
     def _curl(self, *arguments: str) -> bool:
-        command = [*self._enter, program("curl"), "-qfs", "--noproxy", "*", "-m", "10", *arguments]
+        command = [*self._enter, "curl", "-qfs", "--noproxy", "*", "-m", "10", *arguments]
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
