@@ -1,14 +1,17 @@
 """Seals the test run in a network namespace with only loopback, and offers a shared stack."""
 
+import os
 import sys
 
 import pytest
 import structlog
 
 from sandmesh_checks.harness.isolation import isolate_network
+from tests.support.programs import ROOT
 
 # At import, before any thread starts.
 isolate_network()
+os.environ["PATH"] += f":{ROOT}/.tools/bin"
 
 
 def pytest_configure(config):

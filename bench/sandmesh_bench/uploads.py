@@ -1,4 +1,4 @@
-"""Benchmarks the bytes that a suspend adds to a bucket, with a stack and an S3 service of its own."""
+"""Benchmarks the bytes that a suspend adds to a bucket, with its own stack and S3 service."""
 
 import shutil
 from pathlib import Path

@@ -38,6 +38,18 @@ def test_a_small_run_measures_each_chosen_row_beside_its_floor():
     assert rows["burst"]["targets"][0]["met"]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_parking_forking_and_building_take_the_room_of_what_changed():
+    chosen = "working,memory,template,write,uploads"
+    ran = bench("--json", "--only", chosen, "--rounds=1", "--data-mib=400")
+    assert ran.returncode == 0, ran.stderr
+    rows = {row["name"]: row for row in json.loads(ran.stdout)["rows"]}
+    assert all(row["measured"]["median"] > 0 for row in rows.values())
+    for name in ("working-room", "template", "uploads"):
+        assert rows[name]["targets"][0]["met"], rows[name]
+
+
 def test_a_host_with_no_guest_is_told_what_to_do(tmp_path):
     ran = bench("--only", "pool", SANDMESH_CACHE=str(tmp_path))
     assert ran.returncode == 1

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sandmesh import Client
 from sandmesh_checks.harness import leaks
+from sandmesh_checks.harness.s3 import start_s3
 from sandmesh_checks.harness.stack import MACHINE_SETTINGS
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common import pki
@@ -21,7 +22,6 @@ from sandmesh_common.settings import load_settings
 from sandmesh_worker.storage.records import WorkerRecord
 from tests.cluster.hosts import Host, open_host, open_router
 from tests.support.postgres import shared_settings, start_postgres
-from sandmesh_checks.harness.s3 import start_s3
 from tests.transport.fleet import API_KEY, PASSWORD, Fleet, Replica
 
 BALANCER = "192.0.2.100"

@@ -40,6 +40,16 @@ async def test_a_snapshot_without_a_vmm_goes_only_to_a_worker_that_kept_it(world
     assert (await api.do("wake", box)).worker_id == second.id
 
 
+async def test_during_an_upgrade_a_wake_goes_to_a_worker_that_reads_every_format(world, api):
+    first, _, upgraded = await share_a_store(world, 3)
+    box = await create_on(world, first)
+    await api.do("suspend", box)
+    for worker in world.workers[:2]:
+        worker.protocol = 1
+    await world.report()
+    assert (await api.do("wake", box)).worker_id == upgraded.id
+
+
 async def test_forks_and_drains_go_by_the_vms_own_vmm_once_a_new_worker_names_it(world, api):
     first, second = await share_a_store(world, 2)
     first.protocol = 0

@@ -5,11 +5,6 @@ import random
 
 MOST_SANDBOXES = 3
 NAMES = [f"file{number}" for number in range(6)]
-WRITE = """
-import os, random, sys
-name, offset, size, seed = sys.argv[1], *map(int, sys.argv[2:])
-os.pwrite(os.open(name, os.O_WRONLY | os.O_CREAT), random.Random(seed).randbytes(size), offset)
-"""
 # Without the guest's cache, which would answer for a disk that is wrong.
 LIST = "sync; echo 3 > /proc/sys/vm/drop_caches; find . -type f -printf '%f\\n' | xargs -r md5sum"
 FOLDER = "/home/user/model"
@@ -39,12 +34,11 @@ def run_file_model(client, seed, steps, *, after_suspend=lambda: None):
         box, files = chance.choice(boxes)
         if verb == "write":
             name, offset = chance.choice(NAMES), chance.randrange(4 << 20)
-            size, content = chance.randrange(1, 2 << chance.randrange(9, 22)), chance.randrange(1000)
-            argv = ["python3", "-c", WRITE, name, *map(str, (offset, size, content))]
-            box.run(argv, cwd=FOLDER, check=True)
+            data = chance.randbytes(chance.randrange(1, 2 << chance.randrange(9, 21)))
+            options = [f"of={name}", f"seek={offset}", "oflag=seek_bytes", "conv=notrunc", "bs=1M"]
+            box.run(["dd", *options], stdin=data, cwd=FOLDER, check=True)
             old = files.get(name, b"").ljust(offset, b"\0")
-            data = random.Random(content).randbytes(size)
-            files[name] = old[:offset] + data + old[offset + size :]
+            files[name] = old[:offset] + data + old[offset + len(data) :]
         elif verb == "delete" and files:
             del files[name := chance.choice(sorted(files))]
             box.run(["rm", name], cwd=FOLDER, check=True)

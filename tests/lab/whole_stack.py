@@ -5,6 +5,7 @@ import pytest
 from sandmesh_checks.harness.counter import Counter
 from sandmesh_checks.verify.boundaries import network
 from sandmesh_checks.verify.subject import Subject
+from tests.e2e.file_model import run_file_model
 from tests.e2e.holdings import holdings, wait_for_holdings
 from tests.ports.visitor import Visitor
 from tests.proxy.conftest import (  # noqa: F401
@@ -91,3 +92,7 @@ def test_a_snapshots_disk_boots_cold_and_offline(client):
     with client.create(snapshot=snapshot.id, cold=True, offline=True) as cold:
         cold.suspend()
         assert cold.run("cat note; ls /sys/class/net").text == "keptlo\n"
+
+
+def test_disks_equal_their_model(client):
+    run_file_model(client, seed=1, steps=10)

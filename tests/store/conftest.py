@@ -2,11 +2,11 @@ import secrets
 
 import pytest
 
+from sandmesh_checks.harness.s3 import start_s3
 from sandmesh_common.settings import load_settings
 from sandmesh_worker.storage.bucket import connect
 from tests.store.hosts import calls, deployment, first, new_host  # noqa: F401
 from tests.support.filesystems import xfs, xfs_path  # noqa: F401
-from sandmesh_checks.harness.s3 import start_s3
 
 
 @pytest.fixture(scope="session")

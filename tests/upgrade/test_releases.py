@@ -1,6 +1,7 @@
 """What an earlier release stored opens whole under today's code, and under another VMM version."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from sandmesh import Client
+from sandmesh_checks.harness.s3 import start_s3
 from sandmesh_checks.harness.stack import SERVICES, is_alive, start_stack
 from sandmesh_checks.harness.waiting import wait_until
 from tests.drivers.programs import another_vmm
@@ -69,3 +71,28 @@ def test_all_that_a_release_stored_opens_whole(sealed_internet, tmp_path, versio
                 assert not cold.processes()
         sent = [seen.headers.get("authorization") for seen in sealed_internet.seen(kind="http")]
         assert sent == [f"Bearer {program.TOKEN}"] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("version", RELEASES)
+def test_what_a_release_put_in_a_bucket_wakes_on_a_worker_that_has_none_of_it(
+    sealed_internet,  # noqa: F811
+    version,
+):
+    release = environment_of(version)
+    with start_s3() as s3, start_stack(sealed_internet.environment | s3.env(), up=False) as stack:
+        today = dict(stack.env)
+        stack.env["PATH"] = f"{release}/bin:{today['PATH']}"
+        stack.up()
+        run_program(stack, release, "store")
+        stack.down()
+        for name in ("cache", "bases", "images", "assets"):
+            shutil.rmtree(stack.home / "worker" / name)
+        stack.env = today
+        stack.up()
+        run_program(stack, release, "check", "0")
+        with Client(url=stack.url, api_key=stack.api_key) as client:
+            for name in program.SANDBOXES:
+                client.get(name).suspend()
+        run_program(stack, Path(sys.prefix), "check", "1")
