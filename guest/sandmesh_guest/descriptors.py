@@ -1,4 +1,4 @@
-"""Folders that the agent holds open, so that root reaches them as `/proc/1/fd/<number>`.
+"""What the agent holds open, so that root reaches it as `/proc/1/fd/<number>`.
 
 Template builds use them, since an image may have no tools of its own.
 """
@@ -7,3 +7,5 @@ Template builds use them, since an image may have no tools of its own.
 AGENT_FOLDER = 1000
 # The writable disk's own filesystem, under the overlay.
 WRITABLE_FOLDER = 1001
+# Its block device.
+WRITABLE_DISK = 1002

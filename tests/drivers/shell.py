@@ -13,17 +13,17 @@ from tests.guest import commands
 class Shell:
     def __init__(self, guest: AgentClient, processes: Processes) -> None:
         self.guest = guest
-        self._processes = processes
+        self.processes = processes
 
     async def start(self, script: str) -> str:
         return await commands.start(self.guest, script)
 
     async def expect(self, process_id: str, wanted: bytes) -> None:
-        await commands.expect(self._processes, process_id, wanted)
+        await commands.expect(self.processes, process_id, wanted)
 
     async def finish(self, process_id: str) -> str:
         """The output of a command that must succeed."""
-        return (await commands.collect(self._processes, process_id)).text
+        return (await commands.collect(self.processes, process_id)).text
 
     async def run(self, script: str) -> str:
         return await self.finish(await self.start(script))

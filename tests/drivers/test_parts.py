@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandmesh_common.errors import StartupError
+from sandmesh_worker import reflinks
 from sandmesh_worker.drivers import jail, limits, pages
 from sandmesh_worker.drivers.cgroups import find_hierarchies, find_root_join_files, limit_files
 from sandmesh_worker.drivers.console import explain_end, has_halted, printable
@@ -22,10 +23,11 @@ from sandmesh_worker.drivers.uids import Uids
 
 PAGES = 320
 page_sets = st.sets(st.integers(0, PAGES - 1))
+chunk_sets = st.sets(st.integers(0, PAGES * PAGE_BYTES // limits.MEMORY_CHUNK_BYTES - 1))
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
-@given(read=page_sets, written=page_sets, zeroed=page_sets, given_back=page_sets)
+@given(read=page_sets, written=page_sets, zeroed=page_sets, given_back=chunk_sets)
 def test_a_copy_of_the_image_is_made_equal_to_ram(read, written, zeroed, given_back):
     chunk = limits.MEMORY_CHUNK_BYTES
     with (
@@ -41,19 +43,39 @@ def test_a_copy_of_the_image_is_made_equal_to_ram(read, written, zeroed, given_b
             (region,) = regions = pages.mapped_regions(os.getpid(), Path(image.name).name)
             assert pages.cover(regions, PAGES * PAGE_BYTES)
             assert all(memory[page * PAGE_BYTES] for page in read)
-            for page in given_back:
-                map_anonymous(region.address + page * PAGE_BYTES, PAGE_BYTES)
+            for number in given_back:
+                map_anonymous(region.address + number * chunk, chunk)
             for page in written:
                 memory[page * PAGE_BYTES + page] = 1
             cleared = {page * PAGE_BYTES // chunk for page in zeroed}
             for number in cleared:
                 memory[number * chunk : (number + 1) * chunk] = bytes(chunk)
             extents = pages.copy_written(os.getpid(), regions, target.fileno())
-            assert target.read() == memory[:]
+            assert os.pread(target.fileno(), len(memory) + 1, 0) == memory[:]
             wanted = sorted({page * PAGE_BYTES // chunk for page in written} - cleared)
             assert extents == pages.join(Extent(number * chunk, chunk) for number in wanted)
             for number in cleared:
                 assert os.lseek(target.fileno(), number * chunk, os.SEEK_HOLE) == number * chunk
+
+
+def test_a_guest_that_gives_back_every_other_page_does_not_fragment_its_image(tmp_path):
+    chunk, size = limits.MEMORY_CHUNK_BYTES, 16 << 20
+    for name in ("image", "target"):
+        (tmp_path / name).write_bytes(b"i" * size)
+    with (
+        (tmp_path / "image").open("r+b") as image,
+        (tmp_path / "target").open("r+b", buffering=0) as target,
+        mmap.mmap(image.fileno(), 0, mmap.MAP_PRIVATE) as memory,
+    ):
+        (region,) = regions = pages.mapped_regions(os.getpid(), f"{tmp_path.name}/image")
+        for offset in range(0, size, 2 * PAGE_BYTES):
+            map_anonymous(region.address + offset, PAGE_BYTES)
+        map_anonymous(region.address + chunk - PAGE_BYTES, 2 * chunk)
+        memory[9 * chunk] = 1
+        pages.copy_written(os.getpid(), regions, target.fileno())
+        kept = list(reflinks.data_ranges(target.fileno(), 0, size))
+        assert kept == [(0, chunk), (2 * chunk, size)]
+        assert os.pread(target.fileno(), chunk, 9 * chunk) == memory[9 * chunk : 10 * chunk]
 
 
 def map_anonymous(address, length):

@@ -30,6 +30,13 @@ class FakeCgroups:
         pass
 
 
+class FakeDisk:
+    """Leaves this machine's disks alone."""
+
+    def flush(self, then) -> None:
+        then()
+
+
 @dataclass
 class LocalAgent:
     guest: AgentClient
@@ -65,7 +72,7 @@ async def local_agent(folder: Path, home: Path) -> AsyncIterator[LocalAgent]:
 def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     loop = Loop()
-    server = Server(loop, FakeIdentity(sys.argv[2]), FakeCgroups())
+    server = Server(loop, FakeIdentity(sys.argv[2]), FakeCgroups(), FakeDisk())
 
     def accept() -> None:
         connection, _ = listener.accept()

@@ -21,7 +21,7 @@ SYSTEM_GIB = 64
 # Busybox supplies everything else.
 PROGRAMS = (
     *("sh", "bash", "bwrap", "chroot", "cp", "git", "ip", "ldd", "mke2fs", "nft", "nsenter"),
-    *("prlimit", "rm", "setpriv"),
+    *("prlimit", "rm", "setpriv", "mkfs.xfs"),
 )
 PROGRAMS_IF_INSTALLED = ("conntrack", "debugfs", "e2fsck", "mount", "ss", "umount", "unshare")
 FILES = ("/etc/ld.so.cache", "/etc/mke2fs.conf", "/etc/protocols", "/etc/services")
@@ -33,6 +33,8 @@ MODULES = (
     *(
         "crc32c_generic",
         "kvm_amd",
+        "loop",
+        "xfs",
         "tun",
         "sch_tbf",
         "veth",

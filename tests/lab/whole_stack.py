@@ -1,10 +1,13 @@
 """All five services on Firecracker. `test_stack_on_firecracker.py` runs this where KVM works."""
 
+from pathlib import Path
+
 import pytest
 
 from sandmesh_checks.harness.counter import Counter
 from sandmesh_checks.verify.boundaries import network
 from sandmesh_checks.verify.subject import Subject
+from sandmesh_common.host.volume import VolumeFiles
 from tests.e2e.file_model import run_file_model
 from tests.e2e.holdings import holdings, wait_for_holdings
 from tests.ports.visitor import Visitor
@@ -42,6 +45,8 @@ def test_a_sandbox_runs_serves_parks_and_forks_with_no_virtualization_inside(sta
 
     with client.create(require_kvm=True) as parent:
         assert (parent.info.isolation, client.workers.list()[0].driver) == ("kvm", "firecracker")
+        # The lab's disk is ext4, so this needs its XFS and loop modules.
+        assert not Path("/lab").exists() or VolumeFiles(stack.home).image.exists()
         content = bytes(range(256)) * 4096
         parent.files.write("data", content)
         next(iter(parent.start(["perl", "-e", SERVER]).output()))

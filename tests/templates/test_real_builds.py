@@ -10,6 +10,7 @@ import pytest
 
 from sandmesh import InvalidArgumentError, NotFoundError, SandmeshError, StateError
 from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_worker.storage import sparse
 from tests.e2e.holdings import holdings, wait_for_holdings
 from tests.templates.images import Image, busybox_image, debian_image, digest_of, entry, tar_of
 from tests.templates.registry import ADDRESS
@@ -143,6 +144,29 @@ def test_a_prepared_sandbox_becomes_a_template_whose_server_is_already_up(client
         assert box.run(FETCH).text == "prepared\n"
     with client.create("served", memory_mib=256) as box:
         assert box.run(FETCH).text == "prepared\n"
+
+
+@pytest.mark.slow
+def test_no_template_or_cached_step_keeps_a_file_that_was_deleted(client, stack, busybox):
+    def holding(word: str) -> int:
+        """How many disks of templates and cached steps have it."""
+        worker = stack.home / "worker"
+        disks = [*worker.glob("assets/files/*"), *worker.glob("build-cache/*/disk")]
+        mark = f"mark-of-{word}".encode()
+        return sum(any(mark in data for _, data in sparse.read_chunks(disk)) for disk in disks)
+
+    def write(word: str) -> str:
+        return f"printf mark-of-%s {word} > {word} && sync"
+
+    steps = (f"{write('step')} && rm step && {write('earlier')}", f"rm earlier && {write('kept')}")
+    dockerfile = "FROM busybox\n" + "".join(f"RUN {step}\n" for step in steps)
+    client.templates.build("scrubbed", dockerfile=dockerfile)
+    # The first step has the file that the second deleted. The second, and the template, do not.
+    assert (holding("step"), holding("earlier"), holding("kept")) == (0, 1, 2)
+    with client.create("scrubbed") as box:
+        assert box.run(f"{write('box')} && rm box && {write('new')}").exit_code == 0
+        client.templates.build("scrubbed:box", sandbox=box.id)
+    assert (holding("box"), holding("new")) == (0, 1)
 
 
 @pytest.mark.slow

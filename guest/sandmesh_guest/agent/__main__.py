@@ -7,6 +7,7 @@ import sys
 
 from sandmesh_guest.agent import boot, linux
 from sandmesh_guest.agent.cgroups import Cgroups
+from sandmesh_guest.agent.disk import Disk
 from sandmesh_guest.agent.identity import Identity
 from sandmesh_guest.agent.link import listen
 from sandmesh_guest.agent.loop import Loop
@@ -25,7 +26,7 @@ def main() -> None:
     boot.enter_root()
     boot.set_up_system()
     loop = Loop()
-    server = Server(loop, Identity(public_roots), Cgroups())
+    server = Server(loop, Identity(public_roots), Cgroups(), Disk(loop))
 
     def shut_down() -> None:
         os.sync()

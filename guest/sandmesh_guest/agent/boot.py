@@ -56,6 +56,7 @@ def enter_root() -> None:
         os.makedirs(folder, exist_ok=True)
     _hold_open("/agent", descriptors.AGENT_FOLDER)
     _hold_open("/writable", descriptors.WRITABLE_FOLDER)
+    _hold_open(writable, descriptors.WRITABLE_DISK)
     layers = f"lowerdir={lower},upperdir=/writable/upper,workdir=/writable/work"
     mount("overlay", "/sandbox", "overlay", MS_NOATIME, f"{layers},redirect_dir=on,xino=auto")
     # After a chroot alone, the kernel would refuse to make user namespaces.
@@ -110,8 +111,8 @@ def _mount_template(disk: str) -> str:
     return ":".join(layers)
 
 
-def _hold_open(folder: str, number: int) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def _hold_open(path: str, number: int) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     os.dup2(descriptor, number, inheritable=False)
     os.close(descriptor)
 

@@ -28,3 +28,8 @@ MAX_QUEUED_INPUTS = 16
 KILL_GRACE_SECONDS = 10.0
 # Emptied cgroups are used again: making one is slow under emulation.
 SPARE_CGROUPS = 8
+
+# How often a disk that is being written is trimmed. Each check wakes an idle guest.
+TRIM_SECONDS = 10
+# A shorter run of free blocks stays with the host: each hole is one more extent to clone.
+MIN_DISCARD_BYTES = 256 << 10

@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import stat
+import time
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -39,6 +40,15 @@ def open_signal_queue(number: int) -> int:
     descriptor: int = libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "cannot make a signalfd")
+    return descriptor
+
+
+def open_timer(seconds: int) -> int:
+    """Returns a `timerfd` that becomes readable at this interval."""
+    descriptor: int = libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+    interval_and_first = (ctypes.c_long * 4)(seconds, 0, seconds, 0)
+    if descriptor < 0 or libc.timerfd_settime(descriptor, 0, interval_and_first, None):
+        raise OSError(ctypes.get_errno(), "cannot make a timerfd")
     return descriptor
 
 

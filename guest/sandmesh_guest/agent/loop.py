@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 
-from sandmesh_guest.agent.linux import open_signal_queue
+from sandmesh_guest.agent.linux import open_signal_queue, open_timer
 
 _TICK_SECONDS = 0.1
 # A longer iteration means that the VM was paused, so the excess is not running time.
@@ -59,6 +59,9 @@ class Loop:
     def on_child_exit(self, callback: Callable[[], None]) -> None:
         """Calls `callback` after `SIGCHLD`. Each command ends so, and a handler costs more."""
         self._drain_and_call(open_signal_queue(signal.SIGCHLD), callback)
+
+    def every(self, seconds: int, callback: Callable[[], None]) -> None:
+        self._drain_and_call(open_timer(seconds), callback)
 
     def _drain_and_call(self, descriptor: int, callback: Callable[[], None]) -> None:
         def on_ready() -> None:

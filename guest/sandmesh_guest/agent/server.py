@@ -1,8 +1,6 @@
 """Answers the worker, and keeps the table of processes."""
 
-import _thread
 import os
-import select
 import socket
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +8,7 @@ from functools import partial
 from sandmesh_guest import framing
 from sandmesh_guest.agent import limits
 from sandmesh_guest.agent.cgroups import Cgroups
+from sandmesh_guest.agent.disk import Disk
 from sandmesh_guest.agent.files import FileOperations
 from sandmesh_guest.agent.idempotency import RecentKeys
 from sandmesh_guest.agent.identity import Identity, set_clock
@@ -26,7 +25,7 @@ from sandmesh_guest.v1 import agent_pb2 as wire
 class Server:
     """Dispatches the worker's frames to processes, streams and the sandbox's identity."""
 
-    def __init__(self, loop: Loop, identity: Identity, cgroups: Cgroups) -> None:
+    def __init__(self, loop: Loop, identity: Identity, cgroups: Cgroups, disk: Disk) -> None:
         self.link = Link(loop, self._receive)
         self._loop = loop
         self._identity = identity
@@ -35,6 +34,7 @@ class Server:
         self._by_pid: dict[int, Process] = {}
         self._started = RecentKeys(limits.REMEMBERED_STARTS)
         self._files = FileOperations(identity, cgroups)
+        self._disk = disk
         self._streams = Streams(loop, self.link, self._connect)
         self.needs_ticks = False
 
@@ -131,7 +131,7 @@ class Server:
             case "set_clock":
                 set_clock(request.set_clock.unix_nanos)
             case "flush":
-                return self._flush(answer)
+                return self._disk.flush(lambda: answer(wire.Reply()))
             case "input":
                 if process := self._processes.get(request.input.process_id):
                     return process.stdin.write(request.input, answer)
@@ -169,21 +169,6 @@ class Server:
             case "file":
                 yield self._files.start(request.file)
         raise Refusal(wire.Failure.KIND_UNSUPPORTED, "the sandbox's agent is too old")
-
-    def _flush(self, answer: Answer) -> None:
-        """Syncs the disks, on a thread: the worker takes a long silence for a lost agent."""
-        reading, writing = os.pipe()
-
-        def flush() -> None:
-            os.sync()
-            os.close(writing)
-
-        def done() -> None:
-            self._loop.close(reading)
-            answer(wire.Reply())
-
-        self._loop.watch(reading, select.EPOLLIN, done)
-        _thread.start_new_thread(flush, ())
 
     def _window(self) -> int:
         share = limits.TOTAL_WINDOW_BYTES // (len(self._by_pid) or 1)

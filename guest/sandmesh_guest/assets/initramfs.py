@@ -11,6 +11,7 @@ MODULES = (
     "virtio_blk",
     "virtio_console",
     "virtio_net",
+    "virtio_balloon",
     "vmw_vsock_virtio_transport",
     "vmgenid",
     "crc32c_generic",

@@ -457,7 +457,7 @@ Global___SetClock: _TypeAlias = SetClock  # noqa: Y015
 
 @_typing.final
 class Flush(_message.Message):
-    """Answered when every write so far is on the disk."""
+    """Answered when every write so far is on the disk, and its free blocks have been discarded."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

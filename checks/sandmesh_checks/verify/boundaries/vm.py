@@ -24,8 +24,8 @@ from sandmesh_worker.network.slots.layout import GUEST_GATEWAY
 # Eight bytes over and over, so that one sample from each 4 KiB of a disk finds a canary.
 CANARY_BYTES = 64 << 10
 NEIGHBOUR_PORT = 2222
-# Network, block, console, entropy and vsock. A folder of the host's would be 9 or 26.
-VIRTIO_DEVICES = {1, 2, 3, 4, 19}
+# Network, block, console, entropy, balloon and vsock. A folder of the host's would be 9 or 26.
+VIRTIO_DEVICES = {1, 2, 3, 4, 5, 19}
 GUEST_FILESYSTEMS = {"ext4", "overlay"}
 KERNEL_FILESYSTEMS = {"cgroup2", "devpts", "devtmpfs", "mqueue", "proc", "rootfs", "sysfs", "tmpfs"}
 

@@ -23,7 +23,7 @@ _ENTRY_BYTES = 8
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20
 _IS_WRITTEN = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & _FILE for top in range(256))
 _ZEROS = bytes(limits.MEMORY_CHUNK_BYTES)
-_ANONYMOUS = re.compile(r"^(\w+)-(\w+) \S+ 0+ 00:00 0\b", re.MULTILINE)
+_ANONYMOUS = re.compile(rb"(\w+)-(\w+) \S+ 0+ 00:00 0\b")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ def copy_written(pid: int, regions: Sequence[Region], target: int) -> list[Exten
 
     Returns what it wrote. Zeros become holes.
     """
-    copied, has_data = [], os.fstat(target).st_blocks > 0
+    size = sum(region.length for region in regions)
+    # Not by `st_blocks`, which some filesystems bring up to date only later.
+    copied, has_data = [], any(reflinks.data_ranges(target, 0, size))
     if has_data:
         for extent in _anonymous(pid, regions):
             reflinks.punch_hole(target, extent.offset, extent.length)
@@ -92,14 +94,20 @@ def copy_written(pid: int, regions: Sequence[Region], target: int) -> list[Exten
 
 
 def _anonymous(pid: int, regions: Sequence[Region]) -> Iterator[Extent]:
-    """The parts of RAM that no file is mapped at."""
-    maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
-    for first, last in _ANONYMOUS.findall(maps):
-        for region in regions:
-            start = max(int(first, 16), region.address)
-            end = min(int(last, 16), region.address + region.length)
-            if start < end:
-                yield Extent(region.offset + start - region.address, end - start)
+    """The whole chunks of RAM that no file is mapped at.
+
+    A hostile guest can give back every other page, so the list of mappings is never held whole,
+    and a part of a chunk keeps the image's bytes. A guest expects nothing of what it gave back.
+    """
+    size = limits.MEMORY_CHUNK_BYTES
+    with open(f"/proc/{pid}/maps", "rb") as maps:
+        for mapping in filter(None, map(_ANONYMOUS.match, maps)):
+            for region in regions:
+                start = max(int(mapping[1], 16) - region.address, 0)
+                end = min(int(mapping[2], 16) - region.address, region.length)
+                start, end = start + -start % size, end - end % size
+                if start < end:
+                    yield Extent(region.offset + start, end - start)
 
 
 def _written(pagemap: int, region: Region) -> list[Extent]:

@@ -143,7 +143,8 @@ class BuildEnv:
         self, state: BuildState, inputs: object, run: Callable[[], Awaitable[None]]
     ) -> tuple[BuildState, bool]:
         """The state after a step that changes files, and whether it had to be run."""
-        key = self.key(state.files_id, self.shape.disk_mib, inputs)
+        # A step that an earlier release cached may hold deleted files, so its key differs.
+        key = self.key("scrubbed", state.files_id, self.shape.disk_mib, inputs)
         if entry := self.cached(key):
             self.log.say("cached")
             return replace(state, entry=entry), False

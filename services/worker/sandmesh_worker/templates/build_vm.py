@@ -6,17 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandmesh.policy import suggest
-from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig, ReadEgressLogRequest
 from sandmesh_guest.assets import make_writable_disk
-from sandmesh_guest.descriptors import WRITABLE_FOLDER
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.guest import Processes
-from sandmesh_worker.guest.commands import Commands, tool
+from sandmesh_worker.guest.commands import Commands
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import BootSpec, Shape
-from sandmesh_worker.templates import limits
+from sandmesh_worker.templates import limits, scrubbing
 from sandmesh_worker.vm.machine import Machine
 
 _HOSTNAME = "build"
@@ -51,11 +49,9 @@ class BuildVm:
             yield Commands(agent, processes)
 
     async def save(self, commands: Commands, target: Path) -> None:
-        """Copies the writable disk. Frozen, it has no journal to replay, so it can be a layer."""
+        """Copies the writable disk as a layer, with nothing of the files that were deleted."""
         self._worker.capacity.require_disk("save a step")
-        await _freeze(commands, "--freeze")
-        await in_thread(sparse.clone, self._disk, target)
-        await _freeze(commands, "--unfreeze")
+        await scrubbing.copy_scrubbed(commands, self._disk, target)
 
     def now_equals(self, template: str, changes: Path) -> None:
         """Notes that the VM's files equal this saved disk, so that the next step can reuse it."""
@@ -96,9 +92,3 @@ class BuildVm:
             identity = launcher.identity(_HOSTNAME, boot_spec, {})
             await agent.prepare(replace(identity, user="", cwd="/", env={}))
         return machine, processes
-
-
-async def _freeze(commands: Commands, option: str) -> None:
-    result = await commands.run(tool("fsfreeze", option, f"/proc/1/fd/{WRITABLE_FOLDER}"))
-    if not result.succeeded:
-        raise ServiceError(Reason.BUILD_FAILED, f"cannot save the disk: fsfreeze {result}")

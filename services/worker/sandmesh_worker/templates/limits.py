@@ -20,6 +20,8 @@ MAX_DEFAULTS_BYTES = 128 << 10
 MAX_RECORDED_STEP_LENGTH = 500
 # A template that is built on another adds a filesystem, which every guest mounts.
 MAX_DISK_LAYERS = 32
+# The guest lists the unused parts of its disk, and each costs the worker 16 bytes and a hole.
+MAX_UNUSED_RANGES = 2_000_000
 
 # Past this, steps' output is dropped, and only the build's own lines are added.
 MAX_LOG_BYTES = 16 << 20

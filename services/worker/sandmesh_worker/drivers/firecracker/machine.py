@@ -6,7 +6,7 @@ from sandmesh_worker.drivers.interface import VmSpec
 from sandmesh_worker.drivers.library import MachineDefinition
 from sandmesh_worker.drivers.vmm import KERNEL_ARGUMENTS
 
-MACHINE = MachineDefinition(revision=2)
+MACHINE = MachineDefinition(revision=3)
 VSOCK_SOCKET = "vsock.sock"
 GUEST_CID = 3
 # The keyboard controller is there only to reset the machine, and probing it takes a second.
@@ -18,9 +18,14 @@ _CLOCK = "clocksource=kvm-clock"
 # instructions to a guest without them, which closes the host's nested virtualization.
 _NESTED_VIRTUALIZATION = ((0x1, 5), (0x8000_0001, 2))
 _BUCKET_MILLISECONDS = 1000
+# An older Firecracker refuses a request with a field that it does not know.
+FIRST_WITH_FREE_PAGE_REPORTING = (1, 14)
+FIRST_WITH_DISCARD = (1, 17)
+# The balloon is never inflated. It is there so that the guest can report the memory that it frees.
+_BALLOON: Body = {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True}
 
 
-def boot_requests(spec: VmSpec) -> dict[str, Body]:
+def boot_requests(spec: VmSpec, version: tuple[int, ...]) -> dict[str, Body]:
     """The body for each route to PUT, in order."""
     arguments = f"{KERNEL_ARGUMENTS} {_NO_KEYBOARD} {_CLOCK} pci=off sandmesh.channel=vsock"
     devices = rate_limit_requests(spec)
@@ -33,6 +38,11 @@ def boot_requests(spec: VmSpec) -> dict[str, Body]:
             # Only with `Writeback` is the guest offered a flush.
             "cache_type": "Writeback" if writable else "Unsafe",
         }
+        if writable and version >= FIRST_WITH_DISCARD:
+            # The other engine has no discard.
+            devices[f"/drives/disk{number}"] |= {"discard": True, "io_engine": "Sync"}
+    if version >= FIRST_WITH_FREE_PAGE_REPORTING:
+        devices["/balloon"] = _BALLOON
     if not spec.offline:
         devices["/network-interfaces/eth0"] |= {"host_dev_name": spec.tap, "guest_mac": spec.mac}
     return {

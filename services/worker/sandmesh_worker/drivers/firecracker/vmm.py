@@ -67,9 +67,10 @@ class Firecracker:
 
     async def boot(self, jail: Jail, spec: VmSpec, pid: int) -> list[Region]:
         await _until_listening(jail)
-        for route, body in machine.boot_requests(spec).items():
+        version = release.number(self.files.version)
+        for route, body in machine.boot_requests(spec, version).items():
             await _request(jail, "PUT", route, body)
-        parts = memory.part_sizes(spec.memory_mib * limits.MIB, release.number(self.files.version))
+        parts = memory.part_sizes(spec.memory_mib * limits.MIB, version)
         return await asyncio.to_thread(memory.find_regions, pid, parts)
 
     async def load(self, jail: Jail, spec: VmSpec) -> None:

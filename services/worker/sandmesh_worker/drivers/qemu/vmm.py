@@ -165,22 +165,19 @@ def _channels(console: int, control: int, agent: int) -> list[str]:
 
 def _disks(rates: Rates) -> list[str]:
     """The options for the rate-limited disks. QEMU cannot limit the network, so the slot does."""
-    most = {
-        "bps-total": rates.disk_mib_per_second * limits.MIB,
-        "iops-total": rates.disk_operations_per_second,
-    }
+    operations = {"iops-total": rates.disk_operations_per_second}
     arguments = []
     for number, name in enumerate(jails.DISKS):
-        group = {"qom-type": "throttle-group", "id": f"rates{number}", "limits": most}
-        disk = {
-            "driver": "throttle",
-            "node-name": f"disk{number}",
-            "throttle-group": group["id"],
-            "read-only": name != jails.WRITABLE_DISK,
-            "discard": "unmap",
-            "file": {"driver": "file", "filename": f"/{name}", "locking": "off"},
-        }
-        arguments += ["-object", json.dumps(group), "-blockdev", json.dumps(disk)]
+        group = {"qom-type": "throttle-group", "id": f"rates{number}", "limits": operations}
+        disk = (
+            f"if=none,id=disk{number},driver=throttle,throttle-group={group['id']},discard=unmap",
+            f"read-only={'off' if name == jails.WRITABLE_DISK else 'on'}",
+            f"file.driver=file,file.filename=/{name},file.locking=off",
+            # The drive limits bytes, since the filter would count a discard's length as written.
+            # The filter limits operations, since the drive would not count a discard at all.
+            f"throttling.bps-total={rates.disk_mib_per_second * limits.MIB}",
+        )
+        arguments += ["-object", json.dumps(group), "-drive", ",".join(disk)]
     return arguments
 
 

@@ -1,0 +1,67 @@
+"""Flushes the writable disk, and discards its free blocks so that the host gets them back.
+
+It trims in batches. With ext4's `discard` option, each deleted file would be a request of its own,
+and a hole of as little as 4 KiB in the host's file, which makes that file slow to clone.
+"""
+
+import _thread
+import fcntl
+import os
+import select
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+from sandmesh_guest.agent import limits
+from sandmesh_guest.agent.loop import Loop
+from sandmesh_guest.descriptors import WRITABLE_FOLDER
+
+_FITRIM = 0xC0185879
+_WHOLE_DISK = struct.pack("QQQ", 0, (1 << 64) - 1, limits.MIN_DISCARD_BYTES)
+_COMPLETED_WRITES = 4
+
+
+class Disk:
+    """Does its work on threads, since the worker takes a long silence for a lost agent."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        device = os.fstat(WRITABLE_FOLDER).st_dev
+        path = f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat"
+        self._statistics = os.open(path, os.O_RDONLY)
+        # The count of writes at each of the last two checks.
+        self._writes = (b"", b"")
+        self._trimming = _thread.allocate_lock()
+        loop.every(limits.TRIM_SECONDS, self._trim_if_written)
+
+    def flush(self, then: Callable[[], None]) -> None:
+        """Calls `then` once all that was written is on the disk, and what was deleted is not."""
+        reading, writing = os.pipe()
+
+        def flush() -> None:
+            # First, since a block is free only when the journal has committed its deletion.
+            os.sync()
+            self._trim()
+            os.close(writing)
+
+        def done() -> None:
+            self._loop.close(reading)
+            then()
+
+        self._loop.watch(reading, select.EPOLLIN, done)
+        _thread.start_new_thread(flush, ())
+
+    def _trim_if_written(self) -> None:
+        if self._trimming.locked():
+            return
+        writes = os.pread(self._statistics, 4096, 0).split()[_COMPLETED_WRITES]
+        # Not the last check, which may have come between a commit's write and its freeing.
+        before_last, self._writes = self._writes[0], (self._writes[1], writes)
+        if writes != before_last:
+            _thread.start_new_thread(self._trim, ())
+
+    def _trim(self) -> None:
+        """Is quick if little was deleted: ext4 skips each group that has freed nothing since."""
+        # A VMM may have no discard. Unlike bytes, a `bytearray` lets other threads run meanwhile.
+        with self._trimming, suppress(OSError):
+            fcntl.ioctl(WRITABLE_FOLDER, _FITRIM, bytearray(_WHOLE_DISK))
