@@ -45,6 +45,11 @@ def test_a_part_stays_for_any_release_that_uses_it(tmp_path):
     assert (by_this.exists(), by_an_older.exists(), in_hand.exists()) == (True, True, False)
 
 
+def test_a_read_that_the_filesystem_may_not_have_noted_keeps_a_part(tmp_path):
+    maybe_read, _ = part(tmp_path, 0, 0.9), part(tmp_path, 1, 0)
+    assert (prune_cache(tmp_path, unused_seconds=3600), maybe_read.exists()) == (0, True)
+
+
 def test_a_file_that_a_home_has_linked_lives_on_and_is_not_counted(tmp_path):
     old, _ = part(tmp_path, 0, 40), part(tmp_path, 1, 0)
     (kept := tmp_path / "kept").hardlink_to(old / "note")

@@ -13,6 +13,8 @@ from sandmesh_guest.assets.cache import MANIFEST, locked
 
 # Long enough to go back to the last release without a download.
 UNUSED_SECONDS = 30 * 24 * 3600
+# Under `relatime`, a file's time of access moves at most once in this long.
+_ACCESS_TIME_LAG_SECONDS = 24 * 3600
 _PRUNED = ".pruned-"
 _TRY_LOCK = fcntl.LOCK_EX | fcntl.LOCK_NB
 
@@ -30,7 +32,7 @@ def prune_cache(cache: Path, *, unused_seconds: float = UNUSED_SECONDS) -> int:
     for parts in (*kinds.values(), _folders(firecracker, "[0-9]*.*.*")):
         for part in sorted(parts, key=_last_use)[:-1]:
             with contextlib.suppress(OSError), locked(part, _TRY_LOCK):
-                if time.time() - _last_use(part) > unused_seconds:
+                if time.time() - _last_use(part) > unused_seconds + _ACCESS_TIME_LAG_SECONDS:
                     # First, so that nobody finds half of it.
                     part.rename(part.with_name(_PRUNED + part.name))
     freed = 0
