@@ -103,6 +103,8 @@ def test_a_guest_cannot_forge_what_the_host_knows_or_flood_a_reason():
     panic = "[    1.000000] Kernel panic - not syncing: " + "x" * 5000
     assert len(explain_end(0, False, panic, "")) == limits.MAX_REASON_CHARACTERS
     assert explain_end(-31, False, panic, "") == "the VMM was ended by signal 31"
+    signalled = "qemu: terminating on signal 15 from pid 1"
+    assert explain_end(0, False, "", signalled) == "the VMM was ended by signal 15, from the host"
     assert "memory limit" in explain_end(-9, True, panic, "")
 
 

@@ -1,7 +1,10 @@
 """The real services and VMs, under the supervisor."""
 
+import contextlib
 import json
+import os
 import re
+import signal
 import urllib.request
 from functools import partial
 
@@ -97,36 +100,43 @@ def test_every_killed_process_comes_back_and_the_vm_goes_on(stack, box):
         stack.up()
 
 
-def test_down_leaves_nothing_even_after_crashes_and_up_brings_sandboxes_back(stack, box):
+def test_down_leaves_nothing_even_after_crashes_and_needs_no_cache_like_the_next_up(
+    stack, client, box, tmp_path
+):
     # So that the emptiness below is not that of a search that finds nothing.
     for search in (leaks.mounts, leaks.interfaces, leaks.nft_tables, leaks.cgroups, leaks.jails):
         assert search(stack.settings), search.__name__
-    key = stack.api_key
-    for name in ("supervisor", "egress"):
-        stack.kill(name)
+    key, emptied = stack.api_key, {"SANDMESH_CACHE": str(tmp_path / "cache")}
     try:
+        for name in ("supervisor", "egress"):
+            stack.kill(name)
         assert "will wake" in stack.down().stdout
         assert leaks.everything(stack.settings) == []
-    finally:
-        stack.up()
-    assert stack.api_key == key
-    assert box.run(RECALL).text == "kept\n"
 
-
-def test_up_and_down_need_neither_the_cache_nor_a_network(stack, client, box, tmp_path):
-    emptied = {"SANDMESH_CACHE": str(tmp_path / "cache")}
-    stack.down()
-    try:
+        # Tests have no network, so nothing can be built again.
         result = stack.cli("up", env=emptied, timeout=UP_SECONDS)
         assert result.returncode == 0, result.stderr
-        assert box.run(RECALL).text == "kept\n"
         with client.create("base") as new:
             assert new.run("echo new").text == "new\n"
-        # So that `down` has to start a worker.
         for name in ("supervisor", "worker"):
             stack.kill(name)
         assert "will wake" in stack.down().stdout
         assert not (tmp_path / "cache").exists()
     finally:
         stack.up()
+    assert stack.api_key == key
+    assert box.run(RECALL).text == "kept\n"
+
+
+def test_sigterm_to_every_process_as_at_a_reboot_suspends_the_sandboxes(stack, box):
+    try:
+        for pid in leaks.processes(stack.settings):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+                os.kill(pid, signal.SIGHUP)
+        wait_until(lambda: not leaks.processes(stack.settings), "the stack to end", timeout=300)
+        assert leaks.everything(stack.settings) == []
+    finally:
+        stack.up()
+    assert box.state == "running"
     assert box.run(RECALL).text == "kept\n"

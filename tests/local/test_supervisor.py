@@ -206,6 +206,8 @@ def test_concurrent_ups_from_a_hostile_folder_start_one_of_each(unstarted, fakes
     for name in ("supervisor", *SERVICES):
         assert os.getsid(unstarted.pid(name)) == unstarted.pid(name)
 
+    # Giving up for one sandbox would wake the others, on a host that is going down.
+    fakes.set_fault("park", "sbx_1: the disk is full")
     unstarted.kill("supervisor", signal.SIGTERM)
     wait_until(lambda: not leaks.everything(unstarted.settings), "the stack to be gone")
     assert fakes.events()[-len(STOP_ORDER) :] == STOP_ORDER
@@ -291,7 +293,8 @@ def test_down_says_when_its_clean_up_failed(unstarted, fakes):
     assert leaks.processes(unstarted.settings) == {}
 
 
-def test_sigterm_in_the_foreground_does_what_down_does(unstarted, fakes):
+def test_sigterm_in_the_foreground_does_what_a_forced_down_does(unstarted, fakes):
+    fakes.set_fault("park", "sbx_1: the disk is full")
     with background(unstarted, "up", "--foreground") as up:
         assert any("Ctrl-C" in line for line in up.stdout)
         up.send_signal(signal.SIGTERM)

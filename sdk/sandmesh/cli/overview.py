@@ -60,6 +60,7 @@ SECTIONS = {
         "up": (SERVER, "Start Sandmesh here. Needs root."),
         "down": (SERVER, "Suspend what runs, and stop Sandmesh."),
         "status": (SERVER, "Show the services and their health."),
+        "service": (SERVER, "Have systemd run Sandmesh, so that sandboxes outlive a reboot."),
         "doctor": (SERVER, "Check this machine, and say how to fix each problem."),
         "verify": (VERIFY, "Check the isolation of this machine, or of a deployment."),
         "bench": (BENCH, "Time Sandmesh beside the bare VM driver. Needs root."),

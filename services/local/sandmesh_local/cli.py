@@ -41,7 +41,7 @@ def _run(arguments: argparse.Namespace) -> int:
     with quick_imports():
         from sandmesh_common.errors import StartupError
         from sandmesh_common.settings import load_settings
-        from sandmesh_local.commands import doctor, down, fleet, status, up
+        from sandmesh_local.commands import doctor, fleet, service, status, up
         from sandmesh_local.stack import layout
 
     # So that a start which is told to stop undoes itself.
@@ -51,9 +51,15 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         match arguments.command:
             case "up":
-                up.up(load_settings(), foreground=arguments.foreground)
+                settings = load_settings()
+                if service.is_managed(settings) and not arguments.foreground:
+                    service.start(settings)
+                else:
+                    up.up(settings, foreground=arguments.foreground)
             case "down":
-                down.down(layout.locate_stack(), force=arguments.force)
+                service.stop(layout.locate_stack(), force=arguments.force)
+            case "service":
+                service.act(arguments.action)
             case "status":
                 return status.status(layout.locate_stack(), as_json=arguments.json)
             case "doctor":
@@ -100,6 +106,11 @@ def _parser() -> argparse.ArgumentParser:
         "Suspend running sandboxes and stop Sandmesh on this machine.",
         "--force",
         "stop even if a sandbox cannot be suspended, which loses its memory",
+    )
+    add("service", "Have systemd run Sandmesh, so that sandboxes outlive a reboot.").add_argument(
+        "action",
+        choices=("install", "uninstall", "show", "run"),
+        help="write, enable and start the unit; stop and remove it; print it; or be its process",
     )
     add("status", "Show this machine's services and their health.", "--json", "print JSON")
     doctor = add(

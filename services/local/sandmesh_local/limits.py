@@ -10,7 +10,15 @@ PARK_SECONDS = 900.0
 STOP_SECONDS = 30.0
 # Enough to destroy the most VMs that a worker can have.
 TEARDOWN_SECONDS = 180.0
+# To stop the five services and destroy the VMs, once the sandboxes are suspended.
+WHOLE_STOP_SECONDS = 5 * STOP_SECONDS + RECOVERY_SECONDS + TEARDOWN_SECONDS
 CALL_SECONDS = 30.0
+# A host that is going down signals every process, which may cut short a `down` or its call.
+MAX_DOWN_ATTEMPTS = 3
+# Between tries, since the database or an address may come late. A try takes seconds of processor.
+UNIT_RESTART_SECONDS = 10
+# A supervisor that dies at once must not be started in a busy loop.
+SUPERVISOR_RESTART_SECONDS = 1.0
 
 # A service that ends this often during one `up` will not start by being tried again.
 MAX_START_CRASHES = 3

@@ -1,6 +1,7 @@
 """Keeps the five services running. It can be killed at any moment: the next one adopts them.
 
-SIGTERM and SIGINT run `sandmesh down`, and a second one after that has failed forces it.
+SIGINT runs `sandmesh down`, and a second one after that has failed forces it. SIGTERM forces it at
+once: at a reboot, a `down` that gave up for one sandbox would cost all of them their memory.
 `down` itself sends `STOP_SIGNAL`, once the sandboxes are parked.
 """
 
@@ -137,6 +138,7 @@ class Supervisor:
         self._published: StackState | None = None
         self._stopping = False
         self._down_wanted = False
+        self._forced_downs_left = 0
         self._down: Process | None = None
         self._last_failures: dict[Callable[[], None], object] = {}
         self._next_copy = 0.0
@@ -178,6 +180,8 @@ class Supervisor:
     def _on_signal(self, number: int, _frame: object) -> None:
         if number == STOP_SIGNAL:
             self._stopping = True
+        elif number == signal.SIGTERM:
+            self._forced_downs_left = limits.MAX_DOWN_ATTEMPTS
         else:
             self._down_wanted = True
 
@@ -190,13 +194,13 @@ class Supervisor:
             logs.rotate(log_path(self._settings, name))
 
     def _begin_down(self) -> None:
-        if not self._down_wanted:
+        wanted, self._down_wanted = self._down_wanted, False
+        if not (wanted or self._forced_downs_left) or (self._down and not self._down.ended()):
             return
-        self._down_wanted = False
+        arguments = ["down", "--force"] if self._down or self._forced_downs_left else ["down"]
+        self._forced_downs_left = max(self._forced_downs_left - 1, 0)
         # In another process, since parking needs the services kept running meanwhile.
-        if self._down is None or self._down.ended():
-            arguments = ["down", "--force"] if self._down else ["down"]
-            self._down = processes.start(self._settings, Service.LOCAL, *arguments, log=SUPERVISOR)
+        self._down = processes.start(self._settings, Service.LOCAL, *arguments, log=SUPERVISOR)
 
     def _publish(self) -> None:
         state = StackState(

@@ -203,8 +203,12 @@ async def test_the_vmm_ends_with_its_guest(host, saved, key, reason):
         await vm.connect()
 
 
-async def test_a_killed_vmm_is_reported_and_destroying_is_safe_to_repeat(host, saved):
+async def test_a_vmm_outlasts_sigterm_reports_a_kill_and_is_safe_to_destroy_again(host, saved):
     vm = (await host.restore(saved)).vm
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        os.kill(vm.pid, number)
+    await vm.pause()
+    assert await vm.is_paused()
     os.kill(vm.pid, signal.SIGKILL)
     assert "signal 9" in await vm.wait()
     await asyncio.gather(vm.destroy(), vm.destroy(), host.driver.remove(vm.id))

@@ -13,9 +13,9 @@ from sandmesh_local.commands.readiness import wait_until_healthy
 from sandmesh_local.commands.wakes import count_sandboxes, describe_forecast, unpark
 from sandmesh_local.host import requirements
 from sandmesh_local.stack import processes
-from sandmesh_local.stack.channels import channel_to, describe_error
+from sandmesh_local.stack.channels import channel_to, describe_error, is_healthy
 from sandmesh_local.stack.layout import command_lock, freeze_settings, frozen_settings
-from sandmesh_local.stack.processes import SERVICES, SUPERVISOR
+from sandmesh_local.stack.processes import SERVICES, SUPERVISOR, Process
 from sandmesh_local.stack.removal import stop_stack
 from sandmesh_local.stack.state import read_driver
 from sandmesh_local.terminal import say, show
@@ -52,13 +52,7 @@ def _park(settings: Settings, *, force: bool) -> controller_pb2.ParkResponse:
     # If the supervisor was killed, a new one brings back the services that have died since.
     supervisor = processes.find(settings, SUPERVISOR) or processes.start(settings, SUPERVISOR)
     try:
-        wait_until_healthy(settings, supervisor, _NEEDED_TO_SUSPEND, limits.RECOVERY_SECONDS)
-    except StartupError as error:
-        _raise_unless_forced(f"cannot suspend the sandboxes: {error}", force=force)
-        return controller_pb2.ParkResponse()
-    say("Suspending running sandboxes")
-    try:
-        answer = _call_park(settings, force=force)
+        answer = _call_park(settings, supervisor, force=force)
         for failure in answer.failures:
             say(failure)
         if answer.failures:
@@ -67,23 +61,34 @@ def _park(settings: Settings, *, force: bool) -> controller_pb2.ParkResponse:
             )
     except BaseException:
         # Also on Ctrl-C: a stack that stays up must not go on refusing to start sandboxes.
-        with contextlib.suppress(StartupError):
-            unpark(settings)
+        if is_healthy(settings, Service.CONTROLLER):
+            with contextlib.suppress(StartupError):
+                unpark(settings)
         raise
     return answer
 
 
-def _call_park(settings: Settings, *, force: bool) -> controller_pb2.ParkResponse:
-    with channel_to(settings, Service.CONTROLLER) as channel:
+def _call_park(
+    settings: Settings, supervisor: Process, *, force: bool
+) -> controller_pb2.ParkResponse:
+    for _ in range(limits.MAX_DOWN_ATTEMPTS):
         try:
-            return controller_pb2_grpc.StackServiceStub(channel).Park(
-                controller_pb2.ParkRequest(), timeout=limits.PARK_SECONDS
-            )
+            wait_until_healthy(settings, supervisor, _NEEDED_TO_SUSPEND, limits.RECOVERY_SECONDS)
+            say("Suspending running sandboxes")
+            with channel_to(settings, Service.CONTROLLER) as channel:
+                return controller_pb2_grpc.StackServiceStub(channel).Park(
+                    controller_pb2.ParkRequest(), timeout=limits.PARK_SECONDS
+                )
+        except StartupError as error:
+            cause = str(error)
+            break
         except grpc.RpcError as error:
-            _raise_unless_forced(
-                f"cannot suspend the sandboxes: {describe_error(error)}", force=force
-            )
-            return controller_pb2.ParkResponse()
+            cause = describe_error(error)
+            # What a call gets when the controller ends under it.
+            if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                break
+    _raise_unless_forced(f"cannot suspend the sandboxes: {cause}", force=force)
+    return controller_pb2.ParkResponse()
 
 
 def _raise_unless_forced(problem: str, *, force: bool) -> None:

@@ -7,6 +7,7 @@ from sandmesh_common.settings import Settings
 from sandmesh_local.stack import processes
 from sandmesh_local.stack.processes import SERVICES, SUPERVISOR
 from sandmesh_local.stack.state import DriverChoice, ProcessState, read_driver, read_state
+from sandmesh_local.stack.unit import installed_unit, unit_name
 from sandmesh_local.terminal import show
 
 # As `systemctl status` does.
@@ -61,6 +62,7 @@ def _gather(settings: Settings) -> dict[str, Any]:
         "url": state.url if state else None,
         "data_url": state.data_url if state else None,
         "driver": driver.model_dump() if driver else None,
+        "unit": unit_name(settings) if installed_unit(settings) else None,
         "supervisor_pid": supervisor.pid if supervisor else None,
         "services": services,
     }
@@ -76,6 +78,8 @@ def _print(report: dict[str, Any]) -> None:
         show(f"  Data     {report['data_url']}")
     if report["driver"]:
         show(f"  Driver   {describe_driver(DriverChoice(**report['driver']))}")
+    if report["unit"]:
+        show(f"  Unit     {report['unit']}")
     show("")
     show(f"{'SERVICE':<12}{'PID':<9}{'RESTARTS':<10}HEALTH")
     for service in report["services"]:

@@ -28,32 +28,59 @@ from sandmesh_local.stack.layout import command_lock, freeze_settings, frozen_se
 from sandmesh_local.stack.processes import SERVICES, SUPERVISOR, Process
 from sandmesh_local.stack.removal import stop_services, stop_stack
 from sandmesh_local.stack.state import DriverChoice, read_state, write_driver
+from sandmesh_local.stack.unit import installed_unit
 from sandmesh_local.terminal import say, show
 
 _RELEASE = version("sandmesh")
 
 
 def up(settings: Settings, *, foreground: bool) -> None:
-    requirements.require(requirements.check_root("up"))
-    requirements.require(*requirements.check_all(settings))
-    for name, nearest in unknown_variables().items():
-        say(f"Warning: {name} is not a setting; did you mean {nearest}?")
+    check_host(settings)
     with command_lock(settings):
         supervisor = _running_supervisor(settings)
         if supervisor is None:
             prepare_assets(settings)
             supervisor = _start(settings)
-        elif not _is_this_release(settings):
-            raise StartupError(
-                f"the running services are from another release than this one, {_RELEASE}; "
-                "run `sandmesh down`, which suspends the sandboxes, and then `sandmesh up`"
-            )
         else:
-            settings = _settings_in_force(settings)
-            wait_until_healthy(settings, supervisor, SERVICES, limits.START_SECONDS)
-        _finish_start(settings)
+            settings = _join(settings, supervisor)
+        finish_start(settings)
     if foreground:
         _run_in_foreground(settings, supervisor)
+
+
+def check_host(settings: Settings) -> None:
+    requirements.require(requirements.check_root("up"))
+    requirements.require(*requirements.check_all(settings))
+    for name, nearest in unknown_variables().items():
+        say(f"Warning: {name} is not a setting; did you mean {nearest}?")
+
+
+def start_anew(settings: Settings) -> Process:
+    """Starts the supervisor and the services, in place of any that run. VMs go on."""
+    prepare_assets(settings)
+    if _running_supervisor(settings) or is_present(settings):
+        stop_services(settings)
+    return _start(settings)
+
+
+def report(settings: Settings) -> None:
+    """The rest of `up`, for a stack that its unit has started."""
+    with command_lock(settings):
+        if not (supervisor := processes.find(settings, SUPERVISOR)):
+            raise StartupError("the service has no supervisor at the moment; run this again")
+        finish_start(_join(settings, supervisor))
+
+
+def _join(settings: Settings, supervisor: Process) -> Settings:
+    """Waits for a running stack to be healthy, and returns the settings that it has."""
+    if not _is_this_release(settings):
+        raise StartupError(
+            f"the running services are from another release than this one, {_RELEASE}; "
+            "run `sandmesh down`, which suspends the sandboxes, and then `sandmesh up`"
+        )
+    settings = _settings_in_force(settings)
+    wait_until_healthy(settings, supervisor, SERVICES, limits.START_SECONDS)
+    return settings
 
 
 def _running_supervisor(settings: Settings) -> Process | None:
@@ -79,9 +106,11 @@ def _is_this_release(settings: Settings) -> bool:
 def _settings_in_force(wanted: Settings) -> Settings:
     running = frozen_settings(wanted) or wanted
     if changed := [name for name, value in wanted if getattr(running, name) != value]:
+        how = "`sandmesh down` and then `sandmesh up`"
+        how = "`sandmesh service install`" if installed_unit(wanted) else how
         say(
             f"Sandmesh is already running with other values of: {', '.join(changed)}."
-            " To apply them, run `sandmesh down` and then `sandmesh up`."
+            f" To apply them, run {how}."
         )
     return running
 
@@ -105,19 +134,20 @@ def _start(settings: Settings) -> Process:
     return supervisor
 
 
-def _finish_start(settings: Settings) -> None:
-    """Writes the credentials and the profile, wakes sandboxes, and prints the summary."""
+def finish_start(settings: Settings, *, profile: bool = True) -> None:
+    """Writes the credentials and the `profile`, wakes sandboxes, and prints the summary."""
     credentials = bootstrap(settings)
     waking = unpark(settings)
-    profile = Profile(settings.management_url, settings.data_plane_url, credentials.api_key)
-    profile_path = write_profile(settings, profile)
+    ours = Profile(settings.management_url, settings.data_plane_url, credentials.api_key)
+    profile_path = write_profile(settings, ours) if profile else None
     worker = _wait_for_worker(settings, credentials.api_key)
     # Nothing wakes on a worker that has a problem, and the error below says which.
     wake_seconds = WAKE_SECONDS if worker is None or worker.healthy else 0
     show(" ".join(["Sandmesh is up.", *wait_for_wakes(settings, waking, wake_seconds)]))
-    show(f"  API      {profile.url}")
-    show(f"  Data     {profile.data_url}")
-    show(f"  Profile  {profile_path}")
+    show(f"  API      {ours.url}")
+    show(f"  Data     {ours.data_url}")
+    if profile_path:
+        show(f"  Profile  {profile_path}")
     show(f"  Admin    {credentials_path(settings)}")
     show(f"  Logs     {log_path(settings, SUPERVISOR).parent}")
     if worker is None:
@@ -185,11 +215,16 @@ def _best_worker(settings: Settings, api_key: str) -> workers_pb2.Worker | None:
 
 
 def _run_in_foreground(settings: Settings, supervisor: Process) -> None:
-    """Turns a signal into `down`, and after a `down` that failed, into `down --force`."""
+    """Turns a signal into `down`. SIGTERM forces it, as does any signal after one that failed."""
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     force = False
-    while _signalled(supervisor, "Press Ctrl-C to " + ("force it to stop." if force else "stop.")):
+    while received := _signalled(supervisor, f"Press Ctrl-C to {'force it to ' * force}stop."):
+        if signal.SIGTERM in received:
+            force = True
+            # A host that is going down sends both, and an interrupted `down` wakes the sandboxes.
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, lambda *_: None)
         try:
             down(settings, force=force)
             return
@@ -203,8 +238,8 @@ def _run_in_foreground(settings: Settings, supervisor: Process) -> None:
         )
 
 
-def _signalled(supervisor: Process, prompt: str) -> bool:
-    """Waits for a signal, or for the supervisor to end.
+def _signalled(supervisor: Process, prompt: str) -> list[int]:
+    """Waits for a signal, or for the supervisor to end. Returns the signals that came.
 
     It notes the signal and polls: one that lands on a thread of gRPC's ends no wait, and an
     exception from a handler is lost if a finalizer is running.
@@ -218,4 +253,4 @@ def _signalled(supervisor: Process, prompt: str) -> bool:
         say(prompt)
         while not received and not supervisor.ended(within=5 * limits.POLL_SECONDS):
             pass
-    return bool(received)
+    return received

@@ -18,9 +18,6 @@ from sandmesh_local.stack.users import UNPRIVILEGED, has_users
 
 STOP_SIGNAL = signal.SIGUSR1
 _TEARDOWN = "--teardown"
-_WHOLE_STOP_SECONDS = (
-    len(SERVICES) * limits.STOP_SECONDS + limits.RECOVERY_SECONDS + limits.TEARDOWN_SECONDS
-)
 
 
 def stop_stack(settings: Settings) -> None:
@@ -29,7 +26,7 @@ def stop_stack(settings: Settings) -> None:
     The supervisor goes first because it is in the stack's network namespace, and we may not be.
     """
     if supervisor := processes.find(settings, SUPERVISOR):
-        supervisor.stop(STOP_SIGNAL, grace=_WHOLE_STOP_SECONDS)
+        supervisor.stop(STOP_SIGNAL, grace=limits.WHOLE_STOP_SECONDS)
     if not settings.run_dir.exists():
         return
     problem = remove_stack(settings)

@@ -21,6 +21,8 @@ _HALTED = re.compile(
     _STAMP + r"reboot: (Power down|(Power off not available: )?System halted)", re.MULTILINE
 )
 _PANIC = re.compile(_STAMP + r"Kernel panic - not syncing: (.*)", re.MULTILINE)
+# QEMU's last words when a signal ends it, after which its exit status is 0.
+_SIGNALLED = re.compile(r"terminating on signal (\d{1,2})\b")
 _REBOOTED = re.compile(_STAMP + r"reboot: Restarting system", re.MULTILINE)
 
 
@@ -51,6 +53,8 @@ def explain_end(returncode: int | None, out_of_memory: bool, console: str, log: 
         return "the VMM went over its memory limit and was killed"
     if returncode is not None and returncode > 0:
         return _with_last_lines(f"the VMM exited with status {returncode}", log)
+    if signalled := _SIGNALLED.search(log):
+        return f"the VMM was ended by signal {signalled[1]}, from the host"
     if _HALTED.search(console):
         return "the guest powered off"
     if returncode:

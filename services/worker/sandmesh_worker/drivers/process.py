@@ -23,6 +23,9 @@ _JOIN_CGROUPS = (
     # A host that runs out of memory loses a VM, and not the service that runs them all.
     'echo 1000 > /proc/self/oom_score_adj; exec "$@"'
 )
+# A host that is going down sends these to every process, and a VMM must last until it is saved.
+# They are blocked rather than ignored, since QEMU installs handlers of its own.
+_SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _ULIMIT_BLOCK_BYTES = 512
 _FLAGS_FIELD, _START_TIME_FIELD = 6, 19
 _KERNEL_THREAD = 0x00200000
@@ -81,7 +84,11 @@ def find_kernel_thread(name: str, after: int) -> int | None:
 def spawn(
     launch: Launch, cgroups: Sequence[Path], max_file_bytes: int, stdout: int, stderr: int
 ) -> Identity:
-    """Starts a process in its own session, which nothing ends when the worker does."""
+    """Starts a process in its own session, which nothing ends when the worker does.
+
+    Call it in a thread of its own, whose signal mask it changes for the child to inherit.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SHUTDOWN_SIGNALS)
     blocks = str(-(-max_file_bytes // _ULIMIT_BLOCK_BYTES))
     # With these arguments, subprocess uses vfork and exec, which run no fork handlers.
     child = subprocess.Popen(
