@@ -144,7 +144,7 @@ class Machine:
             text=True,
             timeout=UP_SECONDS,
         )
-        assert not (check and done.returncode), f"{script}\n{done.stdout}{done.stderr}{self.logs()}"
+        assert not (check and done.returncode), f"{script}\n{done.stdout}{done.stderr}"
         return done
 
     def reboot(self) -> None:
