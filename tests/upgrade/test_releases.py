@@ -57,6 +57,9 @@ def test_all_that_a_release_stored_opens_whole(sealed_internet, tmp_path, versio
             if path.is_relative_to(tmp_path):
                 path.unlink()
         stack.up()
+        put_off = stop is stop_and_leave_the_vms
+        assert os.path.ismount(stack.home / "worker") != put_off
+        assert ("VMs were still running" in stack.cli("doctor").stdout) == put_off
         with Client(url=stack.url, api_key=stack.api_key) as client:
             assert client.workers.list()[0].driver_version != older_version
             assert [client.get(name).state for name in program.SANDBOXES] == list(program.SANDBOXES)
@@ -65,12 +68,23 @@ def test_all_that_a_release_stored_opens_whole(sealed_internet, tmp_path, versio
             # Each now has a snapshot of today's, of a VM that is still the release's.
             for name in program.SANDBOXES:
                 client.get(name).suspend()
+        if put_off:
+            stack.down()
+            stack.up()
+            assert os.path.ismount(stack.home / "worker")
+        with Client(url=stack.url, api_key=stack.api_key) as client:
             run_program(stack, Path(sys.prefix), "check", "1")
             with client.create(snapshot="named", cold=True) as cold:
                 assert cold.files.read("note") == b"running"
                 assert not cold.processes()
         sent = [seen.headers.get("authorization") for seen in sealed_internet.seen(kind="http")]
         assert sent == [f"Bearer {program.TOKEN}"] * 4
+
+        # The release's own worker must not take the bare mount point for a new home.
+        stack.down("--force")
+        command = [release / "bin/python", "-P", "-m", "sandmesh_worker"]
+        refused = subprocess.run(command, env=today, capture_output=True, text=True, timeout=120)
+        assert (refused.returncode, "worker.json: it has format" in refused.stderr) == (78, True)
 
 
 @pytest.mark.slow

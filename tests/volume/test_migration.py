@@ -8,10 +8,14 @@ import socket
 import stat
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from sandmesh_common.host.volume import read_line
+from sandmesh_common.errors import StartupError
+from sandmesh_common.host.volume import VolumeFiles, read_line
+from sandmesh_common.settings import Settings
+from sandmesh_local.commands import readiness
 from sandmesh_local.host.volume import check_volume
 from sandmesh_worker.documents import NewerFormatError
 from sandmesh_worker.storage.records import WorkerRecord
@@ -129,3 +133,21 @@ def test_a_migration_waits_for_room_and_doctor_says_how_much(home):
     needed = int(read_line(home.files.reason).partition("needs ")[2].split()[0])
     with home.disk.full(leaving=(needed + 1) * MIB):
         assert_migrated(home, expected)
+
+
+def test_up_waits_for_as_long_as_a_migration_advances_and_says_how_far_it_is(
+    tmp_path, monkeypatch, capsys
+):
+    files, clock = VolumeFiles(tmp_path), SimpleNamespace(now=0)
+    files.folder.mkdir()
+
+    def pass_a_minute(within):
+        clock.now += 60
+        files.progress.write_text(f"moving {min(clock.now, 3600)} MiB")
+
+    monkeypatch.setattr(readiness, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    fake_supervisor = SimpleNamespace(pid=0, ended=pass_a_minute)
+    with pytest.raises(StartupError, match="not ready"):
+        readiness.wait_until_healthy(Settings(home=tmp_path), fake_supervisor, ["worker"], 600)
+    assert clock.now == 3600 + 600 + 60
+    assert "(the worker is moving 1200 MiB)" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from sandmesh_local.host.volume import check_volume
 from sandmesh_worker.documents import NewerFormatError
 from sandmesh_worker.drivers import host
 from sandmesh_worker.storage.records import WorkerRecord
-from sandmesh_worker.volume import VolumeError, limits, open_volume, xfs
+from sandmesh_worker.volume import VolumeError, limits, open_volume, tearing_down, xfs
 from tests.volume.homes import MIB, write
 
 
@@ -181,6 +181,15 @@ def test_down_waits_for_a_brief_holder_and_names_a_lasting_one(home, monkeypatch
     monkeypatch.setattr(limits, "RELEASE_SECONDS", 0.1)
     with (home.folder / "held").open(), pytest.raises(VolumeError, match="still uses"):
         home.down()
+    wait_until(lambda: not home.loop_devices(), "the loop device to detach itself")
+
+
+def test_a_teardown_that_fails_still_unmounts(home):
+    home.open()
+    home.close()
+    with pytest.raises(TimeoutError), tearing_down(home.settings):
+        raise TimeoutError
+    assert not leaks.mounts(home.settings)
     wait_until(lambda: not home.loop_devices(), "the loop device to detach itself")
 
 

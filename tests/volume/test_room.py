@@ -168,7 +168,16 @@ def test_a_sparse_copy_of_the_image_is_allocated_or_refused(home):
     "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 )
 def test_flushed_data_survives_random_resizing_a_filling_host_and_power_cuts(home, seed):
-    chance, model = random.Random(seed), {}
+    chance, model, deleted = random.Random(seed), {}, {}
+
+    def reopen():
+        volume = home.open()
+        volume.provide(64 * MIB, 0)
+        # A delete is not flushed, so a power cut may undo it. The file must then be whole.
+        model.update({path: content for path, content in deleted.items() if path.exists()})
+        deleted.clear()
+        assert_holds(model)
+        return volume
 
     def resize(volume, chance):
         for _ in range(8):
@@ -179,8 +188,9 @@ def test_flushed_data_survives_random_resizing_a_filling_host_and_power_cuts(hom
         other = chance.choice([None, *model])
         if path in model and chance.random() < 0.4:
             path.unlink()
-            del model[path]
+            deleted[path] = model.pop(path)
             return
+        deleted.pop(path, None)
         if path not in model and other:
             sparse.clone(other, path)
             model[path] = bytearray(model[other])
@@ -191,8 +201,7 @@ def test_flushed_data_survives_random_resizing_a_filling_host_and_power_cuts(hom
         content[offset : offset + len(data)] = data
 
     for round_number in range(4):
-        volume = home.open()
-        assert_holds(model)
+        volume = reopen()
         if round_number % 2:
             home.disk.fill(leaving=chance.randrange(100) * MIB)
         with ThreadPoolExecutor(2) as pool:
@@ -202,8 +211,12 @@ def test_flushed_data_survives_random_resizing_a_filling_host_and_power_cuts(hom
             for resizer in resizers:
                 resizer.result()
         home.disk.empty()
+        # The blocks of a last deleted file go to the host just before the cut.
+        (doomed := chance.choice(list(model))).unlink()
+        deleted[doomed] = model.pop(doomed)
+        volume.give_back(0)
         home.cut_power()
-    home.open()
+    reopen()
     with home.disk.full():
         assert_holds(fill_volume(home.folder) | model)
     home.down()

@@ -54,13 +54,13 @@ def tearing_down(settings: WorkerSettings) -> Iterator[None]:
             log.error("stopping without the volume", cause=str(error))
             volume = None
             _unmount(files)
-        with closing(volume) if volume else ExitStack():
-            yield
-            # The next start reports a volume that has only now shut down.
+        with ExitStack() as undo:
+            # Also after a failure: a VM that is left keeps the filesystem for the next try.
+            undo.callback(_unmount, files)
             if volume:
-                with suppress(VolumeError):
-                    volume.shrink()
-        _unmount(files)
+                undo.callback(volume.close)
+                undo.callback(_shrink, volume)
+            yield
         if files.image.exists() and not loop.wait_until_detached(files.image):
             raise VolumeError(
                 f"another program still uses {files.mount_point}; the loop device of {files.image}"
@@ -162,6 +162,12 @@ def _record_reason(files: VolumeFiles, reason: str) -> None:
             files.reason.unlink(missing_ok=True)
         elif reason != read_line(files.reason):
             write_atomically(files.reason, reason.encode(), durable=False)
+
+
+def _shrink(volume: ImageVolume) -> None:
+    # One that has only now shut down must still be unmounted, and recovers at its next mount.
+    with suppress(VolumeError):
+        volume.shrink()
 
 
 def _unmount(files: VolumeFiles) -> None:
