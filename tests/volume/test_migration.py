@@ -53,6 +53,7 @@ def make_old_home(folder) -> dict:
     os.truncate(disk, 4096 * MIB)
     os.link(disk, jail / "disk")
     os.mknod(jail / "null", stat.S_IFCHR | 0o600, os.makedev(1, 3))
+    write(folder / ".balloon", b"from a copy of a mounted volume")
     (jail.parent / "uid").symlink_to("70001")
     with socket.socket(socket.AF_UNIX) as listener, open(jail / "program", "wb") as program:
         listener.bind(f"/proc/self/fd/{(at := os.open(jail, os.O_PATH))}/api.sock")

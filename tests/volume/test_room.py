@@ -1,5 +1,6 @@
 """The volume takes room from the host and gives it back, and a full host never fails a write."""
 
+import contextlib
 import errno
 import os
 import random
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.volume import VolumeError
+from sandmesh_worker.volume import VolumeError, balloon
 from tests.volume.homes import MIB, read_from_disk, write
 
 GIB = 1 << 30
@@ -114,6 +115,31 @@ def test_all_free_room_can_be_written_on_a_host_that_is_full(home):
         assert_holds(written | {scattered: (b"x" * 4096 + bytes(4096)) * 2048})
 
 
+@pytest.mark.parametrize("can_punch", [True, False])
+def test_a_volume_with_no_free_block_can_still_be_given_room(home, monkeypatch, can_punch):
+    volume, punch = home.open(), balloon._punch
+
+    def punch_as_an_older_kernel(file, extent):
+        if os.fstat(file).st_dev == home.folder.stat().st_dev and volume.free_bytes() < MIB:
+            raise OSError(errno.ENOSPC, "injected")
+        punch(file, extent)
+
+    if not can_punch:
+        monkeypatch.setattr(balloon, "_punch", punch_as_an_older_kernel)
+    with (home.folder / "hog").open("wb") as hog:
+        for size in (MIB, 4096):
+            with contextlib.suppress(OSError):
+                while True:
+                    os.posix_fallocate(hog.fileno(), os.fstat(hog.fileno()).st_size, size)
+    # Unlike `fallocate`, a buffered write can take the very last blocks.
+    with (home.folder / "hog").open("ab", buffering=0) as hog, contextlib.suppress(OSError):
+        while True:
+            hog.write(bytes(4096))
+    weight = home.weight()
+    volume.provide(200 * MIB, 0)
+    assert 200 * MIB <= volume.free_bytes() < home.weight() - weight + MIB < 220 * MIB
+
+
 def test_a_stopped_volume_starts_and_deletes_on_a_host_with_nothing_free(home):
     home.open().provide(200 * MIB, 0)
     write(home.folder / "doomed", bytes(100 * MIB))
@@ -211,7 +237,7 @@ def test_flushed_data_survives_random_resizing_a_filling_host_and_power_cuts(hom
             for resizer in resizers:
                 resizer.result()
         home.disk.empty()
-        # The blocks of a last deleted file go to the host just before the cut.
+        # The blocks of a last deleted file may go to the host just before the cut.
         (doomed := chance.choice(list(model))).unlink()
         deleted[doomed] = model.pop(doomed)
         volume.give_back(0)

@@ -15,6 +15,8 @@ _RETRY = "a worker tries again at each start, such as after `sandmesh down` and 
 
 def check_volume(settings: WorkerSettings) -> Finding:
     files = VolumeFiles(settings.home)
+    if os.path.exists(files.folder) and not os.access(files.folder, os.X_OK):
+        return Finding("volume", "warning", f"only root can see {files.folder}", "run it with sudo")
     if os.path.exists(files.image):
         return _check_image(files)
     if progress := read_line(files.progress):

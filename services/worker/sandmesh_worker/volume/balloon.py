@@ -40,20 +40,21 @@ class Balloon:
         finally:
             self._punch_image(since=end)
 
-    def deflate(self, size: int) -> int:
-        """Takes up to `size` bytes from the host, and returns how many XFS got."""
-        released = 0
-        for offset, held in sorted(self._extents(), key=lambda each: -each[1].length):
-            if (length := min(held.length, size - released)) <= 0:
-                break
-            try:
-                allocate(self._image, Extent(held.offset, length))
-            except OSError:
-                _punch(self._image, Extent(held.offset, length))
-                raise
-            _punch(self._file, Extent(offset, length))
-            released += length
-        return released
+    def deflate(self, size: int) -> bool:
+        """Takes up to `size` bytes from the host for XFS. Returns whether it had any to release."""
+        if not (extents := self._extents()):
+            return False
+        with unless_full():
+            self._release_largest(extents, size)
+            return True
+        # Some kernels need free blocks to punch a hole. None needs them to truncate.
+        self._punch_image(since=0)
+        if extents := self._extents():
+            offset, held = extents[-1]
+            kept = max(held.length - size, 0)
+            allocate(self._image, Extent(held.offset + kept, held.length - kept))
+            os.ftruncate(self._file, offset + kept)
+        return True
 
     def repair(self, volume_bytes: int) -> None:
         """Gives the image holes at the balloon's blocks, and nowhere else."""
@@ -64,6 +65,14 @@ class Balloon:
 
     def close(self) -> None:
         os.close(self._file)
+
+    def _release_largest(self, extents: list[tuple[int, Extent]], size: int) -> None:
+        for offset, held in sorted(extents, key=lambda each: -each[1].length):
+            if not (length := min(held.length, size)):
+                break
+            allocate(self._image, Extent(held.offset, length))
+            _punch(self._file, Extent(offset, length))
+            size -= length
 
     def _punch_image(self, since: int) -> list[Extent]:
         # Until XFS has logged that the blocks are the balloon's, a crash could return them to a

@@ -51,6 +51,13 @@ def is_marked(folder: Path) -> bool:
         return False
 
 
+def mark(files: VolumeFiles) -> None:
+    # Written elsewhere first, so that a crash leaves nothing new among the old data.
+    Marker().write(files.folder / RECORD_NAME)
+    (files.folder / RECORD_NAME).rename(files.mount_point / RECORD_NAME)
+    sync_path(files.mount_point)
+
+
 def create(files: VolumeFiles, keep_host_bytes: int, stop: threading.Event) -> ImageVolume:
     """Takes all three steps. After a `NotNowError`, the folder is as it was."""
     try:
@@ -59,7 +66,7 @@ def create(files: VolumeFiles, keep_host_bytes: int, stop: threading.Event) -> I
         raise NotNowError(f"a volume cannot be made: {_describe(error)}") from error
     with ExitStack() as on_failure:
         on_failure.callback(volume.close)
-        Marker().write(files.mount_point / RECORD_NAME)
+        mark(files)
         finish(files)
         on_failure.pop_all()
     return volume

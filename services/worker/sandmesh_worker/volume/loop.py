@@ -11,7 +11,7 @@ import stat
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from sandmesh_worker.volume import limits
@@ -28,11 +28,11 @@ _DEVICES = Path("/sys/block")
 class LoopDevice:
     """An open loop device, which stays attached at least until `close`."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, access: int = os.O_RDONLY) -> None:
         major, minor = map(int, (_DEVICES / name / "dev").read_text().split(":"))
         self.path = Path("/dev", name)
         self.number = os.makedev(major, minor)
-        self.descriptor = _open_node(self.path, stat.S_IFBLK, self.number)
+        self.descriptor = _open_node(self.path, stat.S_IFBLK, self.number, access)
 
     def reads(self, image: os.stat_result) -> bool:
         status = fcntl.ioctl(self.descriptor, _GET_STATUS, bytes(_STATUS.size))
@@ -106,22 +106,22 @@ def _attach_new(image: int) -> LoopDevice:
     config = _CONFIG.pack(image, limits.BLOCK_BYTES, _AUTOCLEAR | _DIRECT_IO)
     with open(_open_node(_CONTROL, stat.S_IFCHR, _CONTROL_NUMBER), "rb", buffering=0) as control:
         for _ in range(limits.ATTACH_ATTEMPTS):
-            device = LoopDevice(f"loop{fcntl.ioctl(control, _GET_FREE)}")
+            name = f"loop{fcntl.ioctl(control, _GET_FREE)}"
             try:
-                fcntl.ioctl(device.descriptor, _CONFIGURE, config)
+                with closing(LoopDevice(name, os.O_RDWR)) as device:
+                    fcntl.ioctl(device.descriptor, _CONFIGURE, config)
+                    # A hardened kernel mounts no device that is open for writing.
+                    return LoopDevice(name)
             except OSError as error:
-                device.close()
-                if error.errno != errno.EBUSY:
+                if error.errno not in (errno.EBUSY, errno.ENXIO):
                     raise
-                time.sleep(limits.POLL_SECONDS)
-            else:
-                return device
+            time.sleep(limits.POLL_SECONDS)
     raise OSError(errno.EBUSY, "no loop device is free")
 
 
-def _open_node(path: Path, kind: int, number: int) -> int:
+def _open_node(path: Path, kind: int, number: int, access: int = os.O_RDONLY) -> int:
     # A container's /dev has only the devices that existed when it started.
     if not path.exists():
         with suppress(FileExistsError):
             os.mknod(path, kind | 0o600, number)
-    return os.open(path, os.O_RDWR)
+    return os.open(path, access)

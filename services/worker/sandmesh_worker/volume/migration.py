@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sandmesh_worker.storage.sparse import data_extents
-from sandmesh_worker.volume import limits
+from sandmesh_worker.volume import balloon, limits
 
 
 def walk(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -16,6 +16,9 @@ def walk(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
     pending = [folder]
     while pending:
         for path in pending.pop().iterdir():
+            # The files may be a copy of another volume's.
+            if path == folder / balloon.NAME:
+                continue
             status = path.lstat()
             yield path, status
             if stat.S_ISDIR(status.st_mode):

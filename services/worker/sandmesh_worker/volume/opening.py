@@ -19,7 +19,7 @@ from sandmesh_common.rpc import Service
 from sandmesh_common.settings.worker import WorkerSettings
 from sandmesh_worker.volume import creation, loop, mounts, xfs
 from sandmesh_worker.volume.balloon import unless_full
-from sandmesh_worker.volume.creation import RECORD_NAME, Marker, NotNowError, is_marked
+from sandmesh_worker.volume.creation import RECORD_NAME, NotNowError, is_marked
 from sandmesh_worker.volume.image import ImageVolume
 from sandmesh_worker.volume.interface import Volume, VolumeError
 
@@ -107,7 +107,7 @@ def _mount_existing(files: VolumeFiles) -> ImageVolume | None:
 def _mount(files: VolumeFiles) -> ImageVolume:
     folder, device = files.mount_point, _device_of(files)
     if device is None or not mounts.is_mounted(folder, device):
-        _mark(files)
+        _restore_marker(files)
     with ExitStack() as on_failure:
         volume = on_failure.enter_context(closing(ImageVolume(folder, files.image)))
         volume.back()
@@ -122,8 +122,8 @@ def _mount(files: VolumeFiles) -> ImageVolume:
     return volume
 
 
-def _mark(files: VolumeFiles) -> None:
-    """Restores the marker, which a backup of a mounted home lacks."""
+def _restore_marker(files: VolumeFiles) -> None:
+    """A backup of a mounted home lacks the marker."""
     folder = files.mount_point
     if is_marked(folder):
         return
@@ -131,7 +131,7 @@ def _mark(files: VolumeFiles) -> None:
         raise VolumeError(
             f"both {folder} and {files.image} have a worker's data; move one of them away"
         )
-    Marker().write(folder / RECORD_NAME)
+    creation.mark(files)
 
 
 def _choose(settings: WorkerSettings, files: VolumeFiles, stop: threading.Event) -> Volume:
