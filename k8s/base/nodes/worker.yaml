@@ -26,7 +26,7 @@ spec:
           # The worker's own, since those are what it checks.
           securityContext: &privileges
             # Kubernetes gives bidirectional mounts, /dev/kvm and the host's cgroup namespace only to
-            # a privileged container. The worker also makes namespaces and jails.
+            # a privileged container. The worker also makes namespaces, jails and a loop device.
             privileged: true
             runAsUser: 0
             readOnlyRootFilesystem: true
