@@ -180,6 +180,9 @@ def test_a_sandbox_outlives_a_crash_and_a_rollout_of_its_nodes_pods(cluster, cou
         assert cluster.node.terminate(cluster.running[name]) == 0
         cluster.start(name).wait_ready()
     assert counter.next() == first + 2
+    # All three pods, and the VMM, have shared one volume.
+    image = cluster.node.host_path(f"{cluster.home}/volume") / "worker.xfs"
+    assert len(cluster.node.run("losetup", "--associated", image).splitlines()) == 1
     check_policy(counter.box, internet)
 
     # A new pod can also close what an earlier one opened.
