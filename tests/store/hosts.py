@@ -15,7 +15,7 @@ from sandmesh_worker.storage import bucket as buckets
 from sandmesh_worker.storage import retries
 from sandmesh_worker.storage.assets import Template
 from sandmesh_worker.storage.encryption import read_up_to
-from sandmesh_worker.storage.manifest import Manifest
+from sandmesh_worker.storage.manifest import MANIFEST, Manifest, read_manifest
 from sandmesh_worker.storage.remote_snapshot import RemoteFolder
 from sandmesh_worker.vm import machine
 from tests.worker.fake_host import STORE_SECRET, FakeAgentClient, FakeHost
@@ -100,11 +100,10 @@ def read(bucket, key):
         return read_up_to(body, 1 << 30)
 
 
-def rewrite_manifest(host, bucket, snapshot_id, change):
-    change(content := host.worker.archive.manifests[snapshot_id].model_dump())
-    RemoteFolder(bucket, snapshot_id, KEY).write(
-        "manifest.json", Manifest.model_validate(content).encode()
-    )
+def rewrite_manifest(bucket, snapshot_id, change):
+    with (remote := RemoteFolder(bucket, snapshot_id, KEY)).open(MANIFEST) as file:
+        change(content := read_manifest(file, snapshot_id).model_dump())
+    remote.write(MANIFEST, Manifest.model_validate(content).encode())
 
 
 def files_in(host, folder):

@@ -15,7 +15,7 @@ from sandmesh_worker.storage.chunk_index import Index
 from sandmesh_worker.storage.remote_snapshot import RemoteFolder
 from sandmesh_worker.storage.shared_objects import SharedObjects
 from tests.controller.world import refusal
-from tests.store.hosts import KEY, THOUGHT, files_in, moved, read, suspend, wake
+from tests.store.hosts import KEY, THOUGHT, files_in, moved, read, rewrite_manifest, suspend, wake
 from tests.worker.block_model import run_block_model
 from tests.worker.fake_host import STORE_SECRET
 from tests.worker.packed import packed_objects
@@ -165,9 +165,20 @@ async def test_an_index_is_not_believed_for_having_the_right_key(
     remote = RemoteFolder(deployment, snapshot_id := await suspend(first), KEY)
     index = Index(files=files, packs=[], places=b"")
     remote.write(f"{part}.index", chunk_index.compress(index.encode()))
+    rewrite_manifest(deployment, snapshot_id, lambda m: m["indexes"].update({part: index.digest}))
     second = await new_host()
     assert (await refusal(wake(second, snapshot_id))).reason is Reason.SNAPSHOT_CORRUPT
     assert (second.driver.vms, files_in(second, "cache")) == ({}, [])
+
+
+async def test_a_late_write_of_an_earlier_attempt_is_not_mixed_in(first, new_host, deployment):
+    snapshot_id = (await first.do("Snapshot", snapshot_id=new_id("snp"), snapshot_key=KEY)).id
+    earlier = read(deployment, key := f"snapshots/{snapshot_id}/disk.index")
+    first.vm.learn("later")
+    await first.do("Suspend", snapshot_id=snapshot_id, snapshot_key=KEY)
+    deployment.call("put_object", key, Body=earlier)
+    error = await refusal(wake(await new_host(), snapshot_id))
+    assert (error.reason, "its manifest names" in error.message) == (Reason.SNAPSHOT_CORRUPT, True)
 
 
 async def test_a_packed_snapshot_in_the_bucket_still_wakes(first, parked, new_host, deployment):

@@ -202,7 +202,7 @@ async def test_a_snapshot_cannot_claim_a_boot_snapshot_by_its_id_alone(first, ne
     await second.do("Start")
     snapshot_id = await suspend(first)
     own = second.sandbox.record.vm_info.boot_snapshot_id
-    rewrite_manifest(first, deployment, snapshot_id, lambda manifest: manifest.update(base_id=own))
+    rewrite_manifest(deployment, snapshot_id, lambda manifest: manifest.update(base_id=own))
     second.id = new_id("sbx")
     assert (await refusal(wake(second, snapshot_id))).reason is Reason.SNAPSHOT_CORRUPT
 
@@ -345,7 +345,7 @@ async def test_a_manifest_is_not_believed_for_having_the_right_key(
     first, new_host, deployment, change
 ):
     snapshot_id = await suspend(first)
-    rewrite_manifest(first, deployment, snapshot_id, change)
+    rewrite_manifest(deployment, snapshot_id, change)
     second = await new_host()
     assert (await refusal(wake(second, snapshot_id))).reason.name.endswith("_CORRUPT")
     assert not second.driver.vms

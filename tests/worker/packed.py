@@ -20,7 +20,7 @@ def packed_objects(snapshot):
 
     objects = {part: b"".join(parts.packed(records(part))) for part in PARTS}
     content = snapshot.manifest().content()
-    del content["data_bytes"]
+    del content["data_bytes"], content["indexes"]
     content["parts"] = {
         part: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
         for part, data in objects.items()

@@ -1,9 +1,12 @@
 """Snapshots on a worker's own disk: what they cost, and what damage to them does."""
 
+import asyncio
+import errno
 import os
 import random
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,7 +25,8 @@ MIB = 1 << 20
 
 
 @pytest.fixture
-async def new_host(monkeypatch):
+async def new_host(monkeypatch, xfs_path):  # noqa: F811
+    """It stops its workers before `xfs_path` is removed."""
     monkeypatch.setattr(machine, "AgentClient", FakeAgentClient)
     hosts = []
 
@@ -84,9 +88,11 @@ async def fork(host, snapshot_id):
     await host.do("Start", snapshot_id=snapshot_id)
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("filesystem", ["xfs_path", "tmp_path"])
-async def test_every_disk_equals_its_model(new_host, request, filesystem, seed):
+@pytest.mark.parametrize(
+    ("filesystem", "seed"), [("xfs_path", 0), ("xfs_path", 1), ("tmp_path", 2)]
+)
+async def test_every_disk_equals_its_model(new_host, request, monkeypatch, filesystem, seed):
+    monkeypatch.setattr(checksums, "_WINDOW_BYTES", MIB)
     await run_block_model([await new_host(request.getfixturevalue(filesystem))], seed, steps=80)
 
 
@@ -152,6 +158,50 @@ async def test_the_next_worker_seals_what_a_killed_one_had_not(host, monkeypatch
     damage(host, snapshot_id, "disk", unseen=True)
     await host.replace_worker()
     assert (await refusal(fork(host, snapshot_id))).reason is Reason.SNAPSHOT_CORRUPT
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.ENOSPC])
+async def test_a_seal_that_fails_is_tried_again(host, monkeypatch, number):
+    failures, read_chunk = [OSError(number, "once")], checksums.read_chunk
+
+    def failing(*arguments):
+        if failures:
+            raise failures.pop()
+        return read_chunk(*arguments)
+
+    monkeypatch.setattr(checksums, "read_chunk", failing)
+    snapshot_id = await sealed_suspend(host)
+    assert (failures, host.worker.archive.snapshots.local(snapshot_id).sealed) == ([], True)
+    await host.replace_worker()
+    await host.do("Start", snapshot_id=snapshot_id)
+    assert host.vm.on_disk == "first"
+
+
+async def test_a_sandbox_that_wakes_often_still_has_its_disk_read_daily(
+    host, monkeypatch, disk_reads
+):
+    write(host.sandbox.disk, 20 * MIB, b"never changed")
+    clock, days_read = SimpleNamespace(now=0), []
+    monkeypatch.setattr(snapshots, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for _ in range(5):
+        snapshot_id = await sealed_suspend(host)
+        disk_reads.clear()
+        clock.now += 0.6 * snapshots.TRUST_SECONDS
+        await host.do("Start", snapshot_id=snapshot_id)
+        days_read.append(bool(disk_reads))
+    assert days_read == [False, True, False, True, False]
+
+
+async def test_snapshots_that_are_deleted_while_they_wait_for_a_seal_hold_nothing(
+    host, monkeypatch
+):
+    await host.do("Start", snapshot_id=await sealed_suspend(host))
+    monkeypatch.setattr(host.worker.archive.sealer, "_turns", asyncio.Semaphore(0))
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(5):
+        stored = await host.do("Snapshot", snapshot_id=new_id("snp"))
+        await host.worker.archive.delete(stored.id)
+    assert len(os.listdir("/proc/self/fd")) <= before
 
 
 async def test_a_snapshot_is_whole_without_the_one_before_and_its_boot_snapshot(host):

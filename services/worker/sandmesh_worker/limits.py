@@ -31,6 +31,9 @@ SPARE_TEMPLATE_SECONDS = 3600.0
 
 # Each keeps a core and the disk busy.
 SEALS_AT_ONCE = 2
+# Each holds eight files open while it waits. Any more read all of their snapshots instead.
+MAX_SEALS_WITH_RELATIVES = 64
+SEAL_RETRY_SECONDS = (0.5, 300.0)
 # How long a worker that is told to stop goes on sealing.
 LAST_SEALS_SECONDS = 5.0
 

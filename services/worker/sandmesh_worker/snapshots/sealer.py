@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import structlog
 
+from sandmesh._backoff import Backoff
 from sandmesh_worker import limits
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.storage.snapshots import LocalSnapshot, Relatives
@@ -22,15 +23,20 @@ class Sealer:
         self._turns = asyncio.Semaphore(limits.SEALS_AT_ONCE)
 
     def start(self, snapshot: LocalSnapshot, relatives: Relatives) -> None:
+        if len(self._jobs) >= limits.MAX_SEALS_WITH_RELATIVES:
+            relatives.opened.close()
+            relatives = Relatives()
         stop = threading.Event()
         task = asyncio.create_task(self._seal(snapshot, relatives, stop))
         self._jobs[task] = snapshot.id, stop
         task.add_done_callback(self._jobs.pop)
+        task.add_done_callback(lambda _: relatives.opened.close())
 
     def stop(self, snapshot_id: str) -> None:
-        for sealing, stop in self._jobs.values():
+        for task, (sealing, stop) in self._jobs.items():
             if sealing == snapshot_id:
                 stop.set()
+                task.cancel()
 
     async def wait(self, seconds: float | None = None) -> None:
         if self._jobs:
@@ -38,20 +44,22 @@ class Sealer:
 
     async def close(self) -> None:
         await self.wait(limits.LAST_SEALS_SECONDS)
-        for _, stop in self._jobs.values():
-            stop.set()
+        for snapshot_id, _ in self._jobs.values():
+            self.stop(snapshot_id)
         await self.wait()
 
     async def _seal(
         self, snapshot: LocalSnapshot, relatives: Relatives, stop: threading.Event
     ) -> None:
         def seal() -> None:
-            with relatives.opened, suppress(CancelledError):
+            with suppress(CancelledError):
                 snapshot.seal(relatives, stop)
 
-        async with self._turns:
+        for delay in Backoff(*limits.SEAL_RETRY_SECONDS):
             try:
-                await in_thread(seal)
+                async with self._turns:
+                    await in_thread(seal)
+                return
             except OSError as error:
-                if not stop.is_set():
-                    log.warning("cannot seal a snapshot", snapshot=snapshot.id, cause=str(error))
+                log.warning("cannot seal a snapshot yet", snapshot=snapshot.id, cause=str(error))
+            await asyncio.sleep(delay)

@@ -1,6 +1,5 @@
 """A snapshot's checksums: the SHA-256 of each chunk of its files that is not all zeros."""
 
-import errno
 import hashlib
 import os
 import struct
@@ -18,6 +17,8 @@ from sandmesh_worker.storage.extents import physical_map
 # Part of the format. A guest scatters its writes to memory far more than those to its disk.
 _DISK_CHUNK_BYTES = 256 << 10
 _OTHER_CHUNK_BYTES = 64 << 10
+# A guest can make every block an extent of its own, so only this much is mapped at a time.
+_WINDOW_BYTES = 64 << 20
 _ENTRY = struct.Struct(">I32s")
 _ZEROS = bytes(_DISK_CHUNK_BYTES)
 
@@ -66,35 +67,32 @@ def files_of(folder: Path, part: str) -> dict[str, Path]:
 
 
 def read_chunk(descriptor: int, number: int, size: int) -> bytes:
-    try:
-        return os.pread(descriptor, size, number * size)
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-        raise DamagedError("the host's disk cannot read it") from error
+    return os.pread(descriptor, size, number * size)
 
 
 def sum_file(
     path: Path, size: int, relatives: Iterable[Relative] = (), stop: threading.Event | None = None
 ) -> FileSums:
     """Checksums a file in chunks of `size`. It reads none that it shares with a relative."""
+    digests: Digests = {}
     with path.open("rb", buffering=0) as file:
         descriptor = file.fileno()
         length = os.fstat(descriptor).st_size
-        unread = set(_chunks_in(reflinks.data_ranges(descriptor, 0, length), size))
-        digests: Digests = {}
-        for relative in relatives:
-            shared = unread & _shared_chunks(descriptor, relative.descriptor, size)
-            digests |= {n: relative.digests[n] for n in shared if n in relative.digests}
-            unread -= shared
-        for number in sorted(unread):
+        for start in range(0, length, _WINDOW_BYTES):
             if stop and stop.is_set():
                 raise CancelledError
-            if not _ZEROS.startswith(data := read_chunk(descriptor, number, size)):
-                digests[number] = hashlib.sha256(data).digest()
-            if size == _DISK_CHUNK_BYTES:
+            window = start, min(start + _WINDOW_BYTES, length)
+            unread = set(_chunks_in(reflinks.data_ranges(descriptor, *window), size))
+            for relative in relatives if unread else ():
+                shared = unread & _shared_chunks(descriptor, relative.descriptor, size, window)
+                digests |= {n: relative.digests[n] for n in shared if n in relative.digests}
+                unread -= shared
+            for number in sorted(unread):
+                if not _ZEROS.startswith(data := read_chunk(descriptor, number, size)):
+                    digests[number] = hashlib.sha256(data).digest()
+            if unread and size == _DISK_CHUNK_BYTES:
                 # No VM reads this file, so its pages would only push out those that one does.
-                os.posix_fadvise(descriptor, number * size, size, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(descriptor, start, _WINDOW_BYTES, os.POSIX_FADV_DONTNEED)
     return FileSums.of(length, digests)
 
 
@@ -113,13 +111,13 @@ def _chunks_in(ranges: Iterable[tuple[int, int]], size: int) -> Iterator[int]:
         yield from range(start // size, (end - 1) // size + 1)
 
 
-def _shared_chunks(one: int, other: int, size: int) -> set[int]:
+def _shared_chunks(one: int, other: int, size: int, window: tuple[int, int]) -> set[int]:
     """The chunks whose data is in the very same blocks in two flushed files of one size."""
     first, second = os.fstat(one), os.fstat(other)
     if (first.st_dev, first.st_size) != (second.st_dev, second.st_size):
         return set()
     # Where each file's mapping changes, and to what: its distance from offset to address.
-    edges = [_edges(one), _edges(other)]
+    edges = [_edges(one, *window), _edges(other, *window)]
     same, different = [], []
     shifts: list[float | None] = [None, None]
     start = 0
@@ -132,10 +130,11 @@ def _shared_chunks(one: int, other: int, size: int) -> set[int]:
     return set(_chunks_in(same, size)) - set(_chunks_in(different, size))
 
 
-def _edges(descriptor: int) -> Mapping[int, float | None]:
+def _edges(descriptor: int, start: int, end: int) -> Mapping[int, float | None]:
     """None stands for zeros, and NaN, which equals nothing, for data with no usable address."""
     edges: dict[int, float | None] = {}
-    for offset, length, address, written in physical_map(descriptor):
-        edges[offset] = float("nan") if address is None else address - offset if written else None
-        edges[offset + length] = None
+    for offset, length, address, written in physical_map(descriptor, start, end):
+        shift = float("nan") if address is None else address - offset if written else None
+        edges[max(offset, start)] = shift
+        edges[min(offset + length, end)] = None
     return edges

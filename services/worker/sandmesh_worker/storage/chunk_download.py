@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker import reflinks
 from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.drivers.interface import Extent
@@ -66,11 +67,14 @@ class ChunkedSnapshot:
         self._id = remote.snapshot_id
         self._remote = remote
         self._objects = objects
+        self._manifest: Manifest | None = None
         self._indexes: dict[str, tuple[Index, list[Chunk]]] = {}
 
     def manifest(self) -> Manifest:
-        with explained(self._id, MANIFEST), self._remote.open(MANIFEST) as file:
-            return read_manifest(file, self._id)
+        if self._manifest is None:
+            with explained(self._id, MANIFEST), self._remote.open(MANIFEST) as file:
+                self._manifest = read_manifest(file, self._id)
+        return self._manifest
 
     def room_for(self, part: str, seeds: Sequence[Seed] = ()) -> int:
         (index, chunks), size = self._index(part), chunk_bytes(part)
@@ -115,9 +119,20 @@ class ChunkedSnapshot:
             with explained(self._id, part), self._remote.open(part + INDEX) as file:
                 stored = read_up_to(file, _MAX_INDEX_BYTES)
                 index = Index.decode(decompress(stored, _MAX_INDEX_BYTES))
+                if self._expected_digest(part) not in (None, index.digest):
+                    raise DamagedError("it is not the one that its manifest names")
                 _check(part, index, chunks := index.chunks())
             self._indexes[part] = index, chunks
         return self._indexes[part]
+
+    def _expected_digest(self, part: str) -> str | None:
+        """None if the manifest is damaged, which must not cost the disk."""
+        try:
+            return self.manifest().indexes.get(part, "")
+        except ServiceError as error:
+            if error.reason is not Reason.SNAPSHOT_CORRUPT:
+                raise
+            return None
 
     def _write(
         self, part: str, target: Path, size: int | None = None, seeds: Sequence[Seed] = ()

@@ -62,15 +62,16 @@ def upload(
     if new := [chunk for digest, chunk in wanted.items() if digest not in places]:
         places |= _upload_pack(snapshot, objects, pack_id, new)
 
-    def upload_index(part: str) -> None:
+    def upload_index(part: str) -> str:
         placed = (c._replace(place=places[c.digest]) if is_stored(c) else c for c in chunks[part])
         index = Index.of(sums[part], placed)
         remote.write(part + INDEX, compress(index.encode()))
         index.write(snapshot.folder / f"{part}{INDEX}", durable=False)
+        return index.digest
 
-    in_parallel(upload_index, PARTS)
+    indexes = dict(zip(PARTS, in_parallel(upload_index, PARTS), strict=True))
     # Last, since it is what makes the snapshot exist.
-    remote.write(MANIFEST, manifest.encode())
+    remote.write(MANIFEST, manifest.model_copy(update={"indexes": indexes}).encode())
 
 
 def _upload_pack(

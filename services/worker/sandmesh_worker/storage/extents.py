@@ -25,15 +25,15 @@ class Placed(NamedTuple):
     written: bool
 
 
-def physical_map(file: Path | int) -> list[Placed]:
-    """A file's extents, in order. Empty on a filesystem that does not tell."""
+def physical_map(file: Path | int, start: int = 0, end: int = _END) -> list[Placed]:
+    """A file's extents that touch a range, in order. Empty on a filesystem that does not tell."""
     if isinstance(file, Path):
         with file.open("rb", buffering=0) as opened:
-            return physical_map(opened.fileno())
+            return physical_map(opened.fileno(), start, end)
     found: list[Placed] = []
-    answer, start = bytearray(_REQUEST.size + _EXTENT.size * _EXTENTS_IN_CALL), 0
+    answer = bytearray(_REQUEST.size + _EXTENT.size * _EXTENTS_IN_CALL)
     while True:
-        _REQUEST.pack_into(answer, 0, start, _END - start, 0, 0, _EXTENTS_IN_CALL)
+        _REQUEST.pack_into(answer, 0, start, end - start, 0, 0, _EXTENTS_IN_CALL)
         try:
             fcntl.ioctl(file, _FIEMAP, answer)
         except OSError as error:
@@ -46,5 +46,5 @@ def physical_map(file: Path | int) -> list[Placed]:
             plain = not flags & ~(_LAST | _UNWRITTEN | _MERGED | _SHARED)
             found.append(Placed(offset, length, address if plain else None, not flags & _UNWRITTEN))
             start = offset + length
-        if flags & _LAST:
+        if flags & _LAST or start >= end:
             return found

@@ -1,5 +1,6 @@
 """What a snapshot consists of, and how any stored form of one is read."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ MAX_MANIFEST_BYTES = 1 << 16
 MAX_DEVICE_BYTES = 1 << 30
 MAX_OUTPUT_BYTES = 4 << 30
 MAX_NETWORK_BYTES = 64 << 20
+_CAUSES: dict[int | None, str] = {errno.ENOENT: "it is missing", errno.EIO: "it cannot be read"}
 
 
 class Origin(Value):
@@ -51,6 +53,9 @@ class Manifest(Document):
     device_bytes: int
     # Its files' data, less the size of the boot snapshot's memory. Others may share any of it.
     data_bytes: int = 0
+    # Only in a bucket: the digest of each part's index. An order that is repeated has the same id
+    # and key, so without these a late write could mix the parts of two attempts.
+    indexes: dict[str, str] = Field(default_factory=dict)
     # Only in format 1, whose parts are packed.
     parts: dict[str, Part] = Field(default_factory=dict)
 
@@ -102,8 +107,10 @@ def explained(snapshot_id: str, name: str) -> Iterator[None]:
     """Turns a missing, damaged or too new object into a `ServiceError` about its snapshot."""
     try:
         yield
-    except (DamagedError, FileNotFoundError) as error:
-        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+    except (DamagedError, OSError) as error:
+        cause = _CAUSES.get(error.errno) if isinstance(error, OSError) else error
+        if cause is None:
+            raise
         what = f"{name} part" if name in PARTS else "manifest"
         raise ServiceError(
             Reason.SNAPSHOT_CORRUPT, f"the {what} of snapshot {snapshot_id} is damaged: {cause}"

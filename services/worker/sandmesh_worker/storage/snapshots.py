@@ -4,6 +4,7 @@ A snapshot is committed before its checksums are made, so that a suspend need no
 guest wrote. Until it is *sealed* with them, it has the file `unsealed`.
 """
 
+import math
 import os
 import threading
 import time
@@ -12,6 +13,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from sandmesh_common.files import sync_path
 from sandmesh_worker import reflinks
@@ -39,11 +41,20 @@ TRUST_SECONDS = 24 * 3600.0
 
 
 @dataclass
+class _Read:
+    """When the chunks that a part hands down were last read, by it or by a descendant."""
+
+    time: float = -math.inf
+
+
+@dataclass
 class _Seen:
     """When this process last knew a part to be whole, and its files' sizes and times then."""
 
     stamp: int | None = None
-    time: float = 0.0
+    time: float = -math.inf
+    handed_down: _Read = field(default_factory=_Read)
+    inherited: list[_Read] = field(default_factory=list)
     # So that the children of a fork read a part once between them.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -52,7 +63,8 @@ class _Seen:
 class Relatives:
     """The files of earlier snapshots that a new one may share blocks with, held open."""
 
-    by_part: dict[str, list[tuple[int, bytes]]] = field(default_factory=dict)
+    # Each file, its checksums, and when they were last seen to match.
+    by_part: dict[str, list[tuple[BinaryIO, BinaryIO, _Read]]] = field(default_factory=dict)
     opened: ExitStack = field(default_factory=ExitStack)
 
 
@@ -80,10 +92,14 @@ class LocalSnapshot:
         with explained(self.id, part):
             return Sums.read(self.folder / f"{part}{SUMS}")
 
+    def last_read(self, part: str) -> _Read:
+        return self._seen[part].handed_down
+
     def trust(self) -> None:
         """Takes the files as they are now to be whole."""
         for part, seen in self._seen.items():
-            seen.stamp, seen.time = self._stamp(part), time.monotonic()
+            seen.stamp = self._stamp(part)
+            seen.time = seen.handed_down.time = time.monotonic()
 
     def check(self, *parts: str) -> None:
         """Raises `SNAPSHOT_CORRUPT` unless each part is as it was saved."""
@@ -97,17 +113,21 @@ class LocalSnapshot:
                     if sum_part(self.folder, part) != self.sums(part):
                         raise DamagedError("its checksum does not match")
                     seen.time = now
+                    for read in (seen.handed_down, *seen.inherited):
+                        read.time = now
                 seen.stamp = stamp
 
     def seal(self, relatives: Relatives, stop: threading.Event) -> None:
         """Writes the checksums. A part that has been changed gets none, and so stays damaged."""
         for part, seen in self._seen.items():
-            with suppress(DamagedError, FileNotFoundError):
+            with suppress(FileNotFoundError):
                 before = self._stamp(part)
                 sums = sum_part(self.folder, part, _decode(relatives, part), stop)
                 if self._stamp(part) == before and seen.stamp in (None, before):
                     sums.write(self.folder / f"{part}{SUMS}")
-                    seen.stamp, seen.time = before, time.monotonic()
+                    seen.inherited = [read for *_, read in relatives.by_part.get(part, ())]
+                    oldest = min([time.monotonic(), *(read.time for read in seen.inherited)])
+                    seen.stamp, seen.time, seen.handed_down.time = before, oldest, oldest
         if stop.is_set():
             raise CancelledError
         (self.folder / UNSEALED).unlink()
@@ -170,9 +190,10 @@ class Snapshots:
             for part in (DISK, MEMORY):
                 path = self.store.root / snapshot_id / part
                 with suppress(FileNotFoundError):
-                    sums = path.with_suffix(SUMS).read_bytes()
+                    sums = found.opened.enter_context(path.with_suffix(SUMS).open("rb"))
                     file = found.opened.enter_context(path.open("rb", buffering=0))
-                    found.by_part.setdefault(part, []).append((file.fileno(), sums))
+                    read = self.local(snapshot_id).last_read(part)
+                    found.by_part.setdefault(part, []).append((file, sums, read))
         return found
 
     def commit(self, manifest: Manifest, draft: Path, *, sealed: bool = False) -> LocalSnapshot:
@@ -194,7 +215,8 @@ class Snapshots:
 
 def _decode(relatives: Relatives, part: str) -> list[Relative]:
     decoded = []
-    for descriptor, sums in relatives.by_part.get(part, ()):
+    for file, sums, _ in relatives.by_part.get(part, ()):
+        sums.seek(0)
         with suppress(DamagedError, NewerFormatError):
-            decoded.append(Relative(descriptor, Sums.decode(sums).files[part].digests()))
+            decoded.append(Relative(file.fileno(), Sums.decode(sums.read()).files[part].digests()))
     return decoded
