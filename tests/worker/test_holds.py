@@ -91,6 +91,29 @@ async def test_no_command_wake_restart_or_idle_action_undoes_a_hold(host):
     await host.runs_again()
 
 
+async def test_a_guest_that_is_held_as_it_starts_gets_its_identity_before_a_command(
+    host, monkeypatch
+):
+    seen = []
+
+    async def prepare(*arguments, **options):
+        seen.append("asked")
+        if len(seen) == 1:
+            host.set_free(0)
+            await asyncio.Event().wait()
+        await asyncio.sleep(0.05)
+        seen.append("identity")
+
+    monkeypatch.setattr(FakeAgentClient, "prepare", prepare)
+    monkeypatch.setattr(limits, "HOLD_WAIT_SECONDS", 30)
+    await host.do("Start", restart={})
+    command = asyncio.create_task(host.start_process())
+    await asyncio.wait([command], timeout=0.05)
+    host.set_free(PLENTY)
+    await command
+    assert seen[-1] == "identity"
+
+
 async def test_a_hold_outlasts_its_worker(host):
     await host.outgrow_the_disk()
     short = host.worker.capacity.disk.room().free

@@ -21,7 +21,9 @@ class ModelDisk:
         self.guests = set(guests)
         self.written = Counter()
         self.pressure = Pressure(self.written.__getitem__)
-        room = Room(0, 0, 0, BASE, Demand(memory_bytes=len(self.guests) * 128 * MIB))
+        room = Room(
+            0, 0, 0, BASE, Demand(memory_bytes=(memory := len(self.guests) * 128 * MIB)), memory
+        )
         self.room = room
         self.set_free(room.reserve - 1)
 
@@ -100,8 +102,19 @@ def test_a_volume_that_has_not_grown_in_time_is_short_though_its_host_is_not():
     assert disk.held == {"filler"}
 
 
+def test_idle_sandboxes_memory_limits_admission_but_holds_nobody():
+    disk = ModelDisk(range(178))
+    disk.room = replace(disk.room, demand=Demand(0, 178 * 512 * MIB), memory_in_use=4 * GIB)
+    disk.set_free(90 * GIB)
+    for _ in range(70):
+        disk.write({0: GIB})
+    assert (disk.held, disk.room.admissible < 0 < disk.room.spare) == (set(), True)
+
+
 sizes = st.integers(0, 1 << 42)
-rooms = st.builds(Room, sizes, sizes, st.just(0), st.just(BASE), st.builds(Demand, sizes, sizes))
+rooms = st.builds(
+    Room, sizes, sizes, st.just(0), st.just(BASE), st.builds(Demand, sizes, sizes), sizes
+)
 
 
 @given(rooms)
@@ -109,7 +122,8 @@ def test_the_slack_ends_a_hold_if_the_host_can_and_leaves_the_host_half_otherwis
     slack = wanted_slack(room)
     kept = room.reserve + 2 * room.allowance
     assert slack <= max(kept, room.free // 2)
-    assert slack <= wanted_slack(room, unwatched=True)
+    unwatched = wanted_slack(room, unwatched=True)
+    assert slack <= unwatched <= min(max(kept, room.free // 2), 26 * GIB)
     if room.demand.memory_bytes <= limits.MAX_SLACK_BYTES:
         assert replace(room, writable=slack, obtainable=0).margin > room.allowance
 

@@ -59,7 +59,8 @@ class Housekeeping:
     async def keep_measuring(self) -> NoReturn:
         """Keeps `DiskSpace.use` current, while so little is spare that something may be refused."""
         while True:
-            if self._worker.capacity.spare_disk_mib() < self._worker.capacity.total.memory_mib:
+            capacity = self._worker.capacity
+            if capacity.disk.room().admissible >> 20 < capacity.total.memory_mib:
                 await self._measure_if_changed()
             await asyncio.sleep(limits.DISK_LOOK_SECONDS[1])
 
@@ -85,7 +86,7 @@ class Housekeeping:
         return +freed
 
     def _is_short(self) -> bool:
-        return self._worker.capacity.spare_disk_mib() < limits.DROP_CACHES_BELOW_MIB
+        return self._worker.capacity.disk.room().admissible >> 20 < limits.DROP_CACHES_BELOW_MIB
 
     async def _make_room(self) -> None:
         await self._collect(drop_caches=True)

@@ -57,6 +57,9 @@ HOST_RESERVE_MIB = 1024
 # What a volume keeps writable for running guests' disks, and again for their memory. It lasts a
 # guest that writes at its full rate for as long as a worker takes to restart.
 MAX_SLACK_BYTES = 8 << 30
+# Kept for suspends beyond the memory that sandboxes use, since that is measured only this often.
+MEMORY_GROWTH_BYTES = 2 << 30
+MEMORY_LOOK_SECONDS = 2.0
 # How far a volume may be from its slack before it is resized, and the most that one step returns.
 SLACK_TOLERANCE_BYTES = 64 << 20
 GIVE_BACK_BYTES = 512 << 20

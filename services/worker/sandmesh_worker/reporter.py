@@ -149,7 +149,7 @@ class Reporter:
         report = controller_pb2.ReportRequest(
             capacity=self._worker.capacity.total,
             overcommit=overcommit,
-            available_disk_mib=max(0, self._worker.capacity.spare_disk_mib()),
+            available_disk_mib=max(0, self._worker.capacity.disk.room().admissible >> 20),
             disk_use=self._worker.capacity.disk.use,
             templates=(self._describe(key) for key, each in templates.items() if not each.built),
             observations=(sandbox.status.observe() for sandbox in self._registry),

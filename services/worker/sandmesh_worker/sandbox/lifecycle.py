@@ -6,7 +6,7 @@ the record, and removes any VM that no record names.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class Sandbox:
         self.orders = OrderQueue(worker, record)
         self.hold = Hold(worker, folder, self.status)
         self.machine: Machine | None = None
+        self._last_step: Callable[[], Awaitable[None]] | None = None
         # The snapshot that a start is reading, before the record names it.
         self.reading: str | None = None
         self.worker = worker
@@ -70,8 +71,11 @@ class Sandbox:
     @asynccontextmanager
     async def calling(self) -> AsyncIterator[AgentClient]:
         """Yields a running sandbox's agent. `WRONG_STATE` if it is not, or stops meanwhile."""
-        if self.record.state is State.RUNNING:
+        while self.record.state is State.RUNNING and self.status.held:
             await self.hold.wait_out()
+            if self.machine and not self.machine.identified:
+                # It was held as it started, and the order that gives it its identity is queued.
+                await self.orders.drained()
         if self.machine is None or self.record.state is not State.RUNNING:
             raise self.wrong_state()
         async with self.machine.calling() as agent:
@@ -173,13 +177,14 @@ class Sandbox:
             if self.machine is machine and self.record.state is State.RUNNING:
                 await self.run_guest()
                 self.worker.report_now.set()
+                await self._finish_start()
 
         def on_hold_change() -> None:
             self.hold.note(machine.held)
             if not machine.held:
                 self.orders.submit("resume the sandbox", None, run_if_current)
 
-        self.machine = machine
+        self.machine, self._last_step = machine, None
         machine.on_hold_change = on_hold_change
         self.worker.launcher.machines.add(machine)
         self.hold.note(machine.held)
@@ -213,6 +218,16 @@ class Sandbox:
             await self.fail(failure)
             raise failure from error
         self.status.agent_ready = True
+
+    async def once_identified(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Does the last step of a start: now, or after a hold that came before its identity."""
+        self._last_step = work
+        await self._finish_start()
+
+    async def _finish_start(self) -> None:
+        if (work := self._last_step) and self.machine and self.machine.identified:
+            self._last_step = None
+            await work()
 
     async def _match_record(self) -> None:
         if self.record.state is State.RUNNING:

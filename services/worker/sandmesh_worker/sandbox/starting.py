@@ -47,7 +47,7 @@ async def start(sandbox: Sandbox, request: StartSandboxRequest) -> None:
     pooled = source.warm is not None
     log.info("started a sandbox", sandbox=sandbox.id, pooled=pooled, ms=watch.milliseconds)
     if request.HasField("restart"):
-        await _run_start_command(sandbox)
+        await sandbox.once_identified(lambda: _run_start_command(sandbox))
 
 
 async def host(sandbox: Sandbox, request: HostSandboxRequest) -> None:

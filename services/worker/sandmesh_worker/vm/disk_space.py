@@ -25,6 +25,7 @@ class DiskSpace:
     def __init__(self, volume: Volume, reserve_bytes: int) -> None:
         self.volume = volume
         self.demand = Demand()
+        self.memory_in_use = 0
         # What uses the disk, in words, as last measured.
         self.use = ""
         # Drops what caches it can, and brings `use` up to date.
@@ -45,7 +46,14 @@ class DiskSpace:
         steady, writable = self._free_before_resize, self.volume.free_bytes()
         obtainable = self.volume.host_free_bytes() - self._keep_host_bytes
         obtainable = max(0, obtainable, max(steady, self._free_before_resize) - writable)
-        return Room(writable, obtainable, self._promised, self._reserve_bytes, self.demand)
+        return Room(
+            writable,
+            obtainable,
+            self._promised,
+            self._reserve_bytes,
+            self.demand,
+            self.memory_in_use,
+        )
 
     @asynccontextmanager
     async def reserving(self, size_bytes: int, action: str) -> AsyncIterator[None]:

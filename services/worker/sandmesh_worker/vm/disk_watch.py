@@ -4,6 +4,7 @@ It has two threads of its own: a busy event loop must not delay a hold, and nor 
 """
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -39,6 +40,7 @@ class DiskWatch:
         self._held: set[Machine] = set()
         self._look_now, self._resize_now = threading.Event(), threading.Event()
         self._surplus_time = time.monotonic()
+        self._measured_time = -math.inf
         self._stopping = False
         self._machines.on_change = self._note_machines
         self._note_machines()
@@ -88,6 +90,7 @@ class DiskWatch:
 
     def _resize(self) -> float:
         self._disk.balance_ballast()
+        self._measure_memory()
         room, now = self._disk.room(), time.monotonic()
         if not self._has_surplus(room):
             self._surplus_time = now
@@ -101,6 +104,11 @@ class DiskWatch:
             if self._disk.volume.free_bytes() < room.writable:
                 return 0
         return limits.DISK_LOOK_SECONDS[1]
+
+    def _measure_memory(self) -> None:
+        if time.monotonic() - self._measured_time >= limits.MEMORY_LOOK_SECONDS:
+            self._measured_time = time.monotonic()
+            self._disk.memory_in_use = sum(e.vm.usage().memory_bytes for e in self._machines.all)
 
     def _has_surplus(self, room: Room) -> bool:
         return self._disk.volume.kind == "image" and slack_error(room) > 0

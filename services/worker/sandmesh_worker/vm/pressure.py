@@ -36,6 +36,18 @@ class Room:
     # `worker_disk_reserve_mib`. No platform write and no growing guest may use it.
     base_reserve: int
     demand: Demand
+    # What the sandboxes really use of their memory, as last measured.
+    memory_in_use: int
+
+    @property
+    def for_suspends(self) -> int:
+        """The room that is kept for saving memory. A save is of whole chunks, so it takes more."""
+        return min(self.demand.memory_bytes, 2 * self.memory_in_use + limits.MEMORY_GROWTH_BYTES)
+
+    @property
+    def admissible(self) -> int:
+        """What is spare if every sandbox came to use all of its memory."""
+        return self.spare + self.for_suspends - self.demand.memory_bytes
 
     @property
     def free(self) -> int:
@@ -48,7 +60,7 @@ class Room:
 
     @property
     def reserve(self) -> int:
-        return self.base_reserve + self.allowance + self.demand.memory_bytes
+        return self.base_reserve + self.allowance + self.for_suspends
 
     @property
     def floor(self) -> int:
@@ -74,10 +86,9 @@ def wanted_slack(room: Room, *, unwatched: bool = False) -> int:
     """
     demand, most = room.demand, limits.MAX_SLACK_BYTES
     # Enough that paused guests can be resumed.
-    least = room.base_reserve + 3 * room.allowance + min(demand.memory_bytes, most)
-    if unwatched:
-        return max(least, min(least + demand.disk_bytes, room.free * 3 // 4))
-    return max(least, min(least + min(demand.disk_bytes, most), room.free // 2)) + room.promised
+    least = room.base_reserve + 3 * room.allowance + min(room.for_suspends, most)
+    for_disks = min(demand.disk_bytes, 2 * most if unwatched else most)
+    return max(least, min(least + for_disks, room.free // 2)) + room.promised
 
 
 def slack_error(room: Room) -> int:
