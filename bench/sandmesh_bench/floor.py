@@ -180,7 +180,8 @@ class Floor:
 async def open_floor(stack: Settings) -> AsyncIterator[Floor]:
     worker = stack.home / "worker"
     # A home of its own, so that the stack's worker never takes these VMs for its orphans.
-    settings = stack.model_copy(update={"home": stack.home / "floor", "slot_spares": 0})
+    # It is on the same filesystem, since jails link their files.
+    settings = stack.model_copy(update={"home": worker / "floor", "slot_spares": 0})
     built = ensure_assets(stack.cache, kernel=stack.guest_kernel, progress=lambda _: None)
     assets = AssetLibrary(worker / "assets")
     async with AsyncExitStack() as undo:
