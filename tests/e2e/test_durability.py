@@ -80,7 +80,8 @@ def test_an_acknowledged_change_to_files_outlives_a_killed_vmm(stack, create, tm
 @pytest.fixture(scope="module")
 def host():
     with (
-        stack_on_own_disk(size="8G") as (stack, disk),
+        # As on most hosts. What root frees then goes to no service that has a user of its own.
+        stack_on_own_disk(size="8G", root_percent=5) as (stack, disk),
         Client(url=stack.url, api_key=stack.api_key) as client,
     ):
         yield stack, disk, client
@@ -115,3 +116,24 @@ def test_a_sandbox_is_failed_and_not_new_after_a_power_cut_that_follows_its_crea
     assert listing(restarted(box)) == ({"./old:old"} if forked else set())
     for each in client.list():
         each.delete()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", ["down", "power cut"])
+def test_up_and_delete_work_with_no_byte_free(host, stop):
+    stack, disk, client = host
+    kept, doomed = Counter.start(client.create()), client.create()
+    assert kept.next() == 1
+    doomed.suspend()
+    if stop != "down":
+        kept.box.suspend()
+    with disk.full():
+        for step in (stack.down if stop == "down" else lambda: cut_power(stack, disk), stack.up):
+            step()
+            disk.fill()
+        assert disk.free_bytes() == 0
+        doomed.delete()
+        assert [box.id for box in client.list()] == [kept.box.id]
+    kept.box.wake(capacity_timeout=60)
+    assert kept.next() == 2
+    kept.box.delete()

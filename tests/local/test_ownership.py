@@ -211,26 +211,50 @@ from sandmesh_common.database.sqlite import open_sqlite
 from sandmesh_common.errors import ServiceError
 from sandmesh_tokens.db.schema import MIGRATIONS
 
-async def main():
-    async with open_sqlite(Path("/state/test.db"), MIGRATIONS) as database:
-        def run(statement, **options):
-            return database.write(lambda sql: sql.exec_driver_sql(statement), **options)
-        await run("CREATE TABLE rows (data)")
-        print("open", flush=True)
-        input()
+def opened():
+    return open_sqlite(Path("/state/test.db"), MIGRATIONS)
+
+def run(database, statement, **options):
+    return database.write(lambda sql: sql.exec_driver_sql(statement), **options)
+
+def wait_for_filler():
+    print("fill", flush=True)
+    input()
+
+async def while_open():
+    async with opened() as database:
+        await run(database, "CREATE TABLE rows (data)")
+        wait_for_filler()
         try:
             while True:
-                await run("INSERT INTO rows VALUES (randomblob(100000))")
+                await run(database, "INSERT INTO rows VALUES (randomblob(100000))")
         except ServiceError as error:
             print(error.reason.name)
-        await run("INSERT INTO rows VALUES (randomblob(1000000))", allow_on_full_disk=True)
+        urgent = "INSERT INTO rows VALUES (randomblob(1000000))"
+        await run(database, urgent, allow_on_full_disk=True)
+
+async def while_closed():
+    async with opened() as database:
+        await run(database, "CREATE TABLE rows (data)")
+    wait_for_filler()
+    for _ in range(3):
+        async with opened() as database:
+            urgent = "INSERT INTO rows VALUES (randomblob(100000))"
+            await run(database, urgent, allow_on_full_disk=True)
+            count = "SELECT count(*) FROM rows"
+            print(await database.read(lambda sql: sql.exec_driver_sql(count).scalar()))
 
 confine(Confinement(uid={UID}, writable={{"/state": sys.argv[1]}}))
-asyncio.run(main())
+asyncio.run(globals()[sys.argv[2]]())
 """
 
 
-def test_an_urgent_write_works_after_root_has_filled_even_its_own_share_of_the_disk(tmp_path):
+@pytest.mark.parametrize(
+    ("when", "printed"), [("while_open", ["DISK_FULL"]), ("while_closed", ["1", "2", "3"])]
+)
+def test_an_urgent_write_works_after_root_has_filled_even_its_own_share_of_the_disk(
+    tmp_path, when, printed
+):
     image, disk = tmp_path / "image", tmp_path / "disk"
     disk.mkdir()
     subprocess.run(["mke2fs", "-q", "-t", "ext4", "-m", "25", image, "128M"], check=True)
@@ -239,10 +263,10 @@ def test_an_urgent_write_works_after_root_has_filled_even_its_own_share_of_the_d
         subprocess.run(["mount", "-o", "loop", image, disk], check=True)
         undo.callback(subprocess.run, ["umount", disk], check=True)
         hand_over(disk, UID)
-        command = [sys.executable, "-c", _ON_A_FULL_DISK, disk]
+        command = [sys.executable, "-c", _ON_A_FULL_DISK, disk, when]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         service = undo.enter_context(subprocess.Popen(command, **pipes))
-        assert service.stdout.readline() == "open\n"
+        assert service.stdout.readline() == "fill\n"
         assert subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=64k"]).returncode
-        assert service.communicate("full\n")[0] == "DISK_FULL\n"
+        assert service.communicate("full\n")[0].split() == printed
         assert service.returncode == 0

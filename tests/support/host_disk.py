@@ -22,7 +22,7 @@ _NO_LOG_FLUSH = 2
 
 
 class HostDisk:
-    """An ext4 image, mounted at `folder`. It keeps no blocks for root."""
+    """An ext4 image, mounted at `folder`."""
 
     def __init__(self, image: Path, folder: Path) -> None:
         self.image = image
@@ -93,11 +93,11 @@ class HostDisk:
 
 
 @contextlib.contextmanager
-def host_disk(folder: Path, size: str = "5G") -> Iterator[HostDisk]:
+def host_disk(folder: Path, size: str = "5G", root_percent: int = 0) -> Iterator[HostDisk]:
     """Mounts a new, sparse disk at `folder`, and removes it afterwards."""
     with tempfile.TemporaryDirectory(prefix="sandmesh-disk-", dir=HOMES) as scratch:
         disk = HostDisk(Path(scratch) / "image", folder)
-        _run("mke2fs", "-q", "-t", "ext4", "-b", "4096", "-m", "0", disk.image, size)
+        _run("mke2fs", "-q", "-t", "ext4", "-b", "4096", "-m", root_percent, disk.image, size)
         disk.mount()
         try:
             yield disk
@@ -107,10 +107,14 @@ def host_disk(folder: Path, size: str = "5G") -> Iterator[HostDisk]:
 
 @contextlib.contextmanager
 def stack_on_own_disk(
-    env: Mapping[str, str] | None = None, *, size: str = "5G", up: bool = True
+    env: Mapping[str, str] | None = None,
+    *,
+    size: str = "5G",
+    root_percent: int = 0,
+    up: bool = True,
 ) -> Iterator[tuple[Stack, HostDisk]]:
     """`start_stack` with its home on a `HostDisk`. Fails if a mount or a loop device is left."""
-    with start_stack(env, up=False) as stack, host_disk(stack.home, size) as disk:
+    with start_stack(env, up=False) as stack, host_disk(stack.home, size, root_percent) as disk:
         try:
             if up:
                 stack.up()

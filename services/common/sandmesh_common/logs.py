@@ -1,11 +1,29 @@
 """JSON logs on standard error, one event a line, so that users' text cannot forge a line."""
 
+import contextlib
+import io
 import logging
 import os
 import sys
 
 import structlog
 from structlog.typing import Processor
+
+
+class _LossyStderr(io.TextIOBase):
+    """Standard error, unbuffered. A full disk loses a line, and does not fail whoever logs it."""
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            data = text.encode(errors="backslashreplace")
+            while data:
+                data = data[os.write(2, data) :]
+        return len(text)
+
+
+def ignore_stderr_errors() -> None:
+    """For a process whose standard error is a log file. Call it before `configure_logs`."""
+    sys.stderr = _LossyStderr()
 
 
 def configure_logs(service: str, level: str) -> None:

@@ -14,7 +14,7 @@ import uvloop
 
 from sandmesh_common.confinement.view import confine_if_asked
 from sandmesh_common.errors import StartupError
-from sandmesh_common.logs import configure_logs
+from sandmesh_common.logs import configure_logs, ignore_stderr_errors
 from sandmesh_common.settings import load_declared
 from sandmesh_common.settings.telemetry import TelemetrySettings
 from sandmesh_common.telemetry import calls, probes
@@ -34,6 +34,7 @@ def run_service(
     A `job` takes no calls, so it has no traces, and leaves the probes' port to its service.
     """
     os.umask(0o077)
+    ignore_stderr_errors()
     status = 0
     try:
         settings = load_declared(kind)

@@ -46,5 +46,5 @@ COPY_INTERVAL_SECONDS = 0.5
 
 # A new home needs a copy of the base template and its boot snapshot.
 MIN_FREE_BYTES_FOR_NEW_HOME = 2 << 30
-# A used home must start on a nearly full disk, or nobody could delete a sandbox to free it.
+# A used home only gets a warning. It must start, or nobody could delete a sandbox to free its disk.
 MIN_FREE_BYTES_FOR_USED_HOME = 64 << 20

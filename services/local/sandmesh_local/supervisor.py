@@ -18,7 +18,7 @@ import structlog
 
 from sandmesh._backoff import Backoff
 from sandmesh_common.errors import StartupError
-from sandmesh_common.logs import configure_logs
+from sandmesh_common.logs import configure_logs, ignore_stderr_errors
 from sandmesh_common.rpc import Service
 from sandmesh_common.service_main import EXIT_CONFIGURATION
 from sandmesh_common.settings import Settings, load_settings
@@ -215,22 +215,9 @@ class Supervisor:
             self._published = state
 
 
-class _LossyLog:
-    """Standard error, without the failures of a full disk."""
-
-    def write(self, text: str) -> int:
-        try:
-            return os.write(2, text.encode())
-        except OSError:
-            return 0
-
-    def flush(self) -> None:
-        pass
-
-
 def main() -> int:
     settings = load_settings()
-    sys.stderr = _LossyLog()
+    ignore_stderr_errors()
     configure_logs(SUPERVISOR, settings.log_level)
     # Services inherit this. Each sandbox and each connection costs descriptors.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

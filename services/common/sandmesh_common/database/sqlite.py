@@ -7,7 +7,7 @@ import os
 import shutil
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -29,13 +29,19 @@ RESERVE_REFILL_SECONDS = 30.0
 # Space that is preallocated for the write-ahead log. The last third is for `allow_on_full_disk`.
 WAL_RESERVE_BYTES = 12 << 20
 _FALLOC_FL_KEEP_SIZE = 1
+_WAL_HEADER_BYTES = 32
+_PRAGMAS = ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON")
 _DISK_FULL = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE}
 
 
 class Sqlite(Database):
-    """One writer and one reader, each with its own thread and connection."""
+    """One writer and one reader, each with its own thread and connection.
 
-    def __init__(self, path: Path) -> None:
+    With `exclusive`, one connection does both and locks out other processes. It needs no file for
+    the log's index, for which a full disk has no room.
+    """
+
+    def __init__(self, path: Path, *, exclusive: bool = False) -> None:
         super().__init__()
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path)),
@@ -46,8 +52,9 @@ class Sqlite(Database):
         )
         self._reserve = _Reserve(path.with_name(path.name + ".reserve"))
         self.wal_reserve = _WalReserve(path.with_name(path.name + "-wal"))
-        self._writer = _ConnectionThread(self._engine, "database-writer")
-        self._reader = _ConnectionThread(self._engine, "database-reader")
+        self._writer = self._reader = _ConnectionThread(self._engine, "database-writer", exclusive)
+        if not exclusive:
+            self._reader = _ConnectionThread(self._engine, "database-reader", exclusive)
 
     async def read(self, work: Callable[[sa.Connection], T]) -> T:
         return await self._reader.submit(lambda: self._reader.transact(work, "BEGIN"))
@@ -83,8 +90,9 @@ class Sqlite(Database):
             self._writer.checkpoint()
 
     async def close(self) -> None:
-        await asyncio.gather(self._reader.close(), self._writer.close())
-        self._engine.dispose()
+        await asyncio.gather(*(thread.close() for thread in {self._reader, self._writer}))
+        with self.wal_reserve.keeping():
+            self._engine.dispose()
 
 
 def _disk_full() -> ServiceError:
@@ -94,8 +102,9 @@ def _disk_full() -> ServiceError:
 class _ConnectionThread:
     """A thread and the connection that only it uses."""
 
-    def __init__(self, engine: sa.Engine, name: str) -> None:
+    def __init__(self, engine: sa.Engine, name: str, exclusive: bool) -> None:
         self._engine = engine
+        self._locking = f"locking_mode = {'EXCLUSIVE' if exclusive else 'NORMAL'}"
         self._thread = ThreadPoolExecutor(1, name)
         self._connection: sa.Connection | None = None
         self._durable = True
@@ -122,8 +131,12 @@ class _ConnectionThread:
     def _connect(self) -> sa.Connection:
         if self._connection is None:
             connection = self._engine.connect()
-            for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-                _execute(connection, f"PRAGMA {pragma}")
+            try:
+                for pragma in (self._locking, *_PRAGMAS):
+                    _execute(connection, f"PRAGMA {pragma}")
+            except sa.exc.OperationalError:
+                connection.close()
+                raise
             self._connection = connection
         return self._connection
 
@@ -183,19 +196,43 @@ class _WalReserve:
 
     def __init__(self, log: Path) -> None:
         self._log = log
-        self._allocated = False
 
     def allocate(self) -> None:
         """Preallocates the blocks. The log must exist, as it does while a connection is open."""
         if os.geteuid() and shutil.disk_usage(self._log).free > 2 * WAL_RESERVE_BYTES:
             span = ctypes.c_int64(0), ctypes.c_int64(WAL_RESERVE_BYTES)
             with self._log.open("r+b") as log:
-                failed = ctypes.CDLL(None).fallocate(log.fileno(), _FALLOC_FL_KEEP_SIZE, *span)
-            self._allocated = not failed
+                ctypes.CDLL(None).fallocate(log.fileno(), _FALLOC_FL_KEEP_SIZE, *span)
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Puts the log back, empty, if SQLite deletes it in the block, as the last close does.
+
+        So the next start has its blocks too.
+        """
+        kept = self._log.with_suffix(".kept-wal")
+        with contextlib.suppress(OSError):
+            kept.unlink(missing_ok=True)
+            if self._is_allocated():
+                kept.hardlink_to(self._log)
+        yield
+        with contextlib.suppress(OSError), kept.open("r+b", buffering=0) as file:
+            if os.fstat(file.fileno()).st_nlink == 1:
+                # Without a header it has no frames, so it cannot damage a restored database.
+                file.write(bytes(_WAL_HEADER_BYTES))
+                os.fsync(file.fileno())
+                self._log.hardlink_to(kept)
+        kept.unlink(missing_ok=True)
+
+    def _is_allocated(self) -> bool:
+        try:
+            return bool(os.geteuid()) and self._log.stat().st_blocks * 512 >= WAL_RESERVE_BYTES
+        except FileNotFoundError:
+            return False
 
     def is_nearly_full(self) -> bool:
         return (
-            self._allocated
+            self._is_allocated()
             and self._log.stat().st_size > WAL_RESERVE_BYTES * 2 // 3
             and shutil.disk_usage(self._log).free < RESERVE_STEP_BYTES
         )
@@ -207,11 +244,20 @@ async def open_sqlite(path: Path, migrations: Path) -> AsyncIterator[Database]:
     path.touch(0o600)
     path.chmod(0o600)
     database = Sqlite(path)
+
+    async def migrate() -> None:
+        await database.write(
+            lambda sql: upgrade(sql, str(path), migrations), allow_on_full_disk=True
+        )
+
     try:
         try:
-            await database.write(
-                lambda sql: upgrade(sql, str(path), migrations), allow_on_full_disk=True
-            )
+            try:
+                await migrate()
+            except ServiceError:
+                await database.close()
+                database = Sqlite(path, exclusive=True)
+                await migrate()
         except ServiceError:
             raise StartupError(f"the disk that holds {path} is full; free some space") from None
         except sa.exc.DatabaseError as error:

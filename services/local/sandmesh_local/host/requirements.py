@@ -135,7 +135,8 @@ def check_disk(settings: Settings) -> Finding:
     detail = f"the disk of {settings.home} has {free >> 20} MiB free"
     if free < needed:
         fix = "free some space, or set SANDMESH_HOME to a larger disk"
-        return Finding("disk", "failed", f"{detail} and needs {needed >> 20} MiB", fix)
+        finding = Finding("disk", "failed", f"{detail} and needs {needed >> 20} MiB", fix)
+        return finding.as_warning() if used else finding
     return Finding("disk", "ok", detail)
 
 

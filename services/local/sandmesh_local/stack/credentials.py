@@ -1,6 +1,7 @@
 """The stack's first administrator and API key, and the profile through which clients find them."""
 
 import contextlib
+import errno
 import os
 import pwd
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ from typing import Literal
 import grpc
 from pydantic import BaseModel, Field, ValidationError
 
-from sandmesh.profile import Profile, profile_path, save_profile
+from sandmesh.errors import ConfigurationError
+from sandmesh.profile import Profile, load_profile, profile_path, save_profile
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
 from sandmesh_common.internal.v1 import authority_pb2, authority_pb2_grpc
@@ -96,11 +98,22 @@ def write_profile(settings: Settings, profile: Profile) -> Path:
             # So that `sudo sandmesh run` works too.
             save_profile(profile, profile_path(Path(pwd.getpwuid(0).pw_dir)))
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and _is_saved(profile, path, user):
+            return path
         raise StartupError(
             f"the stack is running, but its profile {path} cannot be written: {error.strerror};"
             " fix that and run `sandmesh up` again"
         ) from None
     return path
+
+
+def _is_saved(profile: Profile, path: Path, user: pwd.struct_passwd | None) -> bool:
+    with (
+        contextlib.suppress(ConfigurationError),
+        _acting_as(user) if user else contextlib.nullcontext(),
+    ):
+        return load_profile(path) == profile
+    return False
 
 
 def _hand_over(profile: Profile, path: Path, user: pwd.struct_passwd) -> None:
