@@ -19,6 +19,7 @@ from tests.support.host_disk import stack_on_own_disk
 pytestmark = pytest.mark.slow
 
 SETTINGS = {"SANDMESH_POOL_SIZE": "0", "SANDMESH_WORKER_REPORT_SECONDS": "0.3"}
+WRITE = 'import os; open("{path}", "wb").writelines([os.urandom(1 << 20)] * {mib})'
 
 
 @contextlib.contextmanager
@@ -97,15 +98,15 @@ def test_a_suspend_stays_out_of_the_reserve_and_a_delete_gives_the_room_back(vol
     with small_host(volume) as (host, client):
         neighbour, big = Counter.start(client.create(memory_mib=256)), client.create()
         free_before = host.df().free_bytes
-        big.run("tr '\\0' x < /dev/zero | head -c 1200M > big && sync", timeout=400)
-        big.run("head -c 100M /dev/urandom > /dev/shm/noise")
+        big.run(["python3", "-c", WRITE.format(path="big", mib=400)])
+        big.run("sync")
         host.disk.fill(leaving=host.disk.free_bytes() - host.df().free_bytes + 560 * MIB)
         if volume == "image":
             host.leave_spare(560 * MIB - host.df().reserve_bytes)
         with pytest.raises(CapacityError, match=r"disk is full; in use: .*sandboxes"):
             big.suspend()
         assert host.df().free_bytes > 512 * MIB
-        assert (big.run("stat -c %s big").text, neighbour.next()) == (f"{1200 * MIB}\n", 1)
+        assert (big.run("stat -c %s big").text, neighbour.next()) == (f"{400 * MIB}\n", 1)
 
         host.empty()
         big.delete()
@@ -115,7 +116,8 @@ def test_a_suspend_stays_out_of_the_reserve_and_a_delete_gives_the_room_back(vol
 
 
 def test_a_build_that_fills_the_disk_waits_for_room_and_then_succeeds(tmp_path):
-    (tmp_path / "Dockerfile").write_text("FROM base\nRUN yes | head -c 800M > ~/blob && sync\n")
+    write = WRITE.format(path="/var/tmp/blob", mib=800)
+    (tmp_path / "Dockerfile").write_text(f"FROM base\nRUN python3 -c {write!r} && sync\n")
     with small_host("image") as (host, client), ThreadPoolExecutor(1) as pool:
         host.disk.fill(leaving=host.disk.free_bytes() - host.spare_bytes() + 700 * MIB)
         arguments = ("template", "build", "blob", str(tmp_path))
@@ -128,7 +130,7 @@ def test_a_build_that_fills_the_disk_waits_for_room_and_then_succeeds(tmp_path):
         assert not build.done(), build.result().stderr
         host.empty()
         assert build.result().returncode == 0, build.result().stderr
-        assert client.create("blob").run("stat -c %s ~/blob").text == f"{800 * MIB}\n"
+        assert client.create("blob").run("stat -c %s /var/tmp/blob").text == f"{800 * MIB}\n"
 
 
 def test_df_adds_up_to_the_disk_and_prune_frees_only_what_is_made_again(tmp_path):
