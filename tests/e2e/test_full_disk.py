@@ -24,11 +24,13 @@ WRITE = 'import os; open("{path}", "wb").writelines([os.urandom(1 << 20)] * {mib
 
 @contextlib.contextmanager
 def small_host(volume):
-    with stack_on_own_disk(SETTINGS, up=False) as (stack, disk):
+    with stack_on_own_disk(SETTINGS, up=False) as (stack, disk), contextlib.ExitStack() as undo:
         if volume == "plain":
             # A worker makes no volume over a mount point.
             (folder := stack.home / "worker").mkdir(mode=0o700)
             subprocess.run(["mount", "--bind", folder, folder], check=True)
+            undo.callback(subprocess.run, ["umount", folder], check=True)
+            undo.callback(stack.down, "--force")
         stack.up()
         with filling(stack, disk) as host, Client(url=stack.url, api_key=stack.api_key) as client:
             assert host.df().volume == volume
