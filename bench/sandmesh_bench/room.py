@@ -37,6 +37,7 @@ def used_mib(stack: Stack) -> float:
 
 async def template(rig: Rig) -> list[Row]:
     measured = Series("Disk for a template that adds a file, with its boot snapshot", "MiB")
+    await rig.wait_for_snapshots(0)
     await rig.wait_until_idle()
     before = used_mib(rig.stack)
     with tempfile.TemporaryDirectory() as context:

@@ -29,6 +29,8 @@ MAX_CACHED = 1000
 # A cached template that the controller does not ask for may have been deleted.
 SPARE_TEMPLATE_SECONDS = 3600.0
 
+# A fork's children have the cores first.
+SEAL_DELAY_SECONDS = 1.0
 # Each keeps a core and the disk busy.
 SEALS_AT_ONCE = 2
 # Each holds eight files open while it waits. Any more read all of their snapshots instead.

@@ -36,6 +36,8 @@ MEMORY_CHUNK_BYTES = 64 << 10
 # Bounds the memory that a save needs.
 COPY_BYTES = MIB
 SCAN_BYTES = 256 * MIB
+# The disk begins on this much while the rest is copied, which shortens the flush that follows.
+WRITE_BEHIND_BYTES = 16 * MIB
 
 # A release is about 10 MiB; a server must not be able to fill the disk.
 MAX_RELEASE_BYTES = 128 * MIB

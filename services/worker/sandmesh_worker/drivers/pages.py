@@ -6,6 +6,7 @@ a device, KVM), and reading it resets nothing. The one exception is memory that 
 back: the VMM maps fresh anonymous memory over it, which is zero wherever it is not written.
 """
 
+import ctypes
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from pathlib import Path
 from sandmesh_worker import reflinks
 from sandmesh_worker.drivers import limits
 from sandmesh_worker.drivers.interface import Extent
+from sandmesh_worker.threads import call_libc
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
@@ -22,6 +24,7 @@ PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _ENTRY_BYTES = 8
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20
 _IS_WRITTEN = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & _FILE for top in range(256))
+_WHOLE_FILE, _START_WRITING = (ctypes.c_int64(0), ctypes.c_int64(0)), 2
 _ZEROS = bytes(limits.MEMORY_CHUNK_BYTES)
 _ANONYMOUS = re.compile(rb"(\w+)-(\w+) \S+ 0+ 00:00 0\b")
 
@@ -76,7 +79,7 @@ def copy_written(pid: int, regions: Sequence[Region], target: int) -> list[Exten
     """
     size = sum(region.length for region in regions)
     # Not by `st_blocks`, which some filesystems bring up to date only later.
-    copied, has_data = [], any(reflinks.data_ranges(target, 0, size))
+    copied, unflushed, has_data = [], 0, any(reflinks.data_ranges(target, 0, size))
     if has_data:
         for extent in _anonymous(pid, regions):
             reflinks.punch_hole(target, extent.offset, extent.length)
@@ -90,6 +93,9 @@ def copy_written(pid: int, regions: Sequence[Region], target: int) -> list[Exten
                         copied.append(Extent(offset + start, end - start))
                     elif has_data:
                         reflinks.punch_hole(target, offset + start, end - start)
+                if (unflushed := unflushed + length) >= limits.WRITE_BEHIND_BYTES:
+                    call_libc("sync_file_range", target, *_WHOLE_FILE, _START_WRITING)
+                    unflushed = 0
     return join(copied)
 
 

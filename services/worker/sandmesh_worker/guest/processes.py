@@ -301,9 +301,9 @@ class Processes:
             match name.split("."):
                 case [process_id, start, "log"] if start.isdecimal():
                     starts[process_id].append(int(start))
-        for name in names:
+        for name in (name for name in names if name.endswith(SUFFIX)):
             record = Record(self._folder, name.removesuffix(SUFFIX))
-            if name.endswith(SUFFIX) and record.load(starts[record.id]):
+            if record.load(starts[record.id]):
                 self._index(record)
         for name in names:
             if name.startswith("prc_") and name.partition(".")[0] not in self._records:

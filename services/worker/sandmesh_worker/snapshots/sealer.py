@@ -20,6 +20,7 @@ class Sealer:
 
     def __init__(self) -> None:
         self._jobs: dict[asyncio.Task[None], tuple[str, threading.Event]] = {}
+        self._hurry = asyncio.Event()
         self._turns = asyncio.Semaphore(limits.SEALS_AT_ONCE)
 
     def start(self, snapshot: LocalSnapshot, relatives: Relatives) -> None:
@@ -39,8 +40,11 @@ class Sealer:
                 task.cancel()
 
     async def wait(self, seconds: float | None = None) -> None:
+        """Has those that are put off begin now, and waits for all."""
         if self._jobs:
+            self._hurry.set()
             await asyncio.wait(self._jobs, timeout=seconds)
+            self._hurry.clear()
 
     async def close(self) -> None:
         await self.wait(limits.LAST_SEALS_SECONDS)
@@ -55,6 +59,8 @@ class Sealer:
             with suppress(CancelledError):
                 snapshot.seal(relatives, stop)
 
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._hurry.wait(), limits.SEAL_DELAY_SECONDS)
         for delay in Backoff(*limits.SEAL_RETRY_SECONDS):
             try:
                 async with self._turns:

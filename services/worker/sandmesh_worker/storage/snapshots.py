@@ -152,7 +152,9 @@ class LocalSnapshot:
 
     def restore_output(self, target: Path) -> None:
         self.check(OUTPUT)
-        log_files.restore(self.folder / OUTPUT, target)
+        # Threads that each make a thousand short calls mostly wait for the interpreter's lock.
+        with self._seen[OUTPUT].lock:
+            log_files.restore(self.folder / OUTPUT, target)
 
     def network_state(self) -> bytes:
         self.check(NETWORK)

@@ -90,11 +90,12 @@ def content_digest(path: Path) -> str:
     return checksum.hexdigest()
 
 
-def allocated_bytes(path: Path) -> int:
+def allocated_bytes(path: Path | os.DirEntry[str]) -> int:
     """The disk that a file, or everything in a folder, takes. Zero for what is gone."""
     try:
         if path.is_dir():
-            return sum(allocated_bytes(child) for child in path.iterdir())
+            with os.scandir(path) as children:
+                return sum(map(allocated_bytes, children))
         return path.stat().st_blocks * 512
     except FileNotFoundError:
         return 0
