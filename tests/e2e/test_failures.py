@@ -12,7 +12,7 @@ from sandmesh import SandmeshError, StateError
 from sandmesh_checks.harness.counter import Counter
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_worker.storage.snapshots import Manifest
-from tests.e2e.chaos import run_chaos
+from tests.e2e.chaos.run import run_chaos
 from tests.e2e.holdings import vmm_pids
 
 
