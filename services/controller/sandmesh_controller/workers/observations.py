@@ -64,7 +64,7 @@ def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:
         _apply(tx, sandbox, seen, cause, stopped=order is Order.STOP and error is None)
         error = error or _unmet(sandbox, order, seen)
     elif sandbox.has_vm:
-        lost = f"worker {sandbox.worker_id} no longer has this sandbox's VM or disk"
+        lost = f"worker {sandbox.worker_id} no longer has this sandbox's VM, as after a power cut"
         lifecycle.fail(tx, sandbox, ServiceError(Reason.WORKER_LOST, lost))
     if order in (Order.SUSPEND, Order.SNAPSHOT):
         sandbox.new_snapshot_id = None
