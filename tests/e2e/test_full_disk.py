@@ -118,10 +118,11 @@ def test_a_suspend_stays_out_of_the_reserve_and_a_delete_gives_the_room_back(vol
 
 
 def test_a_build_that_fills_the_disk_waits_for_room_and_then_succeeds(tmp_path):
-    write = WRITE.format(path="/var/tmp/blob", mib=800)
+    write = WRITE.format(path="/var/tmp/blob", mib=1100)
     (tmp_path / "Dockerfile").write_text(f"FROM base\nRUN python3 -c {write!r} && sync\n")
     with small_host("image") as (host, client), ThreadPoolExecutor(1) as pool:
-        host.disk.fill(leaving=host.disk.free_bytes() - host.spare_bytes() + 700 * MIB)
+        host.disk.fill(leaving=host.disk.free_bytes() - host.spare_bytes() + 900 * MIB)
+        wait_until(lambda: host.disk.free_bytes() > 560 * MIB, "room on the host for the upload")
         arguments = ("template", "build", "blob", str(tmp_path))
         build = pool.submit(host.stack.cli, *arguments, timeout=400)
         wait_until(
@@ -132,7 +133,7 @@ def test_a_build_that_fills_the_disk_waits_for_room_and_then_succeeds(tmp_path):
         assert not build.done(), build.result().stderr
         host.empty()
         assert build.result().returncode == 0, build.result().stderr
-        assert client.create("blob").run("stat -c %s /var/tmp/blob").text == f"{800 * MIB}\n"
+        assert client.create("blob").run("stat -c %s /var/tmp/blob").text == f"{1100 * MIB}\n"
 
 
 def test_df_adds_up_to_the_disk_and_prune_frees_only_what_is_made_again(tmp_path):
@@ -150,11 +151,15 @@ def test_df_adds_up_to_the_disk_and_prune_frees_only_what_is_made_again(tmp_path
         (disk,) = json.loads(stack.cli("df", "--json").stdout)
         uses = {use["kind"]: use["size_bytes"] for use in disk["uses"]}
         assert uses.keys() >= {"templates", "boot_snapshots", "snapshots", "databases", "logs"}
-        assert uses.get("other_files", 0) < 64 * MIB
-        # The host keeps half of the base reserve for itself.
-        counted = sum(uses.values()) + disk["free_bytes"] + 256 * MIB
-        whole = shutil.disk_usage(stack.home)
-        assert abs(counted - whole.used - whole.free) < 64 * MIB
+
+        def adds_up():
+            # The host keeps half of the base reserve for itself.
+            disk, whole = host.df(), shutil.disk_usage(stack.home)
+            counted = sum(use.size_bytes for use in disk.uses) + disk.free_bytes + 256 * MIB
+            other = sum(use.size_bytes for use in disk.uses if use.kind == "other_files")
+            return max(other, abs(counted - whole.used - whole.free)) < 64 * MIB
+
+        wait_until(adds_up, "df to account for the disk, once the volume is not being resized")
         assert parked.box.id in stack.cli("df").stdout
 
         (pruned,) = json.loads(stack.cli("prune", "--json").stdout)

@@ -7,6 +7,8 @@ import pytest
 
 from sandmesh_common.errors import Reason
 from sandmesh_worker import limits
+from sandmesh_worker.housekeeping import Housekeeping
+from sandmesh_worker.templates.builder import Builder
 from sandmesh_worker.vm import machine
 from sandmesh_worker.vm.disk_space import DiskSpace
 from sandmesh_worker.vm.disk_watch import DiskWatch
@@ -189,3 +191,15 @@ async def test_a_write_that_does_not_fit_drops_caches_and_then_waits_for_the_oth
         await until(lambda: len(dropped) == 2)
         assert not second.done()
     assert await second == 70 * MIB
+
+
+async def test_prune_drops_a_spare_boot_snapshot_and_keeps_the_one_in_use(host, tmp_path):
+    settings = host.settings.model_copy(update={"cache": tmp_path / "cache"})
+    worker, shape = host.worker, host.default.shape.model_copy(update={"disk_mib": 65})
+    builder = Builder(settings, host.home, worker, host.registry)
+    housekeeping = Housekeeping(settings, worker, host.registry, builder, host.default)
+    housekeeping.wanted_templates = ()
+    await worker.images.boot_snapshot(host.default.model_copy(update={"shape": shape}))
+    assert (await housekeeping.prune()).keys() == {"boot_snapshots"}
+    assert [*worker.images.boot_snapshots.by_id] == [host.sandbox.record.vm_info.boot_snapshot_id]
+    assert not await housekeeping.prune()

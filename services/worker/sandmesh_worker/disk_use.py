@@ -30,9 +30,10 @@ def measure_disk(
     image = VolumeFiles(settings.home).image
     host = image if volume.kind == "image" else folder
     if volume.kind == "image":
-        # The log and indexes of the volume's filesystem.
+        # By weight, since the volume's log and indexes are in no file, and its balloon is a hole.
+        del usage.by_kind["worker_files"]
         weight = image.stat().st_blocks * 512 - volume.free_bytes()
-        usage.by_kind["worker_files"] += max(0, weight - usage.by_kind.total())
+        usage.by_kind["worker_files"] = max(0, weight - usage.by_kind.total())
     usage.by_kind += measure(_host_parts(settings), host.stat().st_dev).by_kind
     slack = volume.free_bytes() if volume.kind == "image" else 0
     usage.by_kind[OTHER_FILES] = max(
