@@ -110,3 +110,8 @@ def test_a_writable_disk_is_sound_and_nearly_empty(tmp_path, size_mib):
     assert disk.stat().st_size == size_mib << 20
     assert disk.stat().st_blocks * 512 < 1 << 20
     subprocess.run(["/sbin/e2fsck", "-fn", disk], check=True, capture_output=True)
+
+
+def test_an_initramfs_is_whole_pages_so_that_it_overwrites_no_acpi_table():
+    sizes = [len(initramfs.pack([("file", 0o100644, bytes(size))])) for size in (0, 3000, 4000)]
+    assert sizes == [4096, 4096, 8192]

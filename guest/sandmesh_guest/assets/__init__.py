@@ -133,7 +133,13 @@ def _custom_kernel(path: Path) -> PartSpec:
 
 def _initramfs(kernel: Part, runtime: Part) -> PartSpec:
     busybox = runtime.asset("busybox")
-    inputs = (initramfs.INIT, initramfs.MODULES, kernel.asset("vmlinux").digest, busybox.digest)
+    inputs = (
+        initramfs.INIT,
+        initramfs.MODULES,
+        initramfs.ALIGNMENT,
+        kernel.asset("vmlinux").digest,
+        busybox.digest,
+    )
     build = partial(initramfs.build, kernel_root=kernel.folder / "root", busybox=busybox.path)
     return PartSpec("initramfs", "the initramfs", inputs, build, 20)
 

@@ -18,6 +18,9 @@ MODULES = (
     "ext4",
     "overlay",
 )
+# QEMU loads the archive at a page boundary, as high in RAM as it fits and after the firmware has put
+# the ACPI tables there. Only a whole number of pages leaves those all of the last page.
+ALIGNMENT = 4096
 # A kernel of another release must have these drivers built in, and finds no modules here.
 INIT = """#!/busybox sh
 set -e
@@ -81,4 +84,4 @@ def pack(entries: Iterable[tuple[str, int, bytes]]) -> bytes:
         for piece in (header.encode(), content):
             archive += piece
             archive += bytes(-len(archive) % 4)
-    return bytes(archive)
+    return bytes(archive + bytes(-len(archive) % ALIGNMENT))
