@@ -13,6 +13,7 @@ from sandmesh_guest.assets import (
     agent_disk,
     ensure_assets,
     find_assets,
+    initramfs,
     make_read_only_disk,
     make_writable_disk,
     recipe_digest,

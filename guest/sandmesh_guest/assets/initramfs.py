@@ -18,8 +18,8 @@ MODULES = (
     "ext4",
     "overlay",
 )
-# QEMU loads the archive at a page boundary, as high in RAM as it fits and after the firmware has put
-# the ACPI tables there. Only a whole number of pages leaves those all of the last page.
+# QEMU loads the archive at a page boundary, as high in RAM as it fits, after the firmware has put
+# the ACPI tables there. Only a whole number of pages leaves them all of the last page.
 ALIGNMENT = 4096
 # A kernel of another release must have these drivers built in, and finds no modules here.
 INIT = """#!/busybox sh
