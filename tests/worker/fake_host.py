@@ -94,6 +94,9 @@ class FakeVm:
         os.truncate(memory, SHAPE.memory_mib << 20)
         return [Extent(0, PAGE)]
 
+    def working_set(self):
+        return [Extent(0, PAGE)]
+
     def unsaved_bytes(self):
         return PAGE
 

@@ -15,7 +15,7 @@ from sandmesh_common.ids import new_id
 from sandmesh_worker.storage import checksums, snapshots, sparse
 from sandmesh_worker.storage.manifest import PARTS
 from sandmesh_worker.vm import machine
-from tests.controller.world import refusal
+from tests.controller.world import refusal, until
 from tests.support.filesystems import xfs, xfs_path  # noqa: F401
 from tests.worker.block_model import run_block_model
 from tests.worker.fake_host import FakeAgentClient, FakeHost
@@ -140,6 +140,13 @@ async def test_a_damaged_part_is_named_and_never_run(host, monkeypatch, part, wh
     assert not host.driver.vms
 
 
+async def test_a_wake_reads_ahead_what_the_guest_was_using(host, monkeypatch):
+    snapshot_id, advice = await sealed_suspend(host), []
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, *rest: advice.append(rest))
+    await host.do("Start", snapshot_id=snapshot_id)
+    await until(lambda: advice == [(0, 4096, os.POSIX_FADV_WILLNEED)])
+
+
 async def test_a_restart_takes_the_disk_when_all_else_is_damaged(host):
     snapshot_id = await sealed_suspend(host)
     for part in (*set(PARTS) - {"disk"}, "manifest.json"):
@@ -201,7 +208,7 @@ async def test_snapshots_that_are_deleted_while_they_wait_for_a_seal_hold_nothin
     for _ in range(5):
         stored = await host.do("Snapshot", snapshot_id=new_id("snp"))
         await host.worker.archive.delete(stored.id)
-    assert len(os.listdir("/proc/self/fd")) <= before
+    await until(lambda: len(os.listdir("/proc/self/fd")) <= before)
 
 
 async def test_a_snapshot_is_whole_without_the_one_before_and_its_boot_snapshot(host):

@@ -134,6 +134,9 @@ class Vm(Protocol):
         has made is in `writable_disk` on return. The agent's stream may be reset.
         """
 
+    def working_set(self) -> list[Extent]:
+        """The parts of RAM that it has used since it started. Empty if it has ended. It blocks."""
+
     def unsaved_bytes(self) -> int:
         """The most that `save` would now write over that clone. It blocks."""
 

@@ -24,6 +24,7 @@ PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _ENTRY_BYTES = 8
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20
 _IS_WRITTEN = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & _FILE for top in range(256))
+_IS_PRESENT = bytes(bool(top & _PRESENT) for top in range(256))
 _WHOLE_FILE, _START_WRITING = (ctypes.c_int64(0), ctypes.c_int64(0)), 2
 _ZEROS = bytes(limits.MEMORY_CHUNK_BYTES)
 _ANONYMOUS = re.compile(rb"(\w+)-(\w+) \S+ 0+ 00:00 0\b")
@@ -68,8 +69,17 @@ def join(extents: Iterable[Extent]) -> list[Extent]:
 
 def written_extents(pid: int, regions: Sequence[Region]) -> list[Extent]:
     """The chunks of a memory file that have a written page."""
+    return _find(pid, regions, _IS_WRITTEN)
+
+
+def used_extents(pid: int, regions: Sequence[Region]) -> list[Extent]:
+    """The chunks of a memory file that have a page that was read or written."""
+    return _find(pid, regions, _IS_PRESENT)
+
+
+def _find(pid: int, regions: Sequence[Region], wanted: bytes) -> list[Extent]:
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
-        return [extent for region in regions for extent in _written(pagemap.fileno(), region)]
+        return [each for region in regions for each in _chunks(pagemap.fileno(), region, wanted)]
 
 
 def copy_written(pid: int, regions: Sequence[Region], target: int) -> list[Extent]:
@@ -116,14 +126,14 @@ def _anonymous(pid: int, regions: Sequence[Region]) -> Iterator[Extent]:
                     yield Extent(region.offset + start, end - start)
 
 
-def _written(pagemap: int, region: Region) -> list[Extent]:
+def _chunks(pagemap: int, region: Region, wanted: bytes) -> list[Extent]:
     size, found = limits.MEMORY_CHUNK_BYTES, []
     pages_in_chunk = size // PAGE_BYTES
     for skipped in range(0, region.length, limits.SCAN_BYTES):
         count = min(limits.SCAN_BYTES, region.length - skipped) // PAGE_BYTES
         first = (region.address + skipped) // PAGE_BYTES
         entries = _read(pagemap, count * _ENTRY_BYTES, first * _ENTRY_BYTES)
-        flags = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_WRITTEN)
+        flags = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(wanted)
         page = 0
         while (page := flags.find(1, page)) >= 0:
             chunk = page // pages_in_chunk

@@ -126,6 +126,11 @@ class JailedVm:
                 undo.pop_all()
             return extents
 
+    def working_set(self) -> list[Extent]:
+        with suppress(OSError):
+            return pages.used_extents(self.pid, self._record.regions)
+        return []
+
     def unsaved_bytes(self) -> int:
         try:
             return sum(e.length for e in pages.written_extents(self.pid, self._record.regions))

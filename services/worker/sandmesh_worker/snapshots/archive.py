@@ -13,7 +13,7 @@ from sandmesh_worker.drivers.interface import Vm
 from sandmesh_worker.guest import Processes
 from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.snapshots.sealer import Sealer
-from sandmesh_worker.storage import sparse
+from sandmesh_worker.storage import sparse, working_set
 from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY
 from sandmesh_worker.storage.built_templates import BuiltTemplates
 from sandmesh_worker.storage.manifest import NETWORK, OUTPUT, Manifest, Origin, SnapshotReader
@@ -140,6 +140,7 @@ class Archive:
             memory_bytes = draft.vm_info.boot_spec.shape.memory_mib << 20
             room = _SMALL_FILES_BYTES + memory_bytes + sparse.allocated_bytes(disk)
         await draft.writing.enter_async_context(self._capacity.reserving(room, "save the sandbox"))
+        await in_thread(lambda: working_set.note(folder, draft.vm.working_set()))
         await draft.vm.save(folder / DEVICES, folder / MEMORY)
         # The agent keeps whatever the logs have not acknowledged, so together they lose nothing.
         await processes.export(folder / OUTPUT)

@@ -19,6 +19,7 @@ from sandmesh_worker.failures import unrestorable
 from sandmesh_worker.guest import Processes
 from sandmesh_worker.guest.commands import Commands
 from sandmesh_worker.network.egress import DENY_ALL
+from sandmesh_worker.storage import working_set
 from sandmesh_worker.storage.assets import BootSpec
 from sandmesh_worker.storage.boot_snapshots import (
     DEVICES,
@@ -82,6 +83,8 @@ class MemoryImages:
         if isinstance(snapshot, LocalSnapshot) and snapshot.is_on_filesystem_of(self._folder):
             await in_thread(snapshot.check, MEMORY, DEVICES)
             folder = snapshot.folder
+            # Not awaited: it runs while the VMM starts.
+            asyncio.get_running_loop().run_in_executor(None, working_set.read_ahead, folder)
         else:
             folder = await self._unpack(manifest, snapshot)
         return MemoryImage(folder / DEVICES, folder / MEMORY, manifest.origin.compatibility)
