@@ -10,11 +10,17 @@ LIST = "sync; echo 3 > /proc/sys/vm/drop_caches; find . -type f -printf '%f\\n' 
 FOLDER = "/home/user/model"
 
 
+def output_of(box, command, **options):
+    result = box.run(command, **options)
+    assert result.exit_code == 0, result
+    return result.text
+
+
 def run_file_model(client, seed, steps, *, after_suspend=lambda: None):
     chance, boxes, snapshots = random.Random(seed), [], []
 
     def compare(box, files):
-        listed = box.run(LIST, user="root", cwd=FOLDER, check=True).text.splitlines()
+        listed = output_of(box, LIST, user="root", cwd=FOLDER).splitlines()
         wanted = {name: hashlib.md5(data).hexdigest() for name, data in files.items()}
         assert dict(reversed(line.split()) for line in listed) == wanted
 
@@ -25,7 +31,7 @@ def run_file_model(client, seed, steps, *, after_suspend=lambda: None):
             compare(*(gone := boxes.pop(chance.randrange(len(boxes)))))
             gone[0].delete()
 
-    (first := client.create()).run(["mkdir", FOLDER], check=True)
+    output_of(first := client.create(), ["mkdir", FOLDER])
     add(first, {})
     # Each kind is drawn once in every ten steps, so that a short run has them all.
     verbs = ["write"] * 4 + ["delete", "suspend", "suspend", "fork", "snapshot", "restore"]
@@ -36,12 +42,12 @@ def run_file_model(client, seed, steps, *, after_suspend=lambda: None):
             name, offset = chance.choice(NAMES), chance.randrange(4 << 20)
             data = chance.randbytes(chance.randrange(1, 2 << chance.randrange(9, 21)))
             options = [f"of={name}", f"seek={offset}", "oflag=seek_bytes", "conv=notrunc", "bs=1M"]
-            box.run(["dd", *options], stdin=data, cwd=FOLDER, check=True)
+            output_of(box, ["dd", *options], stdin=data, cwd=FOLDER)
             old = files.get(name, b"").ljust(offset, b"\0")
             files[name] = old[:offset] + data + old[offset + len(data) :]
         elif verb == "delete" and files:
             del files[name := chance.choice(sorted(files))]
-            box.run(["rm", name], cwd=FOLDER, check=True)
+            output_of(box, ["rm", name], cwd=FOLDER)
         elif verb == "suspend":
             box.suspend()
             after_suspend()

@@ -6,10 +6,10 @@ may still grow is cloned, and has `OPEN` after its name while it is in the snaps
 
 import errno
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from sandmesh_common.files import open_folder
 from sandmesh_worker.storage import sparse
 
 OPEN = ".open"
@@ -52,7 +52,7 @@ def unflushed(folder: Path) -> list[Path]:
 
 def _link(source: Path, names: Iterable[str], target: Path) -> None:
     """Links files of one folder into another, or copies them where that cannot be done."""
-    with _opened(source) as reader, _opened(target) as writer:
+    with open_folder(source) as reader, open_folder(target) as writer:
         for name in names:
             try:
                 os.link(name, name, src_dir_fd=reader, dst_dir_fd=writer)
@@ -60,12 +60,3 @@ def _link(source: Path, names: Iterable[str], target: Path) -> None:
                 if error.errno not in (errno.EXDEV, errno.EMLINK, errno.EPERM):
                     raise
                 sparse.clone(source / name, target / name)
-
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

@@ -4,16 +4,14 @@ A home that has a volume uses it or refuses to start. It never starts on the bar
 """
 
 import fcntl
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
 
 import structlog
 
 from sandmesh_common.confinement import linux
-from sandmesh_common.files import write_atomically
+from sandmesh_common.files import open_folder, write_atomically
 from sandmesh_common.host.volume import VolumeFiles, has_reflinks, read_line
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings.worker import WorkerSettings
@@ -78,7 +76,7 @@ def _one_at_a_time(settings: WorkerSettings) -> Iterator[None]:
         # On a disk with no room for the folder, there is no volume to share either.
         with unless_full():
             folder.mkdir(mode=0o700, exist_ok=True)
-            fcntl.flock(undo.enter_context(_opened(folder)), fcntl.LOCK_EX)
+            fcntl.flock(undo.enter_context(open_folder(folder)), fcntl.LOCK_EX)
         yield
 
 
@@ -142,7 +140,7 @@ def _choose(settings: WorkerSettings, files: VolumeFiles, stop: threading.Event)
         return Volume(folder, "plain", f"no file can be made in {folder}: {error.strerror}")
     if native:
         # Only XFS has this hint.
-        with suppress(OSError), _opened(folder) as descriptor:
+        with suppress(OSError), open_folder(folder) as descriptor:
             xfs.copy_single_blocks(descriptor)
         return Volume(folder, "native")
     if settings.worker_volume == "off":
@@ -182,12 +180,3 @@ def _device_of(files: VolumeFiles) -> int | None:
         return None
     with closing(device):
         return device.number
-
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
