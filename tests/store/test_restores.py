@@ -13,6 +13,7 @@ from sandmesh_common.stored_names import name_of
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import KnownId
 from sandmesh_worker.documents import digest_of
+from sandmesh_worker.housekeeping import Housekeeping
 from sandmesh_worker.reporter import Reporter
 from sandmesh_worker.templates.builder import Builder
 from tests.controller.fleets import create_on, share_a_store
@@ -153,8 +154,10 @@ async def test_a_real_worker_names_its_built_templates_until_they_are_deleted(wo
         await host.worker.archive.publish_template(build_id, each)
     await host.replace_worker()
     builder = Builder(host.settings, home, host.worker, host.registry)
-    parts = host.settings, host.worker, host.registry, builder, host.default
-    reporter = Reporter(*parts, world.worker.id, "")
+    parts = host.settings, host.worker, host.registry, builder
+    reporter = Reporter(
+        *parts, Housekeeping(*parts, host.default), host.default, world.worker.id, ""
+    )
     reporting = asyncio.create_task(reporter.keep_reporting(world.channels[Service.WORKER]))
     try:
         await until(reporter.registered.is_set)
