@@ -207,6 +207,7 @@ def test_killing_a_replica_of_each_stateless_service_under_load_fails_no_call(cl
         assert client.list(labels={"load": "yes"}) == []
 
 
+@pytest.mark.slow
 def test_sandboxes_run_on_while_the_database_and_the_store_are_down(cluster, client):
     with client.create() as box, cluster.client(retry_timeout=0) as impatient:
         keepsakes = Keepsakes(box)

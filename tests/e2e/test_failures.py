@@ -11,7 +11,7 @@ import pytest
 from sandmesh import SandmeshError, StateError
 from sandmesh_checks.harness.counter import Counter
 from sandmesh_checks.harness.waiting import wait_until
-from sandmesh_worker.storage.snapshots import Manifest
+from sandmesh_worker.storage.snapshots import UNSEALED, Manifest
 from tests.e2e.chaos.run import run_chaos
 from tests.e2e.holdings import vmm_pids
 
@@ -25,9 +25,9 @@ def suspend_and_find_snapshot(stack, box):
 
 
 def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
+    with path.open("r+b", buffering=0) as file:
+        middle = file.seek(path.stat().st_size // 2)
+        os.pwrite(file.fileno(), bytes([file.read(1)[0] ^ 1]), middle)
 
 
 def test_a_panic_fails_the_sandbox_with_a_reason_and_restart_brings_its_disk_back(create):
@@ -72,6 +72,7 @@ def test_a_damaged_snapshot_is_kept_and_wakes_once_it_is_repaired(create, stack)
     counter = Counter.start(create())
     assert counter.next() == 1
     snapshot = suspend_and_find_snapshot(stack, counter.box)
+    wait_until(lambda: not (snapshot / UNSEALED).exists(), "its checksums")
     for name in ("memory", "devices", "disk", "manifest.json"):
         flip_a_bit(snapshot / name)
         with pytest.raises(SandmeshError, match=name.removesuffix(".json")) as refusal:

@@ -107,6 +107,7 @@ def test_a_guest_that_fills_the_disk_is_paused_until_there_is_room_and_nobody_lo
         assert [next(events).cause for _ in range(4)][2:] == ["disk_full", "disk_freed"]
 
 
+@pytest.mark.slow
 def test_sandboxes_wake_with_their_memory_after_an_upgrade_of_agent_kernel_and_cache(
     small, client, tmp_path
 ):

@@ -31,19 +31,18 @@ LAST_OUTPUT_CHARACTERS = 6000
 def mirror(
     *paths: str,
     timeout: int = COMMAND_SECONDS,
-    quick: str | None = "",
+    slow: tuple[str, ...] = (),
     folders: Callable[[], list[Path]] = list,
 ):
     """`paths` are folders, files or test ids, from the top of the checkout.
 
-    Tests whose names do not start with `quick` are marked `slow`. The lab also gets `folders`.
+    Tests whose ids start with one of `slow` are marked so. The lab also gets `folders`.
     """
     runs: list[tuple[int, str] | BaseException] = []
 
     def case(test: str):
         name = test.partition("::")[2]
-        slow = quick is None or not name.startswith(quick)
-        return pytest.param(test, id=name, marks=[pytest.mark.slow] if slow else [])
+        return pytest.param(test, id=name, marks=[pytest.mark.slow] * test.startswith(slow))
 
     @pytest.mark.timeout(timeout + 3 * BOOT_SECONDS)
     @pytest.mark.parametrize("test", list(map(case, _collect(paths))))

@@ -2,5 +2,10 @@
 
 from tests.lab.mirror import mirror
 
-test_in_the_lab = mirror("tests/drivers/contract", "tests/lab/with_kvm.py", timeout=1800)
-test_freed_memory_in_the_lab = mirror("tests/lab/freed_memory.py", timeout=1800, quick=None)
+test_in_the_lab = mirror(
+    "tests/drivers/contract",
+    "tests/lab/with_kvm.py",
+    timeout=1800,
+    slow=("tests/drivers/contract/test_giving_back.py",),
+)
+test_freed_memory_in_the_lab = mirror("tests/lab/freed_memory.py", timeout=1800, slow=("tests",))

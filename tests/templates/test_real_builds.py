@@ -131,6 +131,7 @@ def test_a_dockerfile_is_built_and_only_changed_steps_run_again(client, stack, b
     box.delete()
 
 
+@pytest.mark.slow
 def test_a_prepared_sandbox_becomes_a_template_whose_server_is_already_up(client, busybox):
     with client.create("busybox") as prepared:
         prepared.run("echo prepared > index.html")

@@ -36,7 +36,13 @@ def stop_and_leave_the_vms(stack) -> None:
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("version", RELEASES)
-@pytest.mark.parametrize("stop", [lambda s: s.down(), stop_and_leave_the_vms], ids=["down", "live"])
+@pytest.mark.parametrize(
+    "stop",
+    [
+        pytest.param(lambda s: s.down(), id="down"),
+        pytest.param(stop_and_leave_the_vms, id="live", marks=pytest.mark.slow),
+    ],
+)
 def test_all_that_a_release_stored_opens_whole(sealed_internet, tmp_path, version, stop):  # noqa: F811
     release = environment_of(version)
     sealed_internet.reset()

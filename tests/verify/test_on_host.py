@@ -90,6 +90,7 @@ def test_every_boundary_holds_and_the_running_stack_is_left_alone(stack, client,
     assert any("snapshot_folder" in line for line in report["not_tested"])
 
 
+@pytest.mark.slow
 def test_each_boundary_fails_when_one_of_its_defences_is_removed(host, folder, tmp_path):
     for path, code in REMOVED_DEFENCES.items():
         package = path.partition("/")[0]
