@@ -11,7 +11,8 @@ import pytest
 from sandmesh import SandmeshError, StateError
 from sandmesh_checks.harness.counter import Counter
 from sandmesh_checks.harness.waiting import wait_until
-from sandmesh_worker.storage.snapshots import UNSEALED, Manifest
+from sandmesh_worker.storage.manifest import Manifest
+from sandmesh_worker.storage.snapshots import UNSEALED
 from tests.e2e.chaos.run import run_chaos
 from tests.e2e.holdings import vmm_pids
 
