@@ -33,8 +33,12 @@ class Filler:
     def start(self):
         self.process = self.box.start(["python3", "-c", _FILL])
 
-    def wait_until_held(self):
-        wait_until(lambda: self.box.refresh().pause_cause == "disk_full", "a hold", timeout=240)
+    def wait_until_held(self, meanwhile=lambda: None):
+        def is_held():
+            meanwhile()
+            return self.box.refresh().pause_cause == "disk_full"
+
+        wait_until(is_held, "a hold", timeout=240, interval=0.3)
         assert self.box.info.state == "paused"
 
     def finish_and_check(self):

@@ -85,7 +85,8 @@ class Faults:
         wait_until(little_is_spare, "the disk to run low", interval=0.3)
         filler.start()
         self._filler, self._cuts_before_filler = filler, self._cuts
-        filler.wait_until_held()
+        # Room may still come free, and the guest must not reach the end of its own disk first.
+        filler.wait_until_held(meanwhile=little_is_spare)
 
     def make_room(self) -> None:
         self._host.empty()
