@@ -80,7 +80,7 @@ class WorkerApi(Api, WorkerServiceServicer):
         self, request: pb.GetWorkerDiskRequest, context: Context
     ) -> pb.WorkerDisk:
         worker = await self._reporting_worker(context, request.worker_id)
-        measure = self._clients.disk(worker).MeasureDisk
+        measure = self._clients.disk(worker).GetWorkerDisk
         disk = await answer_of(measure(request, timeout=limits.DISK_SCAN_SECONDS))
         disk.worker_id = worker.id
         return disk
@@ -89,7 +89,7 @@ class WorkerApi(Api, WorkerServiceServicer):
         self, request: pb.PruneWorkerRequest, context: Context
     ) -> pb.PruneWorkerResponse:
         worker = await self._reporting_worker(context, request.worker_id)
-        drop = self._clients.disk(worker).DropCaches
+        drop = self._clients.disk(worker).PruneWorker
         pruned = await answer_of(drop(request, timeout=limits.DISK_SCAN_SECONDS))
         pruned.worker_id = worker.id
         return pruned

@@ -19,7 +19,7 @@ class DiskServicer(DiskServiceServicer):
         self._registry = registry
         self._housekeeping = housekeeping
 
-    async def MeasureDisk(
+    async def GetWorkerDisk(
         self, request: pb.GetWorkerDiskRequest, context: Context
     ) -> pb.WorkerDisk:
         usage, room = await self._housekeeping.measure(), self._disk.room()
@@ -37,7 +37,7 @@ class DiskServicer(DiskServiceServicer):
             held_sandboxes=sum(sandbox.status.held for sandbox in self._registry),
         )
 
-    async def DropCaches(
+    async def PruneWorker(
         self, request: pb.PruneWorkerRequest, context: Context
     ) -> pb.PruneWorkerResponse:
         return pb.PruneWorkerResponse(freed=_uses(await self._housekeeping.prune()))

@@ -961,13 +961,13 @@ class DiskServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.MeasureDisk = channel.unary_unary(
-                '/sandmesh.internal.v1.DiskService/MeasureDisk',
+        self.GetWorkerDisk = channel.unary_unary(
+                '/sandmesh.internal.v1.DiskService/GetWorkerDisk',
                 request_serializer=sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.SerializeToString,
                 response_deserializer=sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.FromString,
                 _registered_method=True)
-        self.DropCaches = channel.unary_unary(
-                '/sandmesh.internal.v1.DiskService/DropCaches',
+        self.PruneWorker = channel.unary_unary(
+                '/sandmesh.internal.v1.DiskService/PruneWorker',
                 request_serializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.SerializeToString,
                 response_deserializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.FromString,
                 _registered_method=True)
@@ -977,13 +977,13 @@ class DiskServiceServicer:
     """A worker's disk, as the controller uses it for an operator.
     """
 
-    def MeasureDisk(self, request, context):
+    def GetWorkerDisk(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def DropCaches(self, request, context):
+    def PruneWorker(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -992,13 +992,13 @@ class DiskServiceServicer:
 
 def add_DiskServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'MeasureDisk': grpc.unary_unary_rpc_method_handler(
-                    servicer.MeasureDisk,
+            'GetWorkerDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWorkerDisk,
                     request_deserializer=sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.FromString,
                     response_serializer=sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.SerializeToString,
             ),
-            'DropCaches': grpc.unary_unary_rpc_method_handler(
-                    servicer.DropCaches,
+            'PruneWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneWorker,
                     request_deserializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.FromString,
                     response_serializer=sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.SerializeToString,
             ),
@@ -1015,7 +1015,7 @@ class DiskService:
     """
 
     @staticmethod
-    def MeasureDisk(request,
+    def GetWorkerDisk(request,
             target,
             options=(),
             channel_credentials=None,
@@ -1028,7 +1028,7 @@ class DiskService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/sandmesh.internal.v1.DiskService/MeasureDisk',
+            '/sandmesh.internal.v1.DiskService/GetWorkerDisk',
             sandmesh_dot_v1_dot_workers__pb2.GetWorkerDiskRequest.SerializeToString,
             sandmesh_dot_v1_dot_workers__pb2.WorkerDisk.FromString,
             options,
@@ -1042,7 +1042,7 @@ class DiskService:
             _registered_method=True)
 
     @staticmethod
-    def DropCaches(request,
+    def PruneWorker(request,
             target,
             options=(),
             channel_credentials=None,
@@ -1055,7 +1055,7 @@ class DiskService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/sandmesh.internal.v1.DiskService/DropCaches',
+            '/sandmesh.internal.v1.DiskService/PruneWorker',
             sandmesh_dot_v1_dot_workers__pb2.PruneWorkerRequest.SerializeToString,
             sandmesh_dot_v1_dot_workers__pb2.PruneWorkerResponse.FromString,
             options,

@@ -312,29 +312,29 @@ class DiskServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DiskServiceAsyncStub: ...
-    MeasureDisk: _grpc.UnaryUnaryMultiCallable[_workers_pb2.GetWorkerDiskRequest, _workers_pb2.WorkerDisk]
-    DropCaches: _grpc.UnaryUnaryMultiCallable[_workers_pb2.PruneWorkerRequest, _workers_pb2.PruneWorkerResponse]
+    GetWorkerDisk: _grpc.UnaryUnaryMultiCallable[_workers_pb2.GetWorkerDiskRequest, _workers_pb2.WorkerDisk]
+    PruneWorker: _grpc.UnaryUnaryMultiCallable[_workers_pb2.PruneWorkerRequest, _workers_pb2.PruneWorkerResponse]
 
 @_typing.type_check_only
 class DiskServiceAsyncStub(DiskServiceStub):
     """A worker's disk, as the controller uses it for an operator."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    MeasureDisk: _aio.UnaryUnaryMultiCallable[_workers_pb2.GetWorkerDiskRequest, _workers_pb2.WorkerDisk]  # type: ignore[assignment]
-    DropCaches: _aio.UnaryUnaryMultiCallable[_workers_pb2.PruneWorkerRequest, _workers_pb2.PruneWorkerResponse]  # type: ignore[assignment]
+    GetWorkerDisk: _aio.UnaryUnaryMultiCallable[_workers_pb2.GetWorkerDiskRequest, _workers_pb2.WorkerDisk]  # type: ignore[assignment]
+    PruneWorker: _aio.UnaryUnaryMultiCallable[_workers_pb2.PruneWorkerRequest, _workers_pb2.PruneWorkerResponse]  # type: ignore[assignment]
 
 class DiskServiceServicer(metaclass=_abc_1.ABCMeta):
     """A worker's disk, as the controller uses it for an operator."""
 
     @_abc_1.abstractmethod
-    def MeasureDisk(
+    def GetWorkerDisk(
         self,
         request: _workers_pb2.GetWorkerDiskRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_workers_pb2.WorkerDisk, _abc.Awaitable[_workers_pb2.WorkerDisk]]: ...
 
     @_abc_1.abstractmethod
-    def DropCaches(
+    def PruneWorker(
         self,
         request: _workers_pb2.PruneWorkerRequest,
         context: _ServicerContext,
