@@ -5,9 +5,7 @@ import errno
 import fcntl
 import os
 import struct
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 from sandmesh_worker.threads import call_libc
 
@@ -16,12 +14,6 @@ _RANGE = struct.Struct("=qQQQ")
 # Another filesystem, none with reflinks, or a range that is not whole blocks.
 _NO_REFLINK = (errno.EXDEV, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 _KEEP_SIZE, _PUNCH_HOLE = 0x1, 0x2
-
-
-def supported(source: Path, target: Path) -> bool:
-    """Whether a file in one folder can be cloned into the other."""
-    with tempfile.TemporaryFile(dir=source) as reader, tempfile.TemporaryFile(dir=target) as writer:
-        return _reflink(reader.fileno(), writer.fileno(), 0, 0, 0)
 
 
 def data_ranges(descriptor: int, start: int, end: int) -> Iterator[tuple[int, int]]:

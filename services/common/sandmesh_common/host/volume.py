@@ -32,9 +32,12 @@ def read_line(path: Path) -> str:
         return ""
 
 
-def has_reflinks(folder: Path) -> bool:
-    """Tries to clone an empty file in `folder`."""
-    with tempfile.TemporaryFile(dir=folder) as source, tempfile.TemporaryFile(dir=folder) as target:
+def has_reflinks(folder: Path, into: Path | None = None) -> bool:
+    """Tries to clone an empty file within `folder`, or from it into another."""
+    with (
+        tempfile.TemporaryFile(dir=folder) as source,
+        tempfile.TemporaryFile(dir=into or folder) as target,
+    ):
         try:
             fcntl.ioctl(target, _FICLONE, source.fileno())
         except OSError as error:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from sandmesh_common.compatibility import Compatibility
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.files import sync_path
-from sandmesh_worker import reflinks
+from sandmesh_common.host.volume import has_reflinks
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.drivers.library import MANIFEST, VmmLibrary
@@ -191,7 +191,7 @@ class Artifacts:
                     raise ServiceError(Reason.TEMPLATE_CORRUPT, message)
                 self._assets.add_file(disk, template.disk)
 
-        clones = reflinks.supported(self._scratch, self._scratch)
+        clones = has_reflinks(self._scratch)
         room = 0 if clones else 2 * sum(map(sparse.allocated_bytes, files))
         async with self._reserving(room, "fetch a template"):
             await in_thread(stack)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sandmesh_common.files import sync_path
-from sandmesh_worker import reflinks
+from sandmesh_common.host.volume import has_reflinks
 from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.storage import log_files, sparse
 from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY, BootSnapshot
@@ -172,7 +172,7 @@ class Snapshots:
 
     def __init__(self, store: FolderStore, home: Path) -> None:
         self.store = store
-        self.clones = reflinks.supported(store.root, home)
+        self.clones = has_reflinks(store.root, into=home)
         self._open: dict[str, LocalSnapshot] = {}
 
     def local(self, snapshot_id: str) -> LocalSnapshot:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from sandmesh.v1.templates_pb2 import BuildStep, Provenance
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.host.volume import has_reflinks
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_common.settings.services import WorkerServiceSettings
-from sandmesh_worker import reflinks
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest.commands import Commands
 from sandmesh_worker.sandbox.worker import Worker
@@ -191,7 +191,7 @@ class BuildEnv:
         await self.assets.verify(state.root)
         below, layer = self.assets.file(state.defaults.disk), self.new_path()
         copied = sparse.allocated_bytes(below) + 2 * sparse.allocated_bytes(top)
-        room = 0 if reflinks.supported(self._folder, self._folder) else copied
+        room = 0 if has_reflinks(self._folder) else copied
         async with self.worker.capacity.reserving(room, "write the template"):
             await in_thread(layers.stack, below, state.defaults.layers_mib, top, disk)
             if not defaults.layers:

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sandmesh_worker.drivers.interface import Extent
+from sandmesh_worker.reflinks import punch_hole
 from sandmesh_worker.storage.extents import physical_map
 from sandmesh_worker.storage.sparse import subtract
 from sandmesh_worker.threads import call_libc
 from sandmesh_worker.volume import xfs
 
 NAME = ".balloon"
-_PUNCH_HOLE = 3
 
 
 class Balloon:
@@ -107,12 +107,8 @@ def unless_full() -> Iterator[None]:
 
 def allocate(file: int, extent: Extent) -> None:
     # Not `posix_fallocate`, which falls back to writing, and would race with XFS's own writes.
-    _fallocate(file, 0, extent)
+    call_libc("fallocate", file, 0, ctypes.c_int64(extent.offset), ctypes.c_int64(extent.length))
 
 
 def _punch(file: int, extent: Extent) -> None:
-    _fallocate(file, _PUNCH_HOLE, extent)
-
-
-def _fallocate(file: int, mode: int, extent: Extent) -> None:
-    call_libc("fallocate", file, mode, ctypes.c_int64(extent.offset), ctypes.c_int64(extent.length))
+    punch_hole(file, extent.offset, extent.length)
