@@ -8,30 +8,40 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sandmesh_guest.assets import agent_disk, base, initramfs
+from sandmesh_guest.assets import agent_disk, initramfs
 from sandmesh_guest.assets import kernel as kernels
+from sandmesh_guest.assets.base import BASE
 from sandmesh_guest.assets.cache import Asset, Part, PartSpec, ensure_part, find_part, part_name
 from sandmesh_guest.assets.disks import (
     make_read_only_disk,
     make_writable_disk,
     prepare_read_only_disk,
 )
+from sandmesh_guest.assets.docker import DOCKER
 from sandmesh_guest.assets.pruning import prune_cache
+from sandmesh_guest.assets.recipe import Recipe
 from sandmesh_guest.assets.tools import AssetError
 
 __all__ = [
+    "BUILT_IN",
     "Asset",
     "AssetError",
     "Assets",
     "BootAssets",
+    "Recipe",
     "ensure_assets",
+    "ensure_template",
     "find_assets",
+    "find_template",
     "make_read_only_disk",
     "make_writable_disk",
     "prepare_read_only_disk",
     "prune_cache",
     "recipe_digest",
 ]
+
+# `base` is one of the boot assets. The others are built when they are first wanted.
+BUILT_IN = {recipe.name: recipe for recipe in (BASE, DOCKER)}
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,16 @@ def find_assets(cache: Path, *, kernel: Path | None = None) -> Assets | None:
         return None
 
 
+def ensure_template(cache: Path, recipe: Recipe, progress: Callable[[str], None]) -> Asset:
+    """Returns a built-in template's disk, and builds it if `cache` lacks it."""
+    return ensure_part(cache.absolute() / "guest", recipe.part, progress).asset(recipe.disk_name)
+
+
+def find_template(cache: Path, recipe: Recipe) -> Asset | None:
+    part = find_part(cache.absolute() / "guest", recipe.part)
+    return part.asset(recipe.disk_name) if part else None
+
+
 def recipe_digest(*, kernel: Path | None = None) -> str:
     """Hashes all that this release and `kernel` put into the assets. It needs no cache."""
     unbuilt = _resolve(lambda spec: Part(Path(part_name(spec)), defaultdict(str)), kernel)
@@ -94,7 +114,7 @@ def _resolve(ensure: Callable[[PartSpec], Part], kernel: Path | None) -> Assets:
     custom = ensure(_custom_kernel(kernel)) if kernel else None
     with ThreadPoolExecutor(1) as pool:
         # `base` takes longer than all the rest, and keeps only one core busy.
-        template = pool.submit(ensure, _BASE)
+        template = pool.submit(ensure, BASE.part)
         debian = ensure(PartSpec("kernel", "the kernel", kernels.options(), kernels.build, 600))
         runtime = ensure(_RUNTIME)
         first_root = ensure(_initramfs(debian, runtime))
@@ -103,18 +123,21 @@ def _resolve(ensure: Callable[[PartSpec], Part], kernel: Path | None) -> Assets:
         kernel=(custom or debian).asset("vmlinux"),
         initramfs=first_root.asset("initramfs.cpio"),
         agent_disk=agent.asset("agent.ext4"),
-        base=template.result().asset("base.ext4"),
-        user=base.USER,
-        cwd=base.CWD,
-        env=dict(base.ENV),
+        base=template.result().asset(BASE.disk_name),
+        user=BASE.user,
+        cwd=BASE.cwd,
+        env=dict(BASE.env),
         kernel_root=debian.folder / "root",
         busybox=runtime.asset("busybox"),
     )
 
 
-_BASE = PartSpec("base", "the base template", (base.OPTIONS, base.SETUP), base.build, 2000)
 _RUNTIME = PartSpec(
-    "runtime", "the agent's interpreter", agent_disk.RUNTIME_OPTIONS, agent_disk.build_runtime, 400
+    "runtime",
+    "the agent's interpreter",
+    (agent_disk.RUNTIME_OPTIONS, agent_disk.PROGRAMS),
+    agent_disk.build_runtime,
+    400,
 )
 
 

@@ -13,7 +13,9 @@ from sandmesh_guest.assets.tools import AssetError, bootstrap, run_tool
 RUNTIME_OPTIONS = (
     "--variant=extract",
     "--include=python3-minimal,libpython3-stdlib,libstdc++6,busybox-static,ca-certificates",
+    "--include=coreutils,e2fsprogs,kmod",
 )
+PROGRAMS = ("bin/cp", "bin/kmod", "bin/python3", "sbin/e2fsck", "sbin/resize2fs")
 _COMPILE = ("-I", "-S", "-m", "compileall", "-qf", "--invalidation-mode", "unchecked-hash")
 
 
@@ -21,9 +23,10 @@ def build_runtime(folder: Path) -> None:
     """Downloads what never changes with the agent's code, so that a rebuild needs no network."""
     packages, tree = folder / "packages", folder / "tree"
     bootstrap(packages, RUNTIME_OPTIONS)
-    (tree / "usr/bin").mkdir(parents=True)
     shutil.copy(packages / "usr/bin/busybox", folder / "busybox")
-    shutil.copy(packages / "usr/bin/python3", tree / "usr/bin/python3")
+    for name in PROGRAMS:
+        (tree / "usr" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(packages / "usr" / name, tree / "usr" / name)
     for name in ("lib", "lib64"):
         if (packages / "usr" / name).exists():
             (packages / "usr" / name).rename(tree / "usr" / name)

@@ -1,33 +1,17 @@
 """The `base` template: Debian with the tools that most jobs reach for."""
 
-import shutil
-from pathlib import Path
-
-from sandmesh_guest.assets.disks import make_read_only_disk
-from sandmesh_guest.assets.tools import bootstrap, run_tool
-
-USER = "user"
-CWD = "/home/user"
-ENV = {
-    "LANG": "C.UTF-8",
-    "PATH": "/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-}
+from sandmesh_guest.assets.recipe import Recipe
 
 _PACKAGES = (
-    "bash ca-certificates curl git hostname iproute2 less mount netbase nodejs npm passwd procps "
-    "python-is-python3 python3 python3-pip python3-venv sudo unzip xz-utils"
+    *("nodejs", "npm", "python-is-python3", "python3", "python3-pip", "python3-venv"),
+    *("adduser", "bash", "hostname", "kmod", "login", "mount", "passwd", "sudo", "tzdata"),
+    *("e2fsprogs", "lsof", "procps", "psmisc", "time"),
+    *("ca-certificates", "curl", "git", "gpg", "openssh-client", "rsync", "wget"),
+    *("iproute2", "iputils-ping", "netbase", "netcat-openbsd", "nftables"),
+    *("bsdextrautils", "file", "jq", "less", "make", "nano", "patch", "ripgrep", "tree", "xxd"),
+    *("bzip2", "unzip", "xz-utils", "zip", "zstd"),
 )
-OPTIONS = (
-    "--variant=apt",
-    f"--include={_PACKAGES.replace(' ', ',')}",
-    "--dpkgopt=force-unsafe-io",
-    "--dpkgopt=path-exclude=/usr/share/doc/*",
-    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
-    "--dpkgopt=path-exclude=/usr/share/info/*",
-    "--dpkgopt=path-exclude=/usr/share/locale/*/*",
-    "--dpkgopt=path-exclude=/usr/share/man/*/*",
-)
-SETUP = r"""
+_SETUP = r"""
 useradd --create-home --uid 1000 --shell /bin/bash --groups sudo user
 chmod 755 /home/user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
@@ -44,17 +28,30 @@ printf '#!/bin/sh\nkill -USR2 1\n' > /usr/local/sbin/poweroff
 printf '#!/bin/sh\nkill -TERM 1\n' > /usr/local/sbin/reboot
 chmod 755 /usr/local/sbin/poweroff /usr/local/sbin/reboot
 
-# What came from the build host, or would make two sandboxes alike.
-rm -f /etc/resolv.conf /etc/hostname /etc/hosts /etc/machine-id /var/lib/dbus/machine-id
-rm -f /etc/apt/apt.conf.d/*mmdebstrap /etc/dpkg/dpkg.cfg.d/*mmdebstrap
-find /var/log -type f -delete
-find /dev /run /tmp -mindepth 1 -delete
+# Scripts assume it. Packages' own scripts still see that systemd is not running.
+cat > /usr/local/bin/systemctl <<'END'
+#!/bin/sh
+if [ -n "${DPKG_MAINTSCRIPT_PACKAGE-}" ] && [ ! -x /usr/bin/systemctl ]; then exit 1; fi
+case " $* " in
+    *" start "* | *" stop "* | *" restart "* | *" reload "* | *" status "* | *" --now "*) ;;
+    *) if [ -x /usr/bin/systemctl ]; then exec /usr/bin/systemctl "$@"; fi ;;
+esac
+echo "systemd does not run in a sandbox. Use: sudo service NAME start|stop|restart|status" >&2
+exit 1
+END
+chmod 755 /usr/local/bin/systemctl
 """
 
-
-def build(folder: Path) -> None:
-    tree = folder / "tree"
-    bootstrap(tree, OPTIONS)
-    run_tool("chroot", tree, "/bin/sh", "-ec", SETUP, label="setting up base")
-    make_read_only_disk(folder / "base.ext4", tree, label="sandmesh-root")
-    shutil.rmtree(tree)
+BASE = Recipe(
+    name="base",
+    packages=_PACKAGES,
+    setup=_SETUP,
+    user="user",
+    cwd="/home/user",
+    env={
+        "LANG": "C.UTF-8",
+        "PATH": "/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:"
+        "/usr/sbin:/usr/bin:/sbin:/bin",
+    },
+    needs_mib=2000,
+)

@@ -212,13 +212,14 @@ def _undo_start(sandbox: Sandbox, source: sources.Source, before: SandboxRecord)
 
 
 async def _run_start_command(sandbox: Sandbox) -> None:
-    """Runs the template's start command, and only logs a failure.
+    """Runs the template's service and start command, and only logs a failure.
 
     A restart is the way back into a broken sandbox, so this cannot fail it.
     """
-    if start := sandbox.worker.launcher.assets.template(sandbox.record.template).start:
+    template = sandbox.worker.launcher.assets.template(sandbox.record.template)
+    if template.start or template.service:
         try:
             async with sandbox.calling() as agent:
-                await bring_up(Commands(agent, sandbox.processes), start)
+                await bring_up(Commands(agent, sandbox.processes), template)
         except ServiceError as error:
             log.info("a start command failed", sandbox=sandbox.id, reason=error.reason.name)

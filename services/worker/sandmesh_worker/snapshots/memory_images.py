@@ -146,8 +146,8 @@ class MemoryImages:
             await machine.resume()
             async with machine.calling() as agent:
                 await agent.prepare(self._launcher.identity(_TEMPLATE_HOSTNAME, boot_spec, {}))
-                if start := self._launcher.assets.template(boot_spec.template).start:
-                    await bring_up(Commands(agent, processes), start)
+                template = self._launcher.assets.template(boot_spec.template)
+                await bring_up(Commands(agent, processes), template)
                 await agent.warm()
             await machine.pause()
             room = await in_thread(machine.vm.unsaved_bytes)

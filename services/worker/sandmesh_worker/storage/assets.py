@@ -55,6 +55,8 @@ class Template(Document):
     labels: dict[str, str] = Field(default_factory=dict)
     ports: tuple[str, ...] = ()
     start: Start | None = None
+    # Starts its daemons as root at each boot, and exits. A start command does not replace it.
+    service: tuple[str, ...] = ()
 
     def content(self) -> object:
         # So that a field can be added without changing the digest of what does not use it.

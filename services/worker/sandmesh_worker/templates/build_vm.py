@@ -72,8 +72,9 @@ class BuildVm:
         boot_spec = BootSpec(platform=worker.platform, template=template, shape=self._shape)
         self._folder.mkdir(mode=0o700)
         undo.push_async_callback(remove_folder, self._folder)
-        # A boot snapshot saves a boot, unless a start command is running in it.
-        quiet = launcher.assets.template(template).start is None
+        # A boot snapshot saves a boot, unless a start command or a service is running in it.
+        defaults = launcher.assets.template(template)
+        quiet = not (defaults.start or defaults.service)
         image = None
         if changes:
             await in_thread(sparse.clone, changes, self._disk)

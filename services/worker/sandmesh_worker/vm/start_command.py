@@ -1,4 +1,4 @@
-"""Runs a template's start command, and waits until it is ready."""
+"""Runs a template's service and start command, and waits until they are ready."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ from sandmesh.v1.processes_pb2 import Process
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker import limits
 from sandmesh_worker.guest.commands import Commands, tool
-from sandmesh_worker.storage.assets import Start
+from sandmesh_worker.storage.assets import Start, Template
 
 
 def probes(start: Start) -> list[tuple[str, Process]]:
@@ -27,8 +27,19 @@ def probes(start: Start) -> list[tuple[str, Process]]:
     return found
 
 
-async def bring_up(commands: Commands, start: Start) -> None:
-    """Runs the start command until it is ready, or raises `START_FAILED`."""
+async def bring_up(commands: Commands, template: Template) -> None:
+    """Starts what runs in each of a template's sandboxes, or raises `START_FAILED`."""
+    if template.service:
+        service = Process(argv=template.service, user="0:0", cwd="/")
+        service.timeout.FromSeconds(limits.SERVICE_SECONDS)
+        result = await commands.read(await commands.start(service))
+        if not result.succeeded:
+            raise ServiceError(Reason.START_FAILED, f"{template.service[0]} {result}")
+    if template.start:
+        await _run_until_ready(commands, template.start)
+
+
+async def _run_until_ready(commands: Commands, start: Start) -> None:
     try:
         process_id = await commands.start(Process(argv=start.argv))
         problem = await _until_ready(commands, process_id, start)

@@ -1,0 +1,48 @@
+"""The `docker` template: `base`, with Docker, Buildx and Compose, and the daemon running."""
+
+from dataclasses import replace
+
+from sandmesh_guest.assets.base import BASE
+
+_PACKAGES = ("docker-buildx", "docker-cli", "docker-compose", "docker.io")
+_SERVICE = "/usr/local/sbin/start-docker"
+_SETUP = rf"""
+usermod --append --groups docker user
+
+cat > {_SERVICE} <<'END'
+#!/bin/sh
+# Starts the Docker daemon, and waits until it answers.
+set -e
+export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+answers() {{ curl -sf -o /dev/null --unix-socket /run/docker.sock http://localhost/_ping; }}
+wait_for() {{
+    until "$@"; do
+        kill -0 $! 2>/dev/null || {{ tail -n 5 /var/log/docker.log >&2; exit 1; }}
+        sleep 0.2
+    done
+}}
+if answers; then exit 0; fi
+# First, since dockerd waits only 15 seconds for a containerd of its own.
+if [ ! -S /run/containerd/containerd.sock ]; then
+    setsid containerd >> /var/log/docker.log 2>&1 &
+    wait_for test -S /run/containerd/containerd.sock
+fi
+service docker start > /dev/null
+until answers; do
+    sleep 0.2
+    service docker status > /dev/null || {{ tail -n 5 /var/log/docker.log >&2; exit 1; }}
+done
+END
+chmod 755 {_SERVICE}
+"""
+
+DOCKER = replace(
+    BASE,
+    name="docker",
+    packages=(*BASE.packages, *_PACKAGES),
+    setup=BASE.setup + _SETUP,
+    needs_mib=3500,
+    memory_mib=1024,
+    disk_mib=10240,
+    service=(_SERVICE,),
+)
