@@ -394,6 +394,7 @@ class Template:
     exposed_ports: tuple[str, ...]
     start: StartCommand | None
     provenance: Provenance | None
+    resources: Resources
 
 
 @dataclass(frozen=True)

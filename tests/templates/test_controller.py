@@ -40,8 +40,9 @@ class FakeBuilds(builds_pb2_grpc.BuildServiceServicer):
             return builds_pb2.RunBuildResponse(
                 failure=ServiceError(Reason.BUILD_FAILED, "it failed").to_status()
             )
-        digest = digest_of((spec.image or spec.dockerfile).encode())
-        return builds_pb2.RunBuildResponse(template=Template(digest=digest))
+        digest = digest_of((spec.image or spec.dockerfile or spec.sandbox_id).encode())
+        size = None if spec.image == "released" else spec.resources
+        return builds_pb2.RunBuildResponse(template=Template(digest=digest, resources=size))
 
     async def SendInput(self, request_iterator, context):
         async for piece in request_iterator:
@@ -340,3 +341,35 @@ async def test_a_bad_request_names_its_field(api):
         ({"image": "a", "timeout": {"seconds": 1 << 20}}, "timeout"),
     ):
         assert (await refusal(api.BuildTemplate(**{"name": "app"} | fields))).field == field
+
+
+def size_of(message):
+    return message.resources.vcpus, message.resources.memory_mib, message.resources.disk_mib
+
+
+async def test_a_create_takes_what_it_does_not_give_from_the_size_of_the_templates_build(api):
+    size = {"vcpus": 2, "memory_mib": 768}
+    await api.result(api.BuildTemplate(name="big", image="one", resources=size))
+    await api.result(api.BuildTemplate(name="old", image="released", resources=size))
+
+    listed = {each.name: size_of(each) for each in (await api.ListTemplates()).templates}
+    assert listed == {"base": (1, 512, 4096), "big": (2, 768, 4096), "old": (1, 512, 4096)}
+    for name, expected in listed.items():
+        assert size_of(await api.GetTemplate(name=name)) == expected
+        assert size_of(await api.result(api.CreateSandbox(sandbox={"template": name}))) == expected
+    partly = {"template": "big", "resources": {"vcpus": 1, "disk_mib": 64}}
+    assert size_of(await api.result(api.CreateSandbox(sandbox=partly))) == (1, 768, 64)
+
+
+async def test_a_build_inherits_the_size_of_the_template_or_sandbox_that_it_is_built_on(api):
+    async def built(**source):
+        return size_of(await api.result(api.BuildTemplate(name="next", **source)))
+
+    size = {"vcpus": 2, "memory_mib": 768, "disk_mib": 128}
+    await api.result(api.BuildTemplate(name="big", image="one", resources=size))
+    box = await api.result(api.CreateSandbox(sandbox={"resources": {"memory_mib": 256}}))
+
+    assert await built(dockerfile="FROM big AS a\nFROM base\nFROM a") == (2, 768, 128)
+    assert await built(dockerfile="FROM big", resources={"vcpus": 3}) == (3, 768, 128)
+    assert await built(dockerfile="FROM debian\nCOPY --from=big /a /a") == (1, 512, 4096)
+    assert await built(sandbox_id=box.id) == (1, 256, 4096)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from sandmesh_guest import descriptors
 from sandmesh_guest.agent import limits, network
+from sandmesh_guest.agent.growth import grow_filesystem
 from sandmesh_guest.agent.linux import (
     MS_MOVE,
     MS_NOATIME,
@@ -49,6 +50,8 @@ def kernel_argument(name: str) -> str:
 def enter_root() -> None:
     """Lays the writable disk over the template, and makes that the root of the mount tree."""
     template, writable = _find_disks()
+    if kernel_argument("sandmesh.grow"):
+        grow_filesystem(writable)
     lower = _mount_template(template)
     # The disk is sparse, so its inode tables are zero already.
     mount(writable, "/writable", "ext4", MS_NOATIME, "noinit_itable")

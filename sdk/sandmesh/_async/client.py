@@ -111,9 +111,9 @@ class AsyncClient:
             snapshot: A snapshot's id or alias, to start from instead of a template.
             cold: Boots the disk of `snapshot` without its memory.
             alias: A name, unique in the project, that can stand for the id.
-            vcpus: 1 by default.
-            memory_mib: 512 by default.
-            disk_mib: The writable disk, on top of the template's files; 4096 by default.
+            vcpus: By default, the template's or snapshot's. `base` has 1.
+            memory_mib: Likewise; `base` has 512.
+            disk_mib: The writable disk, on top of the template's files. `base` has 4096.
             disk_mib_per_second: Limits disk reads and writes together. Each of the three rates is
                 by default the most that the deployment allows.
             disk_operations_per_second: Limits disk requests.

@@ -69,8 +69,9 @@ class AsyncTemplates(ResourceClient):
 
         The source is `image`, `archive`, `sandbox`, or a Dockerfile. If this call is interrupted,
         the build is cancelled. `policy`, `allow`, `deny`, `rules` and `allow_public` are the
-        network policy of the `RUN` steps, and `vcpus`, `memory_mib` and `disk_mib` the shape of
-        their VM, as for `Client.create`.
+        network policy of the `RUN` steps, and `vcpus`, `memory_mib` and `disk_mib` the size of
+        their VM, as for `Client.create`. That size becomes the default of the template's sandboxes;
+        what is not given comes from the template or sandbox that it is built on.
 
         Args:
             name: `name` or `name:tag`.

@@ -117,12 +117,15 @@ def build_template(
     startup: Keywords,
     network: Keywords,
     vcpus: Annotated[
-        int | None, Option("--vcpus", "--cpus", metavar="N", help="For the steps.")
+        int | None,
+        Option("--vcpus", "--cpus", metavar="N", help="For the steps, and its sandboxes."),
     ] = None,
     memory: Annotated[
-        int | None, options.size_option("--memory", "-m", help="For the steps.")
+        int | None, options.size_option("--memory", "-m", help="For the steps, and its sandboxes.")
     ] = None,
-    disk: Annotated[int | None, options.size_option(help="What the steps may write.")] = None,
+    disk: Annotated[
+        int | None, options.size_option(help="What the steps, and its sandboxes, may write.")
+    ] = None,
     no_cache: Annotated[bool, Option("--no-cache", help="Run every step again.")] = False,
     timeout: Annotated[float | None, options.duration_option(help="Give up after this.")] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Do not show the log.")] = False,

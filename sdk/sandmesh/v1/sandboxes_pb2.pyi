@@ -258,7 +258,9 @@ Global___Sandbox: _TypeAlias = Sandbox  # noqa: Y015
 
 @_typing.final
 class Resources(_message.Message):
-    """A machine's shape, enforced from outside the guest."""
+    """A machine's size, enforced from outside the guest. What a create leaves unset comes from the
+    template or snapshot. `base` has 1 vCPU, 512 MiB of memory and 4096 MiB of disk.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -266,11 +268,9 @@ class Resources(_message.Message):
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     DISK_MIB_FIELD_NUMBER: _builtins.int
     vcpus: _builtins.int
-    """1 by default."""
     memory_mib: _builtins.int
-    """512 by default."""
     disk_mib: _builtins.int
-    """The writable disk, on top of the template's own files; 4096 by default."""
+    """The writable disk, on top of the template's own files."""
     def __init__(
         self,
         *,

@@ -84,10 +84,11 @@ class Template(_message.Message):
     EXPOSED_PORTS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     PROVENANCE_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name can move to another digest. A sandbox keeps the digest that it started from."""
     digest: _builtins.str
-    """`sha256:` and 64 hex digits. It covers the disk, the defaults and the start command."""
+    """`sha256:` and 64 hex digits. It covers the disk, the defaults, the size and the start command."""
     user: _builtins.str
     cwd: _builtins.str
     size_bytes: _builtins.int
@@ -113,6 +114,10 @@ class Template(_message.Message):
     def provenance(self) -> Global___Provenance:
         """Unset for a built-in template."""
 
+    @_builtins.property
+    def resources(self) -> _sandboxes_pb2.Resources:
+        """The default size of its sandboxes, which is that of its build."""
+
     def __init__(
         self,
         *,
@@ -129,10 +134,11 @@ class Template(_message.Message):
         exposed_ports: _abc.Iterable[_builtins.str] | None = ...,
         start: Global___StartCommand | None = ...,
         provenance: Global___Provenance | None = ...,
+        resources: _sandboxes_pb2.Resources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "provenance", b"provenance", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "provenance", b"provenance", "resources", b"resources", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cmd", b"cmd", "create_time", b"create_time", "cwd", b"cwd", "digest", b"digest", "entrypoint", b"entrypoint", "env", b"env", "exposed_ports", b"exposed_ports", "labels", b"labels", "name", b"name", "provenance", b"provenance", "size_bytes", b"size_bytes", "start", b"start", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cmd", b"cmd", "create_time", b"create_time", "cwd", b"cwd", "digest", b"digest", "entrypoint", b"entrypoint", "env", b"env", "exposed_ports", b"exposed_ports", "labels", b"labels", "name", b"name", "provenance", b"provenance", "resources", b"resources", "size_bytes", b"size_bytes", "start", b"start", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -410,7 +416,9 @@ class BuildTemplateRequest(_message.Message):
 
     @_builtins.property
     def resources(self) -> _sandboxes_pb2.Resources:
-        """Of the VM that runs the steps. `disk_mib` bounds what they may add."""
+        """Of the VM that runs the steps, and by default of the template's sandboxes. `disk_mib` bounds
+        what the steps may add. What is unset comes from the template or sandbox that it is built on.
+        """
 
     @_builtins.property
     def start(self) -> Global___StartCommand: ...

@@ -1,6 +1,6 @@
 """The worker's bounds."""
 
-# The shape that is booted at start-up, so that the first create is already a restore.
+# The size of a template that records none. Stored templates rely on it, so it never changes.
 DEFAULT_VCPUS = 1
 DEFAULT_MEMORY_MIB = 512
 DEFAULT_DISK_MIB = 4096

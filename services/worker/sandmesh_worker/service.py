@@ -19,6 +19,7 @@ from sandmesh_common.rpc import Service
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.telemetry import metrics
 from sandmesh_guest.assets import AssetError, BootAssets
+from sandmesh_guest.assets.base import BASE
 from sandmesh_worker import limits
 from sandmesh_worker.api.control import MachineServicer
 from sandmesh_worker.api.disk import DiskServicer
@@ -38,7 +39,7 @@ from sandmesh_worker.reporter import Reporter
 from sandmesh_worker.sandbox.registry import Registry, Survivors, find_survivors
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.stores import open_storage
-from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Shape, Template
+from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Template, shape_of
 from sandmesh_worker.storage.records import WorkerRecord
 from sandmesh_worker.storage.release_assets import resolve_assets
 from sandmesh_worker.templates.builder import Builder
@@ -49,12 +50,6 @@ from sandmesh_worker.vm.machine import Launcher
 from sandmesh_worker.volume import Volume, open_volume, tearing_down
 
 log = structlog.get_logger()
-
-DEFAULT_SHAPE = Shape(
-    vcpus=limits.DEFAULT_VCPUS,
-    memory_mib=limits.DEFAULT_MEMORY_MIB,
-    disk_mib=limits.DEFAULT_DISK_MIB,
-)
 
 
 async def serve(settings: WorkerServiceSettings) -> None:
@@ -209,12 +204,16 @@ def keep_assets(library: AssetLibrary, guest_assets: BootAssets) -> BootSpec:
     )
     library.trust(disk)
     template = Template(
-        disk=disk, user=guest_assets.user, cwd=guest_assets.cwd, env=dict(guest_assets.env)
+        disk=disk,
+        user=guest_assets.user,
+        cwd=guest_assets.cwd,
+        env=dict(guest_assets.env),
+        shape=shape_of(BASE),
     )
     return BootSpec(
         platform=Platform(kernel=kernel, initramfs=initramfs, agent=agent),
         template=library.add_template(template),
-        shape=DEFAULT_SHAPE,
+        shape=template.shape,
     )
 
 

@@ -46,6 +46,15 @@ class Plan:
     global_arguments: dict[str, str]
 
     @property
+    def base_name(self) -> str:
+        """The template or image that the target is built on, through any earlier stages."""
+        origins = {stage.index: stage.origin for stage in self.stages}
+        origin = self.stages[-1].origin
+        while isinstance(origin, int):
+            origin = origins[origin]
+        return origin
+
+    @property
     def outside_names(self) -> dict[str, int]:
         """The templates and images that it uses, each with a line that names it."""
         origins = (pair for stage in self.stages for pair in stage.origins.items())

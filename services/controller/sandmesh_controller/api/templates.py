@@ -60,13 +60,13 @@ class TemplateApi(Api, TemplateServiceServicer):
     ) -> OperationView:
         caller = access.caller_of(context)
         spec = specs.checked(request)
-        names = await asyncio.to_thread(specs.outside_names, spec)
+        plan = await asyncio.to_thread(specs.plan_of, spec)
         if spec.sandbox_id:
             # Its worker may have gone. A refusal is the build's to give, unless it is a repeat.
             with contextlib.suppress(ServiceError):
                 await self._locate(caller, spec.sandbox_id)
         return await self._operate(
-            caller, request, lambda tx: lifecycle.begin(tx, caller, spec, names)
+            caller, request, lambda tx: lifecycle.begin(tx, caller, spec, plan)
         )
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:

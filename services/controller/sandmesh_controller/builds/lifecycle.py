@@ -3,7 +3,9 @@
 import sqlalchemy as sa
 
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
+from sandmesh.v1.sandboxes_pb2 import Resources
 from sandmesh.v1.templates_pb2 import BuildTemplateRequest, Template
+from sandmesh_common.dockerfile.stages import Plan
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
@@ -13,7 +15,7 @@ from sandmesh_controller.db import known_ids
 from sandmesh_controller.db.models import Operation, Verb
 from sandmesh_controller.db.template_models import Build, Upload
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, operations, views
+from sandmesh_controller.resources import access, operations, sizes, views
 from sandmesh_controller.sandboxes import network_policy, state_machine
 from sandmesh_controller.scheduling import placement, quotas
 from sandmesh_controller.scheduling.capacity import load_capacities
@@ -23,11 +25,11 @@ OPEN = sa.select(Build).where(Build.end_time.is_(None))
 
 
 def begin(
-    tx: Transaction, caller: Principal, spec: BuildTemplateRequest, names: dict[str, int]
+    tx: Transaction, caller: Principal, spec: BuildTemplateRequest, plan: Plan | None
 ) -> Operation:
     """Admits a build, places it on a worker, and opens its operation.
 
-    `spec` has been checked, and `names` are those that its Dockerfile uses.
+    `spec` has been checked, and `plan` is that of its Dockerfile.
     """
     project_id = tx.project(caller.project_id).id
     order = RunBuildRequest(build_id=new_id("bld"), project_id=project_id, spec=spec)
@@ -37,20 +39,25 @@ def begin(
     policy = network_policy.resolved_policy(tx, project_id, policy, "network_policy")
     order.spec.network_policy.CopyFrom(policy)
     _admit(tx, project_id, spec.name)
-    only_worker = _use_sandbox(tx, caller, order) if spec.sandbox_id else ""
+    only_worker, size = "", sizes.DEFAULT
+    if spec.sandbox_id:
+        only_worker, size = _use_sandbox(tx, caller, order)
     stores: set[str] = set()
-    for name, line in names.items():
+    for name, line in plan.outside_names.items() if plan else ():
         if name.startswith("sha256:"):
             catalog.find(tx, project_id, name, "dockerfile")
         if found := catalog.look_up(tx, project_id, name):
             order.templates[name] = found.template.digest
             stores.update(filter(None, [found.store_id]))
+            if plan and name == plan.base_name:
+                size = sizes.of_template(found.template)
         else:
             specs.check_image_name(name, line)
     field = "archive_upload_id" if spec.archive_upload_id else "context_upload_id"
     if upload_id := getattr(spec, field):
         uploads.take(tx, project_id, upload_id, field)
     resources = order.spec.resources
+    resources.CopyFrom(Resources(**size | sizes.given(spec.resources)))
     quotas.admit_build(tx, project_id, resources.vcpus, resources.memory_mib)
     worker_id = _place(tx, order, only_worker, stores)
 
@@ -120,8 +127,10 @@ def _admit(tx: Transaction, project_id: str, name: str) -> None:
         )
 
 
-def _use_sandbox(tx: Transaction, caller: Principal, order: RunBuildRequest) -> str:
-    """Checks the sandbox that a build copies, and returns its worker's id."""
+def _use_sandbox(
+    tx: Transaction, caller: Principal, order: RunBuildRequest
+) -> tuple[str, sizes.Size]:
+    """Checks the sandbox that a build copies, and returns its worker's id and its size."""
     if SCOPE_EXEC not in caller.scopes:
         message = "a template of a sandbox shows its files, so this needs the exec scope"
         raise ServiceError(Reason.MISSING_SCOPE, message, field="sandbox_id")
@@ -129,7 +138,7 @@ def _use_sandbox(tx: Transaction, caller: Principal, order: RunBuildRequest) -> 
     if not sandbox.has_run or sandbox.worker_id is None:
         raise state_machine.wrong_state(sandbox, sandbox.state, "make a template of it")
     order.spec.sandbox_id = sandbox.id
-    return sandbox.worker_id
+    return sandbox.worker_id, sizes.of_row(sandbox)
 
 
 def _place(tx: Transaction, order: RunBuildRequest, only_worker: str, stores: set[str]) -> str:

@@ -8,17 +8,16 @@ from sandmesh.v1.templates_pb2 import BuildTemplateRequest, StartCommand
 from sandmesh_common import fields
 from sandmesh_common.dockerfile.parser import MAX_DOCKERFILE_BYTES, DockerfileError
 from sandmesh_common.dockerfile.references import parse_reference, parse_registry
-from sandmesh_common.dockerfile.stages import make_plan
+from sandmesh_common.dockerfile.stages import Plan, make_plan
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.resources import views
-from sandmesh_controller.sandboxes import specs
+from sandmesh_controller.resources import sizes, views
 from sandmesh_controller.templates import catalog, limits
 
 _READY_PATH = re.compile(rf"/[!-~]{{0,{limits.MAX_READY_PATH_LENGTH}}}")
 
 
 def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
-    """Returns a checked copy of the request, with its defaults filled in."""
+    """Returns a checked copy of the request, with every default but the size filled in."""
     spec = BuildTemplateRequest()
     spec.CopyFrom(request)
     spec.ClearField("wait")
@@ -35,10 +34,7 @@ def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
     with _as_field("image"):
         own_registry = parse_reference(spec.image).registry if spec.image else ""
     _check_logins(spec, own_registry)
-    for name, (least, default, most) in specs.RESOURCES.items():
-        given = any(field.name == name for field, _ in spec.resources.ListFields())
-        amount = getattr(spec.resources, name) if given else default
-        setattr(spec.resources, name, fields.check_range(amount, least, most, f"resources.{name}"))
+    sizes.checked(spec.resources, "resources")
     if spec.HasField("start"):
         _check_start(spec.start)
     if not spec.HasField("timeout"):
@@ -47,12 +43,12 @@ def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
     return spec
 
 
-def outside_names(spec: BuildTemplateRequest) -> dict[str, int]:
-    """The templates and images that the Dockerfile uses, each with its line."""
+def plan_of(spec: BuildTemplateRequest) -> Plan | None:
+    """The plan of the request's Dockerfile, if it has one."""
     if not spec.dockerfile:
-        return {}
+        return None
     try:
-        return make_plan(spec.dockerfile, spec.build_args, spec.target).outside_names
+        return make_plan(spec.dockerfile, spec.build_args, spec.target)
     except DockerfileError as error:
         raise ServiceError(Reason.INVALID_DOCKERFILE, str(error), field="dockerfile") from None
 

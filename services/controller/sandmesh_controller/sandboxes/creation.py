@@ -14,8 +14,14 @@ from sandmesh_controller.db import label_index, project_limit, stored_snapshots
 from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, State, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
-from sandmesh_controller.resources import access, operations, rate_limits, views
-from sandmesh_controller.sandboxes import lifecycle, network_policy, sessions, specs, state_machine
+from sandmesh_controller.resources import access, operations, rate_limits, sizes, views
+from sandmesh_controller.sandboxes import (
+    lifecycle,
+    network_policy,
+    sessions,
+    specs,
+    state_machine,
+)
 from sandmesh_controller.scheduling import cordons, quotas, restores
 from sandmesh_controller.scheduling.capacity import WorkerCapacity
 from sandmesh_controller.templates import catalog
@@ -29,7 +35,7 @@ def create(
     capacity_seconds = fields.capacity_seconds(request.capacity_timeout)
     fields.check_alias(spec.alias, "sandbox.alias")
     fields.check_enum(spec.isolation, sandboxes_pb2.Isolation.values(), "sandbox.isolation")
-    shape = specs.checked_resources(spec.resources)
+    shape = sizes.checked(spec.resources, "sandbox.resources")
     rates = rate_limits.checked(spec.rate_limits, tx.settings)
     if spec.cold and not spec.snapshot:
         raise fields.invalid("sandbox.cold", "needs a snapshot, whose disk it boots")
@@ -48,7 +54,7 @@ def create(
     snapshot = _source_snapshot(tx, caller, spec, shape) if spec.snapshot else None
     if snapshot is not None:
         name, digest, worker_id = snapshot.template, snapshot.template_digest, snapshot.worker_id
-        shape = {amount: getattr(snapshot, amount) for amount in specs.RESOURCES} | shape
+        shape = sizes.of_row(snapshot) | shape
         inherited_env = tx.vault.open_env(snapshot.sealed_env, snapshot.id)
     else:
         name = spec.template or limits.DEFAULT_TEMPLATE
@@ -58,7 +64,7 @@ def create(
         if pinned is not None and worker_id is None:
             # During an upgrade, its own `base` may not be the newest.
             digest = next((t.digest for t in pinned.report.templates if t.name == name), digest)
-        shape = {amount: default for amount, (_, default, _) in specs.RESOURCES.items()} | shape
+        shape = sizes.of_template(found.template) | shape
         inherited_env = {}
 
     sandbox_id = new_id("sbx")

@@ -9,7 +9,6 @@ from sandmesh_controller import limits
 from sandmesh_controller.db.models import IdleAction, Labels, Sandbox, State
 from sandmesh_controller.resources import access, views
 
-RESOURCES = {"vcpus": limits.VCPUS, "memory_mib": limits.MEMORY_MIB, "disk_mib": limits.DISK_MIB}
 LIFECYCLE_PATHS = tuple(
     f"lifecycle.{name}"
     for name in (
@@ -25,15 +24,6 @@ LIFECYCLE_PATHS = tuple(
 _IDLE_ACTIONS = {number: action for action, number in views.WIRE_IDLE_ACTIONS.items()} | {
     sandboxes_pb2.Lifecycle.IDLE_ACTION_UNSPECIFIED: IdleAction.SUSPEND
 }
-
-
-def checked_resources(resources: sandboxes_pb2.Resources) -> dict[str, int]:
-    """Checks the amounts that were given, and returns only those."""
-    given = {field.name: amount for field, amount in resources.ListFields()}
-    for name, amount in given.items():
-        least, _, most = RESOURCES[name]
-        fields.check_range(amount, least, most, f"sandbox.resources.{name}")
-    return given
 
 
 def layered_labels(caller: Principal, field: str, *layers: Mapping[str, str]) -> Labels:

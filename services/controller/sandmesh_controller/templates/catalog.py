@@ -16,6 +16,7 @@ from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.limits import DEFAULT_TEMPLATE
 from sandmesh_controller.resources import views
+from sandmesh_controller.resources.sizes import with_size
 from sandmesh_controller.scheduling import placement
 from sandmesh_controller.templates import limits
 
@@ -64,7 +65,9 @@ def look_up(tx: Transaction, project_id: str, name: str) -> Found | None:
             first = tx.sql.scalar(_names_of(row).limit(1))
             return Found(_view(row, named or first), row.worker_id, row.store_id)
     built_in = placement.load_templates(tx)
-    return next((Found(t) for t in built_in if name and name in (t.name, t.digest)), None)
+    return next(
+        (Found(with_size(t)) for t in built_in if name and name in (t.name, t.digest)), None
+    )
 
 
 def find(tx: Transaction, project_id: str, name: str, field: str) -> Found:
@@ -98,7 +101,7 @@ def listing(tx: Transaction, project_id: str, after: str, count: int) -> list[Te
     for template in page:
         if row := tx.sql.get(BuiltTemplate, (project_id, template.digest)):
             template.MergeFromString(row.description)
-    return page
+    return [with_size(template) for template in page]
 
 
 def admit(tx: Transaction, project_id: str, name: str) -> None:
@@ -201,6 +204,6 @@ def _names_of(row: BuiltTemplate) -> "sa.Select[TemplateName]":
 
 
 def _view(row: BuiltTemplate, named: TemplateName | None) -> Template:
-    template = Template.FromString(row.description)
+    template = with_size(Template.FromString(row.description))
     template.name = named.name if named else ""
     return template

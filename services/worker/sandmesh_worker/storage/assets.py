@@ -17,6 +17,8 @@ from pydantic import Field
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.files import sync_path
+from sandmesh_guest.assets import Recipe
+from sandmesh_worker import limits
 from sandmesh_worker.documents import Document, Value
 from sandmesh_worker.storage import sparse
 
@@ -29,6 +31,21 @@ class Start(Value):
     ready_path: str
     ready_argv: tuple[str, ...]
     ready_seconds: float
+
+
+class Shape(Value):
+    """A VM's vCPUs, memory and disk size."""
+
+    vcpus: int
+    memory_mib: int
+    disk_mib: int
+
+
+DEFAULT_SHAPE = Shape(
+    vcpus=limits.DEFAULT_VCPUS,
+    memory_mib=limits.DEFAULT_MEMORY_MIB,
+    disk_mib=limits.DEFAULT_DISK_MIB,
+)
 
 
 class Template(Document):
@@ -57,6 +74,8 @@ class Template(Document):
     start: Start | None = None
     # Starts its daemons as root at each boot, and exits. A start command does not replace it.
     service: tuple[str, ...] = ()
+    # The default size of its sandboxes.
+    shape: Shape = DEFAULT_SHAPE
 
     def content(self) -> object:
         # So that a field can be added without changing the digest of what does not use it.
@@ -64,6 +83,11 @@ class Template(Document):
 
     def changed(self, **changes: object) -> Self:
         return self.model_validate(dict(self) | changes)
+
+
+def shape_of(recipe: Recipe) -> Shape:
+    """The default size of a built-in template."""
+    return Shape(**{name: getattr(recipe, name) or amount for name, amount in DEFAULT_SHAPE})
 
 
 class Platform(Value):
@@ -76,14 +100,6 @@ class Platform(Value):
     @property
     def files(self) -> tuple[str, ...]:
         return self.kernel, self.initramfs, self.agent
-
-
-class Shape(Value):
-    """A VM's vCPUs, memory and disk size."""
-
-    vcpus: int
-    memory_mib: int
-    disk_mib: int
 
 
 class BootSpec(Value):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandmesh.v1 import templates_pb2
+from sandmesh.v1.sandboxes_pb2 import Resources
 from sandmesh.v1.templates_pb2 import Provenance, StartCommand
 from sandmesh_common.dockerfile.references import parse_reference
 from sandmesh_common.errors import Reason, ServiceError
@@ -46,6 +47,7 @@ async def run_build(
         provenance.kind, provenance.source_digest = Provenance.KIND_IMAGE, step.digest
     await build.vm.close()
 
+    state = replace(state, defaults=state.defaults.changed(shape=build.shape))
     if spec.HasField("start"):
         start = _start_of(spec.start, state.defaults)
         state = replace(state, defaults=state.defaults.changed(start=start))
@@ -74,6 +76,7 @@ def describe(assets: AssetLibrary, digest: str) -> templates_pb2.Template:
         cmd=template.cmd,
         labels=template.labels,
         exposed_ports=template.ports,
+        resources=Resources(**template.shape.model_dump()),
     )
     if start := template.start:
         described.start.CopyFrom(StartCommand(**start.model_dump(exclude={"ready_seconds"})))
