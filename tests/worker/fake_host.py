@@ -32,6 +32,7 @@ from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.sealer import Sealer
 from sandmesh_worker.snapshots.stores import open_storage
 from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Shape, Template
+from sandmesh_worker.storage.built_in_templates import BuiltInTemplates
 from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 from sandmesh_worker.vm.pool import Pool
@@ -294,6 +295,9 @@ class FakeHost:
             launcher=launcher,
             images=images,
             archive=archive,
+            built_in=BuiltInTemplates(
+                (), self.home / "cache", assets, capacity.reserving, self.home / "built-in.json"
+            ),
             capacity=capacity,
             pool=Pool(
                 self.settings, self.home, launcher, images.boot_snapshots, capacity, self.default

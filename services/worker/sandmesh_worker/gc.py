@@ -48,7 +48,7 @@ async def collect(
     vm_infos = [sandbox.record.vm_info for sandbox in registry if sandbox.record.vm_info]
     used = {vm_info.snapshot_id for vm_info in vm_infos} | {box.reading for box in registry}
     in_use, archive = set(filter(None, used)), worker.archive
-    templates = {default.template, *needed_templates}
+    templates = {default.template, *worker.built_in.digests, *needed_templates}
     if isinstance(archive, SharedArchive):
         templates.update(box.record.template for box in registry if box.record.has_disk)
         templates, folders = archive.trim(
@@ -63,7 +63,8 @@ async def collect(
     folders += worker.images.retire_unpacked(in_use, archive.manifests)
 
     manifests = [manifest for manifest in archive.manifests.values() if manifest]
-    if known and not any(sandbox.status.starting for sandbox in registry):
+    adding = worker.built_in.copying or any(sandbox.status.starting for sandbox in registry)
+    if known and not adding:
         library, driver = worker.images.boot_snapshots, worker.launcher.driver
         referenced = {each.boot_snapshot_id for each in vm_infos} | {
             each.boot_snapshot_id for each in manifests

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
@@ -22,7 +22,7 @@ from sandmesh_worker.sandbox.activity import Activity
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.assets import BootSpec
-from sandmesh_worker.templates.build import describe
+from sandmesh_worker.templates.build import describe, view_of
 from sandmesh_worker.templates.builder import Builder
 
 log = structlog.get_logger()
@@ -151,7 +151,7 @@ class Reporter:
             overcommit=overcommit,
             available_disk_mib=max(0, self._worker.capacity.disk.room().admissible >> 20),
             disk_use=self._worker.capacity.disk.use,
-            templates=(self._describe(key) for key, each in templates.items() if not each.built),
+            templates=self._built_in_templates(),
             observations=(sandbox.status.observe() for sandbox in self._registry),
             snapshot_ids=self._worker.archive.manifests,
             built_templates=self._worker.archive.built.builds,
@@ -162,9 +162,17 @@ class Reporter:
         report.MergeFrom(self._fixed_fields)
         return report
 
-    def _describe(self, digest: str) -> templates_pb2.Template:
-        assets = self._worker.launcher.assets
-        described = describe(assets, digest)
-        described.name = BASE_TEMPLATE if digest == self._default.template else ""
-        described.create_time.FromSeconds(int(assets.added_time(digest)))
-        return described
+    def _built_in_templates(self) -> Iterator[templates_pb2.Template]:
+        assets, built_in = self._worker.launcher.assets, self._worker.built_in
+        for name, found in built_in.available.items():
+            described = view_of(found.template, found.size_bytes)
+            described.name = name
+            described.create_time.FromSeconds(int(found.create_time))
+            yield described
+        named = built_in.digests
+        for digest, template in assets.templates.items():
+            if not template.built and digest not in named:
+                described = describe(assets, digest)
+                described.name = BASE_TEMPLATE if digest == self._default.template else ""
+                described.create_time.FromSeconds(int(assets.added_time(digest)))
+                yield described

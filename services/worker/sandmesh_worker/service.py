@@ -18,7 +18,7 @@ from sandmesh_common.internal.v1 import builds_pb2_grpc, worker_pb2_grpc
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.telemetry import metrics
-from sandmesh_guest.assets import AssetError, BootAssets
+from sandmesh_guest.assets import BUILT_IN, AssetError, BootAssets
 from sandmesh_guest.assets.base import BASE
 from sandmesh_worker import limits
 from sandmesh_worker.api.control import MachineServicer
@@ -40,6 +40,7 @@ from sandmesh_worker.sandbox.registry import Registry, Survivors, find_survivors
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.stores import open_storage
 from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Template, shape_of
+from sandmesh_worker.storage.built_in_templates import BuiltInTemplates
 from sandmesh_worker.storage.records import WorkerRecord
 from sandmesh_worker.storage.release_assets import resolve_assets
 from sandmesh_worker.templates.builder import Builder
@@ -230,6 +231,13 @@ def _make_worker(
         launcher=launcher,
         images=images,
         archive=archive,
+        built_in=BuiltInTemplates(
+            (recipe for recipe in BUILT_IN.values() if recipe is not BASE),
+            settings.cache,
+            launcher.assets,
+            capacity.reserving,
+            home / "assets" / "built-in.json",
+        ),
         capacity=capacity,
         pool=pool.Pool(settings, home, launcher, images.boot_snapshots, capacity, default),
         platform=default.platform,

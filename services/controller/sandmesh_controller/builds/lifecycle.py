@@ -46,7 +46,11 @@ def begin(
     for name, line in plan.outside_names.items() if plan else ():
         if name.startswith("sha256:"):
             catalog.find(tx, project_id, name, "dockerfile")
-        if found := catalog.look_up(tx, project_id, name):
+        found = catalog.look_up(tx, project_id, name)
+        # `docker:latest` is an image, unless the project has a template of that name.
+        if found and (
+            found.worker_id or name in (found.template.name, found.template.digest, "base:latest")
+        ):
             order.templates[name] = found.template.digest
             stores.update(filter(None, [found.store_id]))
             if plan and name == plan.base_name:

@@ -87,7 +87,7 @@ async def gather(
         shape=shape,
         offline=request.offline,
     )
-    await worker.archive.fetch_template(boot_spec.template)
+    await worker.fetch_template(boot_spec.template)
     worker.launcher.assets.template(boot_spec.template)
     if request.snapshot_id:
         snapshot = await worker.archive.reader(request.snapshot_id, key)

@@ -10,6 +10,7 @@ import structlog
 from sandmesh_worker.snapshots.archive import Archive
 from sandmesh_worker.snapshots.memory_images import MemoryImages
 from sandmesh_worker.storage.assets import Platform
+from sandmesh_worker.storage.built_in_templates import BuiltInTemplates
 from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
 from sandmesh_worker.vm.pool import Pool
@@ -26,6 +27,7 @@ class Worker:
     launcher: Launcher
     images: MemoryImages
     archive: Archive
+    built_in: BuiltInTemplates
     capacity: Capacity
     pool: Pool
     # What new boots use. A snapshot keeps the one that it was booted on.
@@ -34,6 +36,11 @@ class Worker:
     # Set when the controller should hear from this worker without waiting for the next report.
     report_now: asyncio.Event = field(default_factory=asyncio.Event)
     _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    async def fetch_template(self, digest: str) -> None:
+        """Brings a template into the library, from the asset cache or the store."""
+        await self.built_in.fetch(digest)
+        await self.archive.fetch_template(digest)
 
     def spawn(self, work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
         """Runs work that outlives the call that asked for it, but not the worker."""

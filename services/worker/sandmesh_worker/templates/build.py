@@ -66,12 +66,16 @@ async def run_build(
 def describe(assets: AssetLibrary, digest: str) -> templates_pb2.Template:
     """A template of the library, as the API shows it."""
     template = assets.template(digest)
+    return view_of(template, sparse.allocated_bytes(assets.file(template.disk)))
+
+
+def view_of(template: Template, size_bytes: int) -> templates_pb2.Template:
     described = templates_pb2.Template(
-        digest=digest,
+        digest=template.digest,
         user=template.user,
         cwd=template.cwd,
         env=template.env,
-        size_bytes=sparse.allocated_bytes(assets.file(template.disk)),
+        size_bytes=size_bytes,
         entrypoint=template.entrypoint,
         cmd=template.cmd,
         labels=template.labels,

@@ -107,7 +107,7 @@ class BuildEnv:
     async def fetch(self, digest: str) -> BuildState:
         """Fetches a template that another worker may have built, and returns it as a state."""
         self._in_use.templates.add(digest)
-        await self.worker.archive.fetch_template(digest)
+        await self.worker.fetch_template(digest)
         return self.state_of(digest)
 
     def state_of(self, digest: str) -> BuildState:
