@@ -9,3 +9,8 @@ AGENT_FOLDER = 1000
 WRITABLE_FOLDER = 1001
 # Its block device.
 WRITABLE_DISK = 1002
+
+AGENT_PATH = f"/proc/1/fd/{AGENT_FOLDER}"
+WRITABLE_PATH = f"/proc/1/fd/{WRITABLE_FOLDER}"
+# Mozilla's, for an image that has none.
+PUBLIC_ROOTS = f"{AGENT_PATH}/roots.pem"

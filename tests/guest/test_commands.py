@@ -206,7 +206,7 @@ async def test_a_repeated_signal_is_sent_once(box):
 
 
 async def test_the_agent_keeps_nothing_of_finished_commands(box):
-    count = "ls /proc/1/fd /sys/fs/cgroup/commands | wc -l"
+    count = "ls /proc/1/fd /sys/fs/cgroup | wc -l"
     before = int(await box.text(count, user="root"))
     for _ in range(12):
         await box.run(["true"], terminal=Terminal())

@@ -1,16 +1,13 @@
 """The system that commands find, and its survival of what they do to it."""
 
 import shlex
-import shutil
 from dataclasses import replace
 
 import pytest
 
 from sandmesh.v1.processes_pb2 import Outcome
 from sandmesh_checks.harness.waiting import async_wait_until
-from sandmesh_guest.assets import make_read_only_disk
-from sandmesh_worker.guest import Identity
-from tests.guest.boxes import make_certificate, open_box
+from tests.guest.boxes import make_certificate
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -18,7 +15,7 @@ BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 
 
 async def test_base_has_its_tools_and_nothing_of_the_build_host(box):
-    await box.text("for t in python pip node npm bash git curl ip ps; do which $t || exit; done")
+    await box.text("which python pip node npm bash git curl ip ps adduser jq make rg ssh wget")
     assert await box.text(["sudo", "id", "-u"]) == "0"
     assert await box.text(["cat", "/etc/resolv.conf"]) == "nameserver 192.0.0.1"
     assert "mmdebstrap" not in await box.text("ls /etc/apt/apt.conf.d /etc/dpkg/dpkg.cfg.d")
@@ -89,19 +86,3 @@ async def test_a_fork_bomb_leaves_room_for_other_commands_and_can_be_killed(box)
 async def test_root_cannot_kill_the_agent(box):
     await box.run("kill -9 -1; kill -9 1; kill -STOP 1; kill -INT 1", user="root")
     assert await box.text(["echo", "hi"]) == "hi"
-
-
-async def test_an_image_needs_only_its_own_program(template, tmp_path):
-    host = template.host
-    shutil.copy(host.assets.busybox.path, tmp_path / "busybox")
-    (tmp_path / "busybox").chmod(0o755)
-    disk = host.new_path("template")
-    make_read_only_disk(disk, tmp_path, label="image")
-    disk.chmod(0o444)
-    identity = Identity("tiny", ca_certificate=template.identity.ca_certificate)
-    machine = await host.boot(template_disk=disk, memory_mib=128)
-    async with open_box(host, machine, identity) as box:
-        assert await box.text(["/busybox", "id", "-u"]) == "0"
-        bundle = (await box.run(["/busybox", "cat", BUNDLE])).stdout
-        assert identity.ca_certificate in bundle
-        assert bundle.count(b"BEGIN CERTIFICATE") > 50

@@ -12,6 +12,7 @@ from sandmesh_guest.agent.identity import Identity
 from sandmesh_guest.agent.link import listen
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.agent.server import Server
+from sandmesh_guest.agent.trust import Trust
 
 # What `reboot`, `halt` and `poweroff` send to process 1.
 _SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -20,13 +21,12 @@ _SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 def main() -> None:
     if os.getpid() != 1 or not os.path.exists("/agent/roots.pem"):
         sys.exit("the agent runs only as process 1 of a Sandmesh guest")
-    public_roots = os.open("/agent/roots.pem", os.O_RDONLY)
     sys.path.clear()
     sys.path_importer_cache.clear()
     boot.enter_root()
     boot.set_up_system()
     loop = Loop()
-    server = Server(loop, Identity(public_roots), Cgroups(), Disk(loop))
+    server = Server(loop, Identity(Trust(loop)), Cgroups(), Disk(loop))
 
     def shut_down() -> None:
         os.sync()

@@ -5,8 +5,8 @@ import time
 from functools import lru_cache
 from typing import NamedTuple
 
-from sandmesh_guest.agent.linux import read_file
 from sandmesh_guest.agent.refusal import Refusal
+from sandmesh_guest.system_files import read_file
 from sandmesh_guest.v1.agent_pb2 import Failure
 
 _MAX_ID = 2**31 - 1

@@ -5,9 +5,10 @@ import resource
 from contextlib import suppress
 
 from sandmesh_guest import descriptors
-from sandmesh_guest.agent import limits, network
+from sandmesh_guest.agent import boot_config, disk_folders, limits, modules, network, run_folder
 from sandmesh_guest.agent.growth import grow_filesystem
 from sandmesh_guest.agent.linux import (
+    MS_ALL_SHARED,
     MS_MOVE,
     MS_NOATIME,
     MS_NODEV,
@@ -15,9 +16,9 @@ from sandmesh_guest.agent.linux import (
     MS_NOSUID,
     MS_RDONLY,
     mount,
-    read_file,
     write_setting,
 )
+from sandmesh_guest.system_files import read_file
 
 _NO_SUID_DEV_EXEC = MS_NOSUID | MS_NODEV | MS_NOEXEC
 _LABEL_OFFSET = 1024 + 120
@@ -39,6 +40,8 @@ _SETTINGS = {
     "net/ipv4/ip_unprivileged_port_start": 0,
     "net/ipv4/ping_group_range": "0 2147483647",
     "fs/inotify/max_user_watches": 65536,
+    # As on Debian.
+    "vm/max_map_count": 1048576,
 }
 
 
@@ -52,7 +55,7 @@ def enter_root() -> None:
     template, writable = _find_disks()
     if kernel_argument("sandmesh.grow"):
         grow_filesystem(writable)
-    lower = _mount_template(template)
+    layers = _mount_template(template)
     # The disk is sparse, so its inode tables are zero already.
     mount(writable, "/writable", "ext4", MS_NOATIME, "noinit_itable")
     for folder in ("/writable/upper", "/writable/work"):
@@ -60,8 +63,10 @@ def enter_root() -> None:
     _hold_open("/agent", descriptors.AGENT_FOLDER)
     _hold_open("/writable", descriptors.WRITABLE_FOLDER)
     _hold_open(writable, descriptors.WRITABLE_DISK)
-    layers = f"lowerdir={lower},upperdir=/writable/upper,workdir=/writable/work"
-    mount("overlay", "/sandbox", "overlay", MS_NOATIME, f"{layers},redirect_dir=on,xino=auto")
+    lower = ":".join([*(f"{layer}/upper" for layer in layers), "/template"])
+    options = f"lowerdir={lower},upperdir=/writable/upper,workdir=/writable/work"
+    mount("overlay", "/sandbox", "overlay", MS_NOATIME, f"{options},redirect_dir=on,xino=auto")
+    disk_folders.mount_all("/sandbox", "/writable", layers)
     # After a chroot alone, the kernel would refuse to make user namespaces.
     os.chdir("/sandbox")
     mount(".", "/", flags=MS_MOVE)
@@ -82,6 +87,10 @@ def set_up_system() -> None:
         mount("mqueue", "/dev/mqueue", "mqueue", _NO_SUID_DEV_EXEC)
     with suppress(OSError):
         os.chmod("/dev/fuse", 0o666)
+    with suppress(OSError):
+        run_folder.mount()
+    with suppress(OSError):
+        modules.enable()
     for folder, mode in (("/tmp", 0o1777), ("/etc", 0o755)):
         with suppress(OSError):
             os.mkdir(folder)
@@ -96,22 +105,29 @@ def set_up_system() -> None:
     # Cgroups count tasks instead, for root as well.
     resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     network.bring_up("lo")
+    boot_config.apply()
+    # As under systemd. Container engines expect it.
+    mount("", "/", flags=MS_ALL_SHARED)
 
 
-def _mount_template(disk: str) -> str:
-    """Mounts the template and returns its layers, topmost first.
+def uncover_image() -> None:
+    """Unmounts what covers an image's own files, so that a build's steps keep what they write."""
+    run_folder.unmount()
+    modules.hide()
 
-    Each layer but the first was once a guest's writable disk.
+
+def _mount_template(disk: str) -> list[str]:
+    """Mounts the template's first layer at /template, and returns the others, topmost first.
+
+    Each of those was once a guest's writable disk.
     """
     count = 0
     while os.path.exists(f"{disk}{count + 1}"):
         count += 1
     mount(f"{disk}1" if count else disk, "/template", "ext4", MS_RDONLY)
-    layers = ["/template"]
     for number in range(2, count + 1):
         mount(f"{disk}{number}", f"/layer{number}", "ext4", MS_RDONLY, "noload")
-        layers.insert(0, f"/layer{number}/upper")
-    return ":".join(layers)
+    return [f"/layer{number}" for number in range(count, 1, -1)]
 
 
 def _hold_open(path: str, number: int) -> None:

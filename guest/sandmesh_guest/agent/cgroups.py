@@ -1,20 +1,38 @@
-"""Gives each command a cgroup, so that its whole tree can be killed and cannot starve the agent."""
+"""Gives each command a cgroup, so that its whole tree can be killed and cannot starve the agent.
+
+The sandbox sees only the limited part of the tree, as a container does. So the cgroups that Docker
+makes at the top are within the limits too.
+"""
 
 import itertools
 import os
 from contextlib import suppress
 
-from sandmesh_guest.agent import limits
-from sandmesh_guest.agent.linux import read_file, write_setting
+from sandmesh_guest.agent import limits, linux
+from sandmesh_guest.agent.linux import write_setting
+from sandmesh_guest.system_files import read_file
 
 _ROOT = "/sys/fs/cgroup"
-_COMMANDS = f"{_ROOT}/commands"
-_TRANSFERS = f"{_COMMANDS}/transfers"
+_TRANSFERS = f"{_ROOT}/transfers"
+_CONTAINERS = f"{_ROOT}/docker"
+_CLONE_NEWCGROUP = 0x2000000
 
 
 def _counter(path: str, name: bytes) -> int:
     words = read_file(path).split()
     return int(words[words.index(name) + 1]) if name in words else 0
+
+
+def _narrow_the_view() -> None:
+    """Makes a child of the root cgroup the root of all that follows. The agent stays outside it."""
+    os.mkdir(inner := f"{_ROOT}/sandbox")
+    for controller in read_file(f"{_ROOT}/cgroup.controllers").decode().split():
+        write_setting(f"{_ROOT}/cgroup.subtree_control", f"+{controller}")
+    write_setting(f"{inner}/cgroup.procs", 0)
+    linux.checked(linux.libc.unshare(_CLONE_NEWCGROUP))
+    write_setting(f"{_ROOT}/cgroup.procs", 0)
+    linux.unmount(_ROOT)
+    linux.mount("cgroup2", _ROOT, "cgroup2", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)
 
 
 class Cgroup:
@@ -58,13 +76,14 @@ class Cgroups:
         )
         self._tasks_each = max(tasks - limits.RESERVED_TASKS, tasks // 2)
         self._names = itertools.count(1)
-        os.mkdir(_COMMANDS)
+        _narrow_the_view()
         # With `cpu`, the agent and each command get a fair share, however many tasks one has.
-        for parent in (_ROOT, _COMMANDS):
-            write_setting(f"{parent}/cgroup.subtree_control", "+cpu +memory +pids")
+        write_setting(f"{_ROOT}/cgroup.subtree_control", "+cpu +memory +pids")
         commands_memory = max(memory - limits.RESERVED_MEMORY_BYTES, memory // 2)
-        write_setting(f"{_COMMANDS}/memory.max", commands_memory)
-        write_setting(f"{_COMMANDS}/pids.max", tasks)
+        write_setting(f"{_ROOT}/memory.max", commands_memory)
+        write_setting(f"{_ROOT}/pids.max", tasks)
+        os.mkdir(_CONTAINERS)
+        write_setting(f"{_CONTAINERS}/pids.max", self._tasks_each)
         self._spare = [self._make()]
 
     def take(self) -> Cgroup:
@@ -85,4 +104,4 @@ class Cgroups:
         write_setting(f"{_TRANSFERS}/cgroup.procs", 0)
 
     def _make(self) -> Cgroup:
-        return Cgroup(f"{_COMMANDS}/{next(self._names)}", self._tasks_each)
+        return Cgroup(f"{_ROOT}/command-{next(self._names)}", self._tasks_each)

@@ -7,8 +7,9 @@ import time
 from contextlib import suppress
 from fcntl import ioctl
 
-from sandmesh_guest.agent import network, trust
-from sandmesh_guest.agent.linux import read_file, write_file
+from sandmesh_guest.agent import boot, network
+from sandmesh_guest.agent.trust import Trust
+from sandmesh_guest.system_files import read_file, write_file
 from sandmesh_guest.v1 import agent_pb2 as wire
 
 _RNDADDENTROPY = 0x40085203
@@ -27,13 +28,12 @@ def set_clock(unix_nanos: int) -> None:
 class Identity:
     """The sandbox's host name, network, trusted CA and defaults for commands."""
 
-    def __init__(self, public_roots: int) -> None:
-        self._public_roots = public_roots
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self._hostname = ""
         self._unwritten_names: tuple[bytes, bytes] | None = None
         self._network = wire.Network()
-        self._ca_certificate = b""
         # Defaults for commands.
         self.user = ""
         self.cwd = ""
@@ -65,13 +65,13 @@ class Identity:
             self._network.CopyFrom(wanted)
             with suppress(OSError):
                 write_file("/etc/resolv.conf", f"nameserver {wanted.gateway}\n".encode())
-        if prepare.ca_certificate not in (b"", self._ca_certificate):
+        if prepare.ca_certificate not in (b"", self._trust.certificate):
             with suppress(OSError):
-                trust.install(prepare.ca_certificate, self._public_roots)
-                self._ca_certificate = prepare.ca_certificate
+                self._trust.install(prepare.ca_certificate, prepare.env, prepare.cwd)
+        if prepare.building:
+            boot.uncover_image()
         self.user, self.cwd = prepare.user, prepare.cwd
-        trusting = trust.ENVIRONMENT if self._ca_certificate else {}
-        self.env = (*trusting.items(), *prepare.env.items())
+        self.env = (*self._trust.environment.items(), *prepare.env.items())
 
     def write_names(self) -> None:
         """Writes a changed host name and machine id to /etc."""

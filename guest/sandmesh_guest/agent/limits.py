@@ -29,6 +29,9 @@ KILL_GRACE_SECONDS = 10.0
 # Emptied cgroups are used again: making one is slow under emulation.
 SPARE_CGROUPS = 8
 
+# Folders that are watched for a runc, and for a Java that is being unpacked.
+WATCHED_FOLDERS = 16
+
 # How often a disk that is being written is trimmed. Each check wakes an idle guest.
 TRIM_SECONDS = 10
 # A shorter run of free blocks stays with the host: each hole is one more extent to clone.

@@ -10,8 +10,8 @@ from contextlib import suppress
 from google.protobuf.message import DecodeError
 
 from sandmesh_guest import framing
-from sandmesh_guest.agent.linux import read_file
 from sandmesh_guest.agent.loop import Loop
+from sandmesh_guest.system_files import read_file
 from sandmesh_guest.v1 import agent_pb2 as wire
 
 VSOCK_PORT = 1024

@@ -97,7 +97,7 @@ class Process:
         if not self.exited and request.key not in self._signals:
             self._signals.add(request.key)
             with suppress(ProcessLookupError):
-                os.killpg(self._child.pid, request.number)
+                os.killpg(os.getpgid(self._child.pid), request.number)
 
     def resize(self, size: wire.TerminalSize) -> None:
         if not self.exited and self._child.terminal:

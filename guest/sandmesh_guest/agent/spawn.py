@@ -11,6 +11,7 @@ import errno
 import os
 import struct
 import termios
+from contextlib import nullcontext
 from fcntl import ioctl
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,12 +19,14 @@ from typing import NamedTuple
 from sandmesh_guest.agent import accounts
 from sandmesh_guest.agent.identity import Identity, Variables
 from sandmesh_guest.agent.linux import libc
+from sandmesh_guest.agent.process_groups import new_group
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.v1 import agent_pb2 as wire
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The mask is empty, where the agent's own blocks `SIGCHLD`.
-_RESETIDS_SETSIGMASK_SETSID_SETCGROUP = 0x01 | 0x08 | 0x80 | 0x100
+_RESETIDS_SETSIGMASK_SETCGROUP = 0x01 | 0x08 | 0x100
+_SETPGROUP, _SETSID = 0x02, 0x80
 # Large enough for `posix_spawnattr_t` or `posix_spawn_file_actions_t`.
 _Opaque = ctypes.c_uint64 * 64
 _IUTF8 = 0o40000
@@ -130,7 +133,11 @@ def spawn(start: wire.Start, defaults: Identity, cgroup: int) -> Child:
             ends.open_pipes(start.stdin, account)
         stdin = ends.input_path if ends.lent is None else ends.lent
         actions = _actions(stdin, () if terminal else tuple(ends.held), cwd)
-        pid = _execute_as(account, start.argv[:], search_path, cwd, env, actions, cgroup)
+        # A terminal's command leads its session, as a login shell does.
+        with nullcontext(0) if terminal else new_group() as group:
+            attributes = _attributes(cgroup, terminal)
+            libc.posix_spawnattr_setpgroup(attributes, group)
+            pid = _execute_as(account, start.argv[:], search_path, cwd, env, actions, attributes)
     except BaseException:
         ends.close()
         raise
@@ -173,13 +180,13 @@ def _execute_as(
     cwd: str,
     env: object,
     actions: _Actions,
-    cgroup: int,
+    attributes: object,
 ) -> int:
     os.setgroups(account.groups)
     try:
         os.setresgid(account.gid, 0, 0)
         os.setresuid(account.uid, 0, 0)
-        return _execute(_find_program(argv[0], search_path, cwd), argv, env, actions, cgroup)
+        return _execute(_find_program(argv[0], search_path, cwd), argv, env, actions, attributes)
     except Refusal:
         # A spawn fails alike for its directory and for its program.
         _check_directory(cwd, account)
@@ -220,18 +227,21 @@ def _find_program(name: str, search_path: str, cwd: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def _attributes(cgroup: int) -> object:
+def _attributes(cgroup: int, terminal: bool) -> object:
     attributes = _Opaque()
     libc.posix_spawnattr_init(attributes)
-    libc.posix_spawnattr_setflags(attributes, _RESETIDS_SETSIGMASK_SETSID_SETCGROUP)
+    flags = _RESETIDS_SETSIGMASK_SETCGROUP | (_SETSID if terminal else _SETPGROUP)
+    libc.posix_spawnattr_setflags(attributes, flags)
     libc.posix_spawnattr_setcgroup_np(attributes, cgroup)
     return attributes
 
 
-def _execute(program: str, argv: list[str], env: object, actions: _Actions, cgroup: int) -> int:
+def _execute(
+    program: str, argv: list[str], env: object, actions: _Actions, attributes: object
+) -> int:
     pid = ctypes.c_int()
     code = libc.posix_spawn(
-        ctypes.byref(pid), program.encode(), actions.value, _attributes(cgroup), _strings(argv), env
+        ctypes.byref(pid), program.encode(), actions.value, attributes, _strings(argv), env
     )
     if code in (errno.EAGAIN, errno.ENOMEM):
         raise Refusal(

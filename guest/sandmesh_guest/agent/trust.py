@@ -1,51 +1,56 @@
-"""Makes every common TLS client trust the deployment's CA, without running any of their tools."""
+"""Makes the sandbox's clients trust the deployment's CA, also those that are installed later."""
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 
-from sandmesh_guest.agent.linux import read_file, write_file
-
-# Where `update-ca-certificates` finds it again when it rebuilds the bundle.
-_CERTIFICATE = "/usr/local/share/ca-certificates/sandmesh.crt"
-_RED_HAT_ANCHORS = "/etc/pki/ca-trust/source/anchors"
-_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
-_OTHER_BUNDLES = (
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-)
-# For clients that bring their own roots.
-ENVIRONMENT = {
-    "AWS_CA_BUNDLE": _BUNDLE,
-    "CURL_CA_BUNDLE": _BUNDLE,
-    "DENO_CERT": _CERTIFICATE,
-    "GIT_SSL_CAINFO": _BUNDLE,
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": _BUNDLE,
-    "NODE_EXTRA_CA_CERTS": _CERTIFICATE,
-    "PIP_CERT": _BUNDLE,
-    "REQUESTS_CA_BUNDLE": _BUNDLE,
-    "SSL_CERT_FILE": _BUNDLE,
-}
+from sandmesh_guest import runc_link
+from sandmesh_guest.agent import limits
+from sandmesh_guest.agent.loop import Loop
+from sandmesh_guest.agent.notifications import FileWatches, on_new_folders
+from sandmesh_guest.descriptors import PUBLIC_ROOTS
+from sandmesh_guest.system_files import read_file
+from sandmesh_guest.trust import configuration, locations
+from sandmesh_guest.trust.stores import Stores
 
 
-def install(certificate: bytes, public_roots: int) -> None:
-    """Adds the CA to the image's bundles, in place of an earlier one.
+class Trust:
+    """Watches for the three things that need more than a file in /etc: certifi, Java and runc."""
 
-    `public_roots` is an open file of root certificates, for images with none.
-    """
-    certificate = certificate.strip() + b"\n"
-    earlier = read_file(_CERTIFICATE)
-    bundles = {os.path.realpath(path): read_file(path) for path in (_BUNDLE, *_OTHER_BUNDLES)}
-    bundles = {path: content for path, content in bundles.items() if content}
-    if not read_file(_BUNDLE):
-        roots = os.pread(public_roots, os.fstat(public_roots).st_size, 0)
-        bundles[_BUNDLE] = next(iter(bundles.values()), roots)
-    for path, content in bundles.items():
-        if earlier:
-            content = content.replace(earlier, b"")
-        write_file(path, content.rstrip(b"\n") + b"\n" + certificate)
-    write_file(_CERTIFICATE, certificate)
-    if os.path.isdir(_RED_HAT_ANCHORS):
-        write_file(f"{_RED_HAT_ANCHORS}/sandmesh.crt", certificate)
-    # Also for a sudo that is installed later.
-    keep = f'Defaults env_keep += "{" ".join(ENVIRONMENT)}"\n'
-    write_file("/etc/sudoers.d/sandmesh-ca", keep.encode(), 0o440)
+    def __init__(self, loop: Loop) -> None:
+        self.certificate = b""
+        self._keystores = FileWatches(loop, "cacerts", self._on_keystore, limits.WATCHED_FOLDERS)
+        runc = FileWatches(loop, "runc", lambda _: runc_link.update(), limits.WATCHED_FOLDERS)
+        for folder in runc_link.FOLDERS:
+            runc.add(folder)
+        runc_link.update()
+        # A kernel of the operator's may lack it.
+        with suppress(OSError):
+            on_new_folders(loop, ("certifi", "security", "uv"), self._on_folder)
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        return configuration.ENVIRONMENT if self.certificate else {}
+
+    def install(self, certificate: bytes, env: Mapping[str, str], cwd: str) -> None:
+        """`env` and `cwd` are the template's, and say where its programs are."""
+        stores = Stores(certificate)
+        stores.add_to_system(read_file(PUBLIC_ROOTS))
+        stores.add_to_runtimes(locations.prefixes(env, cwd))
+        configuration.configure(stores)
+        # If the disk was full, the next wake tries again.
+        if certificate.strip() in read_file(locations.BUNDLE):
+            self.certificate = certificate
+
+    def _on_folder(self, path: str) -> None:
+        if path == configuration.UV_FOLDER:
+            configuration.give_way_for_uv()
+        elif path.endswith("/lib/security"):
+            self._keystores.add(path)
+            self._on_keystore(f"{path}/cacerts")
+        elif path.endswith("-packages/certifi") and self.certificate and os.path.isdir(path):
+            Stores(self.certificate).add_to_python(os.path.dirname(path))
+
+    def _on_keystore(self, path: str) -> None:
+        if self.certificate and os.path.isfile(path):
+            Stores(self.certificate).add_to_keystore(os.path.realpath(path))

@@ -20,6 +20,7 @@ from sandmesh_guest.assets.disks import (
 from sandmesh_guest.assets.docker import DOCKER
 from sandmesh_guest.assets.pruning import prune_cache
 from sandmesh_guest.assets.recipe import Recipe
+from sandmesh_guest.assets.scripts import SCRIPTS
 from sandmesh_guest.assets.tools import AssetError
 
 __all__ = [
@@ -118,7 +119,7 @@ def _resolve(ensure: Callable[[PartSpec], Part], kernel: Path | None) -> Assets:
         debian = ensure(PartSpec("kernel", "the kernel", kernels.options(), kernels.build, 600))
         runtime = ensure(_RUNTIME)
         first_root = ensure(_initramfs(debian, runtime))
-        agent = ensure(_agent(runtime))
+        agent = ensure(_agent(runtime, ensure(_modules(debian, runtime))))
     return Assets(
         kernel=(custom or debian).asset("vmlinux"),
         initramfs=first_root.asset("initramfs.cpio"),
@@ -167,8 +168,15 @@ def _initramfs(kernel: Part, runtime: Part) -> PartSpec:
     return PartSpec("initramfs", "the initramfs", inputs, build, 20)
 
 
-def _agent(runtime: Part) -> PartSpec:
+def _modules(kernel: Part, runtime: Part) -> PartSpec:
+    inputs = (kernel.asset("vmlinux").digest, runtime.folder.name)
+    root = kernel.folder / "root"
+    build = partial(kernels.index_modules, kernel_root=root, runtime=runtime.folder)
+    return PartSpec("modules", "the kernel's modules", inputs, build, 200)
+
+
+def _agent(runtime: Part, modules: Part) -> PartSpec:
     files = agent_disk.sources()
-    inputs = (runtime.folder.name, agent_disk.fingerprint(files))
-    build = partial(agent_disk.build, runtime=runtime.folder, files=files)
+    inputs = (runtime.folder.name, modules.folder.name, SCRIPTS, agent_disk.fingerprint(files))
+    build = partial(agent_disk.build, runtime=runtime.folder, modules=modules.folder, files=files)
     return PartSpec("agent", "the agent's disk", inputs, build, 200)

@@ -1,4 +1,4 @@
-"""Makes the agent's disk: its code, and an interpreter that is independent of the user's image."""
+"""Makes the agent's disk: its code, the kernel's modules, and programs that need no image."""
 
 import hashlib
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 import google.protobuf
 
 import sandmesh_guest
+from sandmesh_guest.assets import scripts
 from sandmesh_guest.assets.disks import make_read_only_disk
 from sandmesh_guest.assets.tools import AssetError, bootstrap, run_tool
 
@@ -46,7 +47,8 @@ def sources() -> dict[str, Path]:
     native = protobuf.parent / "_upb/_message.abi3.so"
     if not native.exists():
         raise AssetError("protobuf lacks its native module; reinstall it from a manylinux wheel")
-    ours = [path for glob in ("*.py", "agent/**/*.py", "v1/*.py") for path in package.glob(glob)]
+    globs = ("*.py", "agent/**/*.py", "trust/*.py", "v1/*.py")
+    ours = [path for glob in globs for path in package.glob(glob)]
     theirs = [native, *protobuf.rglob("*.py")]
     return {
         **{str(path.relative_to(package.parent)): path for path in ours},
@@ -58,11 +60,13 @@ def fingerprint(files: dict[str, Path]) -> list[tuple[str, str]]:
     return [(name, hashlib.sha256(files[name].read_bytes()).hexdigest()) for name in sorted(files)]
 
 
-def build(folder: Path, runtime: Path, files: dict[str, Path]) -> None:
+def build(folder: Path, runtime: Path, modules: Path, files: dict[str, Path]) -> None:
     tree = folder / "tree"
     shutil.copytree(runtime / "tree", tree, symlinks=True)
     shutil.copyfile(runtime / "busybox", tree / "busybox")
     (tree / "busybox").chmod(0o755)
+    scripts.write(tree)
+    shutil.copytree(modules / "usr", tree / "usr", dirs_exist_ok=True)
     library = _library(tree)
     for name, source in files.items():
         (library / name).parent.mkdir(parents=True, exist_ok=True)

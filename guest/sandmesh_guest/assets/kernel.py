@@ -1,6 +1,7 @@
 """Fetches the guest's kernel, and unpacks it to the form that both VMMs boot."""
 
 import lzma
+import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -15,6 +16,19 @@ def options() -> tuple[str, ...]:
 def build(folder: Path) -> None:
     bootstrap(folder / "root", options())
     convert(max((folder / "root/boot").glob("vmlinuz-*")), folder)
+
+
+def index_modules(folder: Path, kernel_root: Path, runtime: Path) -> None:
+    """Copies the modules to `folder/usr/lib/modules`, with the indexes that `modprobe` reads."""
+    modules = max(kernel_root.glob("usr/lib/modules/*"))
+    tree = folder / "tree"
+    shutil.copytree(runtime / "tree", tree, symlinks=True)
+    shutil.copytree(modules, tree / "usr/lib/modules" / modules.name)
+    (tree / "usr/bin/depmod").symlink_to("kmod")
+    run_tool("chroot", tree, "/usr/bin/depmod", modules.name, label="indexing the modules")
+    (folder / "usr/lib").mkdir(parents=True)
+    (tree / "usr/lib/modules").rename(folder / "usr/lib/modules")
+    shutil.rmtree(tree)
 
 
 def convert(image: Path, folder: Path) -> None:

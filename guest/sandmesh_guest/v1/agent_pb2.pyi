@@ -376,6 +376,7 @@ class Prepare(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     NETWORK_FIELD_NUMBER: _builtins.int
     CA_CERTIFICATE_FIELD_NUMBER: _builtins.int
+    BUILDING_FIELD_NUMBER: _builtins.int
     unix_nanos: _builtins.int
     entropy: _builtins.bytes
     hostname: _builtins.str
@@ -385,6 +386,8 @@ class Prepare(_message.Message):
     cwd: _builtins.str
     ca_certificate: _builtins.bytes
     """A PEM certificate for every TLS client to trust."""
+    building: _builtins.bool
+    """It runs a build's steps, so nothing is mounted over the image's /run and /lib/modules."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -401,10 +404,11 @@ class Prepare(_message.Message):
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         network: Global___Network | None = ...,
         ca_certificate: _builtins.bytes = ...,
+        building: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["network", b"network"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca_certificate", b"ca_certificate", "cwd", b"cwd", "entropy", b"entropy", "env", b"env", "hostname", b"hostname", "machine_id", b"machine_id", "network", b"network", "unix_nanos", b"unix_nanos", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["building", b"building", "ca_certificate", b"ca_certificate", "cwd", b"cwd", "entropy", b"entropy", "env", b"env", "hostname", b"hostname", "machine_id", b"machine_id", "network", b"network", "unix_nanos", b"unix_nanos", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,9 +12,9 @@ from sandmesh_guest.agent.files import archives, content, entries, flushing, wat
 from sandmesh_guest.agent.files.idempotency import CompletedChanges, key_lock
 from sandmesh_guest.agent.files.peer import Failed, Peer
 from sandmesh_guest.agent.identity import Identity
-from sandmesh_guest.agent.linux import read_file
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.records import Problem
+from sandmesh_guest.system_files import read_file
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
 
 # These can fill memory, through a tmpfs or a compressed archive, so they count as commands do.

@@ -11,7 +11,8 @@ from functools import cache
 
 from sandmesh_guest.agent import accounts
 from sandmesh_guest.agent.files import flushing
-from sandmesh_guest.agent.linux import libc, read_file
+from sandmesh_guest.agent.linux import libc
+from sandmesh_guest.system_files import read_file
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
 
 # A file's name until it takes another's place.

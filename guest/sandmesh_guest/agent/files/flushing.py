@@ -1,11 +1,10 @@
 """Flushes a change to the disk before it is answered, so that it outlives the VM and the host."""
 
-import ctypes
 import errno
 import os
 from collections.abc import Callable
 
-from sandmesh_guest.agent.linux import libc
+from sandmesh_guest.agent.linux import checked, libc
 
 
 def flush_descriptor(descriptor: int) -> None:
@@ -35,9 +34,7 @@ def flush_filesystem(path: str) -> None:
 
 
 def _syncfs(descriptor: int) -> None:
-    if libc.syncfs(descriptor):
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+    checked(libc.syncfs(descriptor))
 
 
 def _on_open(path: str, flush: Callable[[int], None]) -> None:

@@ -48,6 +48,8 @@ class Identity:
     gateway: str = ""
     # The deployment's CA, in PEM. Empty leaves the guest's trust as it is.
     ca_certificate: bytes = b""
+    # It runs a build's steps, which must be able to write to the image's /run.
+    building: bool = False
 
 
 class AgentClient:
@@ -95,6 +97,7 @@ class AgentClient:
             cwd=identity.cwd,
             env=identity.env,
             ca_certificate=identity.ca_certificate,
+            building=identity.building,
         )
         if identity.address:
             message.network.address = identity.address

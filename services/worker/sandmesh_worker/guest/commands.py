@@ -8,7 +8,7 @@ from pathlib import Path
 from sandmesh.v1.processes_pb2 import STREAM_STDERR, Outcome, Process
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
-from sandmesh_guest.descriptors import AGENT_FOLDER
+from sandmesh_guest.descriptors import AGENT_PATH
 from sandmesh_worker.guest import AgentClient, Processes, limits
 from sandmesh_worker.guest.faults import printable
 
@@ -17,7 +17,7 @@ Sink = Callable[[bytes], object]
 
 def tool(*arguments: str) -> Process:
     """A command of the agent's own busybox, which an image can neither lack nor replace."""
-    argv = (f"/proc/1/fd/{AGENT_FOLDER}/busybox", *arguments)
+    argv = (f"{AGENT_PATH}/busybox", *arguments)
     return Process(argv=argv, user="0:0", cwd="/")
 
 

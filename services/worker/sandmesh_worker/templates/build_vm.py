@@ -91,5 +91,5 @@ class BuildVm:
         await machine.resume()
         async with machine.calling() as agent:
             identity = launcher.identity(_HOSTNAME, boot_spec, {})
-            await agent.prepare(replace(identity, user="", cwd="/", env={}))
+            await agent.prepare(replace(identity, user="", cwd="/", env={}, building=True))
         return machine, processes

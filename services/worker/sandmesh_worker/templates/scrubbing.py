@@ -9,17 +9,15 @@ from pathlib import Path
 from sandmesh.v1.processes_pb2 import Process
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest import unused
-from sandmesh_guest.descriptors import AGENT_FOLDER, WRITABLE_DISK, WRITABLE_FOLDER
+from sandmesh_guest.descriptors import AGENT_PATH, WRITABLE_DISK, WRITABLE_PATH
 from sandmesh_worker import reflinks
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest.commands import Commands, Sink, tool
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.templates import limits
 
-_AGENT = f"/proc/1/fd/{AGENT_FOLDER}"
-_FOLDER = f"/proc/1/fd/{WRITABLE_FOLDER}"
 _LIST_UNUSED = (
-    f"exec {_AGENT}/busybox chroot {_AGENT} /usr/bin/python3 -I -S -B -m {unused.__name__}"
+    f"exec {AGENT_PATH}/busybox chroot {AGENT_PATH} /usr/bin/python3 -I -S -B -m {unused.__name__}"
     f" < /proc/1/fd/{WRITABLE_DISK}"
 )
 
@@ -33,10 +31,10 @@ async def copy_scrubbed(commands: Commands, disk: Path, target: Path) -> None:
         if len(listing) > limits.MAX_UNUSED_RANGES * unused.RANGE.size:
             raise _failed("its free space is in too many pieces")
 
-    await _run(commands, "fsfreeze", tool("fsfreeze", "--freeze", _FOLDER))
+    await _run(commands, "fsfreeze", tool("fsfreeze", "--freeze", WRITABLE_PATH))
     await _run(commands, "listing its unused blocks", tool("sh", "-c", _LIST_UNUSED), collect)
     await in_thread(sparse.clone, disk, target)
-    await _run(commands, "fsfreeze", tool("fsfreeze", "--unfreeze", _FOLDER))
+    await _run(commands, "fsfreeze", tool("fsfreeze", "--unfreeze", WRITABLE_PATH))
     await in_thread(erase, target, bytes(listing))
 
 
