@@ -76,7 +76,7 @@ class FakeWorker:
         self.compatibility = "fake 1"
         self.kept_vmms = []
         # At 0 it is a worker of 0.1.0.
-        self.protocol = 2
+        self.protocol = 3
         # What saved each snapshot that it has made.
         self.saved_by = {}
         self.downloads = []

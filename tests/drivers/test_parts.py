@@ -108,6 +108,12 @@ def test_a_guest_cannot_forge_what_the_host_knows_or_flood_a_reason():
     assert "memory limit" in explain_end(-9, True, panic, "")
 
 
+def test_an_agent_that_gives_up_its_boot_is_quoted_in_place_of_the_panic():
+    panic = "[    1.000000] Kernel panic - not syncing: Attempted to kill init!"
+    assert explain_end(0, False, f"sandmesh: no disk\n{panic}", "").endswith("boot: no disk")
+    assert "kill init" in explain_end(0, False, f"sandmesh: a warning\nmore\n{panic}", "")
+
+
 def test_only_a_line_like_the_kernels_is_a_halt():
     assert has_halted(b"[   12.000001] reboot: Power off not available: System halted instead\r\n")
     assert not has_halted(b"$ grep 'reboot: System halted' log\r\n")

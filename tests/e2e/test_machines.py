@@ -56,3 +56,51 @@ def test_a_sandbox_keeps_its_own_disk_limit_through_a_wake(create):
     assert box.run(read, user="root").exit_code == 0
     # A floor, which a busy host only helps.
     assert time.monotonic() - began > 2.5
+
+
+def size_seen_by(box):
+    """The guest's CPUs, and its memory and filesystem in MiB."""
+    script = "nproc; awk '/MemTotal/ {print int($2 / 1024)}' /proc/meminfo; df -m --output=size /"
+    cpus, memory, _, disk = box.run(script).text.split()
+    return int(cpus), int(memory), int(disk)
+
+
+@pytest.mark.slow
+def test_a_restart_with_a_new_size_keeps_the_files_of_a_full_disk(create):
+    box = create(disk_mib=64)
+    full = box.run("mkdir many; seq 200 | split -l1 - many/; cat /dev/urandom > filler")
+    assert "No space left" in full.stderr.decode()
+    checksum = "cat filler many/* | md5sum"
+    before = box.run(checksum).text
+
+    # Far enough that the table of block groups outgrows its place.
+    box.restart(vcpus=2, memory_mib=384, disk_mib=20480)
+    cpus, memory, disk = size_seen_by(box)
+    assert (cpus, 256 < memory <= 384, 19_000 < disk <= 20480) == (2, True, True)
+    assert box.run(f"head -c 8M /dev/zero > more && {checksum}").text == before
+    assert box.usage().disk_bytes < 100 << 20
+    box.suspend()
+    assert size_seen_by(box.fork()[0]) == (cpus, memory, disk)
+
+
+@pytest.mark.slow
+def test_a_suspended_sandbox_grows_and_its_template_has_the_new_size(create, client):
+    box = create()
+    box.run("echo kept > note")
+    box.suspend()
+    box.restart(memory_mib=256, disk_mib=102400)
+    with pytest.raises(SandmeshError, match="cannot shrink"):
+        box.restart(disk_mib=4096)
+    template = client.templates.build("grown", sandbox=box.id)
+    try:
+        copy = create(template="grown")
+        assert template.resources == copy.info.resources == box.info.resources
+        for each in (box, copy):
+            _, memory, disk = size_seen_by(each)
+            assert (memory <= 256, disk > 95_000, each.run("cat note").text) == (
+                True,
+                True,
+                "kept\n",
+            )
+    finally:
+        client.templates.delete("grown")

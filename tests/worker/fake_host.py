@@ -357,12 +357,12 @@ class FakeHost:
         self.sequence += 1
         if verb == "Start":
             self.generation += 1
-            fields |= {
+            fields = {
                 "lease_expire_time": {"seconds": int(time.time()) + 3600},
                 "template_digest": self.default.template,
                 "resources": self.default.shape.model_dump(),
                 "egress": policy(1),
-            }
+            } | fields
         fence = {"sandbox_id": self.id, "generation": self.generation, "sequence": self.sequence}
         request = getattr(worker_pb2, f"{verb}SandboxRequest")(fence=fence, **fields)
         return lambda: getattr(self.api, f"{verb}Sandbox")(request, None)

@@ -282,12 +282,31 @@ class Sandbox:
         """
         self._change(sandboxes_pb2.WakeSandboxRequest, capacity_timeout=capacity_timeout)
 
-    def restart(self, *, capacity_timeout: Seconds | None = None) -> None:
+    def restart(
+        self,
+        *,
+        vcpus: int | None = None,
+        memory_mib: int | None = None,
+        disk_mib: int | None = None,
+        capacity_timeout: Seconds | None = None,
+    ) -> None:
         """Boots the sandbox again from its disk. Memory and running commands are lost.
 
-        `capacity_timeout` is how long to wait for capacity before raising `CapacityError`.
+        It can change the size, and keeps the id and the files. A size that is refused leaves the
+        sandbox as it was.
+
+        Args:
+            vcpus: The new number; unchanged by default.
+            memory_mib: The new amount; unchanged by default.
+            disk_mib: The new size of the writable disk, which cannot shrink.
+            capacity_timeout: How long to wait for capacity before raising `CapacityError`.
         """
-        self._change(sandboxes_pb2.RestartSandboxRequest, capacity_timeout=capacity_timeout)
+        size = _requests.drop_none(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib)
+        self._change(
+            sandboxes_pb2.RestartSandboxRequest,
+            resources=size or None,
+            capacity_timeout=capacity_timeout,
+        )
 
     def delete(self) -> None:
         """Deletes the sandbox in any state. One that is already gone is no error."""

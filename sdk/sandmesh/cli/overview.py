@@ -24,7 +24,7 @@ SECTIONS = {
         "pause": ("sandboxes", "Stop sandboxes, keeping their memory resident."),
         "suspend": ("sandboxes", "Store sandboxes on disk and release their VMs."),
         "wake": ("sandboxes", "Run paused or suspended sandboxes again."),
-        "restart": ("sandboxes", "Cold-boot sandboxes' disks, dropping their memory."),
+        "restart": ("sandboxes", "Cold-boot sandboxes' disks, and change their size."),
         "fork": ("sandboxes", "Copy a sandbox with its memory and running commands."),
         "update": ("sandboxes", "Change a sandbox's alias, labels or timers."),
         "rm": ("sandboxes", "Delete sandboxes, by name or by label."),

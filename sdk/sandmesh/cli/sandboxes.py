@@ -80,10 +80,22 @@ def wake_command(
 
 def restart_command(
     sandboxes: options.SandboxArguments,
+    vcpus: Annotated[
+        int | None, Option("--vcpus", "--cpus", metavar="N", help="Change the virtual CPUs.")
+    ] = None,
+    memory: Annotated[
+        int | None, options.size_option("--memory", "-m", help="Change the memory.")
+    ] = None,
+    disk: Annotated[int | None, options.size_option(help="Grow the writable disk.")] = None,
     capacity_timeout: options.CapacityTimeout = None,
     as_json: options.Json = False,
 ) -> int:
-    return _change(sandboxes, as_json, lambda box: box.restart(capacity_timeout=capacity_timeout))
+    def restart(box: "sandmesh.Sandbox") -> None:
+        box.restart(
+            vcpus=vcpus, memory_mib=memory, disk_mib=disk, capacity_timeout=capacity_timeout
+        )
+
+    return _change(sandboxes, as_json, restart)
 
 
 @including(env=options.environment_options)

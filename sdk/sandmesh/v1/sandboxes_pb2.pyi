@@ -178,7 +178,9 @@ class Sandbox(_message.Message):
     by itself when there is room.
     """
     @_builtins.property
-    def resources(self) -> Global___Resources: ...
+    def resources(self) -> Global___Resources:
+        """Only `RestartSandbox` changes it."""
+
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The environment of every command. Returned only to callers with the `exec` scope."""
@@ -812,12 +814,17 @@ class RestartSandboxRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     CAPACITY_TIMEOUT_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     request_id: _builtins.str
     @_builtins.property
     def capacity_timeout(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def resources(self) -> Global___Resources:
+        """Its new size. What is unset stays as it is. The disk can grow, and cannot shrink."""
+
     @_builtins.property
     def wait(self) -> _duration_pb2.Duration:
         """How long to wait for the operation to end before answering. At most 10 minutes."""
@@ -827,12 +834,13 @@ class RestartSandboxRequest(_message.Message):
         *,
         sandbox_id: _builtins.str = ...,
         capacity_timeout: _duration_pb2.Duration | None = ...,
+        resources: Global___Resources | None = ...,
         request_id: _builtins.str = ...,
         wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "resources", b"resources", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "resources", b"resources", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -187,6 +187,7 @@ class SandboxServiceServicer:
 
     def RestartSandbox(self, request, context):
         """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped.
+        It can change the sandbox's size. A size that is refused leaves the sandbox as it was.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -53,7 +53,9 @@ class SandboxServiceStub:
     WakeSandbox: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.WakeSandboxRequest, _operations_pb2.Operation]
     """Runs a paused or suspended sandbox again. The operation ends when it is ready."""
     RestartSandbox: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.RestartSandboxRequest, _operations_pb2.Operation]
-    """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped."""
+    """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped.
+    It can change the sandbox's size. A size that is refused leaves the sandbox as it was.
+    """
     ForkSandbox: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.ForkSandboxRequest, _operations_pb2.Operation]
     """Copies a sandbox, with its memory and running processes, into children that outlive it."""
     SetNetworkPolicy: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.SetNetworkPolicyRequest, _operations_pb2.Operation]
@@ -93,7 +95,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     WakeSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.WakeSandboxRequest, _operations_pb2.Operation]  # type: ignore[assignment]
     """Runs a paused or suspended sandbox again. The operation ends when it is ready."""
     RestartSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.RestartSandboxRequest, _operations_pb2.Operation]  # type: ignore[assignment]
-    """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped."""
+    """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped.
+    It can change the sandbox's size. A size that is refused leaves the sandbox as it was.
+    """
     ForkSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.ForkSandboxRequest, _operations_pb2.Operation]  # type: ignore[assignment]
     """Copies a sandbox, with its memory and running processes, into children that outlive it."""
     SetNetworkPolicy: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.SetNetworkPolicyRequest, _operations_pb2.Operation]  # type: ignore[assignment]
@@ -190,7 +194,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandboxes_pb2.RestartSandboxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operations_pb2.Operation, _abc.Awaitable[_operations_pb2.Operation]]:
-        """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped."""
+        """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped.
+        It can change the sandbox's size. A size that is refused leaves the sandbox as it was.
+        """
 
     @_abc_1.abstractmethod
     def ForkSandbox(

@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 BASE_TEMPLATE = "base"
 # See `ReportRequest.protocol`.
-PROTOCOL = 2
+PROTOCOL = 3
 _AUDIT_EVERY_SECONDS = 1.0
 
 

@@ -22,7 +22,7 @@ from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db import label_index, project_limit
 from sandmesh_controller.db.models import Operation, Sandbox, State, Verb
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, operations, views
+from sandmesh_controller.resources import access, operations, sizes, views
 from sandmesh_controller.sandboxes import (
     attachments,
     creation,
@@ -37,6 +37,11 @@ _FIXED = (
     *("template", "snapshot", "cold", "resources", "isolation", "offline", "rate_limits"),
     *("env", "network_policy", "secrets"),
 )
+_CALLS_THAT_CHANGE = {
+    "network_policy": "SetNetworkPolicy",
+    "secrets": "SetSecrets",
+    "resources": "RestartSandbox",
+}
 _Transition = (
     pb.PauseSandboxRequest
     | pb.SuspendSandboxRequest
@@ -154,17 +159,26 @@ class SandboxApi(Api, SandboxServiceServicer):
     async def RestartSandbox(
         self, request: pb.RestartSandboxRequest, context: Context
     ) -> OperationView:
-        return await self._transition(Verb.RESTART, request, request.capacity_timeout, context)
+        size = sizes.checked(request.resources, "resources")
+        timeout = request.capacity_timeout
+        return await self._transition(Verb.RESTART, request, timeout, context, size or None)
 
     async def _transition(
-        self, verb: Verb, request: _Transition, capacity_timeout: Duration, context: Context
+        self,
+        verb: Verb,
+        request: _Transition,
+        capacity_timeout: Duration,
+        context: Context,
+        size: sizes.Size | None = None,
     ) -> OperationView:
         caller = access.caller_of(context)
         seconds = fields.capacity_seconds(capacity_timeout)
 
         def work(tx: Transaction) -> Operation:
             sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
-            return operations.enqueue(tx, verb, sandbox, caller, capacity_seconds=seconds)
+            operation = operations.enqueue(tx, verb, sandbox, caller, capacity_seconds=seconds)
+            operation.size = size
+            return operation
 
         return await self._operate(caller, request, work)
 
@@ -284,7 +298,7 @@ def _implied_paths(spec: pb.Sandbox, current: pb.Sandbox) -> list[str]:
             raise fields.invalid(f"sandbox.{name}", f"cannot be updated; {advice}")
     for name in _FIXED:
         if name in given and getattr(spec, name) != getattr(current, name):
-            call = {"network_policy": "SetNetworkPolicy", "secrets": "SetSecrets"}.get(name)
+            call = _CALLS_THAT_CHANGE.get(name)
             advice = f"; call {call}" if call else "; it is fixed when a sandbox is created"
             raise fields.invalid(f"sandbox.{name}", f"cannot be updated{advice}")
     lifecycle_paths = [f"lifecycle.{field.name}" for field, _ in spec.lifecycle.ListFields()]

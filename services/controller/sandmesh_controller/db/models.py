@@ -94,6 +94,7 @@ class Base(MappedAsDataclass, DeclarativeBase, kw_only=True, eq=False):
         float: sa.Double,
         Labels: sa.JSON,
         list[str]: sa.JSON,
+        dict[str, int]: sa.JSON(none_as_null=True),
         # Plain text, so that a new member needs no migration.
         StrEnum: sa.Enum(StrEnum, native_enum=False, length=32),
     }
@@ -178,9 +179,13 @@ class Sandbox(Base, kw_only=True):
     template_store_id: Mapped[str] = mapped_column(default="", server_default="")
     source_snapshot: Mapped[str] = mapped_column(default="")
     parent_id: Mapped[str] = mapped_column(default="")
+    # What quotas and capacity count. That is its size, except while a restart changes it from
+    # `old_size` to `new_size`. See `sandboxes.resizing`.
     vcpus: Mapped[int]
     memory_mib: Mapped[int]
     disk_mib: Mapped[int]
+    old_size: Mapped[dict[str, int] | None] = mapped_column(default=None)
+    new_size: Mapped[dict[str, int] | None] = mapped_column(default=None)
     # An `Isolation`: what it requires until it is placed, and then what it has.
     isolation: Mapped[int] = mapped_column(default=0)
     # It was made from its snapshot's disk alone. See `boots_cold`.
@@ -341,6 +346,8 @@ class Operation(Base, kw_only=True):
     build_id: Mapped[str | None] = mapped_column(default=None)
     # The named snapshot that it makes.
     snapshot_id: Mapped[str | None] = mapped_column(default=None)
+    # For a restart: the amounts that it changes.
+    size: Mapped[dict[str, int] | None] = mapped_column(default=None)
 
     create_time: Mapped[float]
     capacity_time: Mapped[float]

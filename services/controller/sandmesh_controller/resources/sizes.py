@@ -26,8 +26,20 @@ def checked(resources: Resources, field: str) -> Size:
     return size
 
 
-def of_row(row: Sandbox | Snapshot) -> Size:
+def counted(row: Sandbox | Snapshot) -> Size:
     return {name: getattr(row, name) for name in _BOUNDS}
+
+
+def of_row(row: Sandbox | Snapshot) -> Size:
+    """Its size. A sandbox has its old one until a restart with a new one has succeeded."""
+    if isinstance(row, Sandbox) and row.old_size and row.new_size:
+        return row.old_size
+    return counted(row)
+
+
+def assign(row: Sandbox | Snapshot, size: Size) -> None:
+    for name, amount in size.items():
+        setattr(row, name, amount)
 
 
 def of_template(template: Template) -> Size:

@@ -19,7 +19,7 @@ from sandmesh_controller.db.models import (
 )
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
-from sandmesh_controller.resources import rate_limits
+from sandmesh_controller.resources import rate_limits, sizes
 
 WIRE_STATES = {state: sandboxes_pb2.State.Value(f"STATE_{state.name}") for state in State}
 STATES = {number: state for state, number in WIRE_STATES.items()}
@@ -55,9 +55,7 @@ def stored_error(status: bytes) -> ServiceError:
 
 
 def resources(row: Sandbox | Snapshot) -> sandboxes_pb2.Resources:
-    return sandboxes_pb2.Resources(
-        vcpus=row.vcpus, memory_mib=row.memory_mib, disk_mib=row.disk_mib
-    )
+    return sandboxes_pb2.Resources(**sizes.of_row(row))
 
 
 def sandbox_view(tx: Transaction, sandbox: Sandbox, *, with_env: bool) -> sandboxes_pb2.Sandbox:

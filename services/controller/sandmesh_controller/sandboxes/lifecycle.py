@@ -23,8 +23,8 @@ from sandmesh_controller.db.models import (
 from sandmesh_controller.db.session_models import SandboxToken, Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
-from sandmesh_controller.resources import operations, rate_limits, views
-from sandmesh_controller.sandboxes import state_machine
+from sandmesh_controller.resources import operations, rate_limits, sizes, views
+from sandmesh_controller.sandboxes import resizing, state_machine
 from sandmesh_controller.sandboxes.ownership import claim_changed
 from sandmesh_controller.scheduling import capacity, placement, quotas
 
@@ -39,6 +39,19 @@ _WAITING = (
     )
     .order_by(Sandbox.id)
     .limit(limits.WAITING_BATCH)
+)
+# These wait for another size than their rows have.
+_WAITING_TO_RESIZE = (
+    sa.select(Sandbox)
+    .where(
+        Sandbox.awaits_capacity == sa.true(),
+        sa.exists().where(
+            Operation.sandbox_id == Sandbox.id,
+            Operation.end_time.is_(None),
+            Operation.size.is_not(None),
+        ),
+    )
+    .order_by(Sandbox.id)
 )
 
 
@@ -191,13 +204,18 @@ def use_snapshot(
     tx: Transaction, sandbox: Sandbox, operation: Operation, kept: StoredSnapshot
 ) -> None:
     """Gives a fork or a named snapshot the committed snapshot that it was waiting for."""
+    size = sizes.of_row(sandbox)
     if operation.verb is Verb.SNAPSHOT:
         snapshot = tx.sql.get_one(Snapshot, operation.snapshot_id)
         stored_snapshots.assign_to_snapshot(snapshot, kept)
         snapshot.worker_id = sandbox.worker_id
+        # A restart that was ahead in the queue may have changed it.
+        sizes.assign(snapshot, size)
         operations.finish(tx, operation, views.snapshot_view(snapshot))
         return
     for child in _waiting_children(tx, operation):
+        if sizes.counted(child) != size and not _resize_child(tx, child, size):
+            continue
         expected = (child.snapshot_store_id, child.snapshot_compatibility)
         if expected != (kept.store_id, kept.compatibility):
             release(tx, child)
@@ -210,6 +228,18 @@ def use_snapshot(
     operations.finish_if_parts_ended(tx, operation)
 
 
+def _resize_child(tx: Transaction, child: Sandbox, size: sizes.Size) -> bool:
+    """Gives a waiting child its parent's new size, or fails its create for lack of quota."""
+    release(tx, child)
+    try:
+        quotas.admit_size(tx, child, size)
+    except ServiceError as error:
+        abandon(tx, child, tx.operation_queue(child)[0], error)
+        return False
+    resizing.count_as(tx, child, size)
+    return True
+
+
 def _advance(tx: Transaction, sandbox: Sandbox) -> None:
     if sandbox.expire_time is not None and sandbox.expire_time <= tx.now:
         delete(tx, sandbox, Cause.EXPIRED)
@@ -219,6 +249,7 @@ def _advance(tx: Transaction, sandbox: Sandbox) -> None:
         if operation.deadline_time <= tx.now and operation.end_time is None:
             late = f"{operation.verb} of sandbox {sandbox.id} did not end by its deadline"
             abandon(tx, sandbox, operation, ServiceError(Reason.DEADLINE_EXCEEDED, late))
+    resizing.cancel_unless_ordered(tx, sandbox)
     while (queue := tx.operation_queue(sandbox)) and _take_step(tx, sandbox, queue[0]):
         pass
     if sandbox.reserved and not (queue or sandbox.has_vm or sandbox.order):
@@ -289,6 +320,7 @@ def _take_step(tx: Transaction, sandbox: Sandbox, operation: Operation) -> bool:
             try:
                 _issue(tx, sandbox, operation, order)
             except ServiceError as error:
+                resizing.cancel_unless_ordered(tx, sandbox)
                 sandbox.awaits_capacity = True
                 if error.retry_after is None or operation.capacity_time <= tx.now:
                     abandon(tx, sandbox, operation, error)
@@ -308,6 +340,8 @@ def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order
     if sandbox.held and order in (Order.RESUME, Order.RESTART):
         raise placement.held_error(tx, sandbox)
     if order in (Order.START, Order.RESTART):
+        if operation.size:
+            resizing.begin(tx, sandbox, operation.size)
         # What the platform itself suspended was admitted before.
         if operation.cause not in (Cause.DRAIN, Cause.STARTUP):
             quotas.admit_vm(tx, sandbox)
@@ -357,6 +391,9 @@ def _offer_capacity(tx: Transaction) -> None:
     """Lets waiting sandboxes take freed capacity, oldest first, before any new request can."""
     if tx.shutting_down or not tx.sql.scalar(_ANY_WAITING):
         return
+    for sandbox in tx.sql.scalars(_WAITING_TO_RESIZE).all():
+        tx.touch(sandbox)
+        _advance(tx, tx.unsettled.pop(sandbox.id))
     found, after = capacity.load_capacities(tx), ""
     while (most := capacity.largest_vm(found)) is not None:
         fits = {"after": after, "vcpus": most.vcpus, "memory_mib": most.memory_mib}

@@ -46,7 +46,9 @@ def next_step(sandbox: Sandbox, operation: Operation) -> Step | None:
     match verb, sandbox.state:
         case Verb.RESTART, _ if not operation.begun:
             # One that has never run has no disk to keep, so it starts from its source again.
-            return Issue(Order.RESTART if sandbox.has_run else Order.START)
+            # A snapshot's memory fits no other size, so then only its disk is used.
+            boots_disk = sandbox.has_run or (operation.size and sandbox.snapshot_id)
+            return Issue(Order.RESTART if boots_disk else Order.START)
         case _, State.FAILED if sandbox.failure and (operation.begun or verb is Verb.CREATE):
             return Refuse(stored_error(sandbox.failure))
         case Verb.CREATE | Verb.WAKE | Verb.RESTART, State.RUNNING:

@@ -107,6 +107,13 @@ class WorkerCapacity:
         self.allocated.vcpus += vcpus
         self.allocated.memory_mib += memory_mib
 
+    def give_back(self, vcpus: int, memory_mib: int) -> None:
+        """Counts one VM fewer, and frees the disk held for its suspend, in this copy only."""
+        self.allocated.sandboxes -= 1
+        self.allocated.vcpus -= vcpus
+        self.allocated.memory_mib -= memory_mib
+        self.free_disk_mib += memory_mib
+
 
 def _bound_overcommit(worker: WorkerCapacity) -> None:
     """Lowers an overcommitted worker's memory capacity to what is known to be there.

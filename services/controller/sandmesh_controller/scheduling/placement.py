@@ -27,7 +27,7 @@ _REPORTS = (
 )
 
 # See `ReportRequest.protocol`.
-_READS_EVERY_FORMAT = 2
+_READS_EVERY_FORMAT = _GROWS_DISKS = 3
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,9 @@ def check_protocol(sandbox: Sandbox, worker: WorkerInfo) -> None:
     """
     if (field := _new_field(sandbox)) and not worker.protocol:
         raise _too_old(field, worker.id)
+    grows = sandbox.old_size and sandbox.old_size["disk_mib"] < sandbox.disk_mib
+    if grows and worker.protocol < _GROWS_DISKS:
+        raise _too_old("resources.disk_mib", worker.id)
 
 
 def _too_old(field: str, worker_id: str) -> ServiceError:
@@ -171,6 +174,16 @@ def reserve(tx: Transaction, sandbox: Sandbox, *, restart: bool = False) -> None
     sandbox.reserve_time = tx.now
     sandbox.needs_probe = worker.report.store_shared and not need.only
     note_load(tx, sandbox)
+
+
+def check_growth(tx: Transaction, sandbox: Sandbox, size: dict[str, int]) -> None:
+    """Raises unless the worker that holds the sandbox's reservation has room for this size."""
+    workers = load_capacities(tx)
+    for worker in workers:
+        if worker.id == sandbox.worker_id:
+            worker.give_back(sandbox.vcpus, sandbox.memory_mib)
+    need = Need(size["vcpus"], size["memory_mib"], size["disk_mib"], only=sandbox.worker_id or "")
+    choose(need, workers)
 
 
 def move(sandbox: Sandbox, worker_id: str) -> None:

@@ -30,6 +30,19 @@ def account(tx: Transaction, sandbox: Sandbox) -> None:
         project.memory_mib += more_active * sandbox.memory_mib
 
 
+def account_change(tx: Transaction, sandbox: Sandbox, size: dict[str, int]) -> None:
+    """Moves the project's counts to a size that the sandbox is about to be given."""
+    project = tx.project(sandbox.project_id)
+    for name, more in _changes(sandbox, size).items():
+        setattr(project, name, getattr(project, name) + more)
+
+
+def _changes(sandbox: Sandbox, size: dict[str, int]) -> dict[str, int]:
+    """How this size would change each amount that the project now counts of the sandbox."""
+    names = ["disk_mib"] * sandbox.counted + ["vcpus", "memory_mib"] * sandbox.counted_active
+    return {name: size[name] - getattr(sandbox, name) for name in names}
+
+
 def _is_active(sandbox: Sandbox) -> bool:
     return sandbox.reserved or sandbox.awaits_capacity or sandbox.state is State.PENDING
 
@@ -67,6 +80,13 @@ def admit_vm(tx: Transaction, sandbox: Sandbox) -> None:
     if not _is_active(sandbox):
         account(tx, sandbox)
         _admit(tx, sandbox.project_id, **_vms(sandbox, 1))
+
+
+def admit_size(tx: Transaction, sandbox: Sandbox, size: dict[str, int]) -> None:
+    """Checks only the amounts that grow, so that a project over its quota can shrink."""
+    account(tx, sandbox)
+    growth = {name: more for name, more in _changes(sandbox, size).items() if more > 0}
+    _admit(tx, sandbox.project_id, **growth)
 
 
 def admit_build(tx: Transaction, project_id: str, vcpus: int, memory_mib: int) -> None:

@@ -9,7 +9,7 @@ from sandmesh_controller.db import stored_snapshots
 from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Worker
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
-from sandmesh_controller.sandboxes import lifecycle, sessions
+from sandmesh_controller.sandboxes import lifecycle, resizing, sessions
 from sandmesh_controller.sandboxes.ownership import order_key
 from sandmesh_controller.scheduling import restores
 
@@ -148,6 +148,7 @@ def _apply(
         return
     # Nobody asked a failed sandbox to run, unless this is the answer to its restart.
     must_stop = sandbox.state is State.FAILED and not sandbox.reserved
+    resizing.observe(tx, sandbox, seen)
     sandbox.observed_generation, sandbox.observed_version = seen.generation, seen.version
     sandbox.generation = max(sandbox.generation, seen.generation)
     sandbox.has_run |= seen.has_run or state in (State.RUNNING, State.PAUSED)
@@ -198,6 +199,8 @@ def mark_lost(tx: Transaction, sandbox: Sandbox) -> None:
     may_have_run = sandbox.has_vm or sandbox.starting
     if sandbox.order is Order.PROBE:
         _record_probe(tx, sandbox, answered=False)
+    if sandbox.starting:
+        resizing.presume_done(tx, sandbox)
     # `new_snapshot_id` stays: the worker may come back with that suspend complete.
     sandbox.order = None
     if not may_have_run:

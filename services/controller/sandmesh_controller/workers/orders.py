@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from google.protobuf.duration_pb2 import Duration
 from google.rpc import status_pb2
 
-from sandmesh.v1.sandboxes_pb2 import STATE_PENDING
+from sandmesh.v1.sandboxes_pb2 import STATE_PENDING, Resources
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import worker_pb2
 from sandmesh_controller.clients import Clients, answer_of
@@ -20,7 +20,7 @@ from sandmesh_controller.limits import (
     PROBE_SECONDS,
     QUERY_SECONDS,
 )
-from sandmesh_controller.resources import rate_limits, views
+from sandmesh_controller.resources import rate_limits, sizes, views
 from sandmesh_controller.sandboxes.network_policy import egress_config
 from sandmesh_controller.sandboxes.state_machine import needs_egress
 from sandmesh_controller.workers.observations import Answer
@@ -184,7 +184,7 @@ def _start(prepared: PreparedCall, fence: worker_pb2.Fence) -> worker_pb2.StartS
         fence=fence,
         lease_expire_time=views.timestamp(prepared.lease_expire_time),
         template_digest=sandbox.template_digest,
-        resources=views.resources(sandbox),
+        resources=Resources(**sandbox.new_size or sizes.counted(sandbox)),
         env=prepared.env,
         egress=prepared.egress,
         arrival_generation=sandbox.arrival_generation,
@@ -195,6 +195,7 @@ def _start(prepared: PreparedCall, fence: worker_pb2.Fence) -> worker_pb2.StartS
         request.snapshot_keys[sandbox.snapshot_id] = prepared.snapshot_key
     if sandbox.order is Order.RESTART:
         request.restart.snapshot_id = sandbox.snapshot_id or ""
+        request.restart.old_disk_mib = (sandbox.old_size or sizes.counted(sandbox))["disk_mib"]
     elif sandbox.snapshot_id:
         request.snapshot_id, request.cold = sandbox.snapshot_id, sandbox.boots_cold
     return request

@@ -21,6 +21,8 @@ _HALTED = re.compile(
     _STAMP + r"reboot: (Power down|(Power off not available: )?System halted)", re.MULTILINE
 )
 _PANIC = re.compile(_STAMP + r"Kernel panic - not syncing: (.*)", re.MULTILINE)
+# The agent's last words when it gives up a boot. The kernel then panics, for want of process 1.
+_GAVE_UP = re.compile(r"^sandmesh: (.*)\n\[ *\d+\.\d+\] Kernel panic - ", re.MULTILINE)
 # QEMU's last words when a signal ends it, after which its exit status is 0.
 _SIGNALLED = re.compile(r"terminating on signal (\d{1,2})\b")
 _REBOOTED = re.compile(_STAMP + r"reboot: Restarting system", re.MULTILINE)
@@ -59,6 +61,8 @@ def explain_end(returncode: int | None, out_of_memory: bool, console: str, log: 
         return "the guest powered off"
     if returncode:
         return _with_last_lines(f"the VMM was ended by signal {-returncode}", log)
+    if gave_up := _GAVE_UP.search(console):
+        return one_line(f"the guest gave up its boot: {gave_up[1]}")
     if panics := _PANIC.findall(console):
         return one_line(f"the guest kernel panicked: {panics[-1]}")
     if _REBOOTED.search(console):

@@ -51,6 +51,8 @@ class VmSpec:
     network_namespace: Path | None = None
     tap: str = ""
     mac: str = ""
+    # For a boot: the guest first grows the writable disk's filesystem to the size of that file.
+    grow_disk: bool = False
 
     @property
     def offline(self) -> bool:

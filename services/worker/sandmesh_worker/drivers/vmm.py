@@ -10,7 +10,12 @@ from sandmesh_worker.drivers.pages import Region
 from sandmesh_worker.drivers.process import Launch
 
 # The console shows errors only, each with a time stamp, which is how `console.py` knows them.
-KERNEL_ARGUMENTS = "console=ttyS0 panic=-1 reboot=k quiet printk.time=1"
+_KERNEL_ARGUMENTS = "console=ttyS0 panic=-1 reboot=k quiet printk.time=1"
+
+
+def kernel_arguments(spec: VmSpec) -> str:
+    """The part of the guest kernel's command line that is the same under every VMM."""
+    return _KERNEL_ARGUMENTS + (" sandmesh.grow=1" if spec.grow_disk else "")
 
 
 class VmmError(Exception):

@@ -23,10 +23,14 @@ from sandmesh_worker.sandbox.order_queue import OrderQueue
 from sandmesh_worker.sandbox.policy import Policy
 from sandmesh_worker.sandbox.status import Status
 from sandmesh_worker.sandbox.worker import Worker
+from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.records import SandboxRecord, State, VmInfo
 from sandmesh_worker.vm.machine import HeldError, Machine
 
 log = structlog.get_logger()
+
+# In a sandbox's folder: unfinished work, which the next worker removes.
+STAGING = "staging"
 
 
 class Sandbox:
@@ -63,6 +67,9 @@ class Sandbox:
     @property
     def has_processes(self) -> bool:
         return self._processes is not None
+
+    def room_to_copy_disk(self) -> int:
+        return 0 if self.worker.archive.snapshots.clones else sparse.allocated_bytes(self.disk)
 
     def load_processes(self) -> None:
         """Reads the process records in `output`, and makes that folder if it is missing."""

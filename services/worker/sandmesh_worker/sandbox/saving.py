@@ -43,11 +43,11 @@ async def copy_disk(sandbox: Sandbox, target: Path) -> None:
     if record.state is State.SUSPENDED and record.suspended_in:
         snapshot = await worker.archive.reader(record.suspended_in.id, record.snapshot_key)
         manifest = await in_thread(snapshot.manifest)
-        await restore_disk(worker, snapshot, target, manifest.boot_spec.shape)
+        await restore_disk(worker, snapshot, target, manifest.boot_spec.shape.disk_mib)
         return
     if not record.has_disk:
         raise sandbox.wrong_state()
-    room = 0 if worker.archive.snapshots.clones else sparse.allocated_bytes(sandbox.disk)
+    room = sandbox.room_to_copy_disk()
     async with worker.capacity.reserving(room, "copy the sandbox's disk"), AsyncExitStack() as held:
         if sandbox.machine and record.state is State.RUNNING:
             await sandbox.machine.flush()

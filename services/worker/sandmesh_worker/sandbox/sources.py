@@ -91,7 +91,7 @@ async def gather(
     worker.launcher.assets.template(boot_spec.template)
     if request.snapshot_id:
         snapshot = await worker.archive.reader(request.snapshot_id, key)
-        await restore_disk(worker, snapshot, disk, shape)
+        await restore_disk(worker, snapshot, disk, shape.disk_mib)
         return Source(boot_spec, network=await _salvage_network(snapshot))
     if not request.HasField("restart"):
         pooled = rates_of(request, worker.launcher.rates) == worker.launcher.rates
@@ -105,7 +105,7 @@ async def gather(
             )
         key = request.snapshot_keys.get(latest, record.snapshot_key)
         snapshot = await worker.archive.reader(latest, key)
-        await restore_disk(worker, snapshot, disk, shape)
+        await restore_disk(worker, snapshot, disk, await _saved_disk_mib(snapshot, request))
         with _unless_unreadable():
             await restore_output(worker, snapshot, output)
         return Source(boot_spec, network=await _salvage_network(snapshot))
@@ -132,10 +132,19 @@ async def _from_snapshot(
     worker: Worker, snapshot: SnapshotReader, manifest: Manifest, disk: Path, output: Path
 ) -> Source:
     image = await worker.images.image_of(manifest, snapshot)
-    await restore_disk(worker, snapshot, disk, manifest.boot_spec.shape)
+    await restore_disk(worker, snapshot, disk, manifest.boot_spec.shape.disk_mib)
     await restore_output(worker, snapshot, output)
     network = await in_thread(snapshot.network_state)
     return Source(manifest.boot_spec, image, manifest.boot_snapshot_id, manifest.id, network)
+
+
+async def _saved_disk_mib(snapshot: SnapshotReader, request: StartSandboxRequest) -> int:
+    """The size of a snapshot's disk, which the sandbox may have outgrown, or be about to."""
+    with _unless_unreadable():
+        saved = (await in_thread(snapshot.manifest)).boot_spec.shape.disk_mib
+        # The sandbox's reserved resources are what bounds the file that it unpacks to.
+        return min(saved, request.resources.disk_mib)
+    return request.restart.old_disk_mib or request.resources.disk_mib
 
 
 async def _salvage_network(snapshot: SnapshotReader) -> bytes:
@@ -158,10 +167,10 @@ def _unless_unreadable() -> Iterator[None]:
             raise
 
 
-async def restore_disk(worker: Worker, snapshot: SnapshotReader, disk: Path, shape: Shape) -> None:
+async def restore_disk(worker: Worker, snapshot: SnapshotReader, disk: Path, size_mib: int) -> None:
     room = await in_thread(snapshot.room_for, DISK)
     async with worker.capacity.reserving(room, "restore the sandbox's disk"):
-        await in_thread(snapshot.restore_disk, disk, shape.disk_mib)
+        await in_thread(snapshot.restore_disk, disk, size_mib)
 
 
 async def restore_output(worker: Worker, snapshot: SnapshotReader, output: Path) -> None:

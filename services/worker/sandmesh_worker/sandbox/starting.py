@@ -11,7 +11,7 @@ from sandmesh_common.internal.v1.worker_pb2 import HostSandboxRequest, StartSand
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.failures import explain
 from sandmesh_worker.guest.commands import Commands
-from sandmesh_worker.sandbox import sources
+from sandmesh_worker.sandbox import growth, sources
 from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.stopwatch import Stopwatch
 from sandmesh_worker.storage.records import SandboxRecord, State, VmInfo
@@ -32,6 +32,8 @@ async def start(sandbox: Sandbox, request: StartSandboxRequest) -> None:
         # Its record is damaged. A new disk would pass for the old one, and be blank.
         sandbox.status.note(generation=request.fence.generation)
         return
+    if request.HasField("restart"):
+        await growth.check(sandbox, request.resources.disk_mib)
     watch, before = Stopwatch(), sandbox.record
     with sandbox.worker.pool.yielding():
         with _starting(sandbox, request):
@@ -136,6 +138,8 @@ async def _launch(
         )
         if not sandbox.has_processes:
             sandbox.load_processes()
+        disk_mib = source.boot_spec.shape.disk_mib
+        growing = await growth.stage(undo, sandbox, disk_mib) if restarting else None
         watch.lap("files")
         warm = source.warm
         slot = warm.slot if warm else await launcher.claim_slot(undo, source.boot_spec.shape)
@@ -153,11 +157,14 @@ async def _launch(
                     undo,
                     source.boot_spec,
                     slot,
-                    sandbox.disk,
+                    growing or sandbox.disk,
                     source.image,
                     sandbox.processes,
                     rates=rates,
+                    grow_disk=growing is not None,
                 )
+        if growing:
+            await growth.adopt(sandbox, machine, growing)
         watch.lap("restore")
 
         async def take_over() -> None:

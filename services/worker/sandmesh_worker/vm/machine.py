@@ -251,6 +251,7 @@ class Launcher:
         *,
         vm_id: str = "",
         rates: Rates | None = None,
+        grow_disk: bool = False,
     ) -> Machine:
         """Restores `image`, paused. Without one it boots, so the slot's policy must be in force."""
         await self.assets.verify(boot_spec.template)
@@ -258,6 +259,7 @@ class Launcher:
         if rates.network_mib_per_second != self.rates.network_mib_per_second:
             await self.network.slots.limit_rate(slot, rates.network_mib_per_second)
         spec = vm_spec(self.assets, boot_spec, slot, disk, rates, vm_id)
+        spec = replace(spec, grow_disk=grow_disk)
         vm = await (self.driver.restore(spec, image) if image else self.driver.boot(spec))
         undo.push_async_callback(vm.destroy)
         return self.attach(undo, vm, slot, processes)

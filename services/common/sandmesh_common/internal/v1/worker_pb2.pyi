@@ -279,21 +279,27 @@ Global___StartSandboxRequest: _TypeAlias = StartSandboxRequest  # noqa: Y015
 
 @_typing.final
 class Restart(_message.Message):
-    """Ends any VM of an older generation, and cold-boots the sandbox's kept disk."""
+    """Ends any VM of an older generation, and cold-boots the sandbox's kept disk. A disk that is smaller
+    than `resources` says is grown.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    OLD_DISK_MIB_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Supplies the disk if the worker has kept none, and knows of no suspend itself."""
+    old_disk_mib: _builtins.int
+    """The disk's size before this restart, for a snapshot whose manifest is damaged."""
     def __init__(
         self,
         *,
         snapshot_id: _builtins.str = ...,
+        old_disk_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot_id", b"snapshot_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["old_disk_mib", b"old_disk_mib", "snapshot_id", b"snapshot_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,7 @@ from sandmesh_worker.drivers import jail, limits
 from sandmesh_worker.drivers.firecracker.api import Body
 from sandmesh_worker.drivers.interface import VmSpec
 from sandmesh_worker.drivers.library import MachineDefinition
-from sandmesh_worker.drivers.vmm import KERNEL_ARGUMENTS
+from sandmesh_worker.drivers.vmm import kernel_arguments
 
 MACHINE = MachineDefinition(revision=3)
 VSOCK_SOCKET = "vsock.sock"
@@ -27,7 +27,7 @@ _BALLOON: Body = {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting
 
 def boot_requests(spec: VmSpec, version: tuple[int, ...]) -> dict[str, Body]:
     """The body for each route to PUT, in order."""
-    arguments = f"{KERNEL_ARGUMENTS} {_NO_KEYBOARD} {_CLOCK} pci=off sandmesh.channel=vsock"
+    arguments = f"{kernel_arguments(spec)} {_NO_KEYBOARD} {_CLOCK} pci=off sandmesh.channel=vsock"
     devices = rate_limit_requests(spec)
     for number, name in enumerate(jail.DISKS):
         writable = name == jail.WRITABLE_DISK

@@ -20,7 +20,7 @@ from sandmesh_worker.drivers.process import Launch
 from sandmesh_worker.drivers.qemu import machine, monitor, runtime
 from sandmesh_worker.drivers.qemu.read_only_memory import answer_open_with_standard_input
 from sandmesh_worker.drivers.tap import open_tap
-from sandmesh_worker.drivers.vmm import KERNEL_ARGUMENTS, VmmError
+from sandmesh_worker.drivers.vmm import VmmError, kernel_arguments
 
 # From here on QEMU can map a read-only file privately, and load device state by its name.
 FIRST_TO_READ_IMAGES = (8, 2)
@@ -135,7 +135,7 @@ class Qemu:
 
     def _kernel(self, spec: VmSpec) -> list[str]:
         # The machine has no keyboard controller to reset it, so the later `reboot` overrides.
-        arguments = f"{KERNEL_ARGUMENTS} reboot=t sandmesh.channel=serial"
+        arguments = f"{kernel_arguments(spec)} reboot=t sandmesh.channel=serial"
         return [
             *("-object", f"memory-backend-ram,id=ram,size={spec.memory_mib}M"),
             *("-kernel", f"/{jails.KERNEL}", "-initrd", f"/{jails.INITRAMFS}"),
