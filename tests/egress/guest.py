@@ -97,7 +97,10 @@ class FakeGuest:
     def exchange(self, packet: bytes, server: str = GUEST_GATEWAY, *, tcp: bool = False) -> bytes:
         with self.connect(server, 53, socket.SOCK_STREAM if tcp else socket.SOCK_DGRAM) as link:
             link.sendall(len(packet).to_bytes(2) + packet if tcp else packet)
-            return link.recv(4096)[2 if tcp else 0 :]
+            if not tcp:
+                return link.recv(65536)
+            with link.makefile("rb") as stream:
+                return stream.read(int.from_bytes(stream.read(2)))
 
     def ask(self, name: str, kind: str = "A", server: str = GUEST_GATEWAY, *, tcp: bool = False):
         query = dns.message.make_query(name, kind)

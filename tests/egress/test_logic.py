@@ -223,7 +223,7 @@ async def test_no_packet_breaks_the_resolver_or_gets_another_name_looked_up(tmp_
     log = EgressLog(tmp_path / "log")
     sandbox = Sandbox(link, EnforceRequest(), compiled, Pins(compiled, ()), log, None)
 
-    async def resolve(_, name):
+    async def resolve(_, name, rdtype):
         looked_up.add(name)
         return Answer(tuple(FIRST + n for n in range(limits.MAX_ADDRESSES_PER_ANSWER)))
 

@@ -41,7 +41,7 @@ def test_a_denied_name_is_never_asked_upstream_and_is_logged_once(node, far):
 
 def test_nothing_of_the_guests_packet_goes_upstream(node, far):
     guest = node.sandbox("db.test")
-    for kind in ("TXT", "AAAA", "ANY"):
+    for kind in ("HTTPS", "AAAA", "ANY", "NULL"):
         assert guest.resolve("db.test", kind=kind) == []
     query = dns.message.make_query("dB.TeSt", "A", options=[dns.edns.GenericOption(999, b"loot")])
     response = dns.message.from_wire(guest.exchange(query.to_wire()))

@@ -308,3 +308,8 @@ def test_a_domain_other_than_localhost_is_served_over_https_with_a_prefixed_cook
     for bad in ("127.0.0.1", "http://example.com", "a..b", "a.com:0", "a.com/x", "a|b.com"):
         with pytest.raises(StartupError, match="must be a domain"):
             site_of(bad)
+
+
+def test_an_offer_to_upgrade_to_tls_is_ignored(visit, site):
+    seen = visit(site.port).enter().seen(upgrade="TLS/1.2", connection="Upgrade")
+    assert "upgrade" not in seen["headers"]

@@ -3,23 +3,40 @@
 import shlex
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import sandmesh
 from sandmesh.cli.printing import complain
 from sandmesh.errors import SandmeshError
 from sandmesh.records import EgressLogEntry
 
+if TYPE_CHECKING:
+    from sandmesh.v1 import network_pb2
+
 # The guest chose the names, and can make up any number of them.
 MAX_HINTED_RULES = 8
 
 
 def rules_for(entries: Iterable[EgressLogEntry]) -> list[str]:
-    """Returns allow rules for the entries that were denied because no rule allowed them."""
-    from sandmesh._convert import to_message
+    """Returns allow rules for the entries that another rule would have let through."""
     from sandmesh.policy import suggest
+
+    return suggest(_messages(entries))
+
+
+def report_handshakes(entries: Iterable[EgressLogEntry]) -> None:
+    """Says what to do if a client did not trust the proxy."""
+    from sandmesh.policy import handshake_hint
+
+    if hint := handshake_hint(_messages(entries)):
+        complain(hint)
+
+
+def _messages(entries: Iterable[EgressLogEntry]) -> "list[network_pb2.EgressLogEntry]":
+    from sandmesh._convert import to_message
     from sandmesh.v1 import network_pb2
 
-    return suggest(to_message(network_pb2.EgressLogEntry, **vars(entry)) for entry in entries)
+    return [to_message(network_pb2.EgressLogEntry, **vars(entry)) for entry in entries]
 
 
 def report(
@@ -32,6 +49,11 @@ def report(
         # A hint is never worth an error.
         return
     if not denied:
+        return
+    from sandmesh.policy import Why
+
+    report_handshakes(denied)
+    if not (denied := [entry for entry in denied if entry.reason != Why.HANDSHAKE_FAILED]):
         return
     if rules := [shlex.quote(rule) for rule in rules_for(denied)[:MAX_HINTED_RULES]]:
         complain(f"the network policy denied some traffic; to allow it, {advise(rules)}")

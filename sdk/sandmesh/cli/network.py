@@ -45,6 +45,7 @@ def show_log(
     )
     if log.dropped:
         complain(f"{log.dropped} more entries were dropped by the log's bound")
+    denials.report_handshakes(log)
 
 
 @egress_command.command("explain")
@@ -96,10 +97,11 @@ def suggest_rules(sandbox: options.SandboxArgument, as_json: options.Json = Fals
     """Print allow rules for what was denied. The guest chose these names: read them first."""
     with connect() as client:
         box = client.get(sandbox)
-        rules = denials.rules_for(box.egress_log(denied_only=True))
+        log = box.egress_log(denied_only=True)
     granted = {rule.text for rule in box.info.network_policy.effective_rules}
-    rules = [rule for rule in rules if rule not in granted]
+    rules = [rule for rule in denials.rules_for(log) if rule not in granted]
     show(rules, as_json, *rules)
+    denials.report_handshakes(e for e in log if granted.isdisjoint(denials.rules_for([e])))
 
 
 @egress_command.command("show")

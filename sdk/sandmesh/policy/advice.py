@@ -6,11 +6,11 @@ from ipaddress import IPv4Address, IPv4Network
 from urllib.parse import quote, urlsplit
 
 from sandmesh.policy.compiler import compile_policy
-from sandmesh.policy.decisions import CompiledPolicy, Decision, Why
+from sandmesh.policy.decisions import ALLOW_PUBLIC, CompiledPolicy, Decision, Why
 from sandmesh.policy.errors import RuleError
 from sandmesh.policy.names import parse_host
 from sandmesh.policy.paths import normalize_path
-from sandmesh.policy.rules import HTTP_PORT, WEB_PORTS, Mode, Protocol
+from sandmesh.policy.rules import HTTP_PORT, HTTPS_PORT, WEB_PORTS, Mode, Protocol
 from sandmesh.policy.short_form import SCHEME_PORTS, canonical_rule
 from sandmesh.v1.network_pb2 import EgressLogEntry, NetworkPolicy
 
@@ -33,13 +33,20 @@ _SENTENCES = {
     Why.UNRESOLVED: "the name has no address",
     Why.TOO_MANY_NAMES: "the sandbox has used too many different names",
     Why.RATE_LIMITED: "the sandbox is over a connection or request limit",
+    Why.HANDSHAKE_FAILED: "the client gave up its TLS handshake with the proxy",
 }
 _GUARANTEES = {
     Mode.HTTP: "Every request is checked, and goes to the address that the resolver found.",
     Mode.PASSTHROUGH: "Only the TLS name is checked; the requests inside are not seen.",
     Mode.DIRECT: "Anything on that address and port is reachable.",
 }
-_NEEDS_A_RULE = {Why.NO_RULE, Why.PORT_NOT_ALLOWED, Why.METHOD_NOT_ALLOWED, Why.PATH_NOT_ALLOWED}
+_NEEDS_A_RULE = {
+    Why.HANDSHAKE_FAILED,
+    Why.NO_RULE,
+    Why.PORT_NOT_ALLOWED,
+    Why.METHOD_NOT_ALLOWED,
+    Why.PATH_NOT_ALLOWED,
+}
 _EVERYWHERE = (IPv4Network("0.0.0.0/0"),)
 
 
@@ -108,7 +115,8 @@ def explain(policy: NetworkPolicy | CompiledPolicy, url: str, method: str = "GET
 def suggest(entries: Iterable[EgressLogEntry]) -> list[str]:
     """Returns allow rules for the traffic that was denied because no rule allowed it.
 
-    The guest chose these names, so a person should read them first.
+    A client that gave up its handshake with the proxy gets a `passthrough` rule. The guest chose
+    these names, so a person should read them first.
     """
     rules: dict[str, None] = {}
     for entry in entries:
@@ -121,8 +129,26 @@ def suggest(entries: Iterable[EgressLogEntry]) -> list[str]:
     return list(rules)
 
 
+def handshake_hint(entries: Iterable[EgressLogEntry]) -> str:
+    """Says what to do about the latest failed handshake with the proxy. Empty if there is none."""
+    failed = [entry for entry in entries if entry.reason == Why.HANDSHAKE_FAILED]
+    if not (rules := suggest(failed[-1:])):
+        return ""
+    last = failed[-1]
+    # One name and port cannot have two modes, but a name's own rule wins over a wider one.
+    is_wider = "*" in last.rule or last.rule == ALLOW_PUBLIC
+    instead = "" if is_wider else f" in place of '{last.rule}'"
+    return (
+        f"a client of {last.host} gave up its TLS handshake with the proxy; if it cannot be made "
+        f"to trust the proxy's certificate, allow '{rules[0]}'{instead}"
+    )
+
+
 def _rule_for(entry: EgressLogEntry) -> str:
     host = parse_host(entry.host)
+    if entry.reason == Why.HANDSHAKE_FAILED:
+        port = "" if entry.port == HTTPS_PORT else f":{entry.port}"
+        return f"{host}{port} passthrough"
     if entry.kind == EgressLogEntry.KIND_DNS:
         return str(host)
     if entry.kind == EgressLogEntry.KIND_UDP:

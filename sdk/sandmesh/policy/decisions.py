@@ -35,6 +35,7 @@ class Why(StrEnum):
     UNRESOLVED = "unresolved"
     TOO_MANY_NAMES = "too_many_names"
     RATE_LIMITED = "rate_limited"
+    HANDSHAKE_FAILED = "handshake_failed"
 
 
 @dataclass(frozen=True, slots=True)

@@ -327,6 +327,7 @@ class EgressLogEntry(_message.Message):
     port: _builtins.int
     """Zero for a lookup."""
     method: _builtins.str
+    """For a lookup: the type of record, unless that is an address."""
     path: _builtins.str
     """Without its query."""
     rule: _builtins.str

@@ -6,6 +6,7 @@ import importlib.util
 import os
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -15,6 +16,9 @@ log = structlog.get_logger()
 
 RESTART_DELAY_SECONDS = 0.2
 STOP_SECONDS = 2.0
+# A `StringMatcher` for `Upgrade: TLS/1.2`, which Apache HttpClient sends with plain requests. A
+# server may ignore that offer (RFC 2817), but Envoy would refuse the request.
+TLS_UPGRADE_OFFER: dict[str, Any] = {"prefix": "TLS/", "ignore_case": True}
 # Its lines go into the service's log. `%j` is the message, escaped for JSON.
 _LOG_FORMAT = '{"event": "%j", "service": "envoy", "level": "%l", "timestamp": "%Y-%m-%dT%T.%f%z"}'
 

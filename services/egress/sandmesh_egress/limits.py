@@ -41,9 +41,21 @@ MIN_REUSE_SECONDS = 1.0
 # And at the most, whatever its TTL: a name that moves is followed, and vetted again.
 MAX_REUSE_SECONDS = 60.0
 MAX_CNAME_LINKS = 8
+# For SRV, TXT and the like. The name's owner chooses an answer's size, so a larger one fails.
+MAX_RECORDS_PER_ANSWER = 128
+MAX_ANSWER_BYTES = 16 << 10
+# Which of these questions a guest asks, and when, is a signal, so each goes upstream seldom.
+MIN_RECORD_REUSE_SECONDS = 10.0
+# For each sandbox, counting each answer and each record at its rough cost in memory.
+MAX_CACHED_RECORD_BYTES = 1 << 20
+RECORD_OVERHEAD_BYTES = 512
+# A longer reply is truncated, and the client asks again over TCP.
+MAX_UDP_REPLY_BYTES = 512
 # Less than the five seconds after which stub resolvers give up, so the guest hears a failure.
 LOOKUP_SECONDS = 4.0
 LOOKUP_ATTEMPT_SECONDS = 1.5
+# How soon an upstream resolver that has fallen silent is tried again, in the background.
+RESOLVER_PROBE_SECONDS = 5.0
 # Each holds a socket of this service.
 MAX_LOOKUPS_PER_SANDBOX = 64
 MAX_DNS_CONNECTIONS_PER_SANDBOX = 16

@@ -83,9 +83,8 @@ async def main(settings: EgressServiceSettings) -> None:
         routes = stack.enter_context(closing(Routes()))
         registry = Registry(settings.make_state_dir("egress"))
         stack.callback(registry.save_names)
-        lookups = await stack.enter_async_context(
-            aclosing(Lookups(registry, Upstream(settings.egress_dns)))
-        )
+        upstream = await stack.enter_async_context(aclosing(Upstream(settings.egress_dns)))
+        lookups = await stack.enter_async_context(aclosing(Lookups(registry, upstream)))
         proxy = await stack.enter_async_context(open_proxy(settings, lookups))
         dns_ports = await stack.enter_async_context(
             serve_dns(proxy.address, registry, lookups.resolve, settings.egress_dns_rate)

@@ -44,9 +44,6 @@ _SERVER_OPTIONS = [
     # Envoy has bounded the headers already, and gRPC would refuse them without our error shape.
     ("grpc.max_metadata_size", limits.MAX_HEADER_KIB << 11),
     ("grpc.absolute_max_metadata_size", limits.MAX_HEADER_KIB << 12),
-    # By default, gRPC cancels calls at random once a thousand wait to be taken up.
-    ("grpc.server.max_pending_requests", limits.MAX_CONNECTIONS),
-    ("grpc.server.max_pending_requests_hard_limit", 2 * limits.MAX_CONNECTIONS),
 ]
 
 

@@ -57,6 +57,10 @@ class Internet:
         self._zone[name] = (value, ttl)
         self._publish()
 
+    def set_records(self, name: str, kind: str, *values: str) -> None:
+        """Gives a name records of a type other than A, each as in a zone file."""
+        self.set_record(f"{name} {kind}", list(values))
+
     def seen(self, **fields: object) -> list[Seen]:
         """What the servers saw since `reset`, narrowed by any fields of `Seen`."""
         return [

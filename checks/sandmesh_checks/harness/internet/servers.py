@@ -57,7 +57,7 @@ def serve_udp(address: Address, answer: Callable[[bytes, Address], bytes]) -> No
 
 
 def serve_dns(folder: Path, journal: Journal) -> None:
-    def answer(wire: bytes, peer: Address) -> bytes:
+    def answer(wire: bytes, peer: Address, most: int = 1232) -> bytes:
         query = dns.message.from_wire(wire)
         question = query.question[0]
         name = question.name.to_text(omit_final_dot=True).lower()
@@ -69,21 +69,26 @@ def serve_dns(folder: Path, journal: Journal) -> None:
             labels = name.split(".")
             keys = [name, *(".".join(["*", *labels[n:]]) for n in range(1, len(labels)))]
             value, ttl = next((zone[key] for key in keys if key in zone), (None, 0))
+            if other := next((zone[f"{k} {kind}"] for k in keys if f"{k} {kind}" in zone), None):
+                response.answer.append(dns.rrset.from_text(f"{name}.", ttl, "IN", kind, *other[0]))
+                break
             if isinstance(value, str):
                 record = dns.rrset.from_text(f"{name}.", ttl, "IN", "CNAME", f"{value}.")
                 response.answer.append(record)
+                if kind == "CNAME":
+                    break
                 name = value
                 continue
-            if value is None:
+            if value is None and not any(key.startswith(f"{name} ") for key in zone):
                 response.set_rcode(dns.rcode.NXDOMAIN)
             elif kind == "A" and value:
                 response.answer.append(dns.rrset.from_text(f"{name}.", ttl, "IN", "A", *value))
             break
-        return response.to_wire()
+        return response.to_wire(max_size=most, prefer_truncation=True)
 
     def talk(stream: StreamRequestHandler, peer: Address) -> None:
         while size := int.from_bytes(stream.rfile.read(2)):
-            reply = answer(stream.rfile.read(size), peer)
+            reply = answer(stream.rfile.read(size), peer, 0xFFFF)
             stream.wfile.write(len(reply).to_bytes(2) + reply)
 
     serve_udp((layout.DNS, 53), answer)

@@ -30,6 +30,13 @@ from sandmesh_common.tls_folder import Identity, Material
 MAX_CONNECTION_SECONDS = 120
 # Lets calls in progress end, and does not hold a stop up for the streams that never do.
 _SOCKET_GRACE_SECONDS = 0.5
+# By default, gRPC cancels calls at random once a thousand wait to be taken up, as they do while the
+# event loop is busy. This is as many as the gateway has connections.
+_MAX_PENDING_CALLS = 20_000
+_BACKLOG_OPTIONS = [
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", 2 * _MAX_PENDING_CALLS),
+]
 _PORT_OPTIONS = [
     *MESSAGE_OPTIONS,
     *KEEPALIVE_OPTIONS,
@@ -42,7 +49,9 @@ _PORT_OPTIONS = [
 
 
 def _new_server(options: Sequence[tuple[str, Any]], *, observed: bool = True) -> grpc.aio.Server:
-    return grpc.aio.server(interceptors=[ErrorInterceptor(observed=observed)], options=options)
+    return grpc.aio.server(
+        interceptors=[ErrorInterceptor(observed=observed)], options=[*_BACKLOG_OPTIONS, *options]
+    )
 
 
 @contextlib.asynccontextmanager
@@ -80,7 +89,7 @@ async def serve_handlers(
 
     There is no interceptor, and so no telemetry: each handler gets its error shape once, here.
     """
-    server = grpc.aio.server(options=MESSAGE_OPTIONS)
+    server = grpc.aio.server(options=[*_BACKLOG_OPTIONS, *MESSAGE_OPTIONS])
     for service, methods in services.items():
         shaped = {
             name: with_error_shape(handler, f"/{service}/{name}", contextlib.nullcontext())

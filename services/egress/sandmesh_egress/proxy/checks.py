@@ -14,7 +14,7 @@ from sandmesh.policy.paths import RequestPath
 from sandmesh.policy.secrets import ROUTING_HEADERS
 from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_common.internal.v1.proxy_wire_pb2 import ProxyCheck, ProxyVerdict
-from sandmesh_egress.proxy import verdicts
+from sandmesh_egress.proxy import limits, verdicts
 from sandmesh_egress.proxy.interface import Backend, ProxyFlow
 from sandmesh_egress.proxy.sandboxes import AllowedRequest, Connection, ProxySlots
 
@@ -38,6 +38,8 @@ class Checks:
     def __init__(self, slots: ProxySlots, backend: Backend) -> None:
         self._slots = slots
         self._backend = backend
+        # TLS connections that ended without a request, by token and oldest first.
+        self._unused: dict[str, Connection] = {}
 
     async def check_connection(self, check: ProxyCheck, *, tls: bool) -> ProxyVerdict:
         """Decides whether Envoy closes a connection, relays it, or reads its requests."""
@@ -151,7 +153,21 @@ class Checks:
             if connection.name is None and not connection.requests:
                 refusal = Decision(False, Why.WRONG_PROTOCOL)
                 self._log(connection, EgressLogEntry.KIND_TCP, refusal, "")
+            elif not (connection.requests or connection.allowed):
+                self._unused[token] = connection
+                if len(self._unused) > limits.MAX_UNUSED_CONNECTIONS:
+                    del self._unused[next(iter(self._unused))]
             self._slots.close(connection)
+
+    def fail_handshake(self, token: str) -> None:
+        """Logs a client that gave up on the proxy's TLS. Its connection's end may come first."""
+        connection = self._slots.find(token) or self._unused.pop(token, None)
+        if not (connection and connection.name and self._slots.is_current(connection.slot)):
+            return
+        decision = connection.slot.policy.compiled.decide_tls(connection.name, connection.port)
+        if decision.mode is Mode.HTTP and not connection.denial_logged:
+            failure = Decision(False, Why.HANDSHAKE_FAILED, decision.rule)
+            self._log(connection, EgressLogEntry.KIND_TLS, failure, connection.name)
 
     def _forward(
         self,

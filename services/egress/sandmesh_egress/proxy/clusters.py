@@ -12,9 +12,11 @@ from envoy_data_plane.envoy.extensions.transport_sockets.internal_upstream impor
 from envoy_data_plane.envoy.extensions.transport_sockets.raw_buffer import v3 as raw_buffer
 from envoy_data_plane.envoy.extensions.transport_sockets.tls import v3 as tls
 from envoy_data_plane.envoy.extensions.upstreams.http import v3 as http
+from envoy_data_plane.envoy.type.matcher import v3 as matcher
 from envoy_data_plane.envoy.type.metadata import v3 as metadata
 from envoy_data_plane.google.protobuf import Any
 
+from sandmesh_common.envoy import TLS_UPGRADE_OFFER
 from sandmesh_egress.proxy import limits, verdicts
 
 SERVICE_CLUSTER = "egress"
@@ -46,6 +48,7 @@ def http1_options(*, from_guest: bool = False) -> core.Http1ProtocolOptions:
     formatter = extension("preserve_case", case.PreserveCaseFormatterConfig())
     return core.Http1ProtocolOptions(
         accept_http_10=from_guest,
+        ignore_http_11_upgrade=[matcher.StringMatcher(**TLS_UPGRADE_OFFER)] if from_guest else [],
         header_key_format=core.Http1ProtocolOptionsHeaderKeyFormat(stateful_formatter=formatter),
     )
 

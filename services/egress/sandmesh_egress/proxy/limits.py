@@ -31,6 +31,8 @@ MAX_REMEMBERED_REQUESTS = 16
 MAX_REMEMBERED_PATH_CHARACTERS = 512
 # In one change, over all connections, since no other sandbox gets a decision meanwhile.
 MAX_RECHECKED_REQUESTS = 1024
+# Ended connections that are kept, in case Envoy has yet to report that their handshakes failed.
+MAX_UNUSED_CONNECTIONS = 1024
 # More than a guest's firewall limit can be set to. It matters only if Envoy loses access logs.
 MAX_CONNECTIONS_PER_SANDBOX = 65536
 

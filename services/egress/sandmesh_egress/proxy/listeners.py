@@ -9,11 +9,9 @@ No listener restores the address that the guest dialled, so Envoy cannot fall ba
 from datetime import timedelta
 
 from betterproto2 import Message
-from envoy_data_plane.envoy.config.accesslog import v3 as accesslog
 from envoy_data_plane.envoy.config.core import v3 as core
 from envoy_data_plane.envoy.config.listener import v3 as listener
 from envoy_data_plane.envoy.config.route import v3 as route
-from envoy_data_plane.envoy.extensions.access_loggers.grpc import v3 as grpc_log
 from envoy_data_plane.envoy.extensions.common.ratelimit import v3 as ratelimit
 from envoy_data_plane.envoy.extensions.filters.common.set_filter_state import v3 as state
 from envoy_data_plane.envoy.extensions.filters.http.ext_authz import v3 as request_check
@@ -31,13 +29,10 @@ from envoy_data_plane.envoy.extensions.transport_sockets.tls.cert_selectors.on_d
     v3 as on_demand,
 )
 from envoy_data_plane.envoy.type import v3 as types
-from envoy_data_plane.envoy.type.matcher import v3 as matcher
-from envoy_data_plane.envoy.type.metadata import v3 as metadata
-from envoy_data_plane.envoy.type.tracing import v3 as tracing
 from envoy_data_plane.google.protobuf import Any
 
 from sandmesh.policy import Why
-from sandmesh_egress.proxy import clusters, limits, verdicts
+from sandmesh_egress.proxy import access_logs, clusters, limits, verdicts
 from sandmesh_egress.proxy.clusters import CONNECTION_CHECK, REQUEST_CHECK
 
 # gRPC metadata that Envoy, never the guest, puts on a check: `tls`, `plain` or a token.
@@ -47,7 +42,7 @@ PLAIN_CONNECTION = "plain"
 
 _CONNECTION_STATE = "sandmesh.connection"
 _SLOT_STATE = "sandmesh.slot"
-_ACCESS_LOG_INTERVAL = timedelta(milliseconds=100)
+_HANDSHAKEN_STATE = "sandmesh.handshaken"
 
 _REMOVE_SECRETS = f"""
 local function remove_secrets(headers, secrets)
@@ -106,7 +101,7 @@ def _front_listener(address: str, ports: range) -> listener.Listener:
             ),
             listener.FilterChain(filters=_connection_filters(PLAIN_CONNECTION)),
         ],
-        access_log=[_access_log(CONNECTION_CHECK, verdicts.CONNECTION_KEY)],
+        access_log=[access_logs.on_end(_service(), CONNECTION_CHECK, verdicts.CONNECTION_KEY)],
     )
 
 
@@ -190,10 +185,15 @@ def _http_listener(name: str, requests_per_second: int, *, encrypted: bool) -> l
         strip_trailing_host_dot=True,
         generate_request_id=False,
         server_header_transformation=hcm.HttpConnectionManagerServerHeaderTransformation.PASS_THROUGH,
-        access_log=[_access_log(REQUEST_CHECK, verdicts.STREAM_KEY)],
+        access_log=[access_logs.on_end(_service(), REQUEST_CHECK, verdicts.STREAM_KEY)],
     )
     chain = listener.FilterChain(filters=[_filter("http", manager)])
+    logs = []
     if encrypted:
+        chain.filters.insert(0, _filter("note_handshake", _note_handshake()))
+        logs.append(
+            access_logs.on_failed_handshake(_service(), _HANDSHAKEN_STATE, _CONNECTION_STATE)
+        )
         chain.transport_socket = clusters.transport(_terminate_tls())
         chain.transport_socket_connect_timeout = limits.FIRST_BYTES_TIMEOUT
     return listener.Listener(
@@ -201,7 +201,16 @@ def _http_listener(name: str, requests_per_second: int, *, encrypted: bool) -> l
         internal_listener=listener.ListenerInternalListenerConfig(),
         per_connection_buffer_limit_bytes=limits.BUFFER_BYTES,
         filter_chains=[chain],
+        access_log=logs,
     )
+
+
+def _note_handshake() -> set_state.Config:
+    text = core.SubstitutionFormatString(text_format_source=core.DataSource(inline_string="yes"))
+    done = state.FilterStateValue(
+        object_key=_HANDSHAKEN_STATE, factory_key="envoy.string", format_string=text
+    )
+    return set_state.Config(on_downstream_tls_handshake=[done])
 
 
 def _routes(*, encrypted: bool) -> route.RouteConfiguration:
@@ -272,36 +281,6 @@ def _rate_limit(requests_per_second: int) -> local_ratelimit.LocalRateLimit:
             core.HeaderValueOption(header=core.HeaderValue(key=key, value=value))
             for key, value in headers.items()
         ],
-    )
-
-
-def _access_log(check: str, key: str) -> accesslog.AccessLog:
-    """Tells the service when something ends whose verdict had `key`, tagged with its value."""
-    tag = tracing.CustomTag(
-        tag=key,
-        metadata=tracing.CustomTagMetadata(
-            kind=metadata.MetadataKind(request=metadata.MetadataKindRequest()),
-            metadata_key=clusters.metadata_key(check, key),
-        ),
-    )
-    has_key = matcher.MetadataMatcher(
-        filter=check,
-        path=[matcher.MetadataMatcherPathSegment(key=key)],
-        value=matcher.ValueMatcher(present_match=True),
-    )
-    common = grpc_log.CommonGrpcAccessLogConfig(
-        log_name=key,
-        grpc_service=_service(),
-        buffer_flush_interval=_ACCESS_LOG_INTERVAL,
-        buffer_size_bytes=limits.BUFFER_BYTES,
-        custom_tags=[tag],
-    )
-    return accesslog.AccessLog(
-        name=key,
-        filter=accesslog.AccessLogFilter(
-            metadata_filter=accesslog.MetadataFilter(matcher=has_key, match_if_key_not_found=False)
-        ),
-        typed_config=Any.pack(grpc_log.TcpGrpcAccessLogConfig(common_config=common)),
     )
 
 

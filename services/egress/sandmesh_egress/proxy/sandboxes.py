@@ -153,6 +153,10 @@ class ProxySlots:
     def find(self, token: str) -> Connection | None:
         return self._by_token.get(token)
 
+    def is_current(self, slot: ProxySlot) -> bool:
+        """Whether its address still belongs to the same sandbox."""
+        return self._by_source.get(slot.source) is slot
+
     def count_stream(self, connection: Connection, change: int) -> None:
         # Clamped, because a stream that is reset during its decision is never logged as ended.
         count = max(0, min(connection.open_streams + change, limits.MAX_STREAMS_PER_CONNECTION))

@@ -171,6 +171,7 @@ def _handlers(
         async for batch in batches:
             for entry in ProxyLogBatch.FromString(batch).tcp_logs.log_entry:
                 tags = entry.common_properties.custom_tags
+                checks.fail_handshake(tags.get(verdicts.HANDSHAKE_KEY, ""))
                 checks.end_stream(tags.get(verdicts.STREAM_KEY, ""))
                 checks.end_connection(tags.get(verdicts.CONNECTION_KEY, ""))
         return b""

@@ -15,6 +15,8 @@ CLUSTER_KEY = "cluster"
 UPSTREAM_KEY = "upstream"
 # The connection's token again, on a request whose end must be reported.
 STREAM_KEY = "stream"
+# The connection's token again, on a connection that ended before its TLS handshake did.
+HANDSHAKE_KEY = "handshake"
 # Lines of text that no response header may contain.
 SECRETS_KEY = "secrets"
 

@@ -1,4 +1,7 @@
-"""Resolves an allowed name to vetted, pinned addresses, for both guests and the proxy."""
+"""Resolves an allowed name to vetted, pinned addresses, for both guests and the proxy.
+
+A guest's questions for other records share its bounds, and pin nothing.
+"""
 
 import asyncio
 import time
@@ -8,12 +11,14 @@ from ipaddress import IPv4Address
 from itertools import islice
 
 import structlog
+from dns.rdatatype import RdataType
 
 from sandmesh.policy import Why
 from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_egress import limits
 from sandmesh_egress.enforcer import Enforcer
-from sandmesh_egress.resolver.upstream import Upstream, UpstreamError
+from sandmesh_egress.resolver import records
+from sandmesh_egress.resolver.upstream import Upstream, UpstreamAnswer, UpstreamError
 from sandmesh_egress.sandboxes.registry import Registry
 from sandmesh_egress.sandboxes.sandbox import Answer, Sandbox
 
@@ -28,6 +33,10 @@ def _fresh_answer(sandbox: Sandbox, name: str) -> Answer | None:
         return None
     # Later names may have pushed its pin out, and then its addresses are closed.
     return answer if answer.refusal or name in sandbox.pins else None
+
+
+def _reusable(answer: Answer, seconds: float) -> Answer:
+    return replace(answer, fresh_until=time.monotonic() + min(seconds, limits.MAX_REUSE_SECONDS))
 
 
 class Lookups:
@@ -73,27 +82,65 @@ class Lookups:
         answer = await self.resolve(sandbox, host)
         return answer.refusal or answer.addresses
 
-    async def resolve(self, sandbox: Sandbox, name: str) -> Answer:
+    async def resolve(self, sandbox: Sandbox, name: str, rdtype: RdataType = RdataType.A) -> Answer:
         """A fresh answer from the cache, or else from one lookup that concurrent callers share."""
-        if answer := _fresh_answer(sandbox, name):
-            return answer
-        decision = sandbox.policy.decide_lookup(name)
+        question, for_address = (name, rdtype), rdtype is RdataType.A
+        cached = _fresh_answer(sandbox, name) if for_address else sandbox.records.fresh(question)
+        if cached:
+            return cached
+        decision = records.decide(sandbox.policy, name, rdtype)
         if not decision.allowed:
             return Answer(refusal=decision.reason)
-        if name not in sandbox.lookups:
-            if self._enforcer is None:
+        if question not in sandbox.lookups:
+            if (enforcer := self._enforcer) is None:
                 return _UNAVAILABLE
             if len(sandbox.lookups) >= limits.MAX_LOOKUPS_PER_SANDBOX:
                 return Answer(refusal=Why.RATE_LIMITED, temporary=True)
             capped = decision.wildcard and not sandbox.policy.allow_public
             if capped and name not in sandbox.pins and not sandbox.spend_name(name):
                 return Answer(refusal=Why.TOO_MANY_NAMES)
-            task = asyncio.create_task(self._refresh(self._enforcer, sandbox, name))
-            sandbox.lookups[name] = task
+            task = asyncio.create_task(
+                self._refresh(enforcer, sandbox, name)
+                if for_address
+                else self._refresh_records(enforcer, sandbox, name, rdtype)
+            )
+            sandbox.lookups[question] = task
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         # Others may be waiting for the same lookup.
-        return await asyncio.shield(sandbox.lookups[name])
+        return await asyncio.shield(sandbox.lookups[question])
+
+    async def _refresh_records(
+        self, enforcer: Enforcer, sandbox: Sandbox, name: str, rdtype: RdataType
+    ) -> Answer:
+        try:
+            found = await self._upstream.look_up(name, rdtype)
+            answer, ttl = await self._vet_records(enforcer, name, found), found.ttl
+        except UpstreamError as error:
+            log.debug("no upstream answer", sandbox_id=sandbox.id, cause=str(error))
+            answer, ttl = _UNAVAILABLE, 0
+        finally:
+            del sandbox.lookups[name, rdtype]
+        if not (decision := records.decide(sandbox.policy, name, rdtype)).allowed:
+            return Answer(refusal=decision.reason)
+        least = limits.MIN_REUSE_SECONDS if answer.temporary else limits.MIN_RECORD_REUSE_SECONDS
+        answer = _reusable(answer, max(ttl, least))
+        sandbox.records.put((name, rdtype), answer)
+        return answer
+
+    async def _vet_records(self, enforcer: Enforcer, name: str, found: UpstreamAnswer) -> Answer:
+        """Refuses records that are too large, or that describe a host which guests cannot reach."""
+        if not found.records:
+            return Answer(records=() if found.exists else None)
+        if len(found.records) > limits.MAX_RECORDS_PER_ANSWER:
+            return _UNAVAILABLE
+        size = sum(len(record.to_digestable()) for record in found.records)
+        if size > limits.MAX_ANSWER_BYTES:
+            return _UNAVAILABLE
+        addresses = (await self._upstream.look_up(records.host_of(name))).addresses
+        if addresses and not any(map(enforcer.vet, addresses)):
+            return Answer(refusal=Why.NON_PUBLIC_ADDRESS)
+        return Answer(records=found.records, record_bytes=size)
 
     async def _refresh(self, enforcer: Enforcer, sandbox: Sandbox, name: str) -> Answer:
         try:
@@ -102,7 +149,7 @@ class Lookups:
             log.debug("no upstream answer", sandbox_id=sandbox.id, cause=str(error))
             found = None
         finally:
-            del sandbox.lookups[name]
+            del sandbox.lookups[name, RdataType.A]
         # The slot or its policy may have changed meanwhile.
         if self._registry.get(sandbox.source) is not sandbox:
             return Answer(refusal=Why.NO_RULE)
@@ -118,10 +165,7 @@ class Lookups:
             answer = Answer(tuple(address for address in vetted if address in pinned))
         else:
             answer = Answer(refusal=Why.NON_PUBLIC_ADDRESS if found.addresses else Why.UNRESOLVED)
-        reuse = min(
-            max(found.ttl if found else 0, limits.MIN_REUSE_SECONDS), limits.MAX_REUSE_SECONDS
-        )
-        answer = replace(answer, fresh_until=time.monotonic() + reuse)
+        answer = _reusable(answer, max(found.ttl if found else 0, limits.MIN_REUSE_SECONDS))
         sandbox.answers.pop(name, None)
         sandbox.answers[name] = answer
         if len(sandbox.answers) > limits.MAX_PINNED_NAMES:

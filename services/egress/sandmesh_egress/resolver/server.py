@@ -45,9 +45,9 @@ class _Server(asyncio.DatagramProtocol):
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 
-    async def _reply(self, packet: bytes, sandbox: Sandbox) -> bytes | None:
+    async def _reply(self, packet: bytes, sandbox: Sandbox, *, tcp: bool) -> bytes | None:
         try:
-            reply = await reply_to(packet, sandbox, self._resolve)
+            reply = await reply_to(packet, sandbox, self._resolve, tcp=tcp)
         except Exception as error:
             log.error("cannot answer a query", sandbox_id=sandbox.id, exc_info=error)
             return None
@@ -55,7 +55,7 @@ class _Server(asyncio.DatagramProtocol):
         return reply if self._registry.get(sandbox.source) is sandbox else None
 
     async def _serve_datagram(self, packet: bytes, peer: tuple[str, int], sandbox: Sandbox) -> None:
-        reply = await self._reply(packet, sandbox)
+        reply = await self._reply(packet, sandbox, tcp=False)
         if reply and self.transport:
             self.transport.sendto(reply, peer)
 
@@ -84,7 +84,7 @@ class _Server(asyncio.DatagramProtocol):
         due = max(sandbox.next_tcp_query, now - limits.BURST_SECONDS) + 1 / self._rate
         sandbox.next_tcp_query = due
         await asyncio.sleep(max(due - now, 0))
-        reply = await self._reply(packet, sandbox)
+        reply = await self._reply(packet, sandbox, tcp=True)
         if reply is None or writer.is_closing():
             return False
         writer.write(len(reply).to_bytes(2) + reply)

@@ -6,17 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network
 
+from dns.rdata import Rdata
+from dns.rdatatype import RdataType
 from prometheus_client import Counter
 
 from sandmesh.policy import CompiledPolicy, Decision, Protocol, Why
 from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_common.internal.v1.egress_pb2 import EnforceRequest
+from sandmesh_egress import limits
 from sandmesh_egress.kernel.packets import Packet
 from sandmesh_egress.kernel.ruleset import Link, Transport, Verdict
 from sandmesh_egress.sandboxes.egress_log import EgressLog
 from sandmesh_egress.sandboxes.grants import PROTOCOLS
 from sandmesh_egress.sandboxes.pins import Pins
 from sandmesh_egress.sandboxes.wildcards import NameBudget
+
+Question = tuple[str, RdataType]
 
 _KINDS = {
     Transport.TCP: EgressLogEntry.KIND_TCP,
@@ -38,6 +43,37 @@ class Answer:
     temporary: bool = False
     # On the monotonic clock.
     fresh_until: float = 0.0
+    # For a question of another type than A: its records, or None if the name does not exist.
+    records: tuple[Rdata, ...] | None = ()
+    record_bytes: int = 0
+
+
+class RecordCache:
+    """One sandbox's answers of other types than A, within a bound on their memory."""
+
+    def __init__(self) -> None:
+        # Oldest first.
+        self._answers: dict[Question, Answer] = {}
+        self._bytes = 0
+
+    def fresh(self, question: Question) -> Answer | None:
+        answer = self._answers.get(question)
+        return answer if answer and time.monotonic() < answer.fresh_until else None
+
+    def put(self, question: Question, answer: Answer) -> None:
+        self._drop(question)
+        self._answers[question] = answer
+        self._bytes += _cost(answer)
+        while self._bytes > limits.MAX_CACHED_RECORD_BYTES:
+            self._drop(next(iter(self._answers)))
+
+    def _drop(self, question: Question) -> None:
+        if answer := self._answers.pop(question, None):
+            self._bytes -= _cost(answer)
+
+
+def _cost(answer: Answer) -> int:
+    return answer.record_bytes + (1 + len(answer.records or ())) * limits.RECORD_OVERHEAD_BYTES
 
 
 @dataclass(eq=False)
@@ -53,7 +89,8 @@ class Sandbox:
     log: EgressLog | None
     names: NameBudget | None
     answers: dict[str, Answer] = field(default_factory=dict)
-    lookups: dict[str, asyncio.Task[Answer]] = field(default_factory=dict)
+    records: RecordCache = field(default_factory=RecordCache)
+    lookups: dict[Question, asyncio.Task[Answer]] = field(default_factory=dict)
     dns_connections: int = 0
     # When the next query over TCP is due, on the monotonic clock.
     next_tcp_query: float = 0.0

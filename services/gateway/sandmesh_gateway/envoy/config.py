@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sandmesh_common.envoy import TLS_UPGRADE_OFFER
 from sandmesh_common.previews import PreviewSite
 from sandmesh_common.settings.gateway import split_listen
 from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
@@ -89,7 +90,11 @@ def _listener(
         "request_timeout": "0s" if plane is Plane.DATA else f"{limits.REQUEST_SECONDS}s",
         "stream_idle_timeout": f"{limits.DATA_SILENCE_SECONDS}s" if plane is Plane.DATA else "0s",
         "common_http_protocol_options": {"idle_timeout": f"{limits.IDLE_CONNECTION_SECONDS}s"},
-        "http_protocol_options": {"accept_http_10": True, "default_host_for_http_10": "sandmesh"},
+        "http_protocol_options": {
+            "accept_http_10": True,
+            "default_host_for_http_10": "sandmesh",
+            "ignore_http_11_upgrade": [TLS_UPGRADE_OFFER],
+        },
         "http2_protocol_options": _http2(),
         "local_reply_config": {"mappers": mappers},
         "http_filters": _filters(folder, plane, service_names(methods, plane)),
