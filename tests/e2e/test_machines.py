@@ -1,5 +1,6 @@
 """Offline sandboxes, cold starts and rate limits, on real guests."""
 
+import subprocess
 import time
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import pytest
 
 from sandmesh import SandmeshError
 from sandmesh_checks.harness.counter import Counter
-from sandmesh_checks.harness.vm_location import vmm_pid
+from sandmesh_checks.harness.vm_location import digest, vmm_pid
+from sandmesh_worker.sandbox.registry import SANDBOXES
 
 
 def host_interfaces(stack, box):
@@ -104,3 +106,20 @@ def test_a_suspended_sandbox_grows_and_its_template_has_the_new_size(create, cli
             )
     finally:
         client.templates.delete("grown")
+
+
+@pytest.mark.slow
+def test_a_disk_that_cannot_be_grown_safely_is_left_as_it_was(create, stack):
+    box = create(disk_mib=128)
+    box.run("echo kept > note; echo lost > orphan")
+    box.pause()
+    disk = stack.home / "worker" / SANDBOXES / box.id / "disk"
+    subprocess.run(["e2fsck", "-p", "-E", "journal_only", disk], check=True)
+    subprocess.run(["debugfs", "-w", "-R", "unlink upper/home/user/orphan", disk], check=True)
+    before = digest(disk)
+
+    with pytest.raises(SandmeshError, match=r"not grown.*e2fsck found damage"):
+        box.restart(disk_mib=256)
+    assert digest(disk) == before
+    box.restart()
+    assert (box.info.resources.disk_mib, box.run("cat note").text) == (128, "kept\n")

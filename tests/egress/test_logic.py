@@ -5,6 +5,7 @@ from ipaddress import IPv4Address, IPv4Network
 from unittest.mock import AsyncMock, Mock
 
 import dns.message
+import dns.rdata
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -140,9 +141,8 @@ async def test_a_cached_answer_whose_pin_was_pushed_out_is_pinned_again(tmp_path
     names = registry.names("sbx_a")
     sandbox = Sandbox(link, EnforceRequest(), compiled, Pins(compiled, ()), None, names)
     registry.put(sandbox)
-    lookups = Lookups(
-        registry, Mock(look_up=AsyncMock(return_value=upstream.UpstreamAnswer((FIRST,), 60)))
-    )
+    found = upstream.UpstreamAnswer((dns.rdata.from_text("IN", "A", str(FIRST)),), 60)
+    lookups = Lookups(registry, Mock(look_up=AsyncMock(return_value=found)))
     lookups.start(Mock(pin=lambda _, name, addresses: sandbox.pins.add(name, addresses, 0)))
     for name in ("a.test", "b.test", "a.test"):
         assert lookups.cached_addresses(sandbox.source, name) is None

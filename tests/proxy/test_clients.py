@@ -64,7 +64,7 @@ def test_the_hint_for_a_failed_handshake_gives_a_policy_that_works(visit, intern
     wait_until(visitor.denials, "the handshake to be logged")
     log = visitor.node.log(visitor.guest)
     hint, suggested = handshake_hint(log), suggest(log)
-    assert "allow 'allowed.test passthrough'" in hint
+    assert "allow 'allowed.test:443 passthrough'" in hint
 
     kept = [] if f"in place of '{rule}'" in hint else [rule]
     visitor.set_policy(*kept, *suggested, revision=2)

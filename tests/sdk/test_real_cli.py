@@ -135,7 +135,8 @@ def test_a_sandboxs_whole_life(cli, job):
     assert cli.ok("run", "--snapshot", "saved", "sh", "-c", "cat ~/note") == "kept"
     cli.ok("snapshot", "rm", "saved")
 
-    assert cli.json("restart", "twin")[0]["ready"]
+    (resized,) = cli.json("restart", "twin", "--vcpus", "2", "-m", "256m", "--disk", "5g")
+    assert (resized["ready"], [*resized["resources"].values()]) == (True, [2, 256, 5120])
     assert cli.ok("exec", "twin", "sh", "-c", "cat ~/note") == "kept"
     assert cli.ok("rm", "--label", label) == child
 

@@ -8,7 +8,7 @@ import os
 
 # The added space is a hole, so its inode tables are zero already. Writing them would fill it.
 _ENV = {"RESIZE2FS_FORCE_LAZY_ITABLE_INIT": "1", "LC_ALL": "C"}
-_CLEAN, _CORRECTED = 0, 1
+_CLEAN, _CORRECTED, _UNCORRECTED = 0, 1, 4
 
 
 def grow_filesystem(disk: str) -> None:
@@ -23,4 +23,6 @@ def _run(program: str, *arguments: str, accepted: tuple[int, ...] = (_CLEAN,)) -
     pid = os.posix_spawn(f"/usr/sbin/{program}", (program, *arguments), _ENV)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status not in accepted:
-        raise SystemExit(f"sandmesh: cannot grow the disk: {program} ended with status {status}")
+        damaged = (program, status) == ("e2fsck", _UNCORRECTED)
+        cause = "found damage that it cannot safely repair" if damaged else f"ended with {status}"
+        raise SystemExit(f"sandmesh: {program} {cause}")

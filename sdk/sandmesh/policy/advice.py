@@ -10,7 +10,7 @@ from sandmesh.policy.decisions import ALLOW_PUBLIC, CompiledPolicy, Decision, Wh
 from sandmesh.policy.errors import RuleError
 from sandmesh.policy.names import parse_host
 from sandmesh.policy.paths import normalize_path
-from sandmesh.policy.rules import HTTP_PORT, HTTPS_PORT, WEB_PORTS, Mode, Protocol
+from sandmesh.policy.rules import HTTP_PORT, WEB_PORTS, Mode, Protocol
 from sandmesh.policy.short_form import SCHEME_PORTS, canonical_rule
 from sandmesh.v1.network_pb2 import EgressLogEntry, NetworkPolicy
 
@@ -147,8 +147,7 @@ def handshake_hint(entries: Iterable[EgressLogEntry]) -> str:
 def _rule_for(entry: EgressLogEntry) -> str:
     host = parse_host(entry.host)
     if entry.reason == Why.HANDSHAKE_FAILED:
-        port = "" if entry.port == HTTPS_PORT else f":{entry.port}"
-        return f"{host}{port} passthrough"
+        return f"{host}:{entry.port} passthrough"
     if entry.kind == EgressLogEntry.KIND_DNS:
         return str(host)
     if entry.kind == EgressLogEntry.KIND_UDP:
