@@ -49,6 +49,6 @@ USER 64070:64070
 
 FROM node-runtime AS node
 # The build context `node-files` has the guest's assets and Firecracker. They are built once and
-# not on each node, so that all nodes have the same `base` template.
+# not on each node, so that all nodes have the same built-in templates.
 COPY --from=node-files / /
 COPY --from=package /package /opt/sandmesh

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.settings import Settings, load_settings
-from sandmesh_guest.assets import AssetError, ensure_assets
+from sandmesh_guest.assets import AssetError, ensure_assets, ensure_templates
 from sandmesh_worker.drivers.firecracker.release import find_programs
 
 CHECKOUT = Path(__file__).parents[1]
@@ -21,7 +21,8 @@ _CACHE_IN_IMAGE = "var/cache/sandmesh"
 def gather_node_files(settings: Settings, root: Path, *, firecracker: bool) -> None:
     """Lays out what the node image holds beyond packages. `root` is on the cache's filesystem."""
     assets = ensure_assets(settings.cache, progress=print)
-    for asset in (assets.kernel, assets.initramfs, assets.agent_disk, assets.base, assets.busybox):
+    templates = ensure_templates(settings.cache, print)
+    for asset in (assets.kernel, assets.initramfs, assets.agent_disk, assets.busybox, *templates):
         part = asset.path.parent
         copy = root / _CACHE_IN_IMAGE / part.relative_to(settings.cache)
         copy.mkdir(parents=True)

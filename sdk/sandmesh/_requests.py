@@ -12,6 +12,8 @@ from sandmesh.v1 import network_pb2
 Seconds = float | timedelta
 Rules = Sequence[Rule | Mapping[str, Any]]
 Secrets = Sequence[str | SecretAttachment]
+# A user's name and password.
+Login = tuple[str, str]
 LabelFilter = Mapping[str, str | None]
 
 
@@ -49,6 +51,12 @@ def network_policy(
         to_message(kind, allow=allow, deny=deny, rules=rules, allow_public=allow_public)
     )
     return message
+
+
+def image_pull(login: Login | None, refresh: bool) -> dict[str, object] | None:
+    """The `pull` that goes with an image."""
+    username, password = login or (None, None)
+    return drop_none(username=username, password=password, refresh=refresh or None) or None
 
 
 def attachments(secrets: Secrets | None) -> list[SecretAttachment]:

@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from sandmesh import _limits
 from sandmesh.errors import SandmeshError, UnavailableError
 
+# A build outlasts the time for retries, so the call that needs it waits by itself.
+TEMPLATE_BUILDING = "TEMPLATE_BUILDING"
+
 
 def is_transient(error: SandmeshError) -> bool:
     """Whether to retry. A lack of capacity is not retried: waiting is the caller's choice."""
+    if error.reason == TEMPLATE_BUILDING:
+        return False
     return isinstance(error, UnavailableError) or error.reason == "RATE_LIMITED"
 
 

@@ -50,6 +50,7 @@ def error_from_status(status: status_pb2.Status) -> errors.SandmeshError:
         reason=info.reason,
         field=next((violation.field for violation in bad_request.field_violations), None),
         retry_after=delay if retry.HasField("retry_delay") else None,
+        metadata=dict(info.metadata),
     )
 
 

@@ -13,6 +13,7 @@ class SandmeshError(Exception):
         reason: str = "",
         field: str | None = None,
         retry_after: float | None = None,
+        metadata: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -22,6 +23,8 @@ class SandmeshError(Exception):
         """The request's field at fault, if one is."""
         self.retry_after = retry_after
         """Seconds after which the same call may succeed, if it may."""
+        self.metadata = metadata or {}
+        """More facts, such as the `build_id` of a template that a create had to build."""
 
 
 class ConfigurationError(SandmeshError):

@@ -383,11 +383,12 @@ class Template:
 
     name: str
     digest: str
+    """Empty for a built-in template until its first use builds it."""
     user: str
     cwd: str
     env: Mapping[str, str]
     size_bytes: int
-    create_time: datetime
+    create_time: datetime | None
     entrypoint: tuple[str, ...]
     cmd: tuple[str, ...]
     labels: Mapping[str, str]
@@ -505,6 +506,10 @@ class QuotaAmounts:
     memory_mib: int | None
     disk_mib: int | None
     snapshots: int | None
+    templates: int | None
+    template_names: int | None
+    builds: int | None
+    uploads: int | None
 
 
 @dataclass(frozen=True)

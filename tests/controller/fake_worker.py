@@ -67,6 +67,8 @@ class FakeWorker:
         self.isolation = sandboxes_pb2.ISOLATION_EMULATED
         self.problem = ""
         self.templates = [templates_pb2.Template(name="base", digest=BASE_DIGEST)]
+        self.unbuilt_templates = []
+        self.recipes = {}
         self.machines = {}
         self.snapshots = set()
         self.built = {}
@@ -130,6 +132,8 @@ class FakeWorker:
             disk_use=self.disk_use,
             problem=self.problem,
             templates=self.templates,
+            unbuilt_templates=self.unbuilt_templates,
+            recipes=self.recipes,
             observations=[machine.seen for machine in self.machines.values()],
             snapshot_ids=sorted(self.snapshots),
             built_templates=self.built,

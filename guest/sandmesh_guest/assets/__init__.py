@@ -32,6 +32,7 @@ __all__ = [
     "Recipe",
     "ensure_assets",
     "ensure_template",
+    "ensure_templates",
     "find_assets",
     "find_template",
     "make_read_only_disk",
@@ -98,6 +99,11 @@ def find_assets(cache: Path, *, kernel: Path | None = None) -> Assets | None:
 def ensure_template(cache: Path, recipe: Recipe, progress: Callable[[str], None]) -> Asset:
     """Returns a built-in template's disk, and builds it if `cache` lacks it."""
     return ensure_part(cache.absolute() / "guest", recipe.part, progress).asset(recipe.disk_name)
+
+
+def ensure_templates(cache: Path, progress: Callable[[str], None]) -> list[Asset]:
+    """Returns the disk of every built-in template, and builds those that `cache` lacks."""
+    return [ensure_template(cache, recipe, progress) for recipe in BUILT_IN.values()]
 
 
 def find_template(cache: Path, recipe: Recipe) -> Asset | None:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from sandmesh_guest.assets import AssetError, ensure_assets
+from sandmesh_guest.assets import BUILT_IN, AssetError, ensure_assets, ensure_template
 
 
 def main() -> None:
@@ -13,9 +13,13 @@ def main() -> None:
     )
     parser.add_argument("cache", type=Path, help="the folder that SANDMESH_CACHE names")
     parser.add_argument("--kernel", type=Path, help="a kernel to use in place of Debian's")
+    parser.add_argument("--template", choices=BUILT_IN, help="build only this built-in template")
     arguments = parser.parse_args()
     try:
-        ensure_assets(arguments.cache, kernel=arguments.kernel, progress=_report)
+        if arguments.template:
+            ensure_template(arguments.cache, BUILT_IN[arguments.template], _report)
+        else:
+            ensure_assets(arguments.cache, kernel=arguments.kernel, progress=_report)
     except AssetError as error:
         sys.exit(f"error: {error}")
 

@@ -313,10 +313,15 @@ class AsyncQuotas(ResourceClient):
         memory_mib: int | Unchanged | None = UNCHANGED,
         disk_mib: int | Unchanged | None = UNCHANGED,
         snapshots: int | Unchanged | None = UNCHANGED,
+        templates: int | Unchanged | None = UNCHANGED,
+        template_names: int | Unchanged | None = UNCHANGED,
+        builds: int | Unchanged | None = UNCHANGED,
+        uploads: int | Unchanged | None = UNCHANGED,
         etag: str | None = None,
     ) -> records.Quota:
         """Changes the limits that are given; `None` removes one. Needs an operator's login.
 
+        For `templates`, `template_names`, `builds` and `uploads`, `None` restores the default.
         With the quota's `etag`, raises `ConflictError` if another change came first.
         """
         limits = _requests.drop_unchanged(
@@ -326,6 +331,10 @@ class AsyncQuotas(ResourceClient):
             memory_mib=memory_mib,
             disk_mib=disk_mib,
             snapshots=snapshots,
+            templates=templates,
+            template_names=template_names,
+            builds=builds,
+            uploads=uploads,
         )
         if not limits:
             return await self.get(project)

@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Self
 
@@ -72,6 +72,9 @@ class AsyncClient:
         self,
         template: str | None = None,
         *,
+        image: str | None = None,
+        login: _requests.Login | None = None,
+        refresh: bool = False,
         snapshot: str | None = None,
         cold: bool = False,
         alias: str | None = None,
@@ -100,6 +103,7 @@ class AsyncClient:
         require_kvm: bool = False,
         capacity_timeout: Seconds | None = None,
         worker: str | None = None,
+        on_log: Callable[[str], object] | None = None,
     ) -> AsyncSandbox:
         """Creates a sandbox and returns it once it is ready. Leaving its `with` block deletes it.
 
@@ -107,7 +111,12 @@ class AsyncClient:
         `timedelta`.
 
         Args:
-            template: A name or digest; `base` by default.
+            template: A name or digest; `base` by default. The first use of a built-in one, such as
+                `docker`, may have to build it.
+            image: An image in a registry, such as `python:3.13-slim`, to start from instead. Its
+                first use builds a template, which needs the `templates` scope.
+            login: A username and password for the registry of `image`.
+            refresh: Looks the tag of `image` up again. Otherwise only its first use does.
             snapshot: A snapshot's id or alias, to start from instead of a template.
             cold: Boots the disk of `snapshot` without its memory.
             alias: A name, unique in the project, that can stand for the id.
@@ -140,6 +149,7 @@ class AsyncClient:
             capacity_timeout: How long to wait for capacity before raising `CapacityError`. By
                 default, it raises at once.
             worker: The worker to start on. For operators.
+            on_log: Called with each piece of the log, if the template has to be built first.
         """
         resources = _requests.drop_none(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib)
         rate_limits = _requests.drop_none(
@@ -159,6 +169,8 @@ class AsyncClient:
         sandbox = to_message(
             sandboxes_pb2.Sandbox,
             template=template,
+            image=image,
+            pull=_requests.image_pull(login, refresh),
             snapshot=snapshot,
             cold=cold,
             alias=alias,
@@ -176,7 +188,8 @@ class AsyncClient:
         request = to_message(
             kind, sandbox=sandbox, capacity_timeout=capacity_timeout, worker_id=worker
         )
-        async with creating(self._connection, request) as operation:
+        may_build = image or template not in (None, "base")
+        async with creating(self._connection, request, on_log if may_build else None) as operation:
             ready = await self._connection.wait_for_result(operation, sandboxes_pb2.Sandbox)
             return AsyncSandbox(
                 self._connection,

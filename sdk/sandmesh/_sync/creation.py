@@ -3,8 +3,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from google.longrunning.operations_pb2 import Operation
 from google.protobuf.empty_pb2 import Empty
@@ -12,17 +13,23 @@ from google.protobuf.message import Message
 
 from sandmesh import _limits
 from sandmesh._sync import runtime
+from sandmesh._sync.builds import call_when_built
 from sandmesh._sync.connection import Connection
 from sandmesh.errors import NotFoundError, SandmeshError, UnavailableError
 from sandmesh.v1 import operations_pb2, sandboxes_pb2
 
 
 @contextlib.contextmanager
-def creating(connection: Connection, request: Message) -> Iterator[Operation]:
+def creating(
+    connection: Connection, request: Any, on_log: Callable[[str], object] | None = None
+) -> Iterator[Operation]:
     """Starts a create or a fork, and deletes its sandboxes if the block raises."""
     operation = None
+    # With `on_log` the first call does not wait, so that a build's log shows from its start.
+    if not on_log:
+        request.wait.FromSeconds(int(_limits.OPERATION_WAIT_SECONDS))
     try:
-        operation = connection.begin_operation(request)
+        operation = call_when_built(connection, request, Operation, on_log)
         yield operation
     except BaseException as error:
         if operation is not None or may_have_arrived(connection, error):
@@ -55,7 +62,9 @@ def _delete_created(
             with contextlib.suppress(NotFoundError):
                 deletions.append(connection.call(delete, Operation, deadline=deadline))
     except SandmeshError as error:
-        cause.add_note(f"a sandbox may be left behind: {error}")
+        # An error about its template's build means that no sandbox was made.
+        if "build_id" not in error.metadata:
+            cause.add_note(f"a sandbox may be left behind: {error}")
         return
     # An accepted delete always proceeds. Waiting for it frees the aliases for the caller's retry.
     with contextlib.suppress(SandmeshError):

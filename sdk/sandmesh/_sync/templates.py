@@ -1,7 +1,6 @@
 # Generated from sandmesh/_async/templates.py by scripts/generate. DO NOT EDIT.
 """`client.templates`: builds, reads, deletes and restricts templates."""
 
-import codecs
 import contextlib
 import os
 import time
@@ -14,8 +13,9 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from sandmesh import _convert, _limits, _requests, records
-from sandmesh._requests import Rules, Seconds
+from sandmesh._requests import Login, Rules, Seconds
 from sandmesh._sync import runtime
+from sandmesh._sync.builds import call_when_built, follow_log, read_log
 from sandmesh._sync.catalog import ResourceClient
 from sandmesh.errors import InvalidArgumentError, SandmeshError
 from sandmesh.v1 import operations_pb2
@@ -23,8 +23,6 @@ from sandmesh.v1 import templates_pb2 as pb
 
 PathLike = str | os.PathLike[str]
 Command = str | Sequence[str]
-# A user's name and password.
-Login = tuple[str, str]
 
 _UPLOAD_PIECE_BYTES = 2 << 20
 
@@ -123,15 +121,37 @@ class Templates(ResourceClient):
             no_cache=no_cache,
             timeout=timeout,
         )
+        begin = partial(call_when_built, self._connection, request, Operation, on_log)
         if archive is not None:
             with self._uploading(Path(archive), "archive") as request.archive_upload_id:
-                operation = self._connection.call(request, Operation)
+                operation = begin()
         elif context is not None:
             with self._uploading(Path(context), "context") as request.context_upload_id:
-                operation = self._connection.call(request, Operation)
+                operation = begin()
         else:
-            operation = self._connection.call(request, Operation)
+            operation = begin()
         return self._follow(operation, on_log)
+
+    def prepare(
+        self,
+        name: str | None = None,
+        *,
+        image: str | None = None,
+        login: Login | None = None,
+        refresh: bool = False,
+        on_log: Callable[[str], object] | None = None,
+    ) -> records.Template:
+        """Returns the template that a create would use, and builds it if this is its first use.
+
+        Give a template's `name`, such as `docker`, or an `image`. The other arguments are as for
+        `Client.create`.
+        """
+        if (name is None) == (image is None):
+            raise InvalidArgumentError("give a template's name or an image")
+        pull = _requests.image_pull(login, refresh)
+        request = _convert.to_message(pb.PrepareTemplateRequest, name=name, image=image, pull=pull)
+        template = call_when_built(self._connection, request, pb.Template, on_log)
+        return _convert.to_record(records.Template, template)
 
     def logs(self, build: str, *, offset: int = 0) -> Generator[bytes, None, None]:
         """Yields a build's log from the byte `offset`, and follows it until the build ends.
@@ -143,15 +163,9 @@ class Templates(ResourceClient):
             if provenance is None:
                 raise InvalidArgumentError(f"{build!r} is built in, and has no log", field="build")
             build = provenance.build_id
-        request = _convert.to_message(pb.ReadBuildLogRequest, build_id=build, offset=offset)
-        events = self._connection.follow(lambda: request, pb.BuildLogEvent)
-        with runtime.closing(events):
-            for event in events:
-                if event.HasField("end"):
-                    return
-                if event.HasField("chunk"):
-                    request.offset = event.chunk.offset + len(event.chunk.data)
-                    yield event.chunk.data
+        with runtime.closing(read_log(self._connection, build, offset)) as chunks:
+            for chunk in chunks:
+                yield chunk.data
 
     def cancel(self, build_id: str) -> None:
         """Stops a running build."""
@@ -216,10 +230,7 @@ class Templates(ResourceClient):
         build_id = operations_pb2.OperationMetadata.FromString(operation.metadata.value).build_id
         try:
             if on_log:
-                decoder = codecs.getincrementaldecoder("utf-8")("replace")
-                with runtime.closing(self.logs(build_id)) as pieces:
-                    for piece in pieces:
-                        on_log(decoder.decode(piece))
+                follow_log(self._connection, build_id, on_log)
             template = self._connection.wait_for_result(operation, pb.Template)
         except SandmeshError as error:
             error.add_note(f"the build's log: sandmesh template logs {build_id}")

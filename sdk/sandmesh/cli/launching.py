@@ -8,16 +8,19 @@ from typer import Argument, BadParameter, Option
 from sandmesh.cli import attaching, denials, options, values
 from sandmesh.cli.access import connect
 from sandmesh.cli.options import Invocation, Keywords, including, size_option
-from sandmesh.cli.printing import complain, say, show
+from sandmesh.cli.printing import complain, say, show, show_log
 from sandmesh.errors import ProcessStartError
 
 
-@including(env=options.environment_options, network=options.policy_options)
+@including(
+    image=options.image_options, env=options.environment_options, network=options.policy_options
+)
 def sandbox_options(
     *,
     template: Annotated[
         str | None, Option(metavar="NAME", help="A name or digest; base by default.")
     ] = None,
+    image: Keywords,
     snapshot: Annotated[
         str | None, Option(metavar="NAME", help="Start from a snapshot instead.")
     ] = None,
@@ -77,6 +80,8 @@ def sandbox_options(
         "run_timeout": run_timeout,
         "require_kvm": require_kvm,
         "capacity_timeout": capacity_timeout,
+        "on_log": show_log,
+        **image,
         **network,
     }
 

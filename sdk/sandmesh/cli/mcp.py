@@ -15,7 +15,9 @@ from sandmesh.errors import ConfigurationError, InvalidArgumentError, SandmeshEr
 from sandmesh.mcp import limits
 
 
-@including(env=options.environment_options, network=options.policy_options)
+@including(
+    image=options.image_options, env=options.environment_options, network=options.policy_options
+)
 def mcp_command(
     *,
     network: Keywords,
@@ -23,6 +25,7 @@ def mcp_command(
     template: Annotated[
         str | None, Option(metavar="NAME", help="A name or digest; base by default.")
     ] = None,
+    image: Keywords,
     label: options.Labels = None,
     env: dict[str, str],
     vcpus: Annotated[int | None, Option(metavar="N", help="Virtual CPUs.")] = None,
@@ -52,6 +55,8 @@ def mcp_command(
     --policy, the network is closed."""
     if 0 in (ttl, max_timeout):
         raise BadParameter("--ttl and --max-timeout must be longer than 0")
+    if image and template:
+        raise BadParameter("give --template or --image, not both")
     try:
         import sandmesh.mcp.server  # noqa: F401
     except ImportError as error:
@@ -62,6 +67,7 @@ def mcp_command(
     _check_rules(network)
     create = {
         "template": template,
+        **image,
         "labels": values.labels(label),
         "env": env,
         "vcpus": vcpus,

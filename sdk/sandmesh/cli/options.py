@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -101,6 +102,34 @@ def environment_options(
     for path in env_file or ():
         merged |= inputs.read_env_file(path)
     return merged | values.variables(env)
+
+
+def image_options(
+    image: Annotated[
+        str | None, Option(metavar="REFERENCE", help="An image in a registry. Built on first use.")
+    ] = None,
+    refresh: Annotated[bool, Option("--refresh", help="Look the image's tag up again.")] = False,
+    username: Annotated[
+        str | None, Option(metavar="NAME", help="Log in to its registry. Asks for the password.")
+    ] = None,
+    password_file: Annotated[
+        str | None, Option(metavar="FILE", help="Read the password from here; - for stdin.")
+    ] = None,
+) -> Keywords:
+    """Declares `--image` and how to pull it, and returns them for `Client.create`."""
+    if password_file and username is None:
+        raise BadParameter("--password-file needs --username")
+    if image is None:
+        if refresh or username is not None:
+            raise BadParameter("--refresh and --username need --image")
+        return {}
+    if not image:
+        raise BadParameter("--image is empty")
+    if username is not None and password_file is None and not sys.stdin.isatty():
+        # Standard input may be the command's, or an MCP client's.
+        raise BadParameter("without a terminal, --username needs --password-file")
+    login = None if username is None else (username, inputs.read_hidden("password", password_file))
+    return {"image": image, "login": login, "refresh": refresh}
 
 
 def rule_options(

@@ -112,3 +112,13 @@ def _plain(value: object) -> object:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def show_log(text: str, stream: TextIO | None = None) -> None:
+    """Prints a build's log. Steps are untrusted code, so only line breaks and tabs go unescaped."""
+    stream = stream or sys.stderr
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    safe = "\n".join("\t".join(map(escape_unprintable, line.split("\t"))) for line in lines)
+    encoding = stream.encoding or "ascii"
+    stream.write(safe.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()

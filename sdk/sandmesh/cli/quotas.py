@@ -29,7 +29,10 @@ def show_quota(
 
 @quota_command.command("set")
 def set_quota(
-    limits: Annotated[list[str], Argument(metavar="NAME=LIMIT...", help="`none` removes one.")],
+    limits: Annotated[
+        list[str],
+        Argument(metavar="NAME=LIMIT...", help="`none` removes one, or restores its default."),
+    ],
     project: Annotated[str, Option(metavar="NAME", help="Whose limits, by name or id.")],
     as_json: options.Json = False,
 ) -> None:

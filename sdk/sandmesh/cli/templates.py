@@ -2,16 +2,16 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from sandmesh._text import decode_saved, escape_unprintable
+from sandmesh._text import decode_saved
 from sandmesh.cli import inputs, options, values
 from sandmesh.cli.access import connect, connect_as_user, for_each
 from sandmesh.cli.dispatch import new_group
 from sandmesh.cli.options import Keywords
-from sandmesh.cli.printing import age, print_json, show, show_table, size
+from sandmesh.cli.printing import age, print_json, show, show_log, show_table, size
 
 template_command = new_group()
 
@@ -141,9 +141,25 @@ def build_template(
             disk_mib=disk,
             no_cache=no_cache,
             timeout=timeout,
-            on_log=None if quiet else lambda text: _show_log(text, sys.stderr),
+            on_log=None if quiet else show_log,
             **source | startup | network,
         )
+    show(template, as_json, template.digest)
+
+
+@template_command.command("prepare")
+@options.including(image=options.image_options)
+def prepare_template(
+    image: Keywords,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Such as docker.")] = None,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Do not show the log.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Build now what a first use would, and print its digest."""
+    if (name is None) == (not image):
+        raise BadParameter("give a template's name or --image")
+    with connect() as client:
+        template = client.templates.prepare(name, on_log=None if quiet else show_log, **image)
     show(template, as_json, template.digest)
 
 
@@ -158,9 +174,9 @@ def list_templates(as_json: options.Json = False) -> None:
         {
             "NAME": lambda template: template.name,
             "SOURCE": lambda each: each.provenance.kind if each.provenance else "built-in",
-            "SIZE": lambda template: size(template.size_bytes),
-            "CREATED": lambda template: age(template.create_time),
-            "DIGEST": lambda template: template.digest,
+            "SIZE": lambda each: size(each.size_bytes) if each.digest else None,
+            "CREATED": lambda each: each.create_time and age(each.create_time),
+            "DIGEST": lambda template: template.digest or "built on first use",
         },
     )
 
@@ -181,7 +197,7 @@ def show_build_log(
 
     with connect() as client:
         for text in codecs.iterdecode(client.templates.logs(build), "utf-8", "replace"):
-            _show_log(text, sys.stdout)
+            show_log(text, sys.stdout)
 
 
 @template_command.command("cancel")
@@ -210,16 +226,10 @@ def restrict_templates(
         raise BadParameter("give templates or --off, not both")
     with connect_as_user() if names or off else connect() as client:
         templates = client.templates
-        digests = [n if n.startswith("sha256:") else templates.get(n).digest for n in names or ()]
+        digests = [
+            name if name.startswith("sha256:") else templates.prepare(name, on_log=show_log).digest
+            for name in names or ()
+        ]
         found = templates.restrict(digests or None) if names or off else templates.restriction()
     allowed = found.digests or ["no template is allowed"]
     show(found, as_json, *(allowed if found.enforced else ["any template is allowed"]))
-
-
-def _show_log(text: str, stream: TextIO) -> None:
-    """Prints a build's log. Steps are untrusted code, so only line breaks and tabs go unescaped."""
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    safe = "\n".join("\t".join(map(escape_unprintable, line.split("\t"))) for line in lines)
-    encoding = stream.encoding or "ascii"
-    stream.write(safe.encode(encoding, "backslashreplace").decode(encoding))
-    stream.flush()

@@ -27,7 +27,7 @@ from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mas
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandmesh/v1/quotas.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a google/protobuf/field_mask.proto\x1a\x1dsandmesh/v1/permissions.proto\"i\n\x05Quota\x12)\n\x06limits\x18\x01 \x01(\x0b\x32\x19.sandmesh.v1.QuotaAmounts\x12\'\n\x04used\x18\x02 \x01(\x0b\x32\x19.sandmesh.v1.QuotaAmounts\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\"\xf8\x01\n\x0cQuotaAmounts\x12\x16\n\tsandboxes\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1d\n\x10\x61\x63tive_sandboxes\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x12\n\x05vcpus\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x17\n\nmemory_mib\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x15\n\x08\x64isk_mib\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x16\n\tsnapshots\x18\x06 \x01(\x03H\x05\x88\x01\x01\x42\x0c\n\n_sandboxesB\x13\n\x11_active_sandboxesB\x08\n\x06_vcpusB\r\n\x0b_memory_mibB\x0b\n\t_disk_mibB\x0c\n\n_snapshots\"\x11\n\x0fGetQuotaRequest\",\n\x16GetProjectQuotaRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\"\x9e\x01\n\x12UpdateQuotaRequest\x12!\n\x05quota\x18\x01 \x01(\x0b\x32\x12.sandmesh.v1.Quota\x12/\n\x0bupdate_mask\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\x12\x12\n\nproject_id\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xda\x02\n\x0cQuotaService\x12U\n\x08GetQuota\x12\x1c.sandmesh.v1.GetQuotaRequest\x1a\x12.sandmesh.v1.Quota\"\x17\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x0b\x12\t/v1/quota\x12y\n\x0fGetProjectQuota\x12#.sandmesh.v1.GetProjectQuotaRequest\x1a\x12.sandmesh.v1.Quota\"-\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02!\x12\x1f/v1/projects/{project_id}/quota\x12x\n\x0bUpdateQuota\x12\x1f.sandmesh.v1.UpdateQuotaRequest\x1a\x12.sandmesh.v1.Quota\"4\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02(2\x1f/v1/projects/{project_id}/quota:\x05quotab\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandmesh/v1/quotas.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a google/protobuf/field_mask.proto\x1a\x1dsandmesh/v1/permissions.proto\"i\n\x05Quota\x12)\n\x06limits\x18\x01 \x01(\x0b\x32\x19.sandmesh.v1.QuotaAmounts\x12\'\n\x04used\x18\x02 \x01(\x0b\x32\x19.sandmesh.v1.QuotaAmounts\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\"\x90\x03\n\x0cQuotaAmounts\x12\x16\n\tsandboxes\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1d\n\x10\x61\x63tive_sandboxes\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x12\n\x05vcpus\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x17\n\nmemory_mib\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x15\n\x08\x64isk_mib\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x16\n\tsnapshots\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x16\n\ttemplates\x18\x14 \x01(\x03H\x06\x88\x01\x01\x12\x1b\n\x0etemplate_names\x18\x15 \x01(\x03H\x07\x88\x01\x01\x12\x13\n\x06\x62uilds\x18\x16 \x01(\x03H\x08\x88\x01\x01\x12\x14\n\x07uploads\x18\x17 \x01(\x03H\t\x88\x01\x01\x42\x0c\n\n_sandboxesB\x13\n\x11_active_sandboxesB\x08\n\x06_vcpusB\r\n\x0b_memory_mibB\x0b\n\t_disk_mibB\x0c\n\n_snapshotsB\x0c\n\n_templatesB\x11\n\x0f_template_namesB\t\n\x07_buildsB\n\n\x08_uploads\"\x11\n\x0fGetQuotaRequest\",\n\x16GetProjectQuotaRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\"\x9e\x01\n\x12UpdateQuotaRequest\x12!\n\x05quota\x18\x01 \x01(\x0b\x32\x12.sandmesh.v1.Quota\x12/\n\x0bupdate_mask\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\x12\x12\n\nproject_id\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\xda\x02\n\x0cQuotaService\x12U\n\x08GetQuota\x12\x1c.sandmesh.v1.GetQuotaRequest\x1a\x12.sandmesh.v1.Quota\"\x17\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x0b\x12\t/v1/quota\x12y\n\x0fGetProjectQuota\x12#.sandmesh.v1.GetProjectQuotaRequest\x1a\x12.sandmesh.v1.Quota\"-\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02!\x12\x1f/v1/projects/{project_id}/quota\x12x\n\x0bUpdateQuota\x12\x1f.sandmesh.v1.UpdateQuotaRequest\x1a\x12.sandmesh.v1.Quota\"4\xf2\xee\x1b\x02\x38\x01\x82\xd3\xe4\x93\x02(2\x1f/v1/projects/{project_id}/quota:\x05quotab\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,13 +43,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_QUOTA']._serialized_start=136
   _globals['_QUOTA']._serialized_end=241
   _globals['_QUOTAAMOUNTS']._serialized_start=244
-  _globals['_QUOTAAMOUNTS']._serialized_end=492
-  _globals['_GETQUOTAREQUEST']._serialized_start=494
-  _globals['_GETQUOTAREQUEST']._serialized_end=511
-  _globals['_GETPROJECTQUOTAREQUEST']._serialized_start=513
-  _globals['_GETPROJECTQUOTAREQUEST']._serialized_end=557
-  _globals['_UPDATEQUOTAREQUEST']._serialized_start=560
-  _globals['_UPDATEQUOTAREQUEST']._serialized_end=718
-  _globals['_QUOTASERVICE']._serialized_start=721
-  _globals['_QUOTASERVICE']._serialized_end=1067
+  _globals['_QUOTAAMOUNTS']._serialized_end=644
+  _globals['_GETQUOTAREQUEST']._serialized_start=646
+  _globals['_GETQUOTAREQUEST']._serialized_end=663
+  _globals['_GETPROJECTQUOTAREQUEST']._serialized_start=665
+  _globals['_GETPROJECTQUOTAREQUEST']._serialized_end=709
+  _globals['_UPDATEQUOTAREQUEST']._serialized_start=712
+  _globals['_UPDATEQUOTAREQUEST']._serialized_end=870
+  _globals['_QUOTASERVICE']._serialized_start=873
+  _globals['_QUOTASERVICE']._serialized_end=1219
 # @@protoc_insertion_point(module_scope)

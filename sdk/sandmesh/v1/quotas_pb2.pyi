@@ -27,7 +27,9 @@ class Quota(_message.Message):
     etag: _builtins.str
     @_builtins.property
     def limits(self) -> Global___QuotaAmounts:
-        """An unset field has no limit."""
+        """An unset field has no limit. Those of templates, their names, builds and uploads are always
+        set: unsetting one restores its default.
+        """
 
     @_builtins.property
     def used(self) -> Global___QuotaAmounts: ...
@@ -56,6 +58,10 @@ class QuotaAmounts(_message.Message):
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     DISK_MIB_FIELD_NUMBER: _builtins.int
     SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    TEMPLATES_FIELD_NUMBER: _builtins.int
+    TEMPLATE_NAMES_FIELD_NUMBER: _builtins.int
+    BUILDS_FIELD_NUMBER: _builtins.int
+    UPLOADS_FIELD_NUMBER: _builtins.int
     sandboxes: _builtins.int
     """In any state."""
     active_sandboxes: _builtins.int
@@ -66,6 +72,13 @@ class QuotaAmounts(_message.Message):
     """The writable disks of all sandboxes, at their full size."""
     snapshots: _builtins.int
     """Named snapshots."""
+    templates: _builtins.int
+    """The project's own templates, and the names that point at them."""
+    template_names: _builtins.int
+    builds: _builtins.int
+    """Builds that are running. More that a first use asks for wait their turn."""
+    uploads: _builtins.int
+    """Build contexts and image archives."""
     def __init__(
         self,
         *,
@@ -75,13 +88,19 @@ class QuotaAmounts(_message.Message):
         memory_mib: _builtins.int | None = ...,
         disk_mib: _builtins.int | None = ...,
         snapshots: _builtins.int | None = ...,
+        templates: _builtins.int | None = ...,
+        template_names: _builtins.int | None = ...,
+        builds: _builtins.int | None = ...,
+        uploads: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_active_sandboxes", b"_active_sandboxes", "_disk_mib", b"_disk_mib", "_memory_mib", b"_memory_mib", "_sandboxes", b"_sandboxes", "_snapshots", b"_snapshots", "_vcpus", b"_vcpus", "active_sandboxes", b"active_sandboxes", "disk_mib", b"disk_mib", "memory_mib", b"memory_mib", "sandboxes", b"sandboxes", "snapshots", b"snapshots", "vcpus", b"vcpus"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_active_sandboxes", b"_active_sandboxes", "_builds", b"_builds", "_disk_mib", b"_disk_mib", "_memory_mib", b"_memory_mib", "_sandboxes", b"_sandboxes", "_snapshots", b"_snapshots", "_template_names", b"_template_names", "_templates", b"_templates", "_uploads", b"_uploads", "_vcpus", b"_vcpus", "active_sandboxes", b"active_sandboxes", "builds", b"builds", "disk_mib", b"disk_mib", "memory_mib", b"memory_mib", "sandboxes", b"sandboxes", "snapshots", b"snapshots", "template_names", b"template_names", "templates", b"templates", "uploads", b"uploads", "vcpus", b"vcpus"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_active_sandboxes", b"_active_sandboxes", "_disk_mib", b"_disk_mib", "_memory_mib", b"_memory_mib", "_sandboxes", b"_sandboxes", "_snapshots", b"_snapshots", "_vcpus", b"_vcpus", "active_sandboxes", b"active_sandboxes", "disk_mib", b"disk_mib", "memory_mib", b"memory_mib", "sandboxes", b"sandboxes", "snapshots", b"snapshots", "vcpus", b"vcpus"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_active_sandboxes", b"_active_sandboxes", "_builds", b"_builds", "_disk_mib", b"_disk_mib", "_memory_mib", b"_memory_mib", "_sandboxes", b"_sandboxes", "_snapshots", b"_snapshots", "_template_names", b"_template_names", "_templates", b"_templates", "_uploads", b"_uploads", "_vcpus", b"_vcpus", "active_sandboxes", b"active_sandboxes", "builds", b"builds", "disk_mib", b"disk_mib", "memory_mib", b"memory_mib", "sandboxes", b"sandboxes", "snapshots", b"snapshots", "template_names", b"template_names", "templates", b"templates", "uploads", b"uploads", "vcpus", b"vcpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__active_sandboxes: _TypeAlias = _typing.Literal["active_sandboxes"]  # noqa: Y015
     _WhichOneofArgType__active_sandboxes: _TypeAlias = _typing.Literal["_active_sandboxes", b"_active_sandboxes"]  # noqa: Y015
+    _WhichOneofReturnType__builds: _TypeAlias = _typing.Literal["builds"]  # noqa: Y015
+    _WhichOneofArgType__builds: _TypeAlias = _typing.Literal["_builds", b"_builds"]  # noqa: Y015
     _WhichOneofReturnType__disk_mib: _TypeAlias = _typing.Literal["disk_mib"]  # noqa: Y015
     _WhichOneofArgType__disk_mib: _TypeAlias = _typing.Literal["_disk_mib", b"_disk_mib"]  # noqa: Y015
     _WhichOneofReturnType__memory_mib: _TypeAlias = _typing.Literal["memory_mib"]  # noqa: Y015
@@ -90,10 +109,18 @@ class QuotaAmounts(_message.Message):
     _WhichOneofArgType__sandboxes: _TypeAlias = _typing.Literal["_sandboxes", b"_sandboxes"]  # noqa: Y015
     _WhichOneofReturnType__snapshots: _TypeAlias = _typing.Literal["snapshots"]  # noqa: Y015
     _WhichOneofArgType__snapshots: _TypeAlias = _typing.Literal["_snapshots", b"_snapshots"]  # noqa: Y015
+    _WhichOneofReturnType__template_names: _TypeAlias = _typing.Literal["template_names"]  # noqa: Y015
+    _WhichOneofArgType__template_names: _TypeAlias = _typing.Literal["_template_names", b"_template_names"]  # noqa: Y015
+    _WhichOneofReturnType__templates: _TypeAlias = _typing.Literal["templates"]  # noqa: Y015
+    _WhichOneofArgType__templates: _TypeAlias = _typing.Literal["_templates", b"_templates"]  # noqa: Y015
+    _WhichOneofReturnType__uploads: _TypeAlias = _typing.Literal["uploads"]  # noqa: Y015
+    _WhichOneofArgType__uploads: _TypeAlias = _typing.Literal["_uploads", b"_uploads"]  # noqa: Y015
     _WhichOneofReturnType__vcpus: _TypeAlias = _typing.Literal["vcpus"]  # noqa: Y015
     _WhichOneofArgType__vcpus: _TypeAlias = _typing.Literal["_vcpus", b"_vcpus"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__active_sandboxes) -> _WhichOneofReturnType__active_sandboxes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__builds) -> _WhichOneofReturnType__builds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__disk_mib) -> _WhichOneofReturnType__disk_mib | None: ...
     @_typing.overload
@@ -102,6 +129,12 @@ class QuotaAmounts(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sandboxes) -> _WhichOneofReturnType__sandboxes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshots) -> _WhichOneofReturnType__snapshots | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__template_names) -> _WhichOneofReturnType__template_names | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__templates) -> _WhichOneofReturnType__templates | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__uploads) -> _WhichOneofReturnType__uploads | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__vcpus) -> _WhichOneofReturnType__vcpus | None: ...
 

@@ -131,6 +131,8 @@ class Sandbox(_message.Message):
     COLD_FIELD_NUMBER: _builtins.int
     OFFLINE_FIELD_NUMBER: _builtins.int
     RATE_LIMITS_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     DESIRED_STATE_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
@@ -148,7 +150,9 @@ class Sandbox(_message.Message):
     alias: _builtins.str
     """Unique in the project, and usable in place of the id."""
     template: _builtins.str
-    """A template's name or `sha256:` digest. `base` if neither this nor `snapshot` is given."""
+    """A template's name or `sha256:` digest. `base` if none of this, `snapshot` and `image` is
+    given. For an image, it reads as the full reference.
+    """
     snapshot: _builtins.str
     """A snapshot's id or alias, to start from instead of a template."""
     isolation: Global___Isolation.ValueType
@@ -160,6 +164,10 @@ class Sandbox(_message.Message):
     offline: _builtins.bool
     """Its VM has no network device, so it takes no allow rule, named policy or secret. Commands,
     files and ports work. If unset, as its snapshot was, or else false. Differing needs `cold`.
+    """
+    image: _builtins.str
+    """An image in a registry, such as `python:3.13-slim`, to start from instead of a template. Its
+    first use in a project builds a template, which needs the `templates` scope.
     """
     state: Global___State.ValueType
     """What was last observed."""
@@ -202,6 +210,8 @@ class Sandbox(_message.Message):
         """
 
     @_builtins.property
+    def pull(self) -> Global___ImagePull: ...
+    @_builtins.property
     def failure(self) -> _status_pb2.Status:
         """Why it is `STATE_FAILED`."""
 
@@ -234,6 +244,8 @@ class Sandbox(_message.Message):
         cold: _builtins.bool = ...,
         offline: _builtins.bool | None = ...,
         rate_limits: Global___RateLimits | None = ...,
+        image: _builtins.str = ...,
+        pull: Global___ImagePull | None = ...,
         state: Global___State.ValueType = ...,
         desired_state: Global___State.ValueType = ...,
         ready: _builtins.bool = ...,
@@ -248,15 +260,44 @@ class Sandbox(_message.Message):
         session: _sessions_pb2.Session | None = ...,
         pause_cause: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "create_time", b"create_time", "failure", b"failure", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "rate_limits", b"rate_limits", "resources", b"resources", "session", b"session", "update_time", b"update_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "create_time", b"create_time", "failure", b"failure", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "pull", b"pull", "rate_limits", b"rate_limits", "resources", b"resources", "session", b"session", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "alias", b"alias", "cold", b"cold", "create_time", b"create_time", "desired_state", b"desired_state", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "isolation", b"isolation", "labels", b"labels", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "parent_id", b"parent_id", "pause_cause", b"pause_cause", "rate_limits", b"rate_limits", "ready", b"ready", "resources", b"resources", "secrets", b"secrets", "session", b"session", "snapshot", b"snapshot", "state", b"state", "template", b"template", "template_digest", b"template_digest", "update_time", b"update_time", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "alias", b"alias", "cold", b"cold", "create_time", b"create_time", "desired_state", b"desired_state", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "image", b"image", "isolation", b"isolation", "labels", b"labels", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "parent_id", b"parent_id", "pause_cause", b"pause_cause", "pull", b"pull", "rate_limits", b"rate_limits", "ready", b"ready", "resources", b"resources", "secrets", b"secrets", "session", b"session", "snapshot", b"snapshot", "state", b"state", "template", b"template", "template_digest", b"template_digest", "update_time", b"update_time", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offline: _TypeAlias = _typing.Literal["offline"]  # noqa: Y015
     _WhichOneofArgType__offline: _TypeAlias = _typing.Literal["_offline", b"_offline"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__offline) -> _WhichOneofReturnType__offline | None: ...
 
 Global___Sandbox: _TypeAlias = Sandbox  # noqa: Y015
+
+@_typing.final
+class ImagePull(_message.Message):
+    """How an image is pulled. Once it is a template, the registry is asked only for `refresh`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USERNAME_FIELD_NUMBER: _builtins.int
+    PASSWORD_FIELD_NUMBER: _builtins.int
+    REFRESH_FIELD_NUMBER: _builtins.int
+    username: _builtins.str
+    """A login for the image's registry. Kept, encrypted, only until the build ends."""
+    password: _builtins.str
+    refresh: _builtins.bool
+    """Looks the tag up again, and builds a new template if it has moved."""
+    def __init__(
+        self,
+        *,
+        username: _builtins.str = ...,
+        password: _builtins.str = ...,
+        refresh: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["password", b"password", "refresh", b"refresh", "username", b"username"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImagePull: _TypeAlias = ImagePull  # noqa: Y015
 
 @_typing.final
 class Resources(_message.Message):

@@ -123,7 +123,8 @@ class SandboxServiceServicer:
     """
 
     def CreateSandbox(self, request, context):
-        """Creates a sandbox. The operation ends when it is ready.
+        """Creates a sandbox. The operation ends when it is ready. A template that is built on first use
+        comes first: if that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,9 @@ class SandboxServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SandboxServiceAsyncStub: ...
     CreateSandbox: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.CreateSandboxRequest, _operations_pb2.Operation]
-    """Creates a sandbox. The operation ends when it is ready."""
+    """Creates a sandbox. The operation ends when it is ready. A template that is built on first use
+    comes first: if that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
+    """
     GetSandbox: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.GetSandboxRequest, _sandboxes_pb2.Sandbox]
     """Reads a sandbox. Never wakes it."""
     ListSandboxes: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.ListSandboxesRequest, _sandboxes_pb2.ListSandboxesResponse]
@@ -77,7 +79,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.CreateSandboxRequest, _operations_pb2.Operation]  # type: ignore[assignment]
-    """Creates a sandbox. The operation ends when it is ready."""
+    """Creates a sandbox. The operation ends when it is ready. A template that is built on first use
+    comes first: if that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
+    """
     GetSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.GetSandboxRequest, _sandboxes_pb2.Sandbox]  # type: ignore[assignment]
     """Reads a sandbox. Never wakes it."""
     ListSandboxes: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.ListSandboxesRequest, _sandboxes_pb2.ListSandboxesResponse]  # type: ignore[assignment]
@@ -122,7 +126,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandboxes_pb2.CreateSandboxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operations_pb2.Operation, _abc.Awaitable[_operations_pb2.Operation]]:
-        """Creates a sandbox. The operation ends when it is ready."""
+        """Creates a sandbox. The operation ends when it is ready. A template that is built on first use
+        comes first: if that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
+        """
 
     @_abc_1.abstractmethod
     def GetSandbox(

@@ -88,7 +88,9 @@ class Template(_message.Message):
     name: _builtins.str
     """A name can move to another digest. A sandbox keeps the digest that it started from."""
     digest: _builtins.str
-    """`sha256:` and 64 hex digits. It covers the disk, the defaults, the size and the start command."""
+    """`sha256:` and 64 hex digits. It covers the disk, the defaults, the size and the start command.
+    Empty for a built-in template until its first use builds it.
+    """
     user: _builtins.str
     cwd: _builtins.str
     size_bytes: _builtins.int
@@ -459,6 +461,45 @@ class BuildTemplateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___BuildTemplateRequest: _TypeAlias = BuildTemplateRequest  # noqa: Y015
+
+@_typing.final
+class PrepareTemplateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """A template, such as the built-in `docker`."""
+    image: _builtins.str
+    """A reference to an image in a registry."""
+    request_id: _builtins.str
+    @_builtins.property
+    def pull(self) -> _sandboxes_pb2.ImagePull: ...
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the build before answering. At most 10 minutes."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        image: _builtins.str = ...,
+        pull: _sandboxes_pb2.ImagePull | None = ...,
+        request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "name", b"name", "pull", b"pull", "source", b"source", "wait", b"wait"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "name", b"name", "pull", b"pull", "request_id", b"request_id", "source", b"source", "wait", b"wait"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["name", "image"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___PrepareTemplateRequest: _TypeAlias = PrepareTemplateRequest  # noqa: Y015
 
 @_typing.final
 class RegistryLogin(_message.Message):

@@ -52,6 +52,11 @@ class TemplateServiceStub:
                 request_serializer=sandmesh_dot_v1_dot_templates__pb2.BuildTemplateRequest.SerializeToString,
                 response_deserializer=google_dot_longrunning_dot_operations__pb2.Operation.FromString,
                 _registered_method=True)
+        self.PrepareTemplate = channel.unary_unary(
+                '/sandmesh.v1.TemplateService/PrepareTemplate',
+                request_serializer=sandmesh_dot_v1_dot_templates__pb2.PrepareTemplateRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_templates__pb2.Template.FromString,
+                _registered_method=True)
         self.DeleteTemplate = channel.unary_unary(
                 '/sandmesh.v1.TemplateService/DeleteTemplate',
                 request_serializer=sandmesh_dot_v1_dot_templates__pb2.DeleteTemplateRequest.SerializeToString,
@@ -115,6 +120,14 @@ class TemplateServiceServicer:
     def BuildTemplate(self, request, context):
         """Builds a template, and then points its name at it. A failure leaves the name as it was.
         The operation's `metadata` has `buildId`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PrepareTemplate(self, request, context):
+        """Returns the template that a create would use, and builds it first if this is its first use.
+        If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -194,6 +207,11 @@ def add_TemplateServiceServicer_to_server(servicer, server):
                     servicer.BuildTemplate,
                     request_deserializer=sandmesh_dot_v1_dot_templates__pb2.BuildTemplateRequest.FromString,
                     response_serializer=google_dot_longrunning_dot_operations__pb2.Operation.SerializeToString,
+            ),
+            'PrepareTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareTemplate,
+                    request_deserializer=sandmesh_dot_v1_dot_templates__pb2.PrepareTemplateRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_templates__pb2.Template.SerializeToString,
             ),
             'DeleteTemplate': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteTemplate,
@@ -318,6 +336,33 @@ class TemplateService:
             '/sandmesh.v1.TemplateService/BuildTemplate',
             sandmesh_dot_v1_dot_templates__pb2.BuildTemplateRequest.SerializeToString,
             google_dot_longrunning_dot_operations__pb2.Operation.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TemplateService/PrepareTemplate',
+            sandmesh_dot_v1_dot_templates__pb2.PrepareTemplateRequest.SerializeToString,
+            sandmesh_dot_v1_dot_templates__pb2.Template.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,10 @@ class TemplateServiceStub:
     """Builds a template, and then points its name at it. A failure leaves the name as it was.
     The operation's `metadata` has `buildId`.
     """
+    PrepareTemplate: _grpc.UnaryUnaryMultiCallable[_templates_pb2.PrepareTemplateRequest, _templates_pb2.Template]
+    """Returns the template that a create would use, and builds it first if this is its first use.
+    If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
+    """
     DeleteTemplate: _grpc.UnaryUnaryMultiCallable[_templates_pb2.DeleteTemplateRequest, _empty_pb2.Empty]
     """Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
     ReadBuildLog: _grpc.UnaryStreamMultiCallable[_templates_pb2.ReadBuildLogRequest, _templates_pb2.BuildLogEvent]
@@ -74,6 +78,10 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     BuildTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.BuildTemplateRequest, _operations_pb2.Operation]  # type: ignore[assignment]
     """Builds a template, and then points its name at it. A failure leaves the name as it was.
     The operation's `metadata` has `buildId`.
+    """
+    PrepareTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.PrepareTemplateRequest, _templates_pb2.Template]  # type: ignore[assignment]
+    """Returns the template that a create would use, and builds it first if this is its first use.
+    If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
     """
     DeleteTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.DeleteTemplateRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
@@ -121,6 +129,16 @@ class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_operations_pb2.Operation, _abc.Awaitable[_operations_pb2.Operation]]:
         """Builds a template, and then points its name at it. A failure leaves the name as it was.
         The operation's `metadata` has `buildId`.
+        """
+
+    @_abc_1.abstractmethod
+    def PrepareTemplate(
+        self,
+        request: _templates_pb2.PrepareTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_templates_pb2.Template, _abc.Awaitable[_templates_pb2.Template]]:
+        """Returns the template that a create would use, and builds it first if this is its first use.
+        If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
         """
 
     @_abc_1.abstractmethod

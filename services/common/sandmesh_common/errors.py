@@ -1,5 +1,6 @@
 """The one error shape: a reason, its status code, the field at fault and when to retry."""
 
+from collections.abc import Mapping
 from enum import Enum, auto
 
 import grpc
@@ -67,6 +68,7 @@ class Reason(Enum):
     DIRECTORY_NOT_EMPTY = auto()
     FILE_ERROR = auto()
     CHECKSUM_MISMATCH = auto()
+    TEMPLATE_BUILDING = auto()
 
 
 _REASONS_BY_CODE = {
@@ -128,12 +130,21 @@ _REASONS_BY_CODE = {
         Reason.RATE_LIMITED,
     ),
     grpc.StatusCode.DEADLINE_EXCEEDED: (Reason.DEADLINE_EXCEEDED,),
-    grpc.StatusCode.UNAVAILABLE: (Reason.UNAVAILABLE, Reason.STORE_UNAVAILABLE),
+    grpc.StatusCode.UNAVAILABLE: (
+        Reason.UNAVAILABLE,
+        Reason.STORE_UNAVAILABLE,
+        Reason.TEMPLATE_BUILDING,
+    ),
     grpc.StatusCode.UNIMPLEMENTED: (Reason.UNSUPPORTED,),
     grpc.StatusCode.INTERNAL: (Reason.INTERNAL,),
 }
 CODES = {reason: code for code, reasons in _REASONS_BY_CODE.items() for reason in reasons}
-_RETRY_HELPS = {Reason.UNAVAILABLE, Reason.NO_CAPACITY, Reason.RATE_LIMITED}
+_RETRY_HELPS = {
+    Reason.UNAVAILABLE,
+    Reason.NO_CAPACITY,
+    Reason.RATE_LIMITED,
+    Reason.TEMPLATE_BUILDING,
+}
 
 
 class StartupError(Exception):
@@ -150,12 +161,14 @@ class ServiceError(Exception):
         *,
         field: str = "",
         retry_after: float | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         message = message.encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
         super().__init__(message)
         self.reason = reason
         self.message = message
         self.field = field[:200]
+        self.metadata = dict(metadata or {})
         if retry_after is None and reason in _RETRY_HELPS:
             retry_after = DEFAULT_RETRY_SECONDS
         self.retry_after = retry_after
@@ -166,7 +179,9 @@ class ServiceError(Exception):
 
     def to_status(self) -> status_pb2.Status:
         details: list[Message] = [
-            error_details_pb2.ErrorInfo(reason=self.reason.name, domain=ERROR_DOMAIN)
+            error_details_pb2.ErrorInfo(
+                reason=self.reason.name, domain=ERROR_DOMAIN, metadata=self.metadata
+            )
         ]
         if self.field:
             violation = error_details_pb2.BadRequest.FieldViolation(field=self.field)
@@ -197,6 +212,7 @@ class ServiceError(Exception):
             retry_after=(
                 retry.retry_delay.ToMilliseconds() / 1000 if retry.HasField("retry_delay") else None
             ),
+            metadata=info.metadata,
         )
 
     @classmethod

@@ -32,6 +32,9 @@ MAX_SANDBOXES_PER_PROJECT = 10_000
 # A client in a loop must not queue work that outlasts every deadline.
 MAX_OPEN_OPERATIONS = 32
 MAX_SNAPSHOTS_PER_PROJECT = 10_000
+# A benchmark has an image for each of some thousands of tasks. A pull takes the host's disk and CPU
+# outside any VM, and an upload waits on the controller's disk, which the database needs too.
+DEFAULT_QUOTA = {"templates": 10_000, "template_names": 20_000, "builds": 16, "uploads": 32}
 MAX_POLICIES_PER_PROJECT = 256
 MAX_SECRETS_PER_PROJECT = 256
 # The proxy looks at each on every request.

@@ -1,4 +1,7 @@
-"""Fills the cache of guest assets. `python -m sandmesh_local.assets` does only that."""
+"""Fills the cache of guest assets. `python -m sandmesh_local.assets` does only that.
+
+With `--templates`, it also builds every built-in template.
+"""
 
 import contextlib
 import sys
@@ -9,13 +12,15 @@ from sandmesh_common.files import write_atomically
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings import load_declared
 from sandmesh_common.settings.guest import GuestSettings
-from sandmesh_guest.assets import AssetError, ensure_assets, recipe_digest
+from sandmesh_guest.assets import AssetError, ensure_assets, ensure_templates, recipe_digest
 from sandmesh_local.terminal import say
 
 
-def fill_cache(settings: GuestSettings) -> None:
+def fill_cache(settings: GuestSettings, *, templates: bool = False) -> None:
     try:
         ensure_assets(settings.cache, kernel=settings.guest_kernel, progress=say)
+        if templates:
+            ensure_templates(settings.cache, say)
     except AssetError as error:
         raise StartupError(str(error)) from None
 
@@ -55,6 +60,6 @@ def _recipe_path(settings: GuestSettings) -> Path:
 
 if __name__ == "__main__":
     try:
-        fill_cache(load_declared(GuestSettings))
+        fill_cache(load_declared(GuestSettings), templates="--templates" in sys.argv[1:])
     except StartupError as error:
         sys.exit(f"sandmesh: {error}")

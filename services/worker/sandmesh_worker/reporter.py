@@ -22,6 +22,7 @@ from sandmesh_worker.sandbox.activity import Activity
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.assets import BootSpec
+from sandmesh_worker.storage.built_in_templates import recipe_id, template_of
 from sandmesh_worker.templates.build import describe, view_of
 from sandmesh_worker.templates.builder import Builder
 
@@ -71,6 +72,7 @@ class Reporter:
             compatibility=driver.compatibility,
             protocol=PROTOCOL,
             problem=worker.launcher.refusal,
+            recipes={name: recipe_id(each) for name, each in worker.built_in.recipes.items()},
         )
 
     async def keep_reporting(self, channel: grpc.aio.Channel) -> NoReturn:
@@ -152,6 +154,7 @@ class Reporter:
             available_disk_mib=max(0, self._worker.capacity.disk.room().admissible >> 20),
             disk_use=self._worker.capacity.disk.use,
             templates=self._built_in_templates(),
+            unbuilt_templates=self._unbuilt_templates(),
             observations=(sandbox.status.observe() for sandbox in self._registry),
             snapshot_ids=self._worker.archive.manifests,
             built_templates=self._worker.archive.built.builds,
@@ -161,6 +164,14 @@ class Reporter:
         )
         report.MergeFrom(self._fixed_fields)
         return report
+
+    def _unbuilt_templates(self) -> Iterator[templates_pb2.Template]:
+        built_in = self._worker.built_in
+        for name, recipe in built_in.recipes.items():
+            if name not in built_in.available:
+                described = view_of(template_of(recipe), 0)
+                described.name, described.digest = name, ""
+                yield described
 
     def _built_in_templates(self) -> Iterator[templates_pb2.Template]:
         assets, built_in = self._worker.launcher.assets, self._worker.built_in

@@ -26,6 +26,7 @@ _IS_THE_ONE = (
 )
 _FIND = sa.select(Request.fingerprint, Request.sealed_result).where(_IS_THE_ONE)
 _REMEMBER = sa.insert(Request)
+_FORGET = sa.delete(Request).where(_IS_THE_ONE)
 _AMEND = sa.update(Request).where(_IS_THE_ONE).values(sealed_result=sa.bindparam("amended"))
 
 
@@ -71,6 +72,11 @@ def amend(tx: Transaction, caller: Principal, request_id: str, result: bytes) ->
     key = _key(caller, request_id)
     amended = tx.vault.seal(result, "/".join(key.values()))
     tx.sql.connection().execute(_AMEND, {**key, "amended": amended})
+
+
+def forget(tx: Transaction, caller: Principal, request_id: str) -> None:
+    """Makes `once` take the next request with this id for the first."""
+    tx.sql.connection().execute(_FORGET, _key(caller, request_id))
 
 
 def _key(caller: Principal, request_id: str) -> dict[str, str]:

@@ -67,7 +67,7 @@ class QuotaApi(Api, QuotaServiceServicer):
 
 def _view(tx: Transaction, project: Project) -> pb.Quota:
     return pb.Quota(
-        limits=pb.QuotaAmounts.FromString(project.limits),
+        limits=quotas.limits_of(project),
         used=quotas.usage(tx, project),
         etag=str(project.limits_version),
     )

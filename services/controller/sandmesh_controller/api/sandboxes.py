@@ -1,6 +1,7 @@
 """`SandboxService`: a sandbox's lifecycle, network policy, secrets, egress log and usage."""
 
 import json
+from collections.abc import Awaitable, Collection
 
 import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
@@ -17,6 +18,7 @@ from sandmesh_common.paging import Page, bad_page_token
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, none_if_missing, read_page
+from sandmesh_controller.api.first_use import building_first
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db import label_index, project_limit
@@ -35,7 +37,7 @@ from sandmesh_controller.sandboxes import (
 _CHANGEABLE = ("alias", "labels", *specs.LIFECYCLE_PATHS)
 _FIXED = (
     *("template", "snapshot", "cold", "resources", "isolation", "offline", "rate_limits"),
-    *("env", "network_policy", "secrets"),
+    *("env", "network_policy", "secrets", "image", "pull"),
 )
 _CALLS_THAT_CHANGE = {
     "network_policy": "SetNetworkPolicy",
@@ -57,7 +59,13 @@ class SandboxApi(Api, SandboxServiceServicer):
         self, request: pb.CreateSandboxRequest, context: Context
     ) -> OperationView:
         caller = access.caller_of(context)
-        return await self._operate(caller, request, lambda tx: creation.create(tx, caller, request))
+
+        def attempt(built: Collection[str]) -> Awaitable[OperationView]:
+            return self._operate(
+                caller, request, lambda tx: creation.create(tx, caller, request, built)
+            )
+
+        return await building_first(self._db, caller, request, attempt)
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest, context: Context) -> OperationView:
         caller = access.caller_of(context)

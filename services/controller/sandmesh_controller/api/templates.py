@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.empty_pb2 import Empty
@@ -16,17 +16,19 @@ from sandmesh_common.internal.v1.builds_pb2 import FetchLogRequest
 from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
+from sandmesh_controller.api.first_use import building_first
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.builds import lifecycle, specs, uploads
 from sandmesh_controller.builds.upload_storage import lock_key_for, storage_for
 from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db import project_limit
+from sandmesh_controller.db.models import Operation
 from sandmesh_controller.db.template_models import Restriction, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
 from sandmesh_controller.limits import MAX_PAGE_BYTES, WATCH_HEARTBEAT_SECONDS
 from sandmesh_controller.resources import access
-from sandmesh_controller.templates import catalog, limits
+from sandmesh_controller.templates import catalog, first_use, limits
 
 
 class TemplateApi(Api, TemplateServiceServicer):
@@ -65,8 +67,33 @@ class TemplateApi(Api, TemplateServiceServicer):
             # Its worker may have gone. A refusal is the build's to give, unless it is a repeat.
             with contextlib.suppress(ServiceError):
                 await self._locate(caller, spec.sandbox_id)
-        return await self._operate(
-            caller, request, lambda tx: lifecycle.begin(tx, caller, spec, plan)
+
+        def begin(tx: Transaction) -> Operation:
+            return lifecycle.begin(tx, caller, spec, plan)
+
+        return await building_first(
+            self._db, caller, request, lambda _: self._operate(caller, request, begin)
+        )
+
+    async def PrepareTemplate(
+        self, request: pb.PrepareTemplateRequest, context: Context
+    ) -> pb.Template:
+        caller = access.caller_of(context)
+        image = first_use.checked_image(request.image, request.pull, "")
+        if not (image or request.name):
+            raise fields.invalid("name", "is required, unless image is given")
+
+        def find(tx: Transaction, built: Collection[str]) -> pb.Template:
+            if image:
+                found = first_use.find_image(tx, caller.project_id, image, request.pull, built)
+            else:
+                found = catalog.find(tx, caller.project_id, request.name, "name")
+            if not found.template.digest:
+                raise first_use.UnbuiltError(found.template.name, image, request.pull)
+            return found.template
+
+        return await building_first(
+            self._db, caller, request, lambda built: self._db.read(lambda tx: find(tx, built))
         )
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:
@@ -85,16 +112,22 @@ class TemplateApi(Api, TemplateServiceServicer):
         if request.offset < 0:
             raise fields.invalid("offset", "must not be negative")
 
-        def read(tx: Transaction) -> tuple[bool, WorkerInfo]:
+        def read(tx: Transaction) -> tuple[bool, WorkerInfo | None]:
             build = lifecycle.find(tx, project_id, request.build_id)
-            return build.end_time is None, load_worker(tx, build.worker_id)
+            worker = load_worker(tx, build.worker_id) if build.worker_id else None
+            return build.end_time is None, worker
 
         fetch = FetchLogRequest(build_id=request.build_id, offset=request.offset)
         heartbeat_time = 0.0
         while True:
             # Read first, so that nothing that was logged before the end can be missed.
-            fetch.wait, worker = await self._db.read(read)
-            data = (await with_retries(self._clients.builder(worker).FetchLog, fetch)).data
+            with self._db.signals.listen(request.build_id) as changes:
+                fetch.wait, worker = await self._db.read(read)
+                if fetch.wait and worker is None:
+                    await changes.wait(heartbeat_time - time.monotonic())
+            data = b""
+            if worker:
+                data = (await with_retries(self._clients.builder(worker).FetchLog, fetch)).data
             if data:
                 yield pb.BuildLogEvent(chunk=pb.BuildLogChunk(offset=fetch.offset, data=data))
                 fetch.offset += len(data)
@@ -112,6 +145,11 @@ class TemplateApi(Api, TemplateServiceServicer):
 
         def work(tx: Transaction) -> Empty:
             build = lifecycle.find(tx, caller.project_id, request.build_id)
+            if build.project_id != caller.project_id and not caller.operator:
+                message = (
+                    "every project may be waiting for this build; only an operator can cancel it"
+                )
+                raise ServiceError(Reason.PERMISSION_DENIED, message, field="build_id")
             if build.end_time is not None:
                 # It frees nothing, and its request id takes room.
                 project_limit.admit(tx, caller.project_id)

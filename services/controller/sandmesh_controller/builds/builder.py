@@ -1,6 +1,7 @@
 """Runs every open build on its worker until it ends, whichever service is restarted meanwhile."""
 
 import asyncio
+import functools
 import math
 from collections.abc import AsyncIterator
 from typing import NoReturn
@@ -12,12 +13,12 @@ from sandmesh._backoff import Backoff
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest, SendInputRequest
-from sandmesh_controller.builds import lifecycle, uploads
+from sandmesh_controller.builds import lifecycle, queue, uploads
 from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.clients import Clients, answer_of
 from sandmesh_controller.db.models import Worker
 from sandmesh_controller.db.runner import TransactionRunner
-from sandmesh_controller.db.template_models import Build, Upload
+from sandmesh_controller.db.template_models import RUNNING, Build, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
 from sandmesh_controller.limits import LEASE_SECONDS, ORDER_SECONDS, RETRY_SECONDS
@@ -29,7 +30,7 @@ log = structlog.get_logger()
 _OPEN = (
     sa.select(Build.id, Build.replica, Build.deadline_time, Worker.lease_expire_time)
     .join(Worker, Worker.id == Build.worker_id)
-    .where(Build.end_time.is_(None))
+    .where(RUNNING)
 )
 
 
@@ -57,6 +58,7 @@ class Builder:
     async def _poll(self, tasks: asyncio.TaskGroup) -> None:
         now, up_since = self._db.clock(), self._uptime.since()
         me = self._db.database.replica
+        await self._advance_queues()
         rows = await self._db.read(lambda tx: tx.sql.execute(_OPEN).all())
         for build_id in self._running.keys() - {row.id for row in rows if row.replica == me}:
             self._running.pop(build_id).cancel()
@@ -77,6 +79,14 @@ class Builder:
             self._sweep_time = now
             await self._db.write(_sweep, durable=False, allow_on_full_disk=True, lock_key="builds")
         await self._storage.remove_orphans(self._db)
+
+    async def _advance_queues(self) -> None:
+        for project_id in await self._db.read(queue.projects):
+            advance = functools.partial(queue.advance, project_id=project_id)
+            try:
+                await self._db.write(advance, allow_on_full_disk=True, lock_key="builds")
+            except Exception as error:
+                log.warning("a queue will be looked at again", project=project_id, why=repr(error))
 
     async def _claim(self, build_id: str, holder: int | None) -> bool:
         """Claims a build unless a live replica has it. Says whether it is now this replica's."""

@@ -20,6 +20,8 @@ from sandmesh_controller.sandboxes import network_policy, state_machine
 from sandmesh_controller.scheduling import placement, quotas
 from sandmesh_controller.scheduling.capacity import load_capacities
 from sandmesh_controller.templates import catalog, limits
+from sandmesh_controller.templates.built_in import NO_PROJECT
+from sandmesh_controller.templates.first_use import UnbuiltError
 
 OPEN = sa.select(Build).where(Build.end_time.is_(None))
 
@@ -38,7 +40,8 @@ def begin(
         policy = network_policy.checked_policy(caller, spec.network_policy, "network_policy")
     policy = network_policy.resolved_policy(tx, project_id, policy, "network_policy")
     order.spec.network_policy.CopyFrom(policy)
-    _admit(tx, project_id, spec.name)
+    check_not_shutting_down(tx)
+    quotas.admit_template(tx, project_id, spec.name)
     only_worker, size = "", sizes.DEFAULT
     if spec.sandbox_id:
         only_worker, size = _use_sandbox(tx, caller, order)
@@ -46,11 +49,9 @@ def begin(
     for name, line in plan.outside_names.items() if plan else ():
         if name.startswith("sha256:"):
             catalog.find(tx, project_id, name, "dockerfile")
-        found = catalog.look_up(tx, project_id, name)
-        # `docker:latest` is an image, unless the project has a template of that name.
-        if found and (
-            found.worker_id or name in (found.template.name, found.template.digest, "base:latest")
-        ):
+        if found := catalog.look_up_origin(tx, project_id, name):
+            if not found.template.digest:
+                raise UnbuiltError(found.template.name)
             order.templates[name] = found.template.digest
             stores.update(filter(None, [found.store_id]))
             if plan and name == plan.base_name:
@@ -63,15 +64,21 @@ def begin(
     resources = order.spec.resources
     resources.CopyFrom(Resources(**size | sizes.given(spec.resources)))
     quotas.admit_build(tx, project_id, resources.vcpus, resources.memory_mib)
-    worker_id = _place(tx, order, only_worker, stores)
+    return add(tx, caller, order, _place(tx, order, only_worker, stores), upload_id)[1]
 
+
+def add(
+    tx: Transaction, caller: Principal, order: RunBuildRequest, worker_id: str, upload_id: str
+) -> tuple[Build, Operation]:
+    """Adds an admitted build and its operation. Without a worker, it is queued."""
+    spec, resources = order.spec, order.spec.resources
     operation = operations.begin_many(tx, Verb.BUILD, caller, Template())
     operation.build_id = order.build_id
     operation.deadline_time = tx.now + spec.timeout.ToMilliseconds() / 1000
     order.deadline_time.CopyFrom(views.timestamp(operation.deadline_time))
     build = Build(
         id=order.build_id,
-        project_id=project_id,
+        project_id=order.project_id,
         operation_id=operation.id,
         name=spec.name,
         builder=caller.subject,
@@ -84,7 +91,7 @@ def begin(
     )
     tx.sql.add(build)
     tx.signals.add(Build.__tablename__)
-    return operation
+    return build, operation
 
 
 def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> None:
@@ -95,20 +102,23 @@ def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> None
     build = tx.sql.get_one(Build, build_id)
     if build.end_time is not None:
         return
-    if isinstance(result, Template):
-        result = catalog.record(tx, build, result)
+    if isinstance(result, Template) and build.project_id == NO_PROJECT:
+        catalog.record_built_in(tx, build, result)
+    elif isinstance(result, Template):
+        result = catalog.record(tx, build, result, build.name)
     operations.finish(tx, tx.sql.get_one(Operation, build.operation_id), result)
     build.end_time, build.sealed_order = tx.now, b""
     digest = result.digest if isinstance(result, Template) else ""
     known_ids.record(tx, build.project_id, build_id, digest)
     tx.sql.execute(sa.delete(Upload).where(Upload.id == build.upload_id))
     tx.capacity_changed = True
-    tx.signals.add(Build.__tablename__)
+    tx.signals.update((Build.__tablename__, build_id))
 
 
 def find(tx: Transaction, project_id: str, build_id: str) -> Build:
+    """Loads a build of the project, or of a built-in template."""
     build = tx.sql.get(Build, build_id)
-    if build is None or build.project_id != project_id:
+    if build is None or build.project_id not in (project_id, NO_PROJECT):
         raise access.not_found("build", build_id, "build_id")
     return build
 
@@ -119,16 +129,9 @@ def forget_old(tx: Transaction) -> None:
     tx.sql.execute(sa.delete(Build).where(Build.end_time < oldest))
 
 
-def _admit(tx: Transaction, project_id: str, name: str) -> None:
+def check_not_shutting_down(tx: Transaction) -> None:
     if tx.shutting_down:
         raise ServiceError(Reason.UNAVAILABLE, "the stack is going down")
-    catalog.admit(tx, project_id, name)
-    running = tx.sql.scalars(OPEN.where(Build.project_id == project_id)).all()
-    if len(running) >= limits.MAX_OPEN_BUILDS_PER_PROJECT:
-        raise ServiceError(
-            Reason.QUOTA_EXCEEDED,
-            f"a project runs at most {len(running)} builds at once; wait for one, or cancel one",
-        )
 
 
 def _use_sandbox(
@@ -151,7 +154,9 @@ def _place(tx: Transaction, order: RunBuildRequest, only_worker: str, stores: se
         message = "the templates that it uses are on different workers"
         raise ServiceError(Reason.NO_SUITABLE_WORKER, message, field="dockerfile")
     resources = order.spec.resources
-    own = sa.select(Build.worker_id).where(Build.project_id == order.project_id)
+    own = sa.select(Build.worker_id).where(
+        Build.project_id == order.project_id, Build.worker_id != ""
+    )
     need = placement.Need(
         vcpus=resources.vcpus,
         memory_mib=resources.memory_mib,

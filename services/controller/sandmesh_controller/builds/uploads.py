@@ -10,17 +10,13 @@ from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.db.template_models import Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access
+from sandmesh_controller.scheduling import quotas
 from sandmesh_controller.templates import limits
 
 
 def create(tx: Transaction, project_id: str, size_bytes: int) -> templates_pb2.Upload:
     fields.check_range(size_bytes, 1, tx.settings.template_max_mib << 20, "size_bytes")
-    count = sa.select(sa.func.count()).where(Upload.project_id == project_id)
-    if (tx.sql.scalar(count) or 0) >= limits.MAX_UPLOADS_PER_PROJECT:
-        raise ServiceError(
-            Reason.QUOTA_EXCEEDED,
-            f"a project has at most {limits.MAX_UPLOADS_PER_PROJECT} uploads; delete one, or wait",
-        )
+    quotas.admit_upload(tx, project_id)
     storage_for(tx.settings).require_free_space(size_bytes)
     upload = Upload(
         id=new_id("upl"), project_id=project_id, size_bytes=size_bytes, write_time=tx.now

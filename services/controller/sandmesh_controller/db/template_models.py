@@ -26,6 +26,7 @@ class TemplateName(Base, kw_only=True):
     """A name, and the digest that it points at."""
 
     __tablename__ = "template_names"
+    __table_args__ = (sa.Index("template_names_by_digest", "project_id", "digest", "name"),)
 
     project_id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(primary_key=True)
@@ -47,13 +48,18 @@ class Build(Base, kw_only=True):
     """A template build, open or ended."""
 
     __tablename__ = "builds"
-    __table_args__ = (sa.Index("builds_by_project", "project_id", "id"),)
+    __table_args__ = (
+        sa.Index("builds_by_project", "project_id", "id"),
+        sa.Index("builds_by_state", "end_time", "worker_id", "project_id", "id"),
+        sa.Index("builds_by_name", "project_id", "name", "end_time"),
+    )
 
     id: Mapped[str] = mapped_column(primary_key=True)
     project_id: Mapped[str]
     operation_id: Mapped[str]
     name: Mapped[str]
     builder: Mapped[str]
+    # Empty while it is queued.
     worker_id: Mapped[str]
     vcpus: Mapped[int]
     memory_mib: Mapped[int]
@@ -65,6 +71,11 @@ class Build(Base, kw_only=True):
     replica: Mapped[int | None] = mapped_column(default=None)
     # Until then, it counts against its worker's capacity.
     end_time: Mapped[float | None] = mapped_column(default=None, index=True)
+
+
+QUEUED = Build.end_time.is_(None) & (Build.worker_id == "")
+# A range, so that the index passes over a long queue.
+RUNNING = Build.end_time.is_(None) & (Build.worker_id > "")
 
 
 class Upload(Base, kw_only=True):

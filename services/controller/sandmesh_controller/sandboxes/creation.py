@@ -1,6 +1,7 @@
 """Makes sandboxes: from a template, from a named snapshot, or by a fork."""
 
 import json
+from collections.abc import Collection
 
 from sandmesh.v1 import sandboxes_pb2
 from sandmesh.v1.network_pb2 import NetworkPolicy
@@ -24,13 +25,20 @@ from sandmesh_controller.sandboxes import (
 )
 from sandmesh_controller.scheduling import cordons, quotas, restores
 from sandmesh_controller.scheduling.capacity import WorkerCapacity
-from sandmesh_controller.templates import catalog
+from sandmesh_controller.templates import catalog, first_use
+from sandmesh_controller.templates.built_in import Found
 
 
 def create(
-    tx: Transaction, caller: Principal, request: sandboxes_pb2.CreateSandboxRequest
+    tx: Transaction,
+    caller: Principal,
+    request: sandboxes_pb2.CreateSandboxRequest,
+    just_built: Collection[str],
 ) -> Operation:
-    """Checks a request, adds its sandbox, and opens the create operation."""
+    """Checks a request, adds its sandbox, and opens the create operation.
+
+    Raises `UnbuiltError` only after every other check, so that a bad request starts no build.
+    """
     spec, project_id = request.sandbox, caller.project_id
     capacity_seconds = fields.capacity_seconds(request.capacity_timeout)
     fields.check_alias(spec.alias, "sandbox.alias")
@@ -39,6 +47,9 @@ def create(
     rates = rate_limits.checked(spec.rate_limits, tx.settings)
     if spec.cold and not spec.snapshot:
         raise fields.invalid("sandbox.cold", "needs a snapshot, whose disk it boots")
+    image = first_use.checked_image(spec.image, spec.pull, "sandbox.")
+    if image and (spec.template or spec.snapshot):
+        raise fields.invalid("sandbox.image", "cannot be given with a template or a snapshot")
     labels = specs.layered_labels(caller, "sandbox.labels", spec.labels)
     policy = None
     if spec.HasField("network_policy"):
@@ -57,13 +68,13 @@ def create(
         shape = sizes.of_row(snapshot) | shape
         inherited_env = tx.vault.open_env(snapshot.sealed_env, snapshot.id)
     else:
-        name = spec.template or limits.DEFAULT_TEMPLATE
-        found = catalog.find(tx, project_id, name, "sandbox.template")
+        if image:
+            found = first_use.find_image(tx, project_id, image, spec.pull, just_built)
+        else:
+            found = _template(tx, project_id, spec.template or limits.DEFAULT_TEMPLATE, pinned)
+        name = spec.template or found.template.name
         digest, worker_id = found.template.digest, found.worker_id
         template_store_id = found.store_id
-        if pinned is not None and worker_id is None:
-            # During an upgrade, its own `base` may not be the newest.
-            digest = next((t.digest for t in pinned.report.templates if t.name == name), digest)
         shape = sizes.of_template(found.template) | shape
         inherited_env = {}
 
@@ -99,7 +110,26 @@ def create(
     network_policy.choose_policy(tx, sandbox, policy, "sandbox.network_policy")
     network_policy.attach_secrets(tx, sandbox, spec.secrets, "sandbox.secrets")
     quotas.admit_sandboxes(tx, sandbox, 1)
+    if not digest:
+        catalog.check_allowed(tx, sandbox)
+        raise first_use.UnbuiltError(
+            catalog.plain_name(name),
+            image,
+            spec.pull,
+            worker_id=pinned.id if pinned else "",
+            kvm=bool(sandbox.isolation),
+            capacity_seconds=capacity_seconds,
+        )
     return _admit(tx, caller, sandbox, caller, capacity_seconds)
+
+
+def _template(tx: Transaction, project_id: str, name: str, pinned: WorkerCapacity | None) -> Found:
+    found = catalog.find(tx, project_id, name, "sandbox.template")
+    if pinned is None or found.worker_id is not None or found.store_id == pinned.report.store_id:
+        return found
+    # Its own copy of a built-in template may not be the newest, or may have yet to be built.
+    offered = (*pinned.report.templates, *pinned.report.unbuilt_templates)
+    return next((Found(each) for each in offered if each.name == catalog.plain_name(name)), found)
 
 
 def _pinned_worker(tx: Transaction, caller: Principal, name: str) -> WorkerCapacity:

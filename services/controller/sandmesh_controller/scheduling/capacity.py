@@ -14,7 +14,7 @@ from sandmesh.v1.workers_pb2 import Capacity
 from sandmesh_common.compatibility import Compatibility
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller.db.models import RetiredVmm, Sandbox, State, Worker
-from sandmesh_controller.db.template_models import Build
+from sandmesh_controller.db.template_models import RUNNING, Build
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
 
@@ -52,7 +52,7 @@ _WORKERS = (
 _WORKERS_WITH_DATA = _WORKERS.add_columns(
     Worker.cached.contains(sa.bindparam("data_id")).label("has_data")
 )
-_BUILDS = sa.select(Build.worker_id, Build.vcpus, Build.memory_mib).where(Build.end_time.is_(None))
+_BUILDS = sa.select(Build.worker_id, Build.vcpus, Build.memory_mib).where(RUNNING)
 _WAITING = sa.select(
     sa.func.count(),
     *(sa.func.coalesce(sa.func.sum(getattr(Sandbox, amount)), 0) for amount in AMOUNTS[1:]),

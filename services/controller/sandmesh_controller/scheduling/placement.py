@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import sqlalchemy as sa
-
 from sandmesh.v1.sandboxes_pb2 import ISOLATION_KVM
-from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common.disk_errors import disk_advice, held_for_disk
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
@@ -19,12 +16,6 @@ from sandmesh_controller.scheduling import restores
 from sandmesh_controller.scheduling.capacity import WorkerCapacity, load_capacities, note_load
 
 DISK_RETRY_SECONDS = 10.0
-
-_REPORTS = (
-    sa.select(Worker.report, Worker.lease_expire_time, Worker.cordoned)
-    .where(Worker.removed == sa.false())
-    .order_by(Worker.heartbeat_time.desc())
-)
 
 # See `ReportRequest.protocol`.
 _READS_EVERY_FORMAT = _GROWS_DISKS = 3
@@ -305,23 +296,3 @@ def _unsuitable(field: str, problem: str) -> ServiceError:
 
 def no_worker() -> ServiceError:
     return ServiceError(Reason.UNAVAILABLE, "no worker is ready yet; try again")
-
-
-def load_templates(tx: Transaction) -> list[Template]:
-    """Lists the workers' built-in templates, each once.
-
-    A name goes to the newest one on a worker that takes sandboxes.
-    """
-    offered = [
-        (bool(each.name), lease > tx.now, not cordoned, each.create_time.ToNanoseconds(), each)
-        for report, lease, cordoned in tx.rows(_REPORTS)
-        for each in ReportRequest.FromString(report).templates
-    ]
-    offered.sort(key=lambda entry: entry[:-1], reverse=True)
-    templates: list[Template] = []
-    for *_, template in offered:
-        if any(template.name == other.name for other in templates):
-            template.name = ""
-        if template.name or all(template.digest != other.digest for other in templates):
-            templates.append(template)
-    return templates

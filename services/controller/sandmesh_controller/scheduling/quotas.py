@@ -1,18 +1,43 @@
 """Counts what a project uses, and enforces its quota."""
 
+from collections.abc import Collection
+
 import sqlalchemy as sa
 
 from sandmesh.v1.quotas_pb2 import QuotaAmounts
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import Project, Sandbox, Snapshot, State
-from sandmesh_controller.db.template_models import Build
+from sandmesh_controller.db.template_models import (
+    QUEUED,
+    RUNNING,
+    Build,
+    BuiltTemplate,
+    TemplateName,
+    Upload,
+)
 from sandmesh_controller.db.transaction import Transaction
 
-_SNAPSHOTS = sa.select(sa.func.count()).where(Snapshot.project_id == sa.bindparam("project_id"))
-_BUILDS = sa.select(Build.vcpus, Build.memory_mib).where(
-    Build.project_id == sa.bindparam("project_id"), Build.end_time.is_(None)
-)
+_PROJECT_ID = sa.bindparam("project_id", type_=sa.String)
+# The amounts that take a query to count.
+_COUNTS = {
+    name: sa.select(sa.func.count()).where(table.project_id == _PROJECT_ID)
+    for name, table in (
+        ("snapshots", Snapshot),
+        ("templates", BuiltTemplate),
+        ("template_names", TemplateName),
+        ("uploads", Upload),
+    )
+}
+_BUILDS = sa.select(Build.vcpus, Build.memory_mib).where(Build.project_id == _PROJECT_ID, RUNNING)
+_OPEN_BUILDS = sa.select(sa.func.count()).where(Build.project_id == _PROJECT_ID, QUEUED | RUNNING)
+
+
+def limits_of(project: Project) -> QuotaAmounts:
+    """What the operator has set, over the defaults."""
+    amounts = QuotaAmounts(**limits.DEFAULT_QUOTA)
+    amounts.MergeFromString(project.limits)
+    return amounts
 
 
 def account(tx: Transaction, sandbox: Sandbox) -> None:
@@ -47,18 +72,21 @@ def _is_active(sandbox: Sandbox) -> bool:
     return sandbox.reserved or sandbox.awaits_capacity or sandbox.state is State.PENDING
 
 
-def usage(tx: Transaction, project: Project, *, with_snapshots: bool = True) -> QuotaAmounts:
+def usage(tx: Transaction, project: Project, counted: Collection[str] = _COUNTS) -> QuotaAmounts:
+    """What the project uses. Of the amounts that take a query, only the `counted` ones."""
     used = QuotaAmounts(
         sandboxes=project.sandboxes,
         active_sandboxes=project.active_sandboxes,
         vcpus=project.vcpus,
         memory_mib=project.memory_mib,
         disk_mib=project.disk_mib,
+        builds=0,
     )
     owner = {"project_id": project.id}
-    if with_snapshots:
-        used.snapshots = tx.sql.execute(_SNAPSHOTS, owner).scalar_one()
+    for name in _COUNTS.keys() & counted:
+        setattr(used, name, tx.sql.execute(_COUNTS[name], owner).scalar_one())
     for vcpus, memory_mib in tx.sql.execute(_BUILDS, owner):
+        used.builds += 1
         used.vcpus += vcpus
         used.memory_mib += memory_mib
     return used
@@ -90,12 +118,23 @@ def admit_size(tx: Transaction, sandbox: Sandbox, size: dict[str, int]) -> None:
 
 
 def admit_build(tx: Transaction, project_id: str, vcpus: int, memory_mib: int) -> None:
-    _admit(tx, project_id, vcpus=vcpus, memory_mib=memory_mib)
+    _admit(tx, project_id, builds=1, vcpus=vcpus, memory_mib=memory_mib)
+
+
+def admit_template(tx: Transaction, project_id: str, name: str) -> None:
+    """Raises unless the quota allows a template with this name, and one for each open build."""
+    count = 1 + tx.sql.execute(_OPEN_BUILDS, {"project_id": project_id}).scalar_one()
+    is_new = tx.sql.get(TemplateName, (project_id, name)) is None
+    _admit(tx, project_id, templates=count, **{"template_names": count} if is_new else {})
+
+
+def admit_upload(tx: Transaction, project_id: str) -> None:
+    _admit(tx, project_id, uploads=1)
 
 
 def admit_snapshot(tx: Transaction, project_id: str) -> None:
     _admit(tx, project_id, snapshots=1)
-    existing = tx.sql.execute(_SNAPSHOTS, {"project_id": project_id}).scalar_one()
+    existing = tx.sql.execute(_COUNTS["snapshots"], {"project_id": project_id}).scalar_one()
     check_count(existing + 1, limits.MAX_SNAPSHOTS_PER_PROJECT, "snapshots")
 
 
@@ -115,11 +154,11 @@ def _vms(like: Sandbox, count: int) -> dict[str, int]:
 
 
 def _admit(tx: Transaction, project_id: str, **wanted: int) -> None:
-    stored = QuotaAmounts.FromString(tx.project(project_id).limits)
+    stored = limits_of(tx.project(project_id))
     allowed = {field.name: most for field, most in stored.ListFields() if field.name in wanted}
     if not allowed:
         return
-    used = usage(tx, tx.project(project_id), with_snapshots="snapshots" in allowed)
+    used = usage(tx, tx.project(project_id), allowed)
     for name, most in allowed.items():
         if getattr(used, name) + wanted[name] > most:
             raise ServiceError(

@@ -1,16 +1,17 @@
 """The templates that a project sees: the workers' built-in ones, and its own."""
 
+import functools
 import re
-from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common import fields
-from sandmesh_common.dockerfile.references import DIGEST
+from sandmesh_common.dockerfile.references import DIGEST, parse_reference
 from sandmesh_common.dockerfile.stages import SCRATCH
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.db.models import Sandbox, Snapshot
+from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
+from sandmesh_controller.db.models import Sandbox, Snapshot, Worker
 from sandmesh_controller.db.template_models import Build, BuiltTemplate, Restriction, TemplateName
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
@@ -18,7 +19,8 @@ from sandmesh_controller.limits import DEFAULT_TEMPLATE
 from sandmesh_controller.resources import views
 from sandmesh_controller.resources.sizes import with_size
 from sandmesh_controller.scheduling import placement
-from sandmesh_controller.templates import limits
+from sandmesh_controller.templates import built_in, limits
+from sandmesh_controller.templates.built_in import NAME_OF_TEMPLATE, NO_PROJECT, Found
 
 _TAG = re.compile(rf"\w[\w.-]{{0,{limits.MAX_TAG_LENGTH - 1}}}", re.ASCII)
 _RESERVED = (DEFAULT_TEMPLATE, SCRATCH, "sha256")
@@ -26,19 +28,6 @@ _MAX_NAMES_IN_ERROR = 10
 _ALLOWED_DIGESTS = sa.select(Restriction.digests).where(
     Restriction.project_id == sa.bindparam("project_id"), Restriction.enforced == sa.true()
 )
-_NAME_OF_TEMPLATE = (TemplateName.project_id == BuiltTemplate.project_id) & (
-    TemplateName.digest == BuiltTemplate.digest
-)
-
-
-@dataclass(frozen=True)
-class Found:
-    """A template, and where its disk is."""
-
-    template: Template
-    # Unset for a built-in template.
-    worker_id: str | None = None
-    store_id: str = ""
 
 
 def plain_name(name: str) -> str:
@@ -59,29 +48,51 @@ def checked_name(name: str, field: str) -> str:
 def look_up(tx: Transaction, project_id: str, name: str) -> Found | None:
     """Finds a template by name or digest, among the project's own and then the built-in ones."""
     name = plain_name(name)
-    if name != DEFAULT_TEMPLATE:
+    if name != DEFAULT_TEMPLATE and project_id != NO_PROJECT:
         named = tx.sql.get(TemplateName, (project_id, name))
         if row := tx.sql.get(BuiltTemplate, (project_id, named.digest if named else name)):
             first = tx.sql.scalar(_names_of(row).limit(1))
             return Found(_view(row, named or first), row.worker_id, row.store_id)
-    built_in = placement.load_templates(tx)
-    return next(
-        (Found(with_size(t)) for t in built_in if name and name in (t.name, t.digest)), None
-    )
+    offered = built_in.load(tx, with_published=name != DEFAULT_TEMPLATE)
+    return next((f for f in offered if name and name in (f.template.name, f.template.digest)), None)
+
+
+def look_up_origin(tx: Transaction, project_id: str, name: str) -> Found | None:
+    """The template that a Dockerfile's `FROM` names, or `None` for an image.
+
+    An image that has become a template is still looked up in its registry, and a built-in template
+    does not hide the image of the same name, such as `docker:latest`.
+    """
+    found = None if "/" in name else look_up(tx, project_id, name)
+    is_image = found and not found.worker_id and name != plain_name(name) != DEFAULT_TEMPLATE
+    return None if is_image else found
 
 
 def find(tx: Transaction, project_id: str, name: str, field: str) -> Found:
     """As `look_up`, but raises an error that lists the templates that there are."""
     if found := look_up(tx, project_id, name):
         return found
-    known = [template.name for template in placement.load_templates(tx) if template.name]
+    known = [each.template.name for each in built_in.load(tx) if each.template.name]
     if not known:
         raise placement.no_worker()
     own = sa.select(TemplateName.name).where(TemplateName.project_id == project_id)
     known += tx.sql.scalars(own.order_by(TemplateName.name).limit(_MAX_NAMES_IN_ERROR))
-    listed = ", ".join(sorted(known)) + (", ..." if len(known) > _MAX_NAMES_IN_ERROR else "")
-    message = f"there is no template {fields.quoted(name)}; there is: {listed}"
+    listed = ", ".join(sorted(set(known))) + (", ..." if len(known) > _MAX_NAMES_IN_ERROR else "")
+    hint = _image_hint(tx, project_id, name, field)
+    message = f"there is no template {fields.quoted(name)}{hint}; there is: {listed}"
     raise ServiceError(Reason.NOT_FOUND, message, field=field)
+
+
+def _image_hint(tx: Transaction, project_id: str, name: str, field: str) -> str:
+    """What to do, if the name of a missing template may have been meant as an image's."""
+    try:
+        full_name = plain_name(str(parse_reference(name)))
+    except ValueError:
+        return ""
+    if field == "sandbox.template" and not name.startswith("sha256:"):
+        return " (for an image in a registry, use --image, or `image` in the SDK and the API)"
+    has_it = tx.sql.get(TemplateName, (project_id, full_name))
+    return f" (that image's template is {full_name})" if has_it else ""
 
 
 def sort_key(template: Template) -> str:
@@ -91,35 +102,26 @@ def sort_key(template: Template) -> str:
 
 def listing(tx: Transaction, project_id: str, after: str, count: int) -> list[Template]:
     """The first templates whose key is past `after`. One with several names is there for each."""
-    query = sa.select(TemplateName.name, BuiltTemplate.digest).outerjoin_from(
-        BuiltTemplate, TemplateName, _NAME_OF_TEMPLATE
-    )
-    rows = tx.sql.execute(query.where(BuiltTemplate.project_id == project_id))
-    own = [Template(name=name, digest=digest) for name, digest in rows]
-    every = sorted([*placement.load_templates(tx), *own], key=sort_key)
-    page = [template for template in every if sort_key(template) > after][:count]
-    for template in page:
-        if row := tx.sql.get(BuiltTemplate, (project_id, template.digest)):
-            template.MergeFromString(row.description)
-    return [with_size(template) for template in page]
+    own = sa.select(BuiltTemplate).where(BuiltTemplate.project_id == project_id).limit(count)
+    named = own.add_columns(TemplateName).join(TemplateName, NAME_OF_TEMPLATE)
+    named = named.where(TemplateName.name > after).order_by(TemplateName.name)
+    page = [_view(row, name) for row, name in tx.sql.execute(named)]
+    if len(page) < count:
+        unnamed = own.where(~sa.exists().where(NAME_OF_TEMPLATE)).order_by(BuiltTemplate.digest)
+        unnamed = unnamed.where(BuiltTemplate.digest > (after[1:] if after[:1] == "~" else ""))
+        page += [_view(row, None) for row in tx.sql.scalars(unnamed)]
+    for template in (each.template for each in built_in.load(tx)):
+        if tx.sql.get(TemplateName, (project_id, template.name)):
+            template.name = ""
+        if (template.name or template.digest) and sort_key(template) > after:
+            page.append(template)
+    return sorted(page, key=sort_key)[:count]
 
 
-def admit(tx: Transaction, project_id: str, name: str) -> None:
-    """Raises unless the project may have one more template, with this name."""
-    counted = [(BuiltTemplate, limits.MAX_TEMPLATES_PER_PROJECT, "templates")]
-    if tx.sql.get(TemplateName, (project_id, name)) is None:
-        counted.append((TemplateName, limits.MAX_NAMES_PER_PROJECT, "names"))  # type: ignore[arg-type]
-    for table, most, what in counted:
-        count = sa.select(sa.func.count()).where(table.project_id == project_id)
-        if (tx.sql.scalar(count) or 0) >= most:
-            raise ServiceError(
-                Reason.QUOTA_EXCEEDED, f"a project has at most {most} {what}; delete a template"
-            )
-
-
-def record(tx: Transaction, build: Build, template: Template) -> Template:
-    """Points the build's name at what it made. A digest keeps the record of its first build."""
-    template.provenance.builder = build.builder
+def record(tx: Transaction, build: Build, template: Template, name: str) -> Template:
+    """Points a name at what a build made. A digest keeps the record of its first build."""
+    if build.project_id != NO_PROJECT:
+        template.provenance.builder = build.builder
     template.create_time.CopyFrom(views.timestamp(tx.now))
     row = tx.sql.get(BuiltTemplate, (build.project_id, template.digest))
     tx.sql.merge(
@@ -132,11 +134,19 @@ def record(tx: Transaction, build: Build, template: Template) -> Template:
             name_time=tx.now,
         )
     )
-    if named := tx.sql.get(TemplateName, (build.project_id, build.name)):
+    if named := tx.sql.get(TemplateName, (build.project_id, name)):
         tx.sql.get_one(BuiltTemplate, (build.project_id, named.digest)).name_time = tx.now
-    tx.sql.merge(TemplateName(project_id=build.project_id, name=build.name, digest=template.digest))
+    tx.sql.merge(TemplateName(project_id=build.project_id, name=name, digest=template.digest))
     template.name = build.name
     return template
+
+
+def record_built_in(tx: Transaction, build: Build, template: Template) -> None:
+    """Records a built-in template that its worker has published. Any other is only reported."""
+    report = ReportRequest.FromString(tx.sql.get_one(Worker, build.worker_id).report)
+    if report.store_shared and (recipe := report.recipes.get(build.name)):
+        built_in.forget_other_recipes(tx, build.name, recipe)
+        record(tx, build, template, recipe)
 
 
 def delete(tx: Transaction, project_id: str, name: str) -> None:
@@ -160,7 +170,7 @@ def forget_unnamed(tx: Transaction) -> None:
     """Deletes the templates that have long had no name, and that nothing refers to."""
     query = sa.select(BuiltTemplate).where(
         BuiltTemplate.name_time < tx.now - limits.UNNAMED_SECONDS,
-        ~sa.exists().where(_NAME_OF_TEMPLATE),
+        ~sa.exists().where(NAME_OF_TEMPLATE),
         *(
             ~sa.exists().where(
                 user.project_id == BuiltTemplate.project_id,
@@ -169,8 +179,9 @@ def forget_unnamed(tx: Transaction) -> None:
             for user in (Sandbox, Snapshot)
         ),
     )
+    listed = functools.cache(lambda project_id: set(restriction_of(tx, project_id).digests))
     for row in tx.sql.scalars(query).all():
-        if row.digest not in restriction_of(tx, row.project_id).digests:
+        if row.digest not in listed(row.project_id):
             tx.sql.delete(row)
 
 
@@ -188,11 +199,12 @@ def checked_digests(digests: list[str], field: str) -> list[str]:
 
 def check_allowed(tx: Transaction, sandbox: Sandbox) -> None:
     """Raises if the project's restriction does not list the sandbox's template."""
+    what = sandbox.template_digest or f"a new build of {sandbox.template}"
     enforced = tx.rows(_ALLOWED_DIGESTS, project_id=sandbox.project_id)
     if enforced and sandbox.template_digest not in enforced[0].digests:
         raise ServiceError(
             Reason.TEMPLATE_NOT_ALLOWED,
-            f"the project allows only listed templates, and {sandbox.template_digest} is not "
+            f"the project allows only listed templates, and {what} is not "
             "among them; an admin can list it",
             field="sandbox.template",
         )

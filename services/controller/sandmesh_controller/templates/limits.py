@@ -2,16 +2,18 @@
 
 from sandmesh_controller.limits import DAY, HOUR
 
-# Each takes a disk and a boot snapshot on a worker, and its digest is in every report's answer.
-MAX_TEMPLATES_PER_PROJECT = 500
-MAX_NAMES_PER_PROJECT = 2000
-MAX_LISTED_DIGESTS = 1000
+# As many as a project may have by default. Each create reads the list while it is enforced.
+MAX_LISTED_DIGESTS = 10_000
 MAX_TAG_LENGTH = 128
 # A digest that has lost its name stays usable this long, so that a bad build can be undone.
 UNNAMED_SECONDS = DAY
 
-# A pull or an unpack takes the host's disk and CPU, outside any VM.
-MAX_OPEN_BUILDS_PER_PROJECT = 4
+# Long enough for thousands of images to take their turns.
+MAX_QUEUED_SECONDS = DAY
+# Queued builds that one transaction starts or fails, so that requests can run in between.
+QUEUE_BATCH = 32
+# A request without an id is taken for a repeat this long after its build has ended.
+REPEAT_SECONDS = 60.0
 DEFAULT_BUILD_SECONDS = HOUR
 MAX_BUILD_SECONDS = 12 * HOUR
 # As long as a worker keeps a build's log.
@@ -25,8 +27,6 @@ MAX_LOGIN_LENGTH = 16 << 10
 MAX_READY_PATH_LENGTH = 1024
 MAX_START_BYTES = 32 << 10
 
-# Uploads wait on the controller's disk, which the database needs too.
-MAX_UPLOADS_PER_PROJECT = 8
 UPLOAD_SECONDS = HOUR
 # With base64, it still fits in one request.
 MAX_UPLOAD_PIECE_BYTES = 2 << 20

@@ -112,7 +112,13 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
         sandbox.CopyFrom(spec)
         setattr(sandbox, source, new.template)
         request_id = key and f"e2b-{source}-{hashlib.sha256(key.encode()).hexdigest()}"
-        return await native.call("CreateSandbox", sandbox=sandbox, request_id=request_id)
+        while True:
+            try:
+                return await native.call("CreateSandbox", sandbox=sandbox, request_id=request_id)
+            except ServiceError as error:
+                # Each call has waited for the build, which ends by its deadline.
+                if error.reason is not Reason.TEMPLATE_BUILDING:
+                    raise
 
     # To E2B, a snapshot is a kind of template.
     try:

@@ -46,6 +46,11 @@ def template_of(recipe: Recipe, disk: str = "") -> Template:
     )
 
 
+def recipe_id(recipe: Recipe) -> str:
+    """Names a recipe by its packages, script and defaults, alike on every worker of a release."""
+    return f"{recipe.name}-{template_of(recipe, part_name(recipe.part)).digest[-16:]}"
+
+
 class BuiltInTemplates:
     """Knows which recipes have a disk, and copies each into the library when it is wanted."""
 

@@ -28,6 +28,7 @@ from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.templates import limits
 from sandmesh_worker.templates.build import run_build
 from sandmesh_worker.templates.build_env import BuildEnv, InUse
+from sandmesh_worker.templates.built_in_build import build_built_in
 from sandmesh_worker.templates.cache import Cache
 from sandmesh_worker.templates.confined_tools import remove_tree
 from sandmesh_worker.templates.log import BuildLog
@@ -198,6 +199,8 @@ class Builder(BuildServiceServicer):
         try:
             await remove_tree(folder)
             folder.mkdir(mode=0o700)
+            if request.built_in:
+                return await build_built_in(build)
             return await run_build(build, self._sandboxes, upload)
         finally:
             alarm.cancel()

@@ -11,6 +11,7 @@ from sandmesh.v1.templates_pb2 import RegistryLogin
 from sandmesh_common.dockerfile.references import Reference, parse_registry
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings.services import WorkerServiceSettings
+from sandmesh_common.settings.templates import Mirror
 from sandmesh_common.tls_folder import read_extra_roots
 from sandmesh_worker.documents import digest_of
 from sandmesh_worker.templates import limits, registry_proxy, tar_jobs, tars
@@ -20,6 +21,7 @@ from sandmesh_worker.templates.confined_tools import (
     make_tool_folder,
     run_confined,
 )
+from sandmesh_worker.templates.manifest_head import ManifestHead
 from sandmesh_worker.templates.tar_check import TRANSPORTS
 from sandmesh_worker.templates.unpacking import BLOBS
 
@@ -35,9 +37,10 @@ class Pull:
     reference: Reference
     spec: ToolSpec
     verifies_tls: bool
+    head: ManifestHead
 
     async def resolve(self) -> str:
-        """The digest that the reference has now."""
+        """The digest that the reference has now, from its manifest. A registry counts a pull."""
         options = (f"--authfile={_LOGINS}", f"--tls-verify={self.verifies_tls}")
         source = f"docker://{self.reference}"
         raw = await run_confined(self.spec, *_SKOPEO, "inspect", "--raw", *options, source)
@@ -59,18 +62,26 @@ async def pulling(
     logins: Sequence[RegistryLogin],
     folder: Path,
     budget: tars.Budget,
+    mirror: Mirror | None = None,
 ) -> AsyncIterator[Pull]:
-    """Yields a `Pull` that connects only through a proxy. Errors in it become `PULL_FAILED`."""
+    """Yields a `Pull` that connects only through a proxy. Errors in it become `PULL_FAILED`.
+
+    A login goes only to the registry that it is for, so a mirror never sees its origin's.
+    """
+    registries, roots = settings.template_registries, read_extra_roots(settings.egress_extra_ca)
+    if mirror:
+        reference = mirror.of(reference)
+        registries = (*registries, "http://" * mirror.plain + reference.registry)
     own = [login for login in logins if parse_registry(login.registry) == reference.registry]
     encoded = [base64.b64encode(f"{one.username}:{one.password}".encode()).decode() for one in own]
     auths = {reference.registry: {"auth": encoded[0]}} if own else {}
     files = {
         _LOGINS: json.dumps({"auths": auths}).encode(),
         "/etc/hosts": b"127.0.0.1 localhost\n",
-        "/roots/extra.pem": read_extra_roots(settings.egress_extra_ca),
+        "/roots/extra.pem": roots,
     }
     async with registry_proxy.open_proxy(
-        settings.template_registries, settings.egress_deny
+        registries, settings.egress_deny, settings.egress_dns
     ) as proxy:
         env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), proxy.url)
         spec = replace(
@@ -80,12 +91,13 @@ async def pulling(
             files=files,
             seconds=limits.PULL_SECONDS,
         )
-        plain = f"http://{reference.registry}" in settings.template_registries
+        plain = f"http://{reference.registry}" in registries
         try:
             endpoint = registry_proxy.endpoints_of(reference.registry)[0]
             if registry_proxy.is_loopback(endpoint[0]) and endpoint not in proxy.listed:
                 raise ValueError(registry_proxy.refusal(endpoint))
-            yield Pull(reference, spec, verifies_tls=not plain)
+            head = ManifestHead(proxy, reference, plain, encoded[0] if own else "", roots)
+            yield Pull(reference, spec, verifies_tls=not plain, head=head)
         except ValueError as error:
             cause = proxy.problem or str(error)
             # A registry's error may repeat what it was sent.

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sandmesh.v1.templates_pb2 import BuildStep
-from sandmesh_common.dockerfile.references import parse_reference
+from sandmesh_common.dockerfile.references import Reference, parse_reference
 from sandmesh_common.dockerfile.stages import SCRATCH
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.settings.templates import Mirror
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import Template, file_digest
@@ -16,19 +17,47 @@ from sandmesh_worker.templates.build_env import BuildEnv, BuildState
 
 
 async def from_registry(build: BuildEnv, name: str, step: BuildStep) -> BuildState:
-    reference, logins = parse_reference(name), build.request.spec.registry_logins
+    """Imports an image from the first of its registry's mirrors that has it, or the registry."""
+    reference = parse_reference(name)
+    for mirror in build.settings.mirrors_of(reference.registry):
+        try:
+            return await _pull(build, reference, step, mirror)
+        except ServiceError as error:
+            if error.reason is not Reason.PULL_FAILED:
+                raise
+            build.log.say(f"passing over a mirror: {error.message}")
+    return await _pull(build, reference, step, None)
+
+
+async def _pull(
+    build: BuildEnv, reference: Reference, step: BuildStep, mirror: Mirror | None
+) -> BuildState:
+    logins = build.request.spec.registry_logins
     async with build.scratch() as folder:
         async with fetching.pulling(
-            build.settings, reference, logins, folder, build.budget()
+            build.settings, reference, logins, folder, build.budget(), mirror
         ) as pull:
             # Asked even for a cached image, so the cache gives nobody an image they cannot pull.
-            step.digest = await pull.resolve()
-            if state := await _cached(build, step.digest):
-                return state
-            build.log.say(f"pulling {reference} ({step.digest})")
-            await pull.copy(step.digest)
+            digest = await pull.head.digest()
+            # Any registry can claim any digest, so HEAD opens the cache only for a repository
+            # that has shown the manifest before.
+            if digest is None or (
+                build.cached(build.key("image", digest))
+                and not build.cached(_proof_key(build, pull.reference, digest))
+            ):
+                digest = await pull.resolve()
+            step.digest, state = digest, await _cached(build, digest)
+            if state is None:
+                build.log.say(f"pulling {pull.reference} ({digest})")
+                await pull.copy(digest)
+        if not build.cached(proof := _proof_key(build, pull.reference, digest)):
+            await build.remember(proof, 0)
         with _refusing(f"the image {reference}"):
-            return await _unpack(build, folder, step)
+            return state or await _unpack(build, folder, step)
+
+
+def _proof_key(build: BuildEnv, reference: Reference, digest: str) -> str:
+    return build.key("shown by", reference.registry, reference.repository, digest)
 
 
 async def from_archive(build: BuildEnv, upload: Path, step: BuildStep) -> BuildState:

@@ -28,6 +28,8 @@ MAX_LOG_BYTES = 16 << 20
 LOG_PIECE_BYTES = 256 << 10
 LOG_WAIT_SECONDS = 2.0
 LOG_SECONDS = 7 * 24 * 3600.0
+# Debian's tools say nothing for minutes, so the log says this often that they still run.
+PROGRESS_SECONDS = 20.0
 MAX_KEPT_LOGS = 1000
 MAX_SUGGESTED_RULES = 8
 
@@ -50,6 +52,12 @@ TAR_GROWTH = 3
 # A registry chooses how many connections it redirects to, and how slowly they answer.
 MAX_REGISTRY_CONNECTIONS = 32
 REGISTRY_CONNECT_SECONDS = 15.0
+# Of a name's addresses, each of which has a share of that time, but not less than this.
+MAX_REGISTRY_ADDRESSES = 16
+ADDRESS_CONNECT_SECONDS = 3.0
+# For a manifest's HEAD with its token. After that, skopeo asks with GET.
+HEAD_SECONDS = 30.0
+MAX_HEAD_RESPONSE_BYTES = 128 << 10
 REGISTRY_SILENCE_SECONDS = 300.0
 # As long as the longest build, since the link may be slow.
 PULL_SECONDS = 12 * 3600.0

@@ -18,14 +18,20 @@ from functools import partial
 from ipaddress import IPv4Address
 from urllib.parse import urlsplit
 
+from dns.asyncresolver import Resolver
+from dns.exception import DNSException
+from dns.nameserver import Do53Nameserver
+
 from sandmesh.policy.addresses import is_reachable
 from sandmesh.policy.compiler import compile_policy
 from sandmesh.policy.decisions import CompiledPolicy
 from sandmesh.policy.rules import Protocol, Rule
 from sandmesh.v1.network_pb2 import NetworkPolicy
+from sandmesh_common.settings.egress import parse_resolver
 from sandmesh_worker.templates import limits
 
 Endpoint = tuple[str, int]
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS = 0x8914
@@ -60,6 +66,8 @@ class RegistryProxy:
     listed: Collection[Endpoint]
     # The operator's deny list.
     denied: CompiledPolicy
+    # As `egress_dns` has them. With none, the host resolves names.
+    resolvers: Sequence[str]
     namespace: str = ""
     url: str = ""
     # Why the latest connection was not made. The tool sees only that it was not.
@@ -89,7 +97,7 @@ class RegistryProxy:
             answer = request = b""
             if endpoint is None:
                 endpoint, answer, request = _read_request(await reader.readuntil(b"\r\n\r\n"))
-            far_reader, far_writer = await self._dial(endpoint)
+            far_reader, far_writer = await self.dial(endpoint)
             sending = asyncio.create_task(_relay(reader, far_writer, request, None))
             sending.add_done_callback(lambda _: far_writer.close())
             try:
@@ -98,31 +106,44 @@ class RegistryProxy:
                 sending.cancel()
                 await asyncio.gather(sending, return_exceptions=True)
 
-    async def _dial(self, endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    async def dial(self, endpoint: Endpoint) -> Streams:
+        """Connects to the first of a host's addresses that answers, if all of them are allowed."""
         host, port = endpoint
         self._check_not_denied(endpoint, self.denied.rules_for(host.removesuffix("."))[1])
         try:
             async with asyncio.timeout(limits.REGISTRY_CONNECT_SECONDS):
-                found = await asyncio.get_running_loop().getaddrinfo(
-                    host, port, family=socket.AF_INET, type=socket.SOCK_STREAM
-                )
-                addresses = [str(entry[4][0]) for entry in found]
-                address = IPv4Address(addresses[0])
-                networks = self.denied.network_denies
-                self._check_not_denied(
-                    endpoint, [r for r in networks if address in (r.network or ())]
-                )
-                if endpoint in self.listed or all(map(_is_public, addresses)):
-                    streams = await asyncio.open_connection(addresses[0], port)
-                    # A plain registry is tried with TLS first, and that failure is no cause.
-                    if self.problem.startswith(f"cannot reach {host}:443:"):
-                        self.problem = ""
-                    return streams
+                addresses = (await self._resolve(endpoint))[: limits.MAX_REGISTRY_ADDRESSES]
+            for address in map(IPv4Address, addresses):
+                rules = [r for r in self.denied.network_denies if address in (r.network or ())]
+                self._check_not_denied(endpoint, rules)
+            if endpoint in self.listed or all(map(_is_public, addresses)):
+                streams = await _connect(addresses, port)
+                # A plain registry is tried with TLS first, and that failure is no cause.
+                if self.problem.startswith(f"cannot reach {host}:443:"):
+                    self.problem = ""
+                return streams
         except OSError as error:
             self.problem = f"cannot reach {host[:200]}:{port}: {error.strerror or 'no answer'}"
             raise
         self.problem = refusal(endpoint)
         raise ValueError(self.problem)
+
+    async def _resolve(self, endpoint: Endpoint) -> list[str]:
+        host = endpoint[0]
+        with suppress(ValueError):
+            return [str(IPv4Address(host))]
+        if self.resolvers and not is_loopback(host):
+            try:
+                return await _ask(self.resolvers, host)
+            except DNSException:
+                # The resolvers for guests may not know the operator's own registry.
+                if endpoint not in self.listed:
+                    cause = "the resolvers of SANDMESH_EGRESS_DNS give no address for it"
+                    raise socket.gaierror(socket.EAI_NONAME, cause) from None
+        found = await asyncio.get_running_loop().getaddrinfo(
+            *endpoint, family=socket.AF_INET, type=socket.SOCK_STREAM
+        )
+        return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
     def _check_not_denied(self, endpoint: Endpoint, rules: Sequence[Rule]) -> None:
         """Raises if a rule denies the port.
@@ -136,11 +157,11 @@ class RegistryProxy:
 
 @asynccontextmanager
 async def open_proxy(
-    registries: Sequence[str], denies: Sequence[str]
+    registries: Sequence[str], denies: Sequence[str], resolvers: Sequence[str]
 ) -> AsyncIterator[RegistryProxy]:
     """Makes an empty network namespace, and serves a proxy in it."""
     listed = [endpoint for entry in registries for endpoint in endpoints_of(entry)]
-    proxy = RegistryProxy(listed, compile_policy(NetworkPolicy(), operator_deny=denies))
+    proxy = RegistryProxy(listed, compile_policy(NetworkPolicy(), operator_deny=denies), resolvers)
     # Go never uses a proxy for loopback, so each of these gets a listener of its own.
     direct = {
         (_LOOPBACK if host == "localhost" else host, port): (host, port)
@@ -159,6 +180,20 @@ async def open_proxy(
             server = await asyncio.start_server(partial(proxy.accept, endpoint), sock=listener)
             undo.callback(server.close)
         yield proxy
+
+
+async def _ask(resolvers: Sequence[str], host: str) -> list[str]:
+    resolver = Resolver(configure=False)
+    resolver.nameservers = [Do53Nameserver(*parse_resolver(each)) for each in resolvers]
+    return [record.to_text() for record in await resolver.resolve(host, "A")]
+
+
+async def _connect(addresses: Sequence[str], port: int) -> Streams:
+    seconds = max(limits.REGISTRY_CONNECT_SECONDS / len(addresses), limits.ADDRESS_CONNECT_SECONDS)
+    for address in addresses[:-1]:
+        with suppress(OSError):
+            return await asyncio.wait_for(asyncio.open_connection(address, port), seconds)
+    return await asyncio.wait_for(asyncio.open_connection(addresses[-1], port), seconds)
 
 
 def _isolate(endpoints: Sequence[Endpoint]) -> tuple[int, list[socket.socket]]:

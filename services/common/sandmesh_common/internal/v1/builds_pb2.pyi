@@ -51,8 +51,16 @@ class RunBuildRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
     DEADLINE_TIME_FIELD_NUMBER: _builtins.int
+    BUILT_IN_FIELD_NUMBER: _builtins.int
+    ONLY_WORKER_ID_FIELD_NUMBER: _builtins.int
+    NEEDS_KVM_FIELD_NUMBER: _builtins.int
     build_id: _builtins.str
     project_id: _builtins.str
+    built_in: _builtins.bool
+    """`spec.name` is a built-in template, which the worker builds from its own recipe."""
+    only_worker_id: _builtins.str
+    """For the controller, to place a queued build."""
+    needs_kvm: _builtins.bool
     @_builtins.property
     def spec(self) -> _templates_pb2.BuildTemplateRequest:
         """Checked, with effective values and a real sandbox id."""
@@ -71,10 +79,13 @@ class RunBuildRequest(_message.Message):
         spec: _templates_pb2.BuildTemplateRequest | None = ...,
         templates: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         deadline_time: _timestamp_pb2.Timestamp | None = ...,
+        built_in: _builtins.bool = ...,
+        only_worker_id: _builtins.str = ...,
+        needs_kvm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["deadline_time", b"deadline_time", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_id", b"build_id", "deadline_time", b"deadline_time", "project_id", b"project_id", "spec", b"spec", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_id", b"build_id", "built_in", b"built_in", "deadline_time", b"deadline_time", "needs_kvm", b"needs_kvm", "only_worker_id", b"only_worker_id", "project_id", b"project_id", "spec", b"spec", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,6 +47,26 @@ class ReportRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class RecipesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WORKER_ID_FIELD_NUMBER: _builtins.int
     CONTROL_ADDRESS_FIELD_NUMBER: _builtins.int
     DATA_ADDRESS_FIELD_NUMBER: _builtins.int
@@ -71,6 +91,8 @@ class ReportRequest(_message.Message):
     KEPT_VMMS_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
     DISK_USE_FIELD_NUMBER: _builtins.int
+    UNBUILT_TEMPLATES_FIELD_NUMBER: _builtins.int
+    RECIPES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     control_address: _builtins.str
     """Its gRPC targets for the controller and for gateways."""
@@ -136,6 +158,14 @@ class ReportRequest(_message.Message):
     def kept_vmms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the VMMs that it has for snapshots that bring none of their own."""
 
+    @_builtins.property
+    def unbuilt_templates(self) -> _containers.RepeatedCompositeFieldContainer[_templates_pb2.Template]:
+        """The built-in templates that it would have to build. They have no digest."""
+
+    @_builtins.property
+    def recipes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By the name of each built-in template that it can build, `NAME-HASH` of its recipe."""
+
     def __init__(
         self,
         *,
@@ -163,10 +193,12 @@ class ReportRequest(_message.Message):
         kept_vmms: _abc.Iterable[_builtins.str] | None = ...,
         protocol: _builtins.int = ...,
         disk_use: _builtins.str = ...,
+        unbuilt_templates: _abc.Iterable[_templates_pb2.Template] | None = ...,
+        recipes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "overcommit", b"overcommit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_disk_mib", b"available_disk_mib", "built_templates", b"built_templates", "cached_snapshot_ids", b"cached_snapshot_ids", "cached_template_digests", b"cached_template_digests", "capacity", b"capacity", "compatibility", b"compatibility", "control_address", b"control_address", "data_address", b"data_address", "disk_use", b"disk_use", "driver", b"driver", "driver_reason", b"driver_reason", "driver_version", b"driver_version", "host", b"host", "isolation", b"isolation", "kept_vmms", b"kept_vmms", "observations", b"observations", "overcommit", b"overcommit", "problem", b"problem", "protocol", b"protocol", "snapshot_ids", b"snapshot_ids", "store_id", b"store_id", "store_shared", b"store_shared", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_disk_mib", b"available_disk_mib", "built_templates", b"built_templates", "cached_snapshot_ids", b"cached_snapshot_ids", "cached_template_digests", b"cached_template_digests", "capacity", b"capacity", "compatibility", b"compatibility", "control_address", b"control_address", "data_address", b"data_address", "disk_use", b"disk_use", "driver", b"driver", "driver_reason", b"driver_reason", "driver_version", b"driver_version", "host", b"host", "isolation", b"isolation", "kept_vmms", b"kept_vmms", "observations", b"observations", "overcommit", b"overcommit", "problem", b"problem", "protocol", b"protocol", "recipes", b"recipes", "snapshot_ids", b"snapshot_ids", "store_id", b"store_id", "store_shared", b"store_shared", "templates", b"templates", "unbuilt_templates", b"unbuilt_templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

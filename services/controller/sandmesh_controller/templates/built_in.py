@@ -1,0 +1,94 @@
+"""The built-in templates, which workers report and every project sees.
+
+One that a worker builds on first use stays on that worker. With a bucket it is also published,
+and recorded as a template of no project that is named after its recipe, so any worker can start it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from sandmesh.v1.templates_pb2 import Template
+from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
+from sandmesh_controller.db.models import Worker
+from sandmesh_controller.db.template_models import BuiltTemplate, TemplateName
+from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.resources.sizes import with_size
+
+# The `project_id` of a built-in template's rows, and of its build's.
+NO_PROJECT = ""
+
+NAME_OF_TEMPLATE = (TemplateName.project_id == BuiltTemplate.project_id) & (
+    TemplateName.digest == BuiltTemplate.digest
+)
+_REPORTS = (
+    sa.select(Worker.report, Worker.lease_expire_time, Worker.cordoned)
+    .where(Worker.removed == sa.false())
+    .order_by(Worker.heartbeat_time.desc())
+)
+_PUBLISHED = (
+    sa.select(TemplateName.name, BuiltTemplate.store_id, BuiltTemplate.description)
+    .join_from(TemplateName, BuiltTemplate, NAME_OF_TEMPLATE)
+    .where(TemplateName.project_id == NO_PROJECT)
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A template, and where its disk is."""
+
+    # A built-in one that has yet to be built has no digest.
+    template: Template
+    # Unset for a built-in template.
+    worker_id: str | None = None
+    store_id: str = ""
+
+
+def load(tx: Transaction, *, with_published: bool = True) -> list[Found]:
+    """Lists the built-in templates, each once.
+
+    A name goes to the newest one on a worker that takes sandboxes.
+    """
+    rows = [(ReportRequest.FromString(row.report), row) for row in tx.rows(_REPORTS)]
+    published = {}
+    if with_published and any(report.store_shared and report.recipes for report, _ in rows):
+        published = {(name, store): description for name, store, description in tx.rows(_PUBLISHED)}
+    offered = [
+        (bool(each.template.name), row.lease_expire_time > tx.now, not row.cordoned, each)
+        for report, row in rows
+        for each in _offers(report, published)
+    ]
+    offered.sort(key=lambda entry: (*entry[:-1], *_preference(entry[-1])), reverse=True)
+    found: list[Found] = []
+    for *_, each in offered:
+        template = each.template
+        if any(template.name == other.template.name for other in found):
+            template.name = ""
+        is_new = template.digest and all(template.digest != f.template.digest for f in found)
+        if template.name or is_new:
+            found.append(each)
+    return found
+
+
+def forget_other_recipes(tx: Transaction, name: str, recipe: str) -> None:
+    """Takes the name from what earlier recipes of this template gave, so that it is collected."""
+    query = sa.select(TemplateName).where(TemplateName.project_id == NO_PROJECT)
+    for named in tx.sql.scalars(query).all():
+        if named.name != recipe and named.name.rpartition("-")[0] == name:
+            tx.sql.delete(named)
+
+
+def _offers(report: ReportRequest, published: dict[tuple[str, str], bytes]) -> Sequence[Found]:
+    offers = [Found(with_size(each)) for each in (*report.templates, *report.unbuilt_templates)]
+    for name, recipe in report.recipes.items():
+        if description := published.get((recipe, report.store_id)):
+            template = Template.FromString(description)
+            template.name = name
+            offers.append(Found(with_size(template), store_id=report.store_id))
+    return offers
+
+
+def _preference(found: Found) -> tuple[bool, bool, int]:
+    template = found.template
+    return bool(template.digest), bool(found.store_id), template.create_time.ToNanoseconds()
