@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from sandmesh_common.errors import StartupError
 from sandmesh_common.settings import Settings, load_settings
-from sandmesh_guest.assets import AssetError, ensure_assets, ensure_templates
+from sandmesh_guest.assets import Asset, AssetError, ensure_assets, ensure_templates
 from sandmesh_worker.drivers.firecracker.release import find_programs
 
 CHECKOUT = Path(__file__).parents[1]
@@ -18,10 +19,11 @@ IMAGES = {"control": "sandmesh", "node": "sandmesh-node"}
 _CACHE_IN_IMAGE = "var/cache/sandmesh"
 
 
-def gather_node_files(settings: Settings, root: Path, *, firecracker: bool) -> None:
+def gather_node_files(
+    settings: Settings, root: Path, templates: Iterable[Asset], *, firecracker: bool
+) -> None:
     """Lays out what the node image holds beyond packages. `root` is on the cache's filesystem."""
     assets = ensure_assets(settings.cache, progress=print)
-    templates = ensure_templates(settings.cache, print)
     for asset in (assets.kernel, assets.initramfs, assets.agent_disk, assets.busybox, *templates):
         part = asset.path.parent
         copy = root / _CACHE_IN_IMAGE / part.relative_to(settings.cache)
@@ -43,7 +45,8 @@ def build(tag: str, options: list[str], *, firecracker: bool) -> None:
     os.umask(0o022)
     with tempfile.TemporaryDirectory(prefix=".node-files-", dir=settings.cache) as files:
         os.chmod(files, 0o755)
-        gather_node_files(settings, Path(files), firecracker=firecracker)
+        templates = ensure_templates(settings.cache, print)
+        gather_node_files(settings, Path(files), templates, firecracker=firecracker)
         for target, name in IMAGES.items():
             command = ["buildah", "build", "--layers", "--force-rm", f"--tag={name}:{tag}"]
             command += [f"--target={target}", f"--build-context=node-files={files}"]

@@ -8,6 +8,7 @@ The shared `stack` lists `ADDRESS`, so with the fixture `registry` a test can ca
 import base64
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import urllib.request
@@ -41,6 +42,10 @@ class Registry:
             _send("PUT", f"{location}&digest={digest_of(blob)}", blob)
         _send("PUT", f"http://{ADDRESS}/v2/{name}/manifests/{tag}", image.manifest, MANIFEST_TYPE)
         return f"{ADDRESS}/{name}:{tag}"
+
+    def requests(self) -> list[str]:
+        """The method and path of every request so far."""
+        return re.findall(r'"([A-Z]+ /v2/\S*) HTTP/', (self.folder / "log").read_text())
 
     def stored(self, blob: bytes) -> Path:
         name = digest_of(blob).removeprefix("sha256:")

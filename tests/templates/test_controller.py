@@ -1,85 +1,19 @@
 """Names, projects, restrictions, uploads and the course of a build, on the real controller."""
 
-import asyncio
-from collections import defaultdict
-
 import pytest
-from google.protobuf.empty_pb2 import Empty
 
-from sandmesh.v1.templates_pb2 import Template
-from sandmesh_common import rpc
-from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.internal.v1 import builds_pb2, builds_pb2_grpc
+from sandmesh_common.errors import Reason
 from sandmesh_controller.builds import lifecycle
 from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.db.template_models import Build
 from sandmesh_controller.templates import limits
 from tests.controller.fake_worker import BASE_DIGEST
 from tests.controller.fleets import share_a_store
-from tests.controller.world import World, metadata, refusal, until
+from tests.controller.world import metadata, refusal, until
 from tests.support import databases
-from tests.templates.images import digest_of
+from tests.templates.fake_builds import api, backend, world
 
-
-class FakeBuilds(builds_pb2_grpc.BuildServiceServicer):
-    """Its templates' digests are those of their sources' text."""
-
-    def __init__(self):
-        self.orders = []
-        self.inputs = defaultdict(bytes)
-        self.may_finish = asyncio.Event()
-        self.may_finish.set()
-
-    async def RunBuild(self, request, context):
-        spec = request.spec
-        if spec.context_upload_id and request.build_id not in self.inputs:
-            return builds_pb2.RunBuildResponse(needs_input=Empty())
-        self.orders.append(request)
-        await self.may_finish.wait()
-        if spec.image == "failing":
-            return builds_pb2.RunBuildResponse(
-                failure=ServiceError(Reason.BUILD_FAILED, "it failed").to_status()
-            )
-        digest = digest_of((spec.image or spec.dockerfile or spec.sandbox_id).encode())
-        size = None if spec.image == "released" else spec.resources
-        return builds_pb2.RunBuildResponse(template=Template(digest=digest, resources=size))
-
-    async def SendInput(self, request_iterator, context):
-        async for piece in request_iterator:
-            self.inputs[piece.build_id] += piece.data
-        return Empty()
-
-    async def FetchLog(self, request, context):
-        return builds_pb2.FetchLogResponse(data=b"the log"[request.offset :])
-
-
-@pytest.fixture
-def backend():
-    return databases.DEFAULT
-
-
-@pytest.fixture
-async def world(tmp_path, monkeypatch, backend):
-    builds, serve_socket = FakeBuilds(), rpc.serve_socket
-
-    def with_builds(path, register):
-        def register_both(server):
-            register(server)
-            if path.name.startswith("wrk_"):
-                builds_pb2_grpc.add_BuildServiceServicer_to_server(builds, server)
-
-        return serve_socket(path, register_both)
-
-    monkeypatch.setattr(rpc, "serve_socket", with_builds)
-    monkeypatch.setattr(limits, "POLL_SECONDS", 0.02)
-    async with World(tmp_path, backend) as running:
-        running.builds = builds
-        yield running
-
-
-@pytest.fixture
-def api(world):
-    return world.api
+__all__ = ["api", "backend", "world"]
 
 
 async def build(api, name, image):

@@ -3,8 +3,10 @@
 import json
 import os
 import threading
+import urllib.parse
 import urllib.request
 from base64 import b64encode
+from functools import partial
 
 import pytest
 
@@ -64,6 +66,13 @@ def context(tmp_path):
     return tmp_path
 
 
+def http(stack, path, body=None, token=""):
+    data = None if body is None else json.dumps(body).encode()
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+    with urllib.request.urlopen(urllib.request.Request(stack.url + path, data, headers)) as got:
+        return got.read().decode()
+
+
 def ran(template):
     return [step.line for step in template.provenance.steps if step.ran]
 
@@ -81,6 +90,35 @@ def test_a_busybox_image_runs_commands_with_its_own_defaults(client, stack, regi
     stored = [*stack.home.glob("logs/*"), *stack.home.glob("controller/*.db*")]
     stored += stack.home.glob("worker/build-logs/*")
     assert not [path for path in stored if registry.login[1].encode() in path.read_bytes()]
+
+
+def test_an_image_is_built_on_its_first_use_and_later_asks_its_registry_nothing(
+    client, stack, registry, tmp_path
+):
+    (password := tmp_path / "password").write_text(registry.login[1])
+    login = ("--username", registry.login[0], "--password-file", str(password))
+    with pytest.raises(StateError, match="authentication required") as caught:
+        client.create(image=registry.busybox)
+    assert caught.value.reason == "PULL_FAILED"
+
+    first = stack.cli("run", "--image", registry.busybox, *login, "sh", "-c", "echo $GREETING")
+    assert first.stdout == "hello from the image\n"
+    assert f"==> FROM {registry.busybox}" in first.stderr
+    asked = registry.requests()
+    with client.create(image=registry.busybox, on_log=pytest.fail) as box:
+        assert (box.info.template, registry.requests()) == (registry.busybox, asked)
+    token = json.loads(http(stack, "/v1/tokens:exchange", {"apiKey": stack.api_key}))["accessToken"]
+    shown = http(
+        stack, f"/v1/templates/{urllib.parse.quote(registry.busybox, safe='')}", None, token
+    )
+    body = {
+        "image": registry.busybox,
+        "pull": dict(zip(("username", "password"), registry.login, strict=True), refresh=True),
+    }
+    made = json.loads(http(stack, "/v1/sandboxes?wait=300s", body, token))["response"]
+    client.get(made["id"]).delete()
+    assert json.loads(shown)["digest"] == made["templateDigest"] == box.info.template_digest
+    assert {request.split()[0] for request in registry.requests()[len(asked) :]} == {"HEAD"}
 
 
 def test_a_dockerfile_is_built_and_only_changed_steps_run_again(client, stack, busybox, context):
@@ -264,12 +302,7 @@ def test_a_hostile_archive_is_refused_over_http(client, stack, tmp_path):
     with pytest.raises(InvalidArgumentError, match=r"'\.\./outside' leads out of the tree"):
         client.templates.build("hostile", archive=archive)
 
-    def call(path, body=None, token=""):
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-        with urllib.request.urlopen(urllib.request.Request(stack.url + path, data, headers)) as got:
-            return got.read().decode()
-
+    call = partial(http, stack)
     token = json.loads(call("/v1/tokens:exchange", {"apiKey": stack.api_key}))["accessToken"]
     upload = json.loads(call("/v1/uploads", {"sizeBytes": archive.stat().st_size}, token))["id"]
     call(f"/v1/uploads/{upload}:write", {"data": b64encode(archive.read_bytes()).decode()}, token)
