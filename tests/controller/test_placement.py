@@ -8,6 +8,7 @@ from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh.v1.quotas_pb2 import QuotaAmounts
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_controller import limits
 from tests.controller.fake_worker import BASE_DIGEST
 from tests.controller.world import metadata, refusal
 
@@ -174,10 +175,17 @@ async def test_a_suspended_sandbox_counts_only_until_it_wakes(api):
         assert (await refusal(call)).reason is Reason.QUOTA_EXCEEDED
     quota = await api.GetQuota()
     assert quota.used == QuotaAmounts(
-        sandboxes=2, active_sandboxes=1, vcpus=1, memory_mib=512, disk_mib=8192, snapshots=1
+        sandboxes=2,
+        active_sandboxes=1,
+        vcpus=1,
+        memory_mib=512,
+        disk_mib=8192,
+        snapshots=1,
+        **dict.fromkeys(limits.DEFAULT_QUOTA, 0),
     )
 
     lift = {"update_mask": {"paths": ["limits.active_sandboxes"]}, "etag": quota.etag}
-    assert (await api.UpdateQuota(project_id="a", **lift)).limits == QuotaAmounts(snapshots=1)
+    lifted = await api.UpdateQuota(project_id="a", **lift)
+    assert lifted.limits == QuotaAmounts(snapshots=1, **limits.DEFAULT_QUOTA)
     assert (await refusal(api.UpdateQuota(project_id="a", **lift))).reason is Reason.ETAG_MISMATCH
     await api.do("wake", asleep)

@@ -117,6 +117,7 @@ def requests(world):
         "ReadBuildLog": {"build_id": world.build_id},
         "CancelBuild": {"build_id": world.build_id},
         "BuildTemplate": sandbox | {"name": TEMPLATE},
+        "PrepareTemplate": {"name": TEMPLATE},
         "DeleteTemplate": {"name": TEMPLATE},
         "CreateSandbox": {"sandbox": {"snapshot": world.snapshot_id, "labels": {"team": "a"}}},
         "CreateSnapshot": {"snapshot": sandbox},
