@@ -89,6 +89,6 @@ def _offers(report: ReportRequest, published: dict[tuple[str, str], bytes]) -> S
     return offers
 
 
-def _preference(found: Found) -> tuple[bool, bool, int]:
+def _preference(found: Found) -> tuple[bool, int, bool]:
     template = found.template
-    return bool(template.digest), bool(found.store_id), template.create_time.ToNanoseconds()
+    return bool(template.digest), template.create_time.ToNanoseconds(), bool(found.store_id)

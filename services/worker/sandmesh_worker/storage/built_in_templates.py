@@ -102,7 +102,7 @@ class BuiltInTemplates:
                 template_of(recipe, digest),
                 disk,
                 sparse.allocated_bytes(disk),
-                min(disk.stat().st_mtime, time.time()),
+                min((cached.path if cached else disk).stat().st_mtime, time.time()),
             )
         return self.available.get(name)
 
