@@ -61,6 +61,7 @@ async def test_a_disk_is_copied_on_first_use_and_then_outlives_the_cache_and_a_p
     await host.worker.fetch_template(digest)
 
     shutil.rmtree(host.settings.cache)
+    host.worker.built_in.forget_vanished()
     await collect(host.worker, host.registry, host.default, (), drop_caches=True)
     await host.replace_worker()
     assert start_with(host, TOOLS).digests == {digest}
@@ -72,8 +73,11 @@ async def test_a_disk_is_copied_on_first_use_and_then_outlives_the_cache_and_a_p
 
 async def test_a_disk_that_left_the_cache_before_its_first_use_is_unbuilt_again(host):
     ensure_template(host.settings.cache, TOOLS, print)
+    idle = start_with(host, TOOLS)
     (digest,) = start_with(host, TOOLS).digests
     shutil.rmtree(host.settings.cache)
+    idle.forget_vanished()
+    assert not idle.available
     with pytest.raises(ServiceError) as caught:
         await host.worker.fetch_template(digest)
     assert (caught.value.reason, host.worker.built_in.available) == (Reason.UNAVAILABLE, {})

@@ -147,6 +147,7 @@ class Reporter:
         overcommit = self._worker.capacity.review_memory(
             held_mib, lambda: sum(vm.usage().memory_bytes for vm in vms)
         )
+        self._worker.built_in.forget_vanished()
         templates = self._worker.launcher.assets.templates
         report = controller_pb2.ReportRequest(
             capacity=self._worker.capacity.total,

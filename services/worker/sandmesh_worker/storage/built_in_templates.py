@@ -106,6 +106,11 @@ class BuiltInTemplates:
             )
         return self.available.get(name)
 
+    def forget_vanished(self) -> None:
+        """Looks again for each disk that is no longer where it was. The cache may be emptied."""
+        for name in [name for name, found in self.available.items() if not found.disk.exists()]:
+            self.look_for(name)
+
     async def fetch(self, digest: str) -> None:
         """Brings a template into the library, if it is one of these."""
         for name, found in list(self.available.items()):
