@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +15,9 @@ from sandmesh.dockerignore import IGNORE_FILE, Ignore
 from sandmesh.errors import InvalidArgumentError
 
 DOCKERFILE = "Dockerfile"
+# How the tar header of an extended attribute begins, and those that a build keeps.
+ATTRIBUTE = "SCHILY.xattr."
+KEPT_ATTRIBUTES = ("security.capability", "user.")
 
 
 @contextlib.contextmanager
@@ -35,17 +40,29 @@ def read_dockerfile(path: Path) -> str:
         return decode_saved(path.read_bytes())
 
 
-def open_packed(path: Path, field: str) -> IO[bytes]:
-    """Opens a file as it is, or a tar of a folder without what its `.dockerignore` excludes."""
+def read_own_rules(dockerfile: Path) -> str | None:
+    """Returns the text of the `NAME.dockerignore` beside a Dockerfile, if there is one."""
+    path = Path(f"{dockerfile}{IGNORE_FILE}")
+    with _reading("dockerfile", path):
+        return decode_saved(path.read_bytes()) if path.is_file() else None
+
+
+def open_packed(path: Path, field: str, rules: str | None = None) -> IO[bytes]:
+    """Opens a file as it is, or a tar of a folder without what `rules` exclude.
+
+    By default they are those of the folder's `.dockerignore`.
+    """
     with _reading(field, path), contextlib.ExitStack() as undo:
         if not path.is_dir():
             return path.open("rb")
-        rules = path / IGNORE_FILE
-        ignore = Ignore(rules.read_bytes() if rules.is_file() else b"")
+        if rules is None and (path / IGNORE_FILE).is_file():
+            ignore = Ignore((path / IGNORE_FILE).read_bytes())
+        else:
+            ignore = Ignore((rules or "").encode())
         packed = undo.enter_context(tempfile.TemporaryFile())
         with tarfile.open(fileobj=packed, mode="w", format=tarfile.PAX_FORMAT) as tar:
             for name in _included(path, ignore):
-                tar.add(path / name, name, recursive=False, filter=_without_owner)
+                tar.add(path / name, name, recursive=False, filter=partial(_portable, path))
         packed.flush()
         undo.pop_all()
         return packed
@@ -58,16 +75,28 @@ def _included(root: Path, ignore: Ignore) -> Iterator[str]:
         with os.scandir(root / prefix) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
                 name = prefix + entry.name
-                excluded = ignore.excludes(name)
+                # The rules are UTF-8, whatever the locale makes of a file's name.
+                text = os.fsencode(name).decode(errors="surrogateescape")
+                excluded = ignore.excludes(text)
                 if not excluded:
                     yield name
                 is_folder = entry.is_dir(follow_symlinks=False)
-                if is_folder and (not excluded or ignore.may_reinclude(name)):
+                if is_folder and (not excluded or ignore.may_reinclude(text)):
                     folders.append(f"{name}/")
 
 
-def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+def _portable(root: Path, member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Drops a file's owner, and adds the extended attributes that a build keeps."""
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     member.mtime = int(member.mtime)
+    if sys.platform == "linux" and not member.issym():
+        with contextlib.suppress(OSError):
+            member.pax_headers = {
+                f"{ATTRIBUTE}{key}": os.getxattr(root / member.name, key).decode(
+                    errors="surrogateescape"
+                )
+                for key in os.listxattr(root / member.name)
+                if key.startswith(KEPT_ATTRIBUTES)
+            }
     return member

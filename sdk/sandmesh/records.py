@@ -378,6 +378,18 @@ class TemplateRestriction:
 
 
 @dataclass(frozen=True)
+class HealthCheck:
+    """An image's `HEALTHCHECK`, which is only recorded. Times are in seconds."""
+
+    test: tuple[str, ...]
+    interval: float | None
+    timeout: float | None
+    start_period: float | None
+    start_interval: float | None
+    retries: int
+
+
+@dataclass(frozen=True)
 class Template:
     """The disk and defaults that a sandbox starts from."""
 
@@ -393,6 +405,10 @@ class Template:
     cmd: tuple[str, ...]
     labels: Mapping[str, str]
     exposed_ports: tuple[str, ...]
+    volumes: tuple[str, ...]
+    health_check: HealthCheck | None
+    stop_signal: str
+    on_build: tuple[str, ...]
     start: StartCommand | None
     provenance: Provenance | None
     resources: Resources

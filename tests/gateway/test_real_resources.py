@@ -13,6 +13,7 @@ from tests.gateway.api import METHODS, Api, Tenant, failure
 POLICY, SECRET, TEMPLATE = "their-policy", "their-secret", "their-template"
 # These name no existing resource. Each other method of the controller's must be in `requests`.
 PROJECT_WIDE = {
+    "CheckDockerfile",
     "CordonWorker",
     "CreatePolicy",
     "CreateSecret",

@@ -17,7 +17,9 @@ from sandmesh.v1.templates_pb2 import RegistryLogin
 from sandmesh_common.dockerfile.references import parse_reference
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings import load_settings
+from sandmesh_worker.storage.assets import Template
 from sandmesh_worker.templates import fetching, unpacking
+from sandmesh_worker.templates.build import view_of
 from sandmesh_worker.templates.tars import Budget
 from tests.templates.images import Image, digest_of, entry, folder, link, tar_of
 from tests.templates.registry import ADDRESS, LOGIN, PORT, serve_registry
@@ -89,6 +91,30 @@ async def test_an_archive_keeps_owners_modes_links_and_removals(pack, tmp_path):
     subprocess.run(["e2fsck", "-fn", tmp_path / "disk"], check=True, capture_output=True)
 
 
+async def test_device_nodes_are_left_out_and_still_replace_what_was_there(tmp_path):
+    devices = [
+        entry("dev/agpgart", kind=tarfile.CHRTYPE, devmajor=10, devminor=175),
+        link("dev/same", "dev/agpgart", tarfile.LNKTYPE),
+        entry("lib/udev/devices/loop0", kind=tarfile.BLKTYPE, devmajor=7),
+        entry("dev/replaced", kind=tarfile.CHRTYPE),
+        entry("dev/pipe", kind=tarfile.FIFOTYPE),
+    ]
+    image = Image([tar_of([entry("dev/replaced")]), tar_of(devices)])
+    _, tree = await import_archive(as_saved(image, tmp_path), tmp_path)
+    assert [path.name for path in tree.rglob("*") if not path.is_dir()] == ["pipe"]
+
+
+async def test_an_images_volumes_health_check_signal_and_triggers_are_recorded(tmp_path):
+    check = {"Test": ["CMD", "true"], "Interval": 1_500_000_000, "Retries": 2}
+    config = {"Volumes": {"/a": {}}, "Healthcheck": check, "StopSignal": "9", "OnBuild": ["RUN a"]}
+    image = Image([tar_of([entry("file")])], config, architecture="x86_64")
+    defaults, _ = await import_archive(as_saved(image, tmp_path), tmp_path)
+    shown = view_of(Template.decode(defaults.encode()), 0)
+    assert (shown.volumes, shown.stop_signal, shown.on_build) == (["/a"], "9", ["RUN a"])
+    assert (shown.health_check.test, shown.health_check.retries) == (["CMD", "true"], 2)
+    assert shown.health_check.interval.ToMilliseconds() == 1500
+
+
 def hostile_layers(outside):
     climb = "../" * 12 + str(outside).lstrip("/")
     return {
@@ -98,7 +124,6 @@ def hostile_layers(outside):
             [link("hard", f"{climb}/kept", tarfile.LNKTYPE)],
         ],
         "reached through the link": [[link("out", str(outside)), entry("out/planted")]],
-        "is a device node": [[entry("dev/sda", kind=tarfile.BLKTYPE, devmajor=8)]],
         "more than 8 MiB": [[entry("bomb", bytes(9 << 20))]],
         "more than 1000 files": [[entry(str(number)) for number in range(1001)]],
         "folders deep": [[entry("a/" * 200 + "file")]],

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -45,6 +45,7 @@ class AsyncTemplates(ResourceClient):
         sandbox: str | None = None,
         build_args: Mapping[str, str] | None = None,
         target: str | None = None,
+        secrets: Mapping[str, str | bytes] | None = None,
         login: Login | Mapping[str, Login] | None = None,
         policy: str | records.NetworkPolicy | None = None,
         allow: Sequence[str] | None = None,
@@ -80,6 +81,7 @@ class AsyncTemplates(ResourceClient):
             sandbox: A sandbox whose files become the template.
             build_args: Values for the Dockerfile's `ARG`s.
             target: The stage to build; by default, the last.
+            secrets: Values for `RUN --mount=type=secret`, by id. They are masked in the log.
             login: A username and password for `image`, or a mapping from registries to such pairs.
             start: A command to have running in every new sandbox. `True` means the image's own.
             ready_port: `start` is ready when something listens on this port.
@@ -119,13 +121,19 @@ class AsyncTemplates(ResourceClient):
             start=None if start is False else {"argv": _argv(start), **probe},
             no_cache=no_cache,
             timeout=timeout,
+            secrets=_build_secrets(secrets or {}),
+            dockerignore=_own_ignore_rules(dockerfile, context),
         )
         begin = partial(call_when_built, self._connection, request, Operation, on_log)
         if archive is not None:
             async with self._uploading(Path(archive), "archive") as request.archive_upload_id:
                 operation = await begin()
         elif context is not None:
-            async with self._uploading(Path(context), "context") as request.context_upload_id:
+            # First, since a context may take minutes to upload.
+            await self._check(request.dockerfile, build_args, target, secrets)
+            rules_text = request.dockerignore if request.HasField("dockerignore") else None
+            uploading = self._uploading(Path(context), "context", rules_text)
+            async with uploading as request.context_upload_id:
                 operation = await begin()
         else:
             operation = await begin()
@@ -151,6 +159,22 @@ class AsyncTemplates(ResourceClient):
         request = _convert.to_message(pb.PrepareTemplateRequest, name=name, image=image, pull=pull)
         template = await call_when_built(self._connection, request, pb.Template, on_log)
         return _convert.to_record(records.Template, template)
+
+    async def check(
+        self,
+        *,
+        context: PathLike | None = None,
+        dockerfile: str | os.PathLike[str] | None = None,
+        build_args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        secrets: Iterable[str] | None = None,
+    ) -> None:
+        """Raises `InvalidArgumentError` with all of a Dockerfile's mistakes, and builds nothing.
+
+        The arguments are those of `build`, of whose `secrets` only the ids are sent. No image is
+        read and nothing is uploaded, so a mistake that depends on either is left to the build.
+        """
+        await self._check(_dockerfile_text(dockerfile, context), build_args, target, secrets)
 
     async def logs(self, build: str, *, offset: int = 0) -> AsyncGenerator[bytes, None]:
         """Yields a build's log from the byte `offset`, and follows it until the build ends.
@@ -202,13 +226,31 @@ class AsyncTemplates(ResourceClient):
         request, reply = pb.ListTemplatesRequest(), pb.ListTemplatesResponse
         return await self._connection.fetch_all(request, reply, records.Template)
 
+    async def _check(
+        self,
+        text: str | None,
+        build_args: Mapping[str, str] | None,
+        target: str | None,
+        secret_ids: Iterable[str] | None,
+    ) -> None:
+        request = _convert.to_message(
+            pb.CheckDockerfileRequest,
+            dockerfile=text,
+            build_args=build_args,
+            target=target,
+            secret_ids=[*secret_ids] if isinstance(secret_ids, Mapping) else secret_ids,
+        )
+        await self._connection.call(request, Empty)
+
     @contextlib.asynccontextmanager
-    async def _uploading(self, path: Path, field: str) -> AsyncIterator[str]:
+    async def _uploading(
+        self, path: Path, field: str, rules: str | None = None
+    ) -> AsyncIterator[str]:
         """Uploads a file or folder and yields the upload's id. Deletes it if the block raises."""
         from sandmesh._build_inputs import open_packed
 
         call = self._connection.call
-        with await runtime.run_blocking(partial(open_packed, path, field)) as file:
+        with await runtime.run_blocking(partial(open_packed, path, field, rules)) as file:
             size = os.fstat(file.fileno()).st_size
             if not size:
                 raise InvalidArgumentError(f"{path} is empty, or is a pipe", field=field)
@@ -256,6 +298,29 @@ def _argv(command: Command | bool | None) -> Sequence[str] | None:
     if isinstance(command, str):
         return ["/bin/sh", "-c", command]
     return None if isinstance(command, bool) else command
+
+
+def _build_secrets(secrets: Mapping[str, str | bytes]) -> Sequence[Mapping[str, object]]:
+    if not isinstance(secrets, Mapping) or not all(
+        isinstance(value, str | bytes) for value in secrets.values()
+    ):
+        raise InvalidArgumentError("secrets maps each id to a str or bytes", field="secrets")
+    # The environment has what is not UTF-8 as surrogates.
+    return [
+        {
+            "id": name,
+            "value": value.encode(errors="surrogateescape") if isinstance(value, str) else value,
+        }
+        for name, value in secrets.items()
+    ]
+
+
+def _own_ignore_rules(dockerfile: PathLike | None, context: PathLike | None) -> str | None:
+    from sandmesh._build_inputs import DOCKERFILE, read_own_rules
+
+    if context is None or isinstance(dockerfile, str):
+        return None
+    return read_own_rules(Path(dockerfile or Path(context, DOCKERFILE)))
 
 
 def _dockerfile_text(dockerfile: PathLike | None, context: PathLike | None) -> str | None:

@@ -52,7 +52,10 @@ def dispatch(name: str, arguments: list[str]) -> int:
         complain(f"{error.format_message().rstrip('.')}; see `{path} --help`")
         return EXIT_OWN_FAILURE if runs_user_command else EXIT_USAGE
     except (SandmeshError, OSError) as error:
-        complain(str(error), *getattr(error, "__notes__", ()))
+        # These list a Dockerfile's mistakes, one on each line.
+        is_list = getattr(error, "reason", "") in ("INVALID_DOCKERFILE", "BUILD_FAILED")
+        lines = str(error).split("\n") if is_list else [str(error)]
+        complain(*lines, *getattr(error, "__notes__", ()))
         return EXIT_OWN_FAILURE if runs_user_command else EXIT_FAILURE
 
 

@@ -2,6 +2,7 @@
 
 import getpass
 import io
+import os
 import re
 import sys
 
@@ -61,6 +62,25 @@ def read_policy(path: str) -> NetworkPolicy:
         return to_record(NetworkPolicy, read_policy_file(read_bytes(path)))
     except RuleError as error:
         raise InvalidArgumentError(f"{path}: {error}", reason="INVALID_RULE") from None
+
+
+def read_build_secret(option: str) -> tuple[str, bytes]:
+    """Reads `id=ID[,src=FILE|,env=NAME]`. With neither, it is the variable or file `ID`."""
+    parts = [part.partition("=") for part in option.split(",")]
+    given = {key.strip().lower().replace("source", "src"): value for key, _, value in parts}
+    kind = given.pop("type", None)
+    name, source, variable = (given.pop(key, "") for key in ("id", "src", "env"))
+    if not name or given or kind not in (None, "file", "env") or (source and variable):
+        # It is not quoted, since a common mistake is to put the value in it.
+        raise InvalidArgumentError("give --secret as id=ID,src=FILE or id=ID,env=NAME")
+    if not (kind or source) and (name in os.environ or not os.path.exists(name)):
+        kind = "env"
+    variable = variable or (source or name if kind == "env" else "")
+    if not variable:
+        return name, read_bytes(os.path.expanduser(source or name))
+    if variable not in os.environ:
+        raise InvalidArgumentError(f"the variable for the secret {name!r} is not set")
+    return name, os.fsencode(os.environ[variable])
 
 
 def read_hidden(what: str, path: str | None = None, *, confirm: bool = False) -> str:

@@ -16,13 +16,38 @@ from sandmesh.cli.printing import age, print_json, show, show_log, show_table, s
 template_command = new_group()
 
 
-def _source_options(
+def _dockerfile_options(
     context: Annotated[
         str | None, Argument(metavar="[CONTEXT]", help="A folder with a Dockerfile, such as `.`")
     ] = None,
     file: Annotated[
         str | None, Option("--file", "-f", metavar="FILE", help="Another Dockerfile, or -.")
     ] = None,
+    build_arg: Annotated[
+        list[str] | None, Option(metavar="NAME[=VALUE]", help="Set an ARG, or pass on your own.")
+    ] = None,
+    target: Annotated[str | None, Option(metavar="STAGE", help="Stop at this stage.")] = None,
+    secret: Annotated[
+        list[str] | None,
+        Option(metavar="id=ID[,src=FILE|,env=NAME]", help="For RUN --mount=type=secret."),
+    ] = None,
+) -> Keywords:
+    try:
+        dockerfile = decode_saved(inputs.read_bytes(file)) if file == "-" else file and Path(file)
+    except ValueError as error:
+        raise BadParameter(f"the Dockerfile: {error}") from None
+    return {
+        "context": context,
+        "dockerfile": dockerfile,
+        "build_args": values.variables(build_arg),
+        "target": target,
+        "secrets": dict(map(inputs.read_build_secret, secret or ())),
+    }
+
+
+@options.including(given=_dockerfile_options)
+def _source_options(
+    given: Keywords,
     image: Annotated[
         str | None, Option(metavar="REFERENCE", help="Build from an image in a registry.")
     ] = None,
@@ -32,26 +57,11 @@ def _source_options(
     sandbox: Annotated[
         str | None, Option(metavar="ID", help="Build from a sandbox's files.")
     ] = None,
-    build_arg: Annotated[
-        list[str] | None, Option(metavar="NAME[=VALUE]", help="Set an ARG, or pass on your own.")
-    ] = None,
-    target: Annotated[str | None, Option(metavar="STAGE", help="Stop at this stage.")] = None,
 ) -> Keywords:
-    if sum(each is not None for each in (context or file, image, archive, sandbox)) != 1:
+    sources = (given["context"] or given["dockerfile"], image, archive, sandbox)
+    if sum(each is not None for each in sources) != 1:
         raise BadParameter("give one source: a folder, --image, --archive or --sandbox")
-    try:
-        dockerfile = decode_saved(inputs.read_bytes(file)) if file == "-" else file and Path(file)
-    except ValueError as error:
-        raise BadParameter(f"the Dockerfile: {error}") from None
-    return {
-        "context": context,
-        "dockerfile": dockerfile,
-        "image": image,
-        "archive": archive,
-        "sandbox": sandbox,
-        "build_args": values.variables(build_arg),
-        "target": target,
-    }
+    return given | {"image": image, "archive": archive, "sandbox": sandbox}
 
 
 def _login_options(
@@ -161,6 +171,16 @@ def prepare_template(
     with connect() as client:
         template = client.templates.prepare(name, on_log=None if quiet else show_log, **image)
     show(template, as_json, template.digest)
+
+
+@template_command.command("check")
+@options.including(given=_dockerfile_options)
+def check_dockerfile(given: Keywords) -> None:
+    """Report a Dockerfile's mistakes, and build nothing."""
+    if given["context"] is None and given["dockerfile"] is None:
+        raise BadParameter("give a folder, or --file")
+    with connect() as client:
+        client.templates.check(**given)
 
 
 @template_command.command("ls")

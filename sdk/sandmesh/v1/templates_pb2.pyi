@@ -85,6 +85,10 @@ class Template(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     PROVENANCE_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
+    HEALTH_CHECK_FIELD_NUMBER: _builtins.int
+    STOP_SIGNAL_FIELD_NUMBER: _builtins.int
+    ON_BUILD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name can move to another digest. A sandbox keeps the digest that it started from."""
     digest: _builtins.str
@@ -94,6 +98,7 @@ class Template(_message.Message):
     user: _builtins.str
     cwd: _builtins.str
     size_bytes: _builtins.int
+    stop_signal: _builtins.str
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -120,6 +125,16 @@ class Template(_message.Message):
     def resources(self) -> _sandboxes_pb2.Resources:
         """The default size of its sandboxes, which is that of its build."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The image's `VOLUME`, `HEALTHCHECK` and `STOPSIGNAL`. They are recorded, and change nothing."""
+
+    @_builtins.property
+    def health_check(self) -> Global___HealthCheck: ...
+    @_builtins.property
+    def on_build(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its `ONBUILD` instructions, which a Dockerfile that starts from it runs first."""
+
     def __init__(
         self,
         *,
@@ -137,14 +152,61 @@ class Template(_message.Message):
         start: Global___StartCommand | None = ...,
         provenance: Global___Provenance | None = ...,
         resources: _sandboxes_pb2.Resources | None = ...,
+        volumes: _abc.Iterable[_builtins.str] | None = ...,
+        health_check: Global___HealthCheck | None = ...,
+        stop_signal: _builtins.str = ...,
+        on_build: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "provenance", b"provenance", "resources", b"resources", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "health_check", b"health_check", "provenance", b"provenance", "resources", b"resources", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cmd", b"cmd", "create_time", b"create_time", "cwd", b"cwd", "digest", b"digest", "entrypoint", b"entrypoint", "env", b"env", "exposed_ports", b"exposed_ports", "labels", b"labels", "name", b"name", "provenance", b"provenance", "resources", b"resources", "size_bytes", b"size_bytes", "start", b"start", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cmd", b"cmd", "create_time", b"create_time", "cwd", b"cwd", "digest", b"digest", "entrypoint", b"entrypoint", "env", b"env", "exposed_ports", b"exposed_ports", "health_check", b"health_check", "labels", b"labels", "name", b"name", "on_build", b"on_build", "provenance", b"provenance", "resources", b"resources", "size_bytes", b"size_bytes", "start", b"start", "stop_signal", b"stop_signal", "user", b"user", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Template: _TypeAlias = Template  # noqa: Y015
+
+@_typing.final
+class HealthCheck(_message.Message):
+    """A `HEALTHCHECK`. What is unset has Docker's default."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEST_FIELD_NUMBER: _builtins.int
+    INTERVAL_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    START_PERIOD_FIELD_NUMBER: _builtins.int
+    START_INTERVAL_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    retries: _builtins.int
+    @_builtins.property
+    def test(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """`NONE`, `CMD` and its arguments, or `CMD-SHELL` and a command."""
+
+    @_builtins.property
+    def interval(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def timeout(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def start_period(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def start_interval(self) -> _duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        test: _abc.Iterable[_builtins.str] | None = ...,
+        interval: _duration_pb2.Duration | None = ...,
+        timeout: _duration_pb2.Duration | None = ...,
+        start_period: _duration_pb2.Duration | None = ...,
+        start_interval: _duration_pb2.Duration | None = ...,
+        retries: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["interval", b"interval", "start_interval", b"start_interval", "start_period", b"start_period", "timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interval", b"interval", "retries", b"retries", "start_interval", b"start_interval", "start_period", b"start_period", "test", b"test", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HealthCheck: _TypeAlias = HealthCheck  # noqa: Y015
 
 @_typing.final
 class StartCommand(_message.Message):
@@ -388,6 +450,8 @@ class BuildTemplateRequest(_message.Message):
     NO_CACHE_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    SECRETS_FIELD_NUMBER: _builtins.int
+    DOCKERIGNORE_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`name` or `name:tag`."""
@@ -406,6 +470,8 @@ class BuildTemplateRequest(_message.Message):
     no_cache: _builtins.bool
     """Runs every step again."""
     request_id: _builtins.str
+    dockerignore: _builtins.str
+    """Rules that replace those of the context's own `.dockerignore`."""
     @_builtins.property
     def build_args(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -429,6 +495,10 @@ class BuildTemplateRequest(_message.Message):
         """1 hour by default, and at most 12."""
 
     @_builtins.property
+    def secrets(self) -> _containers.RepeatedCompositeFieldContainer[Global___BuildSecret]:
+        """For a Dockerfile's `RUN --mount=type=secret`. Kept, encrypted, only until the build ends."""
+
+    @_builtins.property
     def wait(self) -> _duration_pb2.Duration:
         """How long to wait for the operation to end before answering. At most 10 minutes."""
 
@@ -450,14 +520,21 @@ class BuildTemplateRequest(_message.Message):
         no_cache: _builtins.bool = ...,
         timeout: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        secrets: _abc.Iterable[Global___BuildSecret] | None = ...,
+        dockerignore: _builtins.str | None = ...,
         wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["archive_upload_id", b"archive_upload_id", "dockerfile", b"dockerfile", "image", b"image", "network_policy", b"network_policy", "resources", b"resources", "sandbox_id", b"sandbox_id", "source", b"source", "start", b"start", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dockerignore", b"_dockerignore", "archive_upload_id", b"archive_upload_id", "dockerfile", b"dockerfile", "dockerignore", b"dockerignore", "image", b"image", "network_policy", b"network_policy", "resources", b"resources", "sandbox_id", b"sandbox_id", "source", b"source", "start", b"start", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive_upload_id", b"archive_upload_id", "build_args", b"build_args", "context_upload_id", b"context_upload_id", "dockerfile", b"dockerfile", "image", b"image", "name", b"name", "network_policy", b"network_policy", "no_cache", b"no_cache", "registry_logins", b"registry_logins", "request_id", b"request_id", "resources", b"resources", "sandbox_id", b"sandbox_id", "source", b"source", "start", b"start", "target", b"target", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dockerignore", b"_dockerignore", "archive_upload_id", b"archive_upload_id", "build_args", b"build_args", "context_upload_id", b"context_upload_id", "dockerfile", b"dockerfile", "dockerignore", b"dockerignore", "image", b"image", "name", b"name", "network_policy", b"network_policy", "no_cache", b"no_cache", "registry_logins", b"registry_logins", "request_id", b"request_id", "resources", b"resources", "sandbox_id", b"sandbox_id", "secrets", b"secrets", "source", b"source", "start", b"start", "target", b"target", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dockerignore: _TypeAlias = _typing.Literal["dockerignore"]  # noqa: Y015
+    _WhichOneofArgType__dockerignore: _TypeAlias = _typing.Literal["_dockerignore", b"_dockerignore"]  # noqa: Y015
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["image", "archive_upload_id", "dockerfile", "sandbox_id"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dockerignore) -> _WhichOneofReturnType__dockerignore | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___BuildTemplateRequest: _TypeAlias = BuildTemplateRequest  # noqa: Y015
@@ -500,6 +577,81 @@ class PrepareTemplateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___PrepareTemplateRequest: _TypeAlias = PrepareTemplateRequest  # noqa: Y015
+
+@_typing.final
+class BuildSecret(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    value: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        value: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BuildSecret: _TypeAlias = BuildSecret  # noqa: Y015
+
+@_typing.final
+class CheckDockerfileRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class BuildArgsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DOCKERFILE_FIELD_NUMBER: _builtins.int
+    BUILD_ARGS_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    SECRET_IDS_FIELD_NUMBER: _builtins.int
+    dockerfile: _builtins.str
+    """As for `BuildTemplate`."""
+    target: _builtins.str
+    @_builtins.property
+    def build_args(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def secret_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of the secrets that the build will have."""
+
+    def __init__(
+        self,
+        *,
+        dockerfile: _builtins.str = ...,
+        build_args: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        target: _builtins.str = ...,
+        secret_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_args", b"build_args", "dockerfile", b"dockerfile", "secret_ids", b"secret_ids", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckDockerfileRequest: _TypeAlias = CheckDockerfileRequest  # noqa: Y015
 
 @_typing.final
 class RegistryLogin(_message.Message):

@@ -57,6 +57,11 @@ class TemplateServiceStub:
                 request_serializer=sandmesh_dot_v1_dot_templates__pb2.PrepareTemplateRequest.SerializeToString,
                 response_deserializer=sandmesh_dot_v1_dot_templates__pb2.Template.FromString,
                 _registered_method=True)
+        self.CheckDockerfile = channel.unary_unary(
+                '/sandmesh.v1.TemplateService/CheckDockerfile',
+                request_serializer=sandmesh_dot_v1_dot_templates__pb2.CheckDockerfileRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.DeleteTemplate = channel.unary_unary(
                 '/sandmesh.v1.TemplateService/DeleteTemplate',
                 request_serializer=sandmesh_dot_v1_dot_templates__pb2.DeleteTemplateRequest.SerializeToString,
@@ -128,6 +133,14 @@ class TemplateServiceServicer:
     def PrepareTemplate(self, request, context):
         """Returns the template that a create would use, and builds it first if this is its first use.
         If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckDockerfile(self, request, context):
+        """Reports all of a Dockerfile's mistakes that need no image or context to be seen, as one
+        `INVALID_DOCKERFILE`. `BuildTemplate` makes the same checks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -212,6 +225,11 @@ def add_TemplateServiceServicer_to_server(servicer, server):
                     servicer.PrepareTemplate,
                     request_deserializer=sandmesh_dot_v1_dot_templates__pb2.PrepareTemplateRequest.FromString,
                     response_serializer=sandmesh_dot_v1_dot_templates__pb2.Template.SerializeToString,
+            ),
+            'CheckDockerfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckDockerfile,
+                    request_deserializer=sandmesh_dot_v1_dot_templates__pb2.CheckDockerfileRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'DeleteTemplate': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteTemplate,
@@ -363,6 +381,33 @@ class TemplateService:
             '/sandmesh.v1.TemplateService/PrepareTemplate',
             sandmesh_dot_v1_dot_templates__pb2.PrepareTemplateRequest.SerializeToString,
             sandmesh_dot_v1_dot_templates__pb2.Template.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckDockerfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TemplateService/CheckDockerfile',
+            sandmesh_dot_v1_dot_templates__pb2.CheckDockerfileRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,10 @@ class TemplateServiceStub:
     """Returns the template that a create would use, and builds it first if this is its first use.
     If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
     """
+    CheckDockerfile: _grpc.UnaryUnaryMultiCallable[_templates_pb2.CheckDockerfileRequest, _empty_pb2.Empty]
+    """Reports all of a Dockerfile's mistakes that need no image or context to be seen, as one
+    `INVALID_DOCKERFILE`. `BuildTemplate` makes the same checks.
+    """
     DeleteTemplate: _grpc.UnaryUnaryMultiCallable[_templates_pb2.DeleteTemplateRequest, _empty_pb2.Empty]
     """Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
     ReadBuildLog: _grpc.UnaryStreamMultiCallable[_templates_pb2.ReadBuildLogRequest, _templates_pb2.BuildLogEvent]
@@ -82,6 +86,10 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     PrepareTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.PrepareTemplateRequest, _templates_pb2.Template]  # type: ignore[assignment]
     """Returns the template that a create would use, and builds it first if this is its first use.
     If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
+    """
+    CheckDockerfile: _aio.UnaryUnaryMultiCallable[_templates_pb2.CheckDockerfileRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Reports all of a Dockerfile's mistakes that need no image or context to be seen, as one
+    `INVALID_DOCKERFILE`. `BuildTemplate` makes the same checks.
     """
     DeleteTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.DeleteTemplateRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
@@ -139,6 +147,16 @@ class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_templates_pb2.Template, _abc.Awaitable[_templates_pb2.Template]]:
         """Returns the template that a create would use, and builds it first if this is its first use.
         If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
+        """
+
+    @_abc_1.abstractmethod
+    def CheckDockerfile(
+        self,
+        request: _templates_pb2.CheckDockerfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Reports all of a Dockerfile's mistakes that need no image or context to be seen, as one
+        `INVALID_DOCKERFILE`. `BuildTemplate` makes the same checks.
         """
 
     @_abc_1.abstractmethod

@@ -1,42 +1,32 @@
-"""Parses a Dockerfile into instructions. What cannot be built is refused here, with its line."""
+"""Parses a Dockerfile into instructions, with their flags and arguments as they were written."""
 
-import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from sandmesh_common.dockerfile import words
+from sandmesh_common.dockerfile.errors import Problems
+from sandmesh_common.dockerfile.lines import HereDocument, Line, join_markers, read_lines
 
-MAX_DOCKERFILE_BYTES = 128 << 10
+MAX_DOCKERFILE_BYTES = 1 << 20
 # Each is recorded in the template's provenance.
-MAX_INSTRUCTIONS = 256
+MAX_INSTRUCTIONS = 2000
 
+_COPYING = ("chown", "chmod", "link", "exclude")
 _FLAGS = {
     "FROM": ("platform",),
-    "COPY": ("from", "chown", "chmod", "link"),
-    "ADD": ("chown", "chmod", "link"),
+    "RUN": ("mount", "network", "security", "device"),
+    "COPY": (*_COPYING, "from", "parents"),
+    "ADD": (*_COPYING, "checksum", "keep-git-dir", "unpack"),
+    "HEALTHCHECK": ("interval", "timeout", "start-period", "start-interval", "retries"),
 }
+_REPEATABLE = ("mount", "device", "exclude")
+_SWITCHES = ("link", "parents", "keep-git-dir", "unpack")
 _COMMANDS = ("RUN", "CMD", "ENTRYPOINT")
-_ASSIGNMENTS = ("ARG", "ENV", "LABEL")
-_OTHERS = ("EXPOSE", "MAINTAINER", "SHELL", "USER", "WORKDIR")
-_UNSUPPORTED = {
-    "HEALTHCHECK": "give the build a readiness probe instead",
-    "ONBUILD": "put the instruction in the Dockerfile that uses this template",
-    "STOPSIGNAL": "remove it, since a sandbox is never stopped by a signal",
-    "VOLUME": "remove it, since all of a sandbox's files are kept",
-}
-_DIRECTIVE = re.compile(r"[ \t]*#[ \t]*(syntax|escape|check)[ \t]*=(.*)", re.IGNORECASE)
-_HEREDOC = re.compile(r"[0-9]*<<-?['\"]?[A-Za-z_][\w.-]*['\"]?")
-_FLAG = re.compile(r"--([\w-]+)(?:=(\S*))?\s*")
-
-
-class DockerfileError(ValueError):
-    """A mistake in a Dockerfile, with its line number."""
-
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"Dockerfile line {line}: {problem}")
-        self.line = line
+_WHOLE = (*_COMMANDS, "HEALTHCHECK", "MAINTAINER", "ONBUILD", "STOPSIGNAL", "USER", "WORKDIR")
+_LISTS = (*_COMMANDS, "HEALTHCHECK", "SHELL", "COPY", "ADD", "VOLUME")
+_KEYWORDS = {*_FLAGS, *_WHOLE, *_LISTS, "ARG", "ENV", "LABEL", "EXPOSE"}
 
 
 @dataclass(frozen=True)
@@ -47,121 +37,126 @@ class Instruction:
     keyword: str
     # Everything after the keyword, with continued lines joined.
     text: str
-    escape: str
-    flags: Mapping[str, str] = field(default_factory=dict)
+    escape: str = "\\"
+    flags: Mapping[str, list[str]] = field(default_factory=dict)
     # Variables are not yet substituted. A command in shell form is one argument.
     arguments: tuple[str, ...] = ()
     is_json: bool = False
+    documents: tuple[HereDocument, ...] = ()
+    # It came from an `ONBUILD` of what the stage starts from, and has the line of the `FROM`.
+    is_trigger: bool = False
 
     def __str__(self) -> str:
-        return f"{self.keyword} {self.text}"
+        return f"{'ONBUILD ' * self.is_trigger}{self.keyword} {self.text}"
 
-    def expand(self, word: str, variables: Mapping[str, str]) -> str:
-        with errors_at_line(self.line):
-            return words.expand(word, variables, self.escape)
+    def flag(self, name: str, default: str = "") -> str:
+        return self.flags.get(name, [default])[0]
 
-    def expand_all(self, texts: Iterable[str], variables: Mapping[str, str]) -> list[str]:
-        """Expands several texts, which together may be as long as one value."""
-        expanded, remaining = [], words.MAX_EXPANDED_LENGTH
-        for text in texts:
-            expanded.append(self.expand(text, variables))
-            if (remaining := remaining - len(expanded[-1])) < 0:
-                problem = f"its values are longer than {words.MAX_EXPANDED_LENGTH} characters"
-                raise DockerfileError(self.line, problem)
-        return expanded
-
-    def assignments(self, variables: Mapping[str, str]) -> dict[str, str | None]:
-        """What an `ARG`, `ENV` or `LABEL` assigns. An `ARG` with no default has `None`."""
-        found = {}
-        parts = [each.partition("=") for each in self.arguments]
-        names = self.expand_all((name for name, _, _ in parts), variables)
-        values = self.expand_all((value for _, _, value in parts), variables)
-        for name, (_, equals, _), value in zip(names, parts, values, strict=True):
-            if not name or "=" in name:
-                raise DockerfileError(self.line, f"{self.keyword} has a value with no valid name")
-            found[name] = value if equals else None
-        return found
+    def with_documents(self, text: str) -> str:
+        """`text`, and after it the here-documents as they were written."""
+        return text + "".join(f"\n{each.body}{each.name}" for each in self.documents)
 
 
-@contextlib.contextmanager
-def errors_at_line(line: int) -> Iterator[None]:
-    """Turns a `ValueError` into a `DockerfileError` for this line."""
-    try:
-        yield
-    except DockerfileError:
-        raise
-    except ValueError as error:
-        raise DockerfileError(line, str(error)) from None
-
-
-def parse(text: str) -> list[Instruction]:
-    lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
-    escape = _escape_character(lines)
+def parse(text: str, problems: Problems) -> list[Instruction]:
+    """Returns the instructions that are well formed, and adds the others to `problems`."""
     instructions: list[Instruction] = []
-    for number, line in _logical_lines(lines, escape):
-        with errors_at_line(number):
-            if len(instructions) == MAX_INSTRUCTIONS:
-                raise ValueError(f"there are more than {MAX_INSTRUCTIONS} instructions")
-            instructions.append(_instruction(number, line, escape))
+    for count, line in enumerate(read_lines(text, problems)):
+        if count == MAX_INSTRUCTIONS:
+            problems.append((line.number, f"there are more than {MAX_INSTRUCTIONS} instructions"))
+            break
+        try:
+            instructions.append(_instruction(line))
+        except ValueError as error:
+            problems.append((line.number, str(error)))
+            if _first_word(line.text)[0].upper() == "FROM":
+                # It still begins a stage, or all that follows would be blamed too.
+                instructions.append(Instruction(line.number, "FROM", "", arguments=("unknown",)))
     return instructions
 
 
-def _escape_character(lines: list[str]) -> str:
-    for number, line in enumerate(lines, start=1):
-        if not (directive := _DIRECTIVE.fullmatch(line)):
-            break
-        if directive[1].lower() == "escape":
-            if directive[2].strip() not in ("\\", "`"):
-                raise DockerfileError(number, "the escape character must be \\ or `")
-            return directive[2].strip()
-    return "\\"
+def parse_trigger(text: str, line: int) -> Instruction:
+    """Parses what an `ONBUILD` recorded, for a stage whose `FROM` is at `line`."""
+    _check_trigger(text)
+    found = parse(text, problems := Problems())
+    if problems or len(found) != 1 or found[0].keyword in ("FROM", "ONBUILD"):
+        cause = problems[0][1] if problems else "it is not one instruction"
+        raise ValueError(f"the trigger ONBUILD {text[:80]!r} is not valid: {cause}")
+    return replace(found[0], line=line, is_trigger=True)
 
 
-def _logical_lines(lines: list[str], escape: str) -> Iterator[tuple[int, str]]:
-    first, pieces = 0, []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        first, line = first or number, line.rstrip()
-        pieces.append(line.removesuffix(escape))
-        if not line.endswith(escape):
-            yield first, "".join(pieces).strip()
-            first, pieces = 0, []
-    if rest := "".join(pieces).strip():
-        yield first, rest
-
-
-def _instruction(number: int, line: str, escape: str) -> Instruction:
-    if "\0" in line:
+def _instruction(line: Line) -> Instruction:
+    if "\0" in line.text or any("\0" in document.body for document in line.documents):
         raise ValueError("it has a NUL character")
-    written, *rest = line.split(None, 1)
-    keyword, text = written.upper(), "".join(rest)
-    if keyword in _UNSUPPORTED:
-        raise ValueError(f"{keyword} is not supported; {_UNSUPPORTED[keyword]}")
-    if keyword not in (*_FLAGS, *_COMMANDS, *_ASSIGNMENTS, *_OTHERS):
+    written, text = _first_word(line.text)
+    if (keyword := written.upper()) not in _KEYWORDS:
         raise ValueError(f"{written[:40]!r} is not an instruction")
-    flags, body = _flags(keyword, text)
-    if not body:
+    flags, body = _flags(keyword, text, line.escape)
+    if not body and keyword not in _COMMANDS:
         raise ValueError(f"{keyword} needs an argument")
-    listed = _json_list(body) if keyword in (*_COMMANDS, "SHELL", "COPY", "ADD") else None
-    arguments = _arguments(keyword, body, escape) if listed is None else listed
+    if keyword == "ONBUILD":
+        _check_trigger(body)
+        _instruction(replace(line, text=body))
+    if keyword == "HEALTHCHECK":
+        kind, body = _first_word(body)
+        if (kind.upper(), bool(body)) not in (("CMD", True), ("NONE", False)):
+            raise ValueError("HEALTHCHECK needs CMD and a command, or NONE")
+    listed = _json_list(body) if keyword in _LISTS else None
+    if line.documents and keyword in ("COPY", "ADD"):
+        body = join_markers(body)
+    arguments = _arguments(keyword, body, line.escape) if listed is None else listed
     if keyword in ("COPY", "ADD") and len(arguments) < 2:
         raise ValueError(f"{keyword} needs a source and a destination")
-    if keyword in ("RUN", "SHELL") and not arguments:
-        raise ValueError(f"{keyword} needs a command")
-    return Instruction(number, keyword, text, escape, flags, tuple(arguments), listed is not None)
+    if keyword not in ("CMD", "ENTRYPOINT") and not arguments:
+        raise ValueError(f"{keyword} needs a list that is not empty")
+    is_json = listed is not None
+    return Instruction(
+        line.number, keyword, text, line.escape, flags, tuple(arguments), is_json, line.documents
+    )
 
 
-def _flags(keyword: str, text: str) -> tuple[dict[str, str], str]:
-    flags: dict[str, str] = {}
-    while keyword in (*_FLAGS, "RUN") and (flag := _FLAG.match(text)):
-        name = flag[1].lower()
-        if name not in _FLAGS.get(keyword, ()):
-            raise ValueError(f"{keyword} --{name[:40]} is not supported")
-        if name in flags or not (flag[2] or name == "link"):
-            raise ValueError(f"give --{name}=VALUE once")
-        flags[name], text = flag[2] or "", text[flag.end() :]
-    return flags, text
+def _first_word(text: str) -> tuple[str, str]:
+    first, *rest = text.split(None, 1) or [""]
+    return first, "".join(rest)
+
+
+def _check_trigger(text: str) -> None:
+    if (keyword := _first_word(text)[0].upper()) in ("ONBUILD", "FROM", "MAINTAINER"):
+        raise ValueError(f"{keyword} cannot follow ONBUILD")
+
+
+def _flags(keyword: str, text: str, escape: str) -> tuple[dict[str, list[str]], str]:
+    """Takes the leading `--name=value` words, without their quotes and escapes."""
+    flags: dict[str, list[str]] = {}
+    mark = re.escape(escape)
+    quoted = "|".join(rf"{quote}(?:{mark}.|[^{quote}{mark}])*{quote}" for quote in "'\"")
+    pattern, end = re.compile(rf"--((?:{mark}.|{quoted}|[^\s'\"{mark}])*)(\s+|$)?"), 0
+    while keyword in _FLAGS and (flag := pattern.match(text, end)):
+        if flag[2] is None:
+            raise ValueError("a quote in a flag is never closed")
+        end = flag.end()
+        if not flag[1]:
+            break
+        name, equals, value = _unquoted(flag[1], mark, quoted).partition("=")
+        if (name := name.lower()) not in _FLAGS[keyword]:
+            known = ", ".join(f"--{each}" for each in _FLAGS[keyword])
+            raise ValueError(f"{keyword} has no flag {'--' + name[:40]!r}; it has {known}")
+        if name in _SWITCHES:
+            value = value.lower() if equals else "true"
+            if value not in ("true", "false"):
+                raise ValueError(f"--{name} is true or false")
+        elif not equals:
+            raise ValueError(f"give --{name} as --{name}=VALUE")
+        if name in flags and name not in _REPEATABLE:
+            raise ValueError(f"--{name} is given twice")
+        flags.setdefault(name, []).append(value)
+    return flags, text[end:]
+
+
+def _unquoted(word: str, mark: str, quoted: str) -> str:
+    def plain(found: re.Match[str]) -> str:
+        return found[1] or re.sub(rf"{mark}(.)", r"\1", found[0][1:-1])
+
+    return re.sub(rf"{mark}(.)|{quoted}", plain, word)
 
 
 def _json_list(text: str) -> list[str] | None:
@@ -179,14 +174,7 @@ def _json_list(text: str) -> list[str] | None:
 def _arguments(keyword: str, text: str, escape: str) -> list[str]:
     if keyword == "SHELL":
         raise ValueError('SHELL needs a JSON list, such as ["/bin/bash", "-c"]')
-    if keyword in ("RUN", "COPY", "ADD"):
-        found = text.split()
-        # In a command, quotes are the shell's business, and need not balance by our rules.
-        with contextlib.suppress(ValueError):
-            found = words.split(text, escape)
-        if any(map(_HEREDOC.fullmatch, found)):
-            raise ValueError("here-documents are not supported; COPY a file instead")
-    if keyword in (*_COMMANDS, "MAINTAINER", "USER", "WORKDIR"):
+    if keyword in _WHOLE:
         return [text]
     found = words.split(text, escape)
     if keyword in ("ENV", "LABEL") and not all("=" in word for word in found):

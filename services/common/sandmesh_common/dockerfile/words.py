@@ -1,14 +1,56 @@
 """Quotes, escapes and `$VARIABLE` in an instruction's arguments. Mistakes are `ValueError`."""
 
 import re
-from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sandmesh_common.dockerfile.globs import Glob
 
 # A variable can double with each instruction, so a short file must not choose our memory.
 MAX_EXPANDED_LENGTH = 128 << 10
+# The same for all of a Dockerfile's values together, and for the time that they take.
+MAX_WORK = 16 << 20
 MAX_NESTING = 16
 
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9]+")
-_OPERATOR = re.compile(r":?[-+?]")
+_NAME = re.compile(r"\d+|[@*#?$!-]|\w+")
+_OPERATOR = re.compile(r":?[-+?]|##?|%%?|//?")
+_PLAIN = re.compile(r"[^$'\"\\`}/]*")
+
+
+class WordError(ValueError):
+    """A word is malformed, whatever the values of its variables."""
+
+
+@dataclass
+class Work:
+    """What one Dockerfile may still spend on its variables, in characters."""
+
+    remaining: int = MAX_WORK
+
+    def spend(self, count: int) -> None:
+        self.remaining -= count
+        if self.remaining < 0:
+            raise WordError(f"the variables add up to more than {MAX_WORK >> 20} MiB of text")
+
+
+@dataclass
+class Variables:
+    """The `ARG` and `ENV` values at one point of a Dockerfile."""
+
+    values: dict[str, str]
+    work: Work = field(default_factory=Work)
+    # False until the image that the stage starts from has been read, since it may set more.
+    complete: bool = True
+    # Something was read that the image may change, so what followed from it is only a guess.
+    guessed: bool = False
+
+    def get(self, name: str) -> str | None:
+        self.guessed |= not self.complete and name not in self.values
+        self.work.spend(len(self.values.get(name, "")))
+        return self.values.get(name)
+
+    def expand(self, word: str, escape: str = "\\", *, quotes: bool = True) -> str:
+        """Substitutes variables and removes escapes, and quotes unless they are plain text."""
+        return _Scanner(word, self, escape, quotes=quotes).until("", 0)
 
 
 def split(text: str, escape: str) -> list[str]:
@@ -35,67 +77,76 @@ def split(text: str, escape: str) -> list[str]:
     return [word for word in (*words, text[start:]) if word]
 
 
-def expand(word: str, variables: Mapping[str, str], escape: str = "\\") -> str:
-    """Removes quotes and escapes, and substitutes variables."""
-    return _Scanner(word, variables, escape).until("", 0)
-
-
 class _Scanner:
-    """Expands one word, a character at a time."""
+    """Expands one word, from left to right."""
 
-    def __init__(self, text: str, variables: Mapping[str, str], escape: str) -> None:
+    def __init__(self, text: str, variables: Variables, escape: str, *, quotes: bool) -> None:
         self._text = text
         self._variables = variables
         self._escape = escape
+        self._quotes = quotes
         self._position = 0
 
-    def until(self, end: str, depth: int) -> str:
+    def until(self, end: str, depth: int, *, raw: bool = False) -> str:
+        """Expands up to the character `end`. `raw` keeps escapes, for a pattern to read."""
         if depth > MAX_NESTING:
-            raise ValueError("quotes and variables are nested too deeply")
-        pieces, length = [], 0
+            raise WordError("quotes and variables are nested too deeply")
+        pieces, room = [], max(MAX_EXPANDED_LENGTH, 2 * len(self._text))
         while (char := self._take()) != end:
             if not char:
-                raise ValueError(f"a closing {end} is missing")
-            pieces.append(self._piece(char, end == '"', depth))
-            length += len(pieces[-1])
-            if length > MAX_EXPANDED_LENGTH:
-                raise ValueError(f"a value is longer than {MAX_EXPANDED_LENGTH} characters")
+                raise WordError(f"a closing {end} is missing")
+            pieces.append(self._piece(char, depth, quoted=end == '"', raw=raw))
+            if (room := room - len(pieces[-1])) < 0:
+                raise WordError(f"a value is longer than {MAX_EXPANDED_LENGTH} characters")
         return "".join(pieces)
 
-    def _piece(self, char: str, quoted: bool, depth: int) -> str:
+    def _piece(self, char: str, depth: int, *, quoted: bool, raw: bool) -> str:
         if char == "$":
-            return self._variable(depth)
+            return self._variable(depth + 1)
         if char == self._escape:
             following = self._take()
-            return char + following if quoted and following not in f'"${char}' else following
-        if char == '"':
-            return self.until('"', depth + 1)
-        if char == "'" and not quoted:
+            stays = raw or (quoted and following not in f'"${char}')
+            return char + following if stays else following
+        if char == '"' and self._quotes:
+            return self.until('"', depth + 1, raw=raw)
+        if char == "'" and self._quotes and not quoted:
             end = self._text.find("'", self._position)
             if end < 0:
-                raise ValueError("a ' is never closed")
+                raise WordError("a ' is never closed")
             literal, self._position = self._text[self._position : end], end + 1
             return literal
-        return char
+        return char + self._match(_PLAIN)
 
     def _variable(self, depth: int) -> str:
         if not self._text.startswith("{", self._position):
             name = self._match(_NAME)
-            return self._variables.get(name, "") if name else "$"
+            return (self._variables.get(name) or "") if name else "$"
         self._take()
         name, operator = self._match(_NAME), self._match(_OPERATOR)
         if not name or (not operator and self._take() != "}"):
-            raise ValueError("only ${NAME}, ${NAME:-x}, ${NAME:+x} and ${NAME:?x} are supported")
-        value = self._variables.get(name, "")
+            raise WordError("after ${NAME comes }, or one of :- - :+ + :? ? # ## % %% / //")
+        value = self._variables.get(name)
         if not operator:
-            return value
-        other = self.until("}", depth + 1)
-        is_set = bool(value) if operator.startswith(":") else name in self._variables
+            return value or ""
+        if operator[0] in "#%/":
+            return self._edited(value or "", operator, depth)
+        other = self.until("}", depth)
+        if operator.startswith(":"):
+            value = value or None
         if operator.endswith("+"):
-            return other if is_set else ""
-        if operator.endswith("?") and not is_set:
+            return "" if value is None else other
+        if operator.endswith("?") and value is None:
             raise ValueError(f"{name}: {other or 'is not set'}")
-        return value if is_set else other
+        return other if value is None else value
+
+    def _edited(self, value: str, operator: str, depth: int) -> str:
+        spend, doubled = self._variables.work.spend, len(operator) == 2
+        if operator[0] == "/":
+            pattern = Glob(self.until("/", depth, raw=True), spend)
+            return pattern.replace(value, self.until("}", depth, raw=True), every=doubled)
+        step = -1 if operator[0] == "%" else 1
+        pattern = Glob(self.until("}", depth, raw=True), spend, backwards=step < 0)
+        return value[::step][pattern.match(value[::step], longest=doubled) :][::step]
 
     def _take(self) -> str:
         self._position += 1

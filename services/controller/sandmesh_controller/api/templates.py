@@ -96,6 +96,11 @@ class TemplateApi(Api, TemplateServiceServicer):
             self._db, caller, request, lambda built: self._db.read(lambda tx: find(tx, built))
         )
 
+    async def CheckDockerfile(self, request: pb.CheckDockerfileRequest, context: Context) -> Empty:
+        access.caller_of(context)
+        await asyncio.to_thread(specs.checked_plan, request, set(request.secret_ids))
+        return Empty()
+
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:
         caller = access.caller_of(context)
 

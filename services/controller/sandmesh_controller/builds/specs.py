@@ -2,11 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from sandmesh.v1.templates_pb2 import BuildTemplateRequest, StartCommand
+from sandmesh.dockerignore import MAX_IGNORE_BYTES
+from sandmesh.v1.templates_pb2 import BuildTemplateRequest, CheckDockerfileRequest, StartCommand
 from sandmesh_common import fields
-from sandmesh_common.dockerfile.parser import MAX_DOCKERFILE_BYTES, DockerfileError
+from sandmesh_common.dockerfile.errors import DockerfileError
+from sandmesh_common.dockerfile.parser import MAX_DOCKERFILE_BYTES
 from sandmesh_common.dockerfile.references import parse_reference, parse_registry
 from sandmesh_common.dockerfile.stages import Plan, make_plan
 from sandmesh_common.errors import Reason, ServiceError
@@ -26,11 +28,11 @@ def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
     if source is None or not getattr(spec, source):
         problem = "is required, unless image, archive_upload_id or sandbox_id is given"
         raise fields.invalid(source or "dockerfile", "is empty" if source else problem)
-    for field in ("context_upload_id", "build_args", "target"):
+    for field in ("context_upload_id", "build_args", "target", "secrets", "dockerignore"):
         if getattr(spec, field) and source != "dockerfile":
             raise fields.invalid(field, "is only for a Dockerfile")
-    fields.check_size(spec.dockerfile.encode(), MAX_DOCKERFILE_BYTES, "bytes", "dockerfile")
-    fields.check_env(spec.build_args, "build_args")
+    fields.check_size(spec.dockerignore.encode(), MAX_IGNORE_BYTES, "bytes", "dockerignore")
+    _check_secrets(spec)
     with _as_field("image"):
         own_registry = parse_reference(spec.image).registry if spec.image else ""
     _check_logins(spec, own_registry)
@@ -47,10 +49,21 @@ def plan_of(spec: BuildTemplateRequest) -> Plan | None:
     """The plan of the request's Dockerfile, if it has one."""
     if not spec.dockerfile:
         return None
+    return checked_plan(spec, {secret.id for secret in spec.secrets})
+
+
+def checked_plan(
+    request: BuildTemplateRequest | CheckDockerfileRequest, secret_ids: Collection[str]
+) -> Plan:
+    """Plans a Dockerfile, or raises all of its mistakes."""
+    fields.check_size(request.dockerfile.encode(), MAX_DOCKERFILE_BYTES, "bytes", "dockerfile")
+    fields.check_env(request.build_args, "build_args")
+    plan = make_plan(request.dockerfile, request.build_args, request.target, secret_ids)
     try:
-        return make_plan(spec.dockerfile, spec.build_args, spec.target)
+        plan.problems.raise_any()
     except DockerfileError as error:
         raise ServiceError(Reason.INVALID_DOCKERFILE, str(error), field="dockerfile") from None
+    return plan
 
 
 def check_image_name(name: str, line: int) -> None:
@@ -72,6 +85,18 @@ def _check_logins(spec: BuildTemplateRequest, own_registry: str) -> None:
         for name in ("username", "password"):
             text = getattr(login, name)
             fields.check_size(text, limits.MAX_LOGIN_LENGTH, "characters", f"{field}.{name}")
+
+
+def _check_secrets(spec: BuildTemplateRequest) -> None:
+    fields.check_size(spec.secrets, limits.MAX_BUILD_SECRETS, "secrets", "secrets")
+    values = b"".join(secret.value for secret in spec.secrets)
+    fields.check_size(values, limits.MAX_BUILD_SECRET_BYTES, "bytes", "secrets")
+    ids = [secret.id for secret in spec.secrets]
+    for index, name in enumerate(ids):
+        field = f"secrets[{index}].id"
+        fields.check_size(name, limits.MAX_BUILD_SECRET_ID_LENGTH, "characters", field)
+        if not name or not name.isprintable() or name in ids[:index]:
+            raise fields.invalid(field, "must be printable, and neither empty nor repeated")
 
 
 def _check_start(start: StartCommand) -> None:

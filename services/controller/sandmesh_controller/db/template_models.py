@@ -64,7 +64,7 @@ class Build(Base, kw_only=True):
     vcpus: Mapped[int]
     memory_mib: Mapped[int]
     upload_id: Mapped[str]
-    # A `RunBuildRequest`, which may hold a registry's password. Emptied when the build ends.
+    # A `RunBuildRequest`, which may hold passwords and secrets. Emptied when the build ends.
     sealed_order: Mapped[bytes]
     deadline_time: Mapped[float]
     # The replica that talks to its worker.

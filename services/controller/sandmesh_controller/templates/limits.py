@@ -24,6 +24,10 @@ MAX_READY_SECONDS = 240.0
 MAX_REGISTRY_LOGINS = 16
 # Some registries' passwords are long tokens.
 MAX_LOGIN_LENGTH = 16 << 10
+# They wait in the build's row, and all of its output is searched for each.
+MAX_BUILD_SECRETS = 64
+MAX_BUILD_SECRET_BYTES = 512 << 10
+MAX_BUILD_SECRET_ID_LENGTH = 300
 MAX_READY_PATH_LENGTH = 1024
 MAX_START_BYTES = 32 << 10
 

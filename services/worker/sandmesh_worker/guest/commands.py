@@ -1,5 +1,7 @@
 """Runs the worker's own commands in a guest: build steps, start commands and probes."""
 
+import io
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from sandmesh_common.ids import new_id
 from sandmesh_guest.descriptors import AGENT_PATH
 from sandmesh_worker.guest import AgentClient, Processes, limits
 from sandmesh_worker.guest.faults import printable
+from sandmesh_worker.guest.masking import Masker
 
 Sink = Callable[[bytes], object]
 
@@ -50,6 +53,8 @@ class Commands:
 
     agent: AgentClient
     processes: Processes
+    # From `masking.patterns_of`: what no log or result may show.
+    masked: tuple[bytes, ...] = ()
 
     async def start(self, process: Process) -> str:
         named = Process(id=new_id("prc"))
@@ -60,15 +65,15 @@ class Commands:
         self,
         process: Process,
         *,
-        stdin: Path | None = None,
+        stdin: Path | bytes | None = None,
         stdout: Sink | None = None,
         log: Sink | None = None,
     ) -> Result:
         """Runs a command to its end, and then kills whatever it started."""
         process.stdin = stdin is not None
         process_id = await self.start(process)
-        if stdin:
-            with stdin.open("rb") as file:
+        if stdin is not None:
+            with io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin.open("rb") as file:
                 closed = False
                 while not closed:
                     data = file.read(limits.INPUT_PIECE_BYTES)
@@ -88,6 +93,14 @@ class Commands:
     ) -> Result:
         """Reads a command's output. `stdout` gets all of that stream, and `log` the rest."""
         tail, outcome = b"", Outcome()
+        maskers: dict[int, Masker] = defaultdict(lambda: Masker(self.masked))
+
+        def show(data: bytes) -> None:
+            nonlocal tail
+            tail = (tail + data)[-limits.ERROR_TAIL_BYTES :]
+            if log:
+                log(data)
+
         async with aclosing(self.processes.read_output(process_id, 0, follow)) as events:
             async for event in events:
                 if event.HasField("outcome"):
@@ -97,7 +110,7 @@ class Commands:
                 elif stdout and event.chunk.stream != STREAM_STDERR:
                     stdout(event.chunk.data)
                 else:
-                    tail = (tail + event.chunk.data)[-limits.ERROR_TAIL_BYTES :]
-                    if log:
-                        log(event.chunk.data)
+                    show(maskers[event.chunk.stream].feed(event.chunk.data))
+        for masker in maskers.values():
+            show(masker.flush())
         return Result(outcome, tail)

@@ -15,6 +15,7 @@ from typing import Self
 
 from pydantic import Field
 
+from sandmesh_common.dockerfile.scope import HealthCheck
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.files import sync_path
 from sandmesh_guest.assets import Recipe
@@ -71,6 +72,11 @@ class Template(Document):
     shell: tuple[str, ...] = ()
     labels: dict[str, str] = Field(default_factory=dict)
     ports: tuple[str, ...] = ()
+    volumes: tuple[str, ...] = ()
+    health_check: HealthCheck | None = None
+    stop_signal: str = ""
+    # The instructions that a Dockerfile runs first when it starts from this template.
+    on_build: tuple[str, ...] = ()
     start: Start | None = None
     # Starts its daemons as root at each boot, and exits. A start command does not replace it.
     service: tuple[str, ...] = ()

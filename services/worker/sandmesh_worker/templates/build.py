@@ -80,8 +80,17 @@ def view_of(template: Template, size_bytes: int) -> templates_pb2.Template:
         cmd=template.cmd,
         labels=template.labels,
         exposed_ports=template.ports,
+        volumes=template.volumes,
+        stop_signal=template.stop_signal,
+        on_build=template.on_build,
         resources=Resources(**template.shape.model_dump()),
     )
+    if check := template.health_check:
+        shown = described.health_check
+        shown.test[:], shown.retries = check.test, check.retries
+        for name in ("interval", "timeout", "start_period", "start_interval"):
+            if seconds := getattr(check, f"{name}_seconds"):
+                getattr(shown, name).FromMicroseconds(round(seconds * 1e6))
     if start := template.start:
         described.start.CopyFrom(StartCommand(**start.model_dump(exclude={"ready_seconds"})))
         described.start.ready_timeout.FromMilliseconds(round(start.ready_seconds * 1000))

@@ -15,7 +15,8 @@ from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_worker.blocking import in_thread
-from sandmesh_worker.guest.commands import Commands
+from sandmesh_worker.guest.commands import Commands, Result
+from sandmesh_worker.guest.masking import patterns_of
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage import layers, sparse
 from sandmesh_worker.storage.assets import Shape, Template
@@ -74,7 +75,9 @@ class BuildEnv:
             vcpus=resources.vcpus, memory_mib=resources.memory_mib, disk_mib=resources.disk_mib
         )
         egress = EgressConfig(revision=1, policy=request.spec.network_policy)
-        self.vm = BuildVm(worker, request.build_id, folder / "vm", self.shape, egress)
+        self.secrets = {secret.id: secret.value for secret in request.spec.secrets}
+        masked = patterns_of(self.secrets.values())
+        self.vm = BuildVm(worker, request.build_id, folder / "vm", self.shape, egress, masked)
         # Threads cannot be cancelled, so they look at this.
         self.ended = threading.Event()
         self._cache = cache
@@ -101,7 +104,10 @@ class BuildEnv:
     def record(self, instruction: str, line: int = 0) -> BuildStep:
         """Adds a step to the log and to the provenance."""
         self.log.say(f"==> {instruction}")
-        cut = instruction[: limits.MAX_RECORDED_STEP_LENGTH]
+        is_early = len(self.provenance.steps) < limits.MAX_FULLY_RECORDED_STEPS
+        cut = instruction[
+            : limits.MAX_RECORDED_STEP_LENGTH if is_early else limits.BRIEF_STEP_LENGTH
+        ]
         return self.provenance.steps.add(instruction=cut, line=line)
 
     async def fetch(self, digest: str) -> BuildState:
@@ -131,6 +137,21 @@ class BuildEnv:
         self._in_use.entries.add(entry.id)
         await self._cache.put(entry, disk)
         return entry
+
+    def file_of(self, entry: Entry) -> Path:
+        return self._cache.disk(entry)
+
+    def forget(self, entry: Entry) -> None:
+        """Lets garbage collection take an entry that a newer one has replaced."""
+        self._in_use.entries.discard(entry.id)
+        self._cache.expire(entry)
+
+    async def require_success(self, result: Result, what: str) -> None:
+        """Raises `ValueError` for a command that failed, with any rules that it lacked."""
+        if not result.succeeded:
+            rules = ", ".join(await self.vm.missing_rules())
+            denied = f"the network policy did not allow {rules}, and " if rules else ""
+            raise ValueError(f"{denied}{what} {result}")
 
     @asynccontextmanager
     async def guest_at(self, state: BuildState) -> AsyncIterator[Commands]:

@@ -24,7 +24,13 @@ class BuildVm:
     """Keeps a VM running from step to step, and replaces it when a step needs other files."""
 
     def __init__(
-        self, worker: Worker, build_id: str, folder: Path, shape: Shape, egress: EgressConfig
+        self,
+        worker: Worker,
+        build_id: str,
+        folder: Path,
+        shape: Shape,
+        egress: EgressConfig,
+        masked: tuple[bytes, ...],
     ) -> None:
         self._worker = worker
         self._id = build_id
@@ -32,6 +38,7 @@ class BuildVm:
         self._disk = folder / "disk"
         self._shape = shape
         self._egress = egress
+        self._masked = masked
         self._undo = AsyncExitStack()
         self._live: tuple[Machine, Processes] | None = None
         # The template and the saved disk that the VM's files now equal.
@@ -46,7 +53,7 @@ class BuildVm:
             self._state = (template, changes)
         machine, processes = self._live
         async with machine.calling() as agent:
-            yield Commands(agent, processes)
+            yield Commands(agent, processes, self._masked)
 
     async def save(self, commands: Commands, target: Path) -> None:
         """Copies the writable disk as a layer, with nothing of the files that were deleted."""

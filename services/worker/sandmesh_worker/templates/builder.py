@@ -166,7 +166,8 @@ class Builder(BuildServiceServicer):
             raise
         except Exception as error:
             failure = explain(error, "build the template")
-            job.log.say(f"The build failed: {failure.message}")
+            for line in f"The build failed: {failure.message}".split("\n"):
+                job.log.say(line)
             return pb.RunBuildResponse(failure=failure.to_status())
         job.log.say(f"Built {template.digest}")
         return pb.RunBuildResponse(template=template)

@@ -1,4 +1,4 @@
-"""The build cache: the disk after each step, and each imported image."""
+"""The build cache: the disk after each step, each imported image, and each cache mount."""
 
 import json
 import os
@@ -73,6 +73,11 @@ class Cache:
         os.utime(self._folder / entry.id)
         self._entries[entry.id] = (entry, time.time())
         return entry
+
+    def expire(self, entry: Entry) -> None:
+        """Makes an entry the first to go. Builds that use it keep it until they end."""
+        if entry.id in self._entries:
+            self._entries[entry.id] = (entry, 0.0)
 
     def disk(self, entry: Entry) -> Path:
         return self._folder / entry.id / _DISK

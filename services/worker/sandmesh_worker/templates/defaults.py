@@ -1,60 +1,18 @@
-"""Applies the instructions that run nothing, such as `ENV`, to a template's defaults."""
+"""Converts between a template's defaults and the settings that a Dockerfile reads and changes."""
 
-import posixpath
-import re
-from collections.abc import Mapping
+from dataclasses import fields
 
-from sandmesh.dockerignore import clean
-from sandmesh_common.dockerfile.parser import Instruction
+from sandmesh_common.dockerfile.scope import Config
 from sandmesh_worker.storage.assets import Template
 from sandmesh_worker.templates import limits
 
-_DEFAULT_SHELL = ("/bin/sh", "-c")
-_PORTS = re.compile(r"([0-9]{1,5})(-[0-9]{1,5})?(/(?:tcp|udp|sctp))?")
+
+def config_of(template: Template) -> Config:
+    return Config(**{field.name: getattr(template, field.name) for field in fields(Config)})
 
 
-def command_of(instruction: Instruction, template: Template) -> tuple[str, ...]:
-    shell = () if instruction.is_json else template.shell or _DEFAULT_SHELL
-    return (*shell, *instruction.arguments)
-
-
-def absolute(path: str, template: Template) -> str:
-    return f"/{clean(posixpath.join(template.cwd, path))}"
-
-
-def apply(
-    instruction: Instruction, template: Template, variables: Mapping[str, str], *, own_cmd: bool
-) -> Template:
-    """Returns the template as the instruction changes it.
-
-    `own_cmd` says that the stage has had a `CMD`; an inherited one goes with its entry point.
-    """
-    expanded = (instruction.expand(word, variables) for word in instruction.arguments)
-    changes: dict[str, object]
-    match instruction.keyword:
-        case "ENV":
-            changes = {"env": template.env | instruction.assignments(variables)}
-        case "LABEL":
-            changes = {"labels": template.labels | instruction.assignments(variables)}
-        case "MAINTAINER":
-            changes = {"labels": template.labels | {"maintainer": instruction.text}}
-        case "USER":
-            changes = {"user": next(expanded) or "root"}
-        case "WORKDIR":
-            changes = {"cwd": absolute(next(expanded), template)}
-        case "SHELL":
-            changes = {"shell": instruction.arguments}
-        case "CMD":
-            changes = {"cmd": command_of(instruction, template)}
-        case "ENTRYPOINT":
-            cmd = template.cmd if own_cmd else ()
-            changes = {"entrypoint": command_of(instruction, template), "cmd": cmd}
-        case "EXPOSE":
-            ports = {_port(word) for words in expanded for word in words.split()}
-            changes = {"ports": sorted({*template.ports, *ports})}
-        case keyword:
-            raise ValueError(f"{keyword} is not supported here")
-    return checked(template.changed(**changes))
+def with_config(template: Template, config: Config) -> Template:
+    return checked(template.changed(**vars(config)))
 
 
 def checked(template: Template) -> Template:
@@ -67,10 +25,3 @@ def checked(template: Template) -> Template:
     if any("\0" in text for text in (*texts, *template.entrypoint, *template.cmd)):
         raise ValueError("a default has a NUL character")
     return template
-
-
-def _port(word: str) -> str:
-    match = _PORTS.fullmatch(word.lower())
-    if not match or not 0 < int(match[1]) < 65536:
-        raise ValueError(f"{word[:80]!r} is not a port, such as 8080 or 53/udp")
-    return match[0] if match[3] else f"{match[0]}/tcp"

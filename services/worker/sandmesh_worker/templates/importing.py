@@ -15,6 +15,9 @@ from sandmesh_worker.storage.assets import Template, file_digest
 from sandmesh_worker.templates import defaults, fetching, limits, unpacking
 from sandmesh_worker.templates.build_env import BuildEnv, BuildState
 
+# An image that an earlier release cached has lost its `ONBUILD` triggers, so its key differs.
+_IMAGE = "whole image"
+
 
 async def from_registry(build: BuildEnv, name: str, step: BuildStep) -> BuildState:
     """Imports an image from the first of its registry's mirrors that has it, or the registry."""
@@ -42,7 +45,7 @@ async def _pull(
             # Any registry can claim any digest, so HEAD opens the cache only for a repository
             # that has shown the manifest before.
             if digest is None or (
-                build.cached(build.key("image", digest))
+                build.cached(build.key(_IMAGE, digest))
                 and not build.cached(_proof_key(build, pull.reference, digest))
             ):
                 digest = await pull.resolve()
@@ -80,7 +83,7 @@ async def from_nothing(build: BuildEnv) -> BuildState:
 
 
 async def _cached(build: BuildEnv, digest: str) -> BuildState | None:
-    entry = build.cached(build.key("image", digest))
+    entry = build.cached(build.key(_IMAGE, digest))
     if entry is None or entry.template not in build.assets.templates:
         return None
     state = build.state_of(entry.template)
@@ -101,7 +104,7 @@ async def _unpack(build: BuildEnv, folder: Path, step: BuildStep) -> BuildState:
 async def _keep(build: BuildEnv, digest: str, template: Template, disk: Path) -> BuildState:
     state = await build.keep(template, disk)
     size = sparse.allocated_bytes(disk)
-    await build.remember(build.key("image", digest), size, template=state.root)
+    await build.remember(build.key(_IMAGE, digest), size, template=state.root)
     return state
 
 

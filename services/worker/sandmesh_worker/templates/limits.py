@@ -17,7 +17,10 @@ MAX_PATH_DEPTH = 128
 MAX_LINK_HOPS = 40
 # They are in every answer that has the template, and the environment is in every start.
 MAX_DEFAULTS_BYTES = 128 << 10
+# So is its provenance. In a very long Dockerfile, the later steps are cut shorter.
 MAX_RECORDED_STEP_LENGTH = 500
+MAX_FULLY_RECORDED_STEPS = 256
+BRIEF_STEP_LENGTH = 40
 # A template that is built on another adds a filesystem, which every guest mounts.
 MAX_DISK_LAYERS = 32
 # The guest lists the unused parts of its disk, and each costs the worker 16 bytes and a hole.

@@ -15,14 +15,24 @@ from typing import IO, Any
 
 from sandmesh_worker.templates import tars
 
-# Many images have these. They are left out, since a guest has its own.
-_USUAL_DEVICES = {
-    f"dev/{name}"
-    for name in ("console", "full", "null", "ptmx", "random", "tty", "urandom", "zero")
-}
 # Which of skopeo's transports reads an archive, by a file that it has. Newer `docker save`
 # archives have both.
 TRANSPORTS = {"manifest.json": "docker-archive", "oci-layout": "oci-archive"}
+
+
+class Devices:
+    """Recognises device nodes and hard links to them. They are left out: a guest has its own."""
+
+    def __init__(self) -> None:
+        self._names: set[int] = set()
+
+    def has(self, member: tarfile.TarInfo) -> bool:
+        is_link = member.islnk() and hash(member.linkname) in self._names
+        if found := member.ischr() or member.isblk() or is_link:
+            self._names.add(hash(member.name))
+        else:
+            self._names.discard(hash(member.name))
+        return found
 
 
 class LayerRules:
@@ -31,13 +41,10 @@ class LayerRules:
     def __init__(self) -> None:
         # Hashes, since an image chooses how many links it has and how long their names are.
         self._links: set[int] = set()
+        self._devices = Devices()
 
     def keep(self, member: tarfile.TarInfo) -> bool:
         name = member.name
-        if member.ischr() or member.isblk():
-            if name in _USUAL_DEVICES:
-                return False
-            raise ValueError(f"{name[:200]!r} is a device node")
         for path in (name, member.linkname) if member.islnk() else (name,):
             folder = path
             while folder := posixpath.dirname(folder):
@@ -48,6 +55,11 @@ class LayerRules:
             if target.partition("/")[0] == "..":
                 raise ValueError(f"the link {name[:200]!r} leads out of the tree")
             self._links.add(hash(name))
+        if self._devices.has(member):
+            # A whiteout, since it still replaces what an earlier layer has there.
+            folder, base = posixpath.split(name)
+            member.name = posixpath.join(folder, f".wh.{base}")
+            member.type, member.linkname = tarfile.REGTYPE, ""
         return True
 
 
@@ -71,7 +83,8 @@ def _check(kind: str, source: io.BufferedReader, target: IO[bytes], budget: tars
     if kind == "layer":
         tars.rewrite(source, target, budget, LayerRules().keep)
     elif kind == "context" or tars.is_tar(source):
-        tars.rewrite(source, target, budget, lambda member: not member.isdev())
+        devices = Devices()
+        tars.rewrite(source, target, budget, lambda member: not devices.has(member))
     else:
         return ""
     return "tar"

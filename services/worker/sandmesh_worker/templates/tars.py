@@ -21,10 +21,12 @@ from sandmesh.dockerignore import clean
 from sandmesh_worker.templates import limits
 
 _EXTENSIONS = (b"x", b"g", b"X", b"L", b"K")
-_KEPT_ATTRIBUTES = ("SCHILY.xattr.security.capability", "SCHILY.xattr.user.")
+# How the header of an extended attribute begins.
+ATTRIBUTE = "SCHILY.xattr."
+KEPT_HEADERS = (f"{ATTRIBUTE}security.capability", f"{ATTRIBUTE}user.")
 _MAX_GLOBAL_HEADERS = 64
 _MAX_ID = 2**32 - 2
-_MAX_TIME = 2**33 - 1
+MAX_TIME = 2**33 - 1
 _PIECE_BYTES = 1 << 16
 _DAMAGE = (
     tarfile.TarError,
@@ -190,13 +192,13 @@ def _plain(member: tarfile.TarInfo) -> tarfile.TarInfo:
     plain.type = tarfile.REGTYPE if member.isreg() else member.type
     plain.size = member.size if member.isreg() else 0
     plain.mode, plain.uid, plain.gid = member.mode & 0o7777, member.uid, member.gid
-    plain.mtime = int(member.mtime) if 0 <= member.mtime <= _MAX_TIME else 0
+    plain.mtime = int(member.mtime) if 0 <= member.mtime <= MAX_TIME else 0
     if member.islnk():
         plain.linkname = _inside(member.linkname, "a hard link to")
     elif member.issym():
         plain.linkname = member.linkname
     attributes = member.pax_headers.items()
-    plain.pax_headers = {key: text for key, text in attributes if key.startswith(_KEPT_ATTRIBUTES)}
+    plain.pax_headers = {key: text for key, text in attributes if key.startswith(KEPT_HEADERS)}
     return plain
 
 

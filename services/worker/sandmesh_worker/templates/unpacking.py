@@ -8,13 +8,14 @@ import json
 import os
 import tarfile
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from sandmesh.dockerignore import clean
+from sandmesh_common.dockerfile.platforms import PLATFORM, is_supported
 from sandmesh_common.dockerfile.references import DIGEST
-from sandmesh_common.dockerfile.stages import PLATFORM
+from sandmesh_common.dockerfile.scope import HealthCheck
 from sandmesh_guest.assets import prepare_read_only_disk
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.storage.assets import Template, file_digest
@@ -47,6 +48,19 @@ class _Manifest(BaseModel):
     layers: list[_Blob] | None = Field(None, max_length=limits.MAX_IMAGE_LAYERS)
 
 
+# Docker keeps a duration as nanoseconds.
+_Nanoseconds = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class _HealthCheck(BaseModel):
+    Test: list[str] | None = None
+    Interval: _Nanoseconds = 0
+    Timeout: _Nanoseconds = 0
+    StartPeriod: _Nanoseconds = 0
+    StartInterval: _Nanoseconds = 0
+    Retries: int = Field(default=0, ge=0, lt=2**31)
+
+
 class _Defaults(BaseModel):
     User: str | None = None
     WorkingDir: str | None = None
@@ -56,6 +70,10 @@ class _Defaults(BaseModel):
     Shell: list[str] | None = None
     Labels: dict[str, str] | None = None
     ExposedPorts: dict[str, object] | None = None
+    Volumes: dict[str, object] | None = None
+    Healthcheck: _HealthCheck | None = None
+    StopSignal: str | None = None
+    OnBuild: list[str] | None = None
 
 
 class _Configuration(BaseModel):
@@ -119,7 +137,7 @@ async def _check(folder: Path, budget: tars.Budget) -> Template:
     described = await in_thread(_blob, blobs, manifest.config)
     configuration = await in_thread(_read, _Configuration, described, "configuration")
     platform = f"{configuration.os}/{configuration.architecture}"
-    if platform != PLATFORM:
+    if not is_supported(platform):
         raise ValueError(f"it is for {platform[:80]!r}, and sandboxes are {PLATFORM}")
     defaults = _defaults_of(configuration.config or _Defaults())
 
@@ -188,4 +206,16 @@ def _defaults_of(given: _Defaults) -> Template:
         shell=given.Shell or (),
         labels=given.Labels or {},
         ports=sorted(given.ExposedPorts or ()),
+        volumes=sorted(given.Volumes or ()),
+        health_check=_health_check_of(given.Healthcheck or _HealthCheck()),
+        stop_signal=given.StopSignal or "",
+        on_build=given.OnBuild or (),
     )
+
+
+def _health_check_of(given: _HealthCheck) -> HealthCheck | None:
+    spans = (given.Interval, given.Timeout, given.StartPeriod, given.StartInterval)
+    interval, timeout, period, start_interval = (span / 1e9 for span in spans)
+    test = tuple(given.Test or ())
+    check = HealthCheck(test, interval, timeout, period, start_interval, given.Retries)
+    return check if test else None
