@@ -92,6 +92,7 @@ def test_a_busybox_image_runs_commands_with_its_own_defaults(client, stack, regi
     assert not [path for path in stored if registry.login[1].encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_an_image_is_built_on_its_first_use_and_later_asks_its_registry_nothing(
     client, stack, registry, tmp_path
 ):
