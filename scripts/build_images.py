@@ -24,8 +24,7 @@ def gather_node_files(
 ) -> None:
     """Lays out what the node image holds beyond packages. `root` is on the cache's filesystem."""
     assets = ensure_assets(settings.cache, progress=print)
-    for asset in (assets.kernel, assets.initramfs, assets.agent_disk, assets.busybox, *templates):
-        part = asset.path.parent
+    for part in assets.parts | {template.path.parent for template in templates}:
         copy = root / _CACHE_IN_IMAGE / part.relative_to(settings.cache)
         copy.mkdir(parents=True)
         # A part's folders are only what other parts were built from.

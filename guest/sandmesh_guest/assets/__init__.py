@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -68,6 +68,8 @@ class Assets(BootAssets):
     kernel_root: Path
     # A static busybox, for building other small roots.
     busybox: Asset
+    # The folder of every part that a cache must have for these to be found.
+    parts: frozenset[Path] = field(repr=False)
 
 
 def ensure_assets(
@@ -117,7 +119,14 @@ def recipe_digest(*, kernel: Path | None = None) -> str:
     return hashlib.sha256(repr(unbuilt).encode()).hexdigest()
 
 
-def _resolve(ensure: Callable[[PartSpec], Part], kernel: Path | None) -> Assets:
+def _resolve(get: Callable[[PartSpec], Part], kernel: Path | None) -> Assets:
+    folders = []
+
+    def ensure(spec: PartSpec) -> Part:
+        part = get(spec)
+        folders.append(part.folder)
+        return part
+
     custom = ensure(_custom_kernel(kernel)) if kernel else None
     with ThreadPoolExecutor(1) as pool:
         # `base` takes longer than all the rest, and keeps only one core busy.
@@ -136,6 +145,7 @@ def _resolve(ensure: Callable[[PartSpec], Part], kernel: Path | None) -> Assets:
         env=dict(BASE.env),
         kernel_root=debian.folder / "root",
         busybox=runtime.asset("busybox"),
+        parts=frozenset(folders),
     )
 
 
