@@ -17,7 +17,10 @@ async def bring_to(world, state):
         sandbox_id = metadata(await world.api.CreateSandbox()).sandbox_id
         await until(lambda: world.worker.calls["StartSandbox"])
         return sandbox_id
-    sandbox_id = await world.api.create()
+    return await put_in(world, await world.api.create(), state)
+
+
+async def put_in(world, sandbox_id, state):
     if state == "failed":
         world.worker.crash_guest(sandbox_id)
         await world.report()

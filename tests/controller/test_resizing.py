@@ -4,6 +4,7 @@ import pytest
 
 from sandmesh_common.errors import Reason, ServiceError
 from tests.controller.fleets import create_on, share_a_store, snapshot_of
+from tests.controller.test_lifecycle import put_in
 from tests.controller.world import metadata, refusal, until
 
 OLD, NEW = (1, 512, 4096), (2, 2048, 8192)
@@ -25,15 +26,6 @@ async def counted(api):
     allocated = [amounts(worker.allocated) for worker in (await api.ListWorkers()).workers]
     assert tuple(map(sum, zip(*allocated, strict=True)))[:2] == used[:2]
     return used
-
-
-async def put_in(world, box, state):
-    if state == "failed":
-        world.worker.crash_guest(box)
-        await world.report()
-    elif state != "running":
-        await world.api.do({"paused": "pause", "suspended": "suspend"}[state], box)
-    assert await world.api.state(box) == state
 
 
 async def test_a_restart_changes_the_size_from_every_state(world, api, worker):

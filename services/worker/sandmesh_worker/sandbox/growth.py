@@ -57,7 +57,9 @@ async def adopt(sandbox: Sandbox, machine: Machine, copy: Path) -> None:
         async with machine.calling() as agent:
             await agent.flush()
     except ServiceError as error:
-        message = f"the disk was not grown, and is as it was: {error.message}"
+        # The channel breaks first, and the console has the better reason.
+        cause = machine.failure.result() if await machine.died_silent() else error.message
+        message = f"the disk was not grown, and is as it was: {cause}"
         raise ServiceError(Reason.GUEST_FAILED, message) from error
 
     def replace_disk() -> None:

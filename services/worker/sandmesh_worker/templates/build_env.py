@@ -149,9 +149,7 @@ class BuildEnv:
     async def require_success(self, result: Result, what: str) -> None:
         """Raises `ValueError` for a command that failed, with any rules that it lacked."""
         if not result.succeeded:
-            rules = ", ".join(await self.vm.missing_rules())
-            denied = f"the network policy did not allow {rules}, and " if rules else ""
-            raise ValueError(f"{denied}{what} {result}")
+            raise ValueError(await self.vm.explain_failure(f"{what} {result}"))
 
     @asynccontextmanager
     async def guest_at(self, state: BuildState) -> AsyncIterator[Commands]:

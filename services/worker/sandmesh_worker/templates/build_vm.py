@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from sandmesh.policy import suggest
+from sandmesh.policy import Why, handshake_hint, suggest
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig, ReadEgressLogRequest
 from sandmesh_guest.assets import make_writable_disk
 from sandmesh_worker.blocking import in_thread, remove_folder
@@ -64,11 +64,14 @@ class BuildVm:
         """Notes that the VM's files equal this saved disk, so that the next step can reuse it."""
         self._state = (template, changes)
 
-    async def missing_rules(self) -> list[str]:
-        """The policy rules that would have allowed what the build was denied."""
+    async def explain_failure(self, failure: str) -> str:
+        """Adds to a command's failure what the egress log says would have helped."""
         request = ReadEgressLogRequest(sandbox_id=self._id, denied_only=True, limit=100)
-        log = await self._worker.launcher.network.read_log(request)
-        return suggest(log.entries)[: limits.MAX_SUGGESTED_RULES]
+        entries = (await self._worker.launcher.network.read_log(request)).entries
+        denied = [entry for entry in entries if entry.reason != Why.HANDSHAKE_FAILED]
+        if rules := ", ".join(suggest(denied)[: limits.MAX_SUGGESTED_RULES]):
+            failure = f"the network policy did not allow {rules}, and {failure}"
+        return "; ".join(filter(None, (failure, handshake_hint(entries))))
 
     async def close(self) -> None:
         self._live = None
