@@ -303,6 +303,7 @@ class FakeHost:
                 self.settings, self.home, launcher, images.boot_snapshots, capacity, self.default
             ),
             platform=platform,
+            base_template=self.default.template,
             versions=self._versions,
         )
         self.registry = Registry(self.home, self.worker)

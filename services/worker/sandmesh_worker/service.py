@@ -241,6 +241,7 @@ def _make_worker(
         capacity=capacity,
         pool=pool.Pool(settings, home, launcher, images.boot_snapshots, capacity, default),
         platform=default.platform,
+        base_template=default.template,
         versions=itertools.count(record.epoch << 40),
     )
 

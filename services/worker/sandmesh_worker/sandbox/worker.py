@@ -32,6 +32,8 @@ class Worker:
     pool: Pool
     # What new boots use. A snapshot keeps the one that it was booted on.
     platform: Platform
+    # The digest of this release's `base`.
+    base_template: str
     versions: Iterator[int]
     # Set when the controller should hear from this worker without waiting for the next report.
     report_now: asyncio.Event = field(default_factory=asyncio.Event)

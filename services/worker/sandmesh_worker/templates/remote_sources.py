@@ -13,7 +13,6 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 from sandmesh.v1.processes_pb2 import Process
 from sandmesh_common.dockerfile.copies import Download, Repository
 from sandmesh_guest import download
-from sandmesh_guest.assets.base import BASE
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.templates import exporting, guest_tools, tars
 from sandmesh_worker.templates.build_env import BuildEnv, BuildState
@@ -82,7 +81,7 @@ async def fetch_repository(
     switches = ("yes" * on for on in (source.has_submodules, source.keeps_git_folder))
     url = parts._replace(netloc=_host(parts)).geturl()
     argv = ("/bin/sh", "-c", _CLONE, "sh", url, source.ref, *switches)
-    state = await build.fetch(build.worker.built_in.available[BASE.name].template.digest)
+    state = await build.fetch(build.worker.base_template)
     async with build.guest_at(state) as commands:
         result = await commands.run(
             Process(argv=argv, env=env, user="0:0", cwd="/"),
