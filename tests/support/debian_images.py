@@ -1,16 +1,21 @@
-"""Images of real programs from Debian's packages, for the slow tests.
+"""Images of real programs, mostly from Debian's packages, for the slow tests.
 
 Tests have no network, so `python -m tests.support.debian_images` builds them beforehand.
 """
 
+import operator
 import shutil
+import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import check_call
 
 from sandmesh_common.settings import load_settings
 from sandmesh_guest.assets.cache import PartSpec, ensure_part
 from sandmesh_guest.assets.tools import bootstrap, run_tool
+from tests.support.programs import program
 
 _OPTIONS = (
     "--variant=apt",
@@ -31,12 +36,9 @@ class DebianImage:
     uninstalled: str = ""
 
     def layer(self) -> Path:
-        inputs = (_OPTIONS, self, _CLEAN_UP)
-        spec = PartSpec(self.name, f"the test image {self.name}", inputs, self._build, 6000)
-        cache = load_settings(file=False).cache / "test-images"
-        return ensure_part(cache, spec, print).asset("layer.tar").path
+        return _layer(self.name, (_OPTIONS, self, _CLEAN_UP), self._fill)
 
-    def _build(self, folder: Path) -> None:
+    def _fill(self, tree: Path) -> None:
         options = [*_OPTIONS, f"--include={self.packages.replace(' ', ',')}"]
         if self.uninstalled:
             download = (
@@ -46,10 +48,34 @@ class DebianImage:
                 '--customize-hook=mkdir -p "$1/debs/partial"'
                 f' && APT_CONFIG="$MMDEBSTRAP_APT_CONFIG" {download}'
             )
-        bootstrap(tree := folder / "tree", options)
+        bootstrap(tree, options)
         run_tool("chroot", tree, "/bin/sh", "-ec", f"{self.setup}\n{_CLEAN_UP}")
+
+
+def _layer(name: str, inputs: object, fill: Callable[[Path], None]) -> Path:
+    def build(folder: Path) -> None:
+        fill(tree := folder / "tree")
         run_tool("tar", "-c", "--numeric-owner", "-f", folder / "layer.tar", "-C", tree, ".")
         shutil.rmtree(tree)
+
+    spec = PartSpec(name, f"the test image {name}", inputs, build, 6000)
+    cache = load_settings(file=False).cache / "test-images"
+    return ensure_part(cache, spec, print).asset("layer.tar").path
+
+
+def other_makers_layer() -> Path:
+    """Clients that bring their own roots: wheels in /wheels, conda, and a JDK in /unpacked/jdk."""
+    wheels, conda = ("httpx", "requests", "uv"), ("conda", "nodejs", "openjdk>=21")
+
+    def fill(tree: Path) -> None:
+        download = ("download", "-q", "--only-binary=:all:", "--python-version=3.13")
+        check_call([sys.executable, "-m", "pip", *download, "-d", tree / "wheels", *wheels])
+        create = ("create", "-qy", "-c", "conda-forge", "--relocate-prefix", "/opt/conda")
+        check_call([program("micromamba"), *create, "-p", tree / "opt/conda", *conda])
+        shutil.move(tree / "opt/conda/lib/jvm", jdk := tree / "unpacked/jdk")
+        shutil.rmtree(jdk / "jmods", ignore_errors=True)
+
+    return _layer("other-makers", (wheels, conda), fill)
 
 
 SLIM = DebianImage("slim", "ca-certificates curl wget")
@@ -72,4 +98,5 @@ CLIENTS = DebianImage(
 
 if __name__ == "__main__":
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(DebianImage.layer, (CLIENTS, SLIM, POSTGRES)))
+        layers = (CLIENTS.layer, SLIM.layer, POSTGRES.layer, other_makers_layer)
+        list(pool.map(operator.call, layers))

@@ -19,11 +19,13 @@ SPEAKER = "203.0.113.22"
 GRPC = "203.0.113.30"
 # Ports 80 and 443. Echoes messages.
 WEBSOCKET = "203.0.113.31"
+# Nothing listens here until a test starts a registry on port 443.
+REGISTRY = "203.0.113.40"
 # Both offer all that the CDN and the speaker do.
 BLOCKED_ORIGIN = "203.0.113.66"
 INTERNAL = "198.51.100.7"
 
-ADDRESSES = (DNS, CDN, SECOND_CDN, SPEAKER, GRPC, WEBSOCKET, BLOCKED_ORIGIN, INTERNAL)
+ADDRESSES = (DNS, CDN, SECOND_CDN, SPEAKER, GRPC, WEBSOCKET, REGISTRY, BLOCKED_ORIGIN, INTERNAL)
 
 BANNER = b"SSH-2.0-speaker\r\n"
 
@@ -46,6 +48,7 @@ RECORDS: dict[str, list[str] | str] = {
     "db.test": [SPEAKER],
     "grpc.test": [GRPC],
     "ws.test": [WEBSOCKET],
+    "registry.test": [REGISTRY],
     "origin.test": [BLOCKED_ORIGIN],
     "internal.test": [INTERNAL],
     "alias.test": "blocked.test",
