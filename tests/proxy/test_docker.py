@@ -7,7 +7,7 @@ from sandmesh_checks.harness.guests import run as run_as_root
 from sandmesh_checks.harness.internet.layout import BLOCKED_ORIGIN, CDN, SPEAKER
 from sandmesh_checks.harness.waiting import wait_until
 from tests.ports.visitor import Visitor
-from tests.support.debian_images import POSTGRES, SLIM
+from tests.support.debian_images import SLIM, postgres_over_slim
 from tests.support.public_registry import public_registry
 from tests.templates.images import Image
 
@@ -26,11 +26,11 @@ services:
     image: registry.test/postgres
     restart: always
 """
-# wget reads no variable, and the last command rewrites the bundle.
+# wget reads no variable. The bundle is replaced as `update-ca-certificates` would, in less time.
 DOCKERFILE = """
 FROM registry.test/slim
-RUN wget -qO /page https://allowed.test && update-ca-certificates --fresh \\
-    && env -i curl -sS https://allowed.test >> /page
+RUN wget -qO /page https://allowed.test && cd /etc/ssl/certs \\
+    && cat *.pem > new && mv new ca-certificates.crt && env -i curl -sS https://allowed.test >> /page
 COPY app.pl /
 CMD ["perl", "/app.pl"]
 """
@@ -68,10 +68,12 @@ def wait_for_app(box):
 
 @pytest.fixture(scope="module")
 def registry(sealed_internet):
-    postgres = {"User": "postgres", "Cmd": ["pg_ctlcluster", "--foreground", "17", "main", "start"]}
+    server = "/usr/lib/postgresql/17/bin/postgres -D /etc/postgresql/17/main"
+    postgres = {"Env": [PATH], "User": "postgres", "Cmd": server.split()}
+    slim = SLIM.layer().read_bytes()
     images = {
-        "slim": Image([SLIM.layer().read_bytes()], {"Env": [PATH]}),
-        "postgres": Image([POSTGRES.layer().read_bytes()], {"Env": [PATH], **postgres}),
+        "slim": Image([slim], {"Env": [PATH]}),
+        "postgres": Image([slim, postgres_over_slim()], postgres),
     }
     with public_registry(sealed_internet, images):
         yield

@@ -33,7 +33,7 @@ class Fetch {{
 """
 CLIENTS_OF_THE_PAGE = {
     "wget": f"{BARE} wget -qO- {URL}",
-    "openssl": "printf 'GET / HTTP/1.1\\r\\nHost: allowed.test\\r\\nConnection: close\\r\\n\\r\\n' |"
+    "openssl": r"printf 'GET / HTTP/1.1\r\nHost: allowed.test\r\nConnection: close\r\n\r\n' |"
     " openssl s_client -quiet -verify_return_error -no-CAfile -no-CAstore -CApath /etc/ssl/certs"
     " allowed.test:443",
     "ruby": f"""{BARE} ruby -rnet/http -e 'puts Net::HTTP.get(URI("{URL}"))'""",

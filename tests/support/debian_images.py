@@ -4,8 +4,10 @@ Tests have no network, so `python -m tests.support.debian_images` builds them be
 """
 
 import operator
+import re
 import shutil
 import sys
+import tarfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from sandmesh_common.settings import load_settings
 from sandmesh_guest.assets.cache import PartSpec, ensure_part
 from sandmesh_guest.assets.tools import bootstrap, run_tool
 from tests.support.programs import program
+from tests.templates.images import tar_of
 
 _OPTIONS = (
     "--variant=apt",
@@ -95,6 +98,19 @@ CLIENTS = DebianImage(
     "useradd --create-home --shell /bin/bash user; echo 'user ALL=NOPASSWD: ALL' >> /etc/sudoers",
     uninstalled="default-jre-headless docker.io docker-cli",
 )
+
+
+def postgres_over_slim() -> bytes:
+    """The files that the server needs beyond `SLIM`'s, since an emulated guest unpacks slowly."""
+    with tarfile.open(SLIM.layer()) as slim, tarfile.open(POSTGRES.layer()) as postgres:
+        known = {(each.name, each.size) for each in slim}
+        unused = re.compile(r"\./(usr/share/(?!postgresql|zoneinfo)|var/lib/dpkg/|.*/perl)")
+        return tar_of(
+            (each, postgres.extractfile(each).read() if each.isfile() else b"")
+            for each in postgres
+            if (each.name, each.size) not in known and not unused.match(each.name)
+        )
+
 
 if __name__ == "__main__":
     with ThreadPoolExecutor(2) as pool:

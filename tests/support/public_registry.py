@@ -15,15 +15,13 @@ from tests.support.programs import program
 from tests.templates.images import Image
 from tests.templates.registry import serve_registry
 
-_PUSH_PORT = 15077
-
 
 @contextlib.contextmanager
 def public_registry(internet: Internet, images: Mapping[str, Image]) -> Iterator[None]:
     """Serves each image as `registry.test/NAME`, with no password."""
     with tempfile.TemporaryDirectory() as name:
         folder, pem = Path(name), str(internet.folder / "server.pem")
-        with serve_registry(folder, _PUSH_PORT) as private:
+        with serve_registry(folder) as private:
             for repository, image in images.items():
                 private.push(repository, "latest", image)
         config = {

@@ -8,30 +8,34 @@ _PACKAGES = ("docker-buildx", "docker-cli", "docker-compose", "docker.io")
 _SERVICE = "/usr/local/sbin/start-docker"
 _SETUP = rf"""
 usermod --append --groups docker user
+# Otherwise Docker's init script tries to mount the cgroups of version 1.
+echo 'cgroup2 /sys/fs/cgroup cgroup2 noauto 0 0' >> /etc/fstab
 
 cat > {_SERVICE} <<'END'
 #!/bin/sh
 # Starts the Docker daemon, and waits until it answers.
 set -e
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-answers() {{ curl -sf -o /dev/null --unix-socket /run/docker.sock http://localhost/_ping; }}
+answers() {{
+    [ -S /run/docker.sock ] &&
+        curl -sf -o /dev/null --unix-socket /run/docker.sock http://localhost/_ping
+}}
 wait_for() {{
+    daemon=$1
+    shift
     until "$@"; do
-        kill -0 $! 2>/dev/null || {{ tail -n 5 /var/log/docker.log >&2; exit 1; }}
-        sleep 0.2
+        kill -0 "$daemon" 2>/dev/null || {{ tail -n 5 /var/log/docker.log >&2; exit 1; }}
+        sleep 0.5
     done
 }}
 if answers; then exit 0; fi
 # First, since dockerd waits only 15 seconds for a containerd of its own.
 if [ ! -S /run/containerd/containerd.sock ]; then
     setsid containerd >> /var/log/docker.log 2>&1 &
-    wait_for test -S /run/containerd/containerd.sock
+    wait_for $! test -S /run/containerd/containerd.sock
 fi
 service docker start > /dev/null
-until answers; do
-    sleep 0.2
-    service docker status > /dev/null || {{ tail -n 5 /var/log/docker.log >&2; exit 1; }}
-done
+wait_for "$(cat /run/docker-ssd.pid)" answers
 END
 chmod 755 {_SERVICE}
 """
