@@ -30,7 +30,8 @@ services:
 DOCKERFILE = """
 FROM registry.test/slim
 RUN wget -qO /page https://allowed.test && cd /etc/ssl/certs \\
-    && cat *.pem > new && mv new ca-certificates.crt && env -i curl -sS https://allowed.test >> /page
+    && cat *.pem > new && mv new ca-certificates.crt \\
+    && env -i curl -sS https://allowed.test >> /page
 COPY app.pl /
 CMD ["perl", "/app.pl"]
 """
@@ -68,7 +69,7 @@ def wait_for_app(box):
 
 @pytest.fixture(scope="module")
 def registry(sealed_internet):
-    server = "/usr/lib/postgresql/17/bin/postgres -D /etc/postgresql/17/main"
+    server = "/usr/lib/postgresql/17/bin/postgres -k /tmp -D /etc/postgresql/17/main"
     postgres = {"Env": [PATH], "User": "postgres", "Cmd": server.split()}
     slim = SLIM.layer().read_bytes()
     images = {
