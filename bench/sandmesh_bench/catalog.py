@@ -9,6 +9,7 @@ BENCHMARKS = {
     "empty": ("creates", "without_the_pool", "the same with the pool empty"),
     "steady": ("creates", "steadily", "the pool's hit rate under steady load"),
     "burst": ("creates", "at_once", "many creates at once"),
+    "docker": ("docker", "first_listing", "create to a first `docker ps`, if that is built"),
     "true": ("commands", "true", "a command in a running sandbox"),
     "resume": ("parking", "resume", "resume from pause to first output"),
     "wake": ("parking", "wake", "wake from a local snapshot to first output"),

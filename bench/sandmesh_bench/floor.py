@@ -7,7 +7,7 @@ randomness and writes no record.
 import asyncio
 import shutil
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from sandmesh_worker.guest import AgentClient, Processes
 from sandmesh_worker.network.slots import Slots, open_slots
 from sandmesh_worker.service import keep_assets
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.storage.assets import AssetLibrary, BootSpec
+from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Template
 from sandmesh_worker.storage.boot_snapshots import BootSnapshot, BootSnapshotLibrary
 from sandmesh_worker.vm.machine import vm_spec
 
@@ -62,7 +62,7 @@ class BareVm:
         )
         self._floor, self._boot_snapshot, self._undo = floor, boot_snapshot, undo
 
-    async def restore(self) -> Laps:
+    async def restore(self, argv: Sequence[str] = ECHO) -> Laps:
         """Restores the boot snapshot, and times that up to a command's output."""
         laps = Laps()
         await asyncio.to_thread(sparse.clone, self._boot_snapshot.disk, self._spec.writable_disk)
@@ -73,7 +73,7 @@ class BareVm:
         await self.vm.resume()
         self.agent.resumed()
         laps.lap("resume")
-        return await self.first_output(laps)
+        return await self.first_output(laps, argv)
 
     async def boot(self) -> Laps:
         """Cold-boots the VM, and times that up to a command's output."""
@@ -85,10 +85,10 @@ class BareVm:
         laps.lap("start the VMM")
         return await self.first_output(laps)
 
-    async def first_output(self, laps: Laps | None = None) -> Laps:
-        """Runs `echo` to its outcome, which is when the SDK's `run` returns the output."""
+    async def first_output(self, laps: Laps | None = None, argv: Sequence[str] = ECHO) -> Laps:
+        """Runs a command to its outcome, which is when the SDK's `run` returns the output."""
         laps = laps or Laps()
-        expect(bool(await self.run(ECHO)), "the command printed nothing")
+        expect(bool(await self.run(argv)), "the command printed nothing")
         laps.lap("command")
         return laps
 
@@ -149,11 +149,19 @@ class Floor:
     folder: Path
     rates: Rates
 
-    @asynccontextmanager
-    async def bare(self, **shape: int) -> AsyncIterator[BareVm]:
-        """Yields a VM that is not yet started. The stack must have used its shape before."""
+    def bare(self, **shape: int) -> AbstractAsyncContextManager[BareVm]:
+        """Yields a VM of `base`, not yet started. The stack must have used its shape before."""
         changed = self.default.shape.model_copy(update=shape)
-        boot_spec = self.default.model_copy(update={"shape": changed})
+        return self._bare(self.default.model_copy(update={"shape": changed}))
+
+    def bare_of(self, digest: str) -> AbstractAsyncContextManager[BareVm]:
+        """The same for another template, in its own size."""
+        self.assets.templates[digest] = template = Template.read(self.assets.template_file(digest))
+        changes = {"template": digest, "shape": template.shape}
+        return self._bare(self.default.model_copy(update=changes))
+
+    @asynccontextmanager
+    async def _bare(self, boot_spec: BootSpec) -> AsyncIterator[BareVm]:
         boot_snapshot = BootSnapshotLibrary(self.boot_snapshots).find(
             boot_spec, self.driver.boot_key
         )

@@ -17,6 +17,7 @@ from sandmesh_bench.figures import Row
 from sandmesh_bench.plan import Plan
 from sandmesh_bench.rig import Rig, open_rig
 from sandmesh_bench.settings import capacity_for, host_settings
+from sandmesh_checks.harness.failure import NotTested
 from sandmesh_checks.harness.stack import Stack, start_stack
 from sandmesh_local.stack.layout import search_path
 
@@ -40,6 +41,8 @@ class Report:
             rows = await getattr(importlib.import_module(f"sandmesh_bench.{module}"), function)(
                 given
             )
+        except NotTested as reason:
+            self.say(f"\n{name} was left out: {reason}")
         except Exception as error:
             self.fail(name, error)
         else:

@@ -50,6 +50,14 @@ def test_parking_forking_and_building_take_the_room_of_what_changed():
         assert rows[name]["targets"][0]["met"], rows[name]
 
 
+@pytest.mark.slow
+def test_a_create_from_docker_is_measured_beside_three_floors():
+    ran = bench("--json", "--only", "docker", "--rounds=1")
+    assert ran.returncode == 0, ran.stderr
+    (row,) = json.loads(ran.stdout)["rows"]
+    assert [floor["median"] > 0 for floor in row["floors"]] == [True] * 3
+
+
 def test_a_host_with_no_guest_is_told_what_to_do(tmp_path):
     ran = bench("--only", "pool", SANDMESH_CACHE=str(tmp_path))
     assert ran.returncode == 1

@@ -89,7 +89,7 @@ def system_disk(cache: Path, assets: Assets) -> Path:
     recipe = [Path(__file__).read_text(), Path(__file__).with_name("tree.py").read_text()]
     sources = [*_programs(), Path(sys.executable), Path(sysconfig.get_path("purelib"))]
     stamps = [(str(path), path.stat().st_mtime_ns) for path in sources]
-    key = hashlib.sha256(repr((recipe, stamps, _asset_folders(assets))).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((recipe, stamps, sorted(assets.parts))).encode()).hexdigest()[:16]
     folder = cache / "lab" / f"system-{key}"
     with (cache / "lab" / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -147,11 +147,6 @@ def _programs() -> list[Path]:
     return [*(require_program(name, f"that has {name}") for name in PROGRAMS), *optional]
 
 
-def _asset_folders(assets: Assets) -> list[Path]:
-    parts = (assets.kernel, assets.initramfs, assets.agent_disk, assets.base, assets.busybox)
-    return [asset.path.parent for asset in parts]
-
-
 def _fill(tree: Tree, assets: Assets) -> None:
     for name in ("dev", "proc", "sys", "run", "root", "lab/bin", "lab/checkout", "tmp", "var/tmp"):
         tree.at(name).mkdir(parents=True)
@@ -171,7 +166,7 @@ def _fill(tree: Tree, assets: Assets) -> None:
     for folder in python:
         _compile(tree.at(folder), str(tree.root), "/")
 
-    for folder in _asset_folders(assets):
+    for folder in sorted(assets.parts):
         for path in folder.iterdir():
             if path.is_file():
                 tree.add(path)

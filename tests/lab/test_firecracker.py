@@ -1,5 +1,6 @@
 """The drivers' contract, on real Firecracker under its jailer."""
 
+from tests.lab.container import docker_disk
 from tests.lab.mirror import mirror
 
 test_in_the_lab = mirror(
@@ -9,3 +10,6 @@ test_in_the_lab = mirror(
     slow=("tests/drivers/contract/test_giving_back.py",),
 )
 test_freed_memory_in_the_lab = mirror("tests/lab/freed_memory.py", timeout=1800, slow=("tests",))
+test_a_container_in_the_lab = mirror(
+    "tests/lab/container.py", timeout=3000, slow=("tests",), folders=lambda: [docker_disk().parent]
+)
