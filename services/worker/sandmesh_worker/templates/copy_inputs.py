@@ -77,8 +77,14 @@ class CopyInputs:
         return [await self._files(index) for index in range(len(self._parts))]
 
     def _digest(self, build: BuildEnv, files: Files) -> object:
-        selection = select(files.context, files.sources, self._copy.excludes, build.budget())
-        return [source.member.isdir() for source in files.sources], selection.digest(build.budget())
+        choosing, reading = build.budget(), build.budget()
+        digests = []
+        # A tar is unpacked even if its name is excluded, or is that of a later source too.
+        for batch in [[each] for each in files.sources] if files.unpacks else [files.sources]:
+            may_be_tar = files.unpacks and batch[0].member.isreg()
+            excludes = () if may_be_tar else self._copy.excludes
+            digests.append(select(files.context, batch, excludes, choosing).digest(reading))
+        return [source.member.isdir() for source in files.sources], digests
 
     async def _files(self, index: int) -> Files:
         if index not in self._loaded:

@@ -21,13 +21,15 @@ from sandmesh_worker.templates.selection import Placing, Selection, select
 _MAKE_FOLDER = """set -ef; IFS=/; path=
 for name in $1; do
     path=$path/$name
-    [ -d "$path" ] || { mkdir "$path"; chown "$2" "$path"; }
+    [ -d "$path" ] || { mkdir "$path"; chown "$2" "$path"; [ -z "$3" ] || chmod "$3" "$path"; }
 done"""
 
 
-async def make_folder(commands: Commands, path: str, owner: tuple[int, int]) -> None:
+async def make_folder(
+    commands: Commands, path: str, owner: tuple[int, int], mode: str = ""
+) -> None:
     await guest_tools.succeed(
-        commands, "sh", "-c", _MAKE_FOLDER, "sh", path, "{}:{}".format(*owner)
+        commands, "sh", "-c", _MAKE_FOLDER, "sh", path, "{}:{}".format(*owner), mode
     )
 
 
@@ -65,12 +67,15 @@ async def place(build: BuildEnv, commands: Commands, copy: Copy, inputs: Sequenc
                 )
                 if files.unpacks and (inner := await _opened(build, context, batch[0], scratch)):
                     context, batch, excludes = inner, inner.find(["."]), ()
-                    placing = replace(placing, owner=owner if copy.owner else None)
+                    placing = Placing(owner if copy.owner else None)
                 if not (is_folder := is_folder or batch[0].member.isdir()):
                     folder, name = posixpath.split(folder)
                     placing = replace(placing, rename=name)
                 selection = await in_thread(select, context, batch, excludes, build.budget())
-                await make_folder(commands, folder, owner)
+                # BuildKit does so for files too, but a file's mode may leave a folder unsearchable.
+                has_folder = any(source.member.isdir() for source in batch)
+                mode = placing.mode if has_folder and placing.mode.isdecimal() else ""
+                await make_folder(commands, folder, owner, mode)
                 await _extract(build, commands, selection, placing, folder, scratch / "packed")
 
 
