@@ -184,8 +184,9 @@ def test_trimming_takes_the_shortest_or_longest_match(value, pattern):
         f"FROM base\nARG A={'x' * 60_000}\nCOPY {'$A ' * 1000} /",
         f"FROM base\nARG A={'x' * 60_000}\nENV B=${{A//*y/z}}",
         "FROM base\n" + "RUN true\n" * MAX_INSTRUCTIONS,
+        f"FROM base\nARG {' '.join(f'a{n}=' for n in range(8000))}\n" + "RUN true\n" * 1900,
     ],
-    ids=["doubling", "repeating", "matching", "instructions"],
+    ids=["doubling", "repeating", "matching", "instructions", "environments"],
 )
 def test_a_short_file_cannot_take_memory_or_time_without_end(text):
     with pytest.raises(DockerfileError, match=r"longer than|more than"):

@@ -89,7 +89,7 @@ def _assignments(instruction: Instruction, scope: Scope) -> dict[str, str]:
 
 
 def _union(old: tuple[str, ...], new: Iterable[str], scope: Scope) -> tuple[str, ...]:
-    scope.variables.work.spend(len(old))
+    scope.variables.work.spend_on_entries(len(old))
     return tuple(sorted({*old, *new}))
 
 

@@ -83,7 +83,7 @@ def read_run(instruction: Instruction, scope: Scope, secret_ids: Collection[str]
         if mount := _mount(options, origin, scope, secret_ids):
             mounts.append(mount)
     env, config = scope.variables.values, scope.config
-    scope.variables.work.spend(len(env))
+    scope.variables.work.spend_on_entries(len(env))
     return Run(argv, dict(env), config.user, config.cwd, tuple(mounts), network == "none")
 
 

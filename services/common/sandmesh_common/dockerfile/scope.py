@@ -68,7 +68,7 @@ class Scope:
         return f"/{clean(posixpath.join(self.config.cwd, path))}"
 
     def in_shell(self, command: str) -> tuple[str, ...]:
-        self.variables.work.spend(len(self.config.shell))
+        self.variables.work.spend_on_entries(len(self.config.shell))
         return (*(self.config.shell or _DEFAULT_SHELL), command)
 
     def command(self, instruction: Instruction) -> tuple[str, ...]:

@@ -211,7 +211,7 @@ class _Reader:
             values = dict(base.env)
         config = replace(base, env=dict(base.env), labels=dict(base.labels), on_build=())
         try:
-            self._arguments.work.spend(len(values) + len(base.env) + len(base.labels))
+            self._arguments.work.spend_on_entries(len(values) + len(base.env) + len(base.labels))
         except WordError as error:
             stage.problems.append((stage.start.line, str(error)))
             config, values = Config(), {}

@@ -10,6 +10,8 @@ MAX_EXPANDED_LENGTH = 128 << 10
 # The same for all of a Dockerfile's values together, and for the time that they take.
 MAX_WORK = 16 << 20
 MAX_NESTING = 16
+# What a copy of one entry of a dictionary or list costs, in characters.
+_ENTRY_COST = 16
 
 _NAME = re.compile(r"\d+|[@*#?$!-]|\w+")
 _OPERATOR = re.compile(r":?[-+?]|##?|%%?|//?")
@@ -30,6 +32,9 @@ class Work:
         self.remaining -= count
         if self.remaining < 0:
             raise WordError(f"the variables add up to more than {MAX_WORK >> 20} MiB of text")
+
+    def spend_on_entries(self, count: int) -> None:
+        self.spend(_ENTRY_COST * count)
 
 
 @dataclass
