@@ -207,6 +207,15 @@ async def test_an_unbuilt_built_in_is_listed_and_built_once_for_all_projects(wor
         assert dict(world.builds.orders[-1].templates) == templates
 
 
+@pytest.mark.parametrize("index", [0, 1])
+async def test_a_build_on_a_built_in_goes_to_the_worker_that_has_it(world, api, index):
+    await world.add_worker()
+    await offer_docker(world)
+    await finish_docker(world, holder := world.workers[index])
+    await api.result(api.BuildTemplate(name="app", dockerfile="FROM docker"))
+    assert await api.create(template="app") in holder.vms()
+
+
 async def test_a_projects_own_template_hides_the_built_in_of_its_name(world, api):
     await offer_docker(world)
     own = await api.result(api.BuildTemplate(name="docker", image="mine"))

@@ -46,6 +46,7 @@ def begin(
     if spec.sandbox_id:
         only_worker, size = _use_sandbox(tx, caller, order)
     stores: set[str] = set()
+    built_ins: set[str] = set()
     for name, line in plan.outside_names.items() if plan else ():
         if name.startswith("sha256:"):
             catalog.find(tx, project_id, name, "dockerfile")
@@ -53,7 +54,10 @@ def begin(
             if not found.template.digest:
                 raise UnbuiltError(found.template.name)
             order.templates[name] = found.template.digest
-            stores.update(filter(None, [found.store_id]))
+            if found.store_id:
+                stores.add(found.store_id)
+            elif found.worker_id is None:
+                built_ins.add(found.template.digest)
             if plan and name == plan.base_name:
                 size = sizes.of_template(found.template)
         else:
@@ -64,7 +68,8 @@ def begin(
     resources = order.spec.resources
     resources.CopyFrom(Resources(**size | sizes.given(spec.resources)))
     quotas.admit_build(tx, project_id, resources.vcpus, resources.memory_mib)
-    return add(tx, caller, order, _place(tx, order, only_worker, stores), upload_id)[1]
+    worker_id = _place(tx, order, only_worker, stores, built_ins)
+    return add(tx, caller, order, worker_id, upload_id)[1]
 
 
 def add(
@@ -148,9 +153,16 @@ def _use_sandbox(
     return sandbox.worker_id, sizes.of_row(sandbox)
 
 
-def _place(tx: Transaction, order: RunBuildRequest, only_worker: str, stores: set[str]) -> str:
+def _place(
+    tx: Transaction, order: RunBuildRequest, only_worker: str, stores: set[str], built_ins: set[str]
+) -> str:
     """Chooses a worker that can read the build's source, and prefers the project's last one."""
-    if len(stores) > 1:
+    workers = [
+        worker
+        for worker in load_capacities(tx)
+        if built_ins <= {template.digest for template in worker.report.templates}
+    ]
+    if len(stores) > 1 or (built_ins and not workers):
         message = "the templates that it uses are on different workers"
         raise ServiceError(Reason.NO_SUITABLE_WORKER, message, field="dockerfile")
     resources = order.spec.resources
@@ -166,7 +178,7 @@ def _place(tx: Transaction, order: RunBuildRequest, only_worker: str, stores: se
         near=tx.sql.scalar(own.order_by(Build.id.desc()).limit(1)) or "",
     )
     try:
-        return placement.choose(need, load_capacities(tx)).id
+        return placement.choose(need, workers).id
     except ServiceError as error:
         message = error.message.replace("set capacity_timeout to wait, ", "")
         raise ServiceError(
