@@ -153,6 +153,20 @@ async def test_a_build_waits_for_room_only_behind_another_or_when_asked_to(world
     assert (await builder.PrepareTemplate(image="b", wait=WAIT)).digest
 
 
+async def test_a_create_that_joins_a_queued_build_keeps_its_own_wait_for_room(world, builder):
+    world.worker.capacity.memory_mib = 512
+    await world.report()
+    box = await builder.create()
+    await building(builder.CreateSandbox(sandbox={"image": "a"}, capacity_timeout=WAIT))
+    patient = {"sandbox": {"image": "a"}, "capacity_timeout": {"seconds": 600}, "request_id": "b"}
+    build_id = await building(builder.CreateSandbox(**patient))
+    await world.jump(WAIT["seconds"] + 1)
+    assert await building(builder.CreateSandbox(**patient, wait={"seconds": 1})) == build_id
+
+    await builder.do("delete", box)
+    assert (await builder.result(builder.CreateSandbox(**patient, wait=WAIT))).template_digest
+
+
 async def test_a_queued_build_ends_when_its_turn_is_too_long_in_coming(world, builder):
     world.worker.problem = "it is a test"
     await world.report()

@@ -35,6 +35,11 @@ def join(tx: Transaction, caller: Principal, wanted: UnbuiltError) -> Build:
     if wanted.worker_id and not wanted.image:
         same = same.where(Build.worker_id.in_((wanted.worker_id, "")))
     if build := tx.sql.scalar(same.limit(1)):
+        if wanted.capacity_seconds:
+            # It waits for room for as long as any of its creates would.
+            operation = tx.sql.get_one(Operation, build.operation_id)
+            wanted_time = tx.now + wanted.capacity_seconds
+            operation.capacity_time = max(operation.capacity_time, wanted_time)
         return build
     lifecycle.check_not_shutting_down(tx)
     if wanted.image:
