@@ -66,6 +66,11 @@ def _delete(record: str) -> None:
     # An engine that has lost its container has unmounted it already.
     if os.path.isdir(root):
         os.chroot(root)
+        # If the container has installed ca-certificates, that folder is the package's by now.
+        if os.path.exists("/usr/sbin/update-ca-certificates"):
+            changes = [
+                each for each in changes if each[0] != os.path.dirname(locations.CERTIFICATE)
+            ]
         edits.revert(changes)
         Stores(pem).remove(locations.prefixes(env, cwd))
 

@@ -16,9 +16,13 @@ _INIT_HOOKS = "/lib/lsb/init-functions.d"
 _INIT_HOOK = b'case "$0" in *docker | *containerd) PATH=/usr/local/sbin:$PATH ;; esac\n'
 
 
+def has_runc() -> bool:
+    return any(os.path.isfile(f"{folder}/runc") for folder in FOLDERS)
+
+
 def update() -> None:
     with suppress(OSError):
-        if any(os.path.isfile(f"{folder}/runc") for folder in FOLDERS):
+        if has_runc():
             os.makedirs(os.path.dirname(_LINK), exist_ok=True)
             os.symlink(_WRAPPER, _LINK)
             if os.path.isdir("/etc/init.d"):

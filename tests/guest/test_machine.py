@@ -74,16 +74,19 @@ async def test_a_cgroup_at_the_top_is_within_the_limit_on_memory(box):
 
 FIRST_BOOT = """
     flock /var/lock/x true
-    echo 1 > /run/stale.pid; echo kept > /mnt/disk/note; echo kept > /var/lib/docker/note
+    echo 1 > /run/stale.pid; echo kept > /var/lib/docker/note
     mkdir -p /etc/tmpfiles.d /etc/sysctl.d /etc/modules-load.d
     printf '# A comment\\nd /var/run/app 2750 user sudo -\\nd /run/x 755 nobody-of-that-name\\n' \\
         > /etc/tmpfiles.d/app.conf
-    printf 'fs.file-max = 123456\\nno.such = 1\\n\\377\\n' > /etc/sysctl.d/app.conf
+    printf 'd /run/app 700\\nd /run/lock 755\\n' > /etc/tmpfiles.d/later.conf
+    printf 'fs.file-max = 123456\\nvm.nr_hugepages = 999\\nno.such = 1\\n\\377\\n' \\
+        > /etc/sysctl.d/app.conf
     printf 'no_such_module\\ndummy\\n' > /etc/modules-load.d/app.conf
 """
 BUILD_STEP = """
     install -d -o user -m 700 /run/built; echo kept > /run/built/note; echo 1 > /run/built/old.pid
     head -c 1M /dev/zero > /run/built/large; test ! -e /lib/modules/$(uname -r)
+    rm -r /mnt/* /var/lib/containers; mkdir /mnt/disk; echo kept > /mnt/disk/note
 """
 
 

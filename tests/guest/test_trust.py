@@ -1,6 +1,7 @@
 """The CA in trust stores: their formats, programs that arrive later, and containers."""
 
 import json
+import os
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_egress.proxy.ca import CertificateAuthority
-from sandmesh_guest.trust import certificates, keystores, nss
+from sandmesh_guest.trust import certificates, edits, keystores, nss
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 PEMS = [CertificateAuthority.create(name).certificate_pem for name in (" An  Old CA", "Nöw", "Own")]
@@ -56,6 +57,26 @@ def test_a_browsers_database_keeps_its_own_certificates(tmp_path):
         values = [value for (value,) in sql.execute("SELECT a11 FROM nssPublic")]
     assert values == [OWN.der, None, NEW.der, None]
     assert nss.edit(b"damaged" * 99, [NEW], [NEW]) == b"damaged" * 99
+
+
+def test_a_file_that_a_program_wrote_again_is_not_taken_back_even_if_it_is_the_same(tmp_path):
+    made = edits.Edits()
+    for name in ("ours", "theirs"):
+        made.write(f"{tmp_path}/{name}/bundle", b"roots")
+    os.utime(tmp_path / "theirs/bundle", (1, 1))
+    edits.revert(made.changes)
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "theirs", tmp_path / "theirs/bundle"]
+
+
+def test_a_file_that_grows_while_it_is_read_is_not_cut(tmp_path):
+    (path := tmp_path / "cacerts").write_bytes(b"half")
+
+    def unchanged(content):
+        path.write_bytes(b"half and half")
+        return content
+
+    edits.Edits().update(str(path), unchanged)
+    assert path.read_bytes() == b"half and half"
 
 
 @pytest.mark.asyncio(loop_scope="session")

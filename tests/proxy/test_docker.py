@@ -179,3 +179,15 @@ def test_images_and_volumes_outlive_a_restart_and_go_into_a_template(online_clie
         online_client.templates.build("pulled", sandbox=child.id)
     with online_client.create("pulled", offline=True) as box:
         assert run(box, "docker run --rm shop-app head -1 /page") == "site allowed.test\n"
+
+
+def test_a_templates_steps_can_start_docker_and_it_keeps_their_images(online_client, tmp_path):
+    (tmp_path / "Dockerfile").write_text("""
+        FROM docker
+        RUN sudo start-docker && sudo tar -c -C /proc/1/fd/1000/ busybox | docker import - one
+        RUN sudo start-docker && docker tag one two && echo kept > /mnt/disk/note
+    """)
+    online_client.templates.build("tagged", context=tmp_path)
+    with online_client.create("tagged") as box:
+        read = "docker run -v /mnt/disk:/disk two /busybox cat /disk/note; stat -fc %T /mnt/disk"
+        assert run(box, read) == "kept\next2/ext3\n"

@@ -106,3 +106,12 @@ def test_the_records_of_a_host_that_is_not_public_are_refused(visit, internet):
     for address, expected in ((CDN, [TARGET]), ("10.77.0.1", "NXDOMAIN")):
         internet.set_record("cluster.test", [address])
         assert visit(allow_public=True).guest.resolve(SERVICE, kind="SRV") == expected
+
+
+def test_allow_public_shows_nothing_of_a_private_zone(visit, internet):
+    internet.set_records(name := "_mongodb._tcp.db.zone.test", "SRV", TARGET)
+    assert visit(allow_public=True).guest.resolve(name, kind="SRV") == "NXDOMAIN"
+    for server, expected in (("internal.test.", "NXDOMAIN"), ("allowed.test.", [TARGET])):
+        internet.set_records("zone.test", "NS", server)
+        assert visit(allow_public=True).guest.resolve(name, kind="SRV") == expected
+    assert visit(allow_public=True).guest.resolve("internal.test", kind="TXT") == "NXDOMAIN"

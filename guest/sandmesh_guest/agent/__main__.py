@@ -23,8 +23,7 @@ def main() -> None:
         sys.exit("the agent runs only as process 1 of a Sandmesh guest")
     sys.path.clear()
     sys.path_importer_cache.clear()
-    boot.enter_root()
-    boot.set_up_system()
+    boot.set_up_system(boot.enter_root())
     loop = Loop()
     server = Server(loop, Identity(Trust(loop)), Cgroups(), Disk(loop))
 

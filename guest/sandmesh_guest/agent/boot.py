@@ -4,7 +4,7 @@ import os
 import resource
 from contextlib import suppress
 
-from sandmesh_guest import descriptors
+from sandmesh_guest import descriptors, runc_link
 from sandmesh_guest.agent import boot_config, disk_folders, limits, modules, network, run_folder
 from sandmesh_guest.agent.growth import grow_filesystem
 from sandmesh_guest.agent.linux import (
@@ -50,14 +50,18 @@ def kernel_argument(name: str) -> str:
     return dict(word.partition("=")[::2] for word in words).get(name, "")
 
 
-def enter_root() -> None:
-    """Lays the writable disk over the template, and makes that the root of the mount tree."""
+def enter_root() -> list[int]:
+    """Lays the writable disk over the template, and makes that the root of the mount tree.
+
+    Returns the template's upper layers as open folders, topmost first, for `set_up_system`.
+    """
     template, writable = _find_disks()
     if kernel_argument("sandmesh.grow"):
         grow_filesystem(writable)
     layers = _mount_template(template)
     # The disk is sparse, so its inode tables are zero already.
     mount(writable, "/writable", "ext4", MS_NOATIME, "noinit_itable")
+    new_disk = not os.path.exists("/writable/upper")
     for folder in ("/writable/upper", "/writable/work"):
         os.makedirs(folder, exist_ok=True)
     _hold_open("/agent", descriptors.AGENT_FOLDER)
@@ -66,15 +70,17 @@ def enter_root() -> None:
     lower = ":".join([*(f"{layer}/upper" for layer in layers), "/template"])
     options = f"lowerdir={lower},upperdir=/writable/upper,workdir=/writable/work"
     mount("overlay", "/sandbox", "overlay", MS_NOATIME, f"{options},redirect_dir=on,xino=auto")
-    disk_folders.mount_all("/sandbox", "/writable", layers)
+    disk_folders.mount_all("/sandbox", "/writable", layers, new_disk=new_disk)
+    opened = [os.open(layer, os.O_PATH) for layer in layers]
     # After a chroot alone, the kernel would refuse to make user namespaces.
     os.chdir("/sandbox")
     mount(".", "/", flags=MS_MOVE)
     os.chroot(".")
     os.chdir("/")
+    return opened
 
 
-def set_up_system() -> None:
+def set_up_system(layers: list[int]) -> None:
     os.umask(0o022)
     mount("proc", "/proc", "proc", _NO_SUID_DEV_EXEC)
     mount("sysfs", "/sys", "sysfs", _NO_SUID_DEV_EXEC)
@@ -90,7 +96,9 @@ def set_up_system() -> None:
     with suppress(OSError):
         run_folder.mount()
     with suppress(OSError):
-        modules.enable()
+        modules.enable([f"/proc/self/fd/{layer}" for layer in layers])
+    for layer in layers:
+        os.close(layer)
     for folder, mode in (("/tmp", 0o1777), ("/etc", 0o755)):
         with suppress(OSError):
             os.mkdir(folder)
@@ -111,9 +119,12 @@ def set_up_system() -> None:
 
 
 def uncover_image() -> None:
-    """Unmounts what covers an image's own files, so that a build's steps keep what they write."""
+    """Unmounts what covers an image's own files, so that a build's steps can change them."""
     run_folder.unmount()
     modules.hide()
+    disk_folders.unmount_empty([disk_folders.FOR_USERS])
+    if not runc_link.has_runc():
+        disk_folders.unmount_empty(disk_folders.FOR_CONTAINERS)
 
 
 def _mount_template(disk: str) -> list[str]:

@@ -8,17 +8,23 @@ from sandmesh_guest.agent import modules, run_folder
 from sandmesh_guest.agent.linux import write_setting
 from sandmesh_guest.system_files import list_folder, read_file
 
+# An image may have these for a larger machine. They could starve the agent at every boot.
+_NOT_APPLIED = (
+    *("vm/nr_", "vm/min_free_kbytes", "vm/overcommit_", "vm/panic_on_oom", "kernel/panic"),
+    *("kernel/modprobe", "kernel/modules_disabled", "kernel/threads-max", "fs/nr_open"),
+)
+
 
 def apply() -> None:
-    for line in _lines(_files("/usr/lib/tmpfiles.d", "/etc/tmpfiles.d")):
-        run_folder.make_declared(line)
+    run_folder.make_declared(_lines(_files("/usr/lib/tmpfiles.d", "/etc/tmpfiles.d")))
     wanted = _lines([*_files("/etc/modules-load.d"), "/etc/modules"])
     modules.load([line.split()[0] for line in wanted])
     for line in _lines([*_files("/etc/sysctl.d"), "/etc/sysctl.conf"]):
         name, _, value = map(str.strip, line.removeprefix("-").partition("="))
         path = name if "/" in name else name.replace(".", "/")
-        with suppress(OSError):
-            write_setting(f"/proc/sys/{path}", value)
+        if not path.startswith(_NOT_APPLIED):
+            with suppress(OSError):
+                write_setting(f"/proc/sys/{path}", value)
 
 
 def _files(*folders: str) -> list[str]:

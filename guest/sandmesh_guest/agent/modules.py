@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from sandmesh_guest.agent import linux
 from sandmesh_guest.descriptors import AGENT_PATH, WRITABLE_PATH
-from sandmesh_guest.system_files import read_file, write_file
+from sandmesh_guest.system_files import list_folder, read_file, write_file
 
 _RELEASE = os.uname().release
 _MODULES = f"{AGENT_PATH}/usr/lib/modules/{_RELEASE}"
@@ -17,7 +17,7 @@ _NO_KVM = "".join(
 )
 
 
-def enable() -> None:
+def enable(layers: list[str]) -> None:
     """Does nothing under a kernel of another release, which must have its drivers built in."""
     if not os.path.isdir(_MODULES):
         return
@@ -28,7 +28,7 @@ def enable() -> None:
     if os.path.isdir("/lib"):
         # The disk may be full.
         with suppress(OSError):
-            _mount()
+            _mount(layers)
 
 
 def load(names: list[str]) -> None:
@@ -43,13 +43,15 @@ def hide() -> None:
         os.rmdir(_MOUNT_POINT)
 
 
-def _mount() -> None:
+def _mount(layers: list[str]) -> None:
     """Shows them where the image's own `modprobe` looks. Packages of headers write there too."""
     changes = f"{WRITABLE_PATH}/modules/{_RELEASE}"
     for name in ("upper", "work"):
         os.makedirs(f"{changes}/{name}", exist_ok=True)
-    layers = f"lowerdir={_MOUNT_POINT}:{_MODULES},upperdir={changes}/upper,workdir={changes}/work"
-    linux.mount("modules", _MOUNT_POINT, "overlay", options=layers)
+    earlier = filter(list_folder, (f"{layer}/modules/{_RELEASE}/upper" for layer in layers))
+    lower = ":".join([_MOUNT_POINT, *earlier, _MODULES])
+    options = f"lowerdir={lower},upperdir={changes}/upper,workdir={changes}/work"
+    linux.mount("modules", _MOUNT_POINT, "overlay", options=options)
 
 
 def _make_devices() -> None:

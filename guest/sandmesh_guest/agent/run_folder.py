@@ -6,6 +6,7 @@ the image's, without the sockets and pid files of processes that are gone.
 
 import os
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 
 from sandmesh_guest.agent import accounts, linux
@@ -13,6 +14,7 @@ from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.system_files import read_file, write_file
 
 _RUN = "/run"
+_LOCK = "/run/lock"
 # A larger file is mounted instead, since a copy would take memory.
 _MAX_COPIED_BYTES = 256 << 10
 
@@ -25,7 +27,7 @@ def mount() -> None:
         _copy_contents(f"/proc/self/fd/{covered}", _RUN)
     finally:
         os.close(covered)
-    _make_folder("/run/lock", 0o1777, 0, 0)
+    _make_folder(_LOCK, 0o1777, 0, 0)
     with suppress(OSError):
         os.symlink("/dev/shm", "/run/shm")
 
@@ -36,15 +38,18 @@ def unmount() -> None:
         linux.unmount(_RUN)
 
 
-def make_declared(line: str) -> None:
-    """Carries out a line of tmpfiles.d, if it asks for a folder in /run."""
-    kind, path, mode, user, group = [*line.split(), "-", "-", "-", "-"][:5]
-    path = os.path.realpath(path) if kind.rstrip("!") in ("d", "D") and "%" not in path else ""
-    if path.startswith(f"{_RUN}/"):
-        owner = ":".join("0" if name == "-" else name for name in (user, group))
-        with suppress(OSError, ValueError, Refusal):
-            account = accounts.look_up(owner)
-            _make_folder(path, 0o755 if mode == "-" else int(mode, 8), account.uid, account.gid)
+def make_declared(lines: Iterable[str]) -> None:
+    """Makes the folders in /run that lines of tmpfiles.d ask for. A path's first line counts."""
+    made = {_LOCK}
+    for line in lines:
+        kind, path, mode, user, group = [*line.split(), "-", "-", "-", "-"][:5]
+        path = os.path.realpath(path) if kind.rstrip("!") in ("d", "D") and "%" not in path else ""
+        if path.startswith(f"{_RUN}/") and path not in made:
+            made.add(path)
+            owner = ":".join("0" if name == "-" else name for name in (user, group))
+            with suppress(OSError, ValueError, OverflowError, Refusal):
+                account = accounts.look_up(owner)
+                _make_folder(path, 0o755 if mode == "-" else int(mode, 8), account.uid, account.gid)
 
 
 def _make_folder(path: str, mode: int, uid: int, gid: int) -> None:

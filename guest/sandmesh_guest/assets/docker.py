@@ -29,13 +29,18 @@ wait_for() {{
     done
 }}
 if answers; then exit 0; fi
+# Daemons that were killed, as at the end of a build's step, leave these.
+pgrep -x dockerd > /dev/null || rm -f /run/docker.sock /run/docker.pid /run/docker-ssd.pid
 # First, since dockerd waits only 15 seconds for a containerd of its own.
-if [ ! -S /run/containerd/containerd.sock ]; then
+if ! pgrep -x containerd > /dev/null; then
+    rm -f /run/containerd/containerd.sock
     setsid containerd >> /var/log/docker.log 2>&1 &
     wait_for $! test -S /run/containerd/containerd.sock
 fi
 service docker start > /dev/null
 wait_for "$(cat /run/docker-ssd.pid)" answers
+# So that a boot snapshot has the client in its memory.
+docker ps > /dev/null
 END
 chmod 755 {_SERVICE}
 """

@@ -10,12 +10,12 @@ from sandmesh_guest.trust.locations import BUNDLE
 from sandmesh_guest.trust.stores import Stores
 
 _BROWSERS = ("chromium", "opt/chrome", "opt/chrome_for_testing", "opt/edge")
-# No setting suits every uv: older ones refuse its new name, and newer ones warn of its old one.
-# So commands, which need neither, find an empty file first. uv reads only one of the system's.
+# An older uv refuses this setting, and shows the line.
+# So commands, which do not need it, find an empty file first. uv reads only one of the system's.
 UV_FOLDER = "/etc/uv"
 _FOR_COMMANDS = "/usr/local/share/sandmesh/xdg"
 _UV_FILES = {
-    "/etc/xdg/uv/uv.toml": b"# For Sandmesh's CA.\nnative-tls = true\n",
+    "/etc/xdg/uv/uv.toml": b"system-certs = true  # For Sandmesh. Before uv 0.11: native-tls\n",
     f"{_FOR_COMMANDS}/uv/uv.toml": b"# Commands have SSL_CERT_FILE instead.\n",
 }
 ENVIRONMENT = {**locations.ENVIRONMENT, "XDG_CONFIG_DIRS": f"{_FOR_COMMANDS}:/etc/xdg"}

@@ -1,12 +1,13 @@
 """Changes files as far as it can, and remembers how to change them back."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from sandmesh_guest.system_files import read_file, write_file
 
-# A path, its content before (None if it was absent), and after (None unless it is a file).
-Change = tuple[str, bytes | None, bytes | None]
+# A path, its content before (None if it was absent), and for a file, its time of change after.
+Change = tuple[str, bytes | None, int | None]
 
 
 class Edits:
@@ -21,12 +22,18 @@ class Edits:
         if content != before:
             with suppress(OSError):
                 self._make_folder(os.path.dirname(path))
-                self.changes.append((path, before, content))
                 if before is None:
                     write_file(path, content, mode)
                     _inherit_owner(path)
                 else:
                     _overwrite(path, content)
+                self.changes.append((path, before, os.stat(path).st_mtime_ns))
+
+    def update(self, path: str, edit: Callable[[bytes], bytes], mode: int = 0o644) -> None:
+        """Writes only if `edit` changes the content, since a program may still be writing it."""
+        content = read_file(path)
+        if (edited := edit(content)) != content:
+            self.write(path, edited, mode)
 
     def link(self, path: str, target: str) -> None:
         with suppress(OSError):
@@ -42,12 +49,12 @@ class Edits:
 
 
 def revert(changes: list[Change]) -> None:
-    """Takes back each change, unless somebody has changed that file or folder since."""
+    """Takes back each change, unless somebody has written that file or filled that folder since."""
     for path, before, after in reversed(changes):
         with suppress(OSError):
             if after is None:
                 (os.unlink if os.path.islink(path) else os.rmdir)(path)
-            elif read_file(path) != after:
+            elif os.stat(path).st_mtime_ns != after:
                 continue
             elif before is None:
                 os.unlink(path)

@@ -70,10 +70,9 @@ class Stores:
             self.add_to_python(folder)
 
     def add_to_keystore(self, path: str) -> None:
-        store, wanted = read_file(path), [each.der for each in self.certificates]
-        if store and not all(der in store for der in wanted):
-            unwanted = [each.der for each in self._replaced]
-            self.edits.write(path, keystores.edit(store, unwanted, wanted))
+        wanted, unwanted = _ders(self.certificates), _ders(self._replaced)
+        if not all(map(read_file(path).__contains__, wanted)):
+            self.edits.update(path, lambda store: keystores.edit(store, unwanted, wanted))
 
     def add_to_python(self, site_packages: str) -> None:
         self.edits.write(f"{site_packages}/sandmesh-ca.pth", _CERTIFI_HOOK_LINE)
@@ -82,15 +81,19 @@ class Stores:
         for home in homes:
             newer = f"{home}.local/share/pki/nssdb/cert9.db"
             path = newer if os.path.exists(newer) else f"{home}.pki/nssdb/cert9.db"
-            database = nss.edit(read_file(path), self._replaced, self.certificates)
-            self.edits.write(path, database, 0o600)
+            self.edits.update(
+                path, lambda old: nss.edit(old, self._replaced, self.certificates), 0o600
+            )
 
     def remove(self, prefixes: Sequence[str]) -> None:
         """Takes the CA out of the stores that programs have made from the system's."""
         for path in locations.bundles():
-            if self._pem in (content := read_file(path)):
-                self.edits.write(path, content.replace(self._pem, b""))
-        unwanted = [each.der for each in self.certificates]
+            self.edits.update(path, lambda bundle: bundle.replace(self._pem, b""))
+        unwanted = _ders(self.certificates)
         for path in locations.keystores(prefixes):
-            if any(der in read_file(path) for der in unwanted):
-                self.edits.write(path, keystores.edit(read_file(path), unwanted, []))
+            if any(map(read_file(path).__contains__, unwanted)):
+                self.edits.update(path, lambda store: keystores.edit(store, unwanted, []))
+
+
+def _ders(parsed: Iterable[certificates.Certificate]) -> list[bytes]:
+    return [each.der for each in parsed]

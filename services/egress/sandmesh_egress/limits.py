@@ -41,6 +41,8 @@ MIN_REUSE_SECONDS = 1.0
 # And at the most, whatever its TTL: a name that moves is followed, and vetted again.
 MAX_REUSE_SECONDS = 60.0
 MAX_CNAME_LINKS = 8
+# The search for a name's zone asks once for each of its last labels.
+MAX_ZONE_LABELS = 6
 # For SRV, TXT and the like. The name's owner chooses an answer's size, so a larger one fails.
 MAX_RECORDS_PER_ANSWER = 128
 MAX_ANSWER_BYTES = 16 << 10

@@ -34,7 +34,13 @@ def join(tx: Transaction, caller: Principal, wanted: UnbuiltError) -> Build:
     same = lifecycle.OPEN.where(Build.project_id == project_id, Build.name == wanted.name)
     if wanted.worker_id and not wanted.image:
         same = same.where(Build.worker_id.in_((wanted.worker_id, "")))
-    if build := tx.sql.scalar(same.limit(1)):
+    # One that still waits for another caller's chosen worker may wait for ever.
+    suitable = (
+        each
+        for each in tx.sql.scalars(same).all()
+        if each.worker_id or wanted.image or _open(tx, each).only_worker_id in ("", wanted.worker_id)
+    )
+    if build := next(suitable, None):
         if wanted.capacity_seconds:
             # It waits for room for as long as any of its creates would.
             operation = tx.sql.get_one(Operation, build.operation_id)
@@ -56,7 +62,7 @@ def join(tx: Transaction, caller: Principal, wanted: UnbuiltError) -> Build:
     build, operation = lifecycle.add(tx, owner, _order(tx, project_id, wanted), "", "")
     operation.capacity_time = tx.now + wanted.capacity_seconds
     build.deadline_time = operation.deadline_time = tx.now + limits.MAX_QUEUED_SECONDS
-    if is_first:
+    if is_first or not wanted.image:
         _try_to_start(tx, build)
     return build
 
@@ -73,10 +79,15 @@ def advance(tx: Transaction, project_id: str) -> None:
             if tx.now >= build.deadline_time:
                 message = "the build waited too long for its turn; see the project's quota"
                 raise ServiceError(Reason.DEADLINE_EXCEEDED, message)
-            if not _try_to_start(tx, build):
+            # Built-in templates serve every project, so none holds up another.
+            if not _try_to_start(tx, build) and project_id != NO_PROJECT:
                 return
         except ServiceError as error:
             lifecycle.end(tx, build.id, error)
+
+
+def _open(tx: Transaction, build: Build) -> RunBuildRequest:
+    return RunBuildRequest.FromString(tx.vault.open(build.sealed_order, build.id))
 
 
 def _queue_of(project_id: str) -> "sa.Select[Build]":
@@ -112,7 +123,7 @@ def _try_to_start(tx: Transaction, build: Build) -> bool:
     """Places a queued build, or says that it must wait. Raises if waiting would not help."""
     if tx.shutting_down:
         return False
-    order = RunBuildRequest.FromString(tx.vault.open(build.sealed_order, build.id))
+    order = _open(tx, build)
     operation = tx.sql.get_one(Operation, build.operation_id)
     try:
         if not order.built_in:

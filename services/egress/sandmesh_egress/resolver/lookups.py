@@ -12,6 +12,7 @@ from itertools import islice
 
 import structlog
 from dns.rdatatype import RdataType
+from dns.rdtypes.ANY.NS import NS
 
 from sandmesh.policy import Why
 from sandmesh.v1.network_pb2 import EgressLogEntry
@@ -116,6 +117,9 @@ class Lookups:
         try:
             found = await self._upstream.look_up(name, rdtype)
             answer, ttl = await self._vet_records(enforcer, name, found), found.ttl
+            unnamed = records.decide(sandbox.policy, name, rdtype).reason is Why.ALLOWED_PUBLIC
+            if unnamed and found.exists and not await self._is_public(enforcer, name):
+                answer = Answer(refusal=Why.NON_PUBLIC_ADDRESS)
         except UpstreamError as error:
             log.debug("no upstream answer", sandbox_id=sandbox.id, cause=str(error))
             answer, ttl = _UNAVAILABLE, 0
@@ -141,6 +145,22 @@ class Lookups:
         if addresses and not any(map(enforcer.vet, addresses)):
             return Answer(refusal=Why.NON_PUBLIC_ADDRESS)
         return Answer(records=found.records, record_bytes=size)
+
+    async def _is_public(self, enforcer: Enforcer, name: str) -> bool:
+        """Whether its host has a public address, or else its zone has a public name server.
+
+        The host's resolvers may serve private zones, which `allow_public` must not open.
+        """
+        host = records.host_of(name)
+        addresses = (await self._upstream.look_up(host)).addresses
+        labels = host.split(".")[-limits.MAX_ZONE_LABELS :]
+        while not addresses and len(labels) > 1:
+            found = await self._upstream.look_up(".".join(labels), RdataType.NS)
+            if servers := [each.target for each in found.records if isinstance(each, NS)]:
+                addresses = (await self._upstream.look_up(servers[0].to_text())).addresses
+                break
+            del labels[0]
+        return any(map(enforcer.vet, addresses))
 
     async def _refresh(self, enforcer: Enforcer, sandbox: Sandbox, name: str) -> Answer:
         try:
