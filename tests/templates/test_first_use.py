@@ -7,7 +7,7 @@ import pytest
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common.errors import Reason
 from sandmesh_controller.templates import limits
-from tests.controller.fleets import create_on, share_a_store
+from tests.controller.fleets import create_on, share_a_store, silence
 from tests.controller.world import refusal, until
 from tests.support import databases
 from tests.templates.fake_builds import api, backend, world
@@ -263,6 +263,23 @@ async def test_a_built_in_is_built_again_only_where_no_bucket_has_it(world, api,
 
 
 @databases.on_both
+async def test_a_built_in_that_waits_for_one_worker_holds_up_no_other_create(world, api):
+    await world.add_worker()
+    first, second = world.workers
+    await offer_docker(world)
+    world.builds.may_finish.clear()
+    await silence(world, first)
+    operator = world.caller()
+    operator.principal.operator = True
+    pinned = {"template": "docker"}
+    waiting = await building(
+        operator.CreateSandbox(sandbox=pinned, worker_id=first.id, capacity_timeout=WAIT)
+    )
+    assert await building(api.create(template="docker")) != waiting
+    await finish_docker(world, second)
+    assert await api.create(template="docker") in second.vms()
+
+
 async def test_pages_have_each_name_then_each_unnamed_digest_once(world, api):
     for name, image in (("a", "1"), ("a", "2"), ("a", "3"), ("c", "3"), ("z", "4")):
         await api.result(api.BuildTemplate(name=name, image=image))

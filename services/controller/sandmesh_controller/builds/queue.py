@@ -38,7 +38,9 @@ def join(tx: Transaction, caller: Principal, wanted: UnbuiltError) -> Build:
     suitable = (
         each
         for each in tx.sql.scalars(same).all()
-        if each.worker_id or wanted.image or _open(tx, each).only_worker_id in ("", wanted.worker_id)
+        if each.worker_id
+        or wanted.image
+        or _open(tx, each).only_worker_id in ("", wanted.worker_id)
     )
     if build := next(suitable, None):
         if wanted.capacity_seconds:
