@@ -24,7 +24,9 @@ async def test_a_container_has_the_ca_and_serves_its_port_after_a_restore():
     network = ("192.0.0.2", 30, "192.0.0.1")
     identity = Identity("docker", "root", "/", DOCKER.env, *network, certificate)
     async with open_host() as host:
-        machine = await host.boot(template_disk=docker_disk(), memory_mib=DOCKER.memory_mib)
+        # In the lab it is on another filesystem, from which a jail cannot link it.
+        (disk := await host.copy(docker_disk())).chmod(0o444)
+        machine = await host.boot(template_disk=disk, memory_mib=DOCKER.memory_mib)
         async with open_box(host, machine, identity) as box:
             await box.text(DOCKER.service)
             await box.text("tar -c -C /proc/1/fd/1000/ busybox | docker import - tiny")
