@@ -98,6 +98,22 @@ async def test_a_keystore_and_a_certifi_that_are_unpacked_anywhere_get_the_ca(bo
     assert await box.text(["env", "-i", "python3", "-c", script], cwd="/tmp/any") == BUNDLE
 
 
+@pytest.mark.asyncio(loop_scope="session")
+async def test_no_new_folder_is_missed_while_it_is_still_being_made(box):
+    # The look-up leaves the name in the kernel's cache as absent, and the loop spends its turn.
+    make = """for (1..60) {
+        mkdir "$_-packages"; -e "$_-packages/certifi";
+        $n++ for 1..20000; mkdir "$_-packages/certifi"
+    }"""
+    await box.text(["mkdir", "/tmp/many"])
+    await box.text(["perl", "-e", make], cwd="/tmp/many")
+
+    async def all_found():
+        return await box.text("ls /tmp/many/*/*.pth | wc -l") == "60"
+
+    await async_wait_until(all_found)
+
+
 # It shows what the container would see, and adds to its bundle as a build's step might.
 FAKE_RUNC = """#!/bin/sh
 cd /tmp/buildkit/step; jq -r '.process.env[]' config.json | grep -e SSL_CERT_FILE -e PIP_CERT

@@ -14,6 +14,7 @@ from sandmesh_guest.agent import disk_folders
 from sandmesh_guest.agent.linux import checked, libc
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.descriptors import WRITABLE_FOLDER
+from sandmesh_guest.system_files import list_folder
 
 # fanotify and inotify share these.
 _CLOSE_WRITE, _MOVED_TO, _CREATE, _DELETE, _ON_FOLDERS = 0x8, 0x80, 0x100, 0x200, 0x40000000
@@ -48,6 +49,8 @@ def on_new_folders(loop: Loop, names: Collection[str], callback: Callable[[str],
             handle, offset = data[offset + _HANDLE_OFFSET : offset + length], offset + length
             name = handle[8 + int.from_bytes(handle[:4], "little") :]
             if name.startswith(endings) and (parent := _path_of(handle)):
+                # The overlay may not show it yet. A listing waits for the lock of its making.
+                list_folder(parent)
                 callback(os.path.join(parent, name.partition(b"\0")[0].decode()))
 
     loop.watch(events, select.EPOLLIN, read)
