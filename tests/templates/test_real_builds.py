@@ -13,6 +13,7 @@ import pytest
 from sandmesh import InvalidArgumentError, NotFoundError, SandmeshError, StateError
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_worker.storage import sparse
+from sandmesh_worker.storage.assets import Template
 from tests.e2e.holdings import holdings, wait_for_holdings
 from tests.templates.images import Image, busybox_image, debian_image, digest_of, entry, tar_of
 from tests.templates.registry import ADDRESS
@@ -189,7 +190,7 @@ def test_a_prepared_sandbox_becomes_a_template_whose_server_is_already_up(client
 @pytest.mark.slow
 def test_no_template_or_cached_step_keeps_a_file_that_was_deleted(client, stack, busybox):
     def holding(word: str) -> int:
-        """How many disks of templates and cached steps have it."""
+        """How many files have it. A cached step is one, and a template a disk and its layer."""
         worker = stack.home / "worker"
         disks = [*worker.glob("assets/files/*"), *worker.glob("build-cache/*/disk")]
         mark = f"mark-of-{word}".encode()
@@ -202,11 +203,11 @@ def test_no_template_or_cached_step_keeps_a_file_that_was_deleted(client, stack,
     dockerfile = "FROM busybox\n" + "".join(f"RUN {step}\n" for step in steps)
     client.templates.build("scrubbed", dockerfile=dockerfile)
     # The first step has the file that the second deleted. The second, and the template, do not.
-    assert (holding("step"), holding("earlier"), holding("kept")) == (0, 1, 2)
+    assert (holding("step"), holding("earlier"), holding("kept")) == (0, 1, 3)
     with client.create("scrubbed") as box:
         assert box.run(f"{write('box')} && rm box && {write('new')}").exit_code == 0
         client.templates.build("scrubbed:box", sandbox=box.id)
-    assert (holding("box"), holding("new")) == (0, 1)
+    assert (holding("box"), holding("new")) == (0, 2)
 
 
 @pytest.mark.slow
@@ -280,8 +281,9 @@ def test_a_build_outlives_its_worker_and_controller_and_a_changed_disk_is_refuse
         if "waiting\n" in text and not killed.is_set():
             killed.set()
             # The next worker has not yet checked this disk.
-            disks = (stack.home / "worker/assets/files").iterdir()
-            [disk] = [path for path in disks if path.stat().st_blocks * 512 == busybox.size_bytes]
+            assets = stack.home / "worker/assets"
+            stored = Template.read(assets / "templates" / busybox.digest.replace(":", "-"))
+            disk = assets / "files" / stored.disk.replace(":", "-")
             with disk.open("r+b") as file:
                 file.write(b"changed")
             stack.kill("worker")
