@@ -18,6 +18,7 @@ def bench(*options, **env):
     return subprocess.run(argv, capture_output=True, text=True, env=os.environ | env)
 
 
+@pytest.mark.slow
 def test_a_small_run_measures_each_chosen_row_beside_its_floor():
     ran = bench("--json", "--only", QUICK, "--rounds=1", "--sandboxes=2", "--stream-mib=1")
     # Its stack fails the run if `down` leaves anything.

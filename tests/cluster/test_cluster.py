@@ -146,6 +146,7 @@ def test_telemetry_shows_capacity_and_history_and_no_secret(cluster, client, ope
     assert [secret for secret in hidden if secret in told] == []
 
 
+@pytest.mark.slow
 def test_killing_a_replica_of_each_stateless_service_under_load_fails_no_call(cluster):
     rounds, stop = [0, 0, 0], threading.Event()
 
@@ -233,6 +234,7 @@ def test_sandboxes_run_on_while_the_database_and_the_store_are_down(cluster, cli
         box.suspend()
 
 
+@pytest.mark.slow
 def test_draining_a_worker_loses_no_sandbox(cluster, client, operator):
     with client.create(allow=["allowed.test"]) as box:
         node = cluster.node_of(box)
@@ -257,6 +259,7 @@ def test_draining_a_worker_loses_no_sandbox(cluster, client, operator):
                 operator.workers.uncordon(node.id)
 
 
+@pytest.mark.slow
 def test_a_worker_on_an_unfit_host_starts_nothing_and_can_be_drained(cluster, operator):
     def restart(worker, driver):
         worker.stop()
@@ -292,6 +295,7 @@ def test_a_worker_on_an_unfit_host_starts_nothing_and_can_be_drained(cluster, op
                 worker.wait_ready()
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_cut_off_and_returns_runs_nothing_twice(cluster, client, operator):
     with client.create() as running:
         node = cluster.node_of(running)

@@ -116,6 +116,7 @@ def test_a_suspend_that_the_store_refuses_leaves_the_sandbox_running(create, sta
     assert (counter.box.state, counter.next()) == ("running", 2)
 
 
+@pytest.mark.slow
 def test_a_suspend_survives_the_death_of_its_worker_halfway(create, stack):
     counter = Counter.start(create())
     assert counter.next() == 1
@@ -131,6 +132,7 @@ def test_a_suspend_survives_the_death_of_its_worker_halfway(create, stack):
     stack.wait_healthy()
 
 
+@pytest.mark.slow
 def test_a_short_storm_of_kills_loses_and_leaks_nothing(stack):
     tally = run_chaos(stack, seed=1, operations=28, kills=7)
     assert len(tally.kills) == 7

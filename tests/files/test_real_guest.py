@@ -93,6 +93,7 @@ def test_a_gibibyte_goes_both_ways_in_constant_memory(box, stack, tmp_path):
     assert tail == hashlib.sha256(noise(MIB)).hexdigest()
 
 
+@pytest.mark.slow
 def test_transfers_outlast_a_suspend_a_fork_and_a_new_worker(box, stack, tmp_path):
     # Long enough not to fit in the buffers on the way.
     data = noise(32 * MIB)

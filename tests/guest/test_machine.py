@@ -66,6 +66,7 @@ async def test_swap_and_overlays_work_on_the_disks_own_folder(box):
     assert await box.text(["sh", "-ec", script]) == "1\nchanged"
 
 
+@pytest.mark.slow
 async def test_a_cgroup_at_the_top_is_within_the_limit_on_memory(box):
     script = "mkdir /sys/fs/cgroup/own; echo $$ > /sys/fs/cgroup/own/cgroup.procs; tail /dev/zero"
     assert (await box.run(f"{script}; exit $?", user="root")).exit_code == 137

@@ -7,7 +7,10 @@ test_in_the_lab = mirror(
     "tests/drivers/contract",
     "tests/lab/with_kvm.py",
     timeout=1800,
-    slow=("tests/drivers/contract/test_giving_back.py",),
+    slow=tuple(
+        f"tests/drivers/contract/test_{name}.py"
+        for name in ("giving_back", "machine", "recovery", "versions")
+    ),
 )
 test_freed_memory_in_the_lab = mirror("tests/lab/freed_memory.py", timeout=1800, slow=("tests",))
 test_a_container_in_the_lab = mirror(

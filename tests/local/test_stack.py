@@ -100,6 +100,7 @@ def test_every_killed_process_comes_back_and_the_vm_goes_on(stack, box):
         stack.up()
 
 
+@pytest.mark.slow
 def test_down_leaves_nothing_even_after_crashes_and_needs_no_cache_like_the_next_up(
     stack, client, box, tmp_path
 ):
@@ -128,6 +129,7 @@ def test_down_leaves_nothing_even_after_crashes_and_needs_no_cache_like_the_next
     assert box.run(RECALL).text == "kept\n"
 
 
+@pytest.mark.slow
 def test_sigterm_to_every_process_as_at_a_reboot_suspends_the_sandboxes(stack, box):
     try:
         for pid in leaks.processes(stack.settings):

@@ -269,6 +269,7 @@ def test_down_keeps_the_stack_when_a_sandbox_cannot_be_suspended_unless_forced(u
     assert leaks.everything(unstarted.settings) == []
 
 
+@pytest.mark.slow
 def test_up_never_passes_off_another_releases_services_as_its_own(unstarted):
     unstarted.up()
     before = pids(unstarted)

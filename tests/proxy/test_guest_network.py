@@ -40,6 +40,7 @@ def assert_only_counted_names_resolve(box) -> None:
     assert "another" not in found
 
 
+@pytest.mark.slow
 def test_a_denied_name_is_never_asked_upstream_and_made_up_names_are_capped_for_good(
     online_client, internet
 ):

@@ -115,6 +115,7 @@ def test_a_large_push_uses_a_token_that_the_guest_never_sees_on_one_repository(
     run(box, "rm -r granted", **options)
 
 
+@pytest.mark.slow
 def test_a_secret_is_in_no_guest_snapshot_log_or_answer(
     online_client, online_stack, token, internet
 ):
