@@ -116,10 +116,8 @@ class Lookups:
     ) -> Answer:
         try:
             found = await self._upstream.look_up(name, rdtype)
-            answer, ttl = await self._vet_records(enforcer, name, found), found.ttl
-            unnamed = records.decide(sandbox.policy, name, rdtype).reason is Why.ALLOWED_PUBLIC
-            if unnamed and found.exists and not await self._is_public(enforcer, name):
-                answer = Answer(refusal=Why.NON_PUBLIC_ADDRESS)
+            named = records.decide(sandbox.policy, name, rdtype).reason is not Why.ALLOWED_PUBLIC
+            answer, ttl = await self._vet_records(enforcer, name, found, named=named), found.ttl
         except UpstreamError as error:
             log.debug("no upstream answer", sandbox_id=sandbox.id, cause=str(error))
             answer, ttl = _UNAVAILABLE, 0
@@ -132,8 +130,15 @@ class Lookups:
         sandbox.records.put((name, rdtype), answer)
         return answer
 
-    async def _vet_records(self, enforcer: Enforcer, name: str, found: UpstreamAnswer) -> Answer:
-        """Refuses records that are too large, or that describe a host which guests cannot reach."""
+    async def _vet_records(
+        self, enforcer: Enforcer, name: str, found: UpstreamAnswer, *, named: bool
+    ) -> Answer:
+        """Refuses records that are too large, or that describe a host which guests cannot reach.
+
+        `named` says that a rule allows the name, and not only `allow_public`.
+        """
+        if not named and found.exists and not await self._is_public(enforcer, name):
+            return Answer(refusal=Why.NON_PUBLIC_ADDRESS)
         if not found.records:
             return Answer(records=() if found.exists else None)
         if len(found.records) > limits.MAX_RECORDS_PER_ANSWER:
@@ -141,9 +146,10 @@ class Lookups:
         size = sum(len(record.to_digestable()) for record in found.records)
         if size > limits.MAX_ANSWER_BYTES:
             return _UNAVAILABLE
-        addresses = (await self._upstream.look_up(records.host_of(name))).addresses
-        if addresses and not any(map(enforcer.vet, addresses)):
-            return Answer(refusal=Why.NON_PUBLIC_ADDRESS)
+        if named:
+            addresses = (await self._upstream.look_up(records.host_of(name))).addresses
+            if addresses and not any(map(enforcer.vet, addresses)):
+                return Answer(refusal=Why.NON_PUBLIC_ADDRESS)
         return Answer(records=found.records, record_bytes=size)
 
     async def _is_public(self, enforcer: Enforcer, name: str) -> bool:
