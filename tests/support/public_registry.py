@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,7 @@ from sandmesh_checks.harness.internet.namespace import Internet
 from sandmesh_checks.harness.waiting import wait_until
 from tests.support.programs import program
 from tests.templates.images import Image
-from tests.templates.registry import serve_registry
+from tests.templates.registry import is_listening, serve_registry
 
 
 @contextlib.contextmanager
@@ -36,12 +35,7 @@ def public_registry(internet: Internet, images: Mapping[str, Image]) -> Iterator
             subprocess.Popen(command, stdout=log, stderr=log) as server,
         ):
             try:
-                wait_until(_is_listening, "the registry to listen")
+                wait_until(lambda: is_listening(REGISTRY, 443), "the registry to listen")
                 yield
             finally:
                 server.kill()
-
-
-def _is_listening() -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((REGISTRY, 443)) == 0

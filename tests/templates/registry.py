@@ -59,9 +59,9 @@ def _send(method: str, url: str, data: bytes = b"", kind: str = "application/oct
         return reply.headers
 
 
-def _is_listening(port: int) -> bool:
+def is_listening(host: str, port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex((HOST, port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 @contextlib.contextmanager
@@ -81,7 +81,7 @@ def serve_registry(folder: Path, port: int = PORT, **http: object) -> Iterator[R
         subprocess.Popen(command, stdout=log, stderr=log) as server,
     ):
         try:
-            wait_until(lambda: _is_listening(port), "the registry to listen")
+            wait_until(lambda: is_listening(HOST, port), "the registry to listen")
             yield Registry(folder)
         finally:
             server.kill()
