@@ -53,7 +53,7 @@ def test_every_record_and_error_is_exported():
         name
         for module in (records, errors)
         for name, value in vars(module).items()
-        if isinstance(value, type) and value.__module__ == module.__name__
+        if isinstance(value, type) and value.__module__.startswith(module.__name__)
     }
     assert defined <= set(sandmesh.__all__)
     assert [getattr(sandmesh, name).__name__ for name in sandmesh.__all__] == sandmesh.__all__

@@ -80,6 +80,8 @@ class Process(_message.Message):
     START_TIME_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     OUTPUT_SIZE_FIELD_NUMBER: _builtins.int
+    SHELL_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     sandbox_id: _builtins.str
     cwd: _builtins.str
@@ -92,6 +94,10 @@ class Process(_message.Message):
     """The process id inside the guest."""
     output_size: _builtins.int
     """The offset of the end of the output log."""
+    shell: _builtins.str
+    """For a call in a shell, that shell's name. `argv` is then `bash`, `-c` and the command."""
+    context: _builtins.str
+    """For a cell, its context's name. `argv` is then the language, `-c` and the code."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program, found on the command's `PATH`, and its arguments. No shell is involved."""
@@ -130,10 +136,12 @@ class Process(_message.Message):
         start_time: _timestamp_pb2.Timestamp | None = ...,
         outcome: Global___Outcome | None = ...,
         output_size: _builtins.int = ...,
+        shell: _builtins.str = ...,
+        context: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "start_time", b"start_time", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "id", b"id", "outcome", b"outcome", "output_size", b"output_size", "pid", b"pid", "sandbox_id", b"sandbox_id", "start_time", b"start_time", "stdin", b"stdin", "terminal", b"terminal", "timeout", b"timeout", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "context", b"context", "cwd", b"cwd", "env", b"env", "id", b"id", "outcome", b"outcome", "output_size", b"output_size", "pid", b"pid", "sandbox_id", b"sandbox_id", "shell", b"shell", "start_time", b"start_time", "stdin", b"stdin", "terminal", b"terminal", "timeout", b"timeout", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
