@@ -58,4 +58,6 @@ class Tail:
             truncated=self._truncated,
             signal=outcome.signal,
             message=outcome.message,
+            denials=outcome.denials,
+            denials_incomplete=outcome.denials_incomplete,
         )

@@ -23,6 +23,7 @@ ANONYMOUS = {"ExchangeApiKey", "Login", "GetJwks", "GetOidcProvider", "LoginWith
 FOR_OPERATORS = {
     "RotateSigningKey",
     "GetProjectQuota",
+    "ListProjectUsageTotals",
     "UpdateQuota",
     "CordonWorker",
     "UncordonWorker",

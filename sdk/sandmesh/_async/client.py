@@ -12,6 +12,7 @@ from sandmesh import _limits, _requests, records
 from sandmesh._async import accounts, catalog, runtime
 from sandmesh._async.connection import Connection
 from sandmesh._async.creation import creating
+from sandmesh._async.reports import AsyncReports
 from sandmesh._async.sandbox import AsyncSandbox
 from sandmesh._async.templates import AsyncTemplates
 from sandmesh._config import resolve_config
@@ -43,6 +44,7 @@ class AsyncClient:
         self._connection = connection = Connection(config, access_token, retry_timeout)
         self.templates = AsyncTemplates(connection)
         self.snapshots = catalog.AsyncSnapshots(connection)
+        self.reports = AsyncReports(connection)
         self.policies = catalog.AsyncPolicies(connection)
         self.secrets = catalog.AsyncSecrets(connection)
         self.workers = catalog.AsyncWorkers(connection)

@@ -16,6 +16,7 @@ from sandmesh._requests import LabelFilter, Rules, Seconds, Secrets
 from sandmesh._sync import accounts, catalog, runtime
 from sandmesh._sync.connection import Connection
 from sandmesh._sync.creation import creating
+from sandmesh._sync.reports import Reports
 from sandmesh._sync.sandbox import Sandbox
 from sandmesh._sync.templates import Templates
 from sandmesh.v1 import events_pb2, sandboxes_pb2, tokens_pb2
@@ -44,6 +45,7 @@ class Client:
         self._connection = connection = Connection(config, access_token, retry_timeout)
         self.templates = Templates(connection)
         self.snapshots = catalog.Snapshots(connection)
+        self.reports = Reports(connection)
         self.policies = catalog.Policies(connection)
         self.secrets = catalog.Secrets(connection)
         self.workers = catalog.Workers(connection)

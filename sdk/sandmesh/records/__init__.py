@@ -8,6 +8,7 @@ An enum is its name in lower case, without its prefix. A duration is a number of
 from sandmesh.records.accounts import *
 from sandmesh.records.network import *
 from sandmesh.records.processes import *
+from sandmesh.records.reports import *
 from sandmesh.records.sandboxes import *
 from sandmesh.records.templates import *
 from sandmesh.records.workers import *

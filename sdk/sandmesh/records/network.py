@@ -108,6 +108,10 @@ class EgressLogEntry:
     rule: str
     reason: str
     count: int
+    explanation: str = ""
+    """For a denial: a sentence that says what was denied, and why."""
+    suggested_rule: str = ""
+    """For a denial: the rule that would allow it, if one would. The guest chose its name."""
 
 
 class EgressLog(list[EgressLogEntry]):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from sandmesh.records.network import EgressLogEntry
+
 OutcomeKind = Literal["exited", "signaled", "timed_out", "out_of_memory", "lost"]
 
 
@@ -33,6 +35,10 @@ class Result:
     signal: int | None = None
     message: str = ""
     """Why, for `"lost"`."""
+    denials: Sequence[EgressLogEntry] = ()
+    """What the network policy denied the sandbox while the command ran: the latest 20."""
+    denials_incomplete: bool = False
+    """Whether there may have been others."""
 
     @property
     def text(self) -> str:
@@ -49,6 +55,8 @@ class Outcome:
     signal: int | None
     message: str
     end_time: datetime | None
+    denials: Sequence[EgressLogEntry] = ()
+    denials_incomplete: bool = False
 
 
 @dataclass(frozen=True)

@@ -318,6 +318,8 @@ class EgressLogEntry(_message.Message):
     RULE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    EXPLANATION_FIELD_NUMBER: _builtins.int
+    SUGGESTED_RULE_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each entry of one sandbox."""
     kind: Global___EgressLogEntry.Kind.ValueType
@@ -336,6 +338,10 @@ class EgressLogEntry(_message.Message):
     """A stable word such as `no_rule` or `denied_by_rule`."""
     count: _builtins.int
     """How many identical decisions this entry stands for."""
+    explanation: _builtins.str
+    """For a denial: a sentence that says what was denied, and why."""
+    suggested_rule: _builtins.str
+    """For a denial: the short rule that would allow it, if one would. The guest chose its name."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -352,10 +358,12 @@ class EgressLogEntry(_message.Message):
         rule: _builtins.str = ...,
         reason: _builtins.str = ...,
         count: _builtins.int = ...,
+        explanation: _builtins.str = ...,
+        suggested_rule: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "count", b"count", "host", b"host", "kind", b"kind", "method", b"method", "path", b"path", "port", b"port", "reason", b"reason", "rule", b"rule", "sequence", b"sequence", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "count", b"count", "explanation", b"explanation", "host", b"host", "kind", b"kind", "method", b"method", "path", b"path", "port", b"port", "reason", b"reason", "rule", b"rule", "sequence", b"sequence", "suggested_rule", b"suggested_rule", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,11 +29,12 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
 from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
+from sandmesh.v1 import network_pb2 as sandmesh_dot_v1_dot_network__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 from sandmesh.v1 import sessions_pb2 as sandmesh_dot_v1_dot_sessions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandmesh/v1/processes.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1asandmesh/v1/sessions.proto\"\xe3\x03\n\x07Process\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x18\n\nsandbox_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x03\x12\x12\n\x04\x61rgv\x18\x03 \x03(\tB\x04\xe2\x41\x01\x02\x12\x30\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1d.sandmesh.v1.Process.EnvEntryB\x04\xe2\x41\x01\x04\x12\x0b\n\x03\x63wd\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12*\n\x07timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05stdin\x18\x08 \x01(\x08\x12\'\n\x08terminal\x18\t \x01(\x0b\x32\x15.sandmesh.v1.Terminal\x12\x11\n\x03pid\x18\n \x01(\x05\x42\x04\xe2\x41\x01\x03\x12\x34\n\nstart_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12+\n\x07outcome\x18\x0c \x01(\x0b\x32\x14.sandmesh.v1.OutcomeB\x04\xe2\x41\x01\x03\x12\x19\n\x0boutput_size\x18\r \x01(\x03\x42\x04\xe2\x41\x01\x03\x12\x13\n\x05shell\x18\x0e \x01(\tB\x04\xe2\x41\x01\x03\x12\x15\n\x07\x63ontext\x18\x0f \x01(\tB\x04\xe2\x41\x01\x03\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x08Terminal\x12\x0c\n\x04rows\x18\x01 \x01(\x05\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x05\"\xb4\x02\n\x07Outcome\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.sandmesh.v1.Outcome.Kind\x12\x16\n\texit_code\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06signal\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x04 \x01(\t\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_EXITED\x10\x01\x12\x11\n\rKIND_SIGNALED\x10\x02\x12\x12\n\x0eKIND_TIMED_OUT\x10\x03\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x04\x12\r\n\tKIND_LOST\x10\x05\x42\x0c\n\n_exit_codeB\t\n\x07_signal\"\x8c\x02\n\x0bOutputEvent\x12)\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.sandmesh.v1.OutputChunkH\x00\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12%\n\x03gap\x18\x03 \x01(\x0b\x32\x16.sandmesh.v1.OutputGapH\x00\x12\'\n\x07outcome\x18\x04 \x01(\x0b\x32\x14.sandmesh.v1.OutcomeH\x00\x12#\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.google.rpc.StatusH\x00\x12\'\n\x07started\x18\x06 \x01(\x0b\x32\x14.sandmesh.v1.ProcessH\x00\x42\x07\n\x05\x65vent\"P\n\x0bOutputChunk\x12#\n\x06stream\x18\x01 \x01(\x0e\x32\x13.sandmesh.v1.Stream\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\")\n\tOutputGap\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04size\x18\x02 \x01(\x03\"k\n\x14\x43reateProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12+\n\x07process\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.ProcessB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"e\n\x15\x43reateProcessResponse\x12%\n\x07process\x18\x01 \x01(\x0b\x32\x14.sandmesh.v1.Process\x12%\n\x07session\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.Session\"\x88\x01\n\x11RunProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12+\n\x07process\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.ProcessB\x04\xe2\x41\x01\x02\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"5\n\x12\x46indProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\";\n\x11GetProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x02 \x01(\t\"g\n\x14ListProcessesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x14\n\x0crunning_only\x18\x04 \x01(\x08\"Y\n\x15ListProcessesResponse\x12\'\n\tprocesses\x18\x01 \x03(\x0b\x32\x14.sandmesh.v1.Process\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"^\n\x11ReadOutputRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x04 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x11\n\tno_follow\x18\x03 \x01(\x08\"l\n\x11WriteInputRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x04 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05\x63lose\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"$\n\x12WriteInputResponse\x12\x0e\n\x06\x63losed\x18\x01 \x01(\x08\"P\n\x12KillProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"b\n\x14SignalProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"|\n\x15ResizeTerminalRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\'\n\x08terminal\x18\x02 \x01(\x0b\x32\x15.sandmesh.v1.Terminal\x12\x12\n\nrequest_id\x18\x0f \x01(\t*F\n\x06Stream\x12\x16\n\x12STREAM_UNSPECIFIED\x10\x00\x12\x11\n\rSTREAM_STDOUT\x10\x01\x12\x11\n\rSTREAM_STDERR\x10\x02\x32\xbf\x03\n\x0eProcessService\x12\x99\x01\n\rCreateProcess\x12!.sandmesh.v1.CreateProcessRequest\x1a\".sandmesh.v1.CreateProcessResponse\"A\xf2\xee\x1b\x02\x18\x03\xfa\xee\x1b\x02\x30\x04\x82\xd3\xe4\x93\x02/\"$/v1/sandboxes/{sandbox_id}/processes:\x07process\x12\x83\x01\n\nGetProcess\x12\x1e.sandmesh.v1.GetProcessRequest\x1a\x14.sandmesh.v1.Process\"?\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x33\x12\x31/v1/sandboxes/{sandbox_id}/processes/{process_id}\x12\x8a\x01\n\rListProcesses\x12!.sandmesh.v1.ListProcessesRequest\x1a\".sandmesh.v1.ListProcessesResponse\"2\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02&\x12$/v1/sandboxes/{sandbox_id}/processes2\xa0\x07\n\x15ProcessSessionService\x12\x80\x01\n\nRunProcess\x12\x1e.sandmesh.v1.RunProcessRequest\x1a\x18.sandmesh.v1.OutputEvent\"6\xf2\xee\x1b\x02(\x04\xfa\xee\x1b\x04\x08\x01\x30\x02\x82\xd3\xe4\x93\x02\"\"\x1d/v1/sessions/{session_id}:run:\x01*0\x01\x12\x82\x01\n\x0b\x46indProcess\x12\x1f.sandmesh.v1.FindProcessRequest\x1a\x14.sandmesh.v1.Process\"<\xf2\xee\x1b\x02(\x04\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02*\x12(/v1/sessions/{session_id}/processes:find\x12x\n\nReadOutput\x12\x1e.sandmesh.v1.ReadOutputRequest\x1a\x18.sandmesh.v1.OutputEvent\".\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02\"\x12 /v1/sessions/{session_id}/output0\x01\x12\x7f\n\nWriteInput\x12\x1e.sandmesh.v1.WriteInputRequest\x1a\x1f.sandmesh.v1.WriteInputResponse\"0\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02$\"\x1f/v1/sessions/{session_id}/input:\x01*\x12}\n\x0bKillProcess\x12\x1f.sandmesh.v1.KillProcessRequest\x1a\x16.google.protobuf.Empty\"5\xf2\xee\x1b\x02(\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02#\"\x1e/v1/sessions/{session_id}:kill:\x01*\x12\x83\x01\n\rSignalProcess\x12!.sandmesh.v1.SignalProcessRequest\x1a\x16.google.protobuf.Empty\"7\xf2\xee\x1b\x02(\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02%\" /v1/sessions/{session_id}:signal:\x01*\x12\x7f\n\x0eResizeTerminal\x12\".sandmesh.v1.ResizeTerminalRequest\x1a\x16.google.protobuf.Empty\"1\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02%\" /v1/sessions/{session_id}:resize:\x01*b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandmesh/v1/processes.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x19sandmesh/v1/network.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1asandmesh/v1/sessions.proto\"\xe3\x03\n\x07Process\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x18\n\nsandbox_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x03\x12\x12\n\x04\x61rgv\x18\x03 \x03(\tB\x04\xe2\x41\x01\x02\x12\x30\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1d.sandmesh.v1.Process.EnvEntryB\x04\xe2\x41\x01\x04\x12\x0b\n\x03\x63wd\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12*\n\x07timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05stdin\x18\x08 \x01(\x08\x12\'\n\x08terminal\x18\t \x01(\x0b\x32\x15.sandmesh.v1.Terminal\x12\x11\n\x03pid\x18\n \x01(\x05\x42\x04\xe2\x41\x01\x03\x12\x34\n\nstart_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12+\n\x07outcome\x18\x0c \x01(\x0b\x32\x14.sandmesh.v1.OutcomeB\x04\xe2\x41\x01\x03\x12\x19\n\x0boutput_size\x18\r \x01(\x03\x42\x04\xe2\x41\x01\x03\x12\x13\n\x05shell\x18\x0e \x01(\tB\x04\xe2\x41\x01\x03\x12\x15\n\x07\x63ontext\x18\x0f \x01(\tB\x04\xe2\x41\x01\x03\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x08Terminal\x12\x0c\n\x04rows\x18\x01 \x01(\x05\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x05\"\x9a\x03\n\x07Outcome\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.sandmesh.v1.Outcome.Kind\x12\x16\n\texit_code\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06signal\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x04 \x01(\t\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x07\x64\x65nials\x18\x41 \x03(\x0b\x32\x1b.sandmesh.v1.EgressLogEntry\x12\x1f\n\x12\x64\x65nials_incomplete\x18\x42 \x01(\x08H\x02\x88\x01\x01\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_EXITED\x10\x01\x12\x11\n\rKIND_SIGNALED\x10\x02\x12\x12\n\x0eKIND_TIMED_OUT\x10\x03\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x04\x12\r\n\tKIND_LOST\x10\x05\x42\x0c\n\n_exit_codeB\t\n\x07_signalB\x15\n\x13_denials_incomplete\"\x8c\x02\n\x0bOutputEvent\x12)\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.sandmesh.v1.OutputChunkH\x00\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12%\n\x03gap\x18\x03 \x01(\x0b\x32\x16.sandmesh.v1.OutputGapH\x00\x12\'\n\x07outcome\x18\x04 \x01(\x0b\x32\x14.sandmesh.v1.OutcomeH\x00\x12#\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.google.rpc.StatusH\x00\x12\'\n\x07started\x18\x06 \x01(\x0b\x32\x14.sandmesh.v1.ProcessH\x00\x42\x07\n\x05\x65vent\"P\n\x0bOutputChunk\x12#\n\x06stream\x18\x01 \x01(\x0e\x32\x13.sandmesh.v1.Stream\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\")\n\tOutputGap\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04size\x18\x02 \x01(\x03\"k\n\x14\x43reateProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12+\n\x07process\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.ProcessB\x04\xe2\x41\x01\x02\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"e\n\x15\x43reateProcessResponse\x12%\n\x07process\x18\x01 \x01(\x0b\x32\x14.sandmesh.v1.Process\x12%\n\x07session\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.Session\"\x88\x01\n\x11RunProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12+\n\x07process\x18\x02 \x01(\x0b\x32\x14.sandmesh.v1.ProcessB\x04\xe2\x41\x01\x02\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"5\n\x12\x46indProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\";\n\x11GetProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x02 \x01(\t\"g\n\x14ListProcessesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x14\n\x0crunning_only\x18\x04 \x01(\x08\"Y\n\x15ListProcessesResponse\x12\'\n\tprocesses\x18\x01 \x03(\x0b\x32\x14.sandmesh.v1.Process\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"^\n\x11ReadOutputRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x04 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x11\n\tno_follow\x18\x03 \x01(\x08\"l\n\x11WriteInputRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x04 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05\x63lose\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"$\n\x12WriteInputResponse\x12\x0e\n\x06\x63losed\x18\x01 \x01(\x08\"P\n\x12KillProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"b\n\x14SignalProcessRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x12\n\nrequest_id\x18\x0f \x01(\t\"|\n\x15ResizeTerminalRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\'\n\x08terminal\x18\x02 \x01(\x0b\x32\x15.sandmesh.v1.Terminal\x12\x12\n\nrequest_id\x18\x0f \x01(\t*F\n\x06Stream\x12\x16\n\x12STREAM_UNSPECIFIED\x10\x00\x12\x11\n\rSTREAM_STDOUT\x10\x01\x12\x11\n\rSTREAM_STDERR\x10\x02\x32\xbf\x03\n\x0eProcessService\x12\x99\x01\n\rCreateProcess\x12!.sandmesh.v1.CreateProcessRequest\x1a\".sandmesh.v1.CreateProcessResponse\"A\xf2\xee\x1b\x02\x18\x03\xfa\xee\x1b\x02\x30\x04\x82\xd3\xe4\x93\x02/\"$/v1/sandboxes/{sandbox_id}/processes:\x07process\x12\x83\x01\n\nGetProcess\x12\x1e.sandmesh.v1.GetProcessRequest\x1a\x14.sandmesh.v1.Process\"?\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x33\x12\x31/v1/sandboxes/{sandbox_id}/processes/{process_id}\x12\x8a\x01\n\rListProcesses\x12!.sandmesh.v1.ListProcessesRequest\x1a\".sandmesh.v1.ListProcessesResponse\"2\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02&\x12$/v1/sandboxes/{sandbox_id}/processes2\xa0\x07\n\x15ProcessSessionService\x12\x80\x01\n\nRunProcess\x12\x1e.sandmesh.v1.RunProcessRequest\x1a\x18.sandmesh.v1.OutputEvent\"6\xf2\xee\x1b\x02(\x04\xfa\xee\x1b\x04\x08\x01\x30\x02\x82\xd3\xe4\x93\x02\"\"\x1d/v1/sessions/{session_id}:run:\x01*0\x01\x12\x82\x01\n\x0b\x46indProcess\x12\x1f.sandmesh.v1.FindProcessRequest\x1a\x14.sandmesh.v1.Process\"<\xf2\xee\x1b\x02(\x04\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02*\x12(/v1/sessions/{session_id}/processes:find\x12x\n\nReadOutput\x12\x1e.sandmesh.v1.ReadOutputRequest\x1a\x18.sandmesh.v1.OutputEvent\".\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02\"\x12 /v1/sessions/{session_id}/output0\x01\x12\x7f\n\nWriteInput\x12\x1e.sandmesh.v1.WriteInputRequest\x1a\x1f.sandmesh.v1.WriteInputResponse\"0\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02$\"\x1f/v1/sessions/{session_id}/input:\x01*\x12}\n\x0bKillProcess\x12\x1f.sandmesh.v1.KillProcessRequest\x1a\x16.google.protobuf.Empty\"5\xf2\xee\x1b\x02(\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02#\"\x1e/v1/sessions/{session_id}:kill:\x01*\x12\x83\x01\n\rSignalProcess\x12!.sandmesh.v1.SignalProcessRequest\x1a\x16.google.protobuf.Empty\"7\xf2\xee\x1b\x02(\x01\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02%\" /v1/sessions/{session_id}:signal:\x01*\x12\x7f\n\x0eResizeTerminal\x12\".sandmesh.v1.ResizeTerminalRequest\x1a\x16.google.protobuf.Empty\"1\xf2\xee\x1b\x02(\x01\x82\xd3\xe4\x93\x02%\" /v1/sessions/{session_id}:resize:\x01*b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -86,52 +87,52 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['SignalProcess']._serialized_options = b'\362\356\033\002(\001\372\356\033\002\020\001\202\323\344\223\002%\" /v1/sessions/{session_id}:signal:\001*'
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['ResizeTerminal']._loaded_options = None
   _globals['_PROCESSSESSIONSERVICE'].methods_by_name['ResizeTerminal']._serialized_options = b'\362\356\033\002(\001\202\323\344\223\002%\" /v1/sessions/{session_id}:resize:\001*'
-  _globals['_STREAM']._serialized_start=2764
-  _globals['_STREAM']._serialized_end=2834
-  _globals['_PROCESS']._serialized_start=314
-  _globals['_PROCESS']._serialized_end=797
-  _globals['_PROCESS_ENVENTRY']._serialized_start=755
-  _globals['_PROCESS_ENVENTRY']._serialized_end=797
-  _globals['_TERMINAL']._serialized_start=799
-  _globals['_TERMINAL']._serialized_end=840
-  _globals['_OUTCOME']._serialized_start=843
-  _globals['_OUTCOME']._serialized_end=1151
-  _globals['_OUTCOME_KIND']._serialized_start=1003
-  _globals['_OUTCOME_KIND']._serialized_end=1126
-  _globals['_OUTPUTEVENT']._serialized_start=1154
-  _globals['_OUTPUTEVENT']._serialized_end=1422
-  _globals['_OUTPUTCHUNK']._serialized_start=1424
-  _globals['_OUTPUTCHUNK']._serialized_end=1504
-  _globals['_OUTPUTGAP']._serialized_start=1506
-  _globals['_OUTPUTGAP']._serialized_end=1547
-  _globals['_CREATEPROCESSREQUEST']._serialized_start=1549
-  _globals['_CREATEPROCESSREQUEST']._serialized_end=1656
-  _globals['_CREATEPROCESSRESPONSE']._serialized_start=1658
-  _globals['_CREATEPROCESSRESPONSE']._serialized_end=1759
-  _globals['_RUNPROCESSREQUEST']._serialized_start=1762
-  _globals['_RUNPROCESSREQUEST']._serialized_end=1898
-  _globals['_FINDPROCESSREQUEST']._serialized_start=1900
-  _globals['_FINDPROCESSREQUEST']._serialized_end=1953
-  _globals['_GETPROCESSREQUEST']._serialized_start=1955
-  _globals['_GETPROCESSREQUEST']._serialized_end=2014
-  _globals['_LISTPROCESSESREQUEST']._serialized_start=2016
-  _globals['_LISTPROCESSESREQUEST']._serialized_end=2119
-  _globals['_LISTPROCESSESRESPONSE']._serialized_start=2121
-  _globals['_LISTPROCESSESRESPONSE']._serialized_end=2210
-  _globals['_READOUTPUTREQUEST']._serialized_start=2212
-  _globals['_READOUTPUTREQUEST']._serialized_end=2306
-  _globals['_WRITEINPUTREQUEST']._serialized_start=2308
-  _globals['_WRITEINPUTREQUEST']._serialized_end=2416
-  _globals['_WRITEINPUTRESPONSE']._serialized_start=2418
-  _globals['_WRITEINPUTRESPONSE']._serialized_end=2454
-  _globals['_KILLPROCESSREQUEST']._serialized_start=2456
-  _globals['_KILLPROCESSREQUEST']._serialized_end=2536
-  _globals['_SIGNALPROCESSREQUEST']._serialized_start=2538
-  _globals['_SIGNALPROCESSREQUEST']._serialized_end=2636
-  _globals['_RESIZETERMINALREQUEST']._serialized_start=2638
-  _globals['_RESIZETERMINALREQUEST']._serialized_end=2762
-  _globals['_PROCESSSERVICE']._serialized_start=2837
-  _globals['_PROCESSSERVICE']._serialized_end=3284
-  _globals['_PROCESSSESSIONSERVICE']._serialized_start=3287
-  _globals['_PROCESSSESSIONSERVICE']._serialized_end=4215
+  _globals['_STREAM']._serialized_start=2893
+  _globals['_STREAM']._serialized_end=2963
+  _globals['_PROCESS']._serialized_start=341
+  _globals['_PROCESS']._serialized_end=824
+  _globals['_PROCESS_ENVENTRY']._serialized_start=782
+  _globals['_PROCESS_ENVENTRY']._serialized_end=824
+  _globals['_TERMINAL']._serialized_start=826
+  _globals['_TERMINAL']._serialized_end=867
+  _globals['_OUTCOME']._serialized_start=870
+  _globals['_OUTCOME']._serialized_end=1280
+  _globals['_OUTCOME_KIND']._serialized_start=1109
+  _globals['_OUTCOME_KIND']._serialized_end=1232
+  _globals['_OUTPUTEVENT']._serialized_start=1283
+  _globals['_OUTPUTEVENT']._serialized_end=1551
+  _globals['_OUTPUTCHUNK']._serialized_start=1553
+  _globals['_OUTPUTCHUNK']._serialized_end=1633
+  _globals['_OUTPUTGAP']._serialized_start=1635
+  _globals['_OUTPUTGAP']._serialized_end=1676
+  _globals['_CREATEPROCESSREQUEST']._serialized_start=1678
+  _globals['_CREATEPROCESSREQUEST']._serialized_end=1785
+  _globals['_CREATEPROCESSRESPONSE']._serialized_start=1787
+  _globals['_CREATEPROCESSRESPONSE']._serialized_end=1888
+  _globals['_RUNPROCESSREQUEST']._serialized_start=1891
+  _globals['_RUNPROCESSREQUEST']._serialized_end=2027
+  _globals['_FINDPROCESSREQUEST']._serialized_start=2029
+  _globals['_FINDPROCESSREQUEST']._serialized_end=2082
+  _globals['_GETPROCESSREQUEST']._serialized_start=2084
+  _globals['_GETPROCESSREQUEST']._serialized_end=2143
+  _globals['_LISTPROCESSESREQUEST']._serialized_start=2145
+  _globals['_LISTPROCESSESREQUEST']._serialized_end=2248
+  _globals['_LISTPROCESSESRESPONSE']._serialized_start=2250
+  _globals['_LISTPROCESSESRESPONSE']._serialized_end=2339
+  _globals['_READOUTPUTREQUEST']._serialized_start=2341
+  _globals['_READOUTPUTREQUEST']._serialized_end=2435
+  _globals['_WRITEINPUTREQUEST']._serialized_start=2437
+  _globals['_WRITEINPUTREQUEST']._serialized_end=2545
+  _globals['_WRITEINPUTRESPONSE']._serialized_start=2547
+  _globals['_WRITEINPUTRESPONSE']._serialized_end=2583
+  _globals['_KILLPROCESSREQUEST']._serialized_start=2585
+  _globals['_KILLPROCESSREQUEST']._serialized_end=2665
+  _globals['_SIGNALPROCESSREQUEST']._serialized_start=2667
+  _globals['_SIGNALPROCESSREQUEST']._serialized_end=2765
+  _globals['_RESIZETERMINALREQUEST']._serialized_start=2767
+  _globals['_RESIZETERMINALREQUEST']._serialized_end=2891
+  _globals['_PROCESSSERVICE']._serialized_start=2966
+  _globals['_PROCESSSERVICE']._serialized_end=3413
+  _globals['_PROCESSSESSIONSERVICE']._serialized_start=3416
+  _globals['_PROCESSSESSIONSERVICE']._serialized_end=4344
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.rpc import status_pb2 as _status_pb2
+from sandmesh.v1 import network_pb2 as _network_pb2
 from sandmesh.v1 import sessions_pb2 as _sessions_pb2
 import builtins as _builtins
 import sys
@@ -207,6 +208,8 @@ class Outcome(_message.Message):
     SIGNAL_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    DENIALS_FIELD_NUMBER: _builtins.int
+    DENIALS_INCOMPLETE_FIELD_NUMBER: _builtins.int
     kind: Global___Outcome.Kind.ValueType
     exit_code: _builtins.int
     """Set only for `KIND_EXITED`."""
@@ -214,8 +217,16 @@ class Outcome(_message.Message):
     """Set only for `KIND_SIGNALED`."""
     message: _builtins.str
     """Why, for `KIND_LOST`."""
+    denials_incomplete: _builtins.bool
+    """There may have been others: more than 20, or the egress service did not answer."""
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def denials(self) -> _containers.RepeatedCompositeFieldContainer[_network_pb2.EgressLogEntry]:
+        """What the network policy denied the sandbox while the process ran: the latest 20, oldest first.
+        They have no `sequence`.
+        """
+
     def __init__(
         self,
         *,
@@ -224,15 +235,21 @@ class Outcome(_message.Message):
         signal: _builtins.int | None = ...,
         message: _builtins.str = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        denials: _abc.Iterable[_network_pb2.EgressLogEntry] | None = ...,
+        denials_incomplete: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_signal", b"_signal", "end_time", b"end_time", "exit_code", b"exit_code", "signal", b"signal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_denials_incomplete", b"_denials_incomplete", "_exit_code", b"_exit_code", "_signal", b"_signal", "denials_incomplete", b"denials_incomplete", "end_time", b"end_time", "exit_code", b"exit_code", "signal", b"signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_signal", b"_signal", "end_time", b"end_time", "exit_code", b"exit_code", "kind", b"kind", "message", b"message", "signal", b"signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_denials_incomplete", b"_denials_incomplete", "_exit_code", b"_exit_code", "_signal", b"_signal", "denials", b"denials", "denials_incomplete", b"denials_incomplete", "end_time", b"end_time", "exit_code", b"exit_code", "kind", b"kind", "message", b"message", "signal", b"signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__denials_incomplete: _TypeAlias = _typing.Literal["denials_incomplete"]  # noqa: Y015
+    _WhichOneofArgType__denials_incomplete: _TypeAlias = _typing.Literal["_denials_incomplete", b"_denials_incomplete"]  # noqa: Y015
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
     _WhichOneofReturnType__signal: _TypeAlias = _typing.Literal["signal"]  # noqa: Y015
     _WhichOneofArgType__signal: _TypeAlias = _typing.Literal["_signal", b"_signal"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__denials_incomplete) -> _WhichOneofReturnType__denials_incomplete | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
     @_typing.overload
