@@ -222,3 +222,16 @@ async def test_a_run_timeout_that_deletes_spares_a_suspended_sandbox(world, api)
     first = await api.ListSandboxes(newest_first=True, page_size=1)
     rest = await api.ListSandboxes(newest_first=True, page_token=first.next_page_token)
     assert [box.id for box in (*first.sandboxes, *rest.sandboxes)] == [extended, suspended]
+
+
+async def test_a_snapshot_with_a_ttl_is_deleted_and_one_without_is_kept(world, api):
+    box = await api.create()
+    for alias, ttl in (("kept", None), ("brief", {"seconds": 60}), ("long", {"seconds": 86400})):
+        snapshot = {"sandbox_id": box, "alias": alias, "ttl": ttl}
+        await api.result(api.CreateSnapshot(snapshot=snapshot))
+    brief = await api.GetSnapshot(snapshot_id="brief")
+    assert time_of(brief.expire_time) - time_of(brief.create_time) == pytest.approx(60)
+    await world.jump(60 + limits.PRUNE_INTERVAL_SECONDS)
+    assert {each.alias for each in (await api.ListSnapshots()).snapshots} == {"kept", "long"}
+    with pytest.raises(ServiceError, match="ttl"):
+        await api.CreateSnapshot(snapshot={"sandbox_id": box, "ttl": {"seconds": -1}})

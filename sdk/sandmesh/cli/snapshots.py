@@ -17,11 +17,12 @@ def create_snapshot(
     sandbox: options.SandboxArgument,
     alias: options.Alias = None,
     label: options.Labels = None,
+    ttl: options.Ttl = None,
     as_json: options.Json = False,
 ) -> None:
     """Store a sandbox's memory and disk, for `create --snapshot`."""
     with connect() as client:
-        snapshot = client.sandbox(sandbox).snapshot(alias, labels=values.labels(label))
+        snapshot = client.sandbox(sandbox).snapshot(alias, labels=values.labels(label), ttl=ttl)
     show(snapshot, as_json, snapshot.id)
 
 

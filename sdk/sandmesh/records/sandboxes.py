@@ -151,3 +151,4 @@ class Snapshot:
     size_bytes: int
     create_time: datetime
     offline: bool = False
+    expire_time: datetime | None = None

@@ -56,6 +56,8 @@ class Snapshot(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     OFFLINE_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     alias: _builtins.str
     """Unique in the project, and usable in place of the id."""
@@ -73,6 +75,14 @@ class Snapshot(_message.Message):
     def resources(self) -> _sandboxes_pb2.Resources: ...
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def ttl(self) -> _duration_pb2.Duration:
+        """Sets `expire_time`. By default, it is kept until it is deleted."""
+
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """It is deleted within 10 minutes of this time."""
+
     def __init__(
         self,
         *,
@@ -85,10 +95,12 @@ class Snapshot(_message.Message):
         size_bytes: _builtins.int = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         offline: _builtins.bool = ...,
+        ttl: _duration_pb2.Duration | None = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "resources", b"resources", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "create_time", b"create_time", "id", b"id", "labels", b"labels", "offline", b"offline", "resources", b"resources", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "template_digest", b"template_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "labels", b"labels", "offline", b"offline", "resources", b"resources", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "template_digest", b"template_digest", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

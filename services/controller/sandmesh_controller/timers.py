@@ -13,7 +13,15 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients
 from sandmesh_controller.db import known_ids, shared_results
-from sandmesh_controller.db.models import Event, Operation, Request, Sandbox, State, Worker
+from sandmesh_controller.db.models import (
+    Event,
+    Operation,
+    Request,
+    Sandbox,
+    Snapshot,
+    State,
+    Worker,
+)
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
@@ -176,6 +184,7 @@ def _prune(tx: Transaction) -> bool:
         (Operation, Operation.end_time, limits.RETENTION_SECONDS + limits.PRUNE_INTERVAL_SECONDS),
         (Event, Event.time, limits.RETENTION_SECONDS),
         (Preview, Preview.expire_time, 0),
+        (Snapshot, Snapshot.expire_time, 0),
         (Session, Session.token_time, limits.SESSION_RETENTION_SECONDS),
     ):
         key = orm.class_mapper(table).primary_key
@@ -185,5 +194,8 @@ def _prune(tx: Transaction) -> bool:
             # An open operation still needs the results of its parts.
             parents = sa.select(Operation.id).where(Operation.end_time.is_(None))
             old = old.where(Operation.parent_id.is_(None) | Operation.parent_id.not_in(parents))
+        if table is Snapshot:
+            # One that is still being taken belongs to its operation.
+            old = old.where(Snapshot.stored_id.is_not(None))
         more |= tx.sql.connection().execute(old).rowcount == limits.PRUNE_BATCH
     return shared_results.forget_unused(tx) or more

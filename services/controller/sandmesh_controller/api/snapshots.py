@@ -72,6 +72,11 @@ class SnapshotApi(Api, SnapshotServiceServicer):
 
 def _create(tx: Transaction, caller: Principal, spec: pb.Snapshot) -> Operation:
     fields.check_alias(spec.alias, "snapshot.alias")
+    expire_time = None
+    if spec.HasField("ttl"):
+        expire_time = tx.now + fields.seconds(
+            spec.ttl, 1, fields.MAX_LIFETIME_SECONDS, "snapshot.ttl"
+        )
     sandbox = access.find_sandbox(tx, caller, spec.sandbox_id, "snapshot.sandbox_id")
     labels = specs.layered_labels(caller, "snapshot.labels", sandbox.labels, spec.labels)
     creation.check_can_snapshot(tx, sandbox, "snapshot it")
@@ -93,6 +98,7 @@ def _create(tx: Transaction, caller: Principal, spec: pb.Snapshot) -> Operation:
             offline=sandbox.offline,
             sealed_env=tx.vault.seal_env(env, snapshot_id),
             create_time=tx.now,
+            expire_time=expire_time,
         )
     )
     operation = operations.enqueue(tx, Verb.SNAPSHOT, sandbox, caller)

@@ -395,6 +395,7 @@ class Snapshot(Base, kw_only=True):
     worker_id: Mapped[str | None] = mapped_column(default=None, index=True)
     size_bytes: Mapped[int] = mapped_column(default=0)
     offline: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    expire_time: Mapped[float | None] = mapped_column(default=None, index=True)
 
 
 class RetiredVmm(Base, kw_only=True):

@@ -125,6 +125,7 @@ def snapshot_view(snapshot: Snapshot) -> snapshots_pb2.Snapshot:
         size_bytes=snapshot.size_bytes,
         create_time=timestamp(snapshot.create_time),
         offline=snapshot.offline,
+        expire_time=None if snapshot.expire_time is None else timestamp(snapshot.expire_time),
     )
 
 
