@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from sandmesh import _limits
+from sandmesh._exclusions import Exclusions, Patterns
 from sandmesh._file_records import Transfer
 from sandmesh._local_files import AtomicFile, read_pieces, temporary_path
 from sandmesh.errors import InvalidArgumentError, SandmeshError
@@ -35,11 +36,15 @@ def is_plain_name(name: str) -> bool:
     return name not in ("", ".", "..") and not any(each in name for each in "/" + _NOT_IN_A_NAME)
 
 
-def walk(root: Path) -> Iterator[tuple[Path, str, os.stat_result]]:
+def walk(root: Path, exclusions: Exclusions) -> Iterator[tuple[Path, str, os.stat_result]]:
     """Yields the path, archive name and status of everything in a directory, parents first."""
     pending = [(root, ".", root.stat())]
     while pending:
         path, name, status = pending.pop()
+        # Patterns are UTF-8, whatever the locale makes of a file's name.
+        names = _names(os.fsencode(name).decode(errors="surrogateescape"))
+        if exclusions.depth(names, stat.S_ISDIR(status.st_mode)):
+            continue
         yield path, name, status
         if stat.S_ISDIR(status.st_mode):
             for child in sorted(os.listdir(path), reverse=True):
@@ -52,10 +57,10 @@ def is_special(status: os.stat_result) -> bool:
     return stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
-def measure(root: Path) -> Transfer:
+def measure(root: Path, exclusions: Exclusions) -> Transfer:
     """Returns the size of a directory's files, and the special files that `pack` will skip."""
     size, skipped = 0, []
-    for _, name, status in walk(root):
+    for _, name, status in walk(root, exclusions):
         if stat.S_ISREG(status.st_mode):
             size += status.st_size
         elif is_special(status):
@@ -98,19 +103,25 @@ def pack(
     yield bytes(buffer + bytes(2 * _BLOCK))
 
 
+class AskAgain(Exception):
+    """Raised by `Unpacker.feed` when it needs a new stream, which starts after `last_name`."""
+
+
 class Unpacker:
     """Extracts a tar stream that arrives in pieces.
 
     It follows no link, so it writes only under `root`.
     """
 
-    def __init__(self, root: Path, max_bytes: int | None) -> None:
+    def __init__(self, root: Path, max_bytes: int | None, exclude: Patterns = ()) -> None:
         # The last complete member, after which an interrupted stream resumes.
         self.last_name: str | None = None
         self.size = 0
         self.skipped: list[str] = []
         self._root = root
         self._max_bytes = max_bytes
+        self._exclusions = Exclusions(exclude)
+        self._discarded_bytes = 0
         self._made_root = False
         self._directories: dict[Path, tuple[int, float]] = {}
         self._complete_size = self._members = self._name_bytes = 0
@@ -164,6 +175,14 @@ class Unpacker:
                 continue
             _apply_extended_header(member, extended or {})
             extended = None
+            names = _names(member.name)
+            if depth := self._exclusions.depth(names, member.isdir()):
+                yield from self._discard(member, "/".join(names[:depth]))
+                continue
+            if member.islnk() and self._exclusions.depth(_names(member.linkname), False):
+                # Its content was discarded. A new stream has not sent that, so it sends a file.
+                self._count_unwritten()
+                raise AskAgain
             yield from self._add(member)
             self.last_name, self._complete_size = member.name, self.size
             self._members += 1
@@ -176,6 +195,26 @@ class Unpacker:
         data = bytes(memoryview(self._buffer)[:count])
         del self._buffer[:count]
         return data
+
+    def _discard(self, member: tarfile.TarInfo, excluded: str) -> Generator[None, None, None]:
+        """Drops a member that is `excluded` or is inside it."""
+        if member.size < 0:
+            raise unsafe_content(f"{member.name!r} has a size that it cannot have")
+        # The name that sorts next, so that a new stream starts after all that is inside.
+        if self.last_name != (following := f"{excluded}\0"):
+            self.last_name, self._discarded_bytes = following, 0
+            self._count_unwritten()
+        padded = member.size + -member.size % _BLOCK
+        self._discarded_bytes += _BLOCK + padded
+        if self._discarded_bytes > _limits.MAX_DISCARDED_BYTES:
+            self._count_unwritten()
+            raise AskAgain
+        yield from self._take(padded)
+
+    def _count_unwritten(self) -> None:
+        """Counts a member that is not written, so that `max_bytes` still ends an endless stream."""
+        self._members += 1
+        self._check_limits(tarfile.TarInfo())
 
     def _add(self, member: tarfile.TarInfo) -> Generator[None, None, None]:
         if not self._root.is_dir():
@@ -244,7 +283,7 @@ class Unpacker:
 
     def _safe_path(self, name: str) -> Path:
         """Returns a member's local path, and refuses a name that could lead out of the root."""
-        parts = [part for part in name.rstrip("/").split("/") if part != "."]
+        parts = _names(name)
         if not all(map(is_plain_name, parts)):
             raise unsafe_content(f"the name {name[:200]!r} leads out of the directory")
         path = self._root
@@ -256,6 +295,11 @@ class Unpacker:
             if not path.is_dir():
                 raise unsafe_content(f"{name[:200]!r} comes before its directory")
         return path.joinpath(*parts[-1:])
+
+
+def _names(name: str) -> list[str]:
+    """Splits a member's name into the names of its directories, and its own."""
+    return [part for part in name.rstrip("/").split("/") if part != "."]
 
 
 def too_large(max_bytes: int) -> SandmeshError:

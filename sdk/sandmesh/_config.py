@@ -3,13 +3,13 @@
 import ipaddress
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from sandmesh import _limits
 from sandmesh._text import decode_saved
 from sandmesh.errors import ConfigurationError
-from sandmesh.profile import load_profile, profile_path
+from sandmesh.profile import Profile, load_profile, profile_path
 
 DEFAULT_URL = "http://127.0.0.1:7070"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -22,6 +22,8 @@ class Endpoint:
     scheme: str
     host: str
     port: int
+    tls_name: str = field(default="", compare=False)
+    """The name that its certificate must be for, if that is not `host`."""
 
     @classmethod
     def parse(cls, url: str, source: str) -> "Endpoint":
@@ -88,20 +90,44 @@ def resolve_config(
     # An empty key from the caller must not fall back to another, perhaps stronger, one.
     key = variable("SANDMESH_API_KEY") if api_key is None else api_key.strip()
     wants_key = api_key is None and not key
-    if endpoint is None or wants_key:
-        path = profile_path(environment=environment)
-        if profile := load_profile(path):
-            local = Endpoint.parse(profile.url, f"url in {path}")
-            endpoint = endpoint or local
-            # The profile's key goes to the profile's stack, and nowhere else.
-            if wants_key and endpoint == local:
-                key = profile.api_key
     roots = None
+    if profile := _load_profile(environment, needed=endpoint is None or wants_key):
+        source = f"url in {profile_path(environment=environment)}"
+        local = Endpoint.parse(profile.url, source)
+        # A shell or a login from before TLS was turned on still says `http`.
+        if endpoint is None or local in (endpoint, replace(endpoint, scheme="https")):
+            endpoint = replace(local, tls_name=profile.tls_name)
+            # The profile's key and roots are for the profile's stack, and no other.
+            key = profile.api_key if wants_key else key
+            if profile.roots:
+                roots = profile.roots.encode()
+                data_endpoint = _data_endpoint(profile, data_endpoint, source)
     if ca_file is not None:
         roots = _read_roots(ca_file, "ca_file")
     elif variable("SANDMESH_CA_FILE"):
         roots = _read_roots(variable("SANDMESH_CA_FILE"), "SANDMESH_CA_FILE")
     return Config(endpoint or Endpoint.parse(DEFAULT_URL, "url"), data_endpoint, key, roots)
+
+
+def _load_profile(environment: Mapping[str, str], *, needed: bool) -> Profile | None:
+    """Reads the profile. One that is broken is an error only for a client that depends on it."""
+    try:
+        path = profile_path(environment=environment)
+        if profile := load_profile(path):
+            Endpoint.parse(profile.url, f"url in {path}")
+        return profile
+    except ConfigurationError:
+        if needed:
+            raise
+        return None
+
+
+def _data_endpoint(profile: Profile, given: Endpoint | None, source: str) -> Endpoint | None:
+    """The data plane of a profile with TLS, unless another one was `given`."""
+    if not profile.data_url:
+        return given
+    own = replace(Endpoint.parse(profile.data_url, f"data_{source}"), tls_name=profile.tls_name)
+    return own if given is None or given.authority == own.authority else given
 
 
 def _read_roots(path: str | os.PathLike[str], source: str) -> bytes:

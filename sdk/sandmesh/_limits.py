@@ -42,6 +42,8 @@ MAX_TAR_HEADER_BYTES = 64 << 10
 MAX_REMEMBERED_NAME_BYTES = 128 << 20
 # Empty files fill a disk too. Past this many members, each takes 512 bytes of `max_bytes` to allow.
 UNCOUNTED_MEMBERS = 10_000
+# Past this much of something excluded, asking for what follows it is quicker than receiving it.
+MAX_DISCARDED_BYTES = 1 << 20
 FILES_PER_PAGE = 500
 # Longer than the server gives a guest to remove a tree.
 FILE_CALL_SECONDS = 660.0

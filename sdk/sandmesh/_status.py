@@ -45,13 +45,16 @@ def error_from_status(status: status_pb2.Status) -> errors.SandmeshError:
     if info.reason == errors.ProcessStartError.default_reason:
         kind = errors.ProcessStartError
     delay = retry.retry_delay.ToMilliseconds() / 1000
-    return kind(
+    error = kind(
         status.message,
         reason=info.reason,
         field=next((violation.field for violation in bad_request.field_violations), None),
         retry_after=delay if retry.HasField("retry_delay") else None,
         metadata=dict(info.metadata),
     )
+    if error.reason == "FILE_ACCESS_DENIED" and "permission denied" in error.message.lower():
+        error.add_note('to act as root, pass user="root"')
+    return error
 
 
 def error_from_rpc(error: grpc.RpcError, endpoint: Endpoint) -> errors.SandmeshError:
@@ -73,6 +76,8 @@ def error_from_rpc(error: grpc.RpcError, endpoint: Endpoint) -> errors.SandmeshE
                 cause, fix = "its certificate is not trusted", "set SANDMESH_CA_FILE to its CA"
             elif "Hostname Verification" in details or "not in peer certificate" in details:
                 cause, fix = "its certificate is for another name", "check the URL"
+            elif endpoint.scheme == "http" and "refused" not in details.lower():
+                fix += ", or if it has TLS, use https"
             message = f"cannot reach Sandmesh at {endpoint.url} ({cause}); {fix}"
             return errors.UnavailableError(message, reason=UNREACHABLE)
         return errors.UnavailableError(f"no answer from Sandmesh at {endpoint.url}: {cause}")

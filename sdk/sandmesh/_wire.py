@@ -18,8 +18,10 @@ def method_path(request_type: type[Message]) -> str:
     )
 
 
-def channel_options(endpoint: Endpoint) -> list[tuple[str, int]]:
+def channel_options(endpoint: Endpoint) -> list[tuple[str, int | str]]:
+    expected = [("grpc.ssl_target_name_override", endpoint.tls_name)] if endpoint.tls_name else []
     return [
+        *expected,
         # A proxy's loopback is not ours, and must not see a local stack's key.
         ("grpc.enable_http_proxy", int(not endpoint.is_local)),
         ("grpc.max_receive_message_length", _limits.MAX_REPLY_BYTES),

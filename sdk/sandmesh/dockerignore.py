@@ -41,7 +41,12 @@ class Pattern:
 
     def covers(self, path: str) -> bool:
         """Whether it matches the path or a folder above it."""
-        return any(len(self._parts) in positions for positions in self._walk(path.split("/")))
+        return bool(self.matching_depths(path.split("/")))
+
+    def matching_depths(self, names: Sequence[str]) -> list[int]:
+        """Returns each number of a path's first names that it matches."""
+        steps = enumerate(self._walk(names), start=1)
+        return [depth for depth, positions in steps if len(self._parts) in positions]
 
     def may_match_under(self, folder: str) -> bool:
         """Whether it could cover some path inside `folder`."""

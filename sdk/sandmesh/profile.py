@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sandmesh._text import decode_saved
@@ -12,7 +12,7 @@ from sandmesh.errors import ConfigurationError
 
 VERSION = 1
 FILE_NAME = "profile.toml"
-_KEYS = ("url", "data_url", "api_key")
+_KEYS = ("url", "data_url", "api_key", "tls_name")
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,20 @@ class Profile:
     url: str
     data_url: str
     api_key: str = field(repr=False)
+    tls_name: str = ""
+    """The name in the stack's certificate, if that is not for the URLs' own hosts."""
+    roots: str = field(default="", repr=False)
+    """The certificates to trust for an `https` URL, which are kept in `roots_path`."""
 
     def to_toml(self) -> str:
-        lines = [f"{key} = {_quote(getattr(self, key))}\n" for key in _KEYS]
+        # Earlier clients refuse a key that they do not know.
+        keys = [key for key in _KEYS if key != "tls_name" or self.tls_name]
+        lines = [f"{key} = {_quote(getattr(self, key))}\n" for key in keys]
         return f"version = {VERSION}\n{''.join(lines)}"
+
+    def files(self, path: Path) -> dict[Path, str]:
+        """The text of each file that holds a profile at `path`, in the order to write them."""
+        return ({roots_path(path): self.roots} if self.roots else {}) | {path: self.to_toml()}
 
     @classmethod
     def from_toml(cls, text: str) -> "Profile":
@@ -34,7 +44,7 @@ class Profile:
         version = str(table.pop("version", VERSION))
         if version != str(VERSION):
             raise ValueError(f"its version is {version}, and this client reads {VERSION}; upgrade")
-        table.setdefault("data_url", "")
+        table = {"data_url": "", "tls_name": ""} | table
         if unknown := table.keys() - set(_KEYS):
             raise ValueError(f"{min(unknown)!r} is not one of its keys ({', '.join(_KEYS)})")
         for key in _KEYS:
@@ -52,11 +62,18 @@ def profile_path(
     return (user_home or Path(os.path.expanduser("~"))) / ".config" / "sandmesh" / FILE_NAME
 
 
+def roots_path(profile: Path) -> Path:
+    return profile.with_suffix(".crt")
+
+
 def load_profile(path: Path | None = None) -> Profile | None:
     """Reads the profile. Returns `None` if there is no such file."""
     path = path or profile_path()
     try:
-        return Profile.from_toml(decode_saved(path.read_bytes()))
+        profile = Profile.from_toml(decode_saved(path.read_bytes()))
+        if profile.url.startswith("https:") and roots_path(path).exists():
+            return replace(profile, roots=decode_saved(roots_path(path).read_bytes()))
+        return profile
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -68,7 +85,8 @@ def load_profile(path: Path | None = None) -> Profile | None:
 def save_profile(profile: Profile, path: Path | None = None) -> Path:
     """Writes the profile as the current user, making its folder if need be."""
     path = path or profile_path()
-    write_private(path, profile.to_toml())
+    for each, text in profile.files(path).items():
+        write_private(each, text)
     return path
 
 

@@ -97,3 +97,22 @@ def test_urls_are_read_as_typed(url, origin, is_local):
 def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(ConfigurationError, match=r"^SANDMESH_URL is not a URL such as \S+$"):
         Endpoint.parse(url, "SANDMESH_URL")
+
+
+@pytest.mark.parametrize("url", [None, "https://127.0.0.1:1", "http://127.0.0.1:1"])
+def test_a_profile_with_tls_says_what_to_trust_for_its_own_stack_alone(tmp_path, url):
+    secure = Profile("https://127.0.0.1:1", "https://127.0.0.1:2", "smk_local", "box.lan", "PEM")
+    assert load_profile(save_profile(secure, tmp_path / "profile.toml")) == secure
+    home = {"SANDMESH_HOME": str(tmp_path)}
+    own, other = resolve_config(url, "key", home), resolve_config("https://a.test", "key", home)
+    assert (own.endpoint.url, own.data_endpoint.url) == (secure.url, secure.data_url)
+    assert (own.roots, own.endpoint.tls_name, own.data_endpoint.tls_name) == (
+        b"PEM",
+        *["box.lan"] * 2,
+    )
+    assert (other.roots, other.endpoint.tls_name, other.data_endpoint) == (None, "", None)
+
+
+def test_a_broken_profile_does_not_stop_a_client_that_needs_none(tmp_path):
+    (tmp_path / "profile.toml").write_text("url = ")
+    assert resolve_config("a.test", "key", {"SANDMESH_HOME": str(tmp_path)}).api_key == "key"

@@ -17,11 +17,12 @@ from sandmesh._async.sandbox import AsyncSandbox
 from sandmesh._async.templates import AsyncTemplates
 from sandmesh._config import resolve_config
 from sandmesh._convert import to_message, to_record
+from sandmesh._hints import ExplainsAttributes, explains_keywords
 from sandmesh._requests import LabelFilter, Rules, Seconds, Secrets
 from sandmesh.v1 import events_pb2, sandboxes_pb2, tokens_pb2
 
 
-class AsyncClient:
+class AsyncClient(ExplainsAttributes):
     """A client for one project of one Sandmesh deployment.
 
     What is not given comes from `SANDMESH_URL` and `SANDMESH_API_KEY`, or else from the local
@@ -70,6 +71,7 @@ class AsyncClient:
         await self._connection.close()
 
     @runtime.opens
+    @explains_keywords
     async def create(
         self,
         template: str | None = None,

@@ -14,7 +14,7 @@ from sandmesh._async.process import AsyncProcess
 from sandmesh._async.session import Session
 from sandmesh._convert import to_record
 from sandmesh._output import Cursor, Tail
-from sandmesh.errors import AuthenticationError, NotFoundError, SandmeshError
+from sandmesh.errors import AuthenticationError, NotFoundError, ProcessStartError, SandmeshError
 from sandmesh.records import Outcome, ProcessInfo, Result
 from sandmesh.v1 import processes_pb2
 from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcessRequest
@@ -138,5 +138,7 @@ class Command:
                 deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
                 await (self._process or await self._detached(deadline))._kill_quietly()
 
+        if isinstance(cause, ProcessStartError) and " " in "".join(self._request.process.argv[:1]):
+            cause.add_note("a list is run without a shell; pass one string for a command line")
         if self._sent and not isinstance(cause, SandmeshError):
             await runtime.run_shielded(kill)

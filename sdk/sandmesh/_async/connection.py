@@ -75,6 +75,12 @@ class Connection:
     def data_plane(self, session_url: str) -> Transport:
         """Returns the transport for a session's URL, unless the configuration overrides it."""
         self.management.check_open()
+        if not (session_url or self.config.data_endpoint):
+            raise ConfigurationError(
+                "the server knows no address of its data plane that this machine can reach; its"
+                " operator must open SANDMESH_DATA_LISTEN, or behind a proxy set"
+                " SANDMESH_PUBLIC_DATA_URL. If you have a tunnel to it, set SANDMESH_DATA_URL"
+            )
         endpoint = self.config.data_endpoint or Endpoint.parse(session_url, "the session's url")
         with self._data_planes_lock:
             if endpoint not in self._data_planes:

@@ -20,7 +20,9 @@ from sandmesh._async import open_files, runtime, transfers
 from sandmesh._async.open_files import AsyncFileReader, AsyncFileWriter, AsyncWatch
 from sandmesh._async.session import Session
 from sandmesh._convert import to_message
+from sandmesh._exclusions import Exclusions, Patterns
 from sandmesh._file_records import FileInfo, Progress, Transfer, file_info
+from sandmesh._hints import ExplainsAttributes
 from sandmesh.errors import ConflictError, InvalidArgumentError, SandmeshError, UnavailableError
 from sandmesh.v1 import files_pb2 as pb
 
@@ -28,7 +30,7 @@ M = TypeVar("M", bound=Message)
 AnyPath = str | os.PathLike[str]
 
 
-class AsyncFiles:
+class AsyncFiles(ExplainsAttributes):
     """Reads and changes one sandbox's files.
 
     Each call acts as `user`, by default the template's, and wakes a parked sandbox. A relative path
@@ -237,6 +239,7 @@ class AsyncFiles:
         local: AnyPath,
         path: AnyPath,
         *,
+        exclude: Patterns = (),
         parents: bool = False,
         follow_symlinks: bool = True,
         user: str | None = None,
@@ -245,13 +248,16 @@ class AsyncFiles:
         """Copies a local file to `path`, or a local directory's content into it.
 
         Modes, times and links are kept. `follow_symlinks` applies only to `local` itself.
+        `exclude` has patterns, as in `.gitignore`, for what to leave out of a directory.
         `progress` is called with the bytes done and the total.
         """
         source, remote = Path(local), os.fspath(path)
         status = os.stat(source, follow_symlinks=follow_symlinks)
         report = progress or _ignore
         if stat.S_ISDIR(status.st_mode):
-            return await self._upload_tree(source, remote, parents, user, report)
+            return await self._upload_tree(
+                source, remote, Exclusions(exclude), parents, user, report
+            )
         if stat.S_ISLNK(status.st_mode):
             directory, name = posixpath.split(remote)
             archive = _request(pb.WriteArchiveRequest, directory, user, parents=parents)
@@ -289,6 +295,7 @@ class AsyncFiles:
         path: AnyPath,
         local: AnyPath,
         *,
+        exclude: Patterns = (),
         follow_symlinks: bool = True,
         user: str | None = None,
         max_bytes: int | None = None,
@@ -299,12 +306,13 @@ class AsyncFiles:
         Whatever the sandbox sends, nothing but `local` and what is under it is written.
         `follow_symlinks` applies only to `path` itself. More than `max_bytes` raises
         `InvalidArgumentError`. `progress` is called with the bytes done and the total, which is
-        `None` for a directory.
+        `None` for a directory. `exclude` is as for `upload`.
         """
         info = await self.stat(path, follow_symlinks=follow_symlinks, user=user)
         target, report = Path(local), progress or _ignore
         if info.type == "directory":
-            return await self._download_tree(path, target, user, max_bytes, report)
+            unpacker = _archives.Unpacker(target, max_bytes, exclude)
+            return await self._download_tree(path, unpacker, user, report)
         if target.is_dir() and not target.is_symlink():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target))
         if info.type == "symlink" and not follow_symlinks:
@@ -346,9 +354,15 @@ class AsyncFiles:
         return AsyncFileWriter(self._session, write)
 
     async def _upload_tree(
-        self, source: Path, path: str, parents: bool, user: str | None, report: Progress
+        self,
+        source: Path,
+        path: str,
+        exclusions: Exclusions,
+        parents: bool,
+        user: str | None,
+        report: Progress,
     ) -> Transfer:
-        totals = await runtime.run_blocking(_archives.measure, source)
+        totals = await runtime.run_blocking(_archives.measure, source, exclusions)
 
         def pieces() -> Iterator[bytes]:
             report(done := 0, totals.size)
@@ -357,7 +371,7 @@ class AsyncFiles:
                 nonlocal done
                 report(done := done + size, totals.size)
 
-            return _archives.pack(_archives.walk(source), count)
+            return _archives.pack(_archives.walk(source, exclusions), count)
 
         request = _request(pb.WriteArchiveRequest, path, user, parents=parents)
         await transfers.send(self._session, request, pieces)
@@ -381,25 +395,31 @@ class AsyncFiles:
                 return Transfer(reader.tell())
 
     async def _download_tree(
-        self, path: AnyPath, target: Path, user: str | None, max_bytes: int | None, report: Progress
+        self, path: AnyPath, unpacker: _archives.Unpacker, user: str | None, report: Progress
     ) -> Transfer:
-        unpacker = _archives.Unpacker(target, max_bytes)
-
         def resume() -> pb.ReadArchiveRequest:
             request = _request(pb.ReadArchiveRequest, path, user)
             if unpacker.last_name is not None:
                 request.after = unpacker.last_name.encode(errors="surrogateescape")
             return request
 
-        steps = transfers.receive(self._session, resume)
-        with contextlib.closing(unpacker):
-            async with runtime.closing(steps):
+        async def receive() -> bool:
+            async with runtime.closing(transfers.receive(self._session, resume)) as steps:
                 async for step in steps:
-                    if isinstance(step, bytes):
-                        await runtime.run_blocking(unpacker.feed, step)
-                    else:
+                    if not isinstance(step, bytes):
                         unpacker.restart()
+                        continue
+                    try:
+                        await runtime.run_blocking(unpacker.feed, step)
+                    except _archives.AskAgain:
+                        return False
                     report(unpacker.size, None)
+            return True
+
+        with contextlib.closing(unpacker):
+            report(0, None)
+            while not await receive():
+                pass
             await runtime.run_blocking(unpacker.finish)
         return Transfer(unpacker.size, tuple(unpacker.skipped))
 

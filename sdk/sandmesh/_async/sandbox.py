@@ -17,6 +17,7 @@ from sandmesh._async.files import AsyncFiles
 from sandmesh._async.process import AsyncProcess
 from sandmesh._async.session import Session
 from sandmesh._convert import to_message, to_record
+from sandmesh._hints import ExplainsAttributes, explains_keywords
 from sandmesh._input import Stdin, checked_stdin
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
@@ -29,7 +30,7 @@ _BASH = "/bin/bash"
 _SH = "/bin/sh"
 
 
-class AsyncSandbox:
+class AsyncSandbox(ExplainsAttributes):
     """A handle on a sandbox. Each change returns when it has taken effect."""
 
     def __init__(
@@ -105,6 +106,7 @@ class AsyncSandbox:
         self._set_info(await self._connection.call(request, sandboxes_pb2.Sandbox))
         return self.info
 
+    @explains_keywords
     async def run(
         self,
         command: str | Sequence[str],
@@ -138,6 +140,7 @@ class AsyncSandbox:
             lambda each: each.run(source, max_output_bytes),
         )
 
+    @explains_keywords
     async def start(
         self,
         command: str | Sequence[str],
@@ -361,13 +364,17 @@ class AsyncSandbox:
             ]
 
     async def snapshot(
-        self, alias: str | None = None, *, labels: Mapping[str, str] | None = None
+        self,
+        alias: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        ttl: Seconds | None = None,
     ) -> records.Snapshot:
         """Takes a snapshot of memory and disk, for `Client.create(snapshot=...)`.
 
-        `alias` is a name that can stand for the snapshot's id.
+        `alias` is a name that can stand for the snapshot's id. `ttl` deletes it after that long.
         """
-        snapshot = {"sandbox_id": self.id, "alias": alias, "labels": labels}
+        snapshot = {"sandbox_id": self.id, "alias": alias, "labels": labels, "ttl": ttl}
         request = to_message(snapshots_pb2.CreateSnapshotRequest, snapshot=snapshot)
         reply = await self._connection.run_operation(request, snapshots_pb2.Snapshot)
         return to_record(records.Snapshot, reply)

@@ -88,8 +88,13 @@ async def send(
         return can_repeat and tries < _limits.UPLOAD_TRIES
 
     events = await session.bidi_stream(begin, files_pb2.WriteEvent, may_repeat)
-    async with runtime.closing(events):
-        async for event in events:
-            if event.HasField("result"):
-                return event.result
+    try:
+        async with runtime.closing(events):
+            async for event in events:
+                if event.HasField("result"):
+                    return event.result
+    except SandmeshError as error:
+        if error.reason == "FILE_NOT_FOUND" and not first.parents:
+            error.add_note("to make missing directories, pass parents=True")
+        raise
     raise UnavailableError("the upload was cut")

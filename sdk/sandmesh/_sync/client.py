@@ -12,6 +12,7 @@ from google.protobuf.empty_pb2 import Empty
 from sandmesh import _limits, _requests, records
 from sandmesh._config import resolve_config
 from sandmesh._convert import to_message, to_record
+from sandmesh._hints import ExplainsAttributes, explains_keywords
 from sandmesh._requests import LabelFilter, Rules, Seconds, Secrets
 from sandmesh._sync import accounts, catalog, runtime
 from sandmesh._sync.connection import Connection
@@ -22,7 +23,7 @@ from sandmesh._sync.templates import Templates
 from sandmesh.v1 import events_pb2, sandboxes_pb2, tokens_pb2
 
 
-class Client:
+class Client(ExplainsAttributes):
     """A client for one project of one Sandmesh deployment.
 
     What is not given comes from `SANDMESH_URL` and `SANDMESH_API_KEY`, or else from the local
@@ -70,6 +71,7 @@ class Client:
         """Closes the connections. Sandboxes and their commands keep running."""
         self._connection.close()
 
+    @explains_keywords
     def create(
         self,
         template: str | None = None,

@@ -15,7 +15,7 @@ from sandmesh._sync import runtime
 from sandmesh._sync.connection import Connection
 from sandmesh._sync.process import Process
 from sandmesh._sync.session import Session
-from sandmesh.errors import AuthenticationError, NotFoundError, SandmeshError
+from sandmesh.errors import AuthenticationError, NotFoundError, ProcessStartError, SandmeshError
 from sandmesh.records import Outcome, ProcessInfo, Result
 from sandmesh.v1 import processes_pb2
 from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcessRequest
@@ -139,5 +139,7 @@ class Command:
                 deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
                 (self._process or self._detached(deadline))._kill_quietly()
 
+        if isinstance(cause, ProcessStartError) and " " in "".join(self._request.process.argv[:1]):
+            cause.add_note("a list is run without a shell; pass one string for a command line")
         if self._sent and not isinstance(cause, SandmeshError):
             runtime.run_shielded(kill)

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from sandmesh import _limits, _requests, _sockets, records
 from sandmesh._convert import to_message, to_record
+from sandmesh._hints import ExplainsAttributes, explains_keywords
 from sandmesh._input import Stdin, checked_stdin
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
@@ -30,7 +31,7 @@ _BASH = "/bin/bash"
 _SH = "/bin/sh"
 
 
-class Sandbox:
+class Sandbox(ExplainsAttributes):
     """A handle on a sandbox. Each change returns when it has taken effect."""
 
     def __init__(
@@ -106,6 +107,7 @@ class Sandbox:
         self._set_info(self._connection.call(request, sandboxes_pb2.Sandbox))
         return self.info
 
+    @explains_keywords
     def run(
         self,
         command: str | Sequence[str],
@@ -139,6 +141,7 @@ class Sandbox:
             lambda each: each.run(source, max_output_bytes),
         )
 
+    @explains_keywords
     def start(
         self,
         command: str | Sequence[str],
@@ -359,13 +362,17 @@ class Sandbox:
             ]
 
     def snapshot(
-        self, alias: str | None = None, *, labels: Mapping[str, str] | None = None
+        self,
+        alias: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        ttl: Seconds | None = None,
     ) -> records.Snapshot:
         """Takes a snapshot of memory and disk, for `Client.create(snapshot=...)`.
 
-        `alias` is a name that can stand for the snapshot's id.
+        `alias` is a name that can stand for the snapshot's id. `ttl` deletes it after that long.
         """
-        snapshot = {"sandbox_id": self.id, "alias": alias, "labels": labels}
+        snapshot = {"sandbox_id": self.id, "alias": alias, "labels": labels, "ttl": ttl}
         request = to_message(snapshots_pb2.CreateSnapshotRequest, snapshot=snapshot)
         reply = self._connection.run_operation(request, snapshots_pb2.Snapshot)
         return to_record(records.Snapshot, reply)

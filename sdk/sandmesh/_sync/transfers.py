@@ -89,8 +89,13 @@ def send(
         return can_repeat and tries < _limits.UPLOAD_TRIES
 
     events = session.bidi_stream(begin, files_pb2.WriteEvent, may_repeat)
-    with runtime.closing(events):
-        for event in events:
-            if event.HasField("result"):
-                return event.result
+    try:
+        with runtime.closing(events):
+            for event in events:
+                if event.HasField("result"):
+                    return event.result
+    except SandmeshError as error:
+        if error.reason == "FILE_NOT_FOUND" and not first.parents:
+            error.add_note("to make missing directories, pass parents=True")
+        raise
     raise UnavailableError("the upload was cut")

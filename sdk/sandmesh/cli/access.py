@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import sandmesh
-from sandmesh._config import Endpoint
+from sandmesh._config import resolve_config
 from sandmesh.cli.printing import complain, print_json, say
 from sandmesh.errors import (
     AuthenticationError,
@@ -87,7 +87,9 @@ def _current_login() -> Login | None:
     login = load_login()
     named = os.environ.get("SANDMESH_URL", "").strip()
     # A token goes only to the stack that gave it.
-    if login is None or (named and Endpoint.parse(named, "SANDMESH_URL").url != login.url):
+    if login is None or (
+        named and resolve_config(None, "").endpoint != resolve_config(login.url, "").endpoint
+    ):
         return None
     # Falling back to the profile's key would quietly change who acts, and in which project.
     if time.time() > login.expire_time:

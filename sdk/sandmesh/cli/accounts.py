@@ -13,7 +13,7 @@ from sandmesh.cli.dispatch import new_group
 from sandmesh.cli.options import Keywords, duration_option
 from sandmesh.cli.printing import age, complain, format_time, say, show, show_table
 from sandmesh.errors import AuthenticationError, ConfigurationError
-from sandmesh.profile import load_profile, profile_path
+from sandmesh.profile import load_profile, profile_path, roots_path
 
 project_command = new_group()
 user_command = new_group()
@@ -30,7 +30,13 @@ def env_command(
     profile = load_profile()
     if profile is None:
         raise ConfigurationError(f"there is no profile {profile_path()}; run `sudo sandmesh up`")
-    settings = {f"SANDMESH_{key.upper()}": value for key, value in vars(profile).items() if value}
+    own = {
+        "SANDMESH_URL": profile.url,
+        "SANDMESH_DATA_URL": profile.data_url,
+        "SANDMESH_API_KEY": profile.api_key,
+        "SANDMESH_CA_FILE": profile.roots and str(roots_path(profile_path()).absolute()),
+    }
+    settings = {name: value for name, value in own.items() if value}
     if e2b:
         # With one of these missing, an E2B SDK would send its requests to the hosted service.
         if not profile.data_url:

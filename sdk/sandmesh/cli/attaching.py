@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import sandmesh
 from sandmesh._limits import INPUT_CHUNK_BYTES
+from sandmesh.cli import hints
 from sandmesh.cli.dispatch import EXIT_OWN_FAILURE, EXIT_SIGNAL_OFFSET
 from sandmesh.cli.options import Invocation
 from sandmesh.cli.printing import complain
@@ -74,12 +75,18 @@ def status_of(result: Result) -> tuple[int, str]:
     return EXIT_OWN_FAILURE, f"the command was lost: {result.message or 'its VM ended first'}"
 
 
-def report_start_error(error: ProcessStartError) -> int:
+def report_start_error(
+    error: ProcessStartError, argv: Sequence[str], *, may_be_image: bool = False
+) -> int:
     """Prints why a command did not start, and returns the status that a shell would."""
     complain(error.message)
     about_program = not (error.field or "").endswith(("cwd", "user"))
     missing = any(words in error.message.lower() for words in ("not found", "no such"))
-    return EXIT_NOT_FOUND if about_program and missing else EXIT_CANNOT_START
+    if not (about_program and missing):
+        return EXIT_CANNOT_START
+    if advice := hints.after_missing_program(argv, may_be_image=may_be_image):
+        complain(advice)
+    return EXIT_NOT_FOUND
 
 
 def relay_output(chunks: Iterable[Chunk]) -> None:

@@ -12,10 +12,12 @@ from typing import Annotated, NamedTuple
 from typer import Argument, BadParameter, Option
 
 import sandmesh
-from sandmesh.cli import options
+from sandmesh._exclusions import Patterns
+from sandmesh.cli import inputs, options
 from sandmesh.cli.access import connect
 from sandmesh.cli.printing import complain
-from sandmesh.errors import NotFoundError, StateError
+from sandmesh.dockerignore import has_wildcards
+from sandmesh.errors import NotFoundError, SandmeshError, StateError
 
 _Progress = Callable[[int, int | None], object]
 _SEPARATORS = ("/", os.sep)
@@ -52,6 +54,12 @@ def cp_command(
         str, Argument(metavar="SOURCE", help="A local path, SANDBOX:PATH, or - for a tar archive.")
     ],
     destination: Annotated[str, Argument(metavar="DESTINATION", help="Likewise.")],
+    exclude: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Leave this out, as in .gitignore.")
+    ] = None,
+    exclude_from: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Read such patterns, one a line.")
+    ] = None,
     follow: Annotated[
         bool, Option("--follow-link", "-L", help="If SOURCE is a link, copy what it points to.")
     ] = False,
@@ -69,26 +77,47 @@ def cp_command(
     End SOURCE with /. to copy only a directory's content.
     """
     origin, target = Location.parse(source), Location.parse(destination)
+    if origin.sandbox and target.sandbox:
+        raise BadParameter("between two sandboxes, pipe `cp A:PATH -` to `cp - B:DIRECTORY`")
     if bool(origin.sandbox) == bool(target.sandbox) or not (source and destination):
         raise BadParameter("give one local path and one SANDBOX:PATH")
     if destination == "-" and sys.stdout.isatty():
         raise BadParameter("an archive is not written to a terminal; redirect it or pipe it to tar")
     if max_size is not None and not origin.sandbox:
         raise BadParameter("--max-size is for a copy out of a sandbox")
+    follow = follow or origin.must_be_directory
     max_bytes = None if max_size is None else max_size << 20
-    with connect() as client:
+    if source == "-" and (exclude or exclude_from):
+        raise BadParameter("an archive is unpacked whole; give --exclude to tar instead")
+    patterns = [*map(inputs.read_text, exclude_from or ()), *(exclude or ())]
+    with connect() as client, _naming_next_steps(origin, parents):
         files = client.sandbox(origin.sandbox or target.sandbox).files
         if source == "-":
             return files.upload_archive(sys.stdin.buffer, target.path, parents=parents, user=user)
         if destination == "-":
-            return _write_archive(files, origin, follow, user, max_bytes)
+            return _write_archive(files, origin, patterns, follow, user, max_bytes)
         copy = partial(_download, max_bytes=max_bytes) if origin.sandbox else _upload
         with _progress_bar(quiet) as progress:
-            done = copy(
-                files, origin, target, follow or origin.must_be_directory, parents, user, progress
-            )
+            done = copy(files, origin, target, patterns, follow, parents, user, progress)
     complain(*(f"skipped {name}: not a file, directory or link" for name in done.skipped))
     return None
+
+
+@contextlib.contextmanager
+def _naming_next_steps(origin: Location, parents: bool) -> Iterator[None]:
+    """Gives a file's error the option that would help, in place of the SDK's argument."""
+    try:
+        yield
+    except SandmeshError as error:
+        if error.reason == "FILE_ACCESS_DENIED" and hasattr(error, "__notes__"):
+            advice = "to copy as root, give `-u root`"
+        elif error.reason == "FILE_NOT_FOUND" and origin.sandbox and has_wildcards(origin.path):
+            advice = "wildcards are not expanded; copy the directory, with `--exclude` for less"
+        elif error.reason == "FILE_NOT_FOUND" and not (origin.sandbox or parents):
+            advice = "to make missing directories, give `--parents`"
+        else:
+            raise
+        raise SandmeshError(f"{error}; {advice}", reason=error.reason) from None
 
 
 def _final_path(
@@ -118,6 +147,7 @@ def _upload(
     files: "sandmesh.Files",
     origin: Location,
     target: Location,
+    exclude: Patterns,
     follow: bool,
     parents: bool,
     user: str | None,
@@ -132,7 +162,13 @@ def _upload(
         target_is_directory = None
     path = _final_path(origin, is_directory, target, target_is_directory, parents)
     return files.upload(
-        origin.path, path, parents=parents, follow_symlinks=follow, user=user, progress=progress
+        origin.path,
+        path,
+        exclude=exclude,
+        parents=parents,
+        follow_symlinks=follow,
+        user=user,
+        progress=progress,
     )
 
 
@@ -140,6 +176,7 @@ def _download(
     files: "sandmesh.Files",
     origin: Location,
     target: Location,
+    exclude: Patterns,
     follow: bool,
     parents: bool,
     user: str | None,
@@ -156,12 +193,23 @@ def _download(
     if parents:
         os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
     return files.download(
-        origin.path, path, follow_symlinks=follow, user=user, max_bytes=max_bytes, progress=progress
+        origin.path,
+        path,
+        exclude=exclude,
+        follow_symlinks=follow,
+        user=user,
+        max_bytes=max_bytes,
+        progress=progress,
     )
 
 
 def _write_archive(
-    files: "sandmesh.Files", origin: Location, follow: bool, user: str | None, max_bytes: int | None
+    files: "sandmesh.Files",
+    origin: Location,
+    exclude: Patterns,
+    follow: bool,
+    user: str | None,
+    max_bytes: int | None,
 ) -> None:
     """Writes SOURCE to standard output as a tar archive.
 
@@ -174,8 +222,14 @@ def _write_archive(
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
         undo.callback(_make_removable, folder)
         copy = os.path.join(folder, "copy")
-        follow = follow or origin.must_be_directory
-        files.download(origin.path, copy, follow_symlinks=follow, user=user, max_bytes=max_bytes)
+        files.download(
+            origin.path,
+            copy,
+            exclude=exclude,
+            follow_symlinks=follow,
+            user=user,
+            max_bytes=max_bytes,
+        )
         with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
             archive.add(copy, origin.name or ".")
 

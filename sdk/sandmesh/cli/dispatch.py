@@ -12,7 +12,7 @@ from typing import Any
 import typer
 from typer.core import TyperArgument, TyperCommand
 
-from sandmesh.cli import EXIT_USAGE, overview
+from sandmesh.cli import EXIT_USAGE, hints, overview
 from sandmesh.cli.printing import complain
 from sandmesh.errors import SandmeshError
 
@@ -49,12 +49,16 @@ def dispatch(name: str, arguments: list[str]) -> int:
         return EXIT_SIGNAL_OFFSET + SIGPIPE
     except typer.TyperException as error:
         path = getattr(getattr(error, "ctx", None), "command_path", f"sandmesh {name}")
-        complain(f"{error.format_message().rstrip('.')}; see `{path} --help`")
+        message = error.format_message().rstrip(".")
+        advice = hints.after_usage_error(name, message, getattr(error, "option_name", None))
+        complain(f"{message}; {advice or f'see `{path} --help`'}")
         return EXIT_OWN_FAILURE if runs_user_command else EXIT_USAGE
     except (SandmeshError, OSError) as error:
         # These list a Dockerfile's mistakes, one on each line.
         is_list = getattr(error, "reason", "") in ("INVALID_DOCKERFILE", "BUILD_FAILED")
         lines = str(error).split("\n") if is_list else [str(error)]
+        if getattr(error, "field", "") == "sandbox_id":
+            lines += filter(None, [hints.after_missing_sandbox(arguments, str(error))])
         complain(*lines, *getattr(error, "__notes__", ()))
         return EXIT_OWN_FAILURE if runs_user_command else EXIT_FAILURE
 

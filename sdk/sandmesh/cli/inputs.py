@@ -30,6 +30,13 @@ def read_bytes(path: str) -> bytes:
     return data
 
 
+def read_text(path: str) -> str:
+    try:
+        return decode_saved(read_bytes(path))
+    except ValueError as error:
+        raise InvalidArgumentError(f"{path}: {error}") from None
+
+
 def read_env_file(path: str) -> dict[str, str]:
     try:
         return parse_env(decode_saved(read_bytes(path)))

@@ -119,7 +119,8 @@ def run_command(
         try:
             process = attaching.start(box, command, {}, invocation)
         except ProcessStartError as error:
-            return attaching.report_start_error(error)
+            chosen = any(sandbox.get(name) for name in ("template", "image", "snapshot"))
+            return attaching.report_start_error(error, command, may_be_image=not chosen)
         if invocation.detach:
             say(box.id)
             undo.pop_all()

@@ -89,6 +89,10 @@ def no_such_command(name: str) -> str:
     """Returns the error message for an unknown command, with the closest known one."""
     import difflib
 
+    from sandmesh.cli import hints
+
+    if advice := hints.COMMANDS.get(name.lower()):
+        return f"no such command {name!r}; {advice}"
     close = difflib.get_close_matches(name.lower(), COMMANDS, n=1)
     advice = f"did you mean `{close[0]}`?" if close else "see `sandmesh --help`"
     return f"no such command {name!r}; {advice}"

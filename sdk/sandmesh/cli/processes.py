@@ -59,7 +59,7 @@ def _execute(sandbox: str, argv: Sequence[str], env: dict[str, str], invocation:
         try:
             process = attaching.start(box, argv, env, invocation)
         except ProcessStartError as error:
-            return attaching.report_start_error(error)
+            return attaching.report_start_error(error, argv)
         if invocation.detach:
             say(process.id)
             return 0

@@ -102,8 +102,11 @@ class NamePattern:
 
     @classmethod
     def parse(cls, text: str) -> "NamePattern":
-        if text == "*":
-            raise InvalidNameError("to allow every public destination, set allow_public")
+        if text in ("*", "*.*", "**"):
+            raise InvalidNameError(
+                "to allow every public destination, give --allow-public (to `create`, `run` or"
+                " `egress set`), or set allow_public"
+            )
         rest = text.removeprefix("*.")
         if "*" in rest:
             raise InvalidNameError("a wildcard is a whole first label, as in *.example.com")

@@ -123,9 +123,10 @@ class TlsFolder:
         return material
 
 
-def read_material(folder: Path) -> Material:
+def read_material(folder: Path, *, with_roots: bool = True) -> Material:
     """Reads a TLS folder without checking its dates. Raises `ValueError`."""
-    return parse_material({name: _read_file(folder / name) for name in (CHAIN, KEY, ROOTS)})
+    names = (CHAIN, KEY, ROOTS) if with_roots else (CHAIN, KEY)
+    return parse_material({name: _read_file(folder / name) for name in names})
 
 
 def parse_material(files: dict[str, bytes]) -> Material:

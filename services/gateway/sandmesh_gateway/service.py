@@ -32,6 +32,7 @@ from sandmesh_gateway.ports.previews import Previews
 from sandmesh_gateway.ports.tunnels import Tunnels
 from sandmesh_gateway.rpc.admission import Admission
 from sandmesh_gateway.rpc.backends import Backends
+from sandmesh_gateway.rpc.client_urls import ClientUrls
 from sandmesh_gateway.rpc.discovery import Discovery
 from sandmesh_gateway.rpc.grpc_adapter import PlaneHandler
 from sandmesh_gateway.rpc.proxy import Proxy
@@ -72,7 +73,8 @@ async def main(settings: GatewayServiceSettings) -> None:
         bad_tokens=Budgets(settings.bad_tokens_per_second),
     )
     backends = Backends(settings)
-    proxy = Proxy(admission, verifier, open_calls, backends, settings.audit_reads)
+    urls = ClientUrls(settings)
+    proxy = Proxy(admission, verifier, open_calls, backends, urls, settings.audit_reads)
     tunnels = Tunnels(backends, verifier, open_calls)
     port_authorizer = PortAuthorizer(
         settings.preview_site,

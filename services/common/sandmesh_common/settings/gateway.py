@@ -46,7 +46,9 @@ class ListenerSettings(StackSettings):
     listen: str = Field("127.0.0.1:7070", description="The management listener, `address:port`.")
     data_listen: str = Field("127.0.0.1:7071", description="The data plane's listener.")
     public_data_url: str = Field(
-        "", description="The data plane's URL as clients reach it, if not that of `data_listen`."
+        "",
+        description="The data plane's URL as clients reach it. By default, the host by which each "
+        "reached `listen`, with the port of `data_listen`. Set it behind a proxy.",
     )
     preview_domain: str = Field(
         "",
@@ -103,8 +105,12 @@ class ListenerSettings(StackSettings):
         return _url_of(self.listen, self._scheme)
 
     @property
+    def data_listener_url(self) -> str:
+        return _url_of(self.data_listen, self._scheme)
+
+    @property
     def data_plane_url(self) -> str:
-        return self.public_data_url or _url_of(self.data_listen, self._scheme)
+        return self.public_data_url or self.data_listener_url
 
 
 class GatewaySettings(ListenerSettings):

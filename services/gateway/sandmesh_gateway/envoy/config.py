@@ -14,6 +14,7 @@ from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
 from sandmesh_gateway.http.routes import routes_of
 from sandmesh_gateway.methods import Method, Plane, service_names
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
+from sandmesh_gateway.rpc.client_urls import HOST_HEADER, LOCAL_ADDRESS_HEADER
 
 # The pattern of a preview's host name grows with its domain.
 _RUNTIME = {"re2.max_program_size.error_level": 2000}
@@ -99,6 +100,7 @@ def _listener(
         "local_reply_config": {"mappers": mappers},
         "http_filters": _filters(folder, plane, service_names(methods, plane)),
         "route_config": {
+            "request_headers_to_add": _arrival_headers() if plane is Plane.MANAGEMENT else [],
             "response_headers_to_remove": ["x-envoy-upstream-service-time"],
             "virtual_hosts": [{"name": plane, "domains": ["*"], "routes": routes}],
         },
@@ -111,6 +113,17 @@ def _listener(
         "per_connection_buffer_limit_bytes": limits.STREAM_WINDOW_BYTES,
         "filter_chains": [{"filters": [{"name": "http", "typed_config": connection_manager}]}],
     }
+
+
+def _arrival_headers() -> list[Config]:
+    values = {
+        HOST_HEADER: "%REQ(:AUTHORITY):300%",
+        LOCAL_ADDRESS_HEADER: "%DOWNSTREAM_LOCAL_ADDRESS_WITHOUT_PORT%",
+    }
+    return [
+        {"header": {"key": key, "value": value}, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}
+        for key, value in values.items()
+    ]
 
 
 def _http2() -> Config:

@@ -27,6 +27,7 @@ from sandmesh_gateway.methods import Method
 from sandmesh_gateway.rpc import last_events, strict_binary
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Admission, run_check
 from sandmesh_gateway.rpc.backends import Attempt, Backends
+from sandmesh_gateway.rpc.client_urls import ClientUrls
 
 T = TypeVar("T")
 # The client's headers, with names in lower case.
@@ -56,12 +57,14 @@ class Proxy:
     verifier: Verifier
     open_calls: OpenCalls
     backends: Backends
+    urls: ClientUrls
     audit_reads: bool
 
     async def call(self, method: Method, headers: Headers, request: bytes) -> bytes:
         """Relays a method that takes one request and gives one answer."""
         with contextlib.ExitStack() as undo:
             admitted = await self._admit(method, headers, request, undo)
+            self.urls.check(method, headers)
             request = _with_request_id(method, admitted, request)
 
             def attempt(channel: grpc.aio.Channel) -> Awaitable[bytes]:
@@ -72,9 +75,11 @@ class Proxy:
 
             if method.backend is Service.TOKENS:
                 # Logging out revokes the very call that does it, which must still be answered.
-                return await self._send(method, admitted, attempt)
-            async with admitted.call.interruptible():
-                return await self._send(method, admitted, attempt)
+                answer = await self._send(method, admitted, attempt)
+            else:
+                async with admitted.call.interruptible():
+                    answer = await self._send(method, admitted, attempt)
+            return self.urls.rewrite(method, headers, answer)
 
     async def stream(
         self,

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import grpc
 
-from sandmesh.profile import Profile
 from sandmesh.v1 import sandboxes_pb2, tokens_pb2, tokens_pb2_grpc, workers_pb2, workers_pb2_grpc
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
@@ -25,6 +24,7 @@ from sandmesh_local.stack import processes
 from sandmesh_local.stack.channels import describe_error, open_channel
 from sandmesh_local.stack.credentials import bootstrap, credentials_path, write_profile
 from sandmesh_local.stack.layout import command_lock, freeze_settings, frozen_settings, log_path
+from sandmesh_local.stack.local_profile import local_profile
 from sandmesh_local.stack.processes import SERVICES, SUPERVISOR, Process
 from sandmesh_local.stack.removal import stop_services, stop_stack
 from sandmesh_local.stack.state import DriverChoice, read_state, write_driver
@@ -138,14 +138,14 @@ def finish_start(settings: Settings, *, profile: bool = True) -> None:
     """Writes the credentials and the `profile`, wakes sandboxes, and prints the summary."""
     credentials = bootstrap(settings)
     waking = unpark(settings)
-    ours = Profile(settings.management_url, settings.data_plane_url, credentials.api_key)
+    ours = local_profile(settings, credentials.api_key)
     profile_path = write_profile(settings, ours) if profile else None
     worker = _wait_for_worker(settings, credentials.api_key)
     # Nothing wakes on a worker that has a problem, and the error below says which.
     wake_seconds = WAKE_SECONDS if worker is None or worker.healthy else 0
     show(" ".join(["Sandmesh is up.", *wait_for_wakes(settings, waking, wake_seconds)]))
     show(f"  API      {ours.url}")
-    show(f"  Data     {ours.data_url}")
+    show(f"  Data     {settings.data_plane_url}")
     if profile_path:
         show(f"  Profile  {profile_path}")
     show(f"  Admin    {credentials_path(settings)}")

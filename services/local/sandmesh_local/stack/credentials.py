@@ -117,9 +117,10 @@ def _is_saved(profile: Profile, path: Path, user: pwd.struct_passwd | None) -> b
 
 
 def _hand_over(profile: Profile, path: Path, user: pwd.struct_passwd) -> None:
-    # Neither the rename nor the change of owner follows a link at `path`.
-    write_atomically(path, profile.to_toml().encode())
-    os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
+    for each, text in profile.files(path).items():
+        # Neither the rename nor the change of owner follows a link there.
+        write_atomically(each, text.encode())
+        os.chown(each, user.pw_uid, user.pw_gid, follow_symlinks=False)
     home = path.parent.stat()
     if home.st_uid != user.pw_uid:
         path.parent.chmod(home.st_mode | 0o011)
