@@ -18,6 +18,7 @@ BENCHMARKS = {
     "fork": ("parking", "fork", "fork, until every child has answered"),
     "working": ("working", "working", "suspend, wake and fork, with data and a history"),
     "memory": ("working", "memory_in_use", "a second suspend, with memory in use"),
+    "changes": ("changes", "changes", "listing ten changed files, with and without data"),
     "template": ("room", "template", "the disk that a small template takes"),
     "write": ("room", "sequential_write", "a guest's write, with and without the volume"),
     "streams": ("streams", "streams", "output and files in bulk"),

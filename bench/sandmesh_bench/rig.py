@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from sandmesh import AsyncClient, AsyncSandbox
 from sandmesh_bench import machine
@@ -108,11 +109,18 @@ class Rig:
 
     def start_of(self, box: AsyncSandbox) -> Start:
         """Reads the sandbox's latest start from the worker's log."""
+        started = "started a sandbox"
+        return Start(self._latest(box, started)["pooled"], self.stages_of(box, started))
+
+    def stages_of(self, box: AsyncSandbox, event: str) -> dict[str, float]:
+        """The worker's own timing of the latest such event."""
+        return {f"in the worker: {name}": ms for name, ms in self._latest(box, event)["ms"].items()}
+
+    def _latest(self, box: AsyncSandbox, event: str) -> Any:
         for line in reversed(self.stack.log("worker").splitlines()):
-            if box.id in line and (event := json.loads(line))["event"] == "started a sandbox":
-                stages = {f"in the worker: {name}": ms for name, ms in event["ms"].items()}
-                return Start(event["pooled"], stages)
-        raise Failure(f"the worker's log has no start of {box.id}")
+            if box.id in line and (logged := json.loads(line))["event"] == event:
+                return logged
+        raise Failure(f"the worker's log has no {event!r} for {box.id}")
 
     async def clear(self) -> None:
         await self.client.purge(labels=LABELS)

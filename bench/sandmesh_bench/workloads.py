@@ -22,6 +22,13 @@ with open(sys.argv[1], "wb", buffering=0) as file:
     file.writelines(blocks(int(sys.argv[2])))
     os.fsync(file.fileno())
 """
+_WRITE_TREE = f"""{_BLOCKS}
+for number, block in enumerate(blocks(int(sys.argv[2]))):
+    os.makedirs(folder := os.path.join(sys.argv[1], str(number // 32)), exist_ok=True)
+    with open(os.path.join(folder, str(number)), "wb", buffering=0) as file:
+        file.write(block)
+os.sync()
+"""
 _HOLD = f"""{_BLOCKS}
 held = [bytes(block) for block in blocks(int(sys.argv[1]))]
 print("held", flush=True)
@@ -33,7 +40,16 @@ _SECONDS = 3600
 
 async def write_file(box: AsyncSandbox, name: str, mib: int) -> None:
     """Writes a new file from start to end, and flushes it."""
-    result = await box.run(["python3", "-c", _WRITE, name, str(mib)], timeout=_SECONDS)
+    await _write(box, _WRITE, name, mib)
+
+
+async def write_tree(box: AsyncSandbox, name: str, mib: int) -> None:
+    """Writes a folder of files of 1 MiB, and flushes it."""
+    await _write(box, _WRITE_TREE, name, mib)
+
+
+async def _write(box: AsyncSandbox, program: str, name: str, mib: int) -> None:
+    result = await box.run(["python3", "-c", program, name, str(mib)], timeout=_SECONDS)
     expect(result.exit_code == 0, f"cannot write {mib} MiB: {result.stderr[-200:]!r}")
 
 

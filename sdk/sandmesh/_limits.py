@@ -45,6 +45,8 @@ UNCOUNTED_MEMBERS = 10_000
 # Past this much of something excluded, asking for what follows it is quicker than receiving it.
 MAX_DISCARDED_BYTES = 1 << 20
 FILES_PER_PAGE = 500
+# Longer than the server gives a comparison of disks.
+CHANGES_SECONDS = 360.0
 # Longer than the server gives a guest to remove a tree.
 FILE_CALL_SECONDS = 660.0
 # A file that is open for writing moves from memory to a temporary file at this size.

@@ -42,7 +42,7 @@ def test_a_small_run_measures_each_chosen_row_beside_its_floor():
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_parking_forking_and_building_take_the_room_of_what_changed():
-    chosen = "working,memory,template,write,uploads"
+    chosen = "working,memory,changes,template,write,uploads"
     ran = bench("--json", "--only", chosen, "--rounds=1", "--data-mib=400")
     assert ran.returncode == 0, ran.stderr
     rows = {row["name"]: row for row in json.loads(ran.stdout)["rows"]}

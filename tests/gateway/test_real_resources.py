@@ -103,6 +103,7 @@ def requests(world):
         "RenewSession": {"session_id": world.session_id},
         "DeleteSession": {"session_id": world.session_id},
         "GetSnapshot": snapshot,
+        "ListChanges": sandbox | {"since": world.snapshot_id},
         "GetPolicy": {"name": POLICY},
         "UpdatePolicy": {"name": POLICY, "policy": {"description": "changed"}},
         "DeletePolicy": {"name": POLICY},

@@ -69,6 +69,13 @@ def test_all_that_a_release_stored_opens_whole(sealed_internet, tmp_path, versio
         with Client(url=stack.url, api_key=stack.api_key) as client:
             assert client.workers.list()[0].driver_version != older_version
             assert [client.get(name).state for name in program.SANDBOXES] == list(program.SANDBOXES)
+            if put_off:
+                # Of its layered template and snapshots, in a home that has no reflinks yet.
+                for name in ("suspended", "running"):
+                    paths = [change.path for change in client.get(name).changes()]
+                    assert paths == ["/home/user/note", "/tmp/answer", "/tmp/ask"]
+                (change,) = client.get("paused").changes("named", diff=True)
+                assert "\n+paused\n" in change.diff
             run_program(stack, release, "check", "0")
 
             # Each now has a snapshot of today's, of a VM that is still the release's.

@@ -64,7 +64,7 @@ class Identity:
             network.configure(wanted.address, wanted.prefix, wanted.gateway)
             self._network.CopyFrom(wanted)
             with suppress(OSError):
-                write_file("/etc/resolv.conf", f"nameserver {wanted.gateway}\n".encode())
+                write_resolver_file(wanted.gateway)
         if prepare.ca_certificate not in (b"", self._trust.certificate):
             with suppress(OSError):
                 self._trust.install(prepare.ca_certificate, prepare.env, prepare.cwd)
@@ -78,10 +78,14 @@ class Identity:
         names, self._unwritten_names = self._unwritten_names, None
         if names:
             with suppress(OSError):
-                _write_names(*names)
+                write_name_files(*names)
 
 
-def _write_names(hostname: bytes, machine_id: bytes) -> None:
+def write_resolver_file(gateway: str) -> None:
+    write_file("/etc/resolv.conf", f"nameserver {gateway}\n".encode())
+
+
+def write_name_files(hostname: bytes, machine_id: bytes) -> None:
     write_file("/etc/machine-id", machine_id + b"\n")
     write_file("/etc/hostname", hostname + b"\n")
     hosts = read_file("/etc/hosts")

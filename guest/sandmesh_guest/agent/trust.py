@@ -14,6 +14,14 @@ from sandmesh_guest.trust import configuration, locations
 from sandmesh_guest.trust.stores import Stores
 
 
+def add_ca(certificate: bytes, public_roots: bytes, env: Mapping[str, str], cwd: str) -> None:
+    """Makes the programs that the root has now trust a CA."""
+    stores = Stores(certificate)
+    stores.add_to_system(public_roots)
+    stores.add_to_runtimes(locations.prefixes(env, cwd))
+    configuration.configure(stores)
+
+
 class Trust:
     """Watches for the three things that need more than a file in /etc: certifi, Java and runc."""
 
@@ -34,10 +42,7 @@ class Trust:
 
     def install(self, certificate: bytes, env: Mapping[str, str], cwd: str) -> None:
         """`env` and `cwd` are the template's, and say where its programs are."""
-        stores = Stores(certificate)
-        stores.add_to_system(read_file(PUBLIC_ROOTS))
-        stores.add_to_runtimes(locations.prefixes(env, cwd))
-        configuration.configure(stores)
+        add_ca(certificate, read_file(PUBLIC_ROOTS), env, cwd)
         # If the disk was full, the next wake tries again.
         if certificate.strip() in read_file(locations.BUNDLE):
             self.certificate = certificate

@@ -92,9 +92,18 @@ class Connection:
                 self._data_planes[endpoint].was_reached = not self.config.data_endpoint
             return self._data_planes[endpoint]
 
-    def call(self, request: Message, reply: type[M], *, deadline: float | None = None) -> M:
+    def call(
+        self,
+        request: Message,
+        reply: type[M],
+        *,
+        timeout: float = _limits.CALL_SECONDS,
+        deadline: float | None = None,
+    ) -> M:
         """Makes a management-plane call, with retries. `deadline` is on the monotonic clock."""
-        return self.management.call(request, reply, self.credential, deadline=deadline)
+        return self.management.call(
+            request, reply, self.credential, timeout=timeout, deadline=deadline
+        )
 
     def fetch(self, request: Message, reply: type[Message], record: type[T]) -> T:
         """Makes a call, and converts its reply to a `record`."""

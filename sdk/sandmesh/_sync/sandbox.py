@@ -23,7 +23,14 @@ from sandmesh._sync.files import Files
 from sandmesh._sync.process import Process
 from sandmesh._sync.session import Session
 from sandmesh.errors import NotFoundError, ProcessStartError, SandmeshError, StateError
-from sandmesh.v1 import ports_pb2, processes_pb2, sandboxes_pb2, sessions_pb2, snapshots_pb2
+from sandmesh.v1 import (
+    changes_pb2,
+    ports_pb2,
+    processes_pb2,
+    sandboxes_pb2,
+    sessions_pb2,
+    snapshots_pb2,
+)
 
 T = TypeVar("T")
 
@@ -376,6 +383,36 @@ class Sandbox(ExplainsAttributes):
         request = to_message(snapshots_pb2.CreateSnapshotRequest, snapshot=snapshot)
         reply = self._connection.run_operation(request, snapshots_pb2.Snapshot)
         return to_record(records.Snapshot, reply)
+
+    def changes(
+        self,
+        since: str | records.Snapshot | None = None,
+        diff: bool = False,
+        *,
+        paths: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        limit: int | None = None,
+    ) -> records.Changes:
+        """Lists what differs on disk from the template, or from the snapshot `since`.
+
+        With `diff`, each text file has a unified diff. It looks only in `paths`, if there are any,
+        and leaves out what a pattern in `exclude` matches, such as `.git` or `*.pyc`. Past `limit`
+        changes, by default 10,000, the list is `truncated`. It wakes nothing.
+        """
+        request = to_message(
+            changes_pb2.ListChangesRequest,
+            sandbox_id=self.id,
+            since=since.id if isinstance(since, records.Snapshot) else since,
+            diff=diff,
+            paths=paths,
+            exclude=exclude,
+            limit=limit,
+        )
+        reply = self._connection.call(
+            request, changes_pb2.ListChangesResponse, timeout=_limits.CHANGES_SECONDS
+        )
+        found = (to_record(records.Change, change) for change in reply.changes)
+        return records.Changes(found, truncated=reply.truncated)
 
     def update(
         self,

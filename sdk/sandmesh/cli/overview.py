@@ -12,6 +12,7 @@ SECTIONS = {
         "exec": ("processes", "Run a command in a sandbox."),
         "shell": ("processes", "Open a shell in a sandbox."),
         "cp": ("copying", "Copy files and directories into or out of a sandbox."),
+        "diff": ("changes", "List the files that a sandbox has changed, or print a patch."),
         "ps": ("processes", "List a sandbox's commands."),
         "logs": ("processes", "Print a command's output."),
         "kill": ("processes", "End a command and its descendants, or signal it."),

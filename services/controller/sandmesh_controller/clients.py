@@ -10,13 +10,19 @@ import grpc
 from sandmesh._backoff import Backoff
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.internal.v1 import authority_pb2_grpc, builds_pb2_grpc, worker_pb2_grpc
+from sandmesh_common.internal.v1 import (
+    authority_pb2_grpc,
+    builds_pb2_grpc,
+    comparisons_pb2_grpc,
+    worker_pb2_grpc,
+)
 from sandmesh_common.settings.transport import TransportSettings
 from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.limits import QUERY_SECONDS, RESTART_SECONDS, RETRY_SECONDS
 
 if TYPE_CHECKING:
     from sandmesh_common.internal.v1.builds_pb2_grpc import BuildServiceAsyncStub as Builds
+    from sandmesh_common.internal.v1.comparisons_pb2_grpc import ComparisonServiceAsyncStub
     from sandmesh_common.internal.v1.worker_pb2_grpc import DiskServiceAsyncStub as Disk
     from sandmesh_common.internal.v1.worker_pb2_grpc import MachineServiceAsyncStub as Machines
 
@@ -49,6 +55,12 @@ class Clients:
         It has a connection of its own, so that an upload holds up no sandbox's order.
         """
         return builds_pb2_grpc.BuildServiceStub(self._builders.get(worker.control_address))
+
+    def comparer(self, worker: WorkerInfo) -> "ComparisonServiceAsyncStub":
+        """The stub for a worker's comparisons. Their answers are large, as uploads are."""
+        return comparisons_pb2_grpc.ComparisonServiceStub(
+            self._builders.get(worker.control_address)
+        )
 
     async def close(self) -> None:
         await asyncio.gather(

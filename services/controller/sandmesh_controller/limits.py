@@ -48,6 +48,15 @@ SHARED_RESULT_BYTES = 4 << 10
 # Of each kind, in the cost of retiring a VMM. Every project's would not fit a message.
 MAX_NAMED_DEPENDENTS = 100
 
+# An answer is one message, and every filter is tried on every path.
+DEFAULT_CHANGES = 10_000
+MAX_CHANGES = 100_000
+MAX_CHANGE_FILTERS = 64
+MAX_CHANGE_FILTER_BYTES = 4096
+MAX_FILE_NAME_BYTES = 255
+# A little more than a worker allows, so that its error is the one that callers get.
+COMPARISON_SECONDS = 5.5 * MINUTE
+
 # Shorter than the time for which its operation is kept.
 DEFAULT_WAIT_SECONDS = MINUTE
 MAX_WAIT_SECONDS = 10 * MINUTE

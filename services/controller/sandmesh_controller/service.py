@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import grpc
 
 from sandmesh.v1 import (
+    changes_pb2_grpc,
     events_pb2_grpc,
     operations_pb2_grpc,
     policies_pb2_grpc,
@@ -32,6 +33,7 @@ from sandmesh_common.internal.v1 import (
 )
 from sandmesh_common.settings.services import ControllerServiceSettings
 from sandmesh_common.telemetry import metrics
+from sandmesh_controller.api.changes import ChangeApi
 from sandmesh_controller.api.enrolment import EnrolmentApi
 from sandmesh_controller.api.events import EventApi
 from sandmesh_controller.api.internal import ReportApi, RouteApi, StackApi
@@ -123,6 +125,7 @@ def _serve_gateway(server: grpc.aio.Server, db: TransactionRunner, clients: Clie
         SandboxTokenApi(db, clients), server
     )
     snapshots_pb2_grpc.add_SnapshotServiceServicer_to_server(SnapshotApi(db, clients), server)
+    changes_pb2_grpc.add_ChangeServiceServicer_to_server(ChangeApi(db, clients), server)
     policies_pb2_grpc.add_PolicyServiceServicer_to_server(PolicyApi(db, clients), server)
     secrets_pb2_grpc.add_SecretServiceServicer_to_server(SecretApi(db, clients), server)
     templates_pb2_grpc.add_TemplateServiceServicer_to_server(TemplateApi(db, clients), server)

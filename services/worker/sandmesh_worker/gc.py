@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from sandmesh_worker import limits
 from sandmesh_worker.blocking import remove_folder
+from sandmesh_worker.changes.comparer import own_template
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.shared_archive import SharedArchive
@@ -41,7 +42,7 @@ async def collect(
 
     It keeps the wanted templates, which the controller may yet ask for, and the needed ones, which
     builds are using. With `drop_caches` it keeps nothing only because that may be wanted again,
-    but for the default boot snapshot, and those that a build may be about to restore.
+    but for the default boot snapshot, and those that a build or a comparison may be about to use.
     """
     # Decided without an await, so that no start can begin to use what is about to be removed.
     registry.forget_old_tombstones()
@@ -49,6 +50,7 @@ async def collect(
     used = {vm_info.snapshot_id for vm_info in vm_infos} | {box.reading for box in registry}
     in_use, archive = set(filter(None, used)), worker.archive
     templates = {default.template, *worker.built_in.digests, *needed_templates}
+    templates.update(filter(None, (own_template(worker.launcher.assets), *worker.comparing)))
     if isinstance(archive, SharedArchive):
         templates.update(box.record.template for box in registry if box.record.has_disk)
         templates, folders = archive.trim(
@@ -69,13 +71,14 @@ async def collect(
         referenced = {each.boot_snapshot_id for each in vm_infos} | {
             each.boot_snapshot_id for each in manifests
         }
+        keep_caches = building or worker.comparing or not drop_caches
         useful = {
             boot_snapshot_id
             for boot_snapshot_id, boot_snapshot in library.by_id.items()
             if boot_snapshot.serves_creates(driver.boot_key)
             and boot_snapshot.manifest.boot_spec.platform == worker.platform
             and boot_snapshot.manifest.boot_spec.template in templates
-            and (building or not drop_caches or boot_snapshot.manifest.boot_spec == default)
+            and (keep_caches or boot_snapshot.manifest.boot_spec == default)
         }
         unreferenced = [
             boot_snapshot for key, boot_snapshot in library.by_id.items() if key not in referenced

@@ -30,7 +30,7 @@ log = structlog.get_logger()
 
 BASE_TEMPLATE = "base"
 # See `ReportRequest.protocol`.
-PROTOCOL = 3
+PROTOCOL = 4
 _AUDIT_EVERY_SECONDS = 1.0
 
 

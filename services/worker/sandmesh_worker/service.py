@@ -14,7 +14,7 @@ from sandmesh.v1 import files_pb2_grpc, ports_pb2_grpc, processes_pb2_grpc
 from sandmesh_common import rpc
 from sandmesh_common.errors import StartupError
 from sandmesh_common.host.fitness import require_fit_host
-from sandmesh_common.internal.v1 import builds_pb2_grpc, worker_pb2_grpc
+from sandmesh_common.internal.v1 import builds_pb2_grpc, comparisons_pb2_grpc, worker_pb2_grpc
 from sandmesh_common.rpc import Service
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.telemetry import metrics
@@ -26,6 +26,7 @@ from sandmesh_worker.api.disk import DiskServicer
 from sandmesh_worker.api.files import FileServicer
 from sandmesh_worker.api.ports import PortSessionServicer
 from sandmesh_worker.api.processes import ProcessSessionServicer
+from sandmesh_worker.changes.comparer import Comparer
 from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.drivers.choice import choose_driver
 from sandmesh_worker.drivers.interface import Driver, Rates
@@ -64,6 +65,7 @@ async def serve(settings: WorkerServiceSettings) -> None:
             worker, registry, builder, housekeeping, reporter = await _assemble(
                 settings, stack, identity, volume
             )
+            comparer = Comparer(settings.make_state_dir(Service.WORKER), worker, registry)
         except (NewerFormatError, DamagedError) as error:
             raise StartupError(f"the worker cannot read its own state: {error}") from None
         except OSError as error:
@@ -71,7 +73,7 @@ async def serve(settings: WorkerServiceSettings) -> None:
         stack.enter_context(metrics.reading(reporter.read_metrics))
         servicers: dict[Service, rpc.Register] = {
             Service.CONTROLLER: lambda server: _serve_controller(
-                server, worker, registry, builder, housekeeping
+                server, worker, registry, builder, comparer, housekeeping
             ),
             Service.GATEWAY: lambda server: _serve_gateway(server, registry),
         }
@@ -105,12 +107,14 @@ def _serve_controller(
     worker: Worker,
     registry: Registry,
     builder: Builder,
+    comparer: Comparer,
     housekeeping: Housekeeping,
 ) -> None:
     disk = DiskServicer(worker.capacity.disk, registry, housekeeping)
     worker_pb2_grpc.add_DiskServiceServicer_to_server(disk, server)
     worker_pb2_grpc.add_MachineServiceServicer_to_server(MachineServicer(worker, registry), server)
     builds_pb2_grpc.add_BuildServiceServicer_to_server(builder, server)
+    comparisons_pb2_grpc.add_ComparisonServiceServicer_to_server(comparer, server)
 
 
 async def tear_down(settings: WorkerServiceSettings) -> None:

@@ -51,6 +51,14 @@ class Identity:
     # It runs a build's steps, which must be able to write to the image's /run.
     building: bool = False
 
+    @property
+    def dns_name(self) -> str:
+        return self.hostname.replace("_", "-")
+
+    @property
+    def machine_id(self) -> str:
+        return hashlib.sha256(self.hostname.encode()).hexdigest()[:32]
+
 
 class AgentClient:
     """Calls one VM's agent. Calls wait for the channel, which exists only while `run` does.
@@ -91,8 +99,8 @@ class AgentClient:
         """
         message = wire.Prepare(
             entropy=os.urandom(64),
-            hostname=identity.hostname.replace("_", "-"),
-            machine_id=hashlib.sha256(identity.hostname.encode()).hexdigest()[:32],
+            hostname=identity.dns_name,
+            machine_id=identity.machine_id,
             user=identity.user,
             cwd=identity.cwd,
             env=identity.env,

@@ -1,7 +1,7 @@
 """Runs one sandbox's orders one at a time."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ from sandmesh_common.internal.v1.worker_pb2 import Fence
 from sandmesh_worker.failures import explain
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.records import SandboxRecord
+from sandmesh_worker.threads import to_completion
 
 Result = TypeVar("Result")
 
@@ -59,6 +60,22 @@ class OrderQueue:
         self._orders.add(task)
         task.add_done_callback(self._orders.discard)
         return task
+
+    async def beside(self, work: Callable[[], Coroutine[None, None, Result]]) -> Result:
+        """Runs work that holds up no order, and that a delete or its caller's leaving ends."""
+        if self._closed:
+            raise self._deleted()
+        self._orders.add(task := self._worker.spawn(work()))
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            await to_completion(asyncio.wait([task]))
+            self._orders.discard(task)
+        if task.cancelled():
+            stopping = ServiceError(Reason.UNAVAILABLE, "the worker is stopping; try again")
+            raise self._deleted() if self._closed else stopping
+        return task.result()
 
     @asynccontextmanager
     async def last(self) -> AsyncIterator[ServiceError]:

@@ -37,6 +37,8 @@ class Worker:
     versions: Iterator[int]
     # Set when the controller should hear from this worker without waiting for the next report.
     report_now: asyncio.Event = field(default_factory=asyncio.Event)
+    # The template of each sandbox whose disk is being compared.
+    comparing: list[str] = field(default_factory=list)
     _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
 
     async def fetch_template(self, digest: str) -> None:

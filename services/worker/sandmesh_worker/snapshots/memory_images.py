@@ -1,6 +1,7 @@
 """The memory images that VMs are restored from, made when first needed and collected after."""
 
 import asyncio
+import os
 import shutil
 import time
 from collections.abc import Collection, Hashable
@@ -62,8 +63,11 @@ class MemoryImages:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(mode=0o700)
 
-    async def boot_snapshot(self, boot_spec: BootSpec) -> BootSnapshot:
-        """Returns an intact boot snapshot for `boot_spec`, and boots one if there is none."""
+    async def boot_snapshot(self, boot_spec: BootSpec, *, device_bytes: int = 0) -> BootSnapshot:
+        """Returns an intact boot snapshot for `boot_spec`, and boots one if there is none.
+
+        With `device_bytes`, its writable device goes on past the end of its filesystem.
+        """
         boot_key = self._launcher.driver.boot_key
         async with self._locks.setdefault(boot_spec, asyncio.Lock()):
             while boot_snapshot := self.boot_snapshots.find(boot_spec, boot_key):
@@ -73,7 +77,7 @@ class MemoryImages:
                     "a boot snapshot is damaged; making another", base=boot_snapshot.manifest.id
                 )
             with self.boot_snapshots.drafting() as draft:
-                await self._boot_and_save(boot_spec, draft)
+                await self._boot_and_save(boot_spec, draft, device_bytes)
                 # Whatever is committed must be listed, or nothing would collect it.
                 return await to_completion(self._commit(draft, boot_spec, boot_key))
 
@@ -130,11 +134,13 @@ class MemoryImages:
         if obstacle := obstacle_to_restore(saved, driver.compatibility, driver.kept_vmms()):
             raise unrestorable(obstacle)
 
-    async def _boot_and_save(self, boot_spec: BootSpec, draft: Path) -> None:
+    async def _boot_and_save(self, boot_spec: BootSpec, draft: Path, device_bytes: int) -> None:
         log.info(
             "booting a template", template=boot_spec.template, shape=boot_spec.shape.model_dump()
         )
         await in_thread(make_writable_disk, draft / DISK, boot_spec.shape.disk_mib)
+        if device_bytes:
+            os.truncate(draft / DISK, device_bytes)
         async with AsyncExitStack() as undo:
             undo.push_async_callback(remove_folder, draft / "output")
             processes = Processes(draft / "output", _TEMPLATE_HOSTNAME)

@@ -7,6 +7,7 @@ import struct
 import uuid
 import zlib
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from sandmesh_worker import reflinks
@@ -52,6 +53,12 @@ def stack_all(files: Sequence[Path], target: Path) -> None:
     for top in files[1:]:
         stack(below, sizes, top, stacked := target.with_suffix(".next"))
         sizes, below = sizes_with(below, sizes, top), stacked.replace(target)
+
+
+def places(layers_mib: Sequence[int]) -> list[tuple[int, int]]:
+    """The offset and size in bytes of each layer, on the disk that `stack` makes."""
+    starts = accumulate(layers_mib, initial=1)
+    return [(start * _MIB, size * _MIB) for start, size in zip(starts, layers_mib, strict=False)]
 
 
 def _size_mib(path: Path) -> int:

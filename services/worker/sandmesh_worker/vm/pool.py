@@ -198,7 +198,8 @@ class Pool:
             and boot_snapshot.intact
         }
 
-    def _fits(self, *more: Shape) -> bool:
+    def fits(self, *more: Shape) -> bool:
+        """Whether every VM on this host fits, with `more`."""
         slots = self._launcher.network.slots
         shapes = [*self._launcher.occupancy.shapes(slots.claimed), *more]
         return len(shapes) <= slots.capacity and self._capacity.holds(shapes)
@@ -209,7 +210,7 @@ class Pool:
             kept[boot_snapshot_id := entry.boot_snapshot.manifest.id] += 1
             if kept[boot_snapshot_id] > wanted.get(boot_snapshot_id, 0):
                 self._evict(entry)
-        if not self._fits():
+        if not self.fits():
             self._evict_one()
 
     def _refill(self, wanted: dict[str, int]) -> bool:
@@ -220,7 +221,7 @@ class Pool:
         # One of each kind before a second of any.
         for boot_snapshot_id in sorted(wanted, key=lambda boot_snapshot_id: held[boot_snapshot_id]):
             boot_snapshot = self._boot_snapshots.by_id[boot_snapshot_id]
-            if held[boot_snapshot_id] < wanted[boot_snapshot_id] and self._fits(
+            if held[boot_snapshot_id] < wanted[boot_snapshot_id] and self.fits(
                 boot_snapshot.manifest.boot_spec.shape
             ):
                 entry = _Entry(boot_snapshot, self._folder / new_id("vm"))
@@ -231,7 +232,7 @@ class Pool:
 
     async def _evict_until_fit(self) -> None:
         """Evicts pooled VMs until all the others fit, or the pool is empty."""
-        while self._entries and not self._fits():
+        while self._entries and not self.fits():
             self._evict_one()
             evicted = [task for entry, task in self._entries.items() if entry.evicted]
             await asyncio.wait(evicted, return_when=asyncio.FIRST_COMPLETED)

@@ -1,23 +1,14 @@
 """Checks what a guest says about its files, and converts it. No name can point elsewhere."""
 
 import posixpath
-import stat
 
 from sandmesh.v1.files_pb2 import FileChange, FileInfo
 from sandmesh_guest.v1.file_operations_pb2 import FileReply
 from sandmesh_worker.api.files import limits
 from sandmesh_worker.api.files.exchange import malformed_reply
 from sandmesh_worker.guest.faults import printable
+from sandmesh_worker.guest.file_types import FILE_TYPES
 
-_TYPES = {
-    stat.S_IFREG: FileInfo.TYPE_FILE,
-    stat.S_IFDIR: FileInfo.TYPE_DIRECTORY,
-    stat.S_IFLNK: FileInfo.TYPE_SYMLINK,
-    stat.S_IFIFO: FileInfo.TYPE_FIFO,
-    stat.S_IFSOCK: FileInfo.TYPE_SOCKET,
-    stat.S_IFCHR: FileInfo.TYPE_DEVICE,
-    stat.S_IFBLK: FileInfo.TYPE_DEVICE,
-}
 # The years 1 to 9999, which is all that a `Timestamp` can hold.
 _EARLIEST, _LATEST = -62_135_596_800, 253_402_300_799
 _MAX_ETAG_LENGTH = 64
@@ -38,7 +29,7 @@ def file_info(entry: FileReply.Entry, directory: str | None = None) -> FileInfo:
     info = FileInfo(
         name=posixpath.basename(path),
         path=path,
-        type=_TYPES.get(entry.mode & 0o170000, FileInfo.TYPE_UNSPECIFIED),
+        type=FILE_TYPES.get(entry.mode & 0o170000, FileInfo.TYPE_UNSPECIFIED),
         size=entry.size,
         mode=f"{entry.mode & 0o7777:04o}",
         uid=entry.uid,

@@ -1,0 +1,1 @@
+from tests.support.filesystems import xfs, xfs_path  # noqa: F401
