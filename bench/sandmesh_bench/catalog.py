@@ -14,6 +14,7 @@ BENCHMARKS = {
     "resume": ("parking", "resume", "resume from pause to first output"),
     "wake": ("parking", "wake", "wake from a local snapshot to first output"),
     "cold": ("parking", "cold_wake", "the same from a cold page cache"),
+    "rollback": ("parking", "rollback", "rollback to first output, beside a wake"),
     "suspend": ("parking", "suspend", "suspend, with small and large memory"),
     "fork": ("parking", "fork", "fork, until every child has answered"),
     "working": ("working", "working", "suspend, wake and fork, with data and a history"),

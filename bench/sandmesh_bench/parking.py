@@ -1,4 +1,4 @@
-"""Benchmarks pauses, suspends, wakes and forks. A command wakes its sandbox, as by default."""
+"""Benchmarks pauses, suspends, wakes, rollbacks and forks. A command wakes its sandbox."""
 
 import asyncio
 
@@ -40,6 +40,30 @@ async def cold_wake(rig: Rig) -> list[Row]:
     measured = Series("Wake to first output, from a cold page cache")
     floor = await _wakes(rig, measured, 2 * rig.plan.long_rounds, cold=True)
     return [Row("cold", measured, [floor], measured.median - floor.median)]
+
+
+async def rollback(rig: Rig) -> list[Row]:
+    """Takes turns with a wake. Each restores a snapshot that its sandbox has just been saved in."""
+    measured = Series("Rollback of a running sandbox to first output")
+    floor = Series("a wake to first output")
+    async with await rig.create(**UNPOOLED) as box:
+        await first_output(box, Laps())
+        for _ in range(rig.plan.rounds):
+            await box.suspend()
+            await rig.wait_until_idle()
+            with rig.timing() as laps:
+                await first_output(box, laps)
+            floor.add(laps.total, laps.stages | rig.start_of(box).stages)
+            snapshot = await box.snapshot()
+            await rig.wait_until_idle()
+            with rig.timing() as laps:
+                await box.rollback(snapshot)
+                laps.lap("rollback")
+                await first_output(box, laps)
+            measured.add(laps.total, laps.stages | rig.start_of(box).stages)
+            await rig.client.snapshots.delete(snapshot.id)
+    target = Target("the ratio to a wake", measured.median / floor.median, 1.3)
+    return [Row("rollback", measured, [floor], targets=[target])]
 
 
 async def suspend(rig: Rig) -> list[Row]:

@@ -78,7 +78,7 @@ class FakeWorker:
         self.compatibility = "fake 1"
         self.kept_vmms = []
         # At 0 it is a worker of 0.1.0.
-        self.protocol = 3
+        self.protocol = 4
         # What saved each snapshot that it has made.
         self.saved_by = {}
         self.downloads = []
@@ -98,6 +98,7 @@ class FakeWorker:
         self.refusals = defaultdict(list)
         self.lost_answers = Counter()
         self.start_failures = []
+        self.rollback_failures = []
         self.holds = {}
         self.running = set()
         self._locks = defaultdict(asyncio.Lock)
@@ -169,11 +170,9 @@ class FakeWorker:
         return handle
 
     async def _run(self, method, request):
-        fenced = hasattr(request, "fence")
+        fence = getattr(getattr(request, "start", request), "fence", None)
         try:
-            async with (
-                self._locks[request.fence.sandbox_id] if fenced else contextlib.nullcontext()
-            ):
+            async with self._locks[fence.sandbox_id] if fence else contextlib.nullcontext():
                 if hold := self.holds.get(method):
                     await hold.wait()
                 if self.refusals[method]:
@@ -232,7 +231,32 @@ class FakeWorker:
             self.machines[name].change(STATE_SUSPENDED)
         return self.machines[name].seen
 
-    def _StartSandbox(self, request):
+    def _RollbackSandbox(self, order):
+        request = order.start
+        name, generation = request.fence.sandbox_id, request.fence.generation
+        if name in self.deleted:
+            raise ServiceError(Reason.NOT_FOUND, "it was deleted")
+        if self.protocol < 4:
+            self.violations.append(f"{self.id} is too old to roll {name} back")
+        old = self._arrive(request.fence, request.arrival_generation)
+        if old and old.seen.generation >= generation:
+            return self._fenced(request.fence).seen
+        if not self.rollback_failures:
+            seen = self._StartSandbox(request, replaces=True)
+            seen.rollback.generation = generation
+            return seen
+        error = self.rollback_failures.pop(0)
+        if old is None:
+            old = self.machines[name] = FakeMachine(worker_pb2.Observation(sandbox_id=name))
+            old.change(STATE_FAILED, error)
+        seen = self._fenced(request.fence).seen
+        seen.version += 1
+        seen.generation = seen.rollback.generation = generation
+        seen.rollback.failure.CopyFrom(error.to_status())
+        return seen
+
+    def _StartSandbox(self, request, *, replaces=False):
+        replaces = replaces or request.HasField("restart")
         name, generation = request.fence.sandbox_id, request.fence.generation
         if name in self.deleted:
             raise ServiceError(Reason.NOT_FOUND, "it was deleted")
@@ -243,14 +267,14 @@ class FakeWorker:
             if old:
                 self._fenced(request.fence)
             raise ServiceError(Reason.UNAVAILABLE, "the lease has lapsed")
-        if old and old.has_vm and not request.HasField("restart"):
+        if old and old.has_vm and not replaces:
             self.violations.append(f"{name} was started while it had a VM")
         source = request.snapshot_id or request.restart.snapshot_id
         if source:
             self._fetch(source)
         compatibility = self._vmm_for(request)
         dropped_work = old and old.seen.has_run and source != old.seen.snapshot.id
-        if dropped_work and not request.HasField("restart"):
+        if dropped_work and not replaces:
             self.violations.append(f"{name} was started from an old state, unasked")
         machine = self.machines[name] = FakeMachine(
             worker_pb2.Observation(

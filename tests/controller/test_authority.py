@@ -27,6 +27,7 @@ async def test_nothing_of_a_sandbox_exists_for_another_project_or_other_labels(w
         "GetProcess": {"process_id": run.process.id},
         "EditNetworkPolicy": {"allow": ["example.com"]},
         "BuildTemplate": {"name": "app"},
+        "RollbackSandbox": {"snapshot_id": snapshot.id},
     }
     by_sandbox = {
         name for name, (m, _) in METHODS.items() if "sandbox_id" in m.input_type.fields_by_name
@@ -180,6 +181,7 @@ async def test_every_mutation_returns_its_first_result_when_it_is_repeated(world
         "UpdateSandbox": {**on_box, "sandbox": {"alias": "new"}},
         **{f"{verb}Sandbox": on_box for verb in ("Pause", "Suspend", "Wake", "Restart", "Fork")},
         "CreateSnapshot": {"snapshot": {**on_box, "alias": "snap"}},
+        "RollbackSandbox": {**on_box, "snapshot_id": "snap"},
         "DeleteSnapshot": {"snapshot_id": "snap"},
         "CreatePolicy": {"policy": {"name": "web"}},
         "UpdatePolicy": {"name": "web", "policy": {"description": "d"}},
@@ -223,7 +225,7 @@ async def test_every_mutation_returns_its_first_result_when_it_is_repeated(world
         assert await outcome(method) == await outcome(method), method
         error = await refusal(api.CreatePolicy(policy={"name": "else"}, request_id=method))
         assert (error.reason, error.field) == (Reason.REQUEST_ID_REUSED, "request_id")
-    assert len(worker.boots) == 5
+    assert len(worker.boots) == 6
 
 
 async def test_a_request_id_holds_across_races_and_restarts_for_its_own_caller(world, api):

@@ -105,6 +105,16 @@ class Controller(RuleBasedStateMachine):
     def snapshot(self, index):
         self.ask("CreateSnapshot", snapshot={"sandbox_id": self.box(index)})
 
+    @rule(index=INDEX, patience=PATIENCE, fails=st.booleans(), delete=st.booleans())
+    def roll_back(self, index, patience, fails, delete):
+        for snapshot in self.run(self.api.ListSnapshots()).snapshots[:1]:
+            for worker in self.world.workers:
+                worker.rollback_failures = [ServiceError(Reason.GUEST_FAILED, "no answer")] * fails
+            fields = {"snapshot_id": snapshot.id, "capacity_timeout": patience}
+            self.ask("RollbackSandbox", sandbox_id=self.box(index), **fields)
+            if delete:
+                self.ask("DeleteSnapshot", snapshot_id=snapshot.id)
+
     @rule(delete=st.booleans())
     def start_from_snapshot(self, delete):
         for snapshot in self.run(self.api.ListSnapshots()).snapshots[:1]:

@@ -128,6 +128,7 @@ def requests(world):
         "SuspendSandbox": sandbox,
         "WakeSandbox": sandbox,
         "RestartSandbox": sandbox,
+        "RollbackSandbox": sandbox | snapshot,
         "DeleteSandbox": sandbox,
         "DeleteSnapshot": snapshot,
     }

@@ -349,3 +349,17 @@ async def test_a_manifest_is_not_believed_for_having_the_right_key(
     second = await new_host()
     assert (await refusal(wake(second, snapshot_id))).reason.name.endswith("_CORRUPT")
     assert not second.driver.vms
+
+
+async def test_another_worker_rolls_a_suspended_sandbox_back_and_keeps_its_later_commands(
+    first, new_host
+):
+    point = (await first.do("Snapshot", snapshot_id=new_id("snp"), snapshot_key=KEY)).id
+    first.vm.learn("later")
+    later = await first.start_process()
+    own = await suspend(first)
+    second = await new_host()
+    keys = dict.fromkeys((point, own), KEY)
+    await second.do("Rollback", snapshot_id=point, last_snapshot_id=own, snapshot_keys=keys)
+    assert (second.state, second.vm.thought) == ("running", THOUGHT)
+    assert "rolled back" in second.sandbox.processes.get(later.id).outcome.message

@@ -356,7 +356,7 @@ class FakeHost:
     def order(self, verb, **fields):
         """The next order, as a function that sends it each time that it is called."""
         self.sequence += 1
-        if verb == "Start":
+        if verb in ("Start", "Rollback"):
             self.generation += 1
             fields = {
                 "lease_expire_time": {"seconds": int(time.time()) + 3600},
@@ -365,7 +365,12 @@ class FakeHost:
                 "egress": policy(1),
             } | fields
         fence = {"sandbox_id": self.id, "generation": self.generation, "sequence": self.sequence}
-        request = getattr(worker_pb2, f"{verb}SandboxRequest")(fence=fence, **fields)
+        if verb == "Rollback":
+            last = fields.pop("last_snapshot_id", "")
+            fields = {"start": fields | {"fence": fence}, "last_snapshot_id": last}
+        else:
+            fields["fence"] = fence
+        request = getattr(worker_pb2, f"{verb}SandboxRequest")(**fields)
         return lambda: getattr(self.api, f"{verb}Sandbox")(request, None)
 
     async def do(self, verb, **fields):

@@ -318,6 +318,26 @@ class AsyncSandbox(ExplainsAttributes):
             capacity_timeout=capacity_timeout,
         )
 
+    async def rollback(
+        self, snapshot: str | records.Snapshot, *, capacity_timeout: Seconds | None = None
+    ) -> None:
+        """Gives the sandbox a snapshot's memory, running commands and files, and runs it.
+
+        It keeps its id, its previews, and its current policy and secrets. Commands that began after
+        the snapshot end as `lost`. If this fails, the sandbox is as it was.
+
+        Args:
+            snapshot: A snapshot, or its id or alias. It may be another sandbox's, of the same size.
+            capacity_timeout: How long a suspended or failed sandbox waits for capacity.
+        """
+        await self._change(
+            sandboxes_pb2.RollbackSandboxRequest,
+            snapshot_id=snapshot.id if isinstance(snapshot, records.Snapshot) else snapshot,
+            capacity_timeout=capacity_timeout,
+        )
+        # The snapshot may have the bash that this sandbox lacked.
+        self._shell = _BASH
+
     async def delete(self) -> None:
         """Deletes the sandbox in any state. One that is already gone is no error."""
         request = sandboxes_pb2.DeleteSandboxRequest(sandbox_id=self.id)

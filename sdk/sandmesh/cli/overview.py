@@ -26,6 +26,7 @@ SECTIONS = {
         "suspend": ("sandboxes", "Store sandboxes on disk and release their VMs."),
         "wake": ("sandboxes", "Run paused or suspended sandboxes again."),
         "restart": ("sandboxes", "Cold-boot sandboxes' disks, and change their size."),
+        "rollback": ("sandboxes", "Return a sandbox to a snapshot's memory and files."),
         "fork": ("sandboxes", "Copy a sandbox with its memory and running commands."),
         "update": ("sandboxes", "Change a sandbox's alias, labels or timers."),
         "rm": ("sandboxes", "Delete sandboxes, by name or by label."),

@@ -1,4 +1,4 @@
-"""The commands that list, inspect, park, wake, restart, fork, update and delete sandboxes."""
+"""The commands that list, inspect, park, wake, restart, roll back, fork, update and delete."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -96,6 +96,18 @@ def restart_command(
         )
 
     return _change(sandboxes, as_json, restart)
+
+
+def rollback_command(
+    sandbox: options.SandboxArgument,
+    snapshot: Annotated[str, Argument(metavar="SNAPSHOT", help="A snapshot's id or alias.")],
+    capacity_timeout: options.CapacityTimeout = None,
+    as_json: options.Json = False,
+) -> int:
+    """It keeps its id, previews, policy and secrets. If this fails, it is as it was."""
+    return _change(
+        [sandbox], as_json, lambda box: box.rollback(snapshot, capacity_timeout=capacity_timeout)
+    )
 
 
 @including(env=options.environment_options)

@@ -24,7 +24,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Event(_message.Message):
-    """A sandbox entered a state."""
+    """A sandbox entered a state, or was rolled back."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -62,8 +62,8 @@ class Event(_message.Message):
     previous_state: _sandboxes_pb2.State.ValueType
     """Unspecified for a new sandbox."""
     cause: _builtins.str
-    """`requested`, `idle`, `expired`, `used`, `shutdown`, `startup`, `disk_full`, `disk_freed`, or why
-    it failed.
+    """`requested`, `idle`, `expired`, `used`, `shutdown`, `startup`, `disk_full`, `disk_freed`,
+    `rollback`, or why it failed. After a rollback, `previous_state` may be the same as `state`.
     """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...

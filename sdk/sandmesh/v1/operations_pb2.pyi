@@ -37,7 +37,7 @@ class OperationMetadata(_message.Message):
     sandbox_id: _builtins.str
     """Empty for an operation on many sandboxes."""
     verb: _builtins.str
-    """`create`, `delete`, `pause`, `suspend`, `wake`, `restart`, `fork`, `snapshot`, and so on."""
+    """`create`, `delete`, `pause`, `suspend`, `wake`, `restart`, `rollback`, `fork`, `snapshot`, and so on."""
     build_id: _builtins.str
     """Of a template's build, whose log has this id."""
     @_builtins.property

@@ -151,7 +151,7 @@ class Sandbox(_message.Message):
     """Unique in the project, and usable in place of the id."""
     template: _builtins.str
     """A template's name or `sha256:` digest. `base` if none of this, `snapshot` and `image` is
-    given. For an image, it reads as the full reference.
+    given. For an image, it reads as the full reference. A rollback makes it the snapshot's.
     """
     snapshot: _builtins.str
     """A snapshot's id or alias, to start from instead of a template."""
@@ -886,6 +886,44 @@ class RestartSandboxRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RestartSandboxRequest: _TypeAlias = RestartSandboxRequest  # noqa: Y015
+
+@_typing.final
+class RollbackSandboxRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    CAPACITY_TIMEOUT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    snapshot_id: _builtins.str
+    """A snapshot's id or alias. It may be another sandbox's, of the same size and `offline`."""
+    request_id: _builtins.str
+    @_builtins.property
+    def capacity_timeout(self) -> _duration_pb2.Duration:
+        """How long a suspended or failed sandbox waits for room. By default, no room is refused at once."""
+
+    @_builtins.property
+    def wait(self) -> _duration_pb2.Duration:
+        """How long to wait for the operation to end before answering. At most 10 minutes."""
+
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        snapshot_id: _builtins.str = ...,
+        capacity_timeout: _duration_pb2.Duration | None = ...,
+        request_id: _builtins.str = ...,
+        wait: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "wait", b"wait"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity_timeout", b"capacity_timeout", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "wait", b"wait"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackSandboxRequest: _TypeAlias = RollbackSandboxRequest  # noqa: Y015
 
 @_typing.final
 class ForkSandboxRequest(_message.Message):

@@ -86,6 +86,11 @@ class SandboxServiceStub:
                 request_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.RestartSandboxRequest.SerializeToString,
                 response_deserializer=google_dot_longrunning_dot_operations__pb2.Operation.FromString,
                 _registered_method=True)
+        self.RollbackSandbox = channel.unary_unary(
+                '/sandmesh.v1.SandboxService/RollbackSandbox',
+                request_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.RollbackSandboxRequest.SerializeToString,
+                response_deserializer=google_dot_longrunning_dot_operations__pb2.Operation.FromString,
+                _registered_method=True)
         self.ForkSandbox = channel.unary_unary(
                 '/sandmesh.v1.SandboxService/ForkSandbox',
                 request_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.ForkSandboxRequest.SerializeToString,
@@ -194,6 +199,14 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RollbackSandbox(self, request, context):
+        """Gives a sandbox in any state a snapshot's memory, running processes and disk, and runs it under
+        its current policy and secrets. It keeps its id. If this fails, the sandbox is as it was.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ForkSandbox(self, request, context):
         """Copies a sandbox, with its memory and running processes, into children that outlive it.
         """
@@ -288,6 +301,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
             'RestartSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.RestartSandbox,
                     request_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.RestartSandboxRequest.FromString,
+                    response_serializer=google_dot_longrunning_dot_operations__pb2.Operation.SerializeToString,
+            ),
+            'RollbackSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackSandbox,
+                    request_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.RollbackSandboxRequest.FromString,
                     response_serializer=google_dot_longrunning_dot_operations__pb2.Operation.SerializeToString,
             ),
             'ForkSandbox': grpc.unary_unary_rpc_method_handler(
@@ -591,6 +609,33 @@ class SandboxService:
             target,
             '/sandmesh.v1.SandboxService/RestartSandbox',
             sandmesh_dot_v1_dot_sandboxes__pb2.RestartSandboxRequest.SerializeToString,
+            google_dot_longrunning_dot_operations__pb2.Operation.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollbackSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.SandboxService/RollbackSandbox',
+            sandmesh_dot_v1_dot_sandboxes__pb2.RollbackSandboxRequest.SerializeToString,
             google_dot_longrunning_dot_operations__pb2.Operation.FromString,
             options,
             channel_credentials,

@@ -58,6 +58,10 @@ class SandboxServiceStub:
     """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped.
     It can change the sandbox's size. A size that is refused leaves the sandbox as it was.
     """
+    RollbackSandbox: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.RollbackSandboxRequest, _operations_pb2.Operation]
+    """Gives a sandbox in any state a snapshot's memory, running processes and disk, and runs it under
+    its current policy and secrets. It keeps its id. If this fails, the sandbox is as it was.
+    """
     ForkSandbox: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.ForkSandboxRequest, _operations_pb2.Operation]
     """Copies a sandbox, with its memory and running processes, into children that outlive it."""
     SetNetworkPolicy: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.SetNetworkPolicyRequest, _operations_pb2.Operation]
@@ -101,6 +105,10 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     RestartSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.RestartSandboxRequest, _operations_pb2.Operation]  # type: ignore[assignment]
     """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped.
     It can change the sandbox's size. A size that is refused leaves the sandbox as it was.
+    """
+    RollbackSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.RollbackSandboxRequest, _operations_pb2.Operation]  # type: ignore[assignment]
+    """Gives a sandbox in any state a snapshot's memory, running processes and disk, and runs it under
+    its current policy and secrets. It keeps its id. If this fails, the sandbox is as it was.
     """
     ForkSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.ForkSandboxRequest, _operations_pb2.Operation]  # type: ignore[assignment]
     """Copies a sandbox, with its memory and running processes, into children that outlive it."""
@@ -202,6 +210,16 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_operations_pb2.Operation, _abc.Awaitable[_operations_pb2.Operation]]:
         """Cold-boots the kept disk on the current kernel. Memory and running processes are dropped.
         It can change the sandbox's size. A size that is refused leaves the sandbox as it was.
+        """
+
+    @_abc_1.abstractmethod
+    def RollbackSandbox(
+        self,
+        request: _sandboxes_pb2.RollbackSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operations_pb2.Operation, _abc.Awaitable[_operations_pb2.Operation]]:
+        """Gives a sandbox in any state a snapshot's memory, running processes and disk, and runs it under
+        its current policy and secrets. It keeps its id. If this fails, the sandbox is as it was.
         """
 
     @_abc_1.abstractmethod

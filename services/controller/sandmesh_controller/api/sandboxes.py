@@ -30,6 +30,7 @@ from sandmesh_controller.sandboxes import (
     creation,
     lifecycle,
     network_policy,
+    rollback,
     sessions,
     specs,
 )
@@ -170,6 +171,17 @@ class SandboxApi(Api, SandboxServiceServicer):
         size = sizes.checked(request.resources, "resources")
         timeout = request.capacity_timeout
         return await self._transition(Verb.RESTART, request, timeout, context, size or None)
+
+    async def RollbackSandbox(
+        self, request: pb.RollbackSandboxRequest, context: Context
+    ) -> OperationView:
+        caller = access.caller_of(context)
+        seconds = fields.capacity_seconds(request.capacity_timeout)
+
+        def work(tx: Transaction) -> Operation:
+            return rollback.enqueue(tx, caller, request.sandbox_id, request.snapshot_id, seconds)
+
+        return await self._operate(caller, request, work)
 
     async def _transition(
         self,

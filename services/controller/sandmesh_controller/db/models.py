@@ -32,6 +32,7 @@ class Verb(StrEnum):
     SUSPEND = "suspend"
     WAKE = "wake"
     RESTART = "restart"
+    ROLLBACK = "rollback"
     FORK = "fork"
     SNAPSHOT = "snapshot"
     PURGE = "purge"
@@ -51,6 +52,7 @@ class Order(StrEnum):
     PROBE = "probe"
     START = "start"
     RESTART = "restart"
+    ROLLBACK = "rollback"
     PAUSE = "pause"
     RESUME = "resume"
     SUSPEND = "suspend"
@@ -60,6 +62,9 @@ class Order(StrEnum):
     DELETE = "delete"
     # The idle action. Only the worker knows of a command that has just begun, so it may refuse.
     DELETE_IF_IDLE = "delete_if_idle"
+
+
+STARTS = (Order.START, Order.RESTART, Order.ROLLBACK)
 
 
 class Cause(StrEnum):
@@ -75,6 +80,7 @@ class Cause(StrEnum):
     DRAIN = "drain"
     DISK_FULL = "disk_full"
     DISK_FREED = "disk_freed"
+    ROLLBACK = "rollback"
 
 
 class IdleAction(StrEnum):
@@ -261,6 +267,12 @@ class Sandbox(Base, kw_only=True):
     snapshot_id: Mapped[str | None] = mapped_column(default=None, index=True)
     snapshot_bytes: Mapped[int] = mapped_column(default=0)
     new_snapshot_id: Mapped[str | None] = mapped_column(default=None, index=True)
+    # Until the outcome of a rollback is known: its stored snapshot, and what else the row takes on
+    # if it succeeds. See `sandboxes.rollback`.
+    rollback_snapshot_id: Mapped[str | None] = mapped_column(default=None, index=True)
+    rollback_changes: Mapped[dict[str, Any] | None] = mapped_column(
+        sa.JSON(none_as_null=True), default=None
+    )
     # Which workers can read `snapshot_id`, and which of those can restore its memory.
     snapshot_store_id: Mapped[str] = mapped_column(default="", server_default="")
     snapshot_compatibility: Mapped[str] = mapped_column(default="", server_default="")
@@ -271,8 +283,8 @@ class Sandbox(Base, kw_only=True):
 
     @property
     def starting(self) -> bool:
-        """Whether an order to start or restart it is outstanding."""
-        return self.order in (Order.START, Order.RESTART)
+        """Whether an order to give it a new VM is outstanding."""
+        return self.order in STARTS
 
     @property
     def has_vm(self) -> bool:
@@ -346,6 +358,8 @@ class Operation(Base, kw_only=True):
     build_id: Mapped[str | None] = mapped_column(default=None)
     # The named snapshot that it makes.
     snapshot_id: Mapped[str | None] = mapped_column(default=None)
+    # For a rollback: the named snapshot that it goes to.
+    rollback_to: Mapped[str | None] = mapped_column(default=None)
     # For a restart: the amounts that it changes.
     size: Mapped[dict[str, int] | None] = mapped_column(default=None)
 

@@ -19,8 +19,10 @@ class PreparedCall:
     lease_expire_time: float
     env: dict[str, str] | None = None
     egress: EgressConfig | None = None
-    # Of the one snapshot that the order reads or makes, if the worker's store is shared.
+    # Of the snapshot that the order reads or makes, if the worker's store is shared.
     snapshot_key: bytes = field(default=b"", repr=False)
     rate_limits: RateLimits | None = None
     # Set for an idle action, which the worker refuses if the sandbox has been used since.
     if_idle_for: Duration | None = None
+    # Of the snapshot that a rollback goes to. `snapshot_key` is then of the sandbox's own.
+    rollback_key: bytes = field(default=b"", repr=False)

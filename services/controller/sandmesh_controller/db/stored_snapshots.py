@@ -15,7 +15,12 @@ _IDS = sa.bindparam("ids", expanding=True, type_=sa.String)
 _REFERENCED = sa.union(
     *(
         sa.select(column).where(column.in_(_IDS))
-        for column in (Sandbox.snapshot_id, Sandbox.new_snapshot_id, Snapshot.stored_id)
+        for column in (
+            Sandbox.snapshot_id,
+            Sandbox.new_snapshot_id,
+            Sandbox.rollback_snapshot_id,
+            Snapshot.stored_id,
+        )
     )
 )
 _IDS_IN_QUERY = 1000

@@ -10,6 +10,7 @@ from sandmesh_common.internal.v1.worker_pb2 import StoredSnapshot
 from sandmesh_controller import limits
 from sandmesh_controller.db import known_ids, label_index, stored_snapshots
 from sandmesh_controller.db.models import (
+    STARTS,
     Cause,
     Event,
     Operation,
@@ -24,7 +25,7 @@ from sandmesh_controller.db.session_models import SandboxToken, Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import operations, rate_limits, sizes, views
-from sandmesh_controller.sandboxes import resizing, state_machine
+from sandmesh_controller.sandboxes import resizing, rollback, state_machine
 from sandmesh_controller.sandboxes.ownership import claim_changed
 from sandmesh_controller.scheduling import capacity, placement, quotas
 
@@ -209,8 +210,9 @@ def use_snapshot(
         snapshot = tx.sql.get_one(Snapshot, operation.snapshot_id)
         stored_snapshots.assign_to_snapshot(snapshot, kept)
         snapshot.worker_id = sandbox.worker_id
-        # A restart that was ahead in the queue may have changed it.
+        # A restart or a rollback that was ahead in the queue may have changed these.
         sizes.assign(snapshot, size)
+        snapshot.template, snapshot.template_digest = sandbox.template, sandbox.template_digest
         operations.finish(tx, operation, views.snapshot_view(snapshot))
         return
     for child in _waiting_children(tx, operation):
@@ -220,6 +222,7 @@ def use_snapshot(
         if expected != (kept.store_id, kept.compatibility):
             release(tx, child)
         stored_snapshots.assign_to_sandbox(child, kept)
+        child.template, child.template_digest = sandbox.template, sandbox.template_digest
         if not child.reserved:
             child.worker_id = sandbox.worker_id
         child.awaits_snapshot = False
@@ -321,6 +324,9 @@ def _take_step(tx: Transaction, sandbox: Sandbox, operation: Operation) -> bool:
                 _issue(tx, sandbox, operation, order)
             except ServiceError as error:
                 resizing.cancel_unless_ordered(tx, sandbox)
+                if order is Order.ROLLBACK and not sandbox.has_vm:
+                    # Its worker was chosen for the snapshot, and may not suit the next start.
+                    release(tx, sandbox)
                 sandbox.awaits_capacity = True
                 if error.retry_after is None or operation.capacity_time <= tx.now:
                     abandon(tx, sandbox, operation, error)
@@ -337,30 +343,12 @@ def _succeed(tx: Transaction, sandbox: Sandbox, operation: Operation) -> None:
 def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order) -> None:
     assert operation.sequence is not None
     sandbox.order_sequence = operation.sequence
-    if sandbox.held and order in (Order.RESUME, Order.RESTART):
+    if sandbox.held and order in (Order.RESUME, Order.RESTART, Order.ROLLBACK):
         raise placement.held_error(tx, sandbox)
-    if order in (Order.START, Order.RESTART):
-        if operation.size:
-            resizing.begin(tx, sandbox, operation.size)
-        # What the platform itself suspended was admitted before.
-        if operation.cause not in (Cause.DRAIN, Cause.STARTUP):
-            quotas.admit_vm(tx, sandbox)
-        reserve(tx, sandbox, restart=order is Order.RESTART)
-        sandbox.awaits_capacity = False
-        if sandbox.needs_probe:
-            sandbox.order = Order.PROBE
+    if order in STARTS:
+        if first := _prepare_start(tx, sandbox, operation, order):
+            sandbox.order, sandbox.awaits_capacity = first, False
             return
-        worker = load_worker(tx, sandbox.worker_id)
-        placement.check_protocol(sandbox, worker)
-        # It has its reservation already, so placement has not looked at its worker.
-        if sandbox.has_vm and worker.problem:
-            message = f"worker {worker.id} can start nothing now: {worker.problem}"
-            raise ServiceError(Reason.NO_SUITABLE_WORKER, message)
-        rates = rate_limits.for_start(sandbox, tx.settings).SerializeToString()
-        sandbox.vm_rate_limits = rates if worker.protocol else None
-        sandbox.generation += 1
-        sandbox.ready = False
-        sandbox.start_revision, sandbox.enforced_revision = sandbox.egress_revision, 0
     elif order in (Order.SUSPEND, Order.SNAPSHOT):
         # At a shutdown the VM ends anyway, and `down` names what cannot wake.
         if order is Order.SUSPEND and operation.cause is not Cause.SHUTDOWN:
@@ -374,17 +362,55 @@ def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order
     operation.begun = True
 
 
+def _prepare_start(
+    tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order
+) -> Order | None:
+    """Admits a new VM and gives it a generation, or returns an order that must come first."""
+    if rollback.must_ask_worker(tx, sandbox):
+        return Order.STOP
+    target = rollback.checked_snapshot(tx, sandbox, operation) if order is Order.ROLLBACK else None
+    if operation.size:
+        resizing.begin(tx, sandbox, operation.size)
+    # What the platform itself suspended was admitted before.
+    if operation.cause not in (Cause.DRAIN, Cause.STARTUP):
+        quotas.admit_vm(tx, sandbox)
+    reserve(tx, sandbox, restart=order is Order.RESTART, rollback_to=target)
+    if sandbox.needs_probe:
+        return Order.PROBE
+    worker = load_worker(tx, sandbox.worker_id)
+    placement.check_protocol(sandbox, worker)
+    # It has its reservation already, so placement has not looked at its worker.
+    if sandbox.has_vm and worker.problem:
+        message = f"worker {worker.id} can start nothing now: {worker.problem}"
+        raise ServiceError(Reason.NO_SUITABLE_WORKER, message)
+    if target:
+        rollback.begin(sandbox, target)
+    else:
+        rollback.forget(sandbox)
+        rates = rate_limits.for_start(sandbox, tx.settings).SerializeToString()
+        sandbox.vm_rate_limits = rates if worker.protocol else None
+    sandbox.generation += 1
+    sandbox.ready = False
+    sandbox.start_revision, sandbox.enforced_revision = sandbox.egress_revision, 0
+    return None
+
+
 def _check_can_wake(tx: Transaction, sandbox: Sandbox) -> None:
     if obstacle := placement.obstacle_to_wake(tx, sandbox):
         message = f"sandbox {sandbox.id} is not suspended, since it could not wake: "
         raise ServiceError(obstacle.reason, message + obstacle.message)
 
 
-def reserve(tx: Transaction, sandbox: Sandbox, *, restart: bool = False) -> None:
+def reserve(
+    tx: Transaction, sandbox: Sandbox, *, restart: bool = False, rollback_to: Snapshot | None = None
+) -> None:
     """Reserves capacity for a sandbox's VM, unless the stack is shutting down."""
     if tx.shutting_down:
         raise ServiceError(Reason.UNAVAILABLE, "the stack is shutting down, and starts nothing")
-    placement.reserve(tx, sandbox, restart=restart)
+    if rollback_to:
+        placement.reserve_for_rollback(tx, sandbox, rollback_to)
+    else:
+        placement.reserve(tx, sandbox, restart=restart)
 
 
 def _offer_capacity(tx: Transaction) -> None:
@@ -404,8 +430,10 @@ def _offer_capacity(tx: Transaction) -> None:
             try:
                 # As for a restart, which asks the least. The step itself checks the rest.
                 placement.choose(placement.need_of(sandbox, found, restart=True), found)
-            except ServiceError:
-                continue
+            except ServiceError as error:
+                # A rollback can do without the disk that a restart would need.
+                if error.reason is not Reason.WORKER_LOST:
+                    continue
             tx.touch(sandbox)
             _advance(tx, tx.unsettled.pop(sandbox.id))
             found = capacity.load_capacities(tx)

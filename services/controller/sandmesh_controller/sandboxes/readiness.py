@@ -57,7 +57,8 @@ async def until_ready(db: TransactionRunner, caller: Principal, sandbox_id: str)
 
     def judge(tx: Transaction, sandbox: Sandbox) -> Readiness:
         awaited = tx.sql.get(Operation, awaited_id) if awaited_id and not sandbox.ready else None
-        if awaited is not None and awaited.error:
+        # A rollback that fails leaves the sandbox as it was, so it can still be woken.
+        if awaited is not None and awaited.error and awaited.verb is not Verb.ROLLBACK:
             raise views.stored_error(awaited.error)
         return check(tx, sandbox)
 

@@ -11,6 +11,7 @@ TARGETS = {
     Verb.CREATE: State.RUNNING,
     Verb.WAKE: State.RUNNING,
     Verb.RESTART: State.RUNNING,
+    Verb.ROLLBACK: State.RUNNING,
     Verb.PAUSE: State.PAUSED,
     Verb.SUSPEND: State.SUSPENDED,
 }
@@ -49,11 +50,13 @@ def next_step(sandbox: Sandbox, operation: Operation) -> Step | None:
             # A snapshot's memory fits no other size, so then only its disk is used.
             boots_disk = sandbox.has_run or (operation.size and sandbox.snapshot_id)
             return Issue(Order.RESTART if boots_disk else Order.START)
+        case Verb.ROLLBACK, _ if not operation.begun:
+            return Issue(Order.ROLLBACK)
         case _, State.FAILED if sandbox.failure and (operation.begun or verb is Verb.CREATE):
             return Refuse(stored_error(sandbox.failure))
-        case Verb.CREATE | Verb.WAKE | Verb.RESTART, State.RUNNING:
+        case Verb.CREATE | Verb.WAKE | Verb.RESTART | Verb.ROLLBACK, State.RUNNING:
             return Finish() if sandbox.ready else None
-        case Verb.CREATE | Verb.RESTART, State.PAUSED if sandbox.held:
+        case Verb.CREATE | Verb.RESTART | Verb.ROLLBACK, State.PAUSED if sandbox.held:
             return Finish()
         case Verb.PAUSE, State.PAUSED if sandbox.held:
             # Or it would run again when there is room.
@@ -79,7 +82,7 @@ def wrong_state(sandbox: Sandbox, state: State, action: str) -> ServiceError:
     """The error for an action that the state does not allow, with what to do about it."""
     if state is State.FAILED:
         cause = f" ({stored_error(sandbox.failure).message[:300]})" if sandbox.failure else ""
-        advice = f"failed{cause}; restart it to {action}, or delete it"
+        advice = f"failed{cause}; restart it or roll it back to {action}, or delete it"
     elif state is State.PENDING:
         advice = f"pending; wait for its create operation to {action}"
     else:
@@ -107,7 +110,7 @@ def eventual_state(sandbox: Sandbox, queue: Iterable[Operation]) -> State:
         state = State.SUSPENDED
     for operation in queue:
         refused = (operation.verb, state) == (Verb.PAUSE, State.SUSPENDED) or (
-            state is State.FAILED and operation.verb is not Verb.RESTART
+            state is State.FAILED and operation.verb not in (Verb.RESTART, Verb.ROLLBACK)
         )
         if not refused:
             state = TARGETS.get(operation.verb, state)

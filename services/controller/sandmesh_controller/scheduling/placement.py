@@ -8,7 +8,7 @@ from sandmesh_common.disk_errors import disk_advice, held_for_disk
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import Sandbox, State, Worker
+from sandmesh_controller.db.models import Sandbox, Snapshot, State, Worker
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.limits import START_DISK_MIB, STARTS_FOR_ONE_DOWNLOAD
@@ -18,7 +18,8 @@ from sandmesh_controller.scheduling.capacity import WorkerCapacity, load_capacit
 DISK_RETRY_SECONDS = 10.0
 
 # See `ReportRequest.protocol`.
-_READS_EVERY_FORMAT = _GROWS_DISKS = 3
+_GROWS_DISKS = 3
+_READS_EVERY_FORMAT = _ROLLS_BACK = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Need:
     remedy: str = restores.RESTART
     # A field of the sandbox that a worker of 0.1.0 would ignore.
     new_field: str = ""
+    rolls_back: bool = False
     built_in_digest: str = ""
     # It has run before, so a cordon does not keep it from the one worker that has its data.
     returning: bool = False
@@ -157,7 +159,40 @@ def reserve(tx: Transaction, sandbox: Sandbox, *, restart: bool = False) -> None
         return
     built = sandbox.template_digest if sandbox.template_store_id else ""
     workers = load_capacities(tx, sandbox.snapshot_id or built)
-    need = need_of(sandbox, workers, restart=restart)
+    _take_place(tx, sandbox, need_of(sandbox, workers, restart=restart), workers)
+
+
+def reserve_for_rollback(tx: Transaction, sandbox: Sandbox, snapshot: Snapshot) -> None:
+    """As `reserve`, where the snapshot can be restored. A new VM takes the old one's place."""
+    workers = load_capacities(tx, snapshot.stored_id or "")
+    only = "" if sandbox.has_run else sandbox.pinned_worker_id or ""
+    if sandbox.reserved:
+        only = sandbox.worker_id or ""
+    elif sandbox.state is State.FAILED and sandbox.has_run:
+        removed = all(worker.id != sandbox.worker_id for worker in workers)
+        only = "" if removed else _worker_with_disk(sandbox, workers)
+    need = Need(
+        vcpus=sandbox.vcpus,
+        memory_mib=sandbox.memory_mib,
+        disk_mib=sandbox.disk_mib,
+        kvm=sandbox.isolation == ISOLATION_KVM,
+        only=only,
+        store_id=snapshot.store_id,
+        compatibility=snapshot.compatibility,
+        remedy=restores.rollback_remedy(sandbox),
+        rolls_back=True,
+        returning=True,
+        near=sandbox.worker_id or "",
+    )
+    if sandbox.reserved:
+        _suitable(need, workers)
+    else:
+        _take_place(tx, sandbox, need, workers)
+
+
+def _take_place(
+    tx: Transaction, sandbox: Sandbox, need: Need, workers: Sequence[WorkerCapacity]
+) -> None:
     worker = choose(need, workers)
     move(sandbox, worker.id)
     sandbox.isolation = worker.report.isolation
@@ -239,6 +274,10 @@ def _suitable(need: Need, workers: Sequence[WorkerCapacity]) -> list[WorkerCapac
     if need.new_field:
         refusal = _too_old(need.new_field, found[0].id)
         if not (found := [worker for worker in found if worker.report.protocol]):
+            raise refusal
+    if need.rolls_back:
+        refusal = _unsuitable("", f"worker {found[0].id} is too old to roll back; upgrade it")
+        if not (found := [worker for worker in found if worker.report.protocol >= _ROLLS_BACK]):
             raise refusal
     if need.kvm:
         reason = found[0].report.driver_reason

@@ -19,6 +19,12 @@ def remedy(sandbox: Sandbox) -> str:
     return RESTART if sandbox.has_run or sandbox.parent_id else COLD_START
 
 
+def rollback_remedy(sandbox: Sandbox) -> str:
+    """What an owner can do when no worker that a rollback may use can restore its snapshot."""
+    move = "suspend the sandbox first so that it can go to another worker, or " * sandbox.has_vm
+    return f"{move}create a new sandbox from the snapshot, with cold=True (--cold) if need be"
+
+
 def able_workers(
     compatibility: str, workers: list[WorkerCapacity], advice: str
 ) -> list[WorkerCapacity]:

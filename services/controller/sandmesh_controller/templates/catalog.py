@@ -197,16 +197,18 @@ def checked_digests(digests: list[str], field: str) -> list[str]:
     return sorted(set(digests))
 
 
-def check_allowed(tx: Transaction, sandbox: Sandbox) -> None:
-    """Raises if the project's restriction does not list the sandbox's template."""
-    what = sandbox.template_digest or f"a new build of {sandbox.template}"
-    enforced = tx.rows(_ALLOWED_DIGESTS, project_id=sandbox.project_id)
-    if enforced and sandbox.template_digest not in enforced[0].digests:
+def check_allowed(
+    tx: Transaction, row: Sandbox | Snapshot, field: str = "sandbox.template"
+) -> None:
+    """Raises if the project's restriction does not list the row's template."""
+    what = row.template_digest or f"a new build of {row.template}"
+    enforced = tx.rows(_ALLOWED_DIGESTS, project_id=row.project_id)
+    if enforced and row.template_digest not in enforced[0].digests:
         raise ServiceError(
             Reason.TEMPLATE_NOT_ALLOWED,
             f"the project allows only listed templates, and {what} is not "
             "among them; an admin can list it",
-            field="sandbox.template",
+            field=field,
         )
 
 

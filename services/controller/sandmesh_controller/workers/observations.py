@@ -9,7 +9,7 @@ from sandmesh_controller.db import stored_snapshots
 from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Worker
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
-from sandmesh_controller.sandboxes import lifecycle, resizing, sessions
+from sandmesh_controller.sandboxes import lifecycle, resizing, rollback, sessions
 from sandmesh_controller.sandboxes.ownership import order_key
 from sandmesh_controller.scheduling import restores
 
@@ -62,12 +62,17 @@ def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:
     elif (seen := answer.observation) and seen.generation >= sandbox.observed_generation:
         cause = operation.cause if operation else Cause.REQUESTED
         _apply(tx, sandbox, seen, cause, stopped=order is Order.STOP and error is None)
+        if error is None and order is Order.ROLLBACK:
+            error = rollback.failure(asked, seen)
         error = error or _unmet(sandbox, order, seen)
     elif sandbox.has_vm:
         lost = f"worker {sandbox.worker_id} no longer has this sandbox's VM, as after a power cut"
         lifecycle.fail(tx, sandbox, ServiceError(Reason.WORKER_LOST, lost))
     if order in (Order.SUSPEND, Order.SNAPSHOT):
         sandbox.new_snapshot_id = None
+    if order in (Order.ROLLBACK, Order.STOP):
+        # After either answer, a rollback that has not happened never will.
+        rollback.forget(sandbox)
     if order is Order.STOP:
         # Even if the worker refused. The next report brings the order back if it is needed.
         sandbox.order = None
@@ -149,6 +154,7 @@ def _apply(
     # Nobody asked a failed sandbox to run, unless this is the answer to its restart.
     must_stop = sandbox.state is State.FAILED and not sandbox.reserved
     resizing.observe(tx, sandbox, seen)
+    rolled_back = rollback.observe(tx, sandbox, seen)
     sandbox.observed_generation, sandbox.observed_version = seen.generation, seen.version
     sandbox.generation = max(sandbox.generation, seen.generation)
     sandbox.has_run |= seen.has_run or state in (State.RUNNING, State.PAUSED)
@@ -165,7 +171,9 @@ def _apply(
         held = seen.held and state is State.PAUSED
         if held or sandbox.held:
             cause = Cause.DISK_FULL if held else Cause.DISK_FREED
-        lifecycle.set_state(tx, sandbox, state, cause)
+        if rolled_back and sandbox.state is state:
+            lifecycle.record_event(tx, sandbox, state, Cause.ROLLBACK)
+        lifecycle.set_state(tx, sandbox, state, Cause.ROLLBACK if rolled_back else cause)
         sandbox.held = held
         sandbox.ready = seen.ready and state is State.RUNNING
     elif state is State.SUSPENDED:

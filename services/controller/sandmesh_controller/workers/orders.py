@@ -45,7 +45,10 @@ def load_order(tx: Transaction, sandbox_id: str) -> PreparedCall | None:
         return PreparedCall(sandbox, *worker, snapshot_key=key, if_idle_for=idle)
     env = tx.vault.open_env(sandbox.sealed_env, sandbox.id)
     rates = rate_limits.for_start(sandbox, tx.settings)
-    return PreparedCall(sandbox, *worker, env, egress_config(tx, sandbox), key, rates)
+    target = sandbox.rollback_snapshot_id
+    target_key = stored_snapshots.key_of(tx, target) if target and worker[0].store_shared else b""
+    egress = egress_config(tx, sandbox)
+    return PreparedCall(sandbox, *worker, env, egress, key, rates, rollback_key=target_key)
 
 
 def _idle_condition(tx: Transaction, sandbox: Sandbox) -> Duration | None:
@@ -138,6 +141,8 @@ async def _call(clients: Clients, prepared: PreparedCall) -> Answer:
     match sandbox.order:
         case Order.START | Order.RESTART:
             call = worker.StartSandbox(_start(prepared, fence), timeout=ORDER_SECONDS)
+        case Order.ROLLBACK:
+            call = worker.RollbackSandbox(_rollback(prepared, fence), timeout=ORDER_SECONDS)
         case Order.PAUSE:
             pause = worker_pb2.PauseSandboxRequest(fence=fence, if_idle_for=prepared.if_idle_for)
             call = worker.PauseSandbox(pause, timeout=ORDER_SECONDS)
@@ -199,6 +204,16 @@ def _start(prepared: PreparedCall, fence: worker_pb2.Fence) -> worker_pb2.StartS
     elif sandbox.snapshot_id:
         request.snapshot_id, request.cold = sandbox.snapshot_id, sandbox.boots_cold
     return request
+
+
+def _rollback(prepared: PreparedCall, fence: worker_pb2.Fence) -> worker_pb2.RollbackSandboxRequest:
+    sandbox, start = prepared.sandbox, _start(prepared, fence)
+    start.snapshot_id, start.cold = sandbox.rollback_snapshot_id or "", False
+    if prepared.rollback_key:
+        start.snapshot_keys[start.snapshot_id] = prepared.rollback_key
+    return worker_pb2.RollbackSandboxRequest(
+        start=start, last_snapshot_id=sandbox.snapshot_id or ""
+    )
 
 
 async def _observation(clients: Clients, prepared: PreparedCall) -> worker_pb2.Observation | None:

@@ -16,7 +16,7 @@ from sandmesh_common.internal.v1.worker_pb2 import Fence, Observation
 from sandmesh_common.rpc import Context
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest.record import key_of_id
-from sandmesh_worker.sandbox import commands, saving, starting
+from sandmesh_worker.sandbox import commands, rollback, saving, starting
 from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.worker import Worker
@@ -39,21 +39,23 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
     ) -> Observation:
         for snapshot_id in filter(None, (request.snapshot_id, request.restart.snapshot_id)):
             _check_snapshot_id(snapshot_id)
-        sandbox = await self._registry.admit(
-            request.fence.sandbox_id, request.fence.generation, request.arrival_generation
-        )
 
-        async def start() -> None:
-            fresh = request.fence.generation > sandbox.record.generation
-            if fresh and request.lease_expire_time.ToNanoseconds() < time.time_ns():
-                raise ServiceError(Reason.UNAVAILABLE, "the placement's lease has lapsed")
-            if fresh:
+        async def start(sandbox: Sandbox) -> None:
+            if request.fence.generation > sandbox.record.generation:
                 # A restart would give it a new VM, which nothing holds.
                 await sandbox.hold.wait_out()
             await starting.start(sandbox, request)
 
-        await _outcome(sandbox.orders.submit("start the sandbox", request.fence, start))
-        return sandbox.status.observe()
+        return await self._new_generation("start the sandbox", request, start)
+
+    async def RollbackSandbox(
+        self, request: worker_pb2.RollbackSandboxRequest, context: Context
+    ) -> Observation:
+        for snapshot_id in (request.start.snapshot_id, *filter(None, [request.last_snapshot_id])):
+            _check_snapshot_id(snapshot_id)
+        return await self._new_generation(
+            "roll the sandbox back", request.start, lambda box: rollback.roll_back(box, request)
+        )
 
     async def PauseSandbox(
         self, request: worker_pb2.PauseSandboxRequest, context: Context
@@ -213,6 +215,25 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         if not isinstance(self._worker.archive, SharedArchive):
             raise ServiceError(Reason.UNSUPPORTED, "this worker's store is not shared")
         return self._worker.archive
+
+    async def _new_generation(
+        self,
+        action: str,
+        request: worker_pb2.StartSandboxRequest,
+        order: Callable[[Sandbox], Awaitable[None]],
+    ) -> Observation:
+        sandbox = await self._registry.admit(
+            request.fence.sandbox_id, request.fence.generation, request.arrival_generation
+        )
+
+        async def within_its_lease() -> None:
+            fresh = request.fence.generation > sandbox.record.generation
+            if fresh and request.lease_expire_time.ToNanoseconds() < time.time_ns():
+                raise ServiceError(Reason.UNAVAILABLE, "the placement's lease has lapsed")
+            await order(sandbox)
+
+        await _outcome(sandbox.orders.submit(action, request.fence, within_its_lease))
+        return sandbox.status.observe()
 
     async def _run_order(
         self, verb: str, fence: Fence, order: Callable[[Sandbox], Awaitable[Result]]

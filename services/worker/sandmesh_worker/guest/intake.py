@@ -30,7 +30,7 @@ class Intake:
 
     def offsets(self) -> dict[str, int]:
         """Where each process's output must resume in a new conversation."""
-        offsets = {record.id: record.log.size for record in self._processes.running()}
+        offsets = {record.id: record.guest_offset for record in self._processes.running()}
         self._listed = set(offsets)
         return offsets
 
@@ -86,7 +86,9 @@ class Intake:
     def acknowledgements(self) -> list[wire.Acknowledgement]:
         due, self._unacknowledged = self._unacknowledged, {}
         return [
-            wire.Acknowledgement(process_id=record.id, offset=record.log.size, ended=record.ended)
+            wire.Acknowledgement(
+                process_id=record.id, offset=record.guest_offset, ended=record.ended
+            )
             for record in due.values()
         ]
 
@@ -94,7 +96,7 @@ class Intake:
         """Asks again for the output that the disk refused."""
         due, self._stalled = self._stalled, set()
         return [
-            wire.Acknowledgement(process_id=record.id, offset=record.log.size, resend=True)
+            wire.Acknowledgement(process_id=record.id, offset=record.guest_offset, resend=True)
             for record in map(self._processes.find, due)
             if record is not None
         ]
@@ -120,7 +122,7 @@ class Intake:
             self._unacknowledged[record.id] = record
 
     def _is_next(self, record: Record, offset: int) -> bool:
-        if record.confirmed and offset == record.log.size:
+        if record.confirmed and offset == record.guest_offset:
             return True
         if record.id in self._disordered:
             return False

@@ -84,6 +84,7 @@ class OutputLog:
         # The offset of the end, and what the files take.
         self.size = 0
         self.file_bytes = 0
+        self._sealed_offset = 0
 
     def load(self, starts: list[int], final_size: int | None) -> None:
         """Takes over existing files. Without a final size, the last may end in half an entry."""
@@ -97,12 +98,21 @@ class OutputLog:
             lengths = [len(data) for _, data in _entries(last.path.read_bytes())]
             self.size = last.start + sum(lengths)
             last.file_bytes = sum(lengths) + _ENTRY.size * len(lengths)
-            os.truncate(last.path, last.file_bytes)
+            if last.file_bytes < last.path.stat().st_size:
+                os.truncate(last.path, last.file_bytes)
         self.file_bytes = sum(segment.file_bytes for segment in self.segments)
+
+    def seal(self, offset: int) -> None:
+        """Never writes to the files before `offset` again. The log has reached that, at least."""
+        self._sealed_offset = offset
+        self.size = max(self.size, offset)
 
     def append(self, stream: Stream.ValueType, data: bytes) -> None:
         """Stores up to `MAX_CHUNK_BYTES`, or raises `OSError` and stores nothing."""
-        full = not self.segments or self.segments[-1].file_bytes >= limits.SEGMENT_BYTES
+        last = self.segments[-1] if self.segments else None
+        full = (
+            not last or last.file_bytes >= limits.SEGMENT_BYTES or last.start < self._sealed_offset
+        )
         segment = Segment(self._path(self.size), self.size, 0) if full else self.segments[-1]
         entry = _ENTRY.pack(stream, len(data)) + data
         write_at(segment.path, segment.file_bytes, entry)

@@ -25,7 +25,7 @@ from sandmesh_common.paging import Page
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest import limits
 from sandmesh_worker.guest.output_log import Cursor
-from sandmesh_worker.guest.record import SUFFIX, Record
+from sandmesh_worker.guest.record import SUFFIX, Record, key_of_id
 from sandmesh_worker.guest.tombstones import Tombstones
 from sandmesh_worker.storage import log_files
 
@@ -116,6 +116,25 @@ class Processes:
         """Gives the outcome `lost` to every process that has none, because its VM is gone."""
         for record in self.running():
             self.lose(record, message)
+
+    def roll_back(self, restored: Sequence[Record], message: str) -> None:
+        """Makes a snapshot's running processes the ones that run, and loses the others.
+
+        No record, tombstone or output is taken back. A repeat changes nothing more.
+        """
+        running_ids = {each.id for each in restored}
+        for record in self.running():
+            if record.id not in running_ids:
+                self.lose(record, message)
+        for each in restored:
+            try:
+                self._resume(each)
+            except OSError as error:
+                if (own := self._records.get(each.id)) and not own.ended:
+                    self.lose(own, f"it could not be followed past a rollback: {error.strerror}")
+        self._trim_output()
+        with suppress(OSError, ServiceError):
+            self._evict(sum(record.file_bytes for record in self.running()))
 
     async def export(self, target: Path) -> None:
         """Puts everything into `target` as it is at this call. The caller makes it durable."""
@@ -227,6 +246,9 @@ class Processes:
             return
         while record.log.file_bytes > limits.MAX_PROCESS_OUTPUT_BYTES:
             self._drop_oldest(record)
+        self._trim_output()
+
+    def _trim_output(self) -> None:
         while self._output_bytes > limits.MAX_SANDBOX_OUTPUT_BYTES:
             # The largest log pays, so that a noisy command cannot erase a quiet one's output.
             # A running process keeps its last file, which records the end of its log.
@@ -234,6 +256,20 @@ class Processes:
             if not spare:
                 break
             self._drop_oldest(max(spare, key=lambda other: other.log.file_bytes))
+
+    def _resume(self, restored: Record) -> None:
+        if (record := self._records.get(restored.id)) is None:
+            record = restored.copy_to(self._folder)
+            if record.key.request in self._by_request:
+                # It was evicted so long ago that its request id has been used again.
+                record.key = key_of_id(record.id)
+            self._output_bytes += record.log.file_bytes
+        else:
+            before = record.file_bytes
+            record.resume_as(restored)
+            if self._ended.pop(record.id, None):
+                self._ended_bytes -= before
+        self._index(record)
 
     def _index(self, record: Record) -> None:
         self._records[record.id] = self._by_request[record.key.request] = record
@@ -252,9 +288,16 @@ class Processes:
                 f"a sandbox runs at most {limits.MAX_RUNNING_PROCESSES} commands at once, with "
                 f"{limits.MAX_KEPT_RECORD_BYTES >> 20} MiB of arguments; wait for one, or kill one",
             )
-        while not self._exports and (
-            len(self._records) >= limits.MAX_KEPT_PROCESSES
-            or needed + self._ended_bytes > limits.MAX_KEPT_RECORD_BYTES
+        self._evict(needed)
+
+    def _evict(self, running_bytes: int) -> None:
+        while (
+            self._ended
+            and not self._exports
+            and (
+                len(self._records) >= limits.MAX_KEPT_PROCESSES
+                or running_bytes + self._ended_bytes > limits.MAX_KEPT_RECORD_BYTES
+            )
         ):
             oldest = next(iter(self._ended.values()))
             self._tombstones.add(oldest.key.request)

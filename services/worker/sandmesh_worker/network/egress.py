@@ -71,13 +71,17 @@ class Network:
                 request, timeout=limits.EGRESS_CALL_SECONDS, wait_for_ready=True
             )
 
-    async def release(self, slot: Slot) -> None:
-        """Removes a slot whose VM has ended. Grants that cannot be dropped now go in `audit`."""
+    async def close(self, slot: Slot) -> None:
+        """Drops a slot's grants and flows. Those that cannot be dropped now go in `audit`."""
         try:
             async with self._locks[slot.index]:
                 await self._drop_grants(slot.index)
         except grpc.aio.AioRpcError as error:
             log.warning("cannot release a slot's policy yet", slot=slot.index, code=error.code())
+
+    async def release(self, slot: Slot) -> None:
+        """Removes a slot whose VM has ended."""
+        await self.close(slot)
         await self.slots.release(slot)
 
     async def audit(self) -> dict[int, egress_pb2.EnforcedSlot]:

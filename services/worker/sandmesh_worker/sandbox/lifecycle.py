@@ -34,7 +34,7 @@ STAGING = "staging"
 
 
 class Sandbox:
-    """A sandbox's files, state and VM. `starting` and `saving` have the other orders."""
+    """A sandbox's files, state and VM. `starting`, `saving` and `rollback` have more orders."""
 
     def __init__(self, worker: Worker, folder: Path, record: SandboxRecord) -> None:
         self.id = record.id
@@ -45,6 +45,8 @@ class Sandbox:
         self.orders = OrderQueue(worker, record)
         self.hold = Hold(worker, folder, self.status)
         self.machine: Machine | None = None
+        # Ends the VM that a rollback has replaced.
+        self._retiring: asyncio.Task[None] | None = None
         self._last_step: Callable[[], Awaitable[None]] | None = None
         # The snapshot that a start is reading, before the record names it.
         self.reading: str | None = None
@@ -263,6 +265,26 @@ class Sandbox:
             await machine.destroy()
             self.machine = None
             self.hold.note(False)
+        await self.retired()
+
+    async def retire_vm(self, why: ServiceError) -> None:
+        """As `destroy_vm`, for a stopped VM that another replaces. It ends in the background."""
+        machine, self.machine = self.machine, None
+        if machine is None:
+            return
+
+        async def end() -> None:
+            await self.policy.close_slot(machine.slot)
+            await machine.destroy()
+
+        machine.interrupt(why.reason, why.message)
+        await machine.disconnect()
+        self._retiring = self.worker.spawn(end())
+
+    async def retired(self) -> None:
+        """Waits until the VM that the last rollback replaced is gone."""
+        if self._retiring:
+            await asyncio.wait([self._retiring])
 
     def require_vm(self) -> tuple[Machine, VmInfo]:
         if self.machine is None or self.record.vm_info is None:

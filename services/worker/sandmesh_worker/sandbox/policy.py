@@ -15,6 +15,8 @@ class Policy:
 
     def __init__(self, network: Network, status: Status) -> None:
         self.slot: Slot | None = None
+        # During a rollback, the old VM's. It has the same policy, since that VM may run again.
+        self._old_slot: Slot | None = None
         self._network = network
         self._status = status
         self._lock = asyncio.Lock()
@@ -31,30 +33,45 @@ class Policy:
         names = (credential.attachment.placeholder_env for credential in self._config.credentials)
         return {name: PLACEHOLDER for name in names if name}
 
-    async def enter_slot(self, slot: Slot, saved_state: bytes) -> None:
+    async def enter_slot(self, slot: Slot, *saved_states: bytes) -> None:
+        """Puts the policy in force on a new VM's slot, and keeps it so on any slot that it had."""
         async with self._lock:
-            await self._send(slot, self._config, saved_state)
-            self.slot = slot
+            config = self._config
+            await self._update(config)
+            for state in saved_states:
+                await self._network.enforce(slot, self._status.record.id, config, state)
+            self._old_slot, self.slot = self.slot, slot
+            self._status.egress_revision = config.revision
 
     async def leave_slot(self) -> None:
         async with self._lock:
             self.slot = None
             self._status.egress_revision = 0
 
+    async def close_slot(self, slot: Slot) -> None:
+        """Closes one of the two slots of a rollback. The other, if there is one, stays."""
+        async with self._lock:
+            if slot is self.slot:
+                self.slot = self._old_slot
+            self._old_slot = None
+            if self.slot is None:
+                self._status.egress_revision = 0
+            await self._network.close(slot)
+
     async def enforce(self) -> None:
         """Sends the newest policy to the egress service, unless it is in force already."""
         async with self._lock:
-            if self.slot is not None and self._status.egress_revision < self._config.revision:
-                config = self._config
-                # First, since a policy can take effect though its answer never arrives.
-                await self._status.note_placeholders(self.placeholders())
-                await self._send(self.slot, config, b"")
+            await self._update(self._config)
 
     def confirm(self, revision: int) -> None:
         """Records the revision that the egress service says is in force."""
         if not self._lock.locked():
             self._status.egress_revision = revision
 
-    async def _send(self, slot: Slot, config: EgressConfig, saved_state: bytes) -> None:
-        await self._network.enforce(slot, self._status.record.id, config, saved_state)
-        self._status.egress_revision = config.revision
+    async def _update(self, config: EgressConfig) -> None:
+        if self.slot is not None and self._status.egress_revision < config.revision:
+            # First, since a policy can take effect though its answer never arrives.
+            await self._status.note_placeholders(self.placeholders())
+            for slot in filter(None, (self._old_slot, self.slot)):
+                await self._network.enforce(slot, self._status.record.id, config)
+            self._status.egress_revision = config.revision

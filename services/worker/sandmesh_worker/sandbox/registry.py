@@ -14,6 +14,7 @@ from sandmesh_worker import limits
 from sandmesh_worker.blocking import remove_folder
 from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.drivers.interface import Driver, Vm
+from sandmesh_worker.sandbox import rollback
 from sandmesh_worker.sandbox.lifecycle import STAGING, Sandbox
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.records import RECORD_NAME, SandboxRecord, State
@@ -103,6 +104,7 @@ class Registry:
         for record in survivors.records:
             sandbox = Sandbox(self._worker, self._folder / record.id, record)
             self._sandboxes[record.id] = sandbox
+            await rollback.finish(sandbox)
             await remove_folder(sandbox.folder / STAGING)
             if record.id in survivors.vms:
                 sandbox.adopt(survivors.vms[record.id])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.internal.v1.worker_pb2 import StartSandboxRequest
+from sandmesh_common.internal.v1.worker_pb2 import RollbackSandboxRequest, StartSandboxRequest
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.drivers.interface import DriverError, MemoryImage, Rates
 from sandmesh_worker.failures import explain, unrestorable
@@ -15,8 +15,9 @@ from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage import sparse
 from sandmesh_worker.storage.assets import BootSpec, Shape
 from sandmesh_worker.storage.boot_snapshots import DISK, BootSnapshot
-from sandmesh_worker.storage.manifest import OUTPUT, Manifest, SnapshotReader
+from sandmesh_worker.storage.manifest import OUTPUT, SnapshotReader
 from sandmesh_worker.storage.records import SandboxRecord
+from sandmesh_worker.storage.snapshots import LocalSnapshot
 from sandmesh_worker.vm.pool import Warm
 
 _UNREADABLE = (Reason.SNAPSHOT_CORRUPT, Reason.SNAPSHOT_INCOMPATIBLE)
@@ -67,20 +68,11 @@ async def gather(
     output: Path,
 ) -> Source:
     """Makes the sandbox's `disk` and `output`, and returns what its VM is started from."""
-    resources = request.resources
-    shape = Shape(
-        vcpus=resources.vcpus, memory_mib=resources.memory_mib, disk_mib=resources.disk_mib
-    )
-    key = request.snapshot_keys.get(request.snapshot_id, b"")
+    shape, key = _shape_of(request), request.snapshot_keys.get(request.snapshot_id, b"")
     if request.snapshot_id and not request.cold:
-        manifest, snapshot = await worker.archive.fetch(request.snapshot_id, key)
-        # The sandbox's reserved resources are what bounds the files that it unpacks to.
-        if manifest.boot_spec.shape != shape:
-            message = f"snapshot {manifest.id} does not have the sandbox's resources"
-            raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
-        if (offline := manifest.boot_spec.offline) != request.offline:
-            raise unrestorable(f"it was saved {'without' if offline else 'with'} a network device")
-        return await _from_snapshot(worker, snapshot, manifest, disk, output)
+        source, snapshot = await _from_snapshot(worker, request, disk)
+        await restore_output(worker, snapshot, output)
+        return source
     boot_spec = BootSpec(
         platform=worker.platform,
         template=request.template_digest,
@@ -112,6 +104,40 @@ async def gather(
     return Source(boot_spec)
 
 
+async def stage(worker: Worker, request: StartSandboxRequest, disk: Path, output: Path) -> Source:
+    """Makes a rollback's `disk`, and an `output` with the processes that run in its snapshot."""
+    source, snapshot = await _from_snapshot(worker, request, disk)
+    if isinstance(snapshot, LocalSnapshot):
+        await in_thread(snapshot.restore_output, output, running_only=True)
+    else:
+        await restore_output(worker, snapshot, output)
+    return source
+
+
+async def recall(
+    worker: Worker, request: RollbackSandboxRequest, record: SandboxRecord, output: Path
+) -> bytes:
+    """Restores what outlives a rollback, if the sandbox's own last snapshot is all that has it.
+
+    That is its `output`, and its egress log and count of names, which it returns.
+    """
+    latest = record.suspended_in.id if record.suspended_in else request.last_snapshot_id
+    if record.has_disk or not latest:
+        return b""
+    with _unless_unreadable():
+        key = request.start.snapshot_keys.get(latest, record.snapshot_key)
+        snapshot = await worker.archive.reader(latest, key)
+        with _unless_unreadable():
+            await restore_output(worker, snapshot, output)
+        return await _salvage_network(snapshot)
+    return lost_state()
+
+
+def _shape_of(request: StartSandboxRequest) -> Shape:
+    size = request.resources
+    return Shape(vcpus=size.vcpus, memory_mib=size.memory_mib, disk_mib=size.disk_mib)
+
+
 async def _from_template(
     worker: Worker, undo: AsyncExitStack, boot_spec: BootSpec, disk: Path, *, pooled: bool
 ) -> Source:
@@ -129,13 +155,21 @@ async def _from_template(
 
 
 async def _from_snapshot(
-    worker: Worker, snapshot: SnapshotReader, manifest: Manifest, disk: Path, output: Path
-) -> Source:
+    worker: Worker, request: StartSandboxRequest, disk: Path
+) -> tuple[Source, SnapshotReader]:
+    key = request.snapshot_keys.get(request.snapshot_id, b"")
+    manifest, snapshot = await worker.archive.fetch(request.snapshot_id, key)
+    boot_spec = manifest.boot_spec
+    # The sandbox's reserved resources are what bounds the files that it unpacks to.
+    if boot_spec.shape != _shape_of(request):
+        message = f"snapshot {manifest.id} does not have the sandbox's resources"
+        raise ServiceError(Reason.SNAPSHOT_CORRUPT, message)
+    if (offline := boot_spec.offline) != request.offline:
+        raise unrestorable(f"it was saved {'without' if offline else 'with'} a network device")
     image = await worker.images.image_of(manifest, snapshot)
-    await restore_disk(worker, snapshot, disk, manifest.boot_spec.shape.disk_mib)
-    await restore_output(worker, snapshot, output)
+    await restore_disk(worker, snapshot, disk, boot_spec.shape.disk_mib)
     network = await in_thread(snapshot.network_state)
-    return Source(manifest.boot_spec, image, manifest.boot_snapshot_id, manifest.id, network)
+    return Source(boot_spec, image, manifest.boot_snapshot_id, manifest.id, network), snapshot
 
 
 async def _saved_disk_mib(snapshot: SnapshotReader, request: StartSandboxRequest) -> int:

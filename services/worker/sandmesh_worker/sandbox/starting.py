@@ -16,6 +16,7 @@ from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.stopwatch import Stopwatch
 from sandmesh_worker.storage.records import SandboxRecord, State, VmInfo
 from sandmesh_worker.threads import to_completion
+from sandmesh_worker.vm.machine import Machine
 from sandmesh_worker.vm.start_command import bring_up
 
 log = structlog.get_logger()
@@ -36,7 +37,7 @@ async def start(sandbox: Sandbox, request: StartSandboxRequest) -> None:
         await growth.check(sandbox, request.resources.disk_mib)
     watch, before = Stopwatch(), sandbox.record
     with sandbox.worker.pool.yielding():
-        with _starting(sandbox, request):
+        with pending(sandbox, request), _noting_failure(sandbox, request.fence.generation):
             try:
                 source = await _launch(sandbox, request, watch)
             except sources.BrokenBootSnapshotError as error:
@@ -95,12 +96,21 @@ async def _flushing(sandbox: Sandbox, *, if_needed: bool) -> AsyncIterator[None]
 
 
 @contextmanager
-def _starting(sandbox: Sandbox, request: StartSandboxRequest) -> Iterator[None]:
-    """Reports the generation as pending for the block, and records a failure that is final."""
-    generation = request.fence.generation
+def pending(sandbox: Sandbox, request: StartSandboxRequest) -> Iterator[None]:
+    """Reports the generation as pending for the block, and keeps what it reads from collection."""
     sandbox.policy.offer(request.egress)
-    sandbox.status.starting = generation
+    sandbox.status.starting = request.fence.generation
     sandbox.reading = request.snapshot_id or None
+    try:
+        yield
+    finally:
+        sandbox.status.starting = 0
+        sandbox.reading = None
+
+
+@contextmanager
+def _noting_failure(sandbox: Sandbox, generation: int) -> Iterator[None]:
+    """Records the failure of a start, if it is final."""
     try:
         yield
     except Exception as error:
@@ -108,9 +118,30 @@ def _starting(sandbox: Sandbox, request: StartSandboxRequest) -> Iterator[None]:
         if failure.reason is not Reason.UNAVAILABLE:
             sandbox.status.note_failure(failure, generation=generation, has_run=False)
         raise failure from error
-    finally:
-        sandbox.status.starting = 0
-        sandbox.reading = None
+
+
+def running_record(
+    sandbox: Sandbox, request: StartSandboxRequest, source: sources.Source, machine: Machine
+) -> SandboxRecord:
+    """The record of a sandbox whose VM has been started from `source`."""
+    return SandboxRecord(
+        id=sandbox.id,
+        generation=request.fence.generation,
+        sequence=request.fence.sequence,
+        state=State.RUNNING,
+        has_run=True,
+        has_disk=True,
+        template=source.boot_spec.template,
+        env=dict(request.env),
+        placeholders=sandbox.policy.placeholders(),
+        vm_info=VmInfo(
+            vm_id=machine.vm.id,
+            slot=machine.slot.index,
+            boot_spec=source.boot_spec,
+            boot_snapshot_id=source.boot_snapshot_id,
+            snapshot_id=source.snapshot_id,
+        ),
+    )
 
 
 async def _launch(
@@ -168,24 +199,7 @@ async def _launch(
         watch.lap("restore")
 
         async def take_over() -> None:
-            record = SandboxRecord(
-                id=sandbox.id,
-                generation=request.fence.generation,
-                sequence=request.fence.sequence,
-                state=State.RUNNING,
-                has_run=True,
-                has_disk=True,
-                template=source.boot_spec.template,
-                env=dict(request.env),
-                placeholders=sandbox.policy.placeholders(),
-                vm_info=VmInfo(
-                    vm_id=machine.vm.id,
-                    slot=slot.index,
-                    boot_spec=source.boot_spec,
-                    boot_snapshot_id=source.boot_snapshot_id,
-                    snapshot_id=source.snapshot_id,
-                ),
-            )
+            record = running_record(sandbox, request, source, machine)
             # After a power loss, nothing may take the old snapshot for the latest state, so
             # the disk that replaces it must be whole.
             durable = request.WhichOneof("source") is not None

@@ -120,6 +120,10 @@ class Status:
                 observation.ready = False
             if record.state is State.FAILED:
                 observation.failure.CopyFrom(status_pb2.Status.FromString(record.failure))
+            if record.rollback:
+                observation.rollback.generation = record.rollback.generation
+                if record.rollback.failure:
+                    observation.rollback.failure.MergeFromString(record.rollback.failure)
             if record.state is State.SUSPENDED and record.suspended_in:
                 observation.snapshot.CopyFrom(StoredSnapshot(**record.suspended_in.model_dump()))
         if observation != self._reported:

@@ -24,7 +24,7 @@ def save(
 ) -> None:
     """Saves the `final` files, and open ones from their `contents` or up to their `sizes`."""
     target.mkdir(mode=0o700)
-    _link(source, final, target)
+    link(source, final, target)
     for name, content in contents.items():
         (target / f"{name}{OPEN}").write_bytes(content)
     for path, size in sizes.items():
@@ -32,10 +32,14 @@ def save(
         os.truncate(copy, size)
 
 
-def restore(saved: Path, target: Path) -> None:
+def restore(saved: Path, target: Path, *, open_only: bool = False) -> None:
+    """Takes out all that was saved, or the files of only those processes that have an open one."""
     target.mkdir(mode=0o700)
     names = os.listdir(saved)
-    _link(saved, (name for name in names if not name.endswith(OPEN)), target)
+    if open_only:
+        wanted = {name.partition(".")[0] for name in names if name.endswith(OPEN)}
+        names = [name for name in names if name.partition(".")[0] in wanted]
+    link(saved, (name for name in names if not name.endswith(OPEN)), target)
     for name in names:
         if name.endswith(OPEN):
             sparse.clone(saved / name, target / name.removesuffix(OPEN))
@@ -50,7 +54,7 @@ def unflushed(folder: Path) -> list[Path]:
     return [*with_links(folder, at_most=1), folder]
 
 
-def _link(source: Path, names: Iterable[str], target: Path) -> None:
+def link(source: Path, names: Iterable[str], target: Path) -> None:
     """Links files of one folder into another, or copies them where that cannot be done."""
     with open_folder(source) as reader, open_folder(target) as writer:
         for name in names:

@@ -44,6 +44,14 @@ class SnapshotInfo(Value):
     compatibility: str = ""
 
 
+class RollbackOutcome(Value):
+    """How a rollback ended."""
+
+    generation: int
+    # A serialised `google.rpc.Status`, or empty if it succeeded.
+    failure: bytes = b""
+
+
 class SandboxRecord(Document):
     """All that the next worker needs to know about one sandbox."""
 
@@ -63,6 +71,7 @@ class SandboxRecord(Document):
     suspended_in: SnapshotInfo | None = None
     # Opens that snapshot in a shared store.
     snapshot_key: bytes = Field(default=b"", repr=False)
+    rollback: RollbackOutcome | None = Field(default=None, exclude_if=lambda found: found is None)
 
 
 class WorkerRecord(Document):

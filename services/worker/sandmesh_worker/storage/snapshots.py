@@ -150,11 +150,11 @@ class LocalSnapshot:
                 raise DamagedError("it does not have the sandbox's size")
         sparse.clone(self.folder / DISK, target)
 
-    def restore_output(self, target: Path) -> None:
+    def restore_output(self, target: Path, *, running_only: bool = False) -> None:
         self.check(OUTPUT)
         # Threads that each make a thousand short calls mostly wait for the interpreter's lock.
         with self._seen[OUTPUT].lock:
-            log_files.restore(self.folder / OUTPUT, target)
+            log_files.restore(self.folder / OUTPUT, target, open_only=running_only)
 
     def network_state(self) -> bytes:
         self.check(NETWORK)

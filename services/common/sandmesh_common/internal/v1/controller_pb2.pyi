@@ -121,7 +121,7 @@ class ReportRequest(_message.Message):
     """1 if it obeys a start's `cold`, `offline` and `rate_limits`. A worker of 0.1.0 ignores them.
     2 if it also reads snapshots and templates of format 2.
     3 if it also grows a disk at a restart, and reads templates that have a size.
-    4 if it also has `ComparisonService`.
+    4 if it also has `ComparisonService`, rolls back, and reads process records of format 2.
     """
     disk_use: _builtins.str
     """What uses its disk, by kind and size, for refusals. It names nothing of any project's."""

@@ -73,6 +73,7 @@ class Observation(_message.Message):
     HAS_RUN_FIELD_NUMBER: _builtins.int
     COMPATIBILITY_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    ROLLBACK_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     generation: _builtins.int
     version: _builtins.int
@@ -102,6 +103,10 @@ class Observation(_message.Message):
     def last_active_time(self) -> _timestamp_pb2.Timestamp:
         """Moves without a change of `version`. Take the later of this and what is known."""
 
+    @_builtins.property
+    def rollback(self) -> Global___RollbackOutcome:
+        """Its latest rollback, at least until its next start."""
+
     def __init__(
         self,
         *,
@@ -117,14 +122,40 @@ class Observation(_message.Message):
         has_run: _builtins.bool = ...,
         compatibility: _builtins.str = ...,
         held: _builtins.bool = ...,
+        rollback: Global___RollbackOutcome | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "last_active_time", b"last_active_time", "snapshot", b"snapshot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "last_active_time", b"last_active_time", "rollback", b"rollback", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility", b"compatibility", "egress_revision", b"egress_revision", "failure", b"failure", "generation", b"generation", "has_run", b"has_run", "held", b"held", "last_active_time", b"last_active_time", "ready", b"ready", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility", b"compatibility", "egress_revision", b"egress_revision", "failure", b"failure", "generation", b"generation", "has_run", b"has_run", "held", b"held", "last_active_time", b"last_active_time", "ready", b"ready", "rollback", b"rollback", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Observation: _TypeAlias = Observation  # noqa: Y015
+
+@_typing.final
+class RollbackOutcome(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    @_builtins.property
+    def failure(self) -> _status_pb2.Status:
+        """Unset if it succeeded."""
+
+    def __init__(
+        self,
+        *,
+        generation: _builtins.int = ...,
+        failure: _status_pb2.Status | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "generation", b"generation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackOutcome: _TypeAlias = RollbackOutcome  # noqa: Y015
 
 @_typing.final
 class StoredSnapshot(_message.Message):
@@ -248,7 +279,7 @@ class StartSandboxRequest(_message.Message):
 
     @_builtins.property
     def snapshot_keys(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
-        """By id, the key of the source's snapshot, if the worker's store is shared."""
+        """By id, the key of each snapshot that the order names, if the worker's store is shared."""
 
     def __init__(
         self,
@@ -304,6 +335,32 @@ class Restart(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Restart: _TypeAlias = Restart  # noqa: Y015
+
+@_typing.final
+class RollbackSandboxRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    LAST_SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    last_snapshot_id: _builtins.str
+    """The sandbox's own last snapshot. It supplies the logs, if the worker has kept none."""
+    @_builtins.property
+    def start(self) -> Global___StartSandboxRequest:
+        """With the `snapshot_id` to go to."""
+
+    def __init__(
+        self,
+        *,
+        start: Global___StartSandboxRequest | None = ...,
+        last_snapshot_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_snapshot_id", b"last_snapshot_id", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackSandboxRequest: _TypeAlias = RollbackSandboxRequest  # noqa: Y015
 
 @_typing.final
 class PauseSandboxRequest(_message.Message):
@@ -744,3 +801,28 @@ class StartKey(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StartKey: _TypeAlias = StartKey  # noqa: Y015
+
+@_typing.final
+class OutputSplice(_message.Message):
+    """Where a process's output went on after its latest rollback. It is stored as a `StartKey` is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOG_OFFSET_FIELD_NUMBER: _builtins.int
+    GUEST_OFFSET_FIELD_NUMBER: _builtins.int
+    log_offset: _builtins.int
+    """The end of its log then, and what its restored agent had counted."""
+    guest_offset: _builtins.int
+    def __init__(
+        self,
+        *,
+        log_offset: _builtins.int = ...,
+        guest_offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guest_offset", b"guest_offset", "log_offset", b"log_offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutputSplice: _TypeAlias = OutputSplice  # noqa: Y015

@@ -49,6 +49,11 @@ class MachineServiceStub:
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.StartSandboxRequest.SerializeToString,
                 response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.Observation.FromString,
                 _registered_method=True)
+        self.RollbackSandbox = channel.unary_unary(
+                '/sandmesh.internal.v1.MachineService/RollbackSandbox',
+                request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.RollbackSandboxRequest.SerializeToString,
+                response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.Observation.FromString,
+                _registered_method=True)
         self.PauseSandbox = channel.unary_unary(
                 '/sandmesh.internal.v1.MachineService/PauseSandbox',
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.PauseSandboxRequest.SerializeToString,
@@ -158,6 +163,14 @@ class MachineServiceServicer:
         """Returns when the sandbox is ready. A failure leaves no VM and changes nothing that was kept:
         the observation is then `STATE_FAILED` if the generation was taken, and the older one if not.
         One generation starts at most once; a repeat only returns the observation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollbackSandbox(self, request, context):
+        """Replaces the sandbox's VM and disk, if it has any, with those of a snapshot. It takes its
+        generation even if it fails, and then changes nothing else. `Observation.rollback` says which.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -299,6 +312,11 @@ def add_MachineServiceServicer_to_server(servicer, server):
                     request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.StartSandboxRequest.FromString,
                     response_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.Observation.SerializeToString,
             ),
+            'RollbackSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackSandbox,
+                    request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.RollbackSandboxRequest.FromString,
+                    response_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.Observation.SerializeToString,
+            ),
             'PauseSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.PauseSandbox,
                     request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.PauseSandboxRequest.FromString,
@@ -426,6 +444,33 @@ class MachineService:
             target,
             '/sandmesh.internal.v1.MachineService/StartSandbox',
             sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.StartSandboxRequest.SerializeToString,
+            sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.Observation.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollbackSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.internal.v1.MachineService/RollbackSandbox',
+            sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.RollbackSandboxRequest.SerializeToString,
             sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.Observation.FromString,
             options,
             channel_credentials,

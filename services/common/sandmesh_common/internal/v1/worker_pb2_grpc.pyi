@@ -48,6 +48,10 @@ class MachineServiceStub:
     the observation is then `STATE_FAILED` if the generation was taken, and the older one if not.
     One generation starts at most once; a repeat only returns the observation.
     """
+    RollbackSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RollbackSandboxRequest, _worker_pb2.Observation]
+    """Replaces the sandbox's VM and disk, if it has any, with those of a snapshot. It takes its
+    generation even if it fails, and then changes nothing else. `Observation.rollback` says which.
+    """
     PauseSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PauseSandboxRequest, _worker_pb2.Observation]
     ResumeSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ResumeSandboxRequest, _worker_pb2.Observation]
     """Returns when a paused sandbox is ready again."""
@@ -98,6 +102,10 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """Returns when the sandbox is ready. A failure leaves no VM and changes nothing that was kept:
     the observation is then `STATE_FAILED` if the generation was taken, and the older one if not.
     One generation starts at most once; a repeat only returns the observation.
+    """
+    RollbackSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.RollbackSandboxRequest, _worker_pb2.Observation]  # type: ignore[assignment]
+    """Replaces the sandbox's VM and disk, if it has any, with those of a snapshot. It takes its
+    generation even if it fails, and then changes nothing else. `Observation.rollback` says which.
     """
     PauseSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.PauseSandboxRequest, _worker_pb2.Observation]  # type: ignore[assignment]
     ResumeSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.ResumeSandboxRequest, _worker_pb2.Observation]  # type: ignore[assignment]
@@ -152,6 +160,16 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         """Returns when the sandbox is ready. A failure leaves no VM and changes nothing that was kept:
         the observation is then `STATE_FAILED` if the generation was taken, and the older one if not.
         One generation starts at most once; a repeat only returns the observation.
+        """
+
+    @_abc_1.abstractmethod
+    def RollbackSandbox(
+        self,
+        request: _worker_pb2.RollbackSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Observation, _abc.Awaitable[_worker_pb2.Observation]]:
+        """Replaces the sandbox's VM and disk, if it has any, with those of a snapshot. It takes its
+        generation even if it fails, and then changes nothing else. `Observation.rollback` says which.
         """
 
     @_abc_1.abstractmethod
