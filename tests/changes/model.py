@@ -20,6 +20,7 @@ from sandmesh_guest.changes.comparison import Comparison
 from sandmesh_guest.v1.comparison_pb2 import Job
 from sandmesh_worker import reflinks
 from sandmesh_worker.changes import ranges
+from sandmesh_worker.storage.extents import physical_map
 
 NAMES = (b"a", b"b", b"c d", b"line\nbreak", b"\xff")
 DISK_MIB = 16
@@ -89,9 +90,9 @@ def read_tree(root):
 def check(folder, seed):
     """Returns how many changes there were."""
     dice = random.Random(seed)
-    (tree := folder / "tree").mkdir()
+    ((tree := folder / "tree") / "edited").mkdir(parents=True)
     for _ in range(60):
-        edit(dice, bytes(tree))
+        edit(dice, bytes(tree / "edited"))
     make_read_only_disk(template := folder / "template", tree, label="template")
     make_writable_disk(disk := folder / "disk", DISK_MIB)
     for image, name in ((template, "lower"), (disk, "writable")):
@@ -109,12 +110,20 @@ def check(folder, seed):
         return place
 
     states, places = [], []
+    # Enough for whole pieces of the table of inodes to stay as they are.
+    (bulk := folder / "root/bulk").mkdir()
+    for number in range(400):
+        (bulk / str(number)).write_text("honest")
     for count in (dice.choice([0, 40]), dice.choice([1, 5, 40])):
         for _ in range(count):
-            edit(dice, root)
+            edit(dice, root + b"/edited")
         states.append(read_tree(root))
         linux.checked(linux.libc.syncfs(os.open(root, os.O_RDONLY)))
         places.append(append(disk))
+    victim = f"/bulk/{dice.randrange(400)}"
+    with open(f"{folder}/writable/upper{victim}", "rb") as file:
+        (extent,) = physical_map(file.fileno())
+    os.pwrite(device, b"forged", places[1].offset + extent.address)
     job = Job(layers=[append(template)], before=places[0], after=places[1], limit=1000)
 
     found = []
@@ -125,6 +134,7 @@ def check(folder, seed):
     expected = [
         (path, path in was, path in now) for path in was | now if was.get(path) != now.get(path)
     ]
+    expected.append((victim.encode(), True, True))
     listed = [(each.path, bool(each.old_mode), bool(each.new_mode)) for each in found]
     assert sorted(listed) == sorted(expected), (seed, set(listed) ^ set(expected))
     return len(found)

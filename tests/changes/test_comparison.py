@@ -8,6 +8,8 @@ import threading
 
 import pytest
 
+import sandmesh
+from sandmesh.cli.changes import print_patch
 from sandmesh.v1.changes_pb2 import Change
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_guest.changes import limits as guest_limits
@@ -172,6 +174,17 @@ def test_a_pattern_matches_last_names_or_a_whole_path(pattern, excluded):
     path = names_of("/home/user/app/cache/x.pyc")
 
     assert Selection([], [pattern]).excludes_any_of(path) == excluded
+
+
+@pytest.mark.parametrize(
+    ("terminal", "printed"), [(True, "+\\x1b[2J\t\\r-a\n"), (False, "+\x1b[2J\t\r-a\n")]
+)
+def test_a_patch_is_escaped_only_on_a_terminal(capsys, monkeypatch, terminal, printed):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+
+    print_patch(sandmesh.Changes([sandmesh.Change("/a", "added", diff="+\x1b[2J\t\r-a\n")]))
+
+    assert capsys.readouterr().out == printed
 
 
 class FakeStream:

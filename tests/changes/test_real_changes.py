@@ -81,8 +81,12 @@ def test_an_untouched_sandbox_has_no_changes_in_any_state(box):
     assert (box.changes(), box.refresh().state) == ([], "paused")
     box.suspend()
     assert (box.changes(), box.refresh().state) == ([], "suspended")
+    # The next boot gives this home a trust store.
+    run(box, "mkdir /home/new", user="root")
+    point = box.snapshot()
     box.restart(disk_mib=5000)
-    assert box.changes() == box.changes(point) == []
+    assert run(box, "ls -A /home/new") == ".pki\n"
+    assert box.changes(exclude="/home/new") == box.changes(point) == []
 
     run(box, "echo last words > note; sync")
     box.run("echo c > /proc/sysrq-trigger", user="root")
@@ -157,7 +161,6 @@ def test_a_tree_too_deep_is_cut_and_a_damaged_one_is_an_error(box):
     assert (len(deep) > 2000, deep.truncated) == (True, True)
 
     run(box, ["python3", "-Sc", REWRITE_BLOCK, f"{DISK}/upper{HOME}/bad", "garbage"], user="root")
-    box.run("sync; echo c > /proc/sysrq-trigger", user="root")
     with pytest.raises(sandmesh.SandmeshError, match="too damaged") as caught:
         box.changes(exclude="d")
     assert caught.value.reason == "FILE_ERROR"

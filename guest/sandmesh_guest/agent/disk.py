@@ -17,6 +17,7 @@ from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.descriptors import WRITABLE_FOLDER
 
 _FITRIM = 0xC0185879
+_EXT4_CHECKPOINT = 0x4004662B
 _WHOLE_DISK = struct.pack("QQQ", 0, (1 << 64) - 1, limits.MIN_DISCARD_BYTES)
 _COMPLETED_WRITES = 4
 
@@ -41,6 +42,9 @@ class Disk:
         def flush() -> None:
             # First, since a block is free only when the journal has committed its deletion.
             os.sync()
+            # Or whoever mounts a clone replays the whole journal, though all of it is in place.
+            with suppress(OSError):
+                fcntl.ioctl(WRITABLE_FOLDER, _EXT4_CHECKPOINT, bytearray(4))
             self._trim()
             os.close(writing)
 

@@ -21,6 +21,8 @@ Span = tuple[int, int]
 # inode, the features, the UUID, the hash of names, and the seed of checksums.
 _FORMAT = struct.Struct("<20xII12xI44xH2xIII16s116x17sxH96xI268xI")
 _INODE = struct.Struct("<H2xI20xII4x60s4xII6xH136x")
+# Its mode, flags, tree's header, first extent, and the two halves of its block of attributes.
+_SMALL_FILE = struct.Struct("<H30xI4xHH2xH8xHHI40xI10xH136x")
 _TABLE = struct.Struct("<8xI28xI20x")
 _NEEDS_RECOVERY, _ORPHANS_PRESENT = 0x4, 0x10000
 # filetype, extents, 64bit, flex_bg and metadata_csum_seed.
@@ -28,7 +30,7 @@ _KNOWN_INCOMPATIBLE = 0x2 | 0x40 | 0x80 | 0x200 | 0x2000
 _HAS_EXTENTS, _INLINE_DATA = 0x80000, 0x10000000
 _EXTENT_MAGIC, _MAX_TREE_DEPTH, _UNWRITTEN = 0xF30A, 5, 1 << 15
 _WITHOUT_BLOCKS = (stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO, stat.S_IFSOCK)
-_INODES_IN_READ = 128
+_INODES_IN_PIECE = 128
 # The disk's owner decides how large a file's tree of extents is.
 _MAX_TREE_BLOCKS = 4096
 
@@ -52,18 +54,24 @@ class _Disk:
             and not needed & ~_KNOWN_INCOMPATIBLE
             and self._group_inodes > 0
         )
-        self._inodes_at = lru_cache(256)(self._read_inodes)
+        self.piece = lru_cache(256)(self._read_piece)
+
+    def place_of(self, number: int) -> tuple[int, int, int]:
+        """An inode's group, its piece of that group's table, and its index in the piece."""
+        group, index = divmod(number - 1, self._group_inodes)
+        return group, index // _INODES_IN_PIECE, index % _INODES_IN_PIECE
 
     def inode(self, number: int) -> bytes:
-        group, index = divmod(number - 1, self._group_inodes)
-        start = index % _INODES_IN_READ * _INODE.size
-        return self._inodes_at(group, index // _INODES_IN_READ)[start : start + _INODE.size]
+        group, piece, index = self.place_of(number)
+        return self.piece(group, piece)[index * _INODE.size : (index + 1) * _INODE.size]
 
-    def _read_inodes(self, group: int, piece: int) -> bytes:
+    def _read_piece(self, group: int, piece: int) -> bytes:
         described = os.pread(self.descriptor, _TABLE.size, BLOCK_BYTES + group * _TABLE.size)
         low, high = _TABLE.unpack(described)
-        size = _INODES_IN_READ * _INODE.size
-        return os.pread(self.descriptor, size, (low | high << 32) * BLOCK_BYTES + piece * size)
+        first = piece * _INODES_IN_PIECE
+        size = min(_INODES_IN_PIECE, self._group_inodes - first) * _INODE.size
+        table = (low | high << 32) * BLOCK_BYTES
+        return os.pread(self.descriptor, size, table + first * _INODE.size)
 
 
 class Blocks:
@@ -77,10 +85,16 @@ class Blocks:
             and self._after.is_usual
             and self._before.format == self._after.format
         )
+        # By number, the types of those that are proven in bulk.
+        self._proven: dict[int, int] = {}
+        self._scanned: set[tuple[int, int]] = set()
 
     def type_if_same(self, number: int) -> int:
         """Its `S_IFMT` if its attributes and its blocks are the same, and otherwise 0."""
+        if proven := self._proven.get(number):
+            return proven
         try:
+            self._scan_around(number)
             old, new = self._inodes(number)
             if old != new:
                 return 0
@@ -112,6 +126,23 @@ class Blocks:
         except (_UnprovenError, struct.error, OSError, OverflowError):
             return None
 
+    def _scan_around(self, number: int) -> None:
+        """Proves an inode's neighbours that have one extent, which is most, at less cost each."""
+        if not self._comparable:
+            return
+        group, piece, index = self._after.place_of(number)
+        if (group, piece) in self._scanned:
+            return
+        self._scanned.add((group, piece))
+        if (inodes := self._after.piece(group, piece)) != self._before.piece(group, piece):
+            return
+        for each, fields in enumerate(_SMALL_FILE.iter_unpack(inodes), number - index):
+            mode, flags, magic, count, depth, length, high, low, xattrs, xattrs_high = fields
+            plain = flags & (_HAS_EXTENTS | _INLINE_DATA) == _HAS_EXTENTS and magic == _EXTENT_MAGIC
+            small = count == 1 and not (depth or high or xattrs or xattrs_high)
+            if plain and small and self._is_same(low, length):
+                self._proven[each] = mode & 0o170000
+
     def _inodes(self, number: int) -> tuple[bytes, bytes]:
         if not self._comparable:
             raise _UnprovenError
@@ -141,10 +172,13 @@ class Blocks:
                 nodes.append((child, depth - 1))
 
     def _require_same(self, block: int, count: int = 1) -> None:
-        edges = self._edges
-        index = bisect_right(edges, block * BLOCK_BYTES)
-        if index % 2 or (index < len(edges) and edges[index] < (block + count) * BLOCK_BYTES):
+        if not self._is_same(block, count):
             raise _UnprovenError
+
+    def _is_same(self, block: int, count: int) -> bool:
+        edges, end = self._edges, (block + count) * BLOCK_BYTES
+        index = bisect_right(edges, block * BLOCK_BYTES)
+        return not index % 2 and (index == len(edges) or edges[index] >= end)
 
     def _differing(self, start: int, end: int) -> Iterator[Span]:
         edges = self._edges

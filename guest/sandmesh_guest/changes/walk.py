@@ -117,7 +117,7 @@ class Walk:
         same_number = old is not None and os.fstat(old).st_ino == number
         return same_number and bool(self._blocks.type_if_same(number))
 
-    def _is_same(self, folder: int, name: bytes, number: int, depth: int) -> bool:
+    def _is_same(self, folder: int, name: bytes | str, number: int, depth: int) -> bool:
         kind = self._blocks.type_if_same(number)
         if kind != stat.S_IFDIR:
             return bool(kind)
@@ -128,15 +128,15 @@ class Walk:
                 self._same_below[number] = self._is_same_below(folder, name, number, depth + 1)
         return self._same_below[number]
 
-    def _is_same_below(self, parent: int, name: bytes, number: int, depth: int) -> bool:
+    def _is_same_below(self, parent: int, name: bytes | str, number: int, depth: int) -> bool:
         try:
             folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
         except OSError:
             return False
         try:
             # Not `all`, which would recurse in C.
-            for child, child_number in _list(folder):
-                if not self._is_same(folder, child, child_number, depth):
+            for child in list(os.scandir(folder)):
+                if not self._is_same(folder, child.name, child.inode(), depth):
                     return False
             return os.fstat(folder).st_ino == number
         finally:

@@ -38,7 +38,7 @@ def diff_command(
     if as_json:
         print_json({"changes": changes, "truncated": changes.truncated})
     elif patch:
-        _print_patch(changes)
+        print_patch(changes)
     else:
         say(*(f"{change.kind:<9}{_name(change)}" for change in changes))
     if changes.truncated:
@@ -46,7 +46,7 @@ def diff_command(
     return int(changes.truncated)
 
 
-def _print_patch(changes: "Changes") -> None:
+def print_patch(changes: "Changes") -> None:
     if sys.stdout.isatty():
         # A carriage return would otherwise pass for the start of a line of the diff.
         show_log(changes.diff.replace("\r", "\\r"), sys.stdout)

@@ -39,7 +39,6 @@ from sandmesh_worker.storage.boot_snapshots import BootSnapshot
 
 log = structlog.get_logger()
 
-_ACTION = "compare the sandbox's disk"
 _PYTHON = (f"{AGENT_PATH}/run", "python3", "-I", "-S", "-B", "-X", "utf8")
 _SERVICE = (*_PYTHON, "-m", "sandmesh_guest.changes")
 
@@ -74,7 +73,7 @@ class Comparer(ComparisonServiceServicer):
                 return await sandbox.orders.beside(lambda: self._in_turn(sandbox, request))
         except Exception as error:
             if not limit.expired():
-                raise explain(error, _ACTION, self._worker.capacity.disk.use) from error
+                raise explain(error, disks.ACTION, self._worker.capacity.disk.use) from error
         message = f"the comparison took over {limits.SECONDS:g} seconds; ask for fewer paths"
         raise ServiceError(Reason.DEADLINE_EXCEEDED, message)
 
@@ -133,7 +132,7 @@ class Comparer(ComparisonServiceServicer):
         """Raises unless the VM fits beside all the others. Pooled ones make way."""
         worker, occupancy = self._worker, self._worker.launcher.occupancy
         worker.launcher.check_may_start()
-        worker.capacity.require_disk(_ACTION)
+        worker.capacity.require_disk(disks.ACTION)
         with occupancy.expecting(limits.SHAPE):
             if occupancy.evict_pooled:
                 await occupancy.evict_pooled()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from sandmesh_common.errors import Reason, ServiceError
@@ -15,14 +16,14 @@ from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.sources import restore_disk
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage import layers, sparse
-from sandmesh_worker.storage.assets import BootSpec, Shape
+from sandmesh_worker.storage.assets import BootSpec
 from sandmesh_worker.storage.boot_snapshots import BootSnapshot
 from sandmesh_worker.storage.manifest import Manifest, SnapshotReader
 from sandmesh_worker.storage.records import State, VmInfo
 from sandmesh_worker.threads import to_completion
 
 _MIB = 1 << 20
-_ACTION = "compare the sandbox's disk"
+ACTION = "compare the sandbox's disk"
 
 # What a VM was started from. A failed sandbox has neither.
 _Origin = VmInfo | Manifest | None
@@ -31,7 +32,7 @@ _Origin = VmInfo | Manifest | None
 async def gather(sandbox: Sandbox, request: CompareDisksRequest, device: Path, job: Job) -> None:
     """Appends the disks to `device`, and says in `job` where each is."""
     worker, scratch = sandbox.worker, device.with_name("clone")
-    origin = await _copy_present(sandbox, scratch)
+    origin = await _copy_present(sandbox, scratch, for_template=not request.query.since)
     job.after.CopyFrom(await _append(worker, scratch, device))
     await in_thread(scratch.unlink)
 
@@ -58,12 +59,16 @@ async def gather(sandbox: Sandbox, request: CompareDisksRequest, device: Path, j
         job.layers.add(offset=whole.offset + offset, size=size)
 
 
-async def _copy_present(sandbox: Sandbox, target: Path) -> _Origin:
+async def _copy_present(sandbox: Sandbox, target: Path, *, for_template: bool) -> _Origin:
     async def copy() -> _Origin:
-        record = sandbox.record
-        if record.state is State.SUSPENDED and record.suspended_in:
-            saved = record.suspended_in.id
-            return await _copy_saved(sandbox.worker, saved, record.snapshot_key, target)
+        worker, record = sandbox.worker, sandbox.record
+        if record.suspended_in and not record.has_disk:
+            saved, key = record.suspended_in.id, record.snapshot_key
+            if for_template:
+                # Brings its own boot snapshot from a bucket. Another can stand in for that.
+                with suppress(ServiceError):
+                    await worker.archive.fetch(saved, key)
+            return await _copy_saved(worker, saved, key, target)
         if record.state is State.FAILED and not record.has_disk:
             raise ServiceError(Reason.WRONG_STATE, f"sandbox {sandbox.id} failed without a disk")
         await saving.copy_disk(sandbox, target)
@@ -102,7 +107,7 @@ async def _boot_snapshot(
     shape = origin.boot_spec.shape if origin else worker.launcher.assets.template(template).shape
     wanted = BootSpec(platform=worker.platform, template=template, shape=shape, offline=offline)
     # Any shape will do, and saves a boot.
-    booted: list[Shape] = [each.manifest.boot_spec.shape for each in library.by_id.values()]
+    booted = [each.manifest.boot_spec.shape for each in library.by_id.values()]
     alike = (wanted.model_copy(update={"shape": each}) for each in (shape, *booted))
     found = next(
         (each for each in alike if library.peek(each, worker.launcher.driver.boot_key)), None
@@ -119,7 +124,7 @@ async def _append(worker: Worker, source: Path, device: Path) -> Job.Place:
         if offset + size > limits.DEVICE_BYTES:
             raise ServiceError(Reason.UNSUPPORTED, "the disk and its template are too large")
         room = 0 if worker.archive.snapshots.clones else sparse.allocated_bytes(source)
-        async with worker.capacity.reserving(room, _ACTION):
+        async with worker.capacity.reserving(room, ACTION):
             writer.truncate(offset + size)
             await in_thread(reflinks.clone_range, reader.fileno(), writer.fileno(), 0, size, offset)
     return Job.Place(offset=offset, size=size)
