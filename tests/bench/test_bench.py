@@ -52,6 +52,15 @@ def test_parking_forking_and_building_take_the_room_of_what_changed():
 
 
 @pytest.mark.slow
+def test_a_rollback_is_measured_beside_a_wake():
+    ran = bench("--json", "--only", "rollback", "--rounds=1")
+    assert ran.returncode == 0, ran.stderr
+    (row,) = json.loads(ran.stdout)["rows"]
+    assert "in the worker: greeting" in row["measured"]["stages"]
+    assert row["floors"][0]["median"] > 0
+
+
+@pytest.mark.slow
 def test_a_create_from_docker_is_measured_beside_three_floors():
     ran = bench("--json", "--only", "docker", "--rounds=1")
     assert ran.returncode == 0, ran.stderr

@@ -25,7 +25,9 @@ def log_of(process):
     return b"".join(chunk.data for chunk in process.output(follow=False)).decode().splitlines()
 
 
-def test_a_rollback_brings_back_memory_files_and_commands_and_keeps_every_log(create, stack):
+def test_a_rollback_brings_back_memory_files_and_commands_and_keeps_every_log(
+    create, stack, operator
+):
     box = create(alias="undone", env={"KEPT": "yes"})
     echo = box.start(ECHO)
     say(echo, "before")
@@ -57,6 +59,13 @@ def test_a_rollback_brings_back_memory_files_and_commands_and_keeps_every_log(cr
     say(echo, "twice")
     assert log_of(echo)[3:] == ["3 forward", "2 twice"]
     assert (box.info.state, box.info.alias) == ("running", "undone")
+
+    def audited():
+        entries = operator.audit.entries(sandbox_id=box.id)
+        named = [e.resources["snapshot_id"] for e in entries if "RollbackSandbox" in e.method]
+        return named == ["first", second.id, first.id]
+
+    wait_until(audited, "the audit log to have each rollback")
 
 
 @pytest.mark.slow

@@ -47,3 +47,13 @@ def test_a_visit_is_activity(served):
     assert refusal(visitor.get()) == (502, "CONNECTION_REFUSED")
 
     wait_until(lambda: served.refresh().last_active_time > before, "the worker's report")
+
+
+@pytest.mark.slow
+def test_a_preview_outlasts_a_rollback_and_shows_the_snapshots_server(client, served):
+    visitor = Visitor(served.preview(8000).url).enter()
+    point = served.snapshot()
+    first = visitor.get().body
+    served.rollback(point)
+    client.snapshots.delete(point.id)
+    assert visitor.get().body == first

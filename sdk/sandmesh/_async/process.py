@@ -166,6 +166,8 @@ class AsyncProcess:
 
     async def _has_ended(self) -> bool:
         """Reads what output there is, which also shows that the worker answers."""
+        # A rollback can make a command run again.
+        self._end = None
         chunks = self.output(follow=False)
         async with runtime.closing(chunks):
             async for _ in chunks:
