@@ -24,6 +24,7 @@ from sandmesh_common.internal.v1 import (
     egress_pb2,
     worker_pb2,
 )
+from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_controller.resources.views import time_of, timestamp
 
 BASE_DIGEST = "sha256:" + "a" * 64
@@ -85,6 +86,9 @@ class FakeWorker:
         self.deleted = set()
         self.forgotten = Counter()
         self.egress_log = []
+        # By sandbox: what it has done here, as a test says; and the same once it is deleted.
+        self.stays = defaultdict(Stay)
+        self.ended_stays = {}
         # Every VM that has run, as (sandbox id, generation), and every process that was started.
         self.boots = []
         self.started_processes = []
@@ -144,6 +148,7 @@ class FakeWorker:
             compatibility=self.compatibility,
             kept_vmms=self.kept_vmms,
             protocol=self.protocol,
+            ended_stay_ids=self.ended_stays,
             cached_snapshot_ids=sorted(self.snapshots),
         )
 
@@ -329,13 +334,20 @@ class FakeWorker:
 
     def _SuspendSandbox(self, request):
         if self._fenced(request.fence).seen.snapshot.id == request.snapshot_id:
-            return self.machines[request.fence.sandbox_id].seen
+            return self._with_stay(self.machines[request.fence.sandbox_id].seen)
         self._require_idle(request.fence.sandbox_id, request)
         stored = self._SnapshotSandbox(request)
         machine = self.machines[request.fence.sandbox_id]
         machine.seen.snapshot.CopyFrom(stored)
         machine.change(STATE_SUSPENDED)
-        return machine.seen
+        return self._with_stay(machine.seen)
+
+    def _with_stay(self, seen):
+        answer = worker_pb2.Observation(
+            stay=self.stays[seen.sandbox_id] if self.protocol >= 4 else None
+        )
+        answer.MergeFrom(seen)
+        return answer
 
     def _SnapshotSandbox(self, request):
         machine = self._fenced(request.fence, STATE_RUNNING, STATE_PAUSED)
@@ -360,8 +372,20 @@ class FakeWorker:
     def _DeleteSandbox(self, request):
         self._require_idle(request.sandbox_id, request)
         self.deleted.add(request.sandbox_id)
-        self.machines.pop(request.sandbox_id, None)
-        return Empty()
+        if self.machines.pop(request.sandbox_id, None) and self.protocol >= 4:
+            self.ended_stays[request.sandbox_id] = self.stays[request.sandbox_id]
+        return worker_pb2.DeleteSandboxResponse(stay=self.ended_stays.get(request.sandbox_id))
+
+    def _GetStay(self, request):
+        self._machine(request.sandbox_id)
+        return self.stays[request.sandbox_id]
+
+    def _ListStays(self, request):
+        known = self.machines.keys() & request.sandbox_ids
+        stays = [Stay(sandbox_id=each) for each in known]
+        for stay in stays:
+            stay.MergeFrom(self.stays[stay.sandbox_id])
+        return worker_pb2.ListStaysResponse(stays=stays)
 
     def _ApplyEgress(self, request):
         machine = self._machine(request.sandbox_id)

@@ -199,6 +199,8 @@ async def test_every_mutation_returns_its_first_result_when_it_is_repeated(world
         "RenewSession": {"session_id": run.session.id},
         "DeleteSession": {"session_id": run.session.id},
         "DeleteSandbox": on_box,
+        "DeleteSandboxReport": on_box,
+        "PurgeSandboxReports": {"labels": {"a": "1"}},
         **{f"{verb}Vmm": {"name": "qemu-7.2"} for verb in ("Retire", "Reinstate")},
         **{
             f"{verb}Worker": {"worker_id": gone.id}

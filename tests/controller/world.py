@@ -24,7 +24,10 @@ from tests.controller.fake_worker import FakeTokens, FakeWorker
 from tests.support import databases
 
 PATIENCE_SECONDS = 30
-_PUBLIC = "Sandbox Operation Process Session Snapshot Policy Secret Template Worker Vmm Quota Event"
+_PUBLIC = (
+    "Sandbox SandboxReport Operation Process Session Snapshot Policy Secret Template Worker Vmm "
+    "Quota Event"
+)
 _SERVICES = {f"sandmesh.v1.{name}Service": rpc.Service.GATEWAY for name in _PUBLIC.split()} | {
     "sandmesh.internal.v1.RouteService": rpc.Service.GATEWAY,
     "sandmesh.internal.v1.ReportService": rpc.Service.WORKER,
@@ -251,6 +254,9 @@ class World:
         """Every worker that is not cut off reports. Returns the first one's answer."""
         reachable = [worker for worker in self.workers if not worker.cut_off]
         answers = [await self.api.Report(worker.make_report()) for worker in reachable]
+        for worker, answer in zip(reachable, answers, strict=True):
+            for sandbox_id in answer.stored_stay_ids:
+                worker.ended_stays.pop(sandbox_id, None)
         return answers[0] if answers else None
 
     async def report_until(self, condition):

@@ -1,6 +1,7 @@
 """The parts that need no kernel: grants, pins, the log, settings and hostile DNS packets."""
 
 import random
+import time
 from ipaddress import IPv4Address, IPv4Network
 from unittest.mock import AsyncMock, Mock
 
@@ -173,6 +174,19 @@ def test_a_repeat_is_counted_unless_a_reader_has_passed_its_entry(tmp_path):
     assert [entry.count for entry in log.read(0, 0, False)] == [2]
     log.add(EgressLogEntry(host="a.test"))
     assert [entry.count for entry in log.read(1, 0, False)] == [1]
+
+
+def test_denials_since_a_time_have_the_repeats_of_an_older_entry_and_nothing_earlier(tmp_path):
+    log = EgressLog(tmp_path / "log")
+    for host in ("earlier.test", "again.test", "again.test"):
+        log.add(EgressLogEntry(host=host))
+    since = time.time_ns()
+    for host, allowed in (("new.test", False), ("allowed.test", True), ("again.test", False)):
+        log.add(EgressLogEntry(host=host, allowed=allowed))
+    found = log.denied_since(since)
+    assert [(entry.host, entry.count) for entry in found] == [("new.test", 1), ("again.test", 1)]
+    assert min(entry.time.ToNanoseconds() for entry in found) >= since
+    assert [entry.count for entry in log.read(0, 0, denied_only=True)] == [1, 3, 1]
 
 
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)

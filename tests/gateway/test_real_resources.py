@@ -25,7 +25,9 @@ PROJECT_WIDE = {
     "GetProjectQuota",
     "GetQuota",
     "GetTemplateRestriction",
+    "ListProjectUsageTotals",
     "ListTemplates",
+    "ListUsageTotals",
     "ListVmms",
     "ListWorkers",
     "ReinstateVmm",
@@ -129,12 +131,21 @@ def requests(world):
         "WakeSandbox": sandbox,
         "RestartSandbox": sandbox,
         "RollbackSandbox": sandbox | snapshot,
+        "GetSandboxReport": sandbox,
         "DeleteSandbox": sandbox,
+        "DeleteSandboxReport": sandbox,
         "DeleteSnapshot": snapshot,
     }
 
 
-LISTINGS = ("ListSandboxes", "ListOperations", "ListSnapshots", "ListPolicies", "ListSecrets")
+LISTINGS = (
+    "ListSandboxes",
+    "ListOperations",
+    "ListSnapshots",
+    "ListPolicies",
+    "ListSecrets",
+    "ListSandboxReports",
+)
 
 
 @pytest.mark.parametrize("stranger", ["another project", "the operator"])
@@ -172,6 +183,8 @@ def test_a_key_with_labels_reaches_only_sandboxes_that_have_them(world):
         token = world.owner.add_key(sandboxLabels={"team": team})[1]
 
         assert world.api.get(f"/v1/sandboxes/{world.sandbox_id}", token).reason == reason
+        assert world.api.get(f"/v1/reports/{world.sandbox_id}", token).reason == reason
+        assert world.api.get("/v1/usage", token)["totals"][0]["sandboxes"] == str(int(team == "a"))
         assert start(world.api, token, world.sandbox_id, "true").reason == reason
 
 
@@ -204,7 +217,7 @@ def test_another_projects_resource_is_not_found_by_any_method(world):
     """Last in this file, since its controls use the resources up."""
     api, table = world.api, requests(world)
     of_the_controller = {name for name, m in METHODS.items() if m.backend is Service.CONTROLLER}
-    elsewhere = {*LISTINGS, "PurgeSandboxes", "WatchEvents", *PROJECT_WIDE}
+    elsewhere = {*LISTINGS, "PurgeSandboxes", "PurgeSandboxReports", "WatchEvents", *PROJECT_WIDE}
     assert table.keys() == of_the_controller - elsewhere
 
     for stranger, token in world.strangers.items():

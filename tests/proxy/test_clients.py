@@ -3,6 +3,7 @@
 import ssl
 
 import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from sandmesh.policy import handshake_hint, suggest
 from sandmesh_checks.harness.internet.layout import CDN
@@ -55,6 +56,16 @@ def test_a_failed_handshake_is_logged_and_no_other_connection_is_taken_for_one(v
         ("other.test", 8443, "handshake_failed"),
         ("silent.test", 443, "handshake_failed"),
     ]
+
+
+def test_a_read_for_a_command_has_the_handshake_that_has_only_just_failed(visit):
+    visitor = visit("*.test")
+    for name in ("a.test", "b.test", "c.test"):
+        since = Timestamp()
+        since.GetCurrentTime()
+        distrust(visitor, name)
+        found = visitor.node.log(visitor.guest, denied_since=since)
+        assert [(entry.host, entry.reason) for entry in found] == [(name, "handshake_failed")]
 
 
 @pytest.mark.parametrize("rule", ["allowed.test", "*.test"])

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from sandmesh.cli import access
-from sandmesh.v1 import processes_pb2, sandboxes_pb2
+from sandmesh.v1 import processes_pb2, reports_pb2, sandboxes_pb2
 from sandmesh_common.errors import Reason, ServiceError
 from tests.sdk.command_line import spawn
 from tests.sdk.fake_gateway import chunk, exited, refuse, stream
@@ -84,24 +84,45 @@ def test_hostile_text_is_inert_in_tables_errors_and_json(gateway, cli):
     assert json.loads(data)[0]["labels"] == {"note": HOSTILE}
 
 
+def denied(exit_code, entries):
+    event = exited(exit_code)
+    for entry in entries:
+        event.outcome.denials.add(**entry)
+    return event
+
+
+def test_a_report_is_printed_with_its_text_escaped(gateway, cli):
+    commands = [{"argv": ["echo", HOSTILE]}, {"argv": ["python", "-c", HOSTILE], "context": "a"}]
+    report = reports_pb2.SandboxReport(
+        labels={"note": HOSTILE},
+        commands=commands,
+        commands_dropped=7,
+        network=[{"host": HOSTILE, "reason": "no_rule"}],
+        gaps=[HOSTILE],
+    )
+    gateway.faults["GetSandboxReport"] += [lambda *_: report] * 2
+    text = cli.ok("report", "any")
+    assert text.replace("\n", "").isprintable()
+    assert text.count("[bold]") == 5
+    assert "Commands: 2, after 7 that were dropped" in text
+    assert json.loads(cli.ok("report", "any", "--json"))["commands"][0]["argv"][1] == HOSTILE
+
+
 def test_the_hint_after_denials_is_safe_to_paste(gateway, cli):
     entries = [
         {"kind": "KIND_DNS", "host": "pypi.example", "reason": "no_rule"},
         {"kind": "KIND_DNS", "host": "$(reboot)", "reason": "no_rule"},
         {"kind": "KIND_UDP", "host": "time.example", "port": 123, "reason": "no_rule"},
     ]
-    log = sandboxes_pb2.ListEgressLogResponse(entries=entries)
-    gateway.faults["ListEgressLog"] += [lambda *_: log]
+    gateway.output = [denied(0, entries)]
     assert cli("run", "true").err == ""
-    gateway.output = [exited(6)]
+    gateway.output = [denied(6, entries)]
     assert cli("run", "false").err.endswith("--allow pypi.example --allow 'time.example:123 udp'\n")
 
 
 def test_a_denial_that_no_rule_would_mend_is_still_named(gateway, cli):
     entry = {"kind": "KIND_TCP", "host": "10.0.0.1", "port": 22, "reason": "non_public_address"}
-    log = sandboxes_pb2.ListEgressLogResponse(entries=[entry])
-    gateway.faults["ListEgressLog"] += [lambda *_: log]
-    gateway.output = [exited(1)]
+    gateway.output = [denied(1, [entry])]
     assert cli("run", "false").err.endswith("denied 10.0.0.1:22 (non_public_address)\n")
 
 

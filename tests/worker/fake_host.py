@@ -49,6 +49,8 @@ class Faults:
     def __init__(self):
         self.errors = defaultdict(list)
         self.before_each = None
+        # What the egress service says, by method. By default, an empty message.
+        self.answers = {}
 
     async def meet(self, call):
         if self.before_each:
@@ -112,11 +114,13 @@ class FakeVm:
     def written_bytes(self):
         return self.written
 
+    cpu, memory = 0, 0
+
     def cpu_seconds(self):
-        return 0
+        return self.cpu
 
     def usage(self):
-        return VmUsage(0, 0)
+        return VmUsage(self.cpu, self.memory)
 
     async def wait(self):
         await self.ended.wait()
@@ -222,8 +226,8 @@ class FakeEgressChannel:
 
     def unary_unary(self, path, response_deserializer, **options):
         async def call(request, **options):
-            await self._faults.meet(path.rpartition("/")[2])
-            return response_deserializer(b"")
+            await self._faults.meet(method := path.rpartition("/")[2])
+            return self._faults.answers.get(method) or response_deserializer(b"")
 
         return call
 
@@ -387,8 +391,10 @@ class FakeHost:
         return await self.api.ApplyEgress(request, None)
 
     async def delete(self):
-        await self.api.DeleteSandbox(worker_pb2.DeleteSandboxRequest(sandbox_id=self.id), None)
+        request = worker_pb2.DeleteSandboxRequest(sandbox_id=self.id)
+        return await self.api.DeleteSandbox(request, None)
 
-    async def start_process(self):
-        process = processes_pb2.Process(id=new_id("prc"), sandbox_id=self.id, argv=["sleep"])
+    async def start_process(self, **fields):
+        fields = {"id": new_id("prc"), "sandbox_id": self.id, "argv": ["sleep"]} | fields
+        process = processes_pb2.Process(**fields)
         return await self.api.StartProcess(worker_pb2.StartProcessRequest(process=process), None)

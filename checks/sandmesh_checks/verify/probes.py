@@ -13,7 +13,14 @@ from google.protobuf.message import Message
 
 from sandmesh import Client, SandmeshError
 from sandmesh._config import Endpoint
-from sandmesh.v1 import api_keys_pb2, processes_pb2, sandboxes_pb2, sessions_pb2, tokens_pb2
+from sandmesh.v1 import (
+    api_keys_pb2,
+    processes_pb2,
+    reports_pb2,
+    sandboxes_pb2,
+    sessions_pb2,
+    tokens_pb2,
+)
 from sandmesh_checks.harness.failure import control
 
 ACCEPTED = "OK"
@@ -127,6 +134,11 @@ def _reason(status: int, body: bytes) -> str:
 def read_sandbox(client: Client, sandbox_id: str) -> Probe:
     request = sandboxes_pb2.GetSandboxRequest(sandbox_id=sandbox_id)
     return Probe(client, lambda _: request, "GET", f"/v1/sandboxes/{sandbox_id}")
+
+
+def read_report(client: Client, sandbox_id: str) -> Probe:
+    request = reports_pb2.GetSandboxReportRequest(sandbox_id=sandbox_id)
+    return Probe(client, lambda _: request, "GET", f"/v1/reports/{sandbox_id}")
 
 
 def renew_session(client: Client, session: sessions_pb2.Session) -> Probe:

@@ -1,13 +1,10 @@
 """Tells the user what the network policy denied, and which rules would allow it."""
 
 import shlex
-from collections.abc import Callable, Iterable
-from datetime import datetime
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-import sandmesh
 from sandmesh.cli.printing import complain
-from sandmesh.errors import SandmeshError
 from sandmesh.records import EgressLogEntry
 
 if TYPE_CHECKING:
@@ -39,15 +36,8 @@ def _messages(entries: Iterable[EgressLogEntry]) -> "list[network_pb2.EgressLogE
     return [to_message(network_pb2.EgressLogEntry, **vars(entry)) for entry in entries]
 
 
-def report(
-    box: "sandmesh.Sandbox", advise: Callable[[list[str]], str], since: datetime | None = None
-) -> None:
+def report(denied: Sequence[EgressLogEntry], advise: Callable[[list[str]], str]) -> None:
     """Says what was denied. `advise` gets the rules that would help, quoted for a shell."""
-    try:
-        denied = [e for e in box.egress_log(denied_only=True) if not since or e.time >= since]
-    except SandmeshError:
-        # A hint is never worth an error.
-        return
     if not denied:
         return
     from sandmesh.policy import Why

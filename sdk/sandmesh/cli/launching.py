@@ -130,5 +130,6 @@ def run_command(
             undo.pop_all()
         status = attaching.attach(process, invocation)
         if status:
-            denials.report(box, lambda rules: f"add --allow {' --allow '.join(rules)}")
+            denied = process.wait(max_output_bytes=0).denials
+            denials.report(denied, lambda rules: f"add --allow {' --allow '.join(rules)}")
         return status

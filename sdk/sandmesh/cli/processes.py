@@ -72,7 +72,8 @@ def _execute(sandbox: str, argv: Sequence[str], env: dict[str, str], invocation:
             raise
         if status:
             fix = f"run: sandmesh egress allow {shlex.quote(sandbox)}"
-            denials.report(box, lambda rules: " ".join([fix, *rules]), process.info.start_time)
+            denied = process.wait(max_output_bytes=0).denials
+            denials.report(denied, lambda rules: " ".join([fix, *rules]))
         return status
 
 

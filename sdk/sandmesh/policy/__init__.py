@@ -9,7 +9,14 @@ from sandmesh.policy.addresses import (
     classify_address,
     is_reachable,
 )
-from sandmesh.policy.advice import Explanation, describe, explain, handshake_hint, suggest
+from sandmesh.policy.advice import (
+    Explanation,
+    describe,
+    explain,
+    explain_denial,
+    handshake_hint,
+    suggest,
+)
 from sandmesh.policy.compiler import compile_policy
 from sandmesh.policy.decisions import ALLOW_PUBLIC, CompiledPolicy, Decision, Why
 from sandmesh.policy.errors import RuleError
@@ -56,6 +63,7 @@ __all__ = [
     "compile_policy",
     "describe",
     "explain",
+    "explain_denial",
     "handshake_hint",
     "is_reachable",
     "parse_authority",

@@ -129,6 +129,20 @@ def suggest(entries: Iterable[EgressLogEntry]) -> list[str]:
     return list(rules)
 
 
+def explain_denial(entry: EgressLogEntry) -> None:
+    """Fills in a denial's `explanation` and `suggested_rule`. An allowed entry is left alone."""
+    if entry.allowed:
+        return
+    entry.suggested_rule = "".join(suggest([entry]))
+    destination = f"{entry.host}:{entry.port}" if entry.port else entry.host
+    # A newer egress service may have reasons that this release has not heard of.
+    known = entry.reason in _SENTENCES
+    cause = describe(Decision(False, Why(entry.reason), entry.rule)) if known else entry.reason
+    entry.explanation = (
+        handshake_hint([entry]) or f"the network policy denied {destination}: {cause}"
+    )
+
+
 def handshake_hint(entries: Iterable[EgressLogEntry]) -> str:
     """Says what to do about the latest failed handshake with the proxy. Empty if there is none."""
     failed = [entry for entry in entries if entry.reason == Why.HANDSHAKE_FAILED]

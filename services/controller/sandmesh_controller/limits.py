@@ -121,6 +121,8 @@ WAITING_BATCH = 20
 # An order that gets no answer is sent again: on a new connection, if the old one hung.
 ORDER_SECONDS = 5 * MINUTE
 QUERY_SECONDS = 30.0
+# For what a delete or a total can do without: a worker's part of a sandbox's report.
+STAY_SECONDS = 2.0
 # A call that is safe to repeat waits this long for a service that is restarting.
 RESTART_SECONDS = 10.0
 # For the tokens that come with a create or a fork, which is answered without them after this.

@@ -16,6 +16,7 @@ from sandmesh.v1 import (
     ports_pb2_grpc,
     processes_pb2_grpc,
     quotas_pb2_grpc,
+    reports_pb2_grpc,
     sandboxes_pb2_grpc,
     secrets_pb2_grpc,
     sessions_pb2_grpc,
@@ -42,6 +43,7 @@ from sandmesh_controller.api.policies import PolicyApi
 from sandmesh_controller.api.previews import PreviewApi
 from sandmesh_controller.api.processes import ProcessApi
 from sandmesh_controller.api.quotas import QuotaApi
+from sandmesh_controller.api.sandbox_reports import SandboxReportApi
 from sandmesh_controller.api.sandbox_tokens import SandboxTokenApi
 from sandmesh_controller.api.sandboxes import SandboxApi
 from sandmesh_controller.api.secrets import SecretApi
@@ -126,6 +128,9 @@ def _serve_gateway(server: grpc.aio.Server, db: TransactionRunner, clients: Clie
     )
     snapshots_pb2_grpc.add_SnapshotServiceServicer_to_server(SnapshotApi(db, clients), server)
     changes_pb2_grpc.add_ChangeServiceServicer_to_server(ChangeApi(db, clients), server)
+    reports_pb2_grpc.add_SandboxReportServiceServicer_to_server(
+        SandboxReportApi(db, clients), server
+    )
     policies_pb2_grpc.add_PolicyServiceServicer_to_server(PolicyApi(db, clients), server)
     secrets_pb2_grpc.add_SecretServiceServicer_to_server(SecretApi(db, clients), server)
     templates_pb2_grpc.add_TemplateServiceServicer_to_server(TemplateApi(db, clients), server)

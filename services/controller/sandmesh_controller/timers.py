@@ -12,7 +12,7 @@ from sqlalchemy import orm
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients
-from sandmesh_controller.db import known_ids, shared_results
+from sandmesh_controller.db import known_ids, report_retention, shared_results
 from sandmesh_controller.db.models import (
     Event,
     Operation,
@@ -177,7 +177,7 @@ def _fire(tx: Transaction, ids: list[str], times: dict[str, float]) -> None:
 
 def _prune(tx: Transaction) -> bool:
     """Forgets one batch of what is past its retention, and says whether there may be more."""
-    more = known_ids.review(tx)
+    more = known_ids.review(tx) | report_retention.remove_expired(tx)
     for table, time, seconds in (
         (Request, Request.create_time, limits.RETENTION_SECONDS),
         # Later than the requests that refer to them.

@@ -1,11 +1,14 @@
 """Implements `EgressService`, which the node's worker calls."""
 
+import asyncio
 import time
 
 from google.protobuf.empty_pb2 import Empty
 
+from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
 from sandmesh_common.rpc import Context
+from sandmesh_egress import limits
 from sandmesh_egress.enforcer import Enforcer
 from sandmesh_egress.proxy.delegation import Issuer
 from sandmesh_egress.sandboxes.registry import Registry
@@ -57,11 +60,25 @@ class EgressServicer(egress_pb2_grpc.EgressServiceServicer):
     async def ReadEgressLog(
         self, request: egress_pb2.ReadEgressLogRequest, context: Context
     ) -> egress_pb2.ReadEgressLogResponse:
+        if since := request.denied_since.ToNanoseconds():
+            await self._wait_for_verdicts(request.sandbox_id, since)
         # So that every refusal which the guest has seen is in the log.
         self._enforcer.read_packet_log()
         log = self._registry.log(request.sandbox_id)
-        entries = log.read(request.after_sequence, request.limit, request.denied_only)
+        if since:
+            entries = log.denied_since(since)
+        else:
+            entries = log.read(request.after_sequence, request.limit, request.denied_only)
         return egress_pb2.ReadEgressLogResponse(entries=entries, dropped=log.dropped)
+
+    async def ListSecretValues(
+        self, request: egress_pb2.ListSecretValuesRequest, context: Context
+    ) -> egress_pb2.ListSecretValuesResponse:
+        sandbox = self._registry.find(request.sandbox_id)
+        if sandbox is None:
+            raise ServiceError(Reason.NOT_FOUND, "no slot has that sandbox's policy")
+        credentials = sandbox.request.config.credentials
+        return egress_pb2.ListSecretValuesResponse(values=(each.value for each in credentials))
 
     async def Forget(self, request: egress_pb2.ForgetRequest, context: Context) -> Empty:
         while request.sandbox_id and (sandbox := self._registry.find(request.sandbox_id)):
@@ -86,3 +103,9 @@ class EgressServicer(egress_pb2_grpc.EgressServiceServicer):
     ) -> Empty:
         self._issuer.accept(request.chain_pem, request.roots_pem)
         return Empty()
+
+    async def _wait_for_verdicts(self, sandbox_id: str, since: int) -> None:
+        """Waits for denials that the proxy learns of only when a connection ends."""
+        deadline = time.monotonic() + limits.LATE_VERDICT_SECONDS
+        while time.monotonic() < deadline and self._enforcer.awaits_verdict(sandbox_id, since):
+            await asyncio.sleep(limits.LATE_VERDICT_POLL_SECONDS)

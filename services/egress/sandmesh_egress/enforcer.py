@@ -177,6 +177,11 @@ class Enforcer:
                 names = sandbox.pins.names_of(packet.destination)
                 sandbox.record(describe_packet(packet, sandbox.policy, names, private))
 
+    def awaits_verdict(self, sandbox_id: str, since: int) -> bool:
+        """Whether a connection that the sandbox opened since then may yet be logged as denied."""
+        sandbox = self._registry.find(sandbox_id)
+        return sandbox is not None and self._proxy.has_undecided(sandbox.source, since)
+
     def watch(self) -> None:
         """Releases slots whose interface is gone, and restores tables that someone removed."""
         for sandbox in self._registry.all():

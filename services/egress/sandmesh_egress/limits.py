@@ -9,6 +9,9 @@ MAX_LOG_ENTRIES = 1000
 MAX_LOG_TEXT = 256
 # Identical decisions within this time share an entry, such as a name's A and AAAA lookups.
 LOG_MERGE_SECONDS = 10.0
+# A failed handshake, or a wrong protocol, is known only from Envoy's log, sent each 0.1 s.
+LATE_VERDICT_SECONDS = 0.15
+LATE_VERDICT_POLL_SECONDS = 0.005
 # Packets a second that the kernel logs for one sandbox, of allowed and of refused ones each.
 PACKET_LOG_RATE = 50
 # Logged packets read in one event loop callback, and before a log is read or a policy changes.

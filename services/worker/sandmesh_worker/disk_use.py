@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandmesh_common.host.volume import VolumeFiles
 from sandmesh_common.settings.services import WorkerServiceSettings
-from sandmesh_worker.sandbox.registry import SANDBOXES
+from sandmesh_worker.sandbox.registry import JOURNALS, SANDBOXES
 from sandmesh_worker.storage.usage import Part, Usage, measure
 from sandmesh_worker.volume import Volume
 
@@ -74,6 +74,7 @@ def _worker_parts(
         Part(folder / "downloads", "store_cache"),
         Part(folder / "build-cache", "build_cache"),
         Part(folder / "build-logs", "logs"),
+        Part(folder / JOURNALS, "logs"),
         Part(folder, "worker_files", trusted=False),
     ]
 

@@ -94,3 +94,13 @@ PROMISE_WAIT_SECONDS = 60.0
 # Given back when the disk fills, so that records and the databases can still be written.
 BALLAST_BYTES = 16 << 20
 VCPUS_PER_CORE = 32
+
+# In one outcome. The guest chooses how many there are, and each is stored with its process.
+MAX_DENIALS = 20
+# How long an outcome or a report waits for the egress service. After one such wait in vain,
+# outcomes go without it until it has answered something else.
+EGRESS_GLANCE_SECONDS = 1.0
+# The usage that is lost with a host, or with a VM that ends while no worker runs.
+SAVE_USAGE_SECONDS = 60.0
+# Values of one sandbox's earlier secrets, and of its commands' variables, that are still masked.
+MAX_REMEMBERED_VALUES = 128

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import NoReturn
@@ -13,6 +14,7 @@ from prometheus_client.core import Metric
 from sandmesh._backoff import Backoff
 from sandmesh.v1 import sandboxes_pb2, templates_pb2
 from sandmesh_common.internal.v1 import controller_pb2, controller_pb2_grpc
+from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_common.rpc.names import Service, worker_address
 from sandmesh_common.settings.services import WorkerServiceSettings
 from sandmesh_common.telemetry.metrics import gauge
@@ -23,6 +25,7 @@ from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.storage.assets import BootSpec
 from sandmesh_worker.storage.built_in_templates import recipe_id, template_of
+from sandmesh_worker.storage.records import State
 from sandmesh_worker.templates.build import describe, view_of
 from sandmesh_worker.templates.builder import Builder
 
@@ -56,6 +59,7 @@ class Reporter:
         self._default = default
         self._activity = Activity(settings.idle_cpu_percent)
         self._housekeeping = housekeeping
+        self._usage_time = time.monotonic()
         self._fixed_fields = controller_pb2.ReportRequest(
             worker_id=worker_id,
             host=os.uname().nodename,
@@ -96,6 +100,7 @@ class Reporter:
             self._worker.archive.join(answer.store_secret)
             self._housekeeping.wanted_templates = wanted = set(answer.wanted_template_digests)
             self._release(report.built_templates, wanted)
+            self._registry.drop_stays(answer.stored_stay_ids)
             self._builder.give_up(builds - set(answer.open_build_ids))
             self.registered.set()
             with suppress(TimeoutError):
@@ -157,6 +162,8 @@ class Reporter:
             templates=self._built_in_templates(),
             unbuilt_templates=self._unbuilt_templates(),
             observations=(sandbox.status.observe() for sandbox in self._registry),
+            ended_stay_ids=self._registry.ended_stays,
+            stays=self._sample_usage(),
             snapshot_ids=self._worker.archive.manifests,
             built_templates=self._worker.archive.built.builds,
             kept_vmms=self._worker.launcher.driver.kept_vmms(),
@@ -165,6 +172,16 @@ class Reporter:
         )
         report.MergeFrom(self._fixed_fields)
         return report
+
+    def _sample_usage(self) -> list[Stay]:
+        """Reads every meter. Only now and then does it return the usage, for the database."""
+        awake = [box.recorder for box in self._registry if box.record.state is not State.SUSPENDED]
+        for recorder in awake:
+            recorder.sample()
+        if time.monotonic() - self._usage_time < limits.SAVE_USAGE_SECONDS:
+            return []
+        self._usage_time = time.monotonic()
+        return [recorder.usage(exact=False) for recorder in awake]
 
     def _unbuilt_templates(self) -> Iterator[templates_pb2.Template]:
         built_in = self._worker.built_in

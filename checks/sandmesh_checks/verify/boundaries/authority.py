@@ -226,9 +226,10 @@ def scopes_and_labels(subject: Subject) -> None:
         _key(subject, ["write", "exec", "policy", "templates"]) as (_, unscoped),
         _key(subject, ["read"], other_labels) as (_, unlabelled),
     ):
-        probe, right = probes.read_sandbox(subject.client, held.box.id), held.kinds[SERVICE]
-        _expect_guarded(probe, right, {"a key with every other scope": unscoped})
-        _expect_guarded(probe, right, {"a key for other labels": unlabelled}, {"NOT_FOUND"})
+        for read in (probes.read_sandbox, probes.read_report):
+            probe, right = read(subject.client, held.box.id), held.kinds[SERVICE]
+            _expect_guarded(probe, right, {"a key with every other scope": unscoped})
+            _expect_guarded(probe, right, {"a key for other labels": unlabelled}, {"NOT_FOUND"})
 
 
 @check(
@@ -271,6 +272,7 @@ def projects(subject: Subject) -> None:
             expect(not stranger.list(), "another project lists our sandbox")
             for probe in (
                 probes.read_sandbox(client, held.box.id),
+                probes.read_report(client, held.box.id),
                 probes.renew_session(client, held.session),
             ):
                 _expect_guarded(

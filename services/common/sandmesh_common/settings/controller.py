@@ -26,3 +26,9 @@ class ControllerSettings(StackSettings):
         le=43200,
         description="An operation's deadline, on top of any time that it may wait for room.",
     )
+    report_retention_days: float = Field(
+        7.0,
+        ge=0,
+        le=3650,
+        description="How long a sandbox's report is kept after its delete. 0 keeps none.",
+    )

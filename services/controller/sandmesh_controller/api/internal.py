@@ -18,6 +18,7 @@ from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.gc.worker_gc import WorkerCollector
 from sandmesh_controller.resources import views
+from sandmesh_controller.sandbox_reports import fetching, storing
 from sandmesh_controller.sandboxes import readiness, shutdown
 from sandmesh_controller.workers import locate, reports
 
@@ -49,12 +50,20 @@ class ReportApi(controller_pb2_grpc.ReportServiceServicer):
                 allow_on_full_disk=True,
                 lock_key=request.worker_id,
             )
+        if request.stays:
+            await fetching.store(
+                self._db,
+                lambda tx: storing.store_usage(tx, request.worker_id, request.stays),
+                lock_key=request.worker_id,
+                durable=False,
+            )
         self._collector.collect(WorkerInfo.from_report(request), findings)
         return pb.ReportResponse(
             next_report=views.duration(self._db.settings.worker_report_seconds),
             wanted_template_digests=sorted(findings.wanted_digests),
             store_secret=stored_snapshots.secret(self._db.vault) if request.store_shared else b"",
             open_build_ids=findings.open_builds,
+            stored_stay_ids=findings.stored_stays,
         )
 
 

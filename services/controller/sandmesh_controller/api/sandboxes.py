@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.duration_pb2 import Duration
 
+from sandmesh.policy import explain_denial
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.sandboxes_pb2_grpc import SandboxServiceServicer
@@ -271,6 +272,8 @@ class SandboxApi(Api, SandboxServiceServicer):
         if log is None:
             return pb.ListEgressLogResponse()
         entries, token = page.cut(log.entries, key=lambda entry: str(entry.sequence))
+        for entry in entries:
+            explain_denial(entry)
         return pb.ListEgressLogResponse(entries=entries, next_page_token=token, dropped=log.dropped)
 
     async def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.Usage:

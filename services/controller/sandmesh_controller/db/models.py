@@ -278,6 +278,9 @@ class Sandbox(Base, kw_only=True):
     snapshot_compatibility: Mapped[str] = mapped_column(default="", server_default="")
     # While it has a VM: what a snapshot of that would have. Empty if its worker does not say.
     vm_compatibility: Mapped[str] = mapped_column(default="", server_default="")
+    # The suspend up to which its report is stored, and whether it left a worker short of that.
+    reported_snapshot_id: Mapped[str | None] = mapped_column(default=None)
+    report_has_gap: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
 
     __mapper_args__: ClassVar[dict[str, Any]] = {"version_id_col": row_version}  # type: ignore[misc]
 
@@ -294,6 +297,12 @@ class Sandbox(Base, kw_only=True):
     def asked_state(self) -> State:
         """Its state, were it not held."""
         return State.RUNNING if self.held else self.state
+
+    @property
+    def report_is_stored(self) -> bool:
+        """Whether its worker has nothing to add to its stored report."""
+        suspended = self.state is State.SUSPENDED and self.snapshot_id == self.reported_snapshot_id
+        return not self.starting and (suspended or not self.has_run)
 
     @property
     def boots_cold(self) -> bool:

@@ -12,6 +12,7 @@ from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.gc.store_gc import StoreCollector
 from sandmesh_controller.gc.unknown_ids import UnknownIds
 from sandmesh_controller.limits import MAX_COLLECTIONS, ORDER_SECONDS
+from sandmesh_controller.sandbox_reports import fetching, storing
 from sandmesh_controller.workers.reports import Findings
 
 log = structlog.get_logger()
@@ -23,6 +24,7 @@ class WorkerCollector:
     def __init__(self, db: TransactionRunner, clients: Clients, tasks: asyncio.TaskGroup) -> None:
         self._store_gc = StoreCollector(db, clients, tasks)
         self._unknown_ids = UnknownIds()
+        self._db = db
         self._clients = clients
         self._tasks = tasks
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -42,20 +44,31 @@ class WorkerCollector:
         for task in self._running.values():
             task.cancel()
 
+    async def _delete_sandbox(self, worker: WorkerInfo, sandbox_id: str) -> None:
+        """Deletes it on the worker, and completes a report that was left waiting for that."""
+        order = worker_pb2.DeleteSandboxRequest(sandbox_id=sandbox_id)
+        client = self._clients.worker(worker)
+        answer = await answer_of(client.DeleteSandbox(order, timeout=ORDER_SECONDS))
+        if answer.HasField("stay"):
+            await fetching.store(
+                self._db,
+                lambda tx: storing.store_deleted(tx, sandbox_id, worker.id, answer.stay),
+                lock_key=worker.id,
+                durable=True,
+            )
+
     async def _sweep(self, worker: WorkerInfo, findings: Findings) -> None:
         client = self._clients.worker(worker)
         semaphore = asyncio.Semaphore(MAX_COLLECTIONS)
 
         async def remove(garbage_id: str, *, is_sandbox: bool) -> None:
             async with semaphore:
-                if is_sandbox:
-                    sandbox = worker_pb2.DeleteSandboxRequest(sandbox_id=garbage_id)
-                    call = answer_of(client.DeleteSandbox(sandbox, timeout=ORDER_SECONDS))
-                else:
-                    snapshot = worker_pb2.DeleteSnapshotRequest(snapshot_id=garbage_id)
-                    call = answer_of(client.DeleteSnapshot(snapshot, timeout=ORDER_SECONDS))
                 try:
-                    await call
+                    if is_sandbox:
+                        await self._delete_sandbox(worker, garbage_id)
+                    else:
+                        snapshot = worker_pb2.DeleteSnapshotRequest(snapshot_id=garbage_id)
+                        await answer_of(client.DeleteSnapshot(snapshot, timeout=ORDER_SECONDS))
                 except ServiceError as error:
                     log.warning("could not collect", id=garbage_id, why=error.message)
 

@@ -25,6 +25,7 @@ from sandmesh_controller.db.session_models import SandboxToken, Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import operations, rate_limits, sizes, views
+from sandmesh_controller.sandbox_reports import storing
 from sandmesh_controller.sandboxes import resizing, rollback, state_machine
 from sandmesh_controller.sandboxes.ownership import claim_changed
 from sandmesh_controller.scheduling import capacity, placement, quotas
@@ -146,6 +147,7 @@ def delete(tx: Transaction, sandbox: Sandbox, origin: Principal | Operation | Ca
         and not sandbox.starting
         and capacity.is_silent(tx, sandbox)
     )
+    storing.keep_after_delete(tx, sandbox)
     set_state(tx, sandbox, State.DELETED, origin if isinstance(origin, Cause) else Cause.REQUESTED)
     sandbox.desired_state = State.DELETED
     sandbox.alias = sandbox.policy_name = sandbox.expire_time = None

@@ -215,6 +215,7 @@ def check_growth(tx: Transaction, sandbox: Sandbox, size: dict[str, int]) -> Non
 def move(sandbox: Sandbox, worker_id: str) -> None:
     """Assigns the sandbox to a worker."""
     if sandbox.worker_id != worker_id:
+        sandbox.report_has_gap |= not sandbox.report_is_stored
         sandbox.worker_id = worker_id
         sandbox.arrival_generation = sandbox.generation + 1
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_common.internal.v1.worker_pb2 import Observation, StoredSnapshot
 from sandmesh_controller import limits
 from sandmesh_controller.db import stored_snapshots
@@ -30,6 +31,8 @@ class Answer:
     observation: Observation | None = None
     snapshot: StoredSnapshot | None = None
     error: ServiceError | None = None
+    # From a delete.
+    stay: Stay | None = None
 
 
 def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:

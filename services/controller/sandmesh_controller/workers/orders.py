@@ -21,6 +21,7 @@ from sandmesh_controller.limits import (
     QUERY_SECONDS,
 )
 from sandmesh_controller.resources import rate_limits, sizes, views
+from sandmesh_controller.sandbox_reports import fetching
 from sandmesh_controller.sandboxes.network_policy import egress_config
 from sandmesh_controller.sandboxes.state_machine import needs_egress
 from sandmesh_controller.workers.observations import Answer
@@ -173,8 +174,7 @@ async def _call(clients: Clients, prepared: PreparedCall) -> Answer:
             delete = worker_pb2.DeleteSandboxRequest(
                 sandbox_id=sandbox.id, if_idle_for=prepared.if_idle_for
             )
-            await answer_of(worker.DeleteSandbox(delete, timeout=ORDER_SECONDS))
-            return Answer()
+            return Answer(stay=await fetching.delete(clients, prepared.worker, sandbox, delete))
         case _:
             return Answer(await _observation(clients, prepared))
     seen = await answer_of(call)

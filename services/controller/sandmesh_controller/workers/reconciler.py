@@ -19,6 +19,7 @@ from sandmesh_controller.db.prepared_call import PreparedCall
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import RETRY_SECONDS
+from sandmesh_controller.sandbox_reports import fetching, storing
 from sandmesh_controller.sandboxes import ownership
 from sandmesh_controller.workers import observations, orders
 
@@ -126,6 +127,7 @@ class Reconciler:
         asked = prepared.sandbox
         if answer.error is not None:
             log.warning(f"{asked.order} failed", sandbox=asked.id, why=answer.error.message)
+        await self._store_stay(prepared, answer)
         # Allowed on a full disk, so that work which was accepted can end.
         # A VM does not outlive a power loss, so a resume need not wait for the disk. A start must:
         # if its answer were lost, it would be made again, or fail after it had succeeded.
@@ -136,6 +138,24 @@ class Reconciler:
             allow_on_full_disk=True,
             lock_key=asked.project_id,
         )
+
+    async def _store_stay(self, prepared: PreparedCall, answer: observations.Answer) -> None:
+        """Stores what a suspend or a delete gave. The write of the answer then flushes it."""
+        asked, seen = prepared.sandbox, answer.observation
+        if answer.stay is not None:
+            work = functools.partial(
+                storing.store_deleted,
+                sandbox_id=asked.id,
+                worker_id=prepared.worker.id,
+                stay=answer.stay,
+            )
+        elif seen is not None and seen.HasField("stay"):
+            work = functools.partial(
+                storing.store_suspended, asked=asked, stay=seen.stay, snapshot_id=seen.snapshot.id
+            )
+        else:
+            return
+        await fetching.store(self._db, work, lock_key=asked.project_id, durable=False)
 
     async def _apply_egress(self, prepared: PreparedCall) -> None:
         seen = await orders.send_egress(self._clients, prepared)

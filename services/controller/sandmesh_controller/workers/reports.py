@@ -24,6 +24,7 @@ from sandmesh_controller.db.models import (
 from sandmesh_controller.db.template_models import Build, BuiltTemplate
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import operations, views
+from sandmesh_controller.sandbox_reports import storing
 from sandmesh_controller.sandboxes import lifecycle
 from sandmesh_controller.workers import observations
 
@@ -82,6 +83,8 @@ class Findings:
     open_builds: list[str] = field(default_factory=list)
     # What it has and this database never had. It is left alone.
     unknown: list[str] = field(default_factory=list)
+    # Deleted sandboxes whose stays it may drop.
+    stored_stays: list[str] = field(default_factory=list)
 
 
 def process_report(tx: Transaction, report: ReportRequest) -> Findings:
@@ -124,6 +127,11 @@ def process_report(tx: Transaction, report: ReportRequest) -> Findings:
     _classify_unclaimed(tx, unclaimed, findings)
     _classify_snapshots(tx, [id for id in report.snapshot_ids if id not in referenced], findings)
     _classify_built(tx, report.built_templates, findings)
+    awaited, findings.stored_stays = storing.sort_ended_stays(
+        tx, report.worker_id, report.ended_stay_ids
+    )
+    # A repeat of the delete gives the stay again.
+    findings.orphans += (each for each in awaited if each not in findings.orphans)
     return findings
 
 
@@ -132,6 +140,8 @@ def _renew(tx: Transaction, report: ReportRequest) -> None:
     summary.CopyFrom(report)
     summary.ClearField("observations")
     summary.ClearField("snapshot_ids")
+    summary.ClearField("ended_stay_ids")
+    summary.ClearField("stays")
     summary.ClearField("built_templates")
     summary.ClearField("cached_snapshot_ids")
     summary.ClearField("cached_template_digests")

@@ -168,6 +168,7 @@ class Checks:
         if decision.mode is Mode.HTTP and not connection.denial_logged:
             failure = Decision(False, Why.HANDSHAKE_FAILED, decision.rule)
             self._log(connection, EgressLogEntry.KIND_TLS, failure, connection.name)
+            connection.denial_logged = True
 
     def _forward(
         self,

@@ -92,3 +92,6 @@ class Proxy(Protocol):
 
     def release(self, source: str) -> Sequence[ProxyFlow]:
         """Forgets a slot, and returns its flows to cut."""
+
+    def has_undecided(self, source: str, since: int) -> bool:
+        """Whether a connection from that time on, in nanoseconds, has had no decision logged."""

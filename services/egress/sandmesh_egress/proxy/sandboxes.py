@@ -50,6 +50,7 @@ class Connection:
     requests: int = 0
     # Its name was denied and logged already; it is open only so that a 403 can say why.
     denial_logged: bool = False
+    open_nanos: int = field(default_factory=time.time_ns)
 
     def remember(self, request: AllowedRequest) -> None:
         """Keeps a request, within bounds, so that a policy change can check it again."""
@@ -129,6 +130,13 @@ class ProxySlots:
         slot.policy, slot.secrets = CachedPolicy(policy), headers
         slot.port_by_listener = {listener: port for port, listener in redirects.items()}
         return Change(redirects, revoked)
+
+    def has_undecided(self, source: str, since: int) -> bool:
+        slot = self._by_source.get(source)
+        return slot is not None and any(
+            each.open_nanos >= since and not (each.requests or each.allowed or each.denial_logged)
+            for each in slot.connections.values()
+        )
 
     def release(self, source: str) -> list[ProxyFlow]:
         slot = self._by_source.pop(source, None)

@@ -59,6 +59,9 @@ class _RunningProxy:
     def release(self, source: str) -> Sequence[ProxyFlow]:
         return self.slots.release(source)
 
+    def has_undecided(self, source: str, since: int) -> bool:
+        return self.slots.has_undecided(source, since)
+
 
 @contextlib.asynccontextmanager
 async def open_proxy(

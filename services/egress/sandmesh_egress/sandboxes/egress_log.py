@@ -5,6 +5,7 @@ import heapq
 import time
 from collections import deque
 from collections.abc import Iterable
+from copy import copy
 from operator import attrgetter
 from pathlib import Path
 
@@ -64,6 +65,8 @@ class EgressLog:
         self._last = 0
         # Entries that a repeat may still be counted in, oldest first, each with its deadline.
         self._mergeable: dict[object, tuple[EgressLogEntry, float]] = {}
+        # When each of the latest repeats of a denial came, with its entry's sequence.
+        self._repeats: deque[tuple[int, int]] = deque(maxlen=limits.MAX_LOG_ENTRIES)
         self._load(_decode(self._journal.read()))
 
     @property
@@ -81,6 +84,8 @@ class EgressLog:
         if earlier is not None and now < deadline:
             entry = earlier
             entry.count = min(entry.count + 1, _MAX_COUNT)
+            if not entry.allowed:
+                self._repeats.append((time.time_ns(), entry.sequence))
         else:
             self._last += 1
             entry.sequence, entry.count = self._last, 1
@@ -102,6 +107,22 @@ class EgressLog:
         entries = self._by_verdict[False] if denied_only else self._entries()
         found = [entry for entry in entries if entry.sequence > after_sequence]
         return found[:limit] if limit > 0 else found
+
+    def denied_since(self, nanos: int) -> list[EgressLogEntry]:
+        """The denials from a time on. An older entry counts only its repeats since then."""
+        repeats: dict[int, list[int]] = {}
+        for when, sequence in self._repeats:
+            if when >= nanos:
+                repeats.setdefault(sequence, []).append(when)
+        found = []
+        for entry in self._by_verdict[False]:
+            if entry.time.ToNanoseconds() >= nanos:
+                found.append(entry)
+            elif times := repeats.get(entry.sequence):
+                found.append(part := copy(entry))
+                part.time.FromNanoseconds(times[0])
+                part.count = len(times)
+        return sorted(found, key=lambda entry: entry.time.ToNanoseconds())
 
     def export(self) -> list[str]:
         return [_encode(entry) for entry in self._entries()]

@@ -12,6 +12,7 @@ from sandmesh.v1 import processes_pb2, sandboxes_pb2
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
 from sandmesh_common.internal.v1 import egress_pb2, worker_pb2, worker_pb2_grpc
+from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_common.internal.v1.worker_pb2 import Fence, Observation
 from sandmesh_common.rpc import Context
 from sandmesh_worker.blocking import in_thread
@@ -82,7 +83,9 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
                 sandbox.require_idle(_seconds(request.if_idle_for))
             await saving.suspend(sandbox, snapshot_id, request.snapshot_key)
 
-        return await self._change("suspend", request.fence, suspend)
+        seen = await self._change("suspend", request.fence, suspend)
+        seen.stay.CopyFrom(await self._read_stay(request.fence.sandbox_id))
+        return seen
 
     async def SnapshotSandbox(
         self, request: worker_pb2.SnapshotSandboxRequest, context: Context
@@ -107,11 +110,11 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
 
     async def DeleteSandbox(
         self, request: worker_pb2.DeleteSandboxRequest, context: Context
-    ) -> Empty:
+    ) -> worker_pb2.DeleteSandboxResponse:
         if sandbox := self._registry.find(request.sandbox_id):
             sandbox.require_idle(_seconds(request.if_idle_for))
-        await self._registry.delete(request.sandbox_id)
-        return Empty()
+        stay = await self._registry.delete(request.sandbox_id)
+        return worker_pb2.DeleteSandboxResponse(stay=stay)
 
     async def ForgetSandbox(
         self, request: worker_pb2.ForgetSandboxRequest, context: Context
@@ -184,6 +187,15 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         usage.disk_bytes += stored.size_bytes if stored else 0
         return usage
 
+    async def GetStay(self, request: worker_pb2.GetStayRequest, context: Context) -> Stay:
+        return await self._read_stay(request.sandbox_id)
+
+    async def ListStays(
+        self, request: worker_pb2.ListStaysRequest, context: Context
+    ) -> worker_pb2.ListStaysResponse:
+        found = filter(None, map(self._registry.find, request.sandbox_ids))
+        return worker_pb2.ListStaysResponse(stays=(box.recorder.usage(exact=True) for box in found))
+
     async def ReadEgressLog(
         self, request: egress_pb2.ReadEgressLogRequest, context: Context
     ) -> egress_pb2.ReadEgressLogResponse:
@@ -210,6 +222,10 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         return sandbox.processes.list(
             request.page_size, request.page_token, running_only=request.running_only
         )
+
+    async def _read_stay(self, sandbox_id: str) -> Stay:
+        sandbox = self._registry.get(sandbox_id)
+        return await sandbox.recorder.read(sandbox.record.env)
 
     def _shared_archive(self) -> SharedArchive:
         if not isinstance(self._worker.archive, SharedArchive):

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
+from typing import Protocol
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -30,6 +31,16 @@ from sandmesh_worker.guest.tombstones import Tombstones
 from sandmesh_worker.storage import log_files
 
 
+class Observer(Protocol):
+    """Is told of each process's beginning and end."""
+
+    def added(self, record: Record) -> None: ...
+
+    def ended(self, processes: "Processes", record: Record) -> None: ...
+
+    def never_started(self, record: Record) -> None: ...
+
+
 class Processes:
     """The records and output logs of one sandbox's processes.
 
@@ -47,6 +58,7 @@ class Processes:
         self._ended_bytes = 0
         self._tombstones = Tombstones(folder)
         self._exports = 0
+        self.observer: Observer | None = None
         self._closed: ServiceError | None = None
         # Callers who wait for a running command, and when a caller last moved data (Unix time).
         self.waiting_readers = 0
@@ -58,6 +70,9 @@ class Processes:
 
     def get(self, process_id: str) -> Process:
         return self._describe(self.require(process_id))
+
+    def all(self) -> Sequence[Process]:
+        return [record.process for _, record in sorted(self._records.items()) if record.confirmed]
 
     def started_by(self, key: StartKey) -> Record | None:
         """Finds the process that an earlier sending of this request started, or began to.
@@ -135,6 +150,19 @@ class Processes:
         self._trim_output()
         with suppress(OSError, ServiceError):
             self._evict(sum(record.file_bytes for record in self.running()))
+
+    def hold_outcome(self, record: Record) -> None:
+        """Keeps a process's new outcome from its readers until `release_outcome`."""
+        record.outcome_held = True
+        # In case the worker dies first.
+        self._amend_outcome(record, Outcome(denials_incomplete=True))
+
+    def release_outcome(self, record: Record, more: Outcome) -> None:
+        """Merges `more` into a held outcome, and lets the readers have it."""
+        # A rollback may have taken the outcome back meanwhile.
+        if record.outcome_held:
+            record.outcome_held = False
+            self._amend_outcome(record, more)
 
     async def export(self, target: Path) -> None:
         """Puts everything into `target` as it is at this call. The caller makes it durable."""
@@ -217,6 +245,8 @@ class Processes:
                 Reason.DISK_FULL, f"the worker cannot record the process: {error.strerror}"
             ) from error
         self._index(record)
+        if self.observer:
+            self.observer.added(record)
         return record
 
     def discard(self, record: Record) -> None:
@@ -226,6 +256,8 @@ class Processes:
                 self._ended_bytes -= self._ended.pop(record.id).file_bytes
             self._output_bytes -= record.log.file_bytes
             record.remove()
+            if self.observer and not record.confirmed:
+                self.observer.never_started(record)
 
     def lose(self, record: Record, message: str) -> None:
         change = record.ending(Outcome(kind=Outcome.KIND_LOST, message=message))
@@ -274,6 +306,20 @@ class Processes:
     def _index(self, record: Record) -> None:
         self._records[record.id] = self._by_request[record.key.request] = record
         self._running[record.id] = record
+        record.on_end = None if record.ended else self._tell_end
+
+    def _tell_end(self, record: Record) -> None:
+        if self.observer:
+            self.observer.ended(self, record)
+
+    def _amend_outcome(self, record: Record, more: Outcome) -> None:
+        before = record.file_bytes
+        record.apply(Process(outcome=more))
+        if self._records.get(record.id) is record:
+            with suppress(OSError):
+                # All of it, since a full disk may have refused the outcome itself.
+                record.store(Process(outcome=record.process.outcome, output_size=record.log.size))
+            self._ended_bytes += (record.file_bytes - before) * (record.id in self._ended)
 
     def _drop_oldest(self, record: Record) -> None:
         self._output_bytes -= record.log.segments[0].file_bytes
@@ -317,6 +363,8 @@ class Processes:
                         yield event
                     if cursor.offset < record.log.size:
                         await asyncio.sleep(0)
+                elif record.outcome_held:
+                    await record.changed.wait()
                 elif record.ended and cursor.offset == record.log.size:
                     self.touch()
                     yield OutputEvent(outcome=record.process.outcome)

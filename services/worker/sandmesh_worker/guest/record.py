@@ -10,6 +10,7 @@ An `OutputSplice` in the file then relates the log's offsets to the agent's.
 
 import asyncio
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -54,6 +55,10 @@ class Record:
         self.end_nanos = 0
         # Its file has its outcome, so none of its files is written again.
         self.final = False
+        # Readers wait for its outcome's denials.
+        self.outcome_held = False
+        # Called once, when it gets its outcome.
+        self.on_end: Callable[[Record], None] | None = None
         # Replaced each time it is set.
         self.changed = asyncio.Event()
 
@@ -112,7 +117,7 @@ class Record:
         write_atomically(self.path, content, durable=False)
         self.log.seal(self.log.size)
         self.process, self._splice = Process(), splice
-        self.file_bytes, self.final = len(content), False
+        self.file_bytes, self.final, self.outcome_held = len(content), False, False
         self.apply(process)
 
     def copy_to(self, folder: Path) -> "Record":
@@ -126,11 +131,19 @@ class Record:
 
     def update(self, change: Process) -> None:
         """Stores a change, or raises `OSError` and changes nothing."""
+        self._write(change)
+        self.apply(change)
+        self.final = self.ended and not self.outcome_held
+
+    def store(self, change: Process) -> None:
+        """Stores a change that `apply` has made, or raises `OSError`."""
+        self._write(change)
+        self.final = self.ended and not self.outcome_held
+
+    def _write(self, change: Process) -> None:
         data = (b"" if self.file_bytes else self._header(None)) + change.SerializeToString()
         write_at(self.path, self.file_bytes, data)
         self.file_bytes += len(data)
-        self.apply(change)
-        self.final = self.ended
 
     def apply(self, change: Process) -> None:
         """Makes a change in memory alone."""
@@ -138,6 +151,9 @@ class Record:
         self.ended = self.process.HasField("outcome")
         self.end_nanos = self.process.outcome.end_time.ToNanoseconds()
         self.notify()
+        if self.ended and (on_end := self.on_end):
+            self.on_end = None
+            on_end(self)
 
     def ending(self, outcome: Outcome) -> Process:
         """The change that ends this process now."""

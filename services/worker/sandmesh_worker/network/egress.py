@@ -7,8 +7,10 @@ from collections import defaultdict
 
 import grpc
 import structlog
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from sandmesh._backoff import Backoff
+from sandmesh.v1.network_pb2 import EgressLogEntry
 from sandmesh_common import rpc
 from sandmesh_common.internal.v1 import egress_pb2, egress_pb2_grpc
 from sandmesh_common.settings.transport import TransportSettings
@@ -37,6 +39,8 @@ class Network:
         self.slots = slots
         self.trust_root = b""
         self._egress = egress_pb2_grpc.EgressServiceStub(channel)
+        # From a read of denials that timed out until the next audit that is answered.
+        self._hangs = False
         # An index is reused, so a late release must not overtake its next policy.
         self._locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -89,6 +93,7 @@ class Network:
         listed = await self._egress.ListSlots(
             egress_pb2.ListSlotsRequest(), timeout=limits.EGRESS_CALL_SECONDS
         )
+        self._hangs = False
         enforced = {entry.slot.index: entry for entry in listed.slots}
         for index in enforced.keys() - self.slots.claimed:
             async with self._locks[index]:
@@ -113,9 +118,38 @@ class Network:
         return answer.state
 
     async def read_log(
-        self, request: egress_pb2.ReadEgressLogRequest
+        self,
+        request: egress_pb2.ReadEgressLogRequest,
+        seconds: float = limits.EGRESS_CALL_SECONDS,
+        *,
+        wait_for_ready: bool = False,
     ) -> egress_pb2.ReadEgressLogResponse:
-        return await self._egress.ReadEgressLog(request, timeout=limits.EGRESS_CALL_SECONDS)
+        return await self._egress.ReadEgressLog(
+            request, timeout=seconds, wait_for_ready=wait_for_ready
+        )
+
+    async def read_denials(
+        self, sandbox_id: str, since: Timestamp, most: int
+    ) -> list[EgressLogEntry]:
+        """Reads the latest denials from a time on. Raises at once while the service hangs."""
+        if self._hangs:
+            raise TimeoutError
+        request = egress_pb2.ReadEgressLogRequest(
+            sandbox_id=sandbox_id, denied_only=True, denied_since=since
+        )
+        try:
+            log = await self.read_log(request, limits.EGRESS_GLANCE_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            self._hangs = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+            raise
+        # An egress service of 0.5.0 ignores the time.
+        nanos = since.ToNanoseconds()
+        return [each for each in log.entries if each.time.ToNanoseconds() >= nanos][-most:]
+
+    async def secret_values(self, sandbox_id: str) -> list[str]:
+        request = egress_pb2.ListSecretValuesRequest(sandbox_id=sandbox_id)
+        answer = await self._egress.ListSecretValues(request, timeout=limits.EGRESS_GLANCE_SECONDS)
+        return list(answer.values)
 
     async def forget(self, sandbox_id: str) -> None:
         await self._egress.Forget(

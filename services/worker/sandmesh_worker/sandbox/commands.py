@@ -21,6 +21,7 @@ async def start(sandbox: Sandbox, process: Process, key: StartKey) -> Process:
         return repeat
     # Before the wait, so that an idle action in the queue is refused.
     sandbox.status.touch()
+    await sandbox.policy.recall_secrets()
     try:
         # A guest that is being started, woken or copied is not ready for commands.
         async with asyncio.timeout(limits.READY_WAIT_SECONDS):
@@ -28,8 +29,9 @@ async def start(sandbox: Sandbox, process: Process, key: StartKey) -> Process:
     except TimeoutError:
         message = f"sandbox {sandbox.id} is not ready yet; try again"
         raise ServiceError(Reason.UNAVAILABLE, message) from None
-    for name, value in sandbox.record.placeholders.items():
-        if name not in process.env and name not in sandbox.record.env:
-            process.env[name] = value
-    async with sandbox.calling() as agent:
-        return await agent.start_process(process, key)
+    with sandbox.recorder.expecting(process, sandbox.record.env, sandbox.policy.secret_values):
+        for name, value in sandbox.record.placeholders.items():
+            if name not in process.env and name not in sandbox.record.env:
+                process.env[name] = value
+        async with sandbox.calling() as agent:
+            return await agent.start_process(process, key)

@@ -18,6 +18,7 @@ from sandmesh_worker.blocking import remove_folder
 from sandmesh_worker.drivers.interface import Vm
 from sandmesh_worker.failures import explain
 from sandmesh_worker.guest import AgentClient, Processes
+from sandmesh_worker.history.recorder import Recorder
 from sandmesh_worker.sandbox.hold import Hold
 from sandmesh_worker.sandbox.order_queue import OrderQueue
 from sandmesh_worker.sandbox.policy import Policy
@@ -36,8 +37,11 @@ STAGING = "staging"
 class Sandbox:
     """A sandbox's files, state and VM. `starting`, `saving` and `rollback` have more orders."""
 
-    def __init__(self, worker: Worker, folder: Path, record: SandboxRecord) -> None:
+    def __init__(
+        self, worker: Worker, folder: Path, record: SandboxRecord, recorder: Recorder
+    ) -> None:
         self.id = record.id
+        self.recorder = recorder
         self.folder = folder
         self.disk = folder / "disk"
         self.status = Status(worker, folder, record)
@@ -54,7 +58,9 @@ class Sandbox:
         # The latest suspend that failed, by its snapshot's id.
         self.failed_suspend: dict[str, ServiceError] = {}
         self.output = folder / "output"
-        self._processes = Processes(self.output, self.id) if self.output.exists() else None
+        self._processes: Processes | None = None
+        if self.output.exists():
+            self.load_processes()
 
     @property
     def record(self) -> SandboxRecord:
@@ -76,6 +82,7 @@ class Sandbox:
     def load_processes(self) -> None:
         """Reads the process records in `output`, and makes that folder if it is missing."""
         self._processes = Processes(self.output, self.id)
+        self.recorder.watch_processes(self._processes)
 
     @asynccontextmanager
     async def calling(self) -> AsyncIterator[AgentClient]:
@@ -194,6 +201,7 @@ class Sandbox:
                 self.orders.submit("resume the sandbox", None, run_if_current)
 
         self.machine, self._last_step = machine, None
+        self.recorder.watch_machine(machine)
         machine.on_hold_change = on_hold_change
         self.worker.launcher.machines.add(machine)
         self.hold.note(machine.held)
@@ -259,6 +267,7 @@ class Sandbox:
 
     async def destroy_vm(self, why: ServiceError) -> None:
         """Ends the VM, if there is one, and fails its calls with `why`. The record stays."""
+        self.recorder.end_machine()
         if machine := self.machine:
             machine.interrupt(why.reason, why.message)
             await self.policy.leave_slot()
@@ -269,6 +278,7 @@ class Sandbox:
 
     async def retire_vm(self, why: ServiceError) -> None:
         """As `destroy_vm`, for a stopped VM that another replaces. It ends in the background."""
+        self.recorder.end_machine()
         machine, self.machine = self.machine, None
         if machine is None:
             return

@@ -1,8 +1,12 @@
 """Keeps one sandbox's slot under the newest policy that the controller has sent."""
 
 import asyncio
+from contextlib import suppress
+
+import grpc
 
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
+from sandmesh_worker import limits
 from sandmesh_worker.network.egress import Network
 from sandmesh_worker.network.slots import Slot
 from sandmesh_worker.sandbox.status import Status
@@ -22,11 +26,22 @@ class Policy:
         self._lock = asyncio.Lock()
         # It holds secrets, so it is never on disk. The controller sends it again if need be.
         self._config = EgressConfig()
+        # For masking, so also of secrets that were rotated or detached. `None` while unknown.
+        self.secret_values: list[str] | None = None
 
     def offer(self, config: EgressConfig) -> None:
         """Remembers `config`, unless a newer one is known. It is not yet enforced."""
         if config.revision >= self._config.revision:
             self._config = config
+            values = [*(each.value for each in config.credentials), *(self.secret_values or ())]
+            self.secret_values = [*dict.fromkeys(values)][: limits.MAX_REMEMBERED_VALUES]
+
+    async def recall_secrets(self) -> None:
+        """Asks the egress service for `secret_values`, if this worker has never been told them."""
+        if self.secret_values is None and self.slot:
+            with suppress(grpc.aio.AioRpcError):
+                values = await self._network.secret_values(self._status.record.id)
+                self.secret_values = [*values, *(self.secret_values or ())]
 
     def placeholders(self) -> dict[str, str]:
         """The environment variables that stand in for the policy's credentials."""

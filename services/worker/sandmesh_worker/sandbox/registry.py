@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,10 +10,12 @@ import structlog
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
+from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_worker import limits
 from sandmesh_worker.blocking import remove_folder
 from sandmesh_worker.documents import DamagedError
 from sandmesh_worker.drivers.interface import Driver, Vm
+from sandmesh_worker.history.recorder import Recorder
 from sandmesh_worker.sandbox import rollback
 from sandmesh_worker.sandbox.lifecycle import STAGING, Sandbox
 from sandmesh_worker.sandbox.worker import Worker
@@ -23,6 +25,7 @@ log = structlog.get_logger()
 
 SANDBOXES = "sandboxes"
 TOMBSTONES = "deleted"
+JOURNALS = "journals"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Survivors:
     records: list[SandboxRecord]
     # By sandbox.
     vms: dict[str, Vm]
+    # By sandbox whose delete was cut short: what to mask in its egress log.
+    env_of_deleted: dict[str, dict[str, str]]
 
     @property
     def slots(self) -> set[int]:
@@ -51,7 +56,7 @@ class _Generations:
 
 async def find_survivors(home: Path, driver: Driver) -> Survivors:
     """Adopts each recorded VM that still runs, and removes the others."""
-    for name in (SANDBOXES, TOMBSTONES):
+    for name in (SANDBOXES, TOMBSTONES, JOURNALS):
         (home / name).mkdir(mode=0o700, exist_ok=True)
     records, vms, unwanted = [], {}, []
     for folder in (home / SANDBOXES).iterdir():
@@ -64,9 +69,10 @@ async def find_survivors(home: Path, driver: Driver) -> Survivors:
             vms[record.id] = vm
     for vm_id in set(driver.existing()) - {vm.id for vm in vms.values()}:
         await driver.remove(vm_id)
+    envs = {each.name: _read_record(each).env for each in unwanted if (each / RECORD_NAME).exists()}
     for folder in unwanted:
         await remove_folder(folder)
-    return Survivors(records, vms)
+    return Survivors(records, vms, envs)
 
 
 def _read_record(folder: Path) -> SandboxRecord:
@@ -95,6 +101,9 @@ class Registry:
         # When each was deleted. Also here, since a full disk may refuse the file.
         self._deleted = {path.name: path.stat().st_mtime for path in self._tombstones.iterdir()}
         self._generations: dict[str, _Generations] = {}
+        self._journals = home / JOURNALS
+        # Of deleted sandboxes, until the controller has their stays: each with its environment.
+        self.ended_stays: dict[str, tuple[Recorder, dict[str, str]]] = {}
 
     def __iter__(self) -> Iterator[Sandbox]:
         return iter(list(self._sandboxes.values()))
@@ -102,8 +111,10 @@ class Registry:
     async def recover(self, survivors: Survivors) -> None:
         """Registers an earlier worker's sandboxes, and fails those whose VMs are gone."""
         for record in survivors.records:
-            sandbox = Sandbox(self._worker, self._folder / record.id, record)
-            self._sandboxes[record.id] = sandbox
+            sandbox = self._add(record)
+            if record.has_run and not sandbox.recorder.first_generation:
+                processes = sandbox.processes.all() if sandbox.has_processes else ()
+                sandbox.recorder.begin_late(record.generation, processes)
             await rollback.finish(sandbox)
             await remove_folder(sandbox.folder / STAGING)
             if record.id in survivors.vms:
@@ -115,6 +126,14 @@ class Registry:
                 sandbox.disk.unlink(missing_ok=True)
             elif sandbox.has_processes:
                 sandbox.processes.lose_running("the sandbox failed")
+        for path in self._journals.iterdir():
+            if path.name in self._deleted:
+                self.ended_stays[path.name] = (
+                    self._recorder(path.name),
+                    survivors.env_of_deleted.get(path.name, {}),
+                )
+            elif path.name not in self._sandboxes:
+                path.unlink()
 
     def find(self, sandbox_id: str) -> Sandbox | None:
         return None if sandbox_id in self._deleted else self._sandboxes.get(sandbox_id)
@@ -127,14 +146,29 @@ class Registry:
     def get_or_add(self, sandbox_id: str) -> Sandbox:
         _check_id(sandbox_id)
         if sandbox_id not in self._sandboxes and sandbox_id not in self._deleted:
-            record = SandboxRecord(id=sandbox_id)
-            self._sandboxes[sandbox_id] = Sandbox(self._worker, self._folder / sandbox_id, record)
+            self._add(SandboxRecord(id=sandbox_id))
         return self.get(sandbox_id)
 
-    async def delete(self, sandbox_id: str) -> None:
+    def _add(self, record: SandboxRecord) -> Sandbox:
+        sandbox = Sandbox(self._worker, self._folder / record.id, record, self._recorder(record.id))
+        self._sandboxes[record.id] = sandbox
+        return sandbox
+
+    def _recorder(self, sandbox_id: str) -> Recorder:
+        worker = self._worker
+        return Recorder(self._journals / sandbox_id, worker.launcher.network, worker.spawn)
+
+    def drop_stays(self, sandbox_ids: Iterable[str]) -> None:
+        """Removes the journals of deleted sandboxes."""
+        for sandbox_id in sandbox_ids:
+            if ended := self.ended_stays.pop(sandbox_id, None):
+                ended[0].remove()
+
+    async def delete(self, sandbox_id: str) -> Stay | None:
+        """Deletes a sandbox, and returns its stay if the controller may not have that yet."""
         _check_id(sandbox_id)
         self._deleted.setdefault(sandbox_id, time.time())
-        await asyncio.shield(self._worker.spawn(self._remove(sandbox_id)))
+        return await asyncio.shield(self._worker.spawn(self._remove(sandbox_id)))
 
     async def admit(self, sandbox_id: str, generation: int, arrival_generation: int) -> Sandbox:
         """Returns the sandbox for a start, after removing what it left here before a move."""
@@ -144,6 +178,7 @@ class Registry:
         if generation <= known.moved_away:
             raise ServiceError(Reason.STALE_COMMAND, f"sandbox {sandbox_id} has moved away")
         sandbox = self.get_or_add(sandbox_id)
+        sandbox.recorder.begin(generation)
         known.newest = max(known.newest, generation)
         return sandbox
 
@@ -158,6 +193,7 @@ class Registry:
                 if sandbox and max(sandbox.record.generation, known.newest) <= generation:
                     moved = f"sandbox {sandbox_id} has moved to another worker; try again"
                     await sandbox.delete(ServiceError(Reason.UNAVAILABLE, moved))
+                    sandbox.recorder.remove()
                     await self._worker.launcher.network.forget(sandbox_id)
                     self._sandboxes.pop(sandbox_id, None)
 
@@ -176,6 +212,7 @@ class Registry:
         }
         for sandbox_id in [name for name, when in self._deleted.items() if when < oldest]:
             del self._deleted[sandbox_id]
+            self.drop_stays([sandbox_id])
             (self._tombstones / sandbox_id).unlink(missing_ok=True)
 
     async def detach(self) -> None:
@@ -186,16 +223,24 @@ class Registry:
                 await sandbox.machine.detach()
         await self._worker.cancel_tasks()
 
-    async def _remove(self, sandbox_id: str) -> None:
+    async def _remove(self, sandbox_id: str) -> Stay | None:
+        if sandbox := self._sandboxes.get(sandbox_id):
+            # Before the tombstone, after which the next worker would end the VM uncounted.
+            sandbox.recorder.end_machine()
         try:
             (self._tombstones / sandbox_id).touch()
         except OSError as error:
             log.warning("cannot write a tombstone", sandbox=sandbox_id, cause=error.strerror)
-        if sandbox := self._sandboxes.get(sandbox_id):
+        if sandbox:
             await sandbox.delete()
+            self.ended_stays[sandbox_id] = sandbox.recorder, sandbox.record.env
+        recorder, env = self.ended_stays.get(sandbox_id, (None, {}))
+        # Before the egress service forgets its log.
+        stay = await recorder.finish(env) if recorder else None
         await self._worker.launcher.network.forget(sandbox_id)
         self._sandboxes.pop(sandbox_id, None)
         self._generations.pop(sandbox_id, None)
+        return stay
 
 
 def _check_id(sandbox_id: str) -> None:

@@ -32,6 +32,8 @@ class RunState:
         self.held = False
         # Its vCPUs are known to be paused, so it writes nothing.
         self.stopped = False
+        # Told whether the vCPUs run, after each resume and pause.
+        self.on_switch: Callable[[bool], None] = lambda running: None
         self._vm = vm
         self._agent = agent
         self._memory_bytes = memory_bytes
@@ -100,6 +102,7 @@ class RunState:
                 self.stopped = False
                 with self._thawing():
                     await self._vm.resume()
+                self.on_switch(True)
                 if self._wanted:
                     self._agent.resumed()
             else:
@@ -113,6 +116,7 @@ class RunState:
         with self._signalling:
             self.stopped = True
             self._vm.thaw()
+        self.on_switch(False)
 
     @contextmanager
     def _thawing(self) -> Iterator[None]:

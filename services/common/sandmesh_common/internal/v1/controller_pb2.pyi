@@ -11,6 +11,7 @@ from google.protobuf.internal import containers as _containers
 from sandmesh.v1 import sandboxes_pb2 as _sandboxes_pb2
 from sandmesh.v1 import templates_pb2 as _templates_pb2
 from sandmesh.v1 import workers_pb2 as _workers_pb2
+from sandmesh_common.internal.v1 import stays_pb2 as _stays_pb2
 from sandmesh_common.internal.v1 import worker_pb2 as _worker_pb2
 import builtins as _builtins
 import sys
@@ -93,6 +94,8 @@ class ReportRequest(_message.Message):
     DISK_USE_FIELD_NUMBER: _builtins.int
     UNBUILT_TEMPLATES_FIELD_NUMBER: _builtins.int
     RECIPES_FIELD_NUMBER: _builtins.int
+    ENDED_STAY_IDS_FIELD_NUMBER: _builtins.int
+    STAYS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     control_address: _builtins.str
     """Its gRPC targets for the controller and for gateways."""
@@ -121,7 +124,8 @@ class ReportRequest(_message.Message):
     """1 if it obeys a start's `cold`, `offline` and `rate_limits`. A worker of 0.1.0 ignores them.
     2 if it also reads snapshots and templates of format 2.
     3 if it also grows a disk at a restart, and reads templates that have a size.
-    4 if it also has `ComparisonService`, rolls back, and reads process records of format 2.
+    4 if it also has `ComparisonService`, rolls back, reads process records of format 2, and
+    records stays.
     """
     disk_use: _builtins.str
     """What uses its disk, by kind and size, for refusals. It names nothing of any project's."""
@@ -167,6 +171,14 @@ class ReportRequest(_message.Message):
     def recipes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By the name of each built-in template that it can build, `NAME-HASH` of its recipe."""
 
+    @_builtins.property
+    def ended_stay_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The deleted sandboxes whose stays it still keeps."""
+
+    @_builtins.property
+    def stays(self) -> _containers.RepeatedCompositeFieldContainer[_stays_pb2.Stay]:
+        """Once a minute: the usage of each sandbox that is not suspended."""
+
     def __init__(
         self,
         *,
@@ -196,10 +208,12 @@ class ReportRequest(_message.Message):
         disk_use: _builtins.str = ...,
         unbuilt_templates: _abc.Iterable[_templates_pb2.Template] | None = ...,
         recipes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ended_stay_ids: _abc.Iterable[_builtins.str] | None = ...,
+        stays: _abc.Iterable[_stays_pb2.Stay] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "overcommit", b"overcommit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_disk_mib", b"available_disk_mib", "built_templates", b"built_templates", "cached_snapshot_ids", b"cached_snapshot_ids", "cached_template_digests", b"cached_template_digests", "capacity", b"capacity", "compatibility", b"compatibility", "control_address", b"control_address", "data_address", b"data_address", "disk_use", b"disk_use", "driver", b"driver", "driver_reason", b"driver_reason", "driver_version", b"driver_version", "host", b"host", "isolation", b"isolation", "kept_vmms", b"kept_vmms", "observations", b"observations", "overcommit", b"overcommit", "problem", b"problem", "protocol", b"protocol", "recipes", b"recipes", "snapshot_ids", b"snapshot_ids", "store_id", b"store_id", "store_shared", b"store_shared", "templates", b"templates", "unbuilt_templates", b"unbuilt_templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_disk_mib", b"available_disk_mib", "built_templates", b"built_templates", "cached_snapshot_ids", b"cached_snapshot_ids", "cached_template_digests", b"cached_template_digests", "capacity", b"capacity", "compatibility", b"compatibility", "control_address", b"control_address", "data_address", b"data_address", "disk_use", b"disk_use", "driver", b"driver", "driver_reason", b"driver_reason", "driver_version", b"driver_version", "ended_stay_ids", b"ended_stay_ids", "host", b"host", "isolation", b"isolation", "kept_vmms", b"kept_vmms", "observations", b"observations", "overcommit", b"overcommit", "problem", b"problem", "protocol", b"protocol", "recipes", b"recipes", "snapshot_ids", b"snapshot_ids", "stays", b"stays", "store_id", b"store_id", "store_shared", b"store_shared", "templates", b"templates", "unbuilt_templates", b"unbuilt_templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -237,6 +251,7 @@ class ReportResponse(_message.Message):
     WANTED_TEMPLATE_DIGESTS_FIELD_NUMBER: _builtins.int
     OPEN_BUILD_IDS_FIELD_NUMBER: _builtins.int
     STORE_SECRET_FIELD_NUMBER: _builtins.int
+    STORED_STAY_IDS_FIELD_NUMBER: _builtins.int
     store_secret: _builtins.bytes
     """For a worker whose store is shared. With its digest, it finds and opens a template, a kernel
     or a boot snapshot. It opens no snapshot.
@@ -251,6 +266,10 @@ class ReportResponse(_message.Message):
     def open_build_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The worker's builds that have not ended."""
 
+    @_builtins.property
+    def stored_stay_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of `ended_stay_ids` that the worker may drop."""
+
     def __init__(
         self,
         *,
@@ -258,10 +277,11 @@ class ReportResponse(_message.Message):
         wanted_template_digests: _abc.Iterable[_builtins.str] | None = ...,
         open_build_ids: _abc.Iterable[_builtins.str] | None = ...,
         store_secret: _builtins.bytes = ...,
+        stored_stay_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["next_report", b"next_report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_report", b"next_report", "open_build_ids", b"open_build_ids", "store_secret", b"store_secret", "wanted_template_digests", b"wanted_template_digests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_report", b"next_report", "open_build_ids", b"open_build_ids", "store_secret", b"store_secret", "stored_stay_ids", b"stored_stay_ids", "wanted_template_digests", b"wanted_template_digests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -292,11 +292,18 @@ class ReadEgressLogRequest(_message.Message):
     AFTER_SEQUENCE_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
     DENIED_ONLY_FIELD_NUMBER: _builtins.int
+    DENIED_SINCE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     after_sequence: _builtins.int
     """Only entries with a higher sequence."""
     limit: _builtins.int
     denied_only: _builtins.bool
+    @_builtins.property
+    def denied_since(self) -> _timestamp_pb2.Timestamp:
+        """In place of `after_sequence` and `limit`: the denials from this time on, counting only the
+        repeats since then. It waits a moment for the verdicts on connections that have just ended.
+        """
+
     def __init__(
         self,
         *,
@@ -304,14 +311,54 @@ class ReadEgressLogRequest(_message.Message):
         after_sequence: _builtins.int = ...,
         limit: _builtins.int = ...,
         denied_only: _builtins.bool = ...,
+        denied_since: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["denied_since", b"denied_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "denied_only", b"denied_only", "limit", b"limit", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "denied_only", b"denied_only", "denied_since", b"denied_since", "limit", b"limit", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadEgressLogRequest: _TypeAlias = ReadEgressLogRequest  # noqa: Y015
+
+@_typing.final
+class ListSecretValuesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListSecretValuesRequest: _TypeAlias = ListSecretValuesRequest  # noqa: Y015
+
+@_typing.final
+class ListSecretValuesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListSecretValuesResponse: _TypeAlias = ListSecretValuesResponse  # noqa: Y015
 
 @_typing.final
 class ReadEgressLogResponse(_message.Message):

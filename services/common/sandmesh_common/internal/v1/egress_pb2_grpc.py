@@ -61,6 +61,11 @@ class EgressServiceStub:
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ReadEgressLogRequest.SerializeToString,
                 response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ReadEgressLogResponse.FromString,
                 _registered_method=True)
+        self.ListSecretValues = channel.unary_unary(
+                '/sandmesh.internal.v1.EgressService/ListSecretValues',
+                request_serializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ListSecretValuesRequest.SerializeToString,
+                response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ListSecretValuesResponse.FromString,
+                _registered_method=True)
         self.Forget = channel.unary_unary(
                 '/sandmesh.internal.v1.EgressService/Forget',
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ForgetRequest.SerializeToString,
@@ -122,6 +127,13 @@ class EgressServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListSecretValues(self, request, context):
+        """The values of an enforced sandbox's secrets, for a worker that has restarted and must mask them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Forget(self, request, context):
         """Drops what is kept about a deleted sandbox.
         """
@@ -177,6 +189,11 @@ def add_EgressServiceServicer_to_server(servicer, server):
                     servicer.ReadEgressLog,
                     request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ReadEgressLogRequest.FromString,
                     response_serializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ReadEgressLogResponse.SerializeToString,
+            ),
+            'ListSecretValues': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSecretValues,
+                    request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ListSecretValuesRequest.FromString,
+                    response_serializer=sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ListSecretValuesResponse.SerializeToString,
             ),
             'Forget': grpc.unary_unary_rpc_method_handler(
                     servicer.Forget,
@@ -335,6 +352,33 @@ class EgressService:
             '/sandmesh.internal.v1.EgressService/ReadEgressLog',
             sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ReadEgressLogRequest.SerializeToString,
             sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ReadEgressLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSecretValues(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.internal.v1.EgressService/ListSecretValues',
+            sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ListSecretValuesRequest.SerializeToString,
+            sandmesh__common_dot_internal_dot_v1_dot_egress__pb2.ListSecretValuesResponse.FromString,
             options,
             channel_credentials,
             insecure,

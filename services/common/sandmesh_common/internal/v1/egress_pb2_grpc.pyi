@@ -45,6 +45,8 @@ class EgressServiceStub:
     """What travels in a snapshot: pins, the log and the count of names, never a secret."""
     ReadEgressLog: _grpc.UnaryUnaryMultiCallable[_egress_pb2.ReadEgressLogRequest, _egress_pb2.ReadEgressLogResponse]
     """The log outlives the slot, until `Forget`."""
+    ListSecretValues: _grpc.UnaryUnaryMultiCallable[_egress_pb2.ListSecretValuesRequest, _egress_pb2.ListSecretValuesResponse]
+    """The values of an enforced sandbox's secrets, for a worker that has restarted and must mask them."""
     Forget: _grpc.UnaryUnaryMultiCallable[_egress_pb2.ForgetRequest, _empty_pb2.Empty]
     """Drops what is kept about a deleted sandbox."""
     GetTrustRoot: _grpc.UnaryUnaryMultiCallable[_egress_pb2.GetTrustRootRequest, _egress_pb2.GetTrustRootResponse]
@@ -71,6 +73,8 @@ class EgressServiceAsyncStub(EgressServiceStub):
     """What travels in a snapshot: pins, the log and the count of names, never a secret."""
     ReadEgressLog: _aio.UnaryUnaryMultiCallable[_egress_pb2.ReadEgressLogRequest, _egress_pb2.ReadEgressLogResponse]  # type: ignore[assignment]
     """The log outlives the slot, until `Forget`."""
+    ListSecretValues: _aio.UnaryUnaryMultiCallable[_egress_pb2.ListSecretValuesRequest, _egress_pb2.ListSecretValuesResponse]  # type: ignore[assignment]
+    """The values of an enforced sandbox's secrets, for a worker that has restarted and must mask them."""
     Forget: _aio.UnaryUnaryMultiCallable[_egress_pb2.ForgetRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Drops what is kept about a deleted sandbox."""
     GetTrustRoot: _aio.UnaryUnaryMultiCallable[_egress_pb2.GetTrustRootRequest, _egress_pb2.GetTrustRootResponse]  # type: ignore[assignment]
@@ -124,6 +128,14 @@ class EgressServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_egress_pb2.ReadEgressLogResponse, _abc.Awaitable[_egress_pb2.ReadEgressLogResponse]]:
         """The log outlives the slot, until `Forget`."""
+
+    @_abc_1.abstractmethod
+    def ListSecretValues(
+        self,
+        request: _egress_pb2.ListSecretValuesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_egress_pb2.ListSecretValuesResponse, _abc.Awaitable[_egress_pb2.ListSecretValuesResponse]]:
+        """The values of an enforced sandbox's secrets, for a worker that has restarted and must mask them."""
 
     @_abc_1.abstractmethod
     def Forget(

@@ -13,6 +13,7 @@ from google.rpc import status_pb2 as _status_pb2
 from sandmesh.v1 import processes_pb2 as _processes_pb2
 from sandmesh.v1 import sandboxes_pb2 as _sandboxes_pb2
 from sandmesh_common.internal.v1 import egress_pb2 as _egress_pb2
+from sandmesh_common.internal.v1 import stays_pb2 as _stays_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -74,6 +75,7 @@ class Observation(_message.Message):
     COMPATIBILITY_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
     ROLLBACK_FIELD_NUMBER: _builtins.int
+    STAY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     generation: _builtins.int
     version: _builtins.int
@@ -107,6 +109,10 @@ class Observation(_message.Message):
     def rollback(self) -> Global___RollbackOutcome:
         """Its latest rollback, at least until its next start."""
 
+    @_builtins.property
+    def stay(self) -> _stays_pb2.Stay:
+        """Only in the answer to a suspend, since the sandbox may never come back to this worker."""
+
     def __init__(
         self,
         *,
@@ -123,10 +129,11 @@ class Observation(_message.Message):
         compatibility: _builtins.str = ...,
         held: _builtins.bool = ...,
         rollback: Global___RollbackOutcome | None = ...,
+        stay: _stays_pb2.Stay | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "last_active_time", b"last_active_time", "rollback", b"rollback", "snapshot", b"snapshot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "last_active_time", b"last_active_time", "rollback", b"rollback", "snapshot", b"snapshot", "stay", b"stay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility", b"compatibility", "egress_revision", b"egress_revision", "failure", b"failure", "generation", b"generation", "has_run", b"has_run", "held", b"held", "last_active_time", b"last_active_time", "ready", b"ready", "rollback", b"rollback", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility", b"compatibility", "egress_revision", b"egress_revision", "failure", b"failure", "generation", b"generation", "has_run", b"has_run", "held", b"held", "last_active_time", b"last_active_time", "ready", b"ready", "rollback", b"rollback", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "state", b"state", "stay", b"stay", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -516,6 +523,87 @@ class DeleteSandboxRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeleteSandboxRequest: _TypeAlias = DeleteSandboxRequest  # noqa: Y015
+
+@_typing.final
+class DeleteSandboxResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def stay(self) -> _stays_pb2.Stay:
+        """A repeat gives it again, until `ReportResponse.stored_stay_ids` names it. Unset if there is none."""
+
+    def __init__(
+        self,
+        *,
+        stay: _stays_pb2.Stay | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stay", b"stay"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stay", b"stay"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteSandboxResponse: _TypeAlias = DeleteSandboxResponse  # noqa: Y015
+
+@_typing.final
+class GetStayRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStayRequest: _TypeAlias = GetStayRequest  # noqa: Y015
+
+@_typing.final
+class ListStaysRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        sandbox_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_ids", b"sandbox_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListStaysRequest: _TypeAlias = ListStaysRequest  # noqa: Y015
+
+@_typing.final
+class ListStaysResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def stays(self) -> _containers.RepeatedCompositeFieldContainer[_stays_pb2.Stay]: ...
+    def __init__(
+        self,
+        *,
+        stays: _abc.Iterable[_stays_pb2.Stay] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stays", b"stays"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListStaysResponse: _TypeAlias = ListStaysResponse  # noqa: Y015
 
 @_typing.final
 class ForgetSandboxRequest(_message.Message):

@@ -8,6 +8,7 @@ from sandmesh.v1 import processes_pb2 as sandmesh_dot_v1_dot_processes__pb2
 from sandmesh.v1 import sandboxes_pb2 as sandmesh_dot_v1_dot_sandboxes__pb2
 from sandmesh.v1 import workers_pb2 as sandmesh_dot_v1_dot_workers__pb2
 from sandmesh_common.internal.v1 import egress_pb2 as sandmesh__common_dot_internal_dot_v1_dot_egress__pb2
+from sandmesh_common.internal.v1 import stays_pb2 as sandmesh__common_dot_internal_dot_v1_dot_stays__pb2
 from sandmesh_common.internal.v1 import worker_pb2 as sandmesh__common_dot_internal_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -82,7 +83,7 @@ class MachineServiceStub:
         self.DeleteSandbox = channel.unary_unary(
                 '/sandmesh.internal.v1.MachineService/DeleteSandbox',
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.DeleteSandboxRequest.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.DeleteSandboxResponse.FromString,
                 _registered_method=True)
         self.ForgetSandbox = channel.unary_unary(
                 '/sandmesh.internal.v1.MachineService/ForgetSandbox',
@@ -128,6 +129,16 @@ class MachineServiceStub:
                 '/sandmesh.internal.v1.MachineService/GetUsage',
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.Usage.FromString,
+                _registered_method=True)
+        self.GetStay = channel.unary_unary(
+                '/sandmesh.internal.v1.MachineService/GetStay',
+                request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetStayRequest.SerializeToString,
+                response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_stays__pb2.Stay.FromString,
+                _registered_method=True)
+        self.ListStays = channel.unary_unary(
+                '/sandmesh.internal.v1.MachineService/ListStays',
+                request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.ListStaysRequest.SerializeToString,
+                response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.ListStaysResponse.FromString,
                 _registered_method=True)
         self.ReadEgressLog = channel.unary_unary(
                 '/sandmesh.internal.v1.MachineService/ReadEgressLog',
@@ -278,6 +289,19 @@ class MachineServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStay(self, request, context):
+        """These two are the worker's part of sandboxes' reports. The second gives only usage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListStays(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadEgressLog(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -345,7 +369,7 @@ def add_MachineServiceServicer_to_server(servicer, server):
             'DeleteSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSandbox,
                     request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.DeleteSandboxRequest.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                    response_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.DeleteSandboxResponse.SerializeToString,
             ),
             'ForgetSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.ForgetSandbox,
@@ -391,6 +415,16 @@ def add_MachineServiceServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetUsageRequest.FromString,
                     response_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.Usage.SerializeToString,
+            ),
+            'GetStay': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStay,
+                    request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetStayRequest.FromString,
+                    response_serializer=sandmesh__common_dot_internal_dot_v1_dot_stays__pb2.Stay.SerializeToString,
+            ),
+            'ListStays': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListStays,
+                    request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.ListStaysRequest.FromString,
+                    response_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.ListStaysResponse.SerializeToString,
             ),
             'ReadEgressLog': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadEgressLog,
@@ -633,7 +667,7 @@ class MachineService:
             target,
             '/sandmesh.internal.v1.MachineService/DeleteSandbox',
             sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.DeleteSandboxRequest.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.DeleteSandboxResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -877,6 +911,60 @@ class MachineService:
             '/sandmesh.internal.v1.MachineService/GetUsage',
             sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetUsageRequest.SerializeToString,
             sandmesh_dot_v1_dot_sandboxes__pb2.Usage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.internal.v1.MachineService/GetStay',
+            sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetStayRequest.SerializeToString,
+            sandmesh__common_dot_internal_dot_v1_dot_stays__pb2.Stay.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListStays(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.internal.v1.MachineService/ListStays',
+            sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.ListStaysRequest.SerializeToString,
+            sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.ListStaysResponse.FromString,
             options,
             channel_credentials,
             insecure,

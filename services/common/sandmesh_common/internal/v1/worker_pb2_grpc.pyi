@@ -10,6 +10,7 @@ from sandmesh.v1 import processes_pb2 as _processes_pb2
 from sandmesh.v1 import sandboxes_pb2 as _sandboxes_pb2
 from sandmesh.v1 import workers_pb2 as _workers_pb2
 from sandmesh_common.internal.v1 import egress_pb2 as _egress_pb2
+from sandmesh_common.internal.v1 import stays_pb2 as _stays_pb2
 from sandmesh_common.internal.v1 import worker_pb2 as _worker_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -61,7 +62,7 @@ class MachineServiceStub:
     """Commits a snapshot of a running or paused sandbox, and leaves it as it was."""
     StopSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StopSandboxRequest, _worker_pb2.Observation]
     """Ends the VM, keeps the disk, and observes `STATE_FAILED`. A suspended sandbox stays so."""
-    DeleteSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DeleteSandboxRequest, _empty_pb2.Empty]
+    DeleteSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DeleteSandboxRequest, _worker_pb2.DeleteSandboxResponse]
     """Interrupts any order, and removes all but snapshots. The id can never start here again."""
     ForgetSandbox: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ForgetSandboxRequest, _empty_pb2.Empty]
     """The sandbox has moved away. Ends and removes what is here of the fence's generation and older
@@ -81,6 +82,9 @@ class MachineServiceStub:
     """Removes the boot snapshots, files and unfinished uploads that no snapshot or template needs."""
     GetObservation: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetObservationRequest, _worker_pb2.Observation]
     GetUsage: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetUsageRequest, _sandboxes_pb2.Usage]
+    GetStay: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetStayRequest, _stays_pb2.Stay]
+    """These two are the worker's part of sandboxes' reports. The second gives only usage."""
+    ListStays: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListStaysRequest, _worker_pb2.ListStaysResponse]
     ReadEgressLog: _grpc.UnaryUnaryMultiCallable[_egress_pb2.ReadEgressLogRequest, _egress_pb2.ReadEgressLogResponse]
     StartProcess: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StartProcessRequest, _processes_pb2.Process]
     """Starts at most one process for each id. A first start is `WRONG_STATE` unless the sandbox runs."""
@@ -116,7 +120,7 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """Commits a snapshot of a running or paused sandbox, and leaves it as it was."""
     StopSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.StopSandboxRequest, _worker_pb2.Observation]  # type: ignore[assignment]
     """Ends the VM, keeps the disk, and observes `STATE_FAILED`. A suspended sandbox stays so."""
-    DeleteSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.DeleteSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    DeleteSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.DeleteSandboxRequest, _worker_pb2.DeleteSandboxResponse]  # type: ignore[assignment]
     """Interrupts any order, and removes all but snapshots. The id can never start here again."""
     ForgetSandbox: _aio.UnaryUnaryMultiCallable[_worker_pb2.ForgetSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """The sandbox has moved away. Ends and removes what is here of the fence's generation and older
@@ -136,6 +140,9 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """Removes the boot snapshots, files and unfinished uploads that no snapshot or template needs."""
     GetObservation: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetObservationRequest, _worker_pb2.Observation]  # type: ignore[assignment]
     GetUsage: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetUsageRequest, _sandboxes_pb2.Usage]  # type: ignore[assignment]
+    GetStay: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetStayRequest, _stays_pb2.Stay]  # type: ignore[assignment]
+    """These two are the worker's part of sandboxes' reports. The second gives only usage."""
+    ListStays: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListStaysRequest, _worker_pb2.ListStaysResponse]  # type: ignore[assignment]
     ReadEgressLog: _aio.UnaryUnaryMultiCallable[_egress_pb2.ReadEgressLogRequest, _egress_pb2.ReadEgressLogResponse]  # type: ignore[assignment]
     StartProcess: _aio.UnaryUnaryMultiCallable[_worker_pb2.StartProcessRequest, _processes_pb2.Process]  # type: ignore[assignment]
     """Starts at most one process for each id. A first start is `WRONG_STATE` unless the sandbox runs."""
@@ -216,7 +223,7 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _worker_pb2.DeleteSandboxRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+    ) -> _typing.Union[_worker_pb2.DeleteSandboxResponse, _abc.Awaitable[_worker_pb2.DeleteSandboxResponse]]:
         """Interrupts any order, and removes all but snapshots. The id can never start here again."""
 
     @_abc_1.abstractmethod
@@ -290,6 +297,21 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.GetUsageRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandboxes_pb2.Usage, _abc.Awaitable[_sandboxes_pb2.Usage]]: ...
+
+    @_abc_1.abstractmethod
+    def GetStay(
+        self,
+        request: _worker_pb2.GetStayRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stays_pb2.Stay, _abc.Awaitable[_stays_pb2.Stay]]:
+        """These two are the worker's part of sandboxes' reports. The second gives only usage."""
+
+    @_abc_1.abstractmethod
+    def ListStays(
+        self,
+        request: _worker_pb2.ListStaysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ListStaysResponse, _abc.Awaitable[_worker_pb2.ListStaysResponse]]: ...
 
     @_abc_1.abstractmethod
     def ReadEgressLog(

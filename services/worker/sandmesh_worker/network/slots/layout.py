@@ -44,6 +44,14 @@ class Slot:
     address: IPv4Address
     node_address: IPv4Address
 
+    def sent_packets(self) -> int | None:
+        """Counts the packets that have left the slot for the node. `None` if that is unknown."""
+        try:
+            with open(f"/sys/class/net/{self.interface}/statistics/rx_packets", "rb", 0) as file:
+                return int(file.read(32))
+        except OSError:
+            return None
+
     def to_proto(self) -> egress_pb2.Slot:
         return egress_pb2.Slot(
             index=self.index,

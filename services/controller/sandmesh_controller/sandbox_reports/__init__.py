@@ -1,0 +1,1 @@
+"""Sandboxes' reports: what each ran, reached and used, joined from its stays on workers."""
