@@ -11,6 +11,8 @@ BENCHMARKS = {
     "burst": ("creates", "at_once", "many creates at once"),
     "docker": ("docker", "first_listing", "create to a first `docker ps`, if that is built"),
     "true": ("commands", "true", "a command in a running sandbox"),
+    "shell": ("cells", "shell_call", "a call in a named shell, beside `true`"),
+    "cell": ("cells", "cell", "a cell, and a create to a first result, if `interpreter` is built"),
     "resume": ("parking", "resume", "resume from pause to first output"),
     "wake": ("parking", "wake", "wake from a local snapshot to first output"),
     "cold": ("parking", "cold_wake", "the same from a cold page cache"),

@@ -15,7 +15,7 @@ from sandmesh_worker.vm.capacity import available_memory_mib
 
 TRUE = ("true",)
 # A command is short, so it can afford more samples than a create.
-_SAMPLES_A_ROUND = 5
+SAMPLES_A_ROUND = 5
 # What an idle VM takes under emulation, with a margin. KVM needs less.
 _IDLE_VM_MIB = 100
 # As long as the slowest of the services' timers, so that each sample has them all.
@@ -50,7 +50,7 @@ async def _cpu_of_a_command(rig: Rig, box: AsyncSandbox) -> Row:
     """Meters the services over a run of commands, and then idle for as long."""
     busy = Series("CPU of the five services and both Envoys, for one `true`")
     resting = Series("their idle use over the same time")
-    count = rig.plan.rounds * _SAMPLES_A_ROUND
+    count = rig.plan.rounds * SAMPLES_A_ROUND
     for _ in range(rig.plan.long_rounds + 1):
         await rig.wait_until_idle()
         began = time.monotonic()
@@ -142,7 +142,7 @@ async def _sample_alternately(
     await box.run(TRUE)
     await bare.run(TRUE)
     await rig.wait_until_idle()
-    for _ in range(rig.plan.rounds * _SAMPLES_A_ROUND):
+    for _ in range(rig.plan.rounds * SAMPLES_A_ROUND):
         await rig.sleep_briefly()
         laps = Laps()
         await bare.run(TRUE)

@@ -3,20 +3,17 @@
 from sandmesh import AsyncSandbox
 from sandmesh_bench.creates import RESTORE
 from sandmesh_bench.figures import Laps, Row, Series, Target
-from sandmesh_bench.rig import ALLOW, LABELS, Rig
-from sandmesh_checks.harness.failure import NotTested, expect
-from sandmesh_guest.assets import BUILT_IN, find_template
+from sandmesh_bench.rig import Rig
+from sandmesh_checks.harness.failure import expect
 
 _LIST = ("docker", "ps")
 
 
 async def first_listing(rig: Rig) -> list[Row]:
-    if not find_template(rig.stack.settings.cache, BUILT_IN["docker"]):
-        raise NotTested("the docker template is not built; run `sandmesh template prepare docker`")
     measured = Series("Create from `docker` to a first `docker ps`")
     running, restore = Series("`docker ps` in a running sandbox"), Series(RESTORE)
     cold = Series("bare restore to a first `docker ps`")
-    async with await _create(rig) as box:
+    async with await rig.create_built_in("docker") as box:
         await _list(box, Laps())
         for _ in range(rig.plan.rounds):
             await rig.wait_until_idle()
@@ -27,17 +24,13 @@ async def first_listing(rig: Rig) -> list[Row]:
                 cold.add_laps(await bare.restore(_LIST))
             await rig.wait_until_idle()
             laps = Laps()
-            async with await _create(rig) as new:
+            async with await rig.create_built_in("docker") as new:
                 laps.lap("create")
                 measured.add_laps(await _list(new, laps))
     ratio = measured.median / (running.median + restore.median)
     target = Target("the ratio to the sum of the first two floors", ratio, 2)
     own = measured.median - cold.median
     return [Row("docker", measured, [running, restore, cold], own, [target])]
-
-
-async def _create(rig: Rig) -> AsyncSandbox:
-    return await rig.client.create("docker", allow=ALLOW, labels=LABELS, idle_action="none")
 
 
 async def _list(box: AsyncSandbox, laps: Laps) -> Laps:

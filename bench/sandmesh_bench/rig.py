@@ -14,8 +14,9 @@ from sandmesh_bench import machine
 from sandmesh_bench.figures import Laps
 from sandmesh_bench.floor import ECHO, Floor, open_floor
 from sandmesh_bench.plan import Plan
-from sandmesh_checks.harness.failure import Failure, expect
+from sandmesh_checks.harness.failure import Failure, NotTested, expect
 from sandmesh_checks.harness.stack import Stack
+from sandmesh_guest.assets import BUILT_IN, find_template
 from sandmesh_worker import limits
 from sandmesh_worker.storage.snapshots import UNSEALED
 from sandmesh_worker.vm import pool
@@ -56,6 +57,12 @@ class Rig:
         return await self.client.create(
             disk_mib=disk_mib, memory_mib=memory_mib, allow=ALLOW, labels=LABELS
         )
+
+    async def create_built_in(self, name: str) -> AsyncSandbox:
+        """Creates from a template that is built on first use, which a benchmark cannot do."""
+        if not find_template(self.stack.settings.cache, BUILT_IN[name]):
+            raise NotTested(f"{name} is not built; run `sandmesh template prepare {name}`")
+        return await self.client.create(name, allow=ALLOW, labels=LABELS, idle_action="none")
 
     async def warm_up(self, **shape: int) -> None:
         """Boots the shape if it is new, and fills connections and caches. It is never counted."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sandmesh._async.ports import AsyncPortConnection
     from sandmesh._async.process import AsyncProcess
     from sandmesh._async.sandbox import AsyncSandbox
+    from sandmesh._async.shell import AsyncShell
     from sandmesh._file_records import FileChange, FileInfo, Transfer
     from sandmesh._sync.client import Client
     from sandmesh._sync.files import Files
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from sandmesh._sync.ports import PortConnection
     from sandmesh._sync.process import Process
     from sandmesh._sync.sandbox import Sandbox
+    from sandmesh._sync.shell import Shell
     from sandmesh.errors import (
         AuthenticationError,
         CapacityError,
@@ -40,14 +42,18 @@ if TYPE_CHECKING:
         AuditEntry,
         BuildStep,
         Capacity,
+        CellError,
+        CellResult,
         Change,
         Changes,
         Chunk,
+        Context,
         CumulativeUsage,
         DiskUse,
         EgressLog,
         EgressLogEntry,
         Event,
+        Execution,
         Failure,
         ForkChild,
         HealthCheck,
@@ -75,6 +81,7 @@ if TYPE_CHECKING:
         SandboxReport,
         Secret,
         SecretAttachment,
+        ShellInfo,
         Snapshot,
         StartCommand,
         Template,
@@ -100,24 +107,29 @@ __all__ = [
     "AsyncPortConnection",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncShell",
     "AsyncWatch",
     "AuditEntry",
     "AuthenticationError",
     "BuildStep",
     "Capacity",
     "CapacityError",
+    "CellError",
+    "CellResult",
     "Change",
     "Changes",
     "Chunk",
     "Client",
     "ConfigurationError",
     "ConflictError",
+    "Context",
     "CumulativeUsage",
     "DeadlineExceededError",
     "DiskUse",
     "EgressLog",
     "EgressLogEntry",
     "Event",
+    "Execution",
     "Failure",
     "FileChange",
     "FileInfo",
@@ -158,6 +170,8 @@ __all__ = [
     "SandmeshError",
     "Secret",
     "SecretAttachment",
+    "Shell",
+    "ShellInfo",
     "Snapshot",
     "StartCommand",
     "StateError",
@@ -177,7 +191,7 @@ __all__ = [
     "WorkerDisk",
 ]
 
-_HANDLES = ("Client", "Files", "Process", "Sandbox")
+_HANDLES = ("Client", "Files", "Process", "Sandbox", "Shell")
 _OPEN_FILES = ("FileReader", "FileWriter", "Watch")
 _FILE_RECORDS = ("FileChange", "FileInfo", "Transfer")
 
@@ -197,7 +211,8 @@ if not TYPE_CHECKING:
         elif handle == "PortConnection":
             module = f"{'_sync' if handle == name else '_async'}.ports"
         else:
-            module = "errors" if name.endswith("Error") else "records"
+            is_raised = name.endswith("Error") and name != "CellError"
+            module = "errors" if is_raised else "records"
         value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
         return value
 

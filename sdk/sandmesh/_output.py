@@ -18,6 +18,9 @@ class Cursor:
         elif event.HasField("chunk"):
             self._skip_to(event.chunk.offset)
             if data := event.chunk.data[self.offset - event.chunk.offset :]:
+                if event.chunk.stream == processes_pb2.STREAM_RECORDS:
+                    self.offset += len(data)
+                    return None
                 is_stderr = event.chunk.stream == processes_pb2.STREAM_STDERR
                 chunk = Chunk(data, "stderr" if is_stderr else "stdout", self.offset, self._gap)
                 self.offset += len(data)
@@ -58,6 +61,7 @@ class Tail:
             truncated=self._truncated,
             signal=outcome.signal,
             message=outcome.message,
+            state_lost=outcome.state_lost,
             denials=outcome.denials,
             denials_incomplete=outcome.denials_incomplete,
         )

@@ -68,6 +68,16 @@ def test_a_create_from_docker_is_measured_beside_three_floors():
     assert [floor["median"] > 0 for floor in row["floors"]] == [True] * 3
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_shell_call_a_cell_and_a_first_result_are_each_measured_beside_a_floor():
+    ran = bench("--json", "--only", "shell,cell", "--rounds=1")
+    assert ran.returncode == 0, ran.stderr
+    rows = json.loads(ran.stdout)["rows"]
+    assert [row["name"] for row in rows] == ["shell", "cell", "first-result"]
+    assert all(row["floors"][0]["median"] > 0 for row in rows)
+
+
 def test_a_host_with_no_guest_is_told_what_to_do(tmp_path):
     ran = bench("--only", "pool", SANDMESH_CACHE=str(tmp_path))
     assert ran.returncode == 1

@@ -29,6 +29,9 @@ class FakeCgroups:
     def join_transfers(self) -> None:
         pass
 
+    def remove_retired(self) -> None:
+        pass
+
 
 class FakeDisk:
     """Leaves this machine's disks alone."""

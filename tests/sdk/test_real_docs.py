@@ -20,7 +20,11 @@ def examples(page, language):
 
 @pytest.mark.parametrize(
     ("page", "language", "interpreter"),
-    [("sdk.md", "python", [sys.executable]), ("cli.md", "sh", ["bash", "-euo", "pipefail"])],
+    [
+        ("sdk.md", "python", [sys.executable]),
+        ("shells.md", "python", [sys.executable]),
+        ("cli.md", "sh", ["bash", "-euo", "pipefail"]),
+    ],
 )
 def test_the_examples_run_and_leave_nothing(on_stack, client, page, language, interpreter):
     before = client.list()

@@ -24,11 +24,12 @@ from tests.sdk.fake_gateway import chunk
 MESSAGE_NAMES = {
     "SandboxInfo": "Sandbox",
     "ProcessInfo": "Process",
+    "ShellInfo": "Shell",
     "Rule": "NetworkRule",
     "VmmRetirement": "RetireVmmResponse",
     "Pruned": "PruneWorkerResponse",
 }
-CLIENT_ONLY = {"Chunk", "Result", "Failure", "Operation"}
+CLIENT_ONLY = {"CellResult", "Execution", "Chunk", "Result", "Failure", "Operation"}
 
 
 def modules_loaded_by(code):

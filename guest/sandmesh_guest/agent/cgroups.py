@@ -50,8 +50,16 @@ class Cgroup:
         return bool(_counter(f"{self.path}/cgroup.events", b"populated"))
 
     @property
-    def ran_out_of_memory(self) -> bool:
-        return bool(_counter(f"{self.path}/memory.events", b"oom_kill"))
+    def oom_kills(self) -> int:
+        return _counter(f"{self.path}/memory.events", b"oom_kill")
+
+    def processes(self) -> list[int]:
+        try:
+            with open(f"{self.path}/cgroup.procs", "rb", buffering=0) as file:
+                # Zero is a process of another namespace.
+                return [pid for pid in map(int, file.readall().split()) if pid]
+        except OSError:
+            return []
 
     def kill(self) -> None:
         self.killed = True
@@ -85,6 +93,7 @@ class Cgroups:
         os.mkdir(_CONTAINERS)
         write_setting(f"{_CONTAINERS}/pids.max", self._tasks_each)
         self._spare = [self._make()]
+        self._retired: list[Cgroup] = []
 
     def take(self) -> Cgroup:
         return self._spare.pop() if self._spare else self._make()
@@ -92,11 +101,22 @@ class Cgroups:
     def release(self, cgroup: Cgroup) -> None:
         """Takes back an empty cgroup."""
         # Some kernels kill what is spawned into a cgroup that was once killed.
-        spoilt = cgroup.killed or cgroup.ran_out_of_memory or not os.path.isdir(cgroup.path)
+        spoilt = cgroup.killed or cgroup.oom_kills or not os.path.isdir(cgroup.path)
         if spoilt or len(self._spare) >= limits.SPARE_CGROUPS:
             cgroup.remove()
         else:
             self._spare.append(cgroup)
+
+    def retire(self, cgroup: Cgroup) -> None:
+        """Kills a cgroup's processes. `remove_retired` takes it back once they are gone."""
+        cgroup.kill()
+        self._retired.append(cgroup)
+        self.remove_retired()
+
+    def remove_retired(self) -> None:
+        for cgroup in [each for each in self._retired if not each.populated]:
+            self._retired.remove(cgroup)
+            cgroup.remove()
 
     def join_transfers(self) -> None:
         """Moves the calling child of the agent in among the commands, to share their memory."""

@@ -31,7 +31,7 @@ class Identity:
     def __init__(self, trust: Trust) -> None:
         self._trust = trust
         self._random = os.open("/dev/urandom", os.O_WRONLY)
-        self._hostname = ""
+        self.hostname = ""
         self._unwritten_names: tuple[bytes, bytes] | None = None
         self._network = wire.Network()
         # Defaults for commands.
@@ -55,9 +55,9 @@ class Identity:
         ioctl(self._random, _RNDADDENTROPY, credit + entropy)
         ioctl(self._random, _RNDRESEEDCRNG)
         # No file is worth a sandbox that cannot wake: its user may have filled or locked them.
-        if prepare.hostname != self._hostname:
+        if prepare.hostname != self.hostname:
             socket.sethostname(prepare.hostname)
-            self._hostname = prepare.hostname
+            self.hostname = prepare.hostname
             self._unwritten_names = prepare.hostname.encode(), prepare.machine_id.encode()
         if prepare.HasField("network") and prepare.network != self._network:
             wanted = prepare.network

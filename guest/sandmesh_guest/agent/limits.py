@@ -29,6 +29,18 @@ KILL_GRACE_SECONDS = 10.0
 # Emptied cgroups are used again: making one is slow under emulation.
 SPARE_CGROUPS = 8
 
+# Shells and contexts. Each is a process, with a cgroup.
+MAX_REPLS = 32
+# Importing ipykernel takes tens of seconds under emulation.
+REPL_START_SECONDS = 180
+# A call that has timed out or is killed gets this long to stop, before its interpreter is killed.
+INTERRUPT_GRACE_SECONDS = 10.0
+# It is interrupted again after the first of these, or the second if it is not to tidy up.
+INTERRUPT_PATIENCE_SECONDS = 3.0
+INTERRUPT_EVERY_SECONDS = 0.2
+# Of the stderr of an interpreter that does not start.
+COMPLAINT_BYTES = 1000
+
 # Folders that are watched for a runc, and for a Java that is being unpacked.
 WATCHED_FOLDERS = 16
 

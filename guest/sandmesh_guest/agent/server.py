@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from sandmesh_guest import framing
@@ -16,6 +16,9 @@ from sandmesh_guest.agent.link import Link
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.agent.process import Process
 from sandmesh_guest.agent.refusal import Refusal
+from sandmesh_guest.agent.relay import Relay, Route
+from sandmesh_guest.agent.repls import Repls
+from sandmesh_guest.agent.repls.interpreter import Launcher
 from sandmesh_guest.agent.spawn import spawn
 from sandmesh_guest.agent.stdin import Answer
 from sandmesh_guest.agent.streams import Streams, dial
@@ -30,8 +33,12 @@ class Server:
         self._loop = loop
         self._identity = identity
         self._cgroups = cgroups
-        self._processes: dict[str, Process] = {}
-        self._by_pid: dict[int, Process] = {}
+        self._processes: dict[str, Relay] = {}
+        # By process id, what to call with a child's wait status.
+        self._exits: dict[int, Callable[[int], None]] = {}
+        self._route = Route(loop, self.link, self._window)
+        launcher = Launcher(loop, identity, cgroups, self._exits)
+        self._repls = Repls(launcher, self._route, self._forget_if_done)
         self._started = RecentKeys(limits.REMEMBERED_STARTS)
         self._files = FileOperations(identity, cgroups)
         self._disk = disk
@@ -58,9 +65,10 @@ class Server:
                 break
             if not pid:
                 break
-            if process := self._by_pid.pop(pid, None):
-                process.on_exit(status)
-        for process in list(self._processes.values()):
+            if on_exit := self._exits.pop(pid, None):
+                on_exit(status)
+        self._cgroups.remove_retired()
+        for process in [each for each in self._processes.values() if isinstance(each, Process)]:
             if process.exited and process.cgroup and not process.cgroup.populated:
                 process.finish()
                 self._cgroups.release(process.cgroup)
@@ -86,7 +94,7 @@ class Server:
                 except Exception as error:
                     message = f"the guest's agent failed: {error!r}"[:1000]
                     answer(wire.Reply(failure=wire.Failure(message=message)))
-                if frame.request.HasField("start"):
+                if frame.request.WhichOneof("body") in ("start", "call"):
                     self.link.end_turn()
 
     def _greet(self, hello: wire.Hello) -> None:
@@ -122,6 +130,10 @@ class Server:
         match request.WhichOneof("body"):
             case "start":
                 self._start(request.start)
+            case "call":
+                self._call(request.call)
+            case "manage_repl":
+                return answer(self._repls.manage(request.manage_repl))
             case "prepare":
                 self._identity.apply(request.prepare)
                 answer(wire.Reply())
@@ -133,8 +145,8 @@ class Server:
             case "flush":
                 return self._disk.flush(lambda: answer(wire.Reply()))
             case "input":
-                if process := self._processes.get(request.input.process_id):
-                    return process.stdin.write(request.input, answer)
+                if isinstance(target := self._processes.get(request.input.process_id), Process):
+                    return target.stdin.write(request.input, answer)
                 return answer(wire.Reply(input_closed=True))
             case "kill":
                 if process := self._processes.get(request.kill.process_id):
@@ -143,14 +155,14 @@ class Server:
                 if process := self._processes.get(request.signal.process_id):
                     process.signal(request.signal)
             case "resize":
-                if process := self._processes.get(request.resize.process_id):
-                    process.resize(request.resize.terminal)
+                if isinstance(target := self._processes.get(request.resize.process_id), Process):
+                    target.resize(request.resize.terminal)
             case None:
                 raise Refusal(wire.Failure.KIND_UNSUPPORTED, "the sandbox's agent is too old")
         return answer(wire.Reply())
 
     def _start(self, start: wire.Start) -> None:
-        if start.process_id in self._processes or start.process_id in self._started:
+        if self._has_started(start):
             return
         cgroup = self._cgroups.take()
         try:
@@ -158,9 +170,18 @@ class Server:
         except BaseException:
             self._cgroups.release(cgroup)
             raise
-        process = Process(start, child, cgroup, self._loop, self.link, self._window)
-        self._processes[process.id] = self._by_pid[child.pid] = process
+        process = Process(start, child, cgroup, self._route)
+        self._processes[process.id] = process
+        self._exits[child.pid] = process.on_exit
         self._started.add(process.id)
+
+    def _call(self, start: wire.Start) -> None:
+        if not self._has_started(start):
+            self._processes[start.process_id] = self._repls.call(start)
+            self._started.add(start.process_id)
+
+    def _has_started(self, start: wire.Start) -> bool:
+        return start.process_id in self._processes or start.process_id in self._started
 
     def _connect(self, request: wire.Open) -> Iterator[socket.socket]:
         match request.WhichOneof("kind"):
@@ -171,9 +192,9 @@ class Server:
         raise Refusal(wire.Failure.KIND_UNSUPPORTED, "the sandbox's agent is too old")
 
     def _window(self) -> int:
-        share = limits.TOTAL_WINDOW_BYTES // (len(self._by_pid) or 1)
+        share = limits.TOTAL_WINDOW_BYTES // (len(self._exits) or 1)
         return max(limits.MIN_WINDOW_BYTES, min(share, limits.MAX_WINDOW_BYTES))
 
-    def _forget_if_done(self, process: Process) -> None:
-        if not process.wanted and process.cgroup is None:
-            del self._processes[process.id]
+    def _forget_if_done(self, process: Relay) -> None:
+        if not process.wanted and process.gone:
+            self._processes.pop(process.id, None)

@@ -18,6 +18,7 @@ from sandmesh_guest.assets.disks import (
     prepare_read_only_disk,
 )
 from sandmesh_guest.assets.docker import DOCKER
+from sandmesh_guest.assets.interpreter import INTERPRETER
 from sandmesh_guest.assets.pruning import prune_cache
 from sandmesh_guest.assets.recipe import Recipe
 from sandmesh_guest.assets.scripts import SCRIPTS
@@ -43,7 +44,7 @@ __all__ = [
 ]
 
 # `base` is one of the boot assets. The others are built when they are first wanted.
-BUILT_IN = {recipe.name: recipe for recipe in (BASE, DOCKER)}
+BUILT_IN = {recipe.name: recipe for recipe in (BASE, DOCKER, INTERPRETER)}
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def sources() -> dict[str, Path]:
     native = protobuf.parent / "_upb/_message.abi3.so"
     if not native.exists():
         raise AssetError("protobuf lacks its native module; reinstall it from a manylinux wheel")
-    globs = ("*.py", "agent/**/*.py", "changes/*.py", "trust/*.py", "v1/*.py")
+    globs = ("*.py", "agent/**/*.py", "changes/*.py", "kernels/*.*", "trust/*.py", "v1/*.py")
     ours = [path for glob in globs for path in package.glob(glob)]
     theirs = [native, *protobuf.rglob("*.py")]
     return {

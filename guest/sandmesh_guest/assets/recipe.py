@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandmesh_guest.assets.cache import PartSpec
@@ -46,6 +46,7 @@ class Recipe:
     disk_mib: int = 0
     # Run as root at each boot. It starts the template's daemons, and exits once they answer.
     service: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def disk_name(self) -> str:

@@ -203,6 +203,8 @@ class Request(_message.Message):
     KILL_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     RESIZE_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    MANAGE_REPL_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     @_builtins.property
     def ping(self) -> Global___Ping: ...
@@ -222,6 +224,12 @@ class Request(_message.Message):
     def signal(self) -> Global___Signal: ...
     @_builtins.property
     def resize(self) -> Global___Resize: ...
+    @_builtins.property
+    def call(self) -> Global___Start:
+        """Runs the last of `argv` in `repl`. It is not a `start`, which an older agent would spawn."""
+
+    @_builtins.property
+    def manage_repl(self) -> Global___ManageRepl: ...
     def __init__(
         self,
         *,
@@ -235,12 +243,14 @@ class Request(_message.Message):
         kill: Global___Kill | None = ...,
         signal: Global___Signal | None = ...,
         resize: Global___Resize | None = ...,
+        call: Global___Start | None = ...,
+        manage_repl: Global___ManageRepl | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "flush", b"flush", "input", b"input", "kill", b"kill", "ping", b"ping", "prepare", b"prepare", "resize", b"resize", "set_clock", b"set_clock", "signal", b"signal", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "call", b"call", "flush", b"flush", "input", b"input", "kill", b"kill", "manage_repl", b"manage_repl", "ping", b"ping", "prepare", b"prepare", "resize", b"resize", "set_clock", b"set_clock", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "flush", b"flush", "id", b"id", "input", b"input", "kill", b"kill", "ping", b"ping", "prepare", b"prepare", "resize", b"resize", "set_clock", b"set_clock", "signal", b"signal", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "call", b"call", "flush", b"flush", "id", b"id", "input", b"input", "kill", b"kill", "manage_repl", b"manage_repl", "ping", b"ping", "prepare", b"prepare", "resize", b"resize", "set_clock", b"set_clock", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["ping", "prepare", "set_clock", "flush", "start", "input", "kill", "signal", "resize"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["ping", "prepare", "set_clock", "flush", "start", "input", "kill", "signal", "resize", "call", "manage_repl"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -253,21 +263,27 @@ class Reply(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     INPUT_CLOSED_FIELD_NUMBER: _builtins.int
+    REPLS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     input_closed: _builtins.bool
     """For `Input`: the process takes no more."""
     @_builtins.property
     def failure(self) -> Global___Failure: ...
+    @_builtins.property
+    def repls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Repl]:
+        """For `ManageRepl`: the one that was created, or all of the kind."""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         failure: Global___Failure | None = ...,
         input_closed: _builtins.bool = ...,
+        repls: _abc.Iterable[Global___Repl] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "input_closed", b"input_closed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "input_closed", b"input_closed", "repls", b"repls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -294,6 +310,9 @@ class Failure(_message.Message):
         """Nothing listens on the port."""
         KIND_BROKEN: Failure._Kind.ValueType  # 7
         """The other end of a stream went away."""
+        KIND_NO_SUCH_REPL: Failure._Kind.ValueType  # 8
+        KIND_REPL_DIFFERS: Failure._Kind.ValueType  # 9
+        """It exists with another language, user or directory."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Failure.Kind.ValueType  # 0
@@ -307,6 +326,9 @@ class Failure(_message.Message):
     """Nothing listens on the port."""
     KIND_BROKEN: Failure.Kind.ValueType  # 7
     """The other end of a stream went away."""
+    KIND_NO_SUCH_REPL: Failure.Kind.ValueType  # 8
+    KIND_REPL_DIFFERS: Failure.Kind.ValueType  # 9
+    """It exists with another language, user or directory."""
 
     KIND_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
@@ -508,18 +530,26 @@ class Start(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     STDIN_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
+    REPL_FIELD_NUMBER: _builtins.int
+    WARM_UP_FIELD_NUMBER: _builtins.int
     process_id: _builtins.str
     cwd: _builtins.str
     user: _builtins.str
     timeout_seconds: _builtins.float
     """Zero for none."""
     stdin: _builtins.bool
+    warm_up: _builtins.bool
+    """For a call that only loads libraries, before a boot snapshot."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def terminal(self) -> Global___TerminalSize: ...
+    @_builtins.property
+    def repl(self) -> Global___Repl:
+        """For a call. It is made if it does not exist."""
+
     def __init__(
         self,
         *,
@@ -531,14 +561,101 @@ class Start(_message.Message):
         timeout_seconds: _builtins.float = ...,
         stdin: _builtins.bool = ...,
         terminal: Global___TerminalSize | None = ...,
+        repl: Global___Repl | None = ...,
+        warm_up: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["terminal", b"terminal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["repl", b"repl", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "process_id", b"process_id", "stdin", b"stdin", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "process_id", b"process_id", "repl", b"repl", "stdin", b"stdin", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds", "user", b"user", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Repl(_message.Message):
+    """A shell, or a context for cells."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IS_CONTEXT_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    CWD_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    is_context: _builtins.bool
+    language: _builtins.str
+    """In a request, these three may be empty: then as it has, or else the defaults."""
+    user: _builtins.str
+    cwd: _builtins.str
+    busy: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        is_context: _builtins.bool = ...,
+        language: _builtins.str = ...,
+        user: _builtins.str = ...,
+        cwd: _builtins.str = ...,
+        busy: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "cwd", b"cwd", "is_context", b"is_context", "language", b"language", "name", b"name", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Repl: _TypeAlias = Repl  # noqa: Y015
+
+@_typing.final
+class ManageRepl(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Action:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ManageRepl._Action.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        ACTION_UNSPECIFIED: ManageRepl._Action.ValueType  # 0
+        ACTION_LIST: ManageRepl._Action.ValueType  # 1
+        ACTION_CREATE: ManageRepl._Action.ValueType  # 2
+        ACTION_INTERRUPT: ManageRepl._Action.ValueType  # 3
+        ACTION_RESTART: ManageRepl._Action.ValueType  # 4
+        ACTION_DELETE: ManageRepl._Action.ValueType  # 5
+
+    class Action(_Action, metaclass=_ActionEnumTypeWrapper): ...
+    ACTION_UNSPECIFIED: ManageRepl.Action.ValueType  # 0
+    ACTION_LIST: ManageRepl.Action.ValueType  # 1
+    ACTION_CREATE: ManageRepl.Action.ValueType  # 2
+    ACTION_INTERRUPT: ManageRepl.Action.ValueType  # 3
+    ACTION_RESTART: ManageRepl.Action.ValueType  # 4
+    ACTION_DELETE: ManageRepl.Action.ValueType  # 5
+
+    ACTION_FIELD_NUMBER: _builtins.int
+    REPL_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    action: Global___ManageRepl.Action.ValueType
+    key: _builtins.bytes
+    """A repeat with the same key changes nothing."""
+    @_builtins.property
+    def repl(self) -> Global___Repl: ...
+    def __init__(
+        self,
+        *,
+        action: Global___ManageRepl.Action.ValueType = ...,
+        repl: Global___Repl | None = ...,
+        key: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["repl", b"repl"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "key", b"key", "repl", b"repl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ManageRepl: _TypeAlias = ManageRepl  # noqa: Y015
 
 @_typing.final
 class TerminalSize(_message.Message):
@@ -730,10 +847,13 @@ class Output(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    RECORDS_FIELD_NUMBER: _builtins.int
     process_id: _builtins.str
     offset: _builtins.int
     stderr: _builtins.bool
     data: _builtins.bytes
+    records: _builtins.bool
+    """It is neither stdout nor stderr, but a kernel's records."""
     def __init__(
         self,
         *,
@@ -741,10 +861,11 @@ class Output(_message.Message):
         offset: _builtins.int = ...,
         stderr: _builtins.bool = ...,
         data: _builtins.bytes = ...,
+        records: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset", "process_id", b"process_id", "stderr", b"stderr"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset", "process_id", b"process_id", "records", b"records", "stderr", b"stderr"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -762,12 +883,20 @@ class Ended(_message.Message):
     SIGNAL_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
     OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
+    NOT_RUN_FIELD_NUMBER: _builtins.int
+    STATE_LOST_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
     process_id: _builtins.str
     output_size: _builtins.int
     exit_code: _builtins.int
     signal: _builtins.int
     timed_out: _builtins.bool
     out_of_memory: _builtins.bool
+    not_run: _builtins.bool
+    """For a call: its shell or kernel ended before it began."""
+    state_lost: _builtins.bool
+    """For a call: as in the public `Outcome`."""
+    message: _builtins.str
     def __init__(
         self,
         *,
@@ -777,12 +906,15 @@ class Ended(_message.Message):
         signal: _builtins.int = ...,
         timed_out: _builtins.bool = ...,
         out_of_memory: _builtins.bool = ...,
+        not_run: _builtins.bool = ...,
+        state_lost: _builtins.bool = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "exit_code", b"exit_code", "out_of_memory", b"out_of_memory", "signal", b"signal", "timed_out", b"timed_out"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "exit_code", b"exit_code", "not_run", b"not_run", "out_of_memory", b"out_of_memory", "signal", b"signal", "timed_out", b"timed_out"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "exit_code", b"exit_code", "out_of_memory", b"out_of_memory", "output_size", b"output_size", "process_id", b"process_id", "signal", b"signal", "timed_out", b"timed_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "exit_code", b"exit_code", "message", b"message", "not_run", b"not_run", "out_of_memory", b"out_of_memory", "output_size", b"output_size", "process_id", b"process_id", "signal", b"signal", "state_lost", b"state_lost", "timed_out", b"timed_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_cause: _TypeAlias = _typing.Literal["exit_code", "signal", "timed_out", "out_of_memory"]  # noqa: Y015
+    _WhichOneofReturnType_cause: _TypeAlias = _typing.Literal["exit_code", "signal", "timed_out", "out_of_memory", "not_run"]  # noqa: Y015
     _WhichOneofArgType_cause: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_cause) -> _WhichOneofReturnType_cause | None: ...
 

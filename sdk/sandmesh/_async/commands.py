@@ -3,7 +3,9 @@
 import contextlib
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
+from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
@@ -16,23 +18,93 @@ from sandmesh._convert import to_record
 from sandmesh._output import Cursor, Tail
 from sandmesh.errors import AuthenticationError, NotFoundError, ProcessStartError, SandmeshError
 from sandmesh.records import Outcome, ProcessInfo, Result
-from sandmesh.v1 import processes_pb2
+from sandmesh.v1.cells_pb2 import CellEvent, RunCodeRequest
 from sandmesh.v1.processes_pb2 import OutputEvent, ReadOutputRequest, RunProcessRequest
+from sandmesh.v1.shells_pb2 import RunShellRequest
+
+E = TypeVar("E", OutputEvent, CellEvent)
 
 
-class Command:
-    """Starts one command with `RunProcess`, and kills it if `start` or `run` is interrupted."""
+class Start(ABC, Generic[E]):
+    """Sends a request that starts a process, and reads its events across cuts."""
 
     def __init__(
-        self, connection: Connection, session: Session, process: processes_pb2.Process
+        self,
+        connection: Connection,
+        session: Session,
+        request: RunProcessRequest | RunShellRequest | RunCodeRequest,
+        event_type: type[E],
     ) -> None:
         self._connection = connection
         self._session = session
+        self._request = request
         # One id for every attempt, so that the worker starts it only once.
-        self._request = RunProcessRequest(process=process, request_id=str(uuid.uuid4()))
-        self._cursor = Cursor(0)
+        request.request_id = str(uuid.uuid4())
+        self._event_type: type[E] = event_type
         self._sent = False
         self._process: AsyncProcess | None = None
+
+    @abstractmethod
+    def _read_on(self, session_id: str, process_id: str) -> Message:
+        """The request for the events that have not been read."""
+
+    async def _detached(self, deadline: float | None) -> AsyncProcess:
+        self._request.detach = True
+        async with runtime.closing(self._events(deadline)) as events:
+            await anext(events)
+        assert self._process, "the first event is `started`"
+        return self._process
+
+    async def _events(self, deadline: float | None) -> AsyncGenerator[E, None]:
+        """Yields `started` and then the output, across cuts and a session that has ended."""
+        may_reopen = True
+        while True:
+            events = await self._session.follow(self._resume, self._event_type, False, deadline)
+            try:
+                async with runtime.closing(events):
+                    async for event in events:
+                        if event.HasField("started"):
+                            info = to_record(ProcessInfo, event.started)
+                            self._process = AsyncProcess(self._connection, self._session, info)
+                        may_reopen = True
+                        yield event
+            except (AuthenticationError, NotFoundError) as error:
+                # The server forgets a session in time. A revoked one ends the commands that were
+                # attached through it, but a new command is up to the client's own credential.
+                revoked = error.reason == "TOKEN_REVOKED" and self._process is None
+                if not (may_reopen and (revoked or error.field == "session_id")):
+                    raise
+                may_reopen = False
+                self._session.expire()
+
+    def _resume(self, session_id: str) -> Message:
+        if self._process is None:
+            self._request.session_id, self._sent = session_id, True
+            return self._request
+        # By its id from here on, so that not even a worker that lost its disk starts it again.
+        return self._read_on(session_id, self._process.id)
+
+    async def _abandon(self, cause: BaseException) -> None:
+        """Kills the command if its caller was interrupted, but not after a server's error."""
+
+        async def kill() -> None:
+            with contextlib.suppress(SandmeshError):
+                # The request id is the same, so this starts nothing a second time.
+                deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
+                await (self._process or await self._detached(deadline))._kill_quietly()
+
+        if self._sent and not isinstance(cause, SandmeshError):
+            await runtime.run_shielded(kill)
+
+
+class Command(Start[OutputEvent]):
+    """Starts one command, and kills it if `start` or `run` is interrupted."""
+
+    def __init__(
+        self, connection: Connection, session: Session, request: RunProcessRequest | RunShellRequest
+    ) -> None:
+        super().__init__(connection, session, request, OutputEvent)
+        self._cursor = Cursor(0)
 
     async def start(self) -> AsyncProcess:
         """Returns a handle once the command has started."""
@@ -82,13 +154,6 @@ class Command:
             raise failures[0]
         return result
 
-    async def _detached(self, deadline: float | None) -> AsyncProcess:
-        self._request.detach = True
-        async with runtime.closing(self._events(deadline)) as events:
-            await anext(events)
-        assert self._process, "the first event is `started`"
-        return self._process
-
     async def _collect(self, events: AsyncGenerator[OutputEvent, None], most: int) -> Result:
         tail = Tail(most)
         while not (event := await anext(events)).HasField("outcome"):
@@ -98,47 +163,15 @@ class Command:
             tail.add(chunk)
         return tail.result(to_record(Outcome, event.outcome))
 
-    async def _events(self, deadline: float | None) -> AsyncGenerator[OutputEvent, None]:
-        """Yields `started` and then the output, across cuts and a session that has ended."""
-        may_reopen = True
-        while True:
-            events = await self._session.follow(self._resume, OutputEvent, False, deadline)
-            try:
-                async with runtime.closing(events):
-                    async for event in events:
-                        if event.HasField("started"):
-                            info = to_record(ProcessInfo, event.started)
-                            self._process = AsyncProcess(self._connection, self._session, info)
-                        may_reopen = True
-                        yield event
-            except (AuthenticationError, NotFoundError) as error:
-                # The server forgets a session in time. A revoked one ends the commands that were
-                # attached through it, but a new command is up to the client's own credential.
-                revoked = error.reason == "TOKEN_REVOKED" and self._process is None
-                if not (may_reopen and (revoked or error.field == "session_id")):
-                    raise
-                may_reopen = False
-                self._session.expire()
-
-    def _resume(self, session_id: str) -> Message:
-        if self._process is None:
-            self._request.session_id, self._sent = session_id, True
-            return self._request
-        # By its id from here on, so that not even a worker that lost its disk starts it again.
-        return ReadOutputRequest(
-            session_id=session_id, process_id=self._process.id, offset=self._cursor.offset
-        )
+    def _read_on(self, session_id: str, process_id: str) -> Message:
+        offset = self._cursor.offset
+        return ReadOutputRequest(session_id=session_id, process_id=process_id, offset=offset)
 
     async def _abandon(self, cause: BaseException) -> None:
-        """Kills the command if its caller was interrupted, but not after a server's error."""
-
-        async def kill() -> None:
-            with contextlib.suppress(SandmeshError):
-                # The request id is the same, so this starts nothing a second time.
-                deadline = time.monotonic() + _limits.CLEAN_UP_SECONDS
-                await (self._process or await self._detached(deadline))._kill_quietly()
-
-        if isinstance(cause, ProcessStartError) and " " in "".join(self._request.process.argv[:1]):
+        request = self._request
+        program = (
+            "".join(request.process.argv[:1]) if isinstance(request, RunProcessRequest) else ""
+        )
+        if isinstance(cause, ProcessStartError) and " " in program:
             cause.add_note("a list is run without a shell; pass one string for a command line")
-        if self._sent and not isinstance(cause, SandmeshError):
-            await runtime.run_shielded(kill)
+        await super()._abandon(cause)

@@ -176,6 +176,12 @@ async def iterate(pieces: Pieces) -> AsyncIterator[bytes]:
         yield taken
 
 
+async def settle(returned: object) -> None:
+    """Waits for what a caller's callback returned, if that is a coroutine."""
+    if isinstance(returned, Awaitable):
+        await returned
+
+
 async def run_shielded(clean_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Runs `clean_up` to its end, and only then raises a cancellation that came meanwhile."""
     task = asyncio.create_task(clean_up())

@@ -167,6 +167,8 @@ class Process:
 
     def _has_ended(self) -> bool:
         """Reads what output there is, which also shows that the worker answers."""
+        # A rollback can make a command run again.
+        self._end = None
         chunks = self.output(follow=False)
         with runtime.closing(chunks):
             for _ in chunks:

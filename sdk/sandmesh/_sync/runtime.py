@@ -187,6 +187,10 @@ def iterate(pieces: Pieces) -> Iterator[bytes]:
     return iter(pieces)
 
 
+def settle(returned: object) -> None:
+    """A caller's callback has already done its work."""
+
+
 def run_shielded(clean_up: Callable[[], None]) -> None:
     """Runs `clean_up`. Only a second Ctrl-C interrupts it, as it should."""
     clean_up()

@@ -11,24 +11,29 @@ from google.protobuf.message import Message
 
 from sandmesh import _limits, _requests, _sockets, records
 from sandmesh._convert import to_message, to_record
+from sandmesh._executions import Gatherer, OnResult, OnText
 from sandmesh._hints import ExplainsAttributes, explains_keywords
 from sandmesh._input import Stdin, checked_stdin
 from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
 from sandmesh._status import error_from_status
 from sandmesh._sync import ports, runtime
+from sandmesh._sync.cells import Cell, Contexts
 from sandmesh._sync.commands import Command
 from sandmesh._sync.connection import Connection
 from sandmesh._sync.creation import creating
 from sandmesh._sync.files import Files
 from sandmesh._sync.process import Process
 from sandmesh._sync.session import Session
+from sandmesh._sync.shell import Shell
 from sandmesh.errors import NotFoundError, ProcessStartError, SandmeshError, StateError
 from sandmesh.v1 import (
+    cells_pb2,
     changes_pb2,
     ports_pb2,
     processes_pb2,
     sandboxes_pb2,
     sessions_pb2,
+    shells_pb2,
     snapshots_pb2,
 )
 
@@ -53,6 +58,7 @@ class Sandbox(ExplainsAttributes):
         self._info = None if isinstance(known, str) else known
         self._session = Session(connection, self.id, session if session and session.id else None)
         self.files = Files(self._session)
+        self.contexts = Contexts(self._session_for_starts)
         self._connection = connection
         self._owned = owned
         self._shell = _BASH
@@ -178,13 +184,12 @@ class Sandbox(ExplainsAttributes):
         begin: Callable[[Command], runtime.Pending[T]],
     ) -> T:
         """Calls `begin` on the command, which for a string is run by the image's shell."""
-        # An alias may name another sandbox by now, so it is looked up for each command.
-        by_id = self.id.startswith("sbx_")
-        session = self._session if by_id else Session(self._connection, self.id, pin=True)
+        session = self._session_for_starts()
 
         def prepare(argv: Sequence[str]) -> Command:
             process = to_message(processes_pb2.Process, argv=argv, **options)
-            return Command(self._connection, session, process)
+            request = processes_pb2.RunProcessRequest(process=process)
+            return Command(self._connection, session, request)
 
         if not isinstance(command, str):
             return begin(prepare(command))
@@ -198,6 +203,72 @@ class Sandbox(ExplainsAttributes):
         result = begin(prepare([_SH, "-c", command]))
         self._shell = _SH
         return result
+
+    def _session_for_starts(self) -> Session:
+        # An alias may name another sandbox by now, so it is looked up for each command.
+        by_id = self.id.startswith("sbx_")
+        return self._session if by_id else Session(self._connection, self.id, pin=True)
+
+    def run_code(
+        self,
+        code: str,
+        *,
+        context: str | records.Context | None = None,
+        language: str | None = None,
+        timeout: Seconds | None = None,
+        env: Mapping[str, str] | None = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+        on_result: OnResult = None,
+        max_output_bytes: int = _limits.DEFAULT_MAX_OUTPUT_BYTES,
+    ) -> records.Execution:
+        """Runs a cell, as in a notebook, and waits for it. Its variables last for later cells.
+
+        Neither an exception in the code nor a timeout raises: see the result's `error`. If this
+        call is interrupted, so is the cell.
+
+        Args:
+            code: The value of its last expression is the result's `text`.
+            context: Whose variables it has. Made on first use; by default, the language's own.
+            language: `python`, `bash` or `javascript`; by default the context's, or else Python.
+            timeout: Interrupts the cell after this long. By default, there is no limit.
+            env: Environment variables for this cell only.
+            on_stdout: Called with each piece of text as it is printed.
+            on_stderr: The same, for standard error.
+            on_result: Called with each table, chart or value as it is shown.
+            max_output_bytes: How much to keep of the end of stdout, and of stderr.
+        """
+        request = to_message(
+            cells_pb2.RunCodeRequest,
+            code=code,
+            context=context.name if isinstance(context, records.Context) else context,
+            language=language,
+            timeout=timeout,
+            env=env,
+        )
+        gatherer = Gatherer(max_output_bytes, on_stdout, on_stderr, on_result)
+        return Cell(self._connection, self._session_for_starts(), request).run(gatherer)
+
+    def execution(self, process_id: str) -> records.Execution:
+        """Waits for a cell that any client started, and returns all that it printed and showed."""
+        process = self.process(process_id)
+        cell = Cell(self._connection, process._session, cells_pb2.RunCodeRequest(), process)
+        return cell.run(Gatherer(_limits.DEFAULT_MAX_OUTPUT_BYTES, None, None, None))
+
+    def shell(
+        self, name: str = "main", *, cwd: str | None = None, user: str | None = None
+    ) -> Shell:
+        """Returns a handle on the shell of this name, which its first call makes.
+
+        `cwd` and `user` are for a new one; by default, the template's.
+        """
+        return Shell(self._connection, self._session_for_starts, name, cwd, user)
+
+    def shells(self) -> list[records.ShellInfo]:
+        """Returns the shells that exist, oldest first."""
+        request, kind = shells_pb2.ListShellsRequest(), shells_pb2.ListShellsResponse
+        reply = self._session_for_starts().call(request, kind)
+        return [to_record(records.ShellInfo, each) for each in reply.shells]
 
     def _handle(self, info: records.ProcessInfo) -> Process:
         own = info.sandbox_id == self.id

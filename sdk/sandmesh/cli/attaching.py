@@ -58,6 +58,8 @@ def attach(process: "sandmesh.Process", invocation: Invocation) -> int:
     status, remark = status_of(result)
     if remark:
         complain(remark)
+    if result.message and result.outcome != "lost":
+        complain(result.message)
     return status
 
 

@@ -10,7 +10,10 @@ SECTIONS = {
     "Run commands": {
         "run": ("launching", "Run a command in a new sandbox, then delete the sandbox."),
         "exec": ("processes", "Run a command in a sandbox."),
-        "shell": ("processes", "Open a shell in a sandbox."),
+        "shell": ("processes", "Open a shell in a sandbox, or run a command in one that lasts."),
+        "shells": ("cells", "List and end the shells that last."),
+        "run-code": ("cells", "Run a Python, bash or JavaScript cell in a sandbox."),
+        "context": ("cells", "Manage the kernels that keep cells' variables."),
         "cp": ("copying", "Copy files and directories into or out of a sandbox."),
         "diff": ("changes", "List the files that a sandbox has changed, or print a patch."),
         "ps": ("processes", "List a sandbox's commands."),

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from typer import Argument, BadParameter, Context, Option
@@ -47,17 +47,51 @@ def shell_command(
     env: dict[str, str],
     workdir: options.Workdir = None,
     user: options.RunAs = None,
+    command: Annotated[
+        str | None,
+        Option("--command", "-c", metavar="TEXT", help="Run this in a shell that lasts."),
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="With -c: that shell; `main` by default.")
+    ] = None,
+    timeout: Annotated[
+        float | None, options.duration_option(help="With -c: end the command after this long.")
+    ] = None,
 ) -> int:
-    """It is bash if the image has that, and otherwise sh."""
-    invocation = Invocation(interactive=True, tty=os.isatty(0), cwd=workdir, user=user)
-    return _execute(sandbox, _SHELL, env, invocation)
+    """It is bash if the image has that, and otherwise sh.
+
+    With -c, the directory, variables and functions last from one call to the next.
+    """
+    if command is None:
+        if name or timeout:
+            raise BadParameter("--name and --timeout need -c COMMAND")
+        invocation = Invocation(interactive=True, tty=os.isatty(0), cwd=workdir, user=user)
+        return _execute(sandbox, _SHELL, env, invocation)
+    if env:
+        raise BadParameter("with -c, set variables by `export` in the command")
+
+    def start(box: "sandmesh.Sandbox") -> "sandmesh.Process":
+        return box.shell(name or "main", cwd=workdir, user=user).start(command, timeout=timeout)
+
+    return _follow(sandbox, ["bash"], start, Invocation())
 
 
 def _execute(sandbox: str, argv: Sequence[str], env: dict[str, str], invocation: Invocation) -> int:
+    return _follow(
+        sandbox, argv, lambda box: attaching.start(box, argv, env, invocation), invocation
+    )
+
+
+def _follow(
+    sandbox: str,
+    argv: Sequence[str],
+    start: "Callable[[sandmesh.Sandbox], sandmesh.Process]",
+    invocation: Invocation,
+) -> int:
     with connect() as client:
         box = client.sandbox(sandbox)
         try:
-            process = attaching.start(box, argv, env, invocation)
+            process = start(box)
         except ProcessStartError as error:
             return attaching.report_start_error(error, argv)
         if invocation.detach:

@@ -6,6 +6,7 @@ An enum is its name in lower case, without its prefix. A duration is a number of
 # ruff: noqa: F403
 
 from sandmesh.records.accounts import *
+from sandmesh.records.cells import *
 from sandmesh.records.changes import *
 from sandmesh.records.network import *
 from sandmesh.records.processes import *

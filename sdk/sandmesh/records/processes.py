@@ -34,11 +34,13 @@ class Result:
     """Whether the oldest output was dropped, by the server or by `max_output_bytes`."""
     signal: int | None = None
     message: str = ""
-    """Why, for `"lost"`."""
+    """Why, for `"lost"`. For a call in a shell, also what became of the shell."""
     denials: Sequence[EgressLogEntry] = ()
     """What the network policy denied the sandbox while the command ran: the latest 20."""
     denials_incomplete: bool = False
     """Whether there may have been others."""
+    state_lost: bool = False
+    """Whether its shell has ended. The next call gets a new one, with no variables or functions."""
 
     @property
     def text(self) -> str:
@@ -57,6 +59,7 @@ class Outcome:
     end_time: datetime | None
     denials: Sequence[EgressLogEntry] = ()
     denials_incomplete: bool = False
+    state_lost: bool = False
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,16 @@ class _StreamEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Stream.ValueTy
     STREAM_UNSPECIFIED: _Stream.ValueType  # 0
     STREAM_STDOUT: _Stream.ValueType  # 1
     STREAM_STDERR: _Stream.ValueType  # 2
+    STREAM_RECORDS: _Stream.ValueType  # 3
+    """Only in a cell's log: its results, in a form that may change. `ReadCell` decodes them."""
 
 class Stream(_Stream, metaclass=_StreamEnumTypeWrapper): ...
 
 STREAM_UNSPECIFIED: Stream.ValueType  # 0
 STREAM_STDOUT: Stream.ValueType  # 1
 STREAM_STDERR: Stream.ValueType  # 2
+STREAM_RECORDS: Stream.ValueType  # 3
+"""Only in a cell's log: its results, in a form that may change. `ReadCell` decodes them."""
 Global___Stream: _TypeAlias = Stream  # noqa: Y015
 
 @_typing.final
@@ -98,7 +102,9 @@ class Process(_message.Message):
     shell: _builtins.str
     """For a call in a shell, that shell's name. `argv` is then `bash`, `-c` and the command."""
     context: _builtins.str
-    """For a cell, its context's name. `argv` is then the language, `-c` and the code."""
+    """For a cell, its context's name. `argv` is then the language, `-c` and the code. It has `cell`
+    in place of a language that the request left to its context.
+    """
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program, found on the command's `PATH`, and its arguments. No shell is involved."""
@@ -191,7 +197,7 @@ class Outcome(_message.Message):
         KIND_TIMED_OUT: Outcome._Kind.ValueType  # 3
         KIND_OUT_OF_MEMORY: Outcome._Kind.ValueType  # 4
         KIND_LOST: Outcome._Kind.ValueType  # 5
-        """The VM ended first."""
+        """The VM ended first. Or a kernel or shell did, before this call began."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Outcome.Kind.ValueType  # 0
@@ -201,13 +207,14 @@ class Outcome(_message.Message):
     KIND_TIMED_OUT: Outcome.Kind.ValueType  # 3
     KIND_OUT_OF_MEMORY: Outcome.Kind.ValueType  # 4
     KIND_LOST: Outcome.Kind.ValueType  # 5
-    """The VM ended first."""
+    """The VM ended first. Or a kernel or shell did, before this call began."""
 
     KIND_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    STATE_LOST_FIELD_NUMBER: _builtins.int
     DENIALS_FIELD_NUMBER: _builtins.int
     DENIALS_INCOMPLETE_FIELD_NUMBER: _builtins.int
     kind: Global___Outcome.Kind.ValueType
@@ -216,7 +223,9 @@ class Outcome(_message.Message):
     signal: _builtins.int
     """Set only for `KIND_SIGNALED`."""
     message: _builtins.str
-    """Why, for `KIND_LOST`."""
+    """Why, for `KIND_LOST`. For a cell or a call in a shell, also what became of its kernel or shell."""
+    state_lost: _builtins.bool
+    """The kernel or shell has ended, and its variables are gone. The next call gets a new one."""
     denials_incomplete: _builtins.bool
     """There may have been others: more than 20, or the egress service did not answer."""
     @_builtins.property
@@ -235,12 +244,13 @@ class Outcome(_message.Message):
         signal: _builtins.int | None = ...,
         message: _builtins.str = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        state_lost: _builtins.bool = ...,
         denials: _abc.Iterable[_network_pb2.EgressLogEntry] | None = ...,
         denials_incomplete: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_denials_incomplete", b"_denials_incomplete", "_exit_code", b"_exit_code", "_signal", b"_signal", "denials_incomplete", b"denials_incomplete", "end_time", b"end_time", "exit_code", b"exit_code", "signal", b"signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_denials_incomplete", b"_denials_incomplete", "_exit_code", b"_exit_code", "_signal", b"_signal", "denials", b"denials", "denials_incomplete", b"denials_incomplete", "end_time", b"end_time", "exit_code", b"exit_code", "kind", b"kind", "message", b"message", "signal", b"signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_denials_incomplete", b"_denials_incomplete", "_exit_code", b"_exit_code", "_signal", b"_signal", "denials", b"denials", "denials_incomplete", b"denials_incomplete", "end_time", b"end_time", "exit_code", b"exit_code", "kind", b"kind", "message", b"message", "signal", b"signal", "state_lost", b"state_lost"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__denials_incomplete: _TypeAlias = _typing.Literal["denials_incomplete"]  # noqa: Y015
     _WhichOneofArgType__denials_incomplete: _TypeAlias = _typing.Literal["_denials_incomplete", b"_denials_incomplete"]  # noqa: Y015

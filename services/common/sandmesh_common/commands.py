@@ -1,5 +1,7 @@
 """Checks a command that a caller asks to start, on either plane."""
 
+from google.protobuf.duration_pb2 import Duration
+
 from sandmesh.v1.processes_pb2 import Process
 from sandmesh_common import fields
 
@@ -23,20 +25,33 @@ def checked_process(process: Process) -> Process:
         _check_string(argument, MAX_ARGUMENT_BYTES, f"process.argv[{index}]")
     fields.check_size("".join(process.argv).encode(), MAX_ARGV_BYTES, "bytes", "process.argv")
     fields.check_env(process.env, "process.env")
-    _check_string(process.cwd, MAX_PATH_BYTES, "process.cwd")
-    fields.check_text(process.user, MAX_USER_LENGTH, "process.user")
+    check_user_and_cwd(process.user, process.cwd, "process.")
     checked = Process(
         argv=process.argv, env=process.env, cwd=process.cwd, user=process.user, stdin=process.stdin
     )
     if process.HasField("timeout"):
-        fields.seconds(process.timeout, 0.001, fields.MAX_LIFETIME_SECONDS, "process.timeout")
-        checked.timeout.CopyFrom(process.timeout)
+        checked.timeout.CopyFrom(checked_timeout(process.timeout, "process.timeout"))
     if process.HasField("terminal"):
         for side in ("rows", "columns"):
             size = getattr(process.terminal, side)
             fields.check_range(size, 0, MAX_TERMINAL_SIZE, f"process.terminal.{side}")
         checked.terminal.CopyFrom(process.terminal)
     return checked
+
+
+def check_user_and_cwd(user: str, cwd: str, prefix: str) -> None:
+    _check_string(cwd, MAX_PATH_BYTES, f"{prefix}cwd")
+    fields.check_text(user, MAX_USER_LENGTH, f"{prefix}user")
+
+
+def checked_timeout(timeout: Duration, field: str) -> Duration:
+    fields.seconds(timeout, 0.001, fields.MAX_LIFETIME_SECONDS, field)
+    return timeout
+
+
+def check_code(code: str, field: str) -> None:
+    """Checks a cell, or a command for a shell. It travels as a command's arguments do."""
+    _check_string(code, MAX_ARGV_BYTES, field)
 
 
 def _check_string(text: str, most_bytes: int, field: str) -> None:

@@ -10,7 +10,13 @@ import grpc
 import structlog
 
 from sandmesh._backoff import Backoff
-from sandmesh.v1 import files_pb2_grpc, ports_pb2_grpc, processes_pb2_grpc
+from sandmesh.v1 import (
+    cells_pb2_grpc,
+    files_pb2_grpc,
+    ports_pb2_grpc,
+    processes_pb2_grpc,
+    shells_pb2_grpc,
+)
 from sandmesh_common import rpc
 from sandmesh_common.errors import StartupError
 from sandmesh_common.host.fitness import require_fit_host
@@ -26,6 +32,7 @@ from sandmesh_worker.api.disk import DiskServicer
 from sandmesh_worker.api.files import FileServicer
 from sandmesh_worker.api.ports import PortSessionServicer
 from sandmesh_worker.api.processes import ProcessSessionServicer
+from sandmesh_worker.api.repls import CellServicer, ShellServicer
 from sandmesh_worker.changes.comparer import Comparer
 from sandmesh_worker.documents import DamagedError, NewerFormatError
 from sandmesh_worker.drivers.choice import choose_driver
@@ -284,5 +291,7 @@ def _serve_gateway(server: grpc.aio.Server, registry: Registry) -> None:
     processes_pb2_grpc.add_ProcessSessionServiceServicer_to_server(
         ProcessSessionServicer(registry), server
     )
+    shells_pb2_grpc.add_ShellServiceServicer_to_server(ShellServicer(registry), server)
+    cells_pb2_grpc.add_CellServiceServicer_to_server(CellServicer(registry), server)
     files_pb2_grpc.add_FileServiceServicer_to_server(FileServicer(registry), server)
     ports_pb2_grpc.add_PortSessionServiceServicer_to_server(PortSessionServicer(registry), server)

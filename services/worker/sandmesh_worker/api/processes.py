@@ -1,6 +1,6 @@
 """The data plane: runs commands and attaches to them. The gateway has authorised each call."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from google.protobuf.empty_pb2 import Empty
@@ -10,12 +10,9 @@ from sandmesh.v1.permissions_pb2 import SESSION_KIND_SANDBOX
 from sandmesh_common import fields
 from sandmesh_common.commands import checked_process
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.ids import is_id, new_id
-from sandmesh_common.internal.v1.authority_pb2 import Attachment
-from sandmesh_common.internal.v1.worker_pb2 import StartKey
-from sandmesh_common.rpc import ATTACHMENT_KEY, Context, read_metadata
-from sandmesh_worker.guest.record import digest
-from sandmesh_worker.sandbox import commands
+from sandmesh_common.ids import is_id
+from sandmesh_common.rpc import Context
+from sandmesh_worker.api import starts
 from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.storage.records import State
@@ -30,34 +27,17 @@ class ProcessSessionServicer(processes_pb2_grpc.ProcessSessionServiceServicer):
     async def RunProcess(
         self, request: processes_pb2.RunProcessRequest, context: Context
     ) -> AsyncIterator[processes_pb2.OutputEvent]:
-        attachment = _attachment(context)
+        attachment = starts.attachment_of(context)
         sandbox = self._registry.get(attachment.sandbox_id)
         process = checked_process(request.process)
-        key = _start_key(attachment, request.request_id, process)
-        process.id = new_id("prc")
-        if not request.offset:
-            started = await commands.start(sandbox, process, key)
-        elif repeat := commands.find_repeat(sandbox, key):
-            started = repeat
-        elif sandbox.record.state is not State.RUNNING:
-            # It may have moved, and run elsewhere.
-            raise sandbox.wrong_state()
-        else:
-            message = "offset must be 0, since this request_id has started nothing here"
-            raise ServiceError(Reason.OUT_OF_RANGE, message, field="offset")
-        if request.detach:
-            yield processes_pb2.OutputEvent(started=started)
-            return
-        # Before the first event, after which the gateway could no longer wake the sandbox.
-        async with aclosing(_output(sandbox, started.id, request.offset, follow=True)) as events:
-            yield processes_pb2.OutputEvent(started=started)
+        async with aclosing(starts.run(sandbox, attachment, request, process)) as events:
             async for event in events:
                 yield event
 
     async def FindProcess(
         self, request: processes_pb2.FindProcessRequest, context: Context
     ) -> processes_pb2.Process:
-        sandbox = self._registry.get(_attachment(context).sandbox_id)
+        sandbox = self._registry.get(starts.attachment_of(context).sandbox_id)
         if sandbox.record.state is not State.RUNNING:
             raise sandbox.wrong_state()
         for record in sandbox.processes.running():
@@ -70,7 +50,9 @@ class ProcessSessionServicer(processes_pb2_grpc.ProcessSessionServiceServicer):
         self, request: processes_pb2.ReadOutputRequest, context: Context
     ) -> AsyncIterator[processes_pb2.OutputEvent]:
         sandbox, process_id = self._attached(context, request.process_id)
-        events = _output(sandbox, process_id, request.offset, follow=not request.no_follow)
+        events = starts.open_output(
+            sandbox, process_id, request.offset, follow=not request.no_follow
+        )
         async with aclosing(events):
             async for event in events:
                 yield event
@@ -114,7 +96,7 @@ class ProcessSessionServicer(processes_pb2_grpc.ProcessSessionServiceServicer):
 
     def _attached(self, context: Context, process_id: str) -> tuple[Sandbox, str]:
         """Finds the session's sandbox, and the process that the session or the request names."""
-        attachment = _attachment(context)
+        attachment = starts.attachment_of(context)
         if attachment.kind == SESSION_KIND_SANDBOX:
             if not is_id(process_id, "prc"):
                 raise fields.invalid("process_id", "must be a process's id, with a sandbox session")
@@ -124,29 +106,3 @@ class ProcessSessionServicer(processes_pb2_grpc.ProcessSessionServiceServicer):
             message = "the token is for another process"
             raise ServiceError(Reason.PERMISSION_DENIED, message, field="process_id")
         return self._registry.get(attachment.sandbox_id), process_id
-
-
-def _attachment(context: Context) -> Attachment:
-    attachment = Attachment()
-    read_metadata(context, ATTACHMENT_KEY, attachment)
-    return attachment
-
-
-def _start_key(attachment: Attachment, request_id: str, process: processes_pb2.Process) -> StartKey:
-    """Identifies a request. The sandbox is part of it, since a fork copies its parent's keys."""
-    fields.check_text(request_id, fields.MAX_REQUEST_ID_LENGTH, "request_id")
-    owner = (attachment.sandbox_id, attachment.subject, request_id or new_id("req"))
-    request = digest("\0".join(owner).encode())
-    asked = process.SerializeToString(deterministic=True)
-    return StartKey(request=request, fingerprint=digest(request + asked))
-
-
-def _output(
-    sandbox: Sandbox, process_id: str, offset: int, *, follow: bool
-) -> AsyncGenerator[processes_pb2.OutputEvent, None]:
-    """Opens a process's output, or raises at once."""
-    waits = follow and not sandbox.processes.require(process_id).ended
-    if waits and sandbox.record.state is not State.RUNNING:
-        # To wait for a command is to use its sandbox, so the gateway asks for a wake.
-        raise sandbox.wrong_state()
-    return sandbox.processes.read_output(process_id, offset, follow)

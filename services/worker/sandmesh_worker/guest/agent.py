@@ -16,7 +16,7 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.worker_pb2 import StartKey
 from sandmesh_guest.framing import MAX_CHUNK_BYTES
 from sandmesh_guest.v1 import agent_pb2 as wire
-from sandmesh_worker.guest import limits
+from sandmesh_worker.guest import limits, repls
 from sandmesh_worker.guest.calls import Call
 from sandmesh_worker.guest.channel import Channel, Connect
 from sandmesh_worker.guest.faults import refusal
@@ -150,7 +150,9 @@ class AgentClient:
         request = wire.Request(flush=wire.Flush())
         await self._call(Call(Lane.WORKER, lambda: request, limits.FLUSH_SECONDS))
 
-    async def start_process(self, process: Process, key: StartKey | None = None) -> Process:
+    async def start_process(
+        self, process: Process, key: StartKey | None = None, *, warm_up: bool = False
+    ) -> Process:
         """Starts at most one process for `key`, and returns it with effective values.
 
         Without a key, `process.id` is the key. With one, a repeat gets the first sending's id.
@@ -158,6 +160,7 @@ class AgentClient:
         self._processes.touch()
         key = key or key_of_id(process.id)
         start = _start_message(process)
+        start.warm_up = warm_up
         record = self._processes.started_by(key)
         if record is None:
             # First, so that a refusal here leaves no record.
@@ -236,6 +239,12 @@ class AgentClient:
             record.process.terminal.rows = size.rows
             record.process.terminal.columns = size.columns
 
+    async def manage_repl(self, request: wire.ManageRepl, request_id: str = "") -> list[wire.Repl]:
+        """Makes, lists, interrupts, restarts or deletes shells or contexts."""
+        request.key = _key(f"repl {request.action} {request_id or new_id('req')}")
+        reply = await self._ask(Lane.SIGNAL, wire.Request(manage_repl=request))
+        return repls.checked(reply.repls)
+
     async def dial(self, port: int) -> Stream:
         """A TCP connection to a server in the guest. It needs no network and no policy."""
         if not 0 < port <= _MAX_PORT:
@@ -275,7 +284,7 @@ class AgentClient:
 
         def make_request() -> wire.Request:
             intake.note_start_sent(record)
-            return wire.Request(start=start)
+            return wire.Request(call=start) if start.HasField("repl") else wire.Request(start=start)
 
         def tidy() -> None:
             # A paused sandbox's files are being saved. The next handshake does it instead.
@@ -364,6 +373,7 @@ def _start_message(process: Process) -> wire.Start:
         user=process.user,
         timeout_seconds=max(0, process.timeout.ToNanoseconds() / 1e9),
         stdin=process.stdin,
+        repl=repls.repl_of(process),
     )
     if process.HasField("terminal"):
         start.terminal.CopyFrom(_terminal_size(process.terminal, "process.terminal"))

@@ -11,6 +11,8 @@ _FAILURES = {
     wire.Failure.KIND_BUSY: (Reason.QUOTA_EXCEEDED, ""),
     wire.Failure.KIND_UNSUPPORTED: (Reason.UNSUPPORTED, ""),
     wire.Failure.KIND_REFUSED: (Reason.CONNECTION_REFUSED, "port"),
+    wire.Failure.KIND_NO_SUCH_REPL: (Reason.NOT_FOUND, "name"),
+    wire.Failure.KIND_REPL_DIFFERS: (Reason.ALREADY_EXISTS, "name"),
     wire.Failure.KIND_BROKEN: (Reason.UNAVAILABLE, ""),
 }
 
@@ -28,4 +30,5 @@ def printable(text: str) -> str:
 def refusal(failure: wire.Failure) -> ServiceError:
     """Converts an agent's failure to a `ServiceError`."""
     reason, at_fault = _FAILURES.get(failure.kind, (Reason.GUEST_FAILED, ""))
-    return ServiceError(reason, printable(failure.message), field=at_fault)
+    advice = "; restart the sandbox for a new one" * (reason is Reason.UNSUPPORTED)
+    return ServiceError(reason, printable(failure.message) + advice, field=at_fault)

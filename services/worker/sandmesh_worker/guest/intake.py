@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-from sandmesh.v1.processes_pb2 import STREAM_STDERR, STREAM_STDOUT, Outcome, Process
+from sandmesh.v1.processes_pb2 import STREAM_RECORDS, STREAM_STDERR, STREAM_STDOUT, Outcome, Process
 from sandmesh_guest.framing import MAX_CHUNK_BYTES
 from sandmesh_guest.v1 import agent_pb2 as wire
+from sandmesh_worker.guest import limits
 from sandmesh_worker.guest.faults import GuestFault, printable
 from sandmesh_worker.guest.processes import Processes
 from sandmesh_worker.guest.record import Record
@@ -113,12 +114,15 @@ class Intake:
         if not 0 < len(data) <= MAX_CHUNK_BYTES:
             raise GuestFault("the agent sent output of an impossible size")
         if self._is_next(record, output.offset):
-            self._processes.append(record, STREAM_STDERR if output.stderr else STREAM_STDOUT, data)
+            stream = STREAM_STDERR if output.stderr else STREAM_STDOUT
+            if output.records and record.process.context:
+                stream = STREAM_RECORDS
+            self._processes.append(record, stream, data)
             self._unacknowledged[record.id] = record
 
     def _end(self, record: Record, ended: wire.Ended) -> None:
         if self._is_next(record, ended.output_size):
-            record.update(record.ending(_outcome(ended)))
+            record.update(record.ending(_outcome(ended, record.process)))
             self._unacknowledged[record.id] = record
 
     def _is_next(self, record: Record, offset: int) -> bool:
@@ -129,7 +133,16 @@ class Intake:
         raise GuestFault("the agent sent output out of order")
 
 
-def _outcome(ended: wire.Ended) -> Outcome:
+def _outcome(ended: wire.Ended, process: Process) -> Outcome:
+    if not (process.shell or process.context):
+        return _cause(ended)
+    outcome = Outcome(kind=Outcome.KIND_LOST) if ended.not_run else _cause(ended)
+    outcome.state_lost = ended.state_lost
+    outcome.message = printable(ended.message[: limits.MAX_OUTCOME_TEXT])
+    return outcome
+
+
+def _cause(ended: wire.Ended) -> Outcome:
     match ended.WhichOneof("cause"):
         case "exit_code" if ended.exit_code <= _MAX_EXIT_CODE:
             return Outcome(kind=Outcome.KIND_EXITED, exit_code=ended.exit_code)

@@ -40,6 +40,8 @@ MAX_FRAMES_PER_SECOND = 5000
 MAX_BYTES_PER_SECOND = 256 << 20
 # A guest's text ends up in errors and records. A path is the longest that is of use.
 MAX_GUEST_TEXT = 4096
+# What became of a shell or a kernel.
+MAX_OUTCOME_TEXT = 500
 # Of a failed command's output, in its error.
 ERROR_TAIL_BYTES = 600
 # A guest must take each piece of input within the time of one call.
@@ -66,7 +68,7 @@ class Lane(Enum):
     # The worker's own: `Prepare`, `SetClock`, `Flush` and `Ping`. It makes few, and none queues.
     WORKER = auto()
     KILL = auto()
-    # With resizes.
+    # With resizes, and changes to shells and contexts.
     SIGNAL = auto()
     INPUT = auto()
     START = auto()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandmesh.v1.processes_pb2 import (
+    STREAM_RECORDS,
     STREAM_STDERR,
     STREAM_STDOUT,
     OutputChunk,
@@ -22,7 +23,7 @@ from sandmesh_worker.guest import limits
 
 _ENTRY = struct.Struct("<BI")
 _STEP_FILE_BYTES = (_ENTRY.size + MAX_CHUNK_BYTES) * (limits.READ_STEP_BYTES // MAX_CHUNK_BYTES)
-_STREAMS = {int(stream): stream for stream in (STREAM_STDOUT, STREAM_STDERR)}
+_STREAMS = {int(stream): stream for stream in (STREAM_STDOUT, STREAM_STDERR, STREAM_RECORDS)}
 
 
 @dataclass

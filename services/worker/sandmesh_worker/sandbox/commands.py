@@ -19,9 +19,20 @@ async def start(sandbox: Sandbox, process: Process, key: StartKey) -> Process:
     """Starts `process` unless `key` has started one. `WRONG_STATE` unless the sandbox runs."""
     if repeat := find_repeat(sandbox, key):
         return repeat
+    await sandbox.policy.recall_secrets()
+    await until_ready(sandbox)
+    with sandbox.recorder.expecting(process, sandbox.record.env, sandbox.policy.secret_values):
+        for name, value in sandbox.record.placeholders.items():
+            if name not in process.env and name not in sandbox.record.env:
+                process.env[name] = value
+        async with sandbox.calling() as agent:
+            return await agent.start_process(process, key)
+
+
+async def until_ready(sandbox: Sandbox) -> None:
+    """Waits for the orders in the sandbox's queue, and counts as activity."""
     # Before the wait, so that an idle action in the queue is refused.
     sandbox.status.touch()
-    await sandbox.policy.recall_secrets()
     try:
         # A guest that is being started, woken or copied is not ready for commands.
         async with asyncio.timeout(limits.READY_WAIT_SECONDS):
@@ -29,9 +40,3 @@ async def start(sandbox: Sandbox, process: Process, key: StartKey) -> Process:
     except TimeoutError:
         message = f"sandbox {sandbox.id} is not ready yet; try again"
         raise ServiceError(Reason.UNAVAILABLE, message) from None
-    with sandbox.recorder.expecting(process, sandbox.record.env, sandbox.policy.secret_values):
-        for name, value in sandbox.record.placeholders.items():
-            if name not in process.env and name not in sandbox.record.env:
-                process.env[name] = value
-        async with sandbox.calling() as agent:
-            return await agent.start_process(process, key)

@@ -34,7 +34,7 @@ from sandmesh_worker.storage.snapshots import LocalSnapshot
 from sandmesh_worker.threads import to_completion
 from sandmesh_worker.vm.capacity import Capacity
 from sandmesh_worker.vm.machine import Launcher
-from sandmesh_worker.vm.start_command import bring_up
+from sandmesh_worker.vm.start_command import bring_up, warm_up_kernel
 
 log = structlog.get_logger()
 
@@ -154,6 +154,7 @@ class MemoryImages:
                 await agent.prepare(self._launcher.identity(_TEMPLATE_HOSTNAME, boot_spec, {}))
                 template = self._launcher.assets.template(boot_spec.template)
                 await bring_up(Commands(agent, processes), template)
+                await warm_up_kernel(Commands(agent, processes), template)
                 await agent.warm()
             await machine.pause()
             room = await in_thread(machine.vm.unsaved_bytes)

@@ -42,6 +42,7 @@ def template_of(recipe: Recipe, disk: str = "") -> Template:
         cwd=recipe.cwd,
         env=dict(recipe.env),
         service=recipe.service,
+        labels=dict(recipe.labels),
         shape=shape_of(recipe),
     )
 

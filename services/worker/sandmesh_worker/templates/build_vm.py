@@ -8,6 +8,7 @@ from pathlib import Path
 from sandmesh.policy import Why, handshake_hint, suggest
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig, ReadEgressLogRequest
 from sandmesh_guest.assets import make_writable_disk
+from sandmesh_guest.kernels import WARM_UP_LABEL
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.guest import Processes
 from sandmesh_worker.guest.commands import Commands
@@ -82,9 +83,9 @@ class BuildVm:
         boot_spec = BootSpec(platform=worker.platform, template=template, shape=self._shape)
         self._folder.mkdir(mode=0o700)
         undo.push_async_callback(remove_folder, self._folder)
-        # A boot snapshot saves a boot, unless a start command or a service is running in it.
+        # A boot snapshot saves a boot, unless a start command, service or kernel is running in it.
         defaults = launcher.assets.template(template)
-        quiet = not (defaults.start or defaults.service)
+        quiet = not (defaults.start or defaults.service or WARM_UP_LABEL in defaults.labels)
         image = None
         if changes:
             await in_thread(sparse.clone, changes, self._disk)

@@ -1,10 +1,14 @@
-"""Runs a template's service and start command, and waits until they are ready."""
+"""Runs a template's service, start command and warm-up cell, and waits until they are ready."""
 
 import asyncio
+from contextlib import suppress
 
 from sandmesh.v1.processes_pb2 import Process
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import new_id
+from sandmesh_guest.kernels import WARM_UP_LABEL
 from sandmesh_worker import limits
+from sandmesh_worker.guest import repls
 from sandmesh_worker.guest.commands import Commands, tool
 from sandmesh_worker.storage.assets import Start, Template
 
@@ -37,6 +41,27 @@ async def bring_up(commands: Commands, template: Template) -> None:
             raise ServiceError(Reason.START_FAILED, f"{template.service[0]} {result}")
     if template.start:
         await _run_until_ready(commands, template.start)
+
+
+async def warm_up_kernel(commands: Commands, template: Template) -> None:
+    """Runs the template's warm-up cell, so that its boot snapshot has a kernel that is ready.
+
+    It is only for speed, so a failure is left for the first real cell to report.
+    """
+    if code := template.labels.get(WARM_UP_LABEL):
+        process = repls.cell(code)
+        process.id = new_id("prc")
+        process.timeout.FromSeconds(limits.SERVICE_SECONDS)
+        try:
+            await commands.agent.start_process(process, warm_up=True)
+        except ServiceError as error:
+            if error.reason in (Reason.PROCESS_NOT_STARTED, Reason.INVALID_FIELD):
+                return
+            raise
+        # The agent's own limits end it sooner, unless the guest is hostile.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2 * limits.SERVICE_SECONDS):
+                await commands.read(process.id)
 
 
 async def _run_until_ready(commands: Commands, start: Start) -> None:

@@ -1,0 +1,65 @@
+"""Benchmarks a call in a shell, a cell, and a create from `interpreter` to its first result."""
+
+from collections.abc import Awaitable, Callable
+
+from sandmesh import AsyncSandbox
+from sandmesh_bench.commands import SAMPLES_A_ROUND, TRUE
+from sandmesh_bench.creates import RESTORE
+from sandmesh_bench.figures import Laps, Row, Series, Target
+from sandmesh_bench.rig import Rig
+from sandmesh_checks.harness.failure import expect
+
+
+async def shell_call(rig: Rig) -> list[Row]:
+    async with await rig.create() as box:
+
+        async def call() -> None:
+            expect((await box.shell().run("true")).exit_code == 0, "the shell failed")
+
+        return [await _beside_true(rig, box, "shell", "`true` in a named shell", call)]
+
+
+async def cell(rig: Rig) -> list[Row]:
+    first, restore = Series("Create from `interpreter` to a first result"), Series(RESTORE)
+    async with await rig.create_built_in("interpreter") as box:
+        trivial = await _beside_true(rig, box, "cell", "The cell `1 + 1`", lambda: _add(box))
+        for _ in range(rig.plan.rounds):
+            await rig.wait_until_idle()
+            async with rig.floor.bare_of(box.info.template_digest) as bare:
+                restore.add_laps(await bare.restore())
+            await rig.wait_until_idle()
+            laps = Laps()
+            async with await rig.create_built_in("interpreter") as new:
+                laps.lap("create")
+                await _add(new)
+                laps.lap("cell")
+            first.add_laps(laps)
+    target = Target("the ratio to the floor", first.median / restore.median, 2.5)
+    return [trivial, Row("first-result", first, [restore], targets=[target])]
+
+
+async def _add(box: AsyncSandbox) -> None:
+    expect((await box.run_code("1 + 1")).text == "2", "the cell gave a wrong result")
+
+
+async def _beside_true(
+    rig: Rig, box: AsyncSandbox, name: str, title: str, call: Callable[[], Awaitable[None]]
+) -> Row:
+    """Times `call` and the command `true` in turn, in one sandbox."""
+
+    async def true() -> None:
+        expect((await box.run(TRUE)).exit_code == 0, "`true` failed")
+
+    measured, floor = Series(title), Series("the command `true` in the same sandbox")
+    await call()
+    await true()
+    await rig.wait_until_idle()
+    for _ in range(rig.plan.rounds * SAMPLES_A_ROUND):
+        for series, work in ((measured, call), (floor, true)):
+            await rig.sleep_briefly()
+            laps = Laps()
+            await work()
+            laps.lap("call")
+            series.add(laps.total)
+    target = Target("the ratio to `true`", measured.median / floor.median, 1)
+    return Row(name, measured, [floor], targets=[target])
