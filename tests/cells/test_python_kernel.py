@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_guest import kernels
 from sandmesh_guest.agent.repls.kernel import PythonKernel
 from tests.cells.local_kernel import local_kernel
@@ -108,6 +109,18 @@ def test_a_cells_own_variables_last_for_that_cell_alone(run):
     code = "import os; os.environ.get('A'), os.environ.get('B')"
     assert run(code, changes={"A": "1"}, env={"A": "2", "B": "3"}).text == "('2', '3')"
     assert run(code).text == "('1', None)"
+
+
+def test_a_thread_may_display_after_its_cell_has_ended(run, home):
+    run(
+        "import os, threading, time\n"
+        "def late():\n"
+        "    while not os.path.exists('go'): time.sleep(0.01)\n"
+        "    display(1); os.rename('go', 'went')\n"
+        "threading.Thread(target=late).start()"
+    )
+    (home / "go").touch()
+    wait_until((home / "went").exists)
 
 
 def test_a_forked_child_does_not_answer_for_the_kernel(run):

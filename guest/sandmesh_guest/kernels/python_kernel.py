@@ -17,7 +17,9 @@ import re
 import signal
 import site
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from importlib import machinery
 from typing import Any
 
@@ -33,10 +35,24 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.allowed = False
-        self.missed = False
+        self._missed = False
         self._last_time = 0.0
         for number in (signal.SIGINT, signal.SIGRTMAX):
             signal.signal(number, self._raise)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        # Only the main thread is ever interrupted.
+        defers = self.allowed and threading.current_thread() is threading.main_thread()
+        if defers:
+            self.allowed = self._missed = False
+        try:
+            yield
+        finally:
+            if defers:
+                self.allowed = True
+        if defers and self._missed:
+            raise KeyboardInterrupt
 
     def _raise(self, number: int, _: object) -> None:
         if number != signal.SIGINT and time.monotonic() - self._last_time < 1:
@@ -44,7 +60,7 @@ class Interrupts:
         self._last_time = time.monotonic() if number == signal.SIGINT else 0
         if self.allowed:
             raise KeyboardInterrupt
-        self.missed = True
+        self._missed = True
 
 
 class Records:
@@ -57,6 +73,9 @@ class Records:
         self._displays = self._displayed_bytes = self._dropped = 0
 
     def take(self, kind: str, content: Any) -> None:
+        if self._file.closed:
+            # A thread has outlived its cell.
+            return
         if kind == "error":
             frames = (each.rstrip() for each in content["traceback"] if __file__ not in each)
             self.traceback = _COLOURS.sub("", "\n".join(frames))
@@ -104,8 +123,7 @@ class Records:
         return ["; ".join(notes).encode(), *fields]
 
     def _write(self, kind: str, fields: list[bytes]) -> None:
-        if not self._file.closed:
-            self._file.write(b"\t".join([kind.encode(), *map(base64.b64encode, fields)]) + b"\n")
+        self._file.write(b"\t".join([kind.encode(), *map(base64.b64encode, fields)]) + b"\n")
 
 
 def _encode(mime: str, data: object) -> bytes:
@@ -254,15 +272,9 @@ class Kernel:
         """Stands in for `Session.send`, through which ipykernel publishes all but streams."""
         if not isinstance(message, str):
             message, content = message["header"]["msg_type"], message["content"]
-        interrupts = self._interrupts
-        allowed, interrupts.allowed, interrupts.missed = interrupts.allowed, False, False
-        try:
-            if self._records and os.getpid() == self._pid:
+        if self._records and os.getpid() == self._pid:
+            with self._interrupts.deferred():
                 self._records.take(message, content)
-        finally:
-            interrupts.allowed = allowed
-        if allowed and interrupts.missed:
-            raise KeyboardInterrupt
 
 
 def _set_variables(values: dict[str, str | None]) -> dict[str, str | None]:
