@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import signal
 
 import pytest
 
@@ -55,9 +57,8 @@ def test_a_fork_has_its_own_report_and_the_command_line_totals_and_purges_both(s
     with client.create(labels=labels) as parent:
         parent.run(["echo", "parent"])
         (child,) = parent.fork()
-        with child:
-            child.run(["echo", "child"])
-            child.restart()
+        child.run(["echo", "child"])
+        child.delete()
         reports = [client.reports.get(each.id) for each in (parent, child)]
         assert [[each.argv[1] for each in report.commands] for report in reports] == [
             ["parent"],
@@ -70,3 +71,43 @@ def test_a_fork_has_its_own_report_and_the_command_line_totals_and_purges_both(s
         assert listed.split() == [child.id]
     assert stack.cli("reports", "purge", "--label", "reports=family").stdout == "purged 2 reports\n"
     assert client.reports.total(labels=labels).sandboxes == 0
+
+
+@pytest.mark.slow
+def test_outages_hold_up_no_outcome_and_lose_nothing_of_a_report(stack, client, create):
+    client.secrets.create("reported", "attached-value", hosts=["a.example"])
+    with create(allow=["a.example"], secrets=["reported"]) as box:
+        box.run(["true"])
+        os.kill(egress := stack.pid("egress"), signal.SIGSTOP)
+        try:
+            quiet, refused = box.run(["true"]), box.run(CONNECT)
+        finally:
+            os.kill(egress, signal.SIGCONT)
+        assert (quiet.denials_incomplete, refused.denials_incomplete) == (False, True)
+        before = client.reports.get(box.id).usage
+        stack.kill("worker")
+        stack.wait_healthy()
+        box.run(["echo", "attached-value"])
+        stack.kill("egress")
+    stack.wait_healthy()
+    client.secrets.delete("reported")
+    report = client.reports.get(box.id)
+    assert (report.commands[-1].argv, report.usage.commands) == (("echo", "***"), 4)
+    assert ([each.host for each in report.network], report.gaps) == (["203.0.113.9"], ())
+    assert report.usage.running_seconds > before.running_seconds
+
+
+@pytest.mark.slow
+def test_cells_and_shell_calls_have_their_denials_and_stay_through_a_rollback(client, create):
+    with create(allow=[]) as box:
+        point = box.snapshot()
+        assert box.shell("main").run(CONNECT[2]).denials[0].host == "203.0.113.9"
+        assert box.run_code(CONNECT[2], language="bash").denials[0].host == "203.0.113.9"
+        before = client.reports.get(box.id)
+        box.rollback(point.id)
+        assert box.run(CONNECT).denials[0].count == 1
+    report = client.reports.get(box.id)
+    marks = [(each.shell, each.context) for each in report.commands]
+    assert marks == [("main", ""), ("", "bash"), ("", "")]
+    assert sum(each.count for each in report.network) == 3
+    assert report.usage.cpu_seconds > before.usage.cpu_seconds

@@ -54,7 +54,10 @@ class Journal:
     def read(self) -> JournalEntry:
         """Joins all entries into one, within a report's bounds."""
         whole, unstarted = JournalEntry(), set()
-        for content in (self._content()[: self._file_bytes], bytes(self._unwritten)):
+        written = self._content()[: self._file_bytes]
+        if len(written) < self._file_bytes:
+            whole.change.gaps.append(_DAMAGED)
+        for content in (written, bytes(self._unwritten)):
             for _, entry in _entries(content):
                 unstarted.add(entry.unstarted_id)
                 # A merge would keep the old value of each field that is now zero.
@@ -79,7 +82,7 @@ class Journal:
     def _content(self) -> bytes:
         try:
             return self._path.read_bytes()
-        except FileNotFoundError:
+        except OSError:
             return b""
 
     def _compact(self) -> None:

@@ -5,6 +5,7 @@
 The namespace gives the guest's packets the slot's own source address, which is its identity.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
@@ -46,11 +47,14 @@ class Slot:
 
     def sent_packets(self) -> int | None:
         """Counts the packets that have left the slot for the node. `None` if that is unknown."""
-        try:
-            with open(f"/sys/class/net/{self.interface}/statistics/rx_packets", "rb", 0) as file:
-                return int(file.read(32))
-        except OSError:
-            return None
+        counter = f"/sys/class/net/{self.interface}/statistics/rx_packets"
+        with suppress(OSError), open(counter, "rb", buffering=0) as file:
+            return int(file.read(32))
+        # /sys may show another network namespace than ours. This never does, but lists every link.
+        with suppress(OSError):
+            if row := Path("/proc/net/dev").read_text().partition(f"{self.interface}:")[2]:
+                return int(row.split(maxsplit=2)[1])
+        return None
 
     def to_proto(self) -> egress_pb2.Slot:
         return egress_pb2.Slot(
