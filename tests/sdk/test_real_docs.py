@@ -22,6 +22,7 @@ def examples(page, language):
     ("page", "language", "interpreter"),
     [
         ("sdk.md", "python", [sys.executable]),
+        ("reports.md", "python", [sys.executable]),
         ("shells.md", "python", [sys.executable]),
         ("cli.md", "sh", ["bash", "-euo", "pipefail"]),
     ],

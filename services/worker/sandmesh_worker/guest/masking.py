@@ -16,7 +16,7 @@ def patterns_of(secrets: Iterable[bytes]) -> tuple[bytes, ...]:
     """What to search for, in sorted order."""
     values = [secret.strip() for secret in secrets]
     lines = (line.strip() for value in values for line in value.splitlines())
-    values += islice((line for line in lines if len(line) >= _MIN_LINE_BYTES), _MAX_LINES)
+    values += list(islice((line for line in lines if len(line) >= _MIN_LINE_BYTES), _MAX_LINES))
     return tuple(sorted({piece for value in values if value for piece in _pieces(value)}))
 
 
