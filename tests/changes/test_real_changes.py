@@ -151,6 +151,10 @@ def test_the_command_prints_a_list_or_a_patch_and_says_when_it_is_cut(stack, box
     assert (cut.returncode, "cut short" in cut.stderr) == (1, True)
     assert json.loads(stack.cli(*diff, "-x", "?", "--json").stdout)["changes"][0]["size"] == 1
 
+    box.rollback(point.id)
+    assert stack.cli("diff", box.id, "--since", point.id).stdout == ""
+    assert kinds(box.changes()) == dict.fromkeys(["app", "app/a", "app/b"], "added")
+
 
 @pytest.mark.slow
 def test_a_tree_too_deep_is_cut_and_a_damaged_one_is_an_error(box):

@@ -45,7 +45,11 @@ def _methods_of(services):
 
 METHODS = _methods_of(_SERVICES)
 # The authority of these is tested through a gateway.
-_ACCESS_SERVICES = ("sandmesh.v1.PreviewService", "sandmesh.internal.v1.SandboxTokenService")
+_ACCESS_SERVICES = (
+    "sandmesh.v1.ChangeService",
+    "sandmesh.v1.PreviewService",
+    "sandmesh.internal.v1.SandboxTokenService",
+)
 _CALLABLE = METHODS | _methods_of(dict.fromkeys(_ACCESS_SERVICES, rpc.Service.GATEWAY))
 
 

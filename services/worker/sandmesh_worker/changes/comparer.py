@@ -22,12 +22,12 @@ from sandmesh_common.internal.v1.comparisons_pb2_grpc import ComparisonServiceSe
 from sandmesh_common.rpc import Context
 from sandmesh_guest.assets.disks import make_read_only_disk
 from sandmesh_guest.changes.limits import PORT
-from sandmesh_guest.descriptors import AGENT_PATH
 from sandmesh_guest.v1.comparison_pb2 import Job
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.changes import answer, disks, limits, ranges
 from sandmesh_worker.failures import explain
 from sandmesh_worker.guest import Processes
+from sandmesh_worker.guest.commands import PYTHON
 from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.sandbox.sources import Source
@@ -39,8 +39,7 @@ from sandmesh_worker.storage.boot_snapshots import BootSnapshot
 
 log = structlog.get_logger()
 
-_PYTHON = (f"{AGENT_PATH}/run", "python3", "-I", "-S", "-B", "-X", "utf8")
-_SERVICE = (*_PYTHON, "-m", "sandmesh_guest.changes")
+_SERVICE = (*PYTHON, "-m", "sandmesh_guest.changes")
 
 
 def own_template(assets: AssetLibrary) -> str:

@@ -16,6 +16,8 @@ from sandmesh_worker.guest.faults import printable
 from sandmesh_worker.guest.masking import Masker
 
 Sink = Callable[[bytes], object]
+# The agent's own interpreter, which reads nothing of the image's.
+PYTHON = (f"{AGENT_PATH}/run", "python3", "-I", "-S", "-B", "-X", "utf8")
 
 
 def tool(*arguments: str) -> Process:

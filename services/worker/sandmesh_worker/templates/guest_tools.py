@@ -6,15 +6,13 @@ from types import ModuleType
 
 from sandmesh.v1.processes_pb2 import Process
 from sandmesh_guest import file_facts
-from sandmesh_guest.descriptors import AGENT_PATH
-from sandmesh_worker.guest.commands import Commands, Sink, tool
+from sandmesh_worker.guest.commands import PYTHON, Commands, Sink, tool
 from sandmesh_worker.templates import limits, tars
 
 
 def python(module: ModuleType, *arguments: str) -> Process:
     """A module of `sandmesh_guest`, in the agent's own interpreter and among the image's files."""
-    interpreter = (f"{AGENT_PATH}/run", "python3", "-I", "-S", "-B", "-X", "utf8")
-    argv = (*interpreter, "-m", module.__name__, *arguments)
+    argv = (*PYTHON, "-m", module.__name__, *arguments)
     # The image's OpenSSL may be configured for another version.
     return Process(argv=argv, user="0:0", cwd="/", env={"OPENSSL_CONF": "/dev/null"})
 
