@@ -1,9 +1,6 @@
 """The programs in examples/, in real VMs. One of them is the whole job that Sandmesh is for."""
 
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,13 +11,12 @@ from tests.internet.fixtures import internet, sealed_internet
 from tests.internet.packages import PACKAGE
 from tests.ports.browser import browse
 from tests.ports.python_image import python_image
+from tests.support.examples import EXAMPLES, output_of, start
 from tests.templates.registry import ADDRESS, registry
 
 __all__ = ["internet", "registry", "sealed_internet"]
 
 pytestmark = pytest.mark.slow
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture(scope="module")
@@ -34,19 +30,6 @@ def stack(sealed_internet):
 def client(stack):
     with Client(url=stack.url, api_key=stack.api_key) as connected:
         yield connected
-
-
-def start(stack, example, *arguments):
-    command = [sys.executable, EXAMPLES / example, *arguments]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, env=stack.env, text=True, bufsize=1, **pipes)
-
-
-def output_of(stack, example, *arguments):
-    with start(stack, example, *arguments) as program:
-        output = program.communicate()[0]
-    assert program.returncode == 0
-    return output.splitlines()
 
 
 def test_a_project_is_developed_on_an_image_from_a_registry_and_previewed_in_a_browser(
@@ -95,12 +78,3 @@ def test_untrusted_code_reaches_only_the_allowed_host(stack, internet):
         "https://blocked.test/ unreachable",
         "denied: blocked.test",
     ]
-
-
-def test_each_fix_is_tried_in_its_own_fork(stack, client):
-    assert output_of(stack, "try_fixes.py") == [
-        "sort first: fails",
-        "use the library: passes",
-        "original: fails",
-    ]
-    assert client.list() == []
