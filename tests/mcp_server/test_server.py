@@ -2,75 +2,26 @@
 
 import asyncio
 import base64
-import contextlib
+import itertools
 import json
 import re
 import signal
 import subprocess
 import sys
-import uuid
 
 import mcp
 import pytest
 
 from sandmesh.cli import main
-from sandmesh.mcp import limits, text, tools
+from sandmesh.mcp import limits, text
+from sandmesh.mcp.calls import Calls
+from sandmesh.mcp.tools import TOOLS, commands
 from sandmesh.records import Chunk
-from sandmesh_checks.harness.waiting import async_wait_until, wait_until
+from sandmesh_checks.harness.waiting import wait_until
+from tests.mcp_server.model import COMMAND
+from tests.support.programs import ROOT
 
-COMMAND = [sys.executable, "-m", "sandmesh", "mcp"]
 PAGE = 1000
-
-
-class Model:
-    def __init__(self, session):
-        self.session = session
-
-    async def __call__(self, tool, **arguments):
-        result = await self.session.call_tool(tool, arguments)
-        assert not result.is_error, result.content
-        assert json.loads(result.content[0].text) == result.structured_content
-        return result.structured_content
-
-    async def refused(self, tool, **arguments):
-        result = await self.session.call_tool(tool, arguments)
-        assert result.is_error, result.content
-        return result.content[0].text
-
-    async def create(self):
-        return (await self("create_sandbox"))["sandbox_id"]
-
-    async def run(self, box, command, **options):
-        return await self("run_command", sandbox_id=box, command=command, **options)
-
-    async def pages(self, tool, offset=0, **arguments):
-        pages = []
-        while offset is not None:
-            page = await self(tool, offset=offset, **arguments)
-            pages.append(page["content"])
-            offset = page.get("next_offset")
-        return pages
-
-
-@pytest.fixture
-def labels(client):
-    labels = {"test": uuid.uuid4().hex}
-    yield labels
-    client.purge(labels=labels)
-
-
-@pytest.fixture
-def serve(stack, labels):
-    @contextlib.asynccontextmanager
-    async def connected(*options, mode="auto", env=None):
-        arguments = [*COMMAND[1:], f"--label=test={labels['test']}", *options]
-        server = mcp.StdioServerParameters(
-            command=COMMAND[0], args=arguments, env=stack.env | (env or {})
-        )
-        async with mcp.Client(mcp.stdio_client(server, sys.__stderr__), mode=mode) as session:
-            yield Model(session)
-
-    return connected
 
 
 @pytest.fixture
@@ -84,10 +35,15 @@ async def test_a_model_creates_writes_runs_forks_and_deletes(serve, stack, clien
     env = {"SANDMESH_URL": stack.url, "SANDMESH_API_KEY": key.secret}
     async with serve("--env=WHO=world", mode="legacy", env=env) as model:
         offered = (await model.session.list_tools()).tools
-        assert [tool.name for tool in offered if tool.description] == [
-            *("create_sandbox", "run_command", "read_output", "read_file", "write_file"),
-            *("fork_sandbox", "delete_sandbox"),
-        ]
+        manual = (ROOT / "docs/mcp.md").read_text()
+        for tool in offered:
+            (row,) = re.findall(rf"^\| `{tool.name}` \|(.*?)\|", manual, re.M)
+            assert set(re.findall(r"`(\w+)`", row)) == set(tool.input_schema["properties"])
+            assert tool.description
+        with pytest.raises(mcp.MCPError, match="run_command") as unknown:
+            await model.session.call_tool("run", {})
+        assert unknown.value.error.code == -32602
+
         created = await model("create_sandbox")
         box = created["sandbox_id"]
         assert created["network_allows"] == []
@@ -112,16 +68,12 @@ async def test_no_tool_widens_the_policy_or_reaches_another_sandbox(serve, clien
         async with serve("--allow=allowed.test:22", "--max-sandboxes=2") as model:
             for arguments in ({"allow": ["blocked.test"]}, {"allow_public": True}, {"policy": "a"}):
                 assert "not permitted" in await model.refused("create_sandbox", **arguments)
-            for name in (other.id, other.alias):
-                for tool, arguments in {
-                    "run_command": {"command": "true"},
-                    "read_output": {"process_id": process.id},
-                    "read_file": {"path": "/etc/hostname"},
-                    "write_file": {"path": "a", "content": ""},
-                    "fork_sandbox": {},
-                    "delete_sandbox": {},
-                }.items():
-                    refusal = await model.refused(tool, sandbox_id=name, **arguments)
+            samples = {"process_id": process.id, "checkpoint_id": "snp_other"}
+            for name, tool in itertools.product((other.id, other.alias), TOOLS.values()):
+                if "sandbox_id" in tool.model_fields:
+                    required = tool.model_json_schema()["required"]
+                    arguments = {each: samples.get(each, "a") for each in required}
+                    refusal = await model.refused(tool.name, **arguments | {"sandbox_id": name})
                     assert "you have no sandbox with that id" in refusal
 
             calls = [model.session.call_tool("create_sandbox", {}) for _ in range(5)]
@@ -142,7 +94,7 @@ async def test_no_tool_widens_the_policy_or_reaches_another_sandbox(serve, clien
         assert other.state == "running"
 
 
-async def test_long_binary_and_endless_output_is_bounded_and_all_of_it_can_be_read(serve, client):
+async def test_long_binary_and_endless_output_is_bounded_and_all_of_it_can_be_read(serve):
     async with serve(f"--max-output={PAGE}", "--max-timeout=2m") as model:
         box = await model.create()
         whole = "".join(f"€{number}\n" for number in range(1, 701))
@@ -181,13 +133,6 @@ async def test_long_binary_and_endless_output_is_bounded_and_all_of_it_can_be_re
         assert len(endless["output"] + endless["output_end"]) <= PAGE
         too_long = {"sandbox_id": box, "command": "true", "timeout_seconds": 121}
         assert "at most 120" in await model.refused("run_command", **too_long)
-
-        cancelled = asyncio.create_task(model.run(box, "sleep 4242"))
-        processes = client.get(box).processes
-        await async_wait_until(lambda: "sleep 4242" in processes()[-1].info.argv, "the command")
-        cancelled.cancel()
-        await async_wait_until(lambda: processes()[-1].info.outcome, "its end", timeout=30)
-        assert processes()[-1].info.outcome.kind == "signaled"
 
 
 def test_a_signal_deletes_the_sandboxes_although_the_input_stays_open(stack, client, labels):
@@ -228,7 +173,7 @@ def test_a_plain_install_is_told_of_the_extra(capsys, monkeypatch):
 
 async def test_a_guest_that_ignores_the_timeout_does_not_hold_the_call(monkeypatch):
     class FakeStuckProcess:
-        kills = 0
+        id, kills = "prc_stuck", 0
 
         async def output(self):
             yield Chunk(b"so far", "stdout", 0)
@@ -239,6 +184,9 @@ async def test_a_guest_that_ignores_the_timeout_does_not_hold_the_call(monkeypat
             await asyncio.Future()
 
     monkeypatch.setattr(limits, "TIMEOUT_GRACE_SECONDS", 0.01)
-    process, excerpt = FakeStuckProcess(), text.Excerpt(PAGE)
-    assert (await tools._follow(process, excerpt, 0.01))["outcome"] == "timed_out"
-    assert (process.kills, excerpt.parts()) == (1, (b"so far", b""))
+    process, calls = FakeStuckProcess(), Calls(60)
+    call = calls.start(
+        {}, lambda call: commands.follow(process, call, text.Excerpt(PAGE), 0.01), stoppable=True
+    )
+    answer = await call.task
+    assert (answer["outcome"], answer["output"], process.kills) == ("timed_out", "so far", 1)

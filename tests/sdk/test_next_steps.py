@@ -90,3 +90,11 @@ def test_another_sdks_names_are_answered_with_this_ones(gateway, fake_client):
         with pytest.raises((AttributeError, TypeError), match=words):
             mistake()
     assert not gateway.started
+
+
+def test_a_session_with_no_url_says_what_to_set(gateway):
+    with (
+        sandmesh.Client() as client,
+        pytest.raises(sandmesh.ConfigurationError, match="DATA_LISTEN"),
+    ):
+        client._connection.data_plane("")

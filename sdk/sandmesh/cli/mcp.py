@@ -2,7 +2,9 @@
 
 import asyncio
 import os
-from typing import Annotated, NoReturn
+import secrets
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import BadParameter, Option
 
@@ -13,6 +15,10 @@ from sandmesh.cli.options import Keywords, duration_option, including, size_opti
 from sandmesh.cli.printing import complain
 from sandmesh.errors import ConfigurationError, InvalidArgumentError, SandmeshError
 from sandmesh.mcp import limits
+
+if TYPE_CHECKING:
+    from sandmesh import AsyncClient
+    from sandmesh.mcp.tools import Context
 
 
 @including(
@@ -33,11 +39,19 @@ def mcp_command(
     disk: Annotated[int | None, size_option(help="The writable disk.")] = None,
     require_kvm: Annotated[bool, Option("--require-kvm", help="Refuse emulation.")] = False,
     ttl: Annotated[
-        float | None, duration_option(help="Delete a sandbox after this long; 24h by default.")
+        float | None,
+        duration_option(help="How long a sandbox or checkpoint lasts; 24h by default."),
     ] = None,
     max_sandboxes: Annotated[
         int, Option(min=1, metavar="N", help="How many may exist at once.")
     ] = limits.DEFAULT_SANDBOXES,
+    max_checkpoints: Annotated[
+        int, Option(min=0, metavar="N", help="How many checkpoints may exist at once.")
+    ] = limits.DEFAULT_CHECKPOINTS,
+    answer_within: Annotated[
+        float | None,
+        duration_option(help="Answer a long call after this, and let it go on; 50s by default."),
+    ] = None,
     max_timeout: Annotated[
         float | None, duration_option(help="The longest that a command may run; 10m by default.")
     ] = None,
@@ -53,8 +67,8 @@ def mcp_command(
 ) -> None:
     """The options hold for every sandbox, and no tool can change them. With no rule and no
     --policy, the network is closed."""
-    if 0 in (ttl, max_timeout):
-        raise BadParameter("--ttl and --max-timeout must be longer than 0")
+    if 0 in (ttl, max_timeout, answer_within):
+        raise BadParameter("--ttl, --max-timeout and --answer-within must be longer than 0")
     if image and template:
         raise BadParameter("give --template or --image, not both")
     try:
@@ -65,6 +79,7 @@ def mcp_command(
             " install Sandmesh again with its [mcp] extra"
         ) from None
     _check_rules(network)
+    lifetime = ttl or limits.DEFAULT_TTL_SECONDS
     create = {
         "template": template,
         **image,
@@ -74,13 +89,28 @@ def mcp_command(
         "memory_mib": memory,
         "disk_mib": disk,
         "secrets": values.secret_attachments(secret),
-        "ttl": ttl or limits.DEFAULT_TTL_SECONDS,
+        "ttl": lifetime,
         "require_kvm": require_kvm,
         # Not the project's default policy, which the operator may never have seen.
         **(network or {"allow": []}),
     }
-    seconds = max_timeout or limits.DEFAULT_MAX_COMMAND_SECONDS
-    asyncio.run(_serve(create, max_sandboxes, max_output, seconds))
+
+    def context_for(client: "AsyncClient") -> "Context":
+        from sandmesh.mcp.calls import Calls
+        from sandmesh.mcp.checkpoints import Checkpoints
+        from sandmesh.mcp.sandboxes import Sandboxes
+        from sandmesh.mcp.tools import Context
+
+        server_id = secrets.token_hex(8)
+        return Context(
+            Sandboxes(client, server_id, max_sandboxes, create),
+            Checkpoints(client, server_id, max_checkpoints, lifetime),
+            Calls(answer_within or limits.DEFAULT_ANSWER_SECONDS),
+            max_output,
+            max_timeout or limits.DEFAULT_MAX_COMMAND_SECONDS,
+        )
+
+    asyncio.run(_serve(context_for))
 
 
 def _check_rules(network: Keywords) -> None:
@@ -96,17 +126,13 @@ def _check_rules(network: Keywords) -> None:
         raise InvalidArgumentError(str(error), reason="INVALID_RULE") from None
 
 
-async def _serve(create: Keywords, sandboxes: int, output_bytes: int, seconds: float) -> NoReturn:
-    from sandmesh.mcp.sandboxes import Sandboxes
+async def _serve(context_for: Callable[["AsyncClient"], "Context"]) -> NoReturn:
     from sandmesh.mcp.server import serve
-    from sandmesh.mcp.tools import Context
 
     async with connect_async() as client:
         await client.identity()
         try:
-            number = await serve(
-                Context(Sandboxes(client, create, sandboxes), output_bytes, seconds)
-            )
+            number = await serve(context_for(client))
             status = EXIT_SIGNAL_OFFSET + number if number else 0
         except SandmeshError as error:
             complain(str(error))

@@ -3,7 +3,10 @@
 import base64
 import codecs
 import re
+from collections.abc import Sequence
 from typing import Literal
+
+from sandmesh.mcp import limits
 
 Encoding = Literal["text", "base64"]
 
@@ -39,9 +42,31 @@ def first(data: bytes, limit: int) -> bytes:
 
 def last(data: bytes, limit: int) -> bytes:
     """Returns at most the last `limit` bytes, from the start of a character."""
-    tail = data[-limit:]
+    tail = data[max(len(data) - limit, 0) :]
     continuing = re.match(rb"[\x80-\xbf]{0,%d}" % (_LONGEST_CHARACTER - 1), tail)
     return tail[continuing.end() :] if continuing else tail
+
+
+def shortened(data: bytes, limit: int) -> str:
+    """Renders at most `limit` bytes: the start and the end, and between them what is left out."""
+    if len(data) <= limit:
+        return render(data)
+    start, end = first(data, limit // 2), last(data, limit // 2)
+    return f"{render(start)}\n[{len(data) - len(start) - len(end)} bytes left out]\n{render(end)}"
+
+
+def shares(texts: Sequence[bytes], room: int) -> list[int]:
+    """Divides `room` evenly, but gives what short texts do not need to the longer ones."""
+    sizes = [0] * len(texts)
+    for done, index in enumerate(sorted(range(len(texts)), key=lambda each: len(texts[each]))):
+        sizes[index] = min(len(texts[index]), room // (len(texts) - done))
+        room -= sizes[index]
+    return sizes
+
+
+def quoted(words: str, limit: int = limits.MAX_ERROR_CHARACTERS) -> str:
+    """Renders a name or a message that a guest chose, within `limit` bytes."""
+    return shortened(words.encode(errors="backslashreplace"), limit)
 
 
 class Excerpt:
