@@ -16,6 +16,7 @@ from tests.controller.fleets import (
     silence,
     snapshot_of,
 )
+from tests.controller.test_authority import SECRET
 from tests.controller.test_lifecycle import put_in
 from tests.controller.test_timers import story, take_events
 from tests.controller.world import refusal, until
@@ -114,6 +115,19 @@ async def test_a_snapshot_that_does_not_suit_is_refused_with_the_way_out(world, 
         0,
         True,
     )
+
+
+async def test_without_exec_no_strange_program_is_given_a_sandboxs_env_or_secrets(world, api):
+    await api.CreateSecret(secret=SECRET)
+    writer = world.caller(scopes="read write")
+    strange = await snapshot_of(api, await api.create())
+    await writer.do("rollback", await api.create(), snapshot_id=strange.id)
+    for hidden in ({"env": {"KEY": "1"}}, {"secrets": [{"secret": SECRET["name"]}]}):
+        box = await api.create(**hidden)
+        error = await refusal(writer.do("rollback", box, snapshot_id=strange.id))
+        assert error.reason is Reason.MISSING_SCOPE
+        await writer.do("rollback", box, snapshot_id=(await snapshot_of(api, box)).id)
+        await api.do("rollback", box, snapshot_id=strange.id)
 
 
 async def test_the_template_becomes_the_snapshots_also_for_what_is_queued_behind(

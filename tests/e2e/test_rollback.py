@@ -125,3 +125,19 @@ def test_a_death_during_a_rollback_leaves_one_side_whole(create, stack, victim):
     stack.wait_healthy()
     found = (box.state, counter.next(), box.run("test -e ~/later").exit_code)
     assert found == (("running", 2, 0) if victim == "the new VM" else ("running", 1, 1))
+
+
+@pytest.mark.slow
+def test_a_flood_of_output_and_a_shell_call_go_on_from_the_snapshot(create):
+    box = create(offline=True)
+    call = box.shell().start("until [ -e ~/go ]; do sleep 0.1; done; echo went")
+    flood = box.start("until [ -e ~/go ]; do seq 20000; done")
+    wait_for_output(flood, b"20000")
+    point, logs = box.snapshot(), [b""]
+    for times in (1, 2, 3):
+        box.run("touch ~/go")
+        assert call.wait(60).text == "went\n" * times
+        result = flood.wait(60, max_output_bytes=64 << 20)
+        assert (result.exit_code, result.stdout.startswith(logs[-1])) == (0, True)
+        logs.append(result.stdout)
+        box.rollback(point)

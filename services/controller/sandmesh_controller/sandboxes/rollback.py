@@ -3,6 +3,7 @@
 Until then the row is as it was, and refers to both snapshots, so neither is collected.
 """
 
+from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
@@ -22,16 +23,28 @@ _CREATE_INSTEAD = "create a new sandbox from the snapshot"
 def enqueue(
     tx: Transaction, caller: Principal, sandbox_id: str, snapshot_id: str, capacity_seconds: float
 ) -> Operation:
-    """Opens a rollback to any snapshot from which the caller could create a sandbox."""
+    """Opens a rollback to a snapshot from which the caller could create a sandbox."""
     sandbox = access.find_sandbox(tx, caller, sandbox_id)
     if not snapshot_id:
         raise fields.invalid(_FIELD, "is required")
     snapshot = access.find_snapshot(tx, caller, snapshot_id, _FIELD)
+    if snapshot.sandbox_id != sandbox.id and SCOPE_EXEC not in caller.scopes:
+        _check_has_nothing_to_hide(tx, sandbox)
     operation = operations.enqueue(
         tx, Verb.ROLLBACK, sandbox, caller, capacity_seconds=capacity_seconds
     )
     operation.rollback_to = snapshot.id
     return operation
+
+
+def _check_has_nothing_to_hide(tx: Transaction, sandbox: Sandbox) -> None:
+    """Another sandbox's snapshot brings its programs, so to choose one is to run them here."""
+    if sandbox.attachments or tx.vault.open_env(sandbox.sealed_env, sandbox.id):
+        raise ServiceError(
+            Reason.MISSING_SCOPE,
+            "giving another sandbox's snapshot this one's secrets or env needs the exec scope",
+            field=_FIELD,
+        )
 
 
 def checked_snapshot(tx: Transaction, sandbox: Sandbox, operation: Operation) -> Snapshot:
