@@ -15,6 +15,7 @@ from sandmesh.cli import hints, overview
         ("stop box", "`suspend` .* `pause`"),
         ("start box", "`wake`"),
         ("ssh box", "`shell"),
+        ("shell box ls", "`-c`"),
         ("sandbox list", "`sandmesh ls`"),
         ("pull python:3.12", "--image"),
         ("build .", "`template build"),

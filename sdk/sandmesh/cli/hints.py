@@ -70,6 +70,7 @@ _USAGE = {
     ("ps", "Missing argument"): "`ps SANDBOX` lists a sandbox's commands; `ls` lists sandboxes",
     ("kill", "Missing argument"): "`kill` ends a command from `ps`; `rm SANDBOX` deletes a sandbox",
     ("exec", "Missing argument 'COMMAND"): "`shell SANDBOX` opens a shell",
+    ("shell", "unexpected extra"): "give one command line with `-c`, or use `exec`",
     ("run", "Missing argument"): "for a shell, use `run -it bash`",
     ("create", "unexpected extra"): "`run --template NAME COMMAND` also runs a command",
     ("cp", "unexpected extra"): "it takes one source; copy a directory, with `--exclude` for less",
