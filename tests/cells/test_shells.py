@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 import sandmesh
-from sandmesh_checks.harness.waiting import wait_until
 
 
 def assert_kept(shell):
@@ -75,14 +74,15 @@ def test_calls_run_in_turn_and_one_that_waits_too_long_says_why(box, shell):
     assert box.process(second.id).info.shell == shell.name
 
 
-def test_a_shell_that_is_killed_says_so_and_the_next_call_gets_a_new_one(shell):
+def test_a_shell_that_is_killed_says_so_and_the_next_call_gets_a_new_one(box, shell):
     result = shell.run("kill -9 $$")
     assert (result.signal, result.state_lost) == (9, True)
     pid, rest = shell.run("echo $$ $PWD $A").text.split(" ", 1)
     assert rest == "/tmp\n"
-    assert shell.run(f"(sleep 0.2; kill -9 {pid}) &").exit_code == 0
+    box.run(f"kill -9 {pid}; while [ -e /proc/{pid} ]; do sleep 0.05; done")
     # No command may run as if its directory and variables were still there.
-    lost = wait_until(lambda: (each := shell.run("true")).state_lost and each, "the loss")
+    lost = shell.run("echo no")
+    assert (lost.outcome, lost.state_lost, lost.text) == ("lost", True, "")
     assert "signal 9" in lost.message
     assert shell.run("echo again").text == "again\n"
 
