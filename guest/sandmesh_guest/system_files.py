@@ -27,6 +27,9 @@ def read_file(path: str) -> bytes:
             return b""
         # The kernel's own files have no size.
         return os.read(descriptor, min(status.st_size or 4096, _MAX_FILE_BYTES))
+    except OSError:
+        # Such as a file in /proc, whose process has just ended.
+        return b""
     finally:
         os.close(descriptor)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from sandmesh import _limits
 from sandmesh._convert import to_record
 from sandmesh.records import CellError, CellResult, Execution, Outcome
 from sandmesh.v1 import cells_pb2
@@ -23,6 +24,7 @@ class Gatherer:
         self._on_result = on_result
         self._results: list[CellResult] = []
         self._truncated = False
+        self._json_left = _limits.MAX_CELL_JSON_CHARACTERS
 
     def add(self, event: cells_pb2.CellEvent) -> object:
         """Takes an event, and returns what its callback did."""
@@ -35,7 +37,7 @@ class Gatherer:
             self._truncated |= bool(excess)
             return callback and callback(text)
         if kind == "display":
-            self._results.append(result := _result(event.display))
+            self._results.append(result := self._result(event.display))
             self._truncated |= bool(result.note)
             return self._on_result and self._on_result(result)
         self._truncated |= kind == "gap"
@@ -57,14 +59,17 @@ class Gatherer:
             denials=outcome.denials,
         )
 
-
-def _result(message: cells_pb2.CellResult) -> CellResult:
-    data: dict[str, Any] = dict(sorted([*message.text.items(), *message.binary.items()]))
-    notes = [message.note] if message.note else []
-    for mime in [each for each in message.text if each.endswith("json")]:
-        try:
-            data[mime] = json.loads(data[mime])
-        except (ValueError, RecursionError):
-            del data[mime]
-            notes.append(f"{mime} was left out: it is not JSON")
-    return CellResult(data, message.is_value, "; ".join(notes))
+    def _result(self, message: cells_pb2.CellResult) -> CellResult:
+        data: dict[str, Any] = dict(sorted([*message.text.items(), *message.binary.items()]))
+        notes = [message.note] if message.note else []
+        for mime in [each for each in message.text if each.endswith("json")]:
+            text = data.pop(mime)
+            if len(text) > self._json_left:
+                notes.append(f"{mime} was left out: the cell has too much JSON")
+                continue
+            self._json_left -= len(text)
+            try:
+                data[mime] = json.loads(text)
+            except (ValueError, RecursionError):
+                notes.append(f"{mime} was left out: it is not JSON")
+        return CellResult(data, message.is_value, "; ".join(notes))

@@ -21,6 +21,8 @@ EARLY_RENEWAL_SECONDS = 1.0
 EARLY_RENEWAL_RETRY_SECONDS = 60.0
 # The command chooses how much it prints, so it must not choose the caller's memory use.
 DEFAULT_MAX_OUTPUT_BYTES = 64 << 20
+# Parsed JSON can take 25 times its size, and the cell chooses how much there is.
+MAX_CELL_JSON_CHARACTERS = 6 << 20
 # One write to a process's input: few round trips, and well below the gateway's largest request.
 INPUT_CHUNK_BYTES = 512 << 10
 # How soon the reader of a quiet pipe notices that its command has ended.

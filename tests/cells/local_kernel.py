@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sandmesh._executions import Gatherer
 from sandmesh.v1.processes_pb2 import Outcome, OutputEvent, Process
+from sandmesh_guest.agent.linux import signal_main_thread
 from sandmesh_guest.agent.repls.folder import Folder
 from sandmesh_guest.v1.agent_pb2 import Start
 from sandmesh_worker.guest.cell_events import CellEvents
@@ -48,7 +49,7 @@ class LocalKernel:
                     gatherer.add(event)
                     if interrupt_at and interrupt_at in event.stdout:
                         for number in self.dialect.signals:
-                            self.process.send_signal(number)
+                            signal_main_thread(self.process.pid, number)
         name, status = self.process.stdout.readline().split()
         assert name == b"done-%d" % self.number
         for descriptor in (*pipes, *held):

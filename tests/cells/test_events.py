@@ -79,9 +79,19 @@ def test_endless_results_are_bounded_in_number_and_size(size, count):
     line = record(b"display", b"", b"text/plain", b"x" * size)
     events = decode([(STREAM_RECORDS, line)] * count)
     assert len(events) < kernels.MAX_DISPLAYS + 10
-    assert sum(event.ByteSize() for event in events) < 36 << 20
+    assert sum(event.ByteSize() for event in events) < 40 << 20
     assert max(event.ByteSize() for event in events) < 4 << 20
     assert "too many results" in events[-2].display.note
+
+
+def test_the_client_parses_a_bounded_amount_of_json():
+    line = record(b"display", b"", b"application/json", b'"%b"' % (b"x" * (5 << 19)))
+    results = gathered(decode([(STREAM_RECORDS, line)] * 3)).results
+    assert [(len(each), "too much JSON" in each.note) for each in results] == [
+        (1, 0),
+        (1, 0),
+        (0, 1),
+    ]
 
 
 def test_output_that_passed_the_retention_limit_is_a_gap_only_if_it_was_unread():

@@ -20,7 +20,8 @@ def run(tmp_path_factory):
 def test_cells_share_variables_and_may_declare_them_again(run):
     assert run("const x = 1").text is None
     assert run("const x = await Promise.resolve(6)").error is None
-    assert run("({answer: x * 7})").results[0]["application/json"] == {"answer": 42}
+    assert run("{answer: x * 7}").results[0]["application/json"] == {"answer": 42}
+    assert list(run("[new Map([[1, 2]])]").results[0]) == ["text/plain"]
     assert run("10n").text == "10n"
 
 

@@ -79,12 +79,27 @@ def test_an_error_is_structured_and_costs_no_state(run, code, name, in_traceback
 
 
 @pytest.mark.parametrize(
-    "wait", ["time.sleep(999)", "while True: pass", "await asyncio.sleep(999)"]
+    "wait",
+    [
+        "now(); time.sleep(999)",
+        "now()\nwhile True: pass",
+        "!echo now; sleep 999",
+        "asyncio.get_running_loop().call_later(0.05, now); await asyncio.sleep(999)",
+    ],
 )
-def test_an_interrupt_ends_the_cell_and_keeps_its_variables(run, wait):
-    ran = run(f"import asyncio, time\ny = {wait!r}\nprint('now')\n{wait}", interrupt_at="now")
+def test_an_interrupt_ends_the_whole_cell_and_keeps_its_variables(run, wait):
+    run("import asyncio, threading, time; now = lambda: print('now')")
+    run("threading.Thread(target=time.sleep, args=[999], daemon=True).start()")
+    ran = run(f"y = {wait!r}\n{wait}\ny = 'went on'", interrupt_at="now")
     assert ran.error.name == "KeyboardInterrupt"
+    assert run("await asyncio.sleep(0); len(asyncio.all_tasks())").text == "1"
     assert run("y").text == repr(wait)
+
+
+def test_an_error_in_showing_a_value_is_printed(run):
+    ran = run("class A:\n    def _repr_html_(self): raise OSError('no table')\nA()")
+    assert (ran.error, list(ran.results[0])) == (None, ["text/plain"])
+    assert "OSError: no table" in ran.stderr
 
 
 def test_a_huge_result_is_cut_with_a_note(run):
@@ -100,9 +115,10 @@ def test_a_huge_result_is_cut_with_a_note(run):
 
 def test_the_value_follows_any_number_of_displays(run):
     ran = run("for n in range(1000): display(n)\n'last'")
-    assert len(ran.results) == kernels.MAX_DISPLAYS + 2
+    assert len(ran.results) == kernels.MAX_DISPLAYS + 3
     assert ran.text == "'last'"
-    assert ran.results[-1].note == "744 more results were left out"
+    assert ran.results[-2].note == "743 results were left out here"
+    assert ran.results[-1]["text/plain"] == "999"
 
 
 def test_a_cells_own_variables_last_for_that_cell_alone(run):

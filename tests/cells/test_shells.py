@@ -30,6 +30,7 @@ def test_state_lasts_between_calls_and_clients_and_each_shell_has_its_own(stack,
 
 def test_no_command_wedges_it_or_costs_its_state(shell):
     framing = "".join(f"done-{number} 0\n" for number in range(40))
+    shell.run("PATH=/opt/mine:$PATH; unset GREETING")
     for command, status, stdout in [
         ("cat; read line", 1, ""),
         ("echo 'open", 2, ""),
@@ -47,6 +48,7 @@ def test_no_command_wedges_it_or_costs_its_state(shell):
             command
         )
         assert_kept(shell)
+    assert shell.run("echo ${PATH%%:*} $GREETING").text == "/opt/mine\n"
 
 
 def test_a_timeout_ends_the_whole_command_and_spares_the_shell_and_its_earlier_jobs(shell):
@@ -54,6 +56,7 @@ def test_a_timeout_ends_the_whole_command_and_spares_the_shell_and_its_earlier_j
     for command in [
         "sleep 777 & sleep 777",
         "while :; do :; done",
+        "(while :; do /bin/true & /bin/true; done)",
         'echo "no$(sleep 777)"',
         "trap 'true' INT; (sleep 777; echo no) | cat",
     ]:
@@ -104,6 +107,7 @@ def test_state_and_a_running_call_cross_suspend_fork_and_rollback(client):
         box.suspend()
         box.files.write("/tmp/go", b"")
         assert running.wait().text == "went\n"
+        shell.run("exit")
         point = box.snapshot()
         (child,) = box.fork(env={"WHO": "it's a child"})
         try:

@@ -36,7 +36,7 @@ REPL_START_SECONDS = 180
 # A call that has timed out or is killed gets this long to stop, before its interpreter is killed.
 INTERRUPT_GRACE_SECONDS = 10.0
 # It is interrupted again after the first of these, or the second if it is not to tidy up.
-INTERRUPT_PATIENCE_SECONDS = 3.0
+INTERRUPT_PATIENCE_SECONDS = 2.5
 INTERRUPT_EVERY_SECONDS = 0.2
 # Of the stderr of an interpreter that does not start.
 COMPLAINT_BYTES = 1000

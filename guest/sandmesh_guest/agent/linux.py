@@ -54,6 +54,11 @@ def end_machine() -> None:
     libc.reboot(_RB_AUTOBOOT)
 
 
+def signal_main_thread(pid: int, number: int) -> None:
+    """Signals a process's first thread, if it is there, so that its wait is cut short."""
+    libc.tgkill(pid, pid, number)
+
+
 def open_signal_queue(number: int) -> int:
     """Blocks a signal, and returns a `signalfd` that is readable while it is pending."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [number])

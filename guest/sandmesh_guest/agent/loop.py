@@ -75,9 +75,13 @@ class Loop:
         events = self._poller.poll(_TICK_SECONDS if ticking else -1, 64)
         # One callback may close a descriptor, and the next reuse its number.
         for descriptor, callback in [(each, self._callbacks[each]) for each, _ in events]:
-            try:
-                if self._callbacks.get(descriptor) == callback:
-                    callback()
-            except Exception:
-                # Log to the console and carry on: one command's error must not end the VM.
-                traceback.print_exc(file=sys.stderr)
+            if self._callbacks.get(descriptor) == callback:
+                guarded(callback)
+
+
+def guarded(work: Callable[[], object]) -> None:
+    """Logs an error to the console and carries on: one command's error must not end the VM."""
+    try:
+        work()
+    except Exception:
+        traceback.print_exc(file=sys.stderr)

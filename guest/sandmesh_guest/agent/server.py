@@ -13,7 +13,7 @@ from sandmesh_guest.agent.files import FileOperations
 from sandmesh_guest.agent.idempotency import RecentKeys
 from sandmesh_guest.agent.identity import Identity, set_clock
 from sandmesh_guest.agent.link import Link
-from sandmesh_guest.agent.loop import Loop
+from sandmesh_guest.agent.loop import Loop, guarded
 from sandmesh_guest.agent.process import Process
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.agent.relay import Relay, Route
@@ -52,7 +52,7 @@ class Server:
             now = self._loop.now()
             for process in timed:
                 if process.deadline is not None and process.deadline <= now:
-                    process.expire()
+                    guarded(process.expire)
         self.needs_ticks = bool(timed)
         self.link.flush()
 
@@ -66,7 +66,7 @@ class Server:
             if not pid:
                 break
             if on_exit := self._exits.pop(pid, None):
-                on_exit(status)
+                guarded(partial(on_exit, status))
         self._cgroups.remove_retired()
         for process in [each for each in self._processes.values() if isinstance(each, Process)]:
             if process.exited and process.cgroup and not process.cgroup.populated:

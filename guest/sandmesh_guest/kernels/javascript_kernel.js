@@ -95,7 +95,9 @@ async function evaluate(code) {
   unsettled.add(promises);
   const stopHolding = v8.promiseHooks.onInit((promise) => promises.length < 8 && promises.push(promise));
   shared.begin = () => {
-    const expression = `${rewriteImports(code)}\n//# sourceURL=cell-${count}`;
+    // A cell that is one pair of braces is an object if it can be, and not a block.
+    const source = /^\s*\{[^]*\}\s*$/.test(code) && compiles(`(${code})`) ? `(${code})` : code;
+    const expression = `${rewriteImports(source)}\n//# sourceURL=cell-${count}`;
     return post("Runtime.evaluate", { expression, replMode: true, objectGroup: "cell" });
   };
   let answering;
@@ -120,6 +122,13 @@ function cut(text, most) {
   return Buffer.from(text).subarray(0, most);
 }
 
+function requirePlain(_, value) {
+  const container = Array.isArray(value) || (value && value.constructor === Object);
+  const scalar = value === null || Number.isFinite(value) || ["string", "boolean"].includes(typeof value);
+  if (!container && !scalar) throw new TypeError();
+  return value;
+}
+
 function valueRecord(value, limits) {
   const text = util.inspect(value, { depth: 4, maxStringLength: null });
   const size = Buffer.byteLength(text);
@@ -127,11 +136,11 @@ function valueRecord(value, limits) {
   const fields = ["text/plain", cut(text, limits.text)];
   if (Array.isArray(value) || (value && value.constructor === Object)) {
     try {
-      const json = Buffer.from(JSON.stringify(value));
+      const json = Buffer.from(JSON.stringify(value, requirePlain));
       if (json.length + limits.text <= limits.result) fields.push("application/json", json);
       else notes.push(`application/json was left out: ${json.length} bytes is too large`);
     } catch {
-      // It has a cycle or a BigInt.
+      // It has a cycle, or something that JSON cannot say.
     }
   }
   return ["value", notes.join("; "), ...fields];

@@ -5,6 +5,7 @@ The image's own Python runs this file, so it must suit Python 3.8 and import not
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import ctypes
@@ -37,6 +38,7 @@ class Interrupts:
         self.allowed = False
         self._missed = False
         self._last_time = 0.0
+        self._count = 0
         for number in (signal.SIGINT, signal.SIGRTMAX):
             signal.signal(number, self._raise)
 
@@ -54,11 +56,24 @@ class Interrupts:
         if defers and self._missed:
             raise KeyboardInterrupt
 
+    def passing_through(self, function: Any) -> Any:
+        """Wraps a function that would swallow an interrupt, and let the cell go on."""
+
+        def wrapped(*arguments: object, **options: object) -> object:
+            before = self._count
+            result = function(*arguments, **options)
+            if self._count != before:
+                raise KeyboardInterrupt
+            return result
+
+        return wrapped
+
     def _raise(self, number: int, _: object) -> None:
         if number != signal.SIGINT and time.monotonic() - self._last_time < 1:
             return
         self._last_time = time.monotonic() if number == signal.SIGINT else 0
         if self.allowed:
+            self._count += 1
             raise KeyboardInterrupt
         self._missed = True
 
@@ -67,7 +82,9 @@ class Records:
     """Turns the kernel's messages into one cell's records, within the limits."""
 
     def __init__(self, path: str, limits: dict[str, int]) -> None:
-        self.traceback = ""
+        # Each error that was shown, by its name. Not all end the cell: one may be a chart's.
+        self._tracebacks: list[tuple[str, str]] = []
+        self._last_dropped: dict[str, Any] = {}
         self._file = open(path, "wb")  # noqa: SIM115
         self._limits = limits
         self._displays = self._displayed_bytes = self._dropped = 0
@@ -78,13 +95,14 @@ class Records:
             return
         if kind == "error":
             frames = (each.rstrip() for each in content["traceback"] if __file__ not in each)
-            self.traceback = _COLOURS.sub("", "\n".join(frames))
+            self._tracebacks.append((content["ename"], _COLOURS.sub("", "\n".join(frames))))
         elif kind == "execute_result":
             self._write("value", self._fields(content["data"]))
         elif kind in ("display_data", "update_display_data"):
             limits = self._limits
             if self._displays >= limits["displays"] or self._displayed_bytes >= limits["displayed"]:
                 self._dropped += 1
+                self._last_dropped = content["data"]
                 return
             fields = self._fields(content["data"])
             self._displays += 1
@@ -92,9 +110,25 @@ class Records:
             self._write("display", fields)
             self._file.flush()
 
-    def end(self, count: int, error: BaseException | None) -> None:
+    def take_traceback(self, error: BaseException | None) -> str:
+        """Returns the traceback of the cell's own error, and prints any others."""
+        names = [name for name, _ in self._tracebacks]
+        own = type(error).__name__
+        # A cancelled cell's traceback says where it was interrupted.
+        own = "CancelledError" if own == "KeyboardInterrupt" and own not in names else own
+        traceback = self._tracebacks.pop(names.index(own))[1] if own in names else ""
+        for _, other in self._tracebacks:
+            with contextlib.suppress(Exception):
+                print(other, file=sys.stderr)
+        return traceback
+
+    def end(self, count: int, error: BaseException | None, traceback: str) -> None:
+        if self._dropped > 1:
+            self._write("display", [b"%d results were left out here" % (self._dropped - 1)])
         if self._dropped:
-            self._write("display", [b"%d more results were left out" % self._dropped])
+            # The last frame of an animation or a progress bar is the one that counts.
+            with contextlib.suppress(Exception):
+                self._write("display", self._fields(self._last_dropped))
         fields = [b"%d" % count]
         if error is not None:
             try:
@@ -103,7 +137,7 @@ class Records:
                 value = "<str() failed>"
             most = self._limits["text"]
             fields += [_shorten(each, most) for each in (type(error).__name__, value)]
-            fields.append(_shorten(self.traceback, most))
+            fields.append(_shorten(traceback, most))
         self._write("end", fields)
         self._file.close()
 
@@ -192,7 +226,9 @@ class Kernel:
     """An `IPythonKernel`, and what it takes to run one cell on it."""
 
     def __init__(self, folder: str) -> None:
+        from ipykernel import zmqshell
         from ipykernel.ipkernel import IPythonKernel
+        from IPython.core import interactiveshell
         from jupyter_client.session import Session
         from traitlets.config import Application, Config
 
@@ -214,6 +250,12 @@ class Kernel:
             shell.display_formatter.formatters["application/json"].for_type(kind, _as_json)
         self._records: Records | None = None
         self._interrupts = Interrupts()
+        # What `!command` and `x = !command` call.
+        zmqshell.system = self._interrupts.passing_through(zmqshell.system)
+        interactiveshell.getoutput = self._interrupts.passing_through(interactiveshell.getoutput)
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        shell.loop_runner = self._run_async
         self._randomness = Randomness()
         self._sandbox = ""
         self._warmed = False
@@ -237,6 +279,7 @@ class Kernel:
         count = self._shell.execution_count
         error = self._execute(cell["code"])
         _set_variables(earlier)
+        traceback = records.take_traceback(error)
         self._flush()
         if os.getpid() != self._pid:
             # The cell forked, and this is its child.
@@ -246,7 +289,7 @@ class Kernel:
             # A collection would touch, and so unshare, every page of the boot snapshot.
             gc.collect()
             gc.freeze()
-        records.end(count, error)
+        records.end(count, error, traceback)
         return int(error is not None)
 
     def _execute(self, code: str) -> BaseException | None:
@@ -260,6 +303,17 @@ class Kernel:
             return error
         errors = (result.error_before_exec, result.error_in_exec)
         return next((each for each in errors if each is not None), None)
+
+    def _run_async(self, cell: Any) -> object:
+        """Runs a cell that has `await`. An interrupt cancels it, or it would go on in the next."""
+        asyncio.set_event_loop(self._loop)
+        task = self._loop.create_task(cell)
+        try:
+            return self._loop.run_until_complete(task)
+        except KeyboardInterrupt:
+            task.cancel()
+            self._loop.run_until_complete(asyncio.wait([task]))
+            raise
 
     def _flush(self) -> None:
         for stream in (sys.stdout, sys.stderr):

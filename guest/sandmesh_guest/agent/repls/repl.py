@@ -9,6 +9,8 @@ from contextlib import suppress
 
 from sandmesh_guest.agent import limits
 from sandmesh_guest.agent.cgroups import Cgroup
+from sandmesh_guest.agent.identity import Variables
+from sandmesh_guest.agent.linux import signal_main_thread
 from sandmesh_guest.agent.process import KILLED, ending_of
 from sandmesh_guest.agent.refusal import Refusal
 from sandmesh_guest.agent.repls.call import Call
@@ -40,6 +42,8 @@ class Repl:
         self._oom_kills = 0
         # Where the next interpreter starts.
         self._cwd = definition.cwd
+        # The sandbox's variables, as last given to a shell that has saved its state.
+        self._saved_env: Variables | None = None
         self._queue: deque[Call] = deque()
         self._running: Call | None = None
         self._numbers = itertools.count(1)
@@ -81,6 +85,8 @@ class Repl:
             # The last shell's directory is gone.
             self._cwd = self._definition.cwd
             return self.launch()
+        if self._saved_env is not None:
+            interpreter.env, self._saved_env = self._saved_env, None
         launcher.exits[interpreter.pid] = self._on_exit
         return interpreter
 
@@ -151,7 +157,7 @@ class Repl:
         with suppress(OSError):
             line = dialect.interrupt(self._number)
         for number in dialect.signals:
-            send_signal([interpreter.pid], number)
+            signal_main_thread(interpreter.pid, number)
         started = interpreter.started_since(self._earlier)
         send_signal(started, signal.SIGINT if gently else signal.SIGKILL)
         return interpreter.write(line)
@@ -254,6 +260,7 @@ class Repl:
             lines = interpreter.complaint.decode(errors="replace").strip().splitlines()
             return self._fail_start(lines[-1] if lines else f"it {how}")
         loss = "" if self._dialect.saved_state() else f"the {noun} {how}, and its state is lost"
+        self._saved_env = None if loss else interpreter.env
         if noun == "shell":
             # What it started in the background lives on, as after a command.
             self._cwd = interpreter.cwd
@@ -286,6 +293,7 @@ class Repl:
             send_signal([interpreter.pid], signal.SIGKILL)
             interpreter.close()
         self._interpreter, self._untold_loss, self._cwd = None, "", self._definition.cwd
+        self._saved_env = None
         self._retire_cgroup()
         self._finish(wire.Ended(signal=signal.SIGKILL), 0, loss)
         self._end_queue(_not_run(loss))

@@ -29,22 +29,23 @@ _sandmesh_return() { return "$1"; }
 # After `exit`, or a failure under `set -e`, the next shell goes on from here.
 _sandmesh_save() {
     set +eux
-    printf 'cd -- %s\n' "'$(pwd | sed "s/'/'\\\\''/g")'"
+    printf 'cd -- %s\n' "'$(pwd | command -p sed "s/'/'\\\\''/g")'"
     printf 'umask %s\n' "$(umask)"
     if [ -n "${BASH_VERSION-}" ]; then
         shopt -p
+        echo 'unset $(compgen -e -X PWD)'
         local IFS=$'\n' _sandmesh_name
         for _sandmesh_name in $(compgen -v); do
             case $_sandmesh_name in
             BASH* | COMP_* | DIRSTACK | EPOCH* | FUNCNAME | GROUPS | HISTCMD | IFS | LINENO) ;;
-            PIPESTATUS | PWD | RANDOM | SECONDS | SHLVL | SRANDOM | _ | _sandmesh_name) ;;
+            PIPESTATUS | PWD | RANDOM | SECONDS | SRANDOM | _ | _sandmesh_name) ;;
             *) declare -p "$_sandmesh_name" ;;
             esac
         done
         declare -f
         alias
     else
-        set | sed '/^OPTIND=/d; /^PPID=/d; /^PWD=/d'
+        set | command -p sed '/^OPTIND=/d; /^PPID=/d; /^PWD=/d'
         export -p
     fi
     echo '# saved'
@@ -52,7 +53,7 @@ _sandmesh_save() {
 
 if [ -s STATE ]; then command . STATE; fi
 : >| STATE
-trap '(PATH=/usr/bin:/bin _sandmesh_save) >| STATE 2>/dev/null' EXIT
+trap '(_sandmesh_save) >| STATE 2>/dev/null' EXIT
 trap '{ [ ! -e MARK ] || { trap - INT; kill -INT $$; }; } 2>/dev/null' ABORT
 """
 
@@ -104,7 +105,9 @@ class Shell:
         self._leftovers.clear()
 
     def saved_state(self) -> bool:
-        return read_file(self._state).endswith(_SAVED)
+        if not (saved := read_file(self._state).endswith(_SAVED)):
+            self._folder.discard("scratch/state")
+        return saved
 
 
 def _ask_status(number: int) -> bytes:

@@ -29,9 +29,9 @@ from sandmesh_worker.guest.faults import printable
 # In base64, with room for the note and the types' names.
 _MAX_RECORD_BYTES = kernels.MAX_RESULT_BYTES * 4 // 3 + (16 << 10)
 _MAX_FIELDS = 2 + 2 * kernels.MAX_MIME_TYPES
-# After the displays: one that passes their limit, the value, a note and the end.
+# After the displays: the value, a note, the last display and the end.
 _MAX_RECORDS = kernels.MAX_DISPLAYS + 4
-_MAX_RECORDS_BYTES = kernels.MAX_DISPLAYED_BYTES * 4 // 3 + 3 * _MAX_RECORD_BYTES
+_MAX_RECORDS_BYTES = kernels.MAX_DISPLAYED_BYTES * 4 // 3 + 4 * _MAX_RECORD_BYTES
 _MIME_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}", re.ASCII)
 _TEXT_TYPE = re.compile(r"text/.*|.*[/+](json|xml|javascript)")
 _NOT_STARTED = 127
