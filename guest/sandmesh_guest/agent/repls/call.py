@@ -36,6 +36,8 @@ class Call(Relay):
         self.verdict: wire.Ended | None = None
         # When it was first interrupted, in running time.
         self.interrupt_time: float | None = None
+        # Input to send once an interrupt has been handled. A shell drops what comes with one.
+        self.follow_up = b""
         self._runner = runner
         self._on_end = on_end
         self._signals = RecentKeys(limits.REMEMBERED_KEYS)

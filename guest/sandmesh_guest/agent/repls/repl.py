@@ -140,27 +140,28 @@ class Repl:
             return call.end(call.verdict or wire.Ended(signal=signal.SIGINT))
         now = self._launcher.loop.now()
         patient = dialect.patient or call.verdict is None
+        wait = limits.INTERRUPT_PATIENCE_SECONDS if patient else limits.INTERRUPT_EVERY_SECONDS
+        if call.follow_up:
+            interpreter.write(call.follow_up)
+            call.follow_up = b""
+            return call.expire_after(wait)
         gently = patient and call.interrupt_time is None
         if call.interrupt_time is None:
             call.interrupt_time = now
-        call.expire_after(
-            limits.INTERRUPT_PATIENCE_SECONDS if patient else limits.INTERRUPT_EVERY_SECONDS
-        )
-        if now - call.interrupt_time >= limits.INTERRUPT_GRACE_SECONDS:
+        elif now - call.interrupt_time >= limits.INTERRUPT_GRACE_SECONDS:
             if call.verdict is None:
                 # A mere interrupt never costs the state, and leaves the call its timeout.
                 call.interrupt_time = None
                 return call.expire_after(call.start.timeout_seconds)
             send_signal([interpreter.pid], signal.SIGKILL)
         # /run may be full.
-        line = b""
         with suppress(OSError):
-            line = dialect.interrupt(self._number)
+            call.follow_up = dialect.interrupt(self._number)
+        call.expire_after(limits.INTERRUPT_EVERY_SECONDS if call.follow_up else wait)
         for number in dialect.signals:
             signal_main_thread(interpreter.pid, number)
         started = interpreter.started_since(self._earlier)
-        send_signal(started, signal.SIGINT if gently else signal.SIGKILL)
-        return interpreter.write(line)
+        return send_signal(started, signal.SIGINT if gently else signal.SIGKILL)
 
     def on_deadline(self, call: Call) -> None:
         if self._interpreter and not self._interpreter.ready:
