@@ -80,7 +80,7 @@ def test_state_survives_a_suspend_and_forks_copy_all_but_unseeded_randomness(cli
 
 def test_a_kernel_that_runs_out_of_memory_is_an_error_and_the_next_cell_gets_a_new_one(client):
     with client.create("interpreter") as box:
-        run = box.run_code("x = [b'x' * 2**20 for _ in range(9999)]")
+        run = box.run_code("x = [b'x' * 2**28 for _ in range(99)]")
         assert (run.error.name, run.outcome) == ("DeadKernel", "out_of_memory")
         assert "ran out of memory" in run.error.value
         assert box.run_code("x", timeout=5).error.name == "NameError"

@@ -132,8 +132,7 @@ def test_a_command_that_cannot_be_interrupted_costs_only_its_shell(shell):
 @pytest.mark.slow
 def test_much_output_and_running_out_of_memory_leave_the_shell_as_it_was(shell):
     assert shell.run("head -c 50M /dev/zero").stdout == bytes(50 << 20)
-    hog = "python3 -c 'x = [b\"x\" * 2**20 for _ in range(9999)]'"
-    assert shell.run(hog).outcome == "out_of_memory"
+    assert shell.run("tail /dev/zero").outcome == "out_of_memory"
     assert_kept(shell)
 
 

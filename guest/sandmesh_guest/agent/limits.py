@@ -37,7 +37,7 @@ REPL_START_SECONDS = 180
 INTERRUPT_GRACE_SECONDS = 10.0
 # It is interrupted again after the first of these, or the second if it is not to tidy up.
 INTERRUPT_PATIENCE_SECONDS = 2.5
-INTERRUPT_EVERY_SECONDS = 0.2
+INTERRUPT_EVERY_SECONDS = 0.1
 # Of the stderr of an interpreter that does not start.
 COMPLAINT_BYTES = 1000
 

@@ -36,8 +36,8 @@ class Call(Relay):
         self.verdict: wire.Ended | None = None
         # When it was first interrupted, in running time.
         self.interrupt_time: float | None = None
-        # Input to send once an interrupt has been handled. A shell drops what comes with one.
-        self.follow_up = b""
+        # Input that is to follow an interrupt, one piece at each deadline.
+        self.follow_ups: list[bytes] = []
         self._runner = runner
         self._on_end = on_end
         self._signals = RecentKeys(limits.REMEMBERED_KEYS)

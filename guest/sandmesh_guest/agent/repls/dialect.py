@@ -35,8 +35,8 @@ class Dialect(Protocol):
     def request(self, number: int, start: wire.Start, changes: Changes, sandbox: str) -> bytes:
         """Writes a call's file, which is named by its number, and returns the input for it."""
 
-    def interrupt(self, number: int) -> bytes:
-        """Prepares for `signals`, and returns the input that is to follow them."""
+    def interrupt(self, number: int) -> list[bytes]:
+        """Prepares for `signals`, and returns input to send after them, a piece at a time."""
 
     def finish(self, status: int) -> None:
         """Tidies up after a call."""

@@ -50,8 +50,8 @@ class _Kernel:
         }
         return f"{number} {self._folder.write(str(number), json.dumps(cell).encode())}\n".encode()
 
-    def interrupt(self, number: int) -> bytes:
-        return b""
+    def interrupt(self, number: int) -> list[bytes]:
+        return []
 
     def finish(self, status: int) -> None:
         pass

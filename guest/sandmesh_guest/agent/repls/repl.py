@@ -141,10 +141,9 @@ class Repl:
         now = self._launcher.loop.now()
         patient = dialect.patient or call.verdict is None
         wait = limits.INTERRUPT_PATIENCE_SECONDS if patient else limits.INTERRUPT_EVERY_SECONDS
-        if call.follow_up:
-            interpreter.write(call.follow_up)
-            call.follow_up = b""
-            return call.expire_after(wait)
+        if call.follow_ups:
+            interpreter.write(call.follow_ups.pop())
+            return call.expire_after(limits.INTERRUPT_EVERY_SECONDS if call.follow_ups else wait)
         gently = patient and call.interrupt_time is None
         if call.interrupt_time is None:
             call.interrupt_time = now
@@ -156,8 +155,8 @@ class Repl:
             send_signal([interpreter.pid], signal.SIGKILL)
         # /run may be full.
         with suppress(OSError):
-            call.follow_up = dialect.interrupt(self._number)
-        call.expire_after(limits.INTERRUPT_EVERY_SECONDS if call.follow_up else wait)
+            call.follow_ups = dialect.interrupt(self._number)
+        call.expire_after(limits.INTERRUPT_EVERY_SECONDS if call.follow_ups else wait)
         for number in dialect.signals:
             signal_main_thread(interpreter.pid, number)
         started = interpreter.started_since(self._earlier)

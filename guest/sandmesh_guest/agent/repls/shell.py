@@ -92,12 +92,12 @@ class Shell:
             command = f"\\command . {self._folder.write('variables', script.encode())}"
         return f"\n{command} </dev/null >{path}.0 2>{path}.1\n".encode() + _ask_status(number)
 
-    def interrupt(self, number: int) -> bytes:
+    def interrupt(self, number: int) -> list[bytes]:
         # The trap does nothing without this file, so a late signal spares the next call.
         self._leftovers.add(_INTERRUPTED)
         self._folder.write(_INTERRUPTED, b"")
-        # The shell may drop the line that it has read.
-        return b"\n" + _ask_status(number)
+        # The shell may drop the input that it has read: at `SIGINT`, and again at the trap.
+        return [b"\n" + _ask_status(number)] * 2
 
     def finish(self, status: int) -> None:
         self._status = status
