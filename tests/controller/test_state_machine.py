@@ -288,6 +288,8 @@ class Fleet(Controller):
     @rule(index=INDEX)
     def read_processes(self, index):
         if not any(worker.cut_off or worker.holds for worker in self.world.workers):
+            # Or it would wait, in real time, for a start whose lease has lapsed.
+            self.run(self.world.report())
             with contextlib.suppress(ServiceError):
                 self.run(self.api.RouteSandbox(project_id="prj_a", sandbox_id=self.box(index)))
 
