@@ -1,49 +1,32 @@
 # Generated from sandmesh/_async/sandbox.py by scripts/generate. DO NOT EDIT.
-"""The handle on a sandbox: its commands, ports, lifecycle and network policy."""
+"""The handle on a sandbox, with its lifecycle. Its bases have its commands and its network."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Self, TypeVar
+from typing import Self
 
 from google.protobuf.empty_pb2 import Empty
-from google.protobuf.message import Message
 
-from sandmesh import _limits, _requests, _sockets, records
+from sandmesh import _limits, _requests, records
 from sandmesh._convert import to_message, to_record
-from sandmesh._executions import Gatherer, OnResult, OnText
-from sandmesh._hints import ExplainsAttributes, explains_keywords
-from sandmesh._input import Stdin, checked_stdin
-from sandmesh._requests import UNCHANGED, Rules, Seconds, Secrets, Unchanged
+from sandmesh._requests import UNCHANGED, Seconds, Unchanged
 from sandmesh._status import error_from_status
-from sandmesh._sync import ports, runtime
-from sandmesh._sync.cells import Cell, Contexts
-from sandmesh._sync.commands import Command
+from sandmesh._sync import runtime
 from sandmesh._sync.connection import Connection
 from sandmesh._sync.creation import creating
-from sandmesh._sync.files import Files
-from sandmesh._sync.process import Process
-from sandmesh._sync.session import Session
-from sandmesh._sync.shell import Shell
-from sandmesh.errors import NotFoundError, ProcessStartError, SandmeshError, StateError
+from sandmesh._sync.sandbox_commands import BASH, RunsCommands
+from sandmesh._sync.sandbox_network import HasNetwork
+from sandmesh.errors import NotFoundError, SandmeshError
 from sandmesh.v1 import (
-    cells_pb2,
     changes_pb2,
-    ports_pb2,
-    processes_pb2,
     sandboxes_pb2,
     sessions_pb2,
-    shells_pb2,
     snapshots_pb2,
 )
 
-T = TypeVar("T")
 
-_BASH = "/bin/bash"
-_SH = "/bin/sh"
-
-
-class Sandbox(ExplainsAttributes):
+class Sandbox(RunsCommands, HasNetwork):
     """A handle on a sandbox. Each change returns when it has taken effect."""
 
     def __init__(
@@ -54,15 +37,8 @@ class Sandbox(ExplainsAttributes):
         owned: bool = False,
         session: sessions_pb2.Session | None = None,
     ) -> None:
-        self.id = known if isinstance(known, str) else known.id
-        self._info = None if isinstance(known, str) else known
-        self._session = Session(connection, self.id, session if session and session.id else None)
-        self.files = Files(self._session)
-        self.contexts = Contexts(self._session_for_starts)
-        self._connection = connection
+        super().__init__(connection, known, session)
         self._owned = owned
-        self._shell = _BASH
-        self._port_sessions: dict[int, Session] = {}
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
@@ -84,269 +60,6 @@ class Sandbox(ExplainsAttributes):
             if error is None:
                 raise
             error.add_note(f"sandbox {self.id} could not be deleted: {failure}")
-
-    @property
-    def info(self) -> records.SandboxInfo:
-        """The sandbox's record as last fetched. `refresh` fetches it again."""
-        if self._info is None:
-            message = f"sandbox {self.id} has not been read yet; call refresh() first"
-            raise StateError(message, reason="NOT_READ")
-        return self._info
-
-    @property
-    def alias(self) -> str:
-        """The alias in `info`, or an empty string."""
-        return self.info.alias
-
-    @property
-    def labels(self) -> Mapping[str, str]:
-        """The labels in `info`."""
-        return self.info.labels
-
-    @property
-    def state(self) -> records.State:
-        """The current state, fetched from the server.
-
-        It is `"deleted"` once the sandbox is gone.
-        """
-        try:
-            return (self.refresh()).state
-        except NotFoundError:
-            return "deleted"
-
-    def refresh(self) -> records.SandboxInfo:
-        """Fetches the sandbox's record, updates `info` and returns it."""
-        request = sandboxes_pb2.GetSandboxRequest(sandbox_id=self.id)
-        self._set_info(self._connection.call(request, sandboxes_pb2.Sandbox))
-        return self.info
-
-    @explains_keywords
-    def run(
-        self,
-        command: str | Sequence[str],
-        *,
-        cwd: str | None = None,
-        env: Mapping[str, str] | None = None,
-        user: str | None = None,
-        stdin: Stdin | None = None,
-        timeout: Seconds | None = None,
-        max_output_bytes: int = _limits.DEFAULT_MAX_OUTPUT_BYTES,
-    ) -> records.Result:
-        """Runs a command and waits for its result.
-
-        Neither a non-zero exit nor a timeout raises. If this call is interrupted, the command is
-        killed.
-
-        Args:
-            command: A string for bash, or for sh in an image without bash. A list is the argv.
-            cwd: The working directory; by default, the template's.
-            env: Environment variables, on top of the sandbox's.
-            user: A name or number, with an optional `:group`; by default, the template's.
-            stdin: The command's whole input: bytes, text, or a file that is open for reading.
-            timeout: Kills the command after this long. By default, there is no limit.
-            max_output_bytes: How much to keep of the end of stdout, and of stderr.
-        """
-        source = checked_stdin(stdin)
-        options = {"cwd": cwd, "env": env, "user": user, "timeout": timeout}
-        return self._with_shell(
-            command,
-            options | {"stdin": source is not None},
-            lambda each: each.run(source, max_output_bytes),
-        )
-
-    @explains_keywords
-    def start(
-        self,
-        command: str | Sequence[str],
-        *,
-        cwd: str | None = None,
-        env: Mapping[str, str] | None = None,
-        user: str | None = None,
-        stdin: bool = True,
-        pty: bool | tuple[int, int] = False,
-        timeout: Seconds | None = None,
-    ) -> Process:
-        """Starts a command and returns a handle on it, without waiting for it to end.
-
-        `stdin` keeps its input open, for `write`. `pty` gives it a terminal, of `(rows, columns)`
-        if it is a pair. The other arguments are as for `run`.
-        """
-        terminal = {"rows": pty[0], "columns": pty[1]} if isinstance(pty, tuple) else {}
-        options = {"cwd": cwd, "env": env, "user": user, "stdin": stdin, "timeout": timeout}
-        return self._with_shell(
-            command, options | {"terminal": terminal if pty else None}, Command.start
-        )
-
-    def _with_shell(
-        self,
-        command: str | Sequence[str],
-        options: Mapping[str, object],
-        begin: Callable[[Command], runtime.Pending[T]],
-    ) -> T:
-        """Calls `begin` on the command, which for a string is run by the image's shell."""
-        session = self._session_for_starts()
-
-        def prepare(argv: Sequence[str]) -> Command:
-            process = to_message(processes_pb2.Process, argv=argv, **options)
-            request = processes_pb2.RunProcessRequest(process=process)
-            return Command(self._connection, session, request)
-
-        if not isinstance(command, str):
-            return begin(prepare(command))
-        # Try bash, then sh: only an image without bash pays for an extra call.
-        shell = self._shell
-        try:
-            return begin(prepare([shell, "-c", command]))
-        except ProcessStartError as error:
-            if shell == _SH or (error.field or "").endswith(("cwd", "user")):
-                raise
-        result = begin(prepare([_SH, "-c", command]))
-        self._shell = _SH
-        return result
-
-    def _session_for_starts(self) -> Session:
-        # An alias may name another sandbox by now, so it is looked up for each command.
-        by_id = self.id.startswith("sbx_")
-        return self._session if by_id else Session(self._connection, self.id, pin=True)
-
-    def run_code(
-        self,
-        code: str,
-        *,
-        context: str | records.Context | None = None,
-        language: str | None = None,
-        timeout: Seconds | None = None,
-        env: Mapping[str, str] | None = None,
-        on_stdout: OnText = None,
-        on_stderr: OnText = None,
-        on_result: OnResult = None,
-        max_output_bytes: int = _limits.DEFAULT_MAX_OUTPUT_BYTES,
-    ) -> records.Execution:
-        """Runs a cell, as in a notebook, and waits for it. Its variables last for later cells.
-
-        Neither an exception in the code nor a timeout raises: see the result's `error`. If this
-        call is interrupted, so is the cell.
-
-        Args:
-            code: The value of its last expression is the result's `text`.
-            context: Whose variables it has. Made on first use; by default, the language's own.
-            language: `python`, `bash` or `javascript`; by default the context's, or else Python.
-            timeout: Interrupts the cell after this long. By default, there is no limit.
-            env: Environment variables for this cell only.
-            on_stdout: Called with each piece of text as it is printed.
-            on_stderr: The same, for standard error.
-            on_result: Called with each table, chart or value as it is shown.
-            max_output_bytes: How much to keep of the end of stdout, and of stderr.
-        """
-        request = to_message(
-            cells_pb2.RunCodeRequest,
-            code=code,
-            context=context.name if isinstance(context, records.Context) else context,
-            language=language,
-            timeout=timeout,
-            env=env,
-        )
-        gatherer = Gatherer(max_output_bytes, on_stdout, on_stderr, on_result)
-        return Cell(self._connection, self._session_for_starts(), request).run(gatherer)
-
-    def execution(self, process_id: str) -> records.Execution:
-        """Waits for a cell that any client started, and returns all that it printed and showed."""
-        process = self.process(process_id)
-        cell = Cell(self._connection, process._session, cells_pb2.RunCodeRequest(), process)
-        return cell.run(Gatherer(_limits.DEFAULT_MAX_OUTPUT_BYTES, None, None, None))
-
-    def shell(
-        self, name: str = "main", *, cwd: str | None = None, user: str | None = None
-    ) -> Shell:
-        """Returns a handle on the shell of this name, which its first call makes.
-
-        `cwd` and `user` are for a new one; by default, the template's.
-        """
-        return Shell(self._connection, self._session_for_starts, name, cwd, user)
-
-    def shells(self) -> list[records.ShellInfo]:
-        """Returns the shells that exist, oldest first."""
-        request, kind = shells_pb2.ListShellsRequest(), shells_pb2.ListShellsResponse
-        reply = self._session_for_starts().call(request, kind)
-        return [to_record(records.ShellInfo, each) for each in reply.shells]
-
-    def _handle(self, info: records.ProcessInfo) -> Process:
-        own = info.sandbox_id == self.id
-        session = self._session if own else Session(self._connection, info.sandbox_id)
-        return Process(self._connection, session, info)
-
-    def process(self, process_id: str) -> Process:
-        """Returns a handle on a process that any client started earlier."""
-        request = to_message(
-            processes_pb2.GetProcessRequest, sandbox_id=self.id, process_id=process_id
-        )
-        info = self._connection.fetch(request, processes_pb2.Process, records.ProcessInfo)
-        return self._handle(info)
-
-    def processes(self) -> list[Process]:
-        """Returns the sandbox's processes, running or ended, oldest first."""
-        request = processes_pb2.ListProcessesRequest(sandbox_id=self.id)
-        reply = processes_pb2.ListProcessesResponse
-        infos = self._connection.fetch_all(request, reply, records.ProcessInfo)
-        return [self._handle(info) for info in infos]
-
-    def preview(
-        self,
-        port: int,
-        *,
-        public: bool = False,
-        path: str | None = None,
-        ttl: Seconds | None = None,
-    ) -> records.Preview:
-        """Creates a URL at which a browser can open the HTTP server on `port`.
-
-        Unless it is `public`, only the first browser to open it gets access. `path` is the first
-        page, `/` by default. It lasts for `ttl`: 24 hours by default, and at most.
-        """
-        request = to_message(
-            ports_pb2.CreatePreviewRequest,
-            sandbox_id=self.id,
-            port=port,
-            public=public,
-            path=path,
-            ttl=ttl,
-        )
-        return self._connection.fetch(request, ports_pb2.Preview, records.Preview)
-
-    def previews(self) -> list[records.Preview]:
-        """Returns the previews that have not ended, oldest first."""
-        request = to_message(ports_pb2.ListPreviewsRequest, sandbox_id=self.id)
-        reply = ports_pb2.ListPreviewsResponse
-        return self._connection.fetch_all(request, reply, records.Preview)
-
-    def revoke_preview(self, preview: records.Preview | str) -> None:
-        """Ends a preview, given it or its `session_id`, and closes its connections."""
-        session_id = preview if isinstance(preview, str) else preview.session_id
-        request = to_message(sessions_pb2.DeleteSessionRequest, session_id=session_id)
-        self._connection.call(request, Empty)
-
-    def connect(self, port: int) -> ports.PortConnection:
-        """Opens a TCP connection to a server in the sandbox, whatever its network policy."""
-        return ports.connect(self._port_session(port))
-
-    def forward(
-        self,
-        port: int,
-        local_port: int = 0,
-        *,
-        address: str = "127.0.0.1",
-        on_error: Callable[[SandmeshError], object] | None = None,
-    ) -> contextlib.AbstractContextManager[int]:
-        """Forwards local TCP connections to `port` while its `with` block runs.
-
-        It listens on `address` at `local_port`, or at a free port for 0, and the block gets that
-        port's number. A connection that fails is reset, and `on_error` is called with the error.
-        """
-        return ports.forward(self._port_session(port), address, local_port, on_error)
-
-    def _port_session(self, port: int) -> Session:
-        _sockets.check_port(port, "port")
-        return self._port_sessions.setdefault(port, Session(self._connection, self.id, port=port))
 
     def pause(self) -> None:
         """Stops execution and keeps memory resident."""
@@ -407,7 +120,7 @@ class Sandbox(ExplainsAttributes):
             capacity_timeout=capacity_timeout,
         )
         # The snapshot may have the bash that this sandbox lacked.
-        self._shell = _BASH
+        self._shell = BASH
 
     def delete(self) -> None:
         """Deletes the sandbox in any state. One that is already gone is no error."""
@@ -545,67 +258,7 @@ class Sandbox(ExplainsAttributes):
         self._set_info(self._connection.call(request, sandboxes_pb2.Sandbox))
         return self.info
 
-    def set_policy(
-        self,
-        policy: str | records.NetworkPolicy | None = None,
-        *,
-        allow: Sequence[str] = (),
-        deny: Sequence[str] = (),
-        rules: Rules = (),
-        allow_public: bool = False,
-        etag: str | None = None,
-    ) -> None:
-        """Replaces the whole network policy, with rules or by name. With neither, denies all.
-
-        The policy is given as for `Client.create`, and `etag` is as for `update`.
-        """
-        message = _requests.network_policy(policy, allow, deny, rules, allow_public)
-        self._change(sandboxes_pb2.SetNetworkPolicyRequest, network_policy=message, etag=etag)
-
-    def allow(self, *rules: str) -> None:
-        """Adds allow rules in short form, such as `db.example.com:5432`, to the network policy."""
-        self._change(sandboxes_pb2.EditNetworkPolicyRequest, allow=rules)
-
-    def revoke(self, *rules: str) -> None:
-        """Removes allow rules, and returns once the connections that they allowed are closed."""
-        self._change(sandboxes_pb2.EditNetworkPolicyRequest, revoke=rules)
-
-    def set_secrets(self, secrets: Secrets, *, etag: str | None = None) -> None:
-        """Replaces the secrets that the proxy adds to this sandbox's requests.
-
-        Each is a secret's name or a `SecretAttachment`. `etag` is as for `update`.
-        """
-        attachments = _requests.attachments(secrets)
-        self._change(sandboxes_pb2.SetSecretsRequest, secrets=attachments, etag=etag)
-
-    def egress_log(
-        self, *, denied_only: bool = False, after_sequence: int = 0
-    ) -> records.EgressLog:
-        """Returns the network policy's decisions on this sandbox's traffic, oldest first.
-
-        `after_sequence` selects only entries with a higher `sequence`.
-        """
-        request = to_message(
-            sandboxes_pb2.ListEgressLogRequest,
-            sandbox_id=self.id,
-            denied_only=denied_only,
-            after_sequence=after_sequence,
-        )
-        log = records.EgressLog()
-        for page in self._connection.pages(request, sandboxes_pb2.ListEgressLogResponse):
-            log.extend(to_record(records.EgressLogEntry, entry) for entry in page.entries)
-            log.dropped = page.dropped
-        return log
-
     def usage(self) -> records.Usage:
         """Returns CPU, memory and disk use, measured from outside the guest."""
         request = sandboxes_pb2.GetUsageRequest(sandbox_id=self.id)
         return self._connection.fetch(request, sandboxes_pb2.Usage, records.Usage)
-
-    def _change(self, kind: type[Message], **values: object) -> None:
-        """Runs an operation on this sandbox, and updates `info` from its result."""
-        request = to_message(kind, sandbox_id=self.id, **values)
-        self._set_info(self._connection.run_operation(request, sandboxes_pb2.Sandbox))
-
-    def _set_info(self, sandbox: sandboxes_pb2.Sandbox) -> None:
-        self._info = to_record(records.SandboxInfo, sandbox)
