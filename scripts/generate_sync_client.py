@@ -28,7 +28,7 @@ def derive(source: Path, target: Path) -> str:
     for pattern, replacement in REWRITES:
         text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
     text = HEADER.format(name=source.name) + text
-    for step in (["check", "--select=I", "--fix"], ["format"]):
+    for step in (["check", "--select=I,F401", "--fix"], ["format"]):
         command = [sys.executable, "-m", "ruff", *step, "--quiet", f"--stdin-filename={target}"]
         text = subprocess.check_output(command, input=text, text=True)
     return text
