@@ -78,6 +78,17 @@ async def test_a_disk_is_never_shrunk_nor_grown_without_room(host, guest, monkey
     assert (host.vm, host.state, kept(host)) == (vm, "running", (128, "first"))
 
 
+async def test_a_refused_restart_leaves_the_vm_open_to_orders_and_cannot_come_back(host, guest):
+    await restart(host, 128)()
+    refused = restart(host, 64)
+    await refusal(refused())
+    # As the controller does, since the VM is still of the generation before.
+    host.generation -= 1
+    await host.do("Pause")
+    assert host.state == "paused"
+    assert (await refusal(refused())).reason is Reason.STALE_COMMAND
+
+
 async def test_a_lost_disk_comes_from_a_snapshot_that_the_sandbox_has_outgrown(host, guest):
     snapshot_id = await host.suspend()
     await restart(host, 128, snapshot_id=snapshot_id)()

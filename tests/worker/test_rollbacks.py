@@ -126,6 +126,17 @@ async def test_it_asks_nothing_of_the_old_guest_and_freezes_a_vmm_that_does_not_
     assert (await roll_back(host, point), frozen[0]) == (None, True)
 
 
+async def test_a_guest_that_fails_after_the_commit_says_that_it_was_rolled_back(host, monkeypatch):
+    async def refuse(_):
+        raise ServiceError(Reason.UNAVAILABLE, "no answer")
+
+    point = await save(host)
+    monkeypatch.setattr(FakeAgentClient, "set_clock", refuse)
+    error = await refusal(host.do("Rollback", snapshot_id=point))
+    assert error.message.startswith("it was rolled back, and then the guest did not become ready")
+    assert host.state == "failed"
+
+
 async def test_it_replaces_a_failed_guest_and_a_damaged_suspension(host):
     point = await save(host)
     host.vm.learn("second")

@@ -244,9 +244,14 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
 
         async def within_its_lease() -> None:
             fresh = request.fence.generation > sandbox.record.generation
-            if fresh and request.lease_expire_time.ToNanoseconds() < time.time_ns():
-                raise ServiceError(Reason.UNAVAILABLE, "the placement's lease has lapsed")
-            await order(sandbox)
+            try:
+                if fresh and request.lease_expire_time.ToNanoseconds() < time.time_ns():
+                    raise ServiceError(Reason.UNAVAILABLE, "the placement's lease has lapsed")
+                await order(sandbox)
+            except Exception:
+                if sandbox.record.generation < request.fence.generation:
+                    sandbox.orders.withdraw(sandbox.record.generation)
+                raise
 
         await _outcome(sandbox.orders.submit(action, request.fence, within_its_lease))
         return sandbox.status.observe()

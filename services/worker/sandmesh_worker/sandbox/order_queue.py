@@ -22,6 +22,8 @@ class OrderQueue:
         self._worker = worker
         self._sandbox_id = record.id
         self._fence = (record.generation, record.sequence)
+        # The fence of a start that failed without taking its generation.
+        self._refused = (0, 0)
         self._lock = asyncio.Lock()
         self._orders: set[asyncio.Task[object]] = set()
         self._closed = False
@@ -47,9 +49,7 @@ class OrderQueue:
                 if self._closed:
                     raise self._deleted()
                 if fence is not None:
-                    if (fence.generation, fence.sequence) < self._fence:
-                        raise ServiceError(Reason.STALE_COMMAND, "a later order came first")
-                    self._fence = (fence.generation, fence.sequence)
+                    self._pass(fence)
                 try:
                     return await work()
                 except Exception as error:
@@ -60,6 +60,16 @@ class OrderQueue:
         self._orders.add(task)
         task.add_done_callback(self._orders.discard)
         return task
+
+    def withdraw(self, generation: int) -> None:
+        """Goes back to `generation`, whose VM outlives the start that has just been refused."""
+        self._refused, self._fence = self._fence, (generation, self.sequence)
+
+    def _pass(self, fence: Fence) -> None:
+        asked = (fence.generation, fence.sequence)
+        if asked < self._fence or (asked <= self._refused and fence.sequence < self.sequence):
+            raise ServiceError(Reason.STALE_COMMAND, "a later order came first")
+        self._fence = asked
 
     async def beside(self, work: Callable[[], Coroutine[None, None, Result]]) -> Result:
         """Runs work that holds up no order, and that a delete or its caller's leaving ends."""

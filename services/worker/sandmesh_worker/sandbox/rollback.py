@@ -30,6 +30,8 @@ from sandmesh_worker.vm.machine import HeldError, Machine
 log = structlog.get_logger()
 
 _ACTION = "roll the sandbox back"
+# Begins an error that comes after the commit, when the old state is gone.
+_TOO_LATE = "it was rolled back, and then "
 _LOST = "the sandbox was rolled back to a snapshot in which this command was not running"
 
 
@@ -47,7 +49,10 @@ async def roll_back(sandbox: Sandbox, order: RollbackSandboxRequest) -> None:
                 raise
             _note_failure(sandbox, fence, error)
             return
-        await sandbox.run_guest()
+        try:
+            await sandbox.run_guest()
+        except ServiceError as error:
+            raise ServiceError(error.reason, _TOO_LATE + error.message) from error
     watch.lap("greeting")
     log.info(
         "started a sandbox", sandbox=sandbox.id, pooled=False, rollback=True, ms=watch.milliseconds
@@ -195,9 +200,10 @@ async def _take_over(sandbox: Sandbox, trial: Machine) -> None:
         # The disk may still be the old one. Without it, a restart boots the snapshot's.
         sandbox.machine = trial
         sandbox.status.note(has_disk=False)
-        await sandbox.fail(explain(error, _ACTION))
+        failure = explain(error, "move the snapshot's disk into place")
+        await sandbox.fail(failure)
         await remove_folder(sandbox.folder / STAGING)
-        raise
+        raise ServiceError(failure.reason, _TOO_LATE + failure.message) from error
     machine = Machine(trial.vm, trial.slot, sandbox.processes, sandbox.worker.launcher)
     machine.identified = True
     sandbox.take_machine(machine)
