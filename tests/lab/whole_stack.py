@@ -101,3 +101,19 @@ def test_a_snapshots_disk_boots_cold_and_offline(client):
 
 def test_disks_equal_their_model(client):
     run_file_model(client, seed=1, steps=10)
+
+
+def test_a_shell_a_diff_a_rollback_and_the_report(client):
+    with client.create() as box:
+        shell = box.shell()
+        shell.run("A=1; echo one > note")
+        point = box.snapshot()
+        shell.run("A=2; echo two > note")
+        (change,) = box.changes(since=point, diff=True)
+        assert change.diff.endswith("-one\n+two\n")
+        box.rollback(point)
+        assert box.run_code("echo cell", language="bash").stdout == "cell\n"
+        assert shell.run("echo $A; cat note").text == "1\none\n"
+    report = client.reports.get(box.id)
+    assert (len(report.commands), report.gaps) == (4, ())
+    assert min(report.usage.cpu_seconds, report.usage.peak_memory_bytes) > 0
