@@ -1,6 +1,7 @@
 """Decides what a directory's copy leaves out, by patterns as in `.gitignore`."""
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 from sandmesh.dockerignore import Pattern
@@ -11,6 +12,12 @@ Patterns = str | Iterable[str]
 # A `**` that is not a whole name is an ordinary `*`.
 _STARS_IN_A_NAME = re.compile(r"(?<=[^/\\*])\*{2,}|(?<!\\)\*{2,}(?=[^/*])")
 _TRAILING_SPACES = re.compile(r"(?<![\\ ]) +$")
+# Their filesystems take `.GIT` for `.git`, so a guest could write there by that name.
+IGNORES_CASE = sys.platform in ("darwin", "win32")
+
+
+def _folded(text: str) -> str:
+    return text.casefold() if IGNORES_CASE else text
 
 
 class Exclusions:
@@ -37,12 +44,13 @@ class Exclusions:
         if re.search(r"\[:[a-z]+:\]", body):
             message = f"exclude: {line!r} has a named class; write a range such as [0-9]"
             raise InvalidArgumentError(message, field="exclude")
-        body = _STARS_IN_A_NAME.sub("*", body)
+        body = _STARS_IN_A_NAME.sub("*", _folded(body))
         pattern = Pattern(body if "/" in body else f"**/{body}")
         self._rules.append((pattern, line.endswith("/"), not line.startswith("!")))
 
     def depth(self, names: Sequence[str], is_directory: bool) -> int:
         """How many of a path's names lead to the first thing that is excluded. 0 if nothing is."""
+        names = [*map(_folded, names)]
         verdicts = {
             depth: excludes
             for pattern, only_directories, excludes in self._rules

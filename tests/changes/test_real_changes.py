@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent import futures
 
 import pytest
 
@@ -128,6 +129,22 @@ def test_every_place_and_kind_of_change_is_listed(box):
         "/mnt/disk/a": "added",
         "/usr/bin/env": "modified",
     }
+    run(box, "cd /mnt/disk; mkdir v2; ln -s v2 current; echo x > v2/file")
+    assert "/mnt/disk/v2/file" in kinds(box.changes(paths="/mnt/disk/current"))
+
+
+@pytest.mark.slow
+def test_a_list_says_so_if_the_guest_did_not_flush(box):
+    box.changes()
+    # A debugger holds the agent for longer than a flush may take.
+    hold = "import ctypes,time;time.sleep(1); ctypes.CDLL(None).ptrace(16, 1, 0, 0); time.sleep(50)"
+    held = box.start(["python3", "-c", hold], user="root")
+    with futures.ThreadPoolExecutor() as pool:
+        wait_until(lambda: futures.wait([pool.submit(box.run, ["true"])], timeout=8).not_done)
+        changes = box.changes()
+    assert (changes.unflushed, changes.truncated) == (True, True)
+    held.wait()
+    assert not box.changes().truncated
 
 
 @pytest.mark.slow

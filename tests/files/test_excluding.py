@@ -113,3 +113,9 @@ def test_cp_takes_patterns_and_files_of_them(cp, there, tmp_path, encoding):
     assert cp("--exclude=src", f"box:{there}/copy", "back").status == 0
     assert sorted(files_in(tmp_path / "back")) == [name for name in KEPT if "src" not in name]
     assert "tar" in cp("--exclude=src", "-", f"box:{there}").err
+
+
+@pytest.mark.parametrize("ignores_case", [False, True])
+def test_case_is_ignored_where_the_filesystem_ignores_it(monkeypatch, ignores_case):
+    monkeypatch.setattr("sandmesh._exclusions.IGNORES_CASE", ignores_case)
+    assert Exclusions([".Git"]).depth([".GIT", "config"], False) == ignores_case

@@ -22,6 +22,7 @@ SERVER, LAPTOP = "192.0.2.1", "192.0.2.2"
         (OPEN | {"public_data_url": "https://d.test"}, "box.lan:7070", LAPTOP, "https://d.test"),
         (OPEN | {"data_listen": "192.0.2.1:9"}, "box.lan:7070", LAPTOP, "http://box.lan:9"),
         (OPEN | {"data_listen": "192.0.2.7:9"}, "box.lan:7070", LAPTOP, "http://192.0.2.7:9"),
+        (OPEN | {"listen": "0.0.0.0:443"}, "box.lan", LAPTOP, "http://box.lan:7071"),
         # Through a container's published ports.
         (OPEN, "localhost:7070", LAPTOP, "http://localhost:7071"),
         (OPEN, "0.0.0.0:7070", SERVER, "http://127.0.0.1:7071"),
@@ -57,9 +58,3 @@ def test_a_forged_host_changes_only_its_senders_answer(stack, client):
             session = api.post(f"/v1/sandboxes/{box.id}/sessions", token, shared, headers=headers)
             assert exchanged.body["dataUrl"] == expected
             assert session.body["url"].partition("/v1/")[0] == expected
-
-        path, own = f"/v1/sandboxes/{box.id}/previews", box.preview(80)
-        refused = api.post(path, token, {"port": 80}, headers=proxied)
-        assert "port-forward" in str(refused.body)
-        listed = api.get(path, token, headers=proxied).body["previews"]
-        assert [(each["sessionId"], each["url"]) for each in listed] == [(own.session_id, "")]

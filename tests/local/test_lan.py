@@ -45,7 +45,6 @@ def test_clients_here_and_on_the_lan_need_no_data_url_with_or_without_tls(laptop
 
         assert from_the_laptop("run", "--keep", "--alias=box", "echo", "new").stdout == "new\n"
         works(from_the_laptop)
-        assert "SANDMESH_PREVIEW_DOMAIN" in from_the_laptop("preview", "box", "80").stderr
         old_shell = json.loads(stack.cli("env", "--json").stdout)
         assert stack.cli("login", stdin=stack.admin_password).returncode == 0
 

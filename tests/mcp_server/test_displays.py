@@ -88,3 +88,9 @@ def test_results_are_bounded_in_number_and_size_and_the_last_is_kept():
 def test_an_object_with_no_plain_form_is_shown_by_a_richer_one(data, expected):
     result = CellResult(data | {"text/plain": "<pandas.io.formats.style.Styler at 0x7f00>"})
     assert displays.describe([result], 100) == ([{"text": expected}], [])
+
+
+def test_a_tag_that_never_ends_is_text():
+    # A pattern that backtracks would take hours over this.
+    (entry,), _ = displays.describe([CellResult({"text/html": "<" + "a" * (3 << 20)})], 1000)
+    assert entry["text"].startswith("<aaa")

@@ -127,6 +127,8 @@ async def test_calls_are_bounded_and_an_answer_that_nobody_has_had_is_kept_longe
     running[0].stop()
     gate.set()
     await calls.wait_for_all()
+    await calls.start({}, work, stoppable=False).task
+    assert set(running) < set(calls.unanswered())
     for call in running[1:]:
         call.reply()
     await calls.start({}, work, stoppable=False).task

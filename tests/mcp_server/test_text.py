@@ -41,3 +41,8 @@ def test_an_excerpt_does_not_join_what_lay_apart():
 def test_what_could_hide_text_is_shown():
     hostile = "a\0\033[2J\rb\u202e\U000e0041\x9b".encode() + b"\xff\t\r\n"
     assert text.render(hostile) == r"a\x00\x1b[2J\rb\u202e\U000e0041\x9b\xff" + "\t\r\n"
+
+
+def test_invisible_characters_are_shown():
+    hidden = "\u061c\u200b\u200f\u202e\u2060\ufeff\U000e0041\U000e0100"
+    assert text.render(hidden.encode()) == ascii(hidden)[1:-1]

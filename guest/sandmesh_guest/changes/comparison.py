@@ -66,7 +66,7 @@ class Comparison:
         """Sends each difference, and says whether there may be more."""
         old, new = self._old, self._new
         asked = list(map(names_of, self._job.paths))
-        real = [_resolve(side.root.seen, path) for path in asked for side in (old, new)]
+        real = [_resolve(side, path) for path in asked for side in (old, new)]
         self._selection = Selection([*asked, *real], self._job.exclude)
         walk = Walk(Blocks(old.device, new.device, edges), self._selection)
         try:
@@ -163,8 +163,8 @@ def _descend(opened: ExitStack, folder: int | None, path: Names) -> int | None:
     return folder
 
 
-def _resolve(root: int | None, path: Names) -> Names:
-    """Follows the links in a path, within `root`. Otherwise `/bin/sh` would never be changed."""
+def _resolve(side: _Side, path: Names) -> Names:
+    """Follows the links in a path, within one side. Otherwise `/bin/sh` would never be changed."""
     real: Names = ()
     rest, links = list(path), 0
     while rest:
@@ -172,7 +172,11 @@ def _resolve(root: int | None, path: Names) -> Names:
             real = real[:-1]
             continue
         with ExitStack() as opened:
-            entry = Entry.find(_descend(opened, root, real), name)
+            if any(real[: len(mounted)] == mounted for mounted in _MOUNTED):
+                folder = _descend(opened, side.disk, _ON_DISK + real)
+            else:
+                folder = _descend(opened, side.root.seen, real)
+            entry = Entry.find(folder, name)
             target = entry.content() if entry and entry.type == stat.S_IFLNK else None
         if target is None:
             real += (name,)

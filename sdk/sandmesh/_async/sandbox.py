@@ -217,7 +217,7 @@ class AsyncSandbox(RunsCommands, HasNetwork):
             request, changes_pb2.ListChangesResponse, timeout=_limits.CHANGES_SECONDS
         )
         found = (to_record(records.Change, change) for change in reply.changes)
-        return records.Changes(found, truncated=reply.truncated)
+        return records.Changes(found, truncated=reply.truncated, unflushed=reply.unflushed)
 
     async def update(
         self,

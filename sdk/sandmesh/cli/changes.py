@@ -36,12 +36,14 @@ def diff_command(
             since, diff=patch, paths=paths or (), exclude=exclude or (), limit=limit
         )
     if as_json:
-        print_json({"changes": changes, "truncated": changes.truncated})
+        print_json({"changes": changes, **vars(changes)})
     elif patch:
         print_patch(changes)
     else:
         say(*(f"{change.kind:<9}{_name(change)}" for change in changes))
-    if changes.truncated:
+    if changes.unflushed:
+        complain("the sandbox did not flush its writes, so the latest may be missing; try again")
+    elif changes.truncated:
         complain("the list is cut short; name fewer paths, add --exclude, or raise --limit")
     return int(changes.truncated)
 

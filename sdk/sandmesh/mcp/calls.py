@@ -97,8 +97,10 @@ class Calls:
             raise CapacityError(
                 f"{limits.MAX_RUNNING_CALLS} calls are running; see list_calls, and stop some"
             )
-        # Answered ones are kept too, since an answer can cross the client's timeout. They go first.
-        for old in sorted(ended, key=lambda call: not call.answered)[: -limits.KEPT_CALLS]:
+        # Answered ones are kept too, since an answer can cross the client's timeout.
+        answered = [call for call in ended if call.answered][: -limits.KEPT_CALLS]
+        unheard = [call for call in ended if not call.answered][: -limits.KEPT_UNANSWERED_CALLS]
+        for old in answered + unheard:
             del self._calls[old.id]
             self._given_up.discard(old.id)
         call = Call(f"call_{next(self._numbers)}", description, work, stoppable=stoppable)

@@ -11,7 +11,7 @@ from sandmesh.records import CellResult
 
 # What Python prints for an object that has only a richer form.
 _PLACEHOLDER = re.compile(r"<[\w.]+ (object|at 0x\w+|object at 0x\w+)>")
-_TAG = re.compile(r"<(/?\w*)[^<>]*>")
+_TAG = re.compile(r"<(/?\w*+)[^<>]*+>")
 _LINE_ENDS = ("/tr", "/p", "/div", "/li", "/caption", "br", *(f"/h{n}" for n in range(1, 7)))
 
 

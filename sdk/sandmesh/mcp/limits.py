@@ -22,6 +22,7 @@ PROGRESS_SECONDS = 5
 MAX_RUNNING_CALLS = 64
 # Ended ones, each with its answer and images.
 KEPT_CALLS = 32
+KEPT_UNANSWERED_CALLS = 2 * MAX_RUNNING_CALLS
 # Of a command in a list of calls, a line of progress, or what a checkpoint is for.
 MAX_SUMMARY_CHARACTERS = 200
 

@@ -10,9 +10,11 @@ from sandmesh.mcp import limits
 
 Encoding = Literal["text", "base64"]
 
-# Controls other than tabs and line ends, marks that reorder text, and invisible tag characters.
+# Controls other than tabs and line ends, marks that reorder text, and invisible characters. The
+# joiners and the first variation selectors stay, since emoji and several scripts need them.
 _HIDDEN = re.compile(
-    r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]"
+    r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e"
+    r"\u2060-\u2069\ufeff\U000e0000-\U000e01ef]"
 )
 _LONGEST_CHARACTER = 4
 

@@ -28,9 +28,13 @@ class Change:
 class Changes(list[Change]):
     """A list of changes, by path. If it is `truncated`, there may be more."""
 
-    def __init__(self, changes: Iterable[Change] = (), *, truncated: bool = False) -> None:
+    def __init__(
+        self, changes: Iterable[Change] = (), *, truncated: bool = False, unflushed: bool = False
+    ) -> None:
         super().__init__(changes)
         self.truncated = truncated
+        self.unflushed = unflushed
+        """Whether it is `truncated` because the guest did not flush its latest writes."""
 
     def __repr__(self) -> str:
         return f"Changes({super().__repr__()}, truncated={self.truncated})"

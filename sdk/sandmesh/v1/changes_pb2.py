@@ -27,7 +27,7 @@ from sandmesh.v1 import files_pb2 as sandmesh_dot_v1_dot_files__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandmesh/v1/changes.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x17sandmesh/v1/files.proto\x1a\x1dsandmesh/v1/permissions.proto\"t\n\x12ListChangesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\t\x12\x0c\n\x04\x64iff\x18\x03 \x01(\x08\x12\r\n\x05paths\x18\x04 \x03(\t\x12\x0f\n\x07\x65xclude\x18\x05 \x03(\t\x12\r\n\x05limit\x18\x06 \x01(\x05\"N\n\x13ListChangesResponse\x12$\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.Change\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\xa5\x03\n\x06\x43hange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.sandmesh.v1.Change.Kind\x12(\n\x04type\x18\x03 \x01(\x0e\x32\x1a.sandmesh.v1.FileInfo.Type\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12+\n\x07\x61spects\x18\x05 \x03(\x0e\x32\x1a.sandmesh.v1.Change.Aspect\x12\x0c\n\x04\x64iff\x18\x06 \x01(\t\x12\x0c\n\x04note\x18\x07 \x01(\t\x12\x14\n\x0c\x65scaped_path\x18\x08 \x01(\t\"Q\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n\nKIND_ADDED\x10\x01\x12\x11\n\rKIND_MODIFIED\x10\x02\x12\x10\n\x0cKIND_DELETED\x10\x03\"{\n\x06\x41spect\x12\x16\n\x12\x41SPECT_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x41SPECT_TYPE\x10\x01\x12\x12\n\x0e\x41SPECT_CONTENT\x10\x02\x12\x0f\n\x0b\x41SPECT_MODE\x10\x03\x12\x10\n\x0c\x41SPECT_OWNER\x10\x04\x12\x11\n\rASPECT_XATTRS\x10\x05\x32\x94\x01\n\rChangeService\x12\x82\x01\n\x0bListChanges\x12\x1f.sandmesh.v1.ListChangesRequest\x1a .sandmesh.v1.ListChangesResponse\"0\xf2\xee\x1b\x02\x18\x03\x82\xd3\xe4\x93\x02$\x12\"/v1/sandboxes/{sandbox_id}/changesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandmesh/v1/changes.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x17sandmesh/v1/files.proto\x1a\x1dsandmesh/v1/permissions.proto\"t\n\x12ListChangesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\t\x12\x0c\n\x04\x64iff\x18\x03 \x01(\x08\x12\r\n\x05paths\x18\x04 \x03(\t\x12\x0f\n\x07\x65xclude\x18\x05 \x03(\t\x12\r\n\x05limit\x18\x06 \x01(\x05\"a\n\x13ListChangesResponse\x12$\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x13.sandmesh.v1.Change\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12\x11\n\tunflushed\x18\x03 \x01(\x08\"\xa5\x03\n\x06\x43hange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.sandmesh.v1.Change.Kind\x12(\n\x04type\x18\x03 \x01(\x0e\x32\x1a.sandmesh.v1.FileInfo.Type\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12+\n\x07\x61spects\x18\x05 \x03(\x0e\x32\x1a.sandmesh.v1.Change.Aspect\x12\x0c\n\x04\x64iff\x18\x06 \x01(\t\x12\x0c\n\x04note\x18\x07 \x01(\t\x12\x14\n\x0c\x65scaped_path\x18\x08 \x01(\t\"Q\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n\nKIND_ADDED\x10\x01\x12\x11\n\rKIND_MODIFIED\x10\x02\x12\x10\n\x0cKIND_DELETED\x10\x03\"{\n\x06\x41spect\x12\x16\n\x12\x41SPECT_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x41SPECT_TYPE\x10\x01\x12\x12\n\x0e\x41SPECT_CONTENT\x10\x02\x12\x0f\n\x0b\x41SPECT_MODE\x10\x03\x12\x10\n\x0c\x41SPECT_OWNER\x10\x04\x12\x11\n\rASPECT_XATTRS\x10\x05\x32\x94\x01\n\rChangeService\x12\x82\x01\n\x0bListChanges\x12\x1f.sandmesh.v1.ListChangesRequest\x1a .sandmesh.v1.ListChangesResponse\"0\xf2\xee\x1b\x02\x18\x03\x82\xd3\xe4\x93\x02$\x12\"/v1/sandboxes/{sandbox_id}/changesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,13 +39,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTCHANGESREQUEST']._serialized_start=128
   _globals['_LISTCHANGESREQUEST']._serialized_end=244
   _globals['_LISTCHANGESRESPONSE']._serialized_start=246
-  _globals['_LISTCHANGESRESPONSE']._serialized_end=324
-  _globals['_CHANGE']._serialized_start=327
-  _globals['_CHANGE']._serialized_end=748
-  _globals['_CHANGE_KIND']._serialized_start=542
-  _globals['_CHANGE_KIND']._serialized_end=623
-  _globals['_CHANGE_ASPECT']._serialized_start=625
-  _globals['_CHANGE_ASPECT']._serialized_end=748
-  _globals['_CHANGESERVICE']._serialized_start=751
-  _globals['_CHANGESERVICE']._serialized_end=899
+  _globals['_LISTCHANGESRESPONSE']._serialized_end=343
+  _globals['_CHANGE']._serialized_start=346
+  _globals['_CHANGE']._serialized_end=767
+  _globals['_CHANGE_KIND']._serialized_start=561
+  _globals['_CHANGE_KIND']._serialized_end=642
+  _globals['_CHANGE_ASPECT']._serialized_start=644
+  _globals['_CHANGE_ASPECT']._serialized_end=767
+  _globals['_CHANGESERVICE']._serialized_start=770
+  _globals['_CHANGESERVICE']._serialized_end=918
 # @@protoc_insertion_point(module_scope)

@@ -71,8 +71,11 @@ class ListChangesResponse(_message.Message):
 
     CHANGES_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    UNFLUSHED_FIELD_NUMBER: _builtins.int
     truncated: _builtins.bool
     """There may be more. Narrow `paths`, add to `exclude`, or raise `limit`."""
+    unflushed: _builtins.bool
+    """The guest did not flush its writes when asked, so the latest may be missing. It sets `truncated`."""
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]:
         """By path, so a directory comes just before its files."""
@@ -82,10 +85,11 @@ class ListChangesResponse(_message.Message):
         *,
         changes: _abc.Iterable[Global___Change] | None = ...,
         truncated: _builtins.bool = ...,
+        unflushed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "truncated", b"truncated", "unflushed", b"unflushed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

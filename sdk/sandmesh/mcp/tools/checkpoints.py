@@ -61,7 +61,7 @@ class DeleteCheckpoint(Work):
 
 class ShowChanges(Work):
     """List the files that were added, modified or deleted in a sandbox, with a unified diff of
-    each text file. It needs no git, and nothing in the sandbox can hide a change."""
+    each text file. It needs no git, and reads the disk from outside the sandbox."""
 
     name = "show_changes"
     read_only = True
@@ -86,11 +86,13 @@ class ShowChanges(Work):
         diffs = [change.diff.encode(errors="backslashreplace") for change in listed]
         entries = [*map(_entry, listed, diffs, text.shares(diffs, room))]
         notes = []
-        if len(listed) < len(changes) or changes.truncated:
+        if len(listed) < len(changes) or (changes.truncated and not changes.unflushed):
             total = f"{len(changes)}{' or more' * changes.truncated}"
             notes.append(f"Only the first {len(listed)} of {total} changes are listed.")
         if notes or sum(map(len, diffs)) > room:
             notes.append("To see what is left out, narrow it with paths or exclude.")
+        if changes.unflushed:
+            notes.append("The sandbox did not flush its writes, so the latest may be missing.")
         return with_notes({"changes": entries}, *notes)
 
 

@@ -16,12 +16,10 @@ from google.longrunning.operations_pb2 import Operation
 
 from sandmesh._config import Endpoint
 from sandmesh.errors import ConfigurationError
-from sandmesh.v1.ports_pb2 import ListPreviewsResponse, Preview
 from sandmesh.v1.processes_pb2 import CreateProcessResponse
 from sandmesh.v1.sandboxes_pb2 import ForkSandboxResponse, Sandbox
 from sandmesh.v1.sessions_pb2 import Session
 from sandmesh.v1.tokens_pb2 import AccessToken
-from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.settings.gateway import GatewaySettings, split_listen
 from sandmesh_gateway.methods import Method
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
@@ -75,7 +73,9 @@ def data_url(settings: GatewaySettings, arrival: Arrival) -> str:
         listening.is_unspecified and (":" in address) == (":" in reached)
     )
     # Another port is a proxy's. That may end TLS, and a token must not go round it in plain text.
-    is_direct = dialled and dialled.port == split_listen(settings.listen)[1]
+    port = split_listen(settings.listen)[1]
+    # A `Host` without a port reads as 80.
+    is_direct = dialled and dialled.port in (port, 80 if port == 443 else port)
     if dialled and is_direct and is_alongside and not arrival.is_proxied:
         # By name, since that is what a certificate is for and what a NAT passes on.
         host = own.host if dialled.host in ("0.0.0.0", "::") else dialled.host
@@ -85,27 +85,12 @@ def data_url(settings: GatewaySettings, arrival: Arrival) -> str:
 
 @dataclass(frozen=True)
 class ClientUrls:
-    """Keeps URLs that lead to the client's own machine out of a remote client's answers."""
+    """Keeps data URLs that lead to the client's own machine out of a remote client's answers."""
 
     settings: GatewaySettings
 
-    def check(self, method: Method, headers: Mapping[str, Any]) -> None:
-        """Refuses to create a preview that its caller could not open."""
-        if method.response_type is Preview and self._lacks_previews(headers):
-            raise ServiceError(
-                Reason.WRONG_STATE,
-                "previews here open only on the server's own machine; use `sandmesh port-forward`,"
-                " or have the operator set SANDMESH_PREVIEW_DOMAIN",
-                field="port",
-            )
-
     def rewrite(self, method: Method, headers: Mapping[str, Any], answer: bytes) -> bytes:
         """Returns the answer with its URLs as this client needs them."""
-        if method.response_type is ListPreviewsResponse and self._lacks_previews(headers):
-            listed = ListPreviewsResponse.FromString(answer)
-            for preview in listed.previews:
-                preview.url = preview.origin = ""
-            return listed.SerializeToString()
         # The E2B adapter's own calls have no such header, and it passes on no URL.
         if method.response_type not in _WITH_DATA_URLS or HOST_HEADER not in headers:
             return answer
@@ -120,9 +105,6 @@ class ClientUrls:
             if f"{parts.scheme}://{parts.netloc}" == own or _is_local(parts.hostname or ""):
                 setattr(holder, field, wanted and wanted + parts.path)
         return message.SerializeToString()
-
-    def _lacks_previews(self, headers: Mapping[str, Any]) -> bool:
-        return not (self.settings.preview_domain or Arrival.of(headers).shares_loopback)
 
 
 def _data_urls(message: object) -> Iterator[tuple[object, str]]:

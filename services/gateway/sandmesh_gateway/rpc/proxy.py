@@ -64,7 +64,6 @@ class Proxy:
         """Relays a method that takes one request and gives one answer."""
         with contextlib.ExitStack() as undo:
             admitted = await self._admit(method, headers, request, undo)
-            self.urls.check(method, headers)
             request = _with_request_id(method, admitted, request)
 
             def attempt(channel: grpc.aio.Channel) -> Awaitable[bytes]:

@@ -98,7 +98,7 @@ class Comparer(ComparisonServiceServicer):
         with device.open("r+b") as file:
             # The VMM may write no more than the file's size, so that is only what it needs.
             file.truncate(limits.SHAPE.disk_mib << 20)
-        await disks.gather(sandbox, request, device, job)
+        unflushed = await disks.gather(sandbox, request, device, job)
         self._describe(sandbox, request, job)
         watch.lap("clones")
 
@@ -125,6 +125,8 @@ class Comparer(ComparisonServiceServicer):
                 found = await answer.converse(stream, job, find_ranges)
         watch.lap("walk")
         log.info("compared disks", sandbox=sandbox.id, ms=watch.milliseconds)
+        found.unflushed = unflushed
+        found.truncated |= unflushed
         return found
 
     async def _admit(self) -> None:

@@ -29,10 +29,13 @@ ACTION = "compare the sandbox's disk"
 _Origin = VmInfo | Manifest | None
 
 
-async def gather(sandbox: Sandbox, request: CompareDisksRequest, device: Path, job: Job) -> None:
-    """Appends the disks to `device`, and says in `job` where each is."""
+async def gather(sandbox: Sandbox, request: CompareDisksRequest, device: Path, job: Job) -> bool:
+    """Appends the disks to `device`, and says in `job` where each is.
+
+    Returns whether the sandbox's may lack writes, because its guest did not flush.
+    """
     worker, scratch = sandbox.worker, device.with_name("clone")
-    origin = await _copy_present(sandbox, scratch, for_template=not request.query.since)
+    origin, unflushed = await _copy_present(sandbox, scratch, for_template=not request.query.since)
     job.after.CopyFrom(await _append(worker, scratch, device))
     await in_thread(scratch.unlink)
 
@@ -57,10 +60,13 @@ async def gather(sandbox: Sandbox, request: CompareDisksRequest, device: Path, j
     whole = await _append(worker, assets.file(template.disk), device)
     for offset, size in layers.places(template.layers_mib) or [(0, whole.size)]:
         job.layers.add(offset=whole.offset + offset, size=size)
+    return unflushed
 
 
-async def _copy_present(sandbox: Sandbox, target: Path, *, for_template: bool) -> _Origin:
-    async def copy() -> _Origin:
+async def _copy_present(
+    sandbox: Sandbox, target: Path, *, for_template: bool
+) -> tuple[_Origin, bool]:
+    async def copy() -> tuple[_Origin, bool]:
         worker, record = sandbox.worker, sandbox.record
         if record.suspended_in and not record.has_disk:
             saved, key = record.suspended_in.id, record.snapshot_key
@@ -68,11 +74,11 @@ async def _copy_present(sandbox: Sandbox, target: Path, *, for_template: bool) -
                 # Brings its own boot snapshot from a bucket. Another can stand in for that.
                 with suppress(ServiceError):
                     await worker.archive.fetch(saved, key)
-            return await _copy_saved(worker, saved, key, target)
+            return await _copy_saved(worker, saved, key, target), False
         if record.state is State.FAILED and not record.has_disk:
             raise ServiceError(Reason.WRONG_STATE, f"sandbox {sandbox.id} failed without a disk")
         await saving.copy_disk(sandbox, target)
-        return record.vm_info
+        return record.vm_info, bool(sandbox.machine and sandbox.machine.flush_failed)
 
     order = sandbox.orders.submit("copy the sandbox's disk", None, copy)
     # To its end, since an order that is cancelled leaves the VM paused.

@@ -44,6 +44,7 @@ class Machine:
         self.agent.paused()
         # Whether this worker has told the guest which sandbox it is.
         self.identified = False
+        self.flush_failed = False
         self.shape = launcher.occupancy.shape_in(slot.index)
         self.run_state = RunState(vm, self.agent, self.shape.memory_mib << 20, self._hold_changed)
         # Set by a sandbox, and called when a hold begins or ends.
@@ -78,12 +79,14 @@ class Machine:
 
     async def flush(self) -> None:
         """Asks the guest to put all that it has written on its disk, and does not insist."""
+        self.flush_failed = True
         with suppress(ServiceError, TimeoutError):
             async with (
                 asyncio.timeout(limits.FLUSH_SECONDS),
                 self.calling(until_held=True) as agent,
             ):
                 await agent.flush()
+            self.flush_failed = False
 
     @asynccontextmanager
     async def calling(self, *, until_held: bool = False) -> AsyncIterator[AgentClient]:
