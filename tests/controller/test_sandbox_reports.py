@@ -11,6 +11,7 @@ from sandmesh_common import stays
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_controller import limits
+from sandmesh_controller.db import report_retention
 from sandmesh_controller.db.report_models import ReportContent, SandboxReport
 from sandmesh_controller.sandbox_reports import reading, storing
 from tests.controller.world import World, refusal
@@ -40,6 +41,10 @@ async def summary(api, box):
 
 async def listed(api, **request):
     return [each.sandbox_id for each in (await api.ListSandboxReports(**request)).reports]
+
+
+async def listed_gaps(api):
+    return [[*each.gaps] for each in (await api.ListSandboxReports()).reports]
 
 
 async def totals(api, **request):
@@ -117,8 +122,10 @@ async def test_a_lost_worker_leaves_a_gap_that_closes_when_it_returns(world, api
     did(worker, box, "early").commands.add(id="open", argv=["open"])
     await api.do("suspend", box)
     await api.do("wake", box)
+    assert await listed_gaps(api) == [[]]
     did(worker, box, "early", "late", cpu=2)
     await world.lose(worker)
+    assert await listed_gaps(api) == [[reading.UNANSWERED]]
     partial = (["early", "open"], 1, [reading.UNANSWERED])
     assert await summary(api, box) == partial
     await api.do("delete", box)
@@ -167,6 +174,7 @@ async def test_an_older_worker_gives_what_it_has(world, api, worker):
     box = await api.create()
     await world.jump(1)
     await api.run(box)
+    assert await listed_gaps(api) == [[stays.EARLIER_RELEASE]]
     assert await summary(api, box) == (["true"], 0, [stays.EARLIER_RELEASE])
     await api.do("delete", box)
     assert await summary(api, box) == (["true"], 0, [stays.EARLIER_RELEASE])
@@ -210,13 +218,14 @@ async def test_lists_and_totals_cover_live_and_deleted_sandboxes(world, api, wor
 async def test_usage_in_a_workers_report_outlasts_that_worker(world, api, worker):
     box = await api.create()
     report = worker.make_report()
-    report.stays.add(sandbox_id=box, first_generation=1, usage={"cpu_seconds": 5})
+    report.stays.add(sandbox_id=box, first_generation=1, usage={"cpu_seconds": 5}, gaps=["a"])
     await api.Report(report)
     report.worker_id, report.stays[0].usage.cpu_seconds = "wrk_other", 99
     report.ClearField("observations")
     await api.Report(report)
     await world.lose(worker)
     assert await totals(api) == [("", 1, 5)]
+    assert await listed_gaps(api) == [["a", reading.UNANSWERED]]
 
 
 @pytest.mark.parametrize("stranger", [{"project": "prj_b"}, {"labels": {"team": "blue"}}])
@@ -263,11 +272,20 @@ async def test_a_retention_of_zero_keeps_nothing(tmp_path):
         assert (await rows(world), world.worker.ended_stays) == ([0, 0], {})
 
 
-async def test_at_the_projects_limit_the_oldest_reports_make_room(tmp_path):
+async def test_at_the_projects_limit_commands_make_room_first_and_usage_last(tmp_path):
     async with World(tmp_path, project_database_mib=1) as world:
-        boxes = [await finished(world, os.urandom(250_000).hex()) for _ in range(6)]
-        assert await listed(world.api) == boxes[-3:]
-        env = {f"V{n}": "x" * 1000 for n in range(60)}
+        api, evicted = world.api, [report_retention.EVICTED]
+        small = await finished(world, "make", cpu=100, labels={"team": "a"})
+        for _ in range(6):
+            await finished(world, os.urandom(250_000).hex())
+        assert await totals(api, group_by="team") == [("", 6, 6), ("a", 1, 100)]
+        assert await summary(api, small) == ([], 100, evicted)
+        assert await listed_gaps(api) == [evicted] * 4 + [[]] * 3
         for _ in range(4):
-            await world.api.create(env=env)
-        assert boxes[-3] not in await listed(world.api)
+            await api.create(env={f"V{n}": "x" * 1000 for n in range(60)})
+        assert (await listed_gaps(api))[:7] == [evicted] * 5 + [[]] * 2
+
+        await world.controller.db.write(
+            lambda tx: report_retention.evict(tx, "prj_a", 1 << 20), lock_key="prj_a"
+        )
+        assert await listed(api, deleted_only=True) == []

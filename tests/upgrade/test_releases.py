@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 
 from sandmesh import Client
+from sandmesh.errors import SandmeshError
 from sandmesh_checks.harness.s3 import start_s3
 from sandmesh_checks.harness.stack import SERVICES, is_alive, start_stack
 from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_common import stays
 from tests.drivers.programs import another_vmm
 from tests.internet.fixtures import sealed_internet  # noqa: F401
 from tests.upgrade import program
@@ -32,6 +34,23 @@ def stop_and_leave_the_vms(stack) -> None:
     for pid in pids:
         os.kill(pid, signal.SIGTERM)
     wait_until(lambda: not any(map(is_alive, pids)), "the services to end")
+
+
+def check_reports(client: Client) -> None:
+    for name in program.SANDBOXES:
+        report = client.reports.get(name)
+        assert stays.EARLIER_RELEASE in report.gaps, name
+        assert report.usage.cpu_seconds > 0, name
+        # The release's commands have lost their arguments, and the later ones have not.
+        assert {each.argv_truncated for each in report.commands} == {True, False}, name
+
+
+def check_that_a_shell_needs_a_restart(box) -> None:
+    with pytest.raises(SandmeshError, match="restart the sandbox"):
+        box.shell("main").run("true")
+    box.restart()
+    box.shell("main").run("kept=yes")
+    assert box.shell("main").run("echo $kept").text == "yes\n"
 
 
 @pytest.mark.timeout(600)
@@ -90,6 +109,8 @@ def test_all_that_a_release_stored_opens_whole(sealed_internet, tmp_path, versio
             with client.create(snapshot="named", cold=True) as cold:
                 assert cold.files.read("note") == b"running"
                 assert not cold.processes()
+            check_reports(client)
+            check_that_a_shell_needs_a_restart(client.get("running"))
         sent = [seen.headers.get("authorization") for seen in sealed_internet.seen(kind="http")]
         assert sent == [f"Bearer {program.TOKEN}"] * 4
 

@@ -12,8 +12,10 @@ from sandmesh_common import stays
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1 import egress_pb2, worker_pb2
 from sandmesh_common.internal.v1.stays_pb2 import JournalEntry
+from sandmesh_guest.v1 import agent_pb2 as wire
 from sandmesh_worker.guest import limits
-from sandmesh_worker.history import journal, meter, redaction
+from sandmesh_worker.guest.intake import Intake
+from sandmesh_worker.history import journal, meter, paths
 from sandmesh_worker.network.slots import Slot
 from sandmesh_worker.vm import machine
 from tests.worker.fake_host import FakeAgentClient, FakeHost, unreachable
@@ -120,8 +122,10 @@ async def test_a_delete_gives_the_whole_stay_wherever_the_worker_dies(host, kill
     assert len(replacements) == bool(killed_at)
     stay = (await host.delete()).stay
     assert summary(stay) == [("running", Outcome.KIND_LOST)]
-    assert (stay.usage.cpu_seconds, stay.gaps) == (5, [])
-    assert [entry.path for entry in stay.network] == ["/***/x"]
+    # At that point the sandbox's environment has gone with its folder.
+    path, gaps = ("", [paths.DROPPED]) if killed_at == "ReadEgressLog" else ("/***/x", [])
+    assert (stay.usage.cpu_seconds, stay.gaps) == (5, gaps)
+    assert [entry.path for entry in stay.network] == [path]
 
     host.registry.drop_stays([host.id])
     assert not (await host.delete()).HasField("stay")
@@ -175,12 +179,15 @@ async def test_usage_is_summed_once_and_only_while_it_runs(host, monkeypatch):
 async def test_a_sandbox_without_a_journal_gets_its_programs_and_says_what_it_lacks(host):
     await host.start_process(argv=["login", "unknown-secret"], id=new_id("prc", 2**47))
     await host.start_process(argv=["inherited"], id=new_id("prc", 1))
+    host.vm.cpu = 100
+    deny(host, path="/unknown-secret")
     await host.stop_worker()
     shutil.rmtree(host.home / "journals")
     await host.start_worker()
     stay = await stay_of(host)
     assert [(each.argv, each.argv_truncated) for each in stay.commands] == [(["login"], True)]
-    assert stay.gaps == [stays.EARLIER_RELEASE]
+    assert (stay.usage.cpu_seconds, stay.network[0].path) == (100, "")
+    assert stay.gaps == [stays.EARLIER_RELEASE, paths.DROPPED]
 
 
 async def test_values_are_masked_on_disk_also_by_a_worker_that_was_never_told_them(host):
@@ -200,27 +207,64 @@ async def test_values_are_masked_on_disk_also_by_a_worker_that_was_never_told_th
 
 
 @pytest.mark.parametrize(
-    ("argv", "kept"),
-    [
-        (["curl", "https://a.example/p?t=1&u", "-v"], ["curl", "https://a.example/p?***", "-v"]),
-        (["git clone https://me:pw@a.example/r ."], ["git clone https://me:***@a.example/r ."]),
-        (["curl", "-H", "X-Key: a b", "u"], ["curl", "-H", "X-Key: ***", "u"]),
-        (["curl --header='Cookie: a' u"], ["curl --header='Cookie: ***' u"]),
-        (["http://a.example:80/", "", "a ? b : c"], ["http://a.example:80/", "", "a ? b : c"]),
-    ],
+    "given", [{"env": {"T": "bot-12345"}}, {"argv": ["export TOKEN=bot-12345"]}]
 )
-def test_credentials_in_urls_and_headers_are_masked(argv, kept):
-    assert redaction.describe(Process(argv=argv), (), only_program=False).argv == kept
+async def test_a_value_is_masked_in_paths_after_a_wake_and_many_other_values(host, given):
+    end(host, await host.start_process(**given))
+    await host.start_process(env={f"V{n}": f"other-{n}" for n in range(200)})
+    await host.do("Start", snapshot_id=await host.suspend())
+    deny(host, path="/bot-12345/send")
+    stay = (await host.delete()).stay
+    assert (stay.network[0].path, stay.gaps) == ("/***/send", [])
 
 
-def test_a_long_command_is_cut_and_leaves_no_part_of_a_secret():
-    hidden = redaction.patterns(["SECRET-VALUE"])
-    for room in range(14):
-        argv = ["é" * 100, "x" * (stays.MAX_ARGV_BYTES - 201 - room) + "SECRET-VALUE" + "y" * 9]
-        command = redaction.describe(Process(argv=argv), hidden, only_program=False)
-        assert command.argv_truncated
-        assert "S" not in command.argv[1]
-        assert len("\0".join(command.argv).encode()) <= stays.MAX_ARGV_BYTES
+@pytest.mark.parametrize("how", ["new worker", "fork", "rollback", "no room"])
+async def test_paths_are_dropped_from_when_they_may_hold_an_unknown_value(host, how, monkeypatch):
+    if how == "no room":
+        monkeypatch.setattr("sandmesh_worker.limits.MAX_PATH_VALUES", 0)
+    await host.start_process(env={"T": "bot-12345"})
+    if how == "new worker":
+        await host.replace_worker()
+    elif how != "no room":
+        snapshot_id, host.id, host.generation = await host.suspend(), new_id("sbx"), 0
+        if how == "rollback":
+            await host.do("Start")
+        await host.do("Start" if how == "fork" else "Rollback", snapshot_id=snapshot_id)
+    deny(host, 2, path="/bot-12345/send")
+    earlier = host.faults.answers["ReadEgressLog"].entries[0]
+    earlier.path, earlier.time.seconds = "/earlier", 1
+    stay = (await host.delete()).stay
+    assert ([each.path for each in stay.network], stay.gaps) == (["/earlier", ""], [paths.DROPPED])
+    assert b"bot-12345" not in (host.home / "journals" / host.id).read_bytes()
+
+
+async def test_an_outcome_keeps_no_text_that_may_be_the_guests(host):
+    cell = await host.start_process(context="python")
+    ended = wire.Ended(process_id=cell.id, exit_code=1, state_lost=True, message="stderr")
+    Intake(host.sandbox.processes).accept(ended)
+    await host.start_process()
+    host.sandbox.processes.lose_running("its console said: panic")
+    outcomes = [each.outcome for each in (await stay_of(host)).commands]
+    assert [(each.kind, each.state_lost, each.message) for each in outcomes] == [
+        (Outcome.KIND_EXITED, True, ""),
+        (Outcome.KIND_LOST, False, ""),
+    ]
+
+
+async def test_readers_share_a_read_that_lets_other_work_run_and_parses_no_file(host, monkeypatch):
+    calls, turns = [], 0
+    host.faults.before_each = calls.append
+    monkeypatch.delattr(journal, "_entries")
+    deny(host, 100, path="/a")
+    readers = asyncio.gather(*(stay_of(host) for _ in range(10)))
+    await host.start_process(argv=["meanwhile"])
+    later = asyncio.ensure_future(stay_of(host))
+    while not readers.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert (await later).commands[0].argv == ["meanwhile"]
+    assert calls.count("ReadEgressLog") == 2
+    assert turns > 100
 
 
 def test_a_journal_stays_bounded_and_says_when_its_end_is_torn(tmp_path):

@@ -76,9 +76,13 @@ def _latest(items: Sequence[Item], most: int, most_bytes: int) -> list[Item]:
 
 
 def bare_outcome(outcome: Outcome) -> Outcome:
-    """Copies an outcome without its denials, which a report has among its decisions."""
+    """Copies an outcome without its denials, which a report has among its decisions.
+
+    The message goes too: it may be the guest's, or quote a kernel's stderr or the console.
+    """
     bare = Outcome()
     bare.CopyFrom(outcome)
+    bare.ClearField("message")
     bare.ClearField("denials")
     bare.ClearField("denials_incomplete")
     return bare

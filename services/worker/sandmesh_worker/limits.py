@@ -102,5 +102,8 @@ MAX_DENIALS = 20
 EGRESS_GLANCE_SECONDS = 1.0
 # The usage that is lost with a host, or with a VM that ends while no worker runs.
 SAVE_USAGE_SECONDS = 60.0
-# Values of one sandbox's earlier secrets, and of its commands' variables, that are still masked.
+# Values of one sandbox's earlier secrets that are still masked.
 MAX_REMEMBERED_VALUES = 128
+# Values of one sandbox's commands' variables, which each path in its report is searched for.
+MAX_PATH_VALUES = 1024
+MAX_PATH_VALUES_BYTES = 256 << 10

@@ -1,7 +1,7 @@
 """Refuses to store more for a project that has reached its limit in the database.
 
 Only what a caller asks for is refused. Work that was accepted ends, and a delete always works.
-The oldest sandbox reports are removed to make room, before anything is refused.
+Sandbox reports are cut down or removed to make room, before anything is refused.
 """
 
 from sandmesh_common.database import stored_bytes

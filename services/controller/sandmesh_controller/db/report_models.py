@@ -48,8 +48,9 @@ class ReportContent(Base, kw_only=True):
     """A report's commands and decisions. They are apart, so that totals and lists read little."""
 
     __tablename__ = "report_contents"
+    __table_args__ = (sa.Index("report_contents_by_project", "project_id", "sandbox_id"),)
 
     sandbox_id: Mapped[str] = mapped_column(primary_key=True)
-    project_id: Mapped[str] = mapped_column(index=True)
+    project_id: Mapped[str]
     # A compressed `Stay`.
     sealed_content: Mapped[bytes]

@@ -13,15 +13,14 @@ from sandmesh_controller.db.report_models import (
 )
 from sandmesh_controller.db.transaction import Transaction
 
+EVICTED = "commands and decisions were removed from it, since its project was out of storage"
+
 _CONTENT_BYTES = CONTENT_ROW_BYTES + sa.func.length(ReportContent.sealed_content)
 _OF_DELETED = (
     sa.select(
         SandboxReport.sandbox_id,
-        REPORT_ROW_BYTES
-        + sa.func.length(sa.cast(SandboxReport.labels, sa.String))
-        + sa.func.coalesce(_CONTENT_BYTES, 0),
+        REPORT_ROW_BYTES + sa.func.length(sa.cast(SandboxReport.labels, sa.String)),
     )
-    .outerjoin(ReportContent, ReportContent.sandbox_id == SandboxReport.sandbox_id)
     .where(
         SandboxReport.project_id == sa.bindparam("project"), SandboxReport.delete_time.is_not(None)
     )
@@ -34,6 +33,9 @@ _CONTENTS = (
     .order_by(ReportContent.sandbox_id)
     .limit(limits.PRUNE_BATCH)
 )
+_CONTENTS_OF_DELETED = _CONTENTS.join(
+    SandboxReport, SandboxReport.sandbox_id == ReportContent.sandbox_id
+).where(SandboxReport.delete_time.is_not(None))
 
 
 def kept_since(tx: Transaction) -> float:
@@ -41,10 +43,20 @@ def kept_since(tx: Transaction) -> float:
     return tx.now - tx.settings.report_retention_days * limits.DAY
 
 
-def remove(tx: Transaction, sandbox_ids: Sequence[str], *, only_content: bool = False) -> None:
+def remove(tx: Transaction, sandbox_ids: Sequence[str]) -> None:
     tx.sql.flush()
-    for table in (ReportContent,) if only_content else (ReportContent, SandboxReport):
+    for table in (ReportContent, SandboxReport):
         tx.sql.connection().execute(sa.delete(table).where(table.sandbox_id.in_(sandbox_ids)))
+
+
+def _remove_contents(tx: Transaction, sandbox_ids: Sequence[str]) -> None:
+    reports = sa.select(SandboxReport).where(SandboxReport.sandbox_id.in_(sandbox_ids))
+    for report in tx.sql.scalars(reports).all():
+        if EVICTED not in report.gaps:
+            report.gaps = [EVICTED, *report.gaps]
+    tx.sql.flush()
+    contents = sa.delete(ReportContent).where(ReportContent.sandbox_id.in_(sandbox_ids))
+    tx.sql.connection().execute(contents)
 
 
 def remove_matching(tx: Transaction, *conditions: sa.ColumnElement[bool]) -> int:
@@ -64,14 +76,19 @@ def remove_expired(tx: Transaction) -> bool:
 def evict(tx: Transaction, project_id: str, wanted_bytes: int) -> bool:
     """Frees that much of a project's storage, and says whether it could.
 
-    Deleted sandboxes' reports go first, oldest first. Live ones then lose all but their usage.
+    Commands and decisions go first, those of deleted sandboxes before those of live ones. Usage
+    goes last, so that one label's long commands cannot erase what another is billed by.
     """
-    for query, only_content in ((_OF_DELETED, False), (_CONTENTS, True)):
+    for query, drop in (
+        (_CONTENTS_OF_DELETED, _remove_contents),
+        (_CONTENTS, _remove_contents),
+        (_OF_DELETED, remove),
+    ):
         while wanted_bytes > 0 and (rows := tx.rows(query, project=project_id)):
             chosen = []
             for sandbox_id, size in rows:
                 if wanted_bytes > 0:
                     chosen.append(sandbox_id)
                     wanted_bytes -= size
-            remove(tx, chosen, only_content=only_content)
+            drop(tx, chosen)
     return wanted_bytes <= 0

@@ -34,13 +34,19 @@ def join_usage(report: SandboxReport, stay: Stay) -> None:
     report.peak_memory_bytes = max(report.peak_memory_bytes, stay.usage.peak_memory_bytes)
 
 
+def join_gaps(report: SandboxReport, stay: Stay) -> None:
+    new = dict.fromkeys(gap[: stays.MAX_GAP_LENGTH] for gap in stay.gaps)
+    room = max(0, stays.MAX_GAPS - len(report.gaps))
+    report.gaps = report.gaps + [gap for gap in new if gap not in report.gaps][:room]
+
+
 def join(report: SandboxReport, content: Stay, stay: Stay) -> Stay:
     """Updates `report`, and returns its new content."""
     join_usage(report, stay)
     report.network_entries = max(report.network_entries, stay.network_entries)
-    gaps = [gap for gap in report.gaps if gap != NO_NETWORK]
-    gaps += [gap[: stays.MAX_GAP_LENGTH] for gap in stay.gaps]
-    report.gaps = [*dict.fromkeys(gaps)][: stays.MAX_GAPS] + [NO_NETWORK] * stay.lacks_network
+    report.gaps = [gap for gap in report.gaps if gap != NO_NETWORK]
+    join_gaps(report, stay)
+    report.gaps = report.gaps + [NO_NETWORK] * stay.lacks_network
     commands = stays.join_commands([*content.commands, *stay.commands])
     # An outcome alone is of a process that the sandbox inherited, or of one of the worker's own.
     commands = sorted((each for each in commands if each.argv), key=_start_order)

@@ -1,6 +1,7 @@
 """Finds, lists and totals the reports that a caller may see, in their form in the API."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -20,7 +21,7 @@ from sandmesh_controller.db.models import Sandbox, State
 from sandmesh_controller.db.report_models import SandboxReport
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, views
-from sandmesh_controller.sandbox_reports import joining, storing
+from sandmesh_controller.sandbox_reports import fetching, joining, storing
 
 Filters = Sequence[Mapping[str, str | None]]
 
@@ -120,11 +121,18 @@ def read_page(
     rows = tx.sql.scalars(deleted.order_by(SandboxReport.sandbox_id).limit(page.fetch))
     found = {report.sandbox_id: view(tx, report, None) for report in rows}
     if not deleted_only:
+        live_worker = cache(partial(fetching.live_worker, tx))
         live = sa.select(SandboxReport, Sandbox).select_from(Sandbox)
         live = live.outerjoin(SandboxReport, _OWN_REPORT)
         live = live.where(Sandbox.id > page.after, *live_of(caller, filters))
         for report, sandbox in tx.sql.execute(live.order_by(Sandbox.id).limit(page.fetch)).all():
-            found[sandbox.id] = view(tx, _of_live(tx, report, sandbox), sandbox)
+            shown = _of_live(tx, report, sandbox)
+            if sandbox.has_run and not sandbox.report_is_stored:
+                if (worker := live_worker(sandbox.worker_id)) is None:
+                    shown.awaited_worker_id = sandbox.worker_id
+                elif worker.protocol < fetching.RECORDS_STAYS:
+                    joining.join_gaps(shown, Stay(gaps=[stays.EARLIER_RELEASE]))
+            found[sandbox.id] = view(tx, shown, sandbox)
     listed, size = pb.ListSandboxReportsResponse(), 0
     for _, item in sorted(found.items()):
         size += item.ByteSize()

@@ -114,6 +114,7 @@ def store_usage(tx: Transaction, worker_id: str, stays: Iterable[Stay]) -> None:
         for sandbox_id, project_id, report in rows:
             row = report or SandboxReport(sandbox_id=sandbox_id, project_id=project_id)
             joining.join_usage(row, by_id[sandbox_id])
+            joining.join_gaps(row, by_id[sandbox_id])
             tx.sql.add(row)
 
 

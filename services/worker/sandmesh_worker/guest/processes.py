@@ -1,9 +1,8 @@
 """A sandbox's processes, with their output and outcomes. They outlive its VM and its worker."""
 
 import asyncio
-import os
 import time
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from operator import attrgetter
@@ -23,12 +22,10 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
 from sandmesh_common.internal.v1.worker_pb2 import StartKey
 from sandmesh_common.paging import Page
-from sandmesh_worker.blocking import in_thread
-from sandmesh_worker.guest import limits
+from sandmesh_worker.guest import limits, process_files
 from sandmesh_worker.guest.output_log import Cursor
-from sandmesh_worker.guest.record import SUFFIX, Record, key_of_id
+from sandmesh_worker.guest.record import Record, key_of_id
 from sandmesh_worker.guest.tombstones import Tombstones
-from sandmesh_worker.storage import log_files
 
 
 class Observer(Protocol):
@@ -64,7 +61,10 @@ class Processes:
         self.waiting_readers = 0
         self.last_traffic_time = 0.0
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._load()
+        for record in process_files.load_records(folder):
+            self._index(record)
+        # When a command first had a variable that reports mask. A snapshot carries it along.
+        self.first_value_time = process_files.load_first_value_time(folder)
         self.appended_bytes = 0
         self._output_bytes = sum(record.log.file_bytes for record in self._records.values())
 
@@ -166,26 +166,12 @@ class Processes:
 
     async def export(self, target: Path) -> None:
         """Puts everything into `target` as it is at this call. The caller makes it durable."""
-        final: list[str] = []
-        contents: dict[str, bytes] = {}
-        sizes: dict[Path, int] = {}
-        for record in self._records.values():
-            segments = record.log.segments
-            if record.final:
-                final.append(record.path.name)
-            else:
-                contents[record.path.name] = record.content()
-                sizes |= {last.path: last.file_bytes for last in segments[-1:]}
-            final += (each.path.name for each in (segments if record.final else segments[:-1]))
-
-        def write() -> None:
-            # Nothing is evicted during an export, so the tombstones do not change.
-            sizes.update((path, path.stat().st_size) for path in self._tombstones.files())
-            log_files.save(self._folder, final, contents, sizes, target)
-
+        records = self._records.values()
         self._exports += 1
         try:
-            await in_thread(write)
+            await process_files.export(
+                self._folder, records, self._tombstones, self.first_value_time, target
+            )
         finally:
             self._exports -= 1
 
@@ -384,21 +370,6 @@ class Processes:
     def _check_open(self) -> None:
         if self._closed:
             raise ServiceError(self._closed.reason, self._closed.message)
-
-    def _load(self) -> None:
-        names = os.listdir(self._folder)
-        starts = defaultdict(list)
-        for name in names:
-            match name.split("."):
-                case [process_id, start, "log"] if start.isdecimal():
-                    starts[process_id].append(int(start))
-        for name in (name for name in names if name.endswith(SUFFIX)):
-            record = Record(self._folder, name.removesuffix(SUFFIX))
-            if record.load(starts[record.id]):
-                self._index(record)
-        for name in names:
-            if name.startswith("prc_") and name.partition(".")[0] not in self._records:
-                (self._folder / name).unlink()
 
 
 async def _changes(record: Record) -> bool:

@@ -5,12 +5,14 @@ does not restore it, and it outlives a delete until the controller has it.
 """
 
 import struct
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from sandmesh.v1.reports_pb2 import ReportedCommand
 from sandmesh_common import stays
 from sandmesh_common.files import write_atomically
 from sandmesh_common.internal.v1.stays_pb2 import JournalEntry, Stay
@@ -19,65 +21,89 @@ from sandmesh_worker.guest.output_log import write_at
 _LENGTH = struct.Struct("<I")
 # Well above what compaction leaves, so that it is rare.
 _COMPACT_BYTES = 2 * stays.MAX_COMMANDS_BYTES
-_DAMAGED = "its worker's journal was damaged, as by a power cut, and lost commands and usage"
+DAMAGED = "its worker's journal was damaged, as by a power cut, and lost commands and usage"
 
 
 class Journal:
     """Appends entries, and reads them back as one. It never raises for want of disk.
 
-    What the disk refuses stays in memory, and is written with the next entry.
+    Each entry is joined in memory as it comes, so that neither a read nor a compaction goes
+    through them again. What the disk refuses is written with the next entry.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._clear()
+
+    def _clear(self) -> None:
         self._file_bytes = 0
         self._unwritten = bytearray()
         # The file must be replaced, since `_unwritten` has all that there is.
         self._stale = False
+        self.gaps: list[str] = []
+        # Both are serialized, since a message never frees what it once held. Each command is a
+        # `Stay` of its own, so that together they parse as one.
+        self._rest = b""
+        self._commands: OrderedDict[str, bytes] = OrderedDict()
+        self._command_bytes = 0
 
     def load(self) -> JournalEntry:
         """Takes over an earlier worker's file, and returns what it holds."""
         content = self._content()
-        self._file_bytes = sum(_LENGTH.size + size for size, _ in _entries(content))
+        for size, entry in _entries(content):
+            self._file_bytes += _LENGTH.size + size
+            self._join(entry)
         if self._file_bytes < len(content):
-            self._unwritten += _encode(JournalEntry(change=Stay(gaps=[_DAMAGED])))
+            self._join(JournalEntry(change=Stay(gaps=[DAMAGED])))
             self._compact()
             self._write()
         return self.read()
 
     def append(self, entry: JournalEntry) -> None:
+        self._join(entry)
         self._unwritten += _encode(entry)
         if self._file_bytes + len(self._unwritten) > _COMPACT_BYTES:
             self._compact()
         self._write()
 
     def read(self) -> JournalEntry:
-        """Joins all entries into one, within a report's bounds."""
-        whole, unstarted = JournalEntry(), set()
-        written = self._content()[: self._file_bytes]
-        if len(written) < self._file_bytes:
-            whole.change.gaps.append(_DAMAGED)
-        for content in (written, bytes(self._unwritten)):
-            for _, entry in _entries(content):
-                unstarted.add(entry.unstarted_id)
-                # A merge would keep the old value of each field that is now zero.
-                if entry.HasField("reading"):
-                    whole.ClearField("reading")
-                if entry.change.HasField("usage"):
-                    whole.change.ClearField("usage")
-                whole.MergeFrom(entry)
-        joined = stays.join_commands(whole.change.commands)
-        commands = stays.latest_commands([each for each in joined if each.id not in unstarted])
-        gaps = list(dict.fromkeys(whole.change.gaps))
-        whole.ClearField("unstarted_id")
-        whole.change.ClearField("commands")
-        whole.change.commands.extend(commands)
-        whole.change.gaps[:] = gaps
+        """All entries as one, within a report's bounds."""
+        whole = JournalEntry.FromString(self._rest)
+        whole.change.MergeFromString(b"".join(self._commands.values()))
+        whole.change.gaps.extend(self.gaps)
         return whole
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
-        self._file_bytes, self._unwritten = 0, bytearray()
+        self._clear()
+
+    def _join(self, entry: JournalEntry) -> None:
+        rest = JournalEntry.FromString(self._rest)
+        # A merge would keep the old value of each field that is now zero.
+        if entry.HasField("reading"):
+            rest.ClearField("reading")
+        if entry.change.HasField("usage"):
+            rest.change.ClearField("usage")
+        rest.MergeFrom(entry)
+        rest.ClearField("unstarted_id")
+        rest.change.ClearField("commands")
+        rest.change.ClearField("gaps")
+        self._rest = rest.SerializeToString()
+        self.gaps = [*dict.fromkeys([*self.gaps, *entry.change.gaps])]
+        self._command_bytes -= len(self._commands.pop(entry.unstarted_id, b""))
+        for command in entry.change.commands:
+            self._join_command(command)
+
+    def _join_command(self, command: ReportedCommand) -> None:
+        before = self._commands.get(command.id, b"")
+        joined = stays.join_commands([*Stay.FromString(before).commands, command])
+        self._commands[command.id] = after = Stay(commands=joined).SerializeToString()
+        self._command_bytes += len(after) - len(before)
+        while (
+            len(self._commands) > stays.MAX_COMMANDS
+            or self._command_bytes > stays.MAX_COMMANDS_BYTES
+        ):
+            self._command_bytes -= len(self._commands.popitem(last=False)[1])
 
     def _content(self) -> bytes:
         try:

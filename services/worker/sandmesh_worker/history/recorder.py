@@ -1,7 +1,7 @@
 """Records one sandbox's commands and usage in its journal, and reads its stay back."""
 
+import asyncio
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +14,12 @@ from sandmesh_common import stays
 from sandmesh_common.internal.v1.egress_pb2 import ReadEgressLogRequest
 from sandmesh_common.internal.v1.stays_pb2 import JournalEntry, MeterReading, Stay
 from sandmesh_worker import limits
+from sandmesh_worker.drivers.interface import Vm
 from sandmesh_worker.guest import Processes
 from sandmesh_worker.guest.record import Record
-from sandmesh_worker.history import redaction
+from sandmesh_worker.history import paths, redaction
 from sandmesh_worker.history.denials import Denials, Spawn
-from sandmesh_worker.history.journal import Journal
+from sandmesh_worker.history.journal import DAMAGED, Journal
 from sandmesh_worker.history.meter import Meter
 from sandmesh_worker.network.egress import Network
 from sandmesh_worker.vm.machine import Machine
@@ -47,8 +48,15 @@ class Recorder:
         # The commands that callers are starting, and those whose outcome is still to be written.
         self._expected: dict[str, ReportedCommand] = {}
         self._open = {each.id for each in whole.change.commands if not each.HasField("outcome")}
-        # Of recent commands' variables, which may turn up in the paths that they request.
-        self._recent_patterns: deque[bytes] = deque(maxlen=limits.MAX_REMEMBERED_VALUES)
+        self._processes: Processes | None = None
+        self._paths = paths.PathMasker()
+        if DAMAGED in whole.change.gaps:
+            self._paths.inherit(0)
+        elif whole.HasField("first_value_time"):
+            self._paths.inherit(whole.first_value_time)
+        self._reading = asyncio.Lock()
+        # Where the next read will put its result, for all the callers that wait for it.
+        self._next_read: list[Stay] = []
 
     def begin(self, generation: int) -> None:
         """Begins the stay, unless it has begun."""
@@ -56,8 +64,11 @@ class Recorder:
             self.first_generation = generation
             self._append(Stay(first_generation=generation))
 
-    def begin_late(self, generation: int, processes: Iterable[Process]) -> None:
-        """Begins the stay of a sandbox that has run here without a journal."""
+    def begin_late(self, generation: int, processes: Iterable[Process], vm: Vm | None) -> None:
+        """Begins the stay of a sandbox that has run here without a journal, and still has `vm`."""
+        if vm:
+            self._meter.reading = MeterReading(vm_id=vm.id, time=time.time())
+        self.inherit_values(0)
         commands = stays.salvage(processes, self._id)
         self._open.update(each.id for each in commands if not each.HasField("outcome"))
         self._meter.usage.commands += len(commands)
@@ -67,6 +78,12 @@ class Recorder:
     def remove(self) -> None:
         self._journal.remove()
         self.first_generation = 0
+
+    def inherit_values(self, first_value_time: float | None) -> None:
+        """Notes that the guest may have had commands' variables since then, as a snapshot says."""
+        before = self._paths.first_value_time
+        self._paths.inherit(first_value_time)
+        self._store_value_time(before)
 
     def watch_machine(self, machine: Machine) -> None:
         """Meters `machine` in place of any earlier one."""
@@ -96,21 +113,25 @@ class Recorder:
             self._append(Stay())
 
     def usage(self, *, exact: bool) -> Stay:
-        """The stay with only its usage."""
+        """The stay with only its usage and its gaps."""
         self._meter.sample(exact=exact)
         return Stay(
-            sandbox_id=self._id, first_generation=self.first_generation, usage=self._meter.usage
+            sandbox_id=self._id,
+            first_generation=self.first_generation,
+            usage=self._meter.usage,
+            gaps=self._journal.gaps,
         )
 
     def watch_processes(self, processes: Processes) -> None:
         """Observes `processes` in place of any earlier ones, and catches up with them."""
-        processes.observer = self
+        processes.observer, self._processes = self, processes
+        self.inherit_values(processes.first_value_time)
         for process_id in sorted(self._open):
             record = processes.find(process_id)
             if record is None:
                 self._end(process_id, _lost("the sandbox no longer has this process"))
             elif record.ended:
-                self._end(process_id, record.process.outcome)
+                self._end(process_id, stays.bare_outcome(record.process.outcome))
         # They may be commands of an earlier stay. Only the controller can tell.
         self._open.update(record.id for record in processes.running() if record.confirmed)
 
@@ -119,8 +140,10 @@ class Recorder:
         self, process: Process, env: Mapping[str, str], secrets: Iterable[str] | None
     ) -> Iterator[None]:
         """Records `process` if the block starts it. Without `secrets`, no argument is kept."""
-        own = redaction.patterns(process.env.values())
-        self._recent_patterns.extend(each for each in own if each not in self._recent_patterns)
+        own = redaction.patterns([*process.env.values(), *redaction.assigned_values(process.argv)])
+        before = self._paths.first_value_time
+        self._paths.remember(own)
+        self._store_value_time(before)
         hidden = tuple(sorted({*own, *redaction.patterns([*env.values(), *(secrets or ())])}))
         process_id = process.id
         self._expected[process_id] = redaction.describe(
@@ -143,7 +166,7 @@ class Recorder:
     def ended(self, processes: Processes, record: Record) -> None:
         self._denials.end(processes, record)
         if record.id in self._open:
-            self._end(record.id, record.process.outcome)
+            self._end(record.id, stays.bare_outcome(record.process.outcome))
 
     def never_started(self, record: Record) -> None:
         self._denials.forget(record)
@@ -153,18 +176,30 @@ class Recorder:
             self._append(Stay(), unstarted_id=record.id)
 
     async def read(self, env: Mapping[str, str]) -> Stay:
-        """The stay so far. It waits only briefly for the egress service."""
+        """The stay so far. It waits only briefly for the egress service.
+
+        Callers that come during one read share the next, and must not change its result.
+        """
+        shared = self._next_read
+        async with self._reading:
+            if not shared:
+                self._next_read = []
+                shared.append(await self._read(env))
+        return shared[0]
+
+    async def _read(self, env: Mapping[str, str]) -> Stay:
         try:
             network = await self._read_network(env, patient=False)
         except grpc.aio.AioRpcError:
             network = Stay(lacks_network=True)
         stay = self._journal.read().change
         stay.ClearField("usage")
+        stay.ClearField("gaps")
         stay.MergeFrom(self.usage(exact=True))
         stay.MergeFrom(network)
         return stay
 
-    async def finish(self, env: Mapping[str, str]) -> Stay:
+    async def finish(self, env: Mapping[str, str] | None) -> Stay:
         """Ends the stay of a deleted sandbox, once its VM is gone, and returns it. Safe to repeat.
 
         It raises while the egress service is down, as the rest of the delete would.
@@ -185,25 +220,34 @@ class Recorder:
         stay.sandbox_id = self._id
         return stay
 
-    async def _read_network(self, env: Mapping[str, str], *, patient: bool) -> Stay:
+    async def _read_network(self, env: Mapping[str, str] | None, *, patient: bool) -> Stay:
         request = ReadEgressLogRequest(sandbox_id=self._id)
         seconds = limits.EGRESS_CALL_SECONDS if patient else limits.EGRESS_GLANCE_SECONDS
         log = await self._network.read_log(request, seconds, wait_for_ready=patient)
         entries = stays.latest_decisions(log.entries)
-        hidden = tuple(sorted({*self._recent_patterns, *redaction.patterns(env.values())}))
-        for entry in entries:
-            entry.path = entry.path and redaction.mask(entry.path, hidden)
-        return Stay(network=entries, network_entries=len(log.entries) + log.dropped)
+        gaps = [paths.DROPPED] if await self._paths.mask(entries, env) else []
+        return Stay(network=entries, network_entries=len(log.entries) + log.dropped, gaps=gaps)
+
+    def _store_value_time(self, before: float | None) -> None:
+        """For the next snapshot, and the next worker."""
+        if self._processes:
+            self._processes.first_value_time = self._paths.first_value_time
+        if self._paths.first_value_time != before:
+            self._append(Stay())
 
     def _end(self, process_id: str, outcome: Outcome) -> None:
         self._open.discard(process_id)
-        ending = ReportedCommand(id=process_id, outcome=stays.bare_outcome(outcome))
+        ending = ReportedCommand(id=process_id, outcome=outcome)
         self._append(Stay(commands=[ending]))
 
     def _append(self, change: Stay, *, unstarted_id: str = "", last: bool = False) -> None:
         if self.first_generation:
             entry = JournalEntry(
-                change=change, unstarted_id=unstarted_id, reading=self._meter.reading, last=last
+                change=change,
+                unstarted_id=unstarted_id,
+                reading=self._meter.reading,
+                last=last,
+                first_value_time=self._paths.first_value_time,
             )
             entry.change.usage.CopyFrom(self._meter.usage)
             self._journal.append(entry)

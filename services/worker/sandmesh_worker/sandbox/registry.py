@@ -102,8 +102,8 @@ class Registry:
         self._deleted = {path.name: path.stat().st_mtime for path in self._tombstones.iterdir()}
         self._generations: dict[str, _Generations] = {}
         self._journals = home / JOURNALS
-        # Of deleted sandboxes, until the controller has their stays: each with its environment.
-        self.ended_stays: dict[str, tuple[Recorder, dict[str, str]]] = {}
+        # Of deleted sandboxes, until the controller has their stays: with any known environment.
+        self.ended_stays: dict[str, tuple[Recorder, dict[str, str] | None]] = {}
 
     def __iter__(self) -> Iterator[Sandbox]:
         return iter(list(self._sandboxes.values()))
@@ -114,7 +114,9 @@ class Registry:
             sandbox = self._add(record)
             if record.has_run and not sandbox.recorder.first_generation:
                 processes = sandbox.processes.all() if sandbox.has_processes else ()
-                sandbox.recorder.begin_late(record.generation, processes)
+                sandbox.recorder.begin_late(
+                    record.generation, processes, survivors.vms.get(record.id)
+                )
             await rollback.finish(sandbox)
             await remove_folder(sandbox.folder / STAGING)
             if record.id in survivors.vms:
@@ -130,7 +132,7 @@ class Registry:
             if path.name in self._deleted:
                 self.ended_stays[path.name] = (
                     self._recorder(path.name),
-                    survivors.env_of_deleted.get(path.name, {}),
+                    survivors.env_of_deleted.get(path.name),
                 )
             elif path.name not in self._sandboxes:
                 path.unlink()
@@ -234,7 +236,7 @@ class Registry:
         if sandbox:
             await sandbox.delete()
             self.ended_stays[sandbox_id] = sandbox.recorder, sandbox.record.env
-        recorder, env = self.ended_stays.get(sandbox_id, (None, {}))
+        recorder, env = self.ended_stays.get(sandbox_id, (None, None))
         # Before the egress service forgets its log.
         stay = await recorder.finish(env) if recorder else None
         await self._worker.launcher.network.forget(sandbox_id)

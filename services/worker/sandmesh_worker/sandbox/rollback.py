@@ -71,6 +71,7 @@ async def finish(sandbox: Sandbox) -> None:
     if not sandbox.has_processes:
         sandbox.load_processes()
     restored = TrialProcesses(staged / sandbox.output.name, sandbox.id)
+    sandbox.recorder.inherit_values(restored.first_value_time)
     sandbox.processes.roll_back(restored.running(), _LOST)
     # In one step, and before the guest is heard again: a repeat would then misplace its output.
     staged.rename(staged.with_suffix(".done"))

@@ -26,7 +26,7 @@ from sandmesh.v1 import network_pb2 as sandmesh_dot_v1_dot_network__pb2
 from sandmesh.v1 import reports_pb2 as sandmesh_dot_v1_dot_reports__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'sandmesh_common/internal/v1/stays.proto\x12\x14sandmesh.internal.v1\x1a\x19sandmesh/v1/network.proto\x1a\x19sandmesh/v1/reports.proto\"\xfd\x01\n\x04Stay\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x18\n\x10\x66irst_generation\x18\x02 \x01(\x03\x12+\n\x05usage\x18\x03 \x01(\x0b\x32\x1c.sandmesh.v1.CumulativeUsage\x12.\n\x08\x63ommands\x18\x04 \x03(\x0b\x32\x1c.sandmesh.v1.ReportedCommand\x12,\n\x07network\x18\x05 \x03(\x0b\x32\x1b.sandmesh.v1.EgressLogEntry\x12\x17\n\x0fnetwork_entries\x18\x06 \x01(\x03\x12\x15\n\rlacks_network\x18\x07 \x01(\x08\x12\x0c\n\x04gaps\x18\x08 \x03(\t\"\x93\x01\n\x0cJournalEntry\x12*\n\x06\x63hange\x18\x01 \x01(\x0b\x32\x1a.sandmesh.internal.v1.Stay\x12\x14\n\x0cunstarted_id\x18\x02 \x01(\t\x12\x33\n\x07reading\x18\x03 \x01(\x0b\x32\".sandmesh.internal.v1.MeterReading\x12\x0c\n\x04last\x18\x04 \x01(\x08\"j\n\x0cMeterReading\x12\r\n\x05vm_id\x18\x01 \x01(\t\x12\x16\n\x0evm_cpu_seconds\x18\x02 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x03\x12\x0f\n\x07running\x18\x04 \x01(\x08\x12\x0c\n\x04time\x18\x05 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'sandmesh_common/internal/v1/stays.proto\x12\x14sandmesh.internal.v1\x1a\x19sandmesh/v1/network.proto\x1a\x19sandmesh/v1/reports.proto\"\xfd\x01\n\x04Stay\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x18\n\x10\x66irst_generation\x18\x02 \x01(\x03\x12+\n\x05usage\x18\x03 \x01(\x0b\x32\x1c.sandmesh.v1.CumulativeUsage\x12.\n\x08\x63ommands\x18\x04 \x03(\x0b\x32\x1c.sandmesh.v1.ReportedCommand\x12,\n\x07network\x18\x05 \x03(\x0b\x32\x1b.sandmesh.v1.EgressLogEntry\x12\x17\n\x0fnetwork_entries\x18\x06 \x01(\x03\x12\x15\n\rlacks_network\x18\x07 \x01(\x08\x12\x0c\n\x04gaps\x18\x08 \x03(\t\"\xc7\x01\n\x0cJournalEntry\x12*\n\x06\x63hange\x18\x01 \x01(\x0b\x32\x1a.sandmesh.internal.v1.Stay\x12\x14\n\x0cunstarted_id\x18\x02 \x01(\t\x12\x33\n\x07reading\x18\x03 \x01(\x0b\x32\".sandmesh.internal.v1.MeterReading\x12\x0c\n\x04last\x18\x04 \x01(\x08\x12\x1d\n\x10\x66irst_value_time\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x13\n\x11_first_value_time\"j\n\x0cMeterReading\x12\r\n\x05vm_id\x18\x01 \x01(\t\x12\x16\n\x0evm_cpu_seconds\x18\x02 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x03\x12\x0f\n\x07running\x18\x04 \x01(\x08\x12\x0c\n\x04time\x18\x05 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,7 +36,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STAY']._serialized_start=120
   _globals['_STAY']._serialized_end=373
   _globals['_JOURNALENTRY']._serialized_start=376
-  _globals['_JOURNALENTRY']._serialized_end=523
-  _globals['_METERREADING']._serialized_start=525
-  _globals['_METERREADING']._serialized_end=631
+  _globals['_JOURNALENTRY']._serialized_end=575
+  _globals['_METERREADING']._serialized_start=577
+  _globals['_METERREADING']._serialized_end=683
 # @@protoc_insertion_point(module_scope)

@@ -82,10 +82,13 @@ class JournalEntry(_message.Message):
     UNSTARTED_ID_FIELD_NUMBER: _builtins.int
     READING_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    FIRST_VALUE_TIME_FIELD_NUMBER: _builtins.int
     unstarted_id: _builtins.str
     """A command of an earlier entry turned out not to have started."""
     last: _builtins.bool
     """The sandbox is deleted, and `change` has its egress log."""
+    first_value_time: _builtins.float
+    """When a command first had a variable to mask, in seconds since the epoch."""
     @_builtins.property
     def change(self) -> Global___Stay:
         """Its lists are added to the earlier entries', and its other fields replace theirs."""
@@ -99,12 +102,15 @@ class JournalEntry(_message.Message):
         unstarted_id: _builtins.str = ...,
         reading: Global___MeterReading | None = ...,
         last: _builtins.bool = ...,
+        first_value_time: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "reading", b"reading"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_value_time", b"_first_value_time", "change", b"change", "first_value_time", b"first_value_time", "reading", b"reading"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "last", b"last", "reading", b"reading", "unstarted_id", b"unstarted_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_value_time", b"_first_value_time", "change", b"change", "first_value_time", b"first_value_time", "last", b"last", "reading", b"reading", "unstarted_id", b"unstarted_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__first_value_time: _TypeAlias = _typing.Literal["first_value_time"]  # noqa: Y015
+    _WhichOneofArgType__first_value_time: _TypeAlias = _typing.Literal["_first_value_time", b"_first_value_time"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_value_time) -> _WhichOneofReturnType__first_value_time | None: ...
 
 Global___JournalEntry: _TypeAlias = JournalEntry  # noqa: Y015
 

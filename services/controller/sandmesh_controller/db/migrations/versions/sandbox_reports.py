@@ -44,6 +44,6 @@ def upgrade() -> None:
         sa.Column("project_id", sa.String, nullable=False),
         sa.Column("sealed_content", sa.LargeBinary, nullable=False),
     )
-    op.create_index("ix_report_contents_project_id", "report_contents", ["project_id"])
+    op.create_index("report_contents_by_project", "report_contents", ["project_id", "sandbox_id"])
     stored_bytes.count_table(op.get_bind(), "sandbox_reports", 600, ["labels"])
     stored_bytes.count_table(op.get_bind(), "report_contents", 150, ["sealed_content"])
