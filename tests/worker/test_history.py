@@ -172,7 +172,8 @@ async def test_usage_is_summed_once_and_only_while_it_runs(host, monkeypatch):
     await host.do("Start", restart={})
     after = await spend(3, cpu=1)
     assert after.running_seconds - before.running_seconds == pytest.approx(20)
-    assert after.memory_byte_seconds == pytest.approx(35 * 100)
+    assert after.memory_byte_seconds - before.memory_byte_seconds == pytest.approx(35 * 100)
+    assert before.memory_byte_seconds > 0
     assert (after.cpu_seconds, after.peak_memory_bytes) == (8, 100)
 
 

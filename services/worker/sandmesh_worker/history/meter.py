@@ -41,9 +41,11 @@ class Meter:
         cpu = max(self.vm.cpu_seconds(), reading.vm_cpu_seconds)
         usage.cpu_seconds += cpu - reading.vm_cpu_seconds
         usage.running_seconds += elapsed * reading.running
-        usage.memory_byte_seconds += elapsed * reading.memory_bytes
+        earlier_memory = reading.memory_bytes
         reading.vm_cpu_seconds, reading.time = cpu, now
         if exact or cpu - self._cpu_at_memory_read >= _CPU_SECONDS_PER_MEMORY_READ:
             self._cpu_at_memory_read = cpu
             reading.memory_bytes = self.vm.usage().memory_bytes
             usage.peak_memory_bytes = max(usage.peak_memory_bytes, reading.memory_bytes)
+        # A VM's first reading also stands for the time before it, or a short life would be free.
+        usage.memory_byte_seconds += elapsed * (earlier_memory or reading.memory_bytes)
