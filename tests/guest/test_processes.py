@@ -74,7 +74,7 @@ async def test_half_an_entry_from_a_crash_is_dropped(processes, tmp_path):
 
 def test_a_newer_format_is_refused_and_an_empty_file_is_not(processes, tmp_path):
     record = begin(processes, b"output")
-    record.path.write_bytes(b"sandmesh-process 2\n")
+    record.path.write_bytes(b"sandmesh-process 3\n")
     assert reason_of(Processes, tmp_path, "sbx_a") is Reason.SNAPSHOT_INCOMPATIBLE
     record.path.write_bytes(b"")
     assert not Processes(tmp_path, "sbx_a").list().processes
