@@ -110,7 +110,11 @@ def test_all_that_a_release_stored_opens_whole(sealed_internet, tmp_path, versio
                 assert cold.files.read("note") == b"running"
                 assert not cold.processes()
             check_reports(client)
-            check_that_a_shell_needs_a_restart(client.get("running"))
+            # To the release's own snapshot, in which the counter had answered once.
+            (box := client.get("paused")).rollback("named")
+            assert (program.count(box), box.files.read("note")) == (2, b"running")
+            if put_off:
+                check_that_a_shell_needs_a_restart(box)
         sent = [seen.headers.get("authorization") for seen in sealed_internet.seen(kind="http")]
         assert sent == [f"Bearer {program.TOKEN}"] * 4
 
