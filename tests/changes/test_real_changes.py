@@ -29,6 +29,14 @@ fcntl.ioctl(os.open(sys.argv[1], os.O_RDONLY), 0xC020660B, request)
 os.pwrite(disk := os.open("/proc/1/fd/1002", os.O_WRONLY), sys.argv[2].encode(), address)
 os.fsync(disk)
 """
+# As a debugger would, for longer than a flush may take.
+HOLD_THE_AGENT = """
+import ctypes, time
+time.sleep(1)
+for request in (0x4206, 0x4207):  # PTRACE_SEIZE, PTRACE_INTERRUPT
+    ctypes.CDLL(None).ptrace(request, 1, None, None)
+time.sleep(50)
+"""
 
 
 def run(box, command, **options):
@@ -136,9 +144,7 @@ def test_every_place_and_kind_of_change_is_listed(box):
 @pytest.mark.slow
 def test_a_list_says_so_if_the_guest_did_not_flush(box):
     box.changes()
-    # A debugger holds the agent for longer than a flush may take.
-    hold = "import ctypes,time;time.sleep(1); ctypes.CDLL(None).ptrace(16, 1, 0, 0); time.sleep(50)"
-    held = box.start(["python3", "-c", hold], user="root")
+    held = box.start(["python3", "-c", HOLD_THE_AGENT], user="root")
     with futures.ThreadPoolExecutor() as pool:
         wait_until(lambda: futures.wait([pool.submit(box.run, ["true"])], timeout=8).not_done)
         changes = box.changes()
