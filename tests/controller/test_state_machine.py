@@ -113,7 +113,7 @@ class Controller(RuleBasedStateMachine):
             fields = {"snapshot_id": snapshot.id, "capacity_timeout": patience}
             self.ask("RollbackSandbox", sandbox_id=self.box(index), **fields)
             if delete:
-                self.ask("DeleteSnapshot", snapshot_id=snapshot.id)
+                self.run(self.api.DeleteSnapshot(snapshot_id=snapshot.id))
 
     @rule(delete=st.booleans())
     def start_from_snapshot(self, delete):
