@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from sandmesh_checks.harness.waiting import async_wait_until
 from sandmesh_common.errors import StartupError
+from sandmesh_worker.drivers import vmm
 from sandmesh_worker.drivers.choice import choose_driver
 from sandmesh_worker.drivers.interface import DriverError
 from sandmesh_worker.drivers.qemu import machine as qemu_machine
@@ -104,3 +106,28 @@ async def test_an_image_keeps_its_machine_when_new_vms_get_another_device(host, 
     assert "balloon" not in Path(f"/proc/{old.vm.pid}/cmdline").read_text()
     assert await run(old.vm, "cat /dev/shm/mark") == "memory"
     await host.remove_all()
+
+
+@pytest.mark.slow
+async def test_a_boot_that_the_host_stalls_out_of_its_timer_begins_again(host, monkeypatch):
+    monkeypatch.setattr(vmm, "_KERNEL_ARGUMENTS", f"{vmm._KERNEL_ARGUMENTS} loglevel=7")
+    for _ in range(5):
+        vm = (await host.boot(memory_mib=256)).vm
+        while "Calibrating delay" not in vm.console():
+            await asyncio.sleep(0.001)
+        while "smpboot: CPU0" not in vm.console():
+            vm.freeze()
+            await asyncio.sleep(0.13)
+            vm.thaw()
+            time.sleep(0.002)
+        await async_wait_until(lambda vm=vm: "devtmpfs: initialized" in vm.console())
+        if "disabling apic timer" in vm.console():
+            break
+        await vm.destroy()
+    else:
+        pytest.fail("no stall met the measuring of the timer")
+    assert await run(vm, "sleep 0.1; echo awake") == "awake"
+    # A reboot ends the VM, as ever.
+    async with open_shell(vm) as shell:
+        await shell.start("sleep 1; kill -TERM 1")
+        assert "reboot" in await vm.wait()

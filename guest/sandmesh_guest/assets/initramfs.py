@@ -21,11 +21,15 @@ MODULES = (
 # QEMU loads the archive at a page boundary, as high in RAM as it fits, after the firmware has put
 # the ACPI tables there. Only a whole number of pages leaves them all of the last page.
 ALIGNMENT = 4096
+# An emulated kernel that the host stalls for 100 ms, just as it begins to measure its only timer,
+# turns that timer off, and would never wake from a sleep. The driver resets it at this line.
+NO_TIMER = "sandmesh: the kernel has no timer"
 # A kernel of another release must have these drivers built in, and finds no modules here.
-INIT = """#!/busybox sh
+INIT = f"""#!/busybox sh
 set -e
 /busybox mount -t devtmpfs devtmpfs /dev
 /busybox mount -t proc proc /proc
+! /busybox grep -q "^ *LOC: *0 " /proc/interrupts || echo "{NO_TIMER}"
 read -r release < /proc/sys/kernel/osrelease
 for module in /modules/"$release"/*; do
     [ ! -e "$module" ] || /busybox insmod "$module" || echo "sandmesh: cannot load $module"

@@ -44,3 +44,5 @@ MAX_RELEASE_BYTES = 128 * MIB
 # Another worker may have uploaded a VMM. QEMU, the largest, is under 100 MiB.
 MAX_VMM_FILE_BYTES = 1024 * MIB
 DOWNLOAD_STALL_SECONDS = 30.0
+# A boot that has lost its timer is begun again. The guest says so, and could say it for ever.
+MAX_BOOT_RESETS = 2

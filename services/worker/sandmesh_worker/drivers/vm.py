@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from sandmesh_guest.assets.initramfs import NO_TIMER
 from sandmesh_worker import reflinks
 from sandmesh_worker.drivers import limits, pages
 from sandmesh_worker.drivers.cgroups import Cgroups
@@ -53,7 +54,9 @@ class JailedVm:
         self._agent: asyncio.StreamWriter | None = None
         self._reason: str | None = None
         self.removed = False
-        self._console = Tail(open_pipe(jail.console_pipe), self._end_if_halted)
+        self._resets_left = 0
+        self._resetting: asyncio.Task[None] | None = None
+        self._console = Tail(open_pipe(jail.console_pipe), self._watch_console)
         self._log = Tail(open_pipe(jail.log_pipe))
 
     @property
@@ -71,6 +74,7 @@ class JailedVm:
                 await self._unless_ended(self._vmm.load(self._jail, spec))
                 regions = pages.mapped_regions(self.pid, MEMORY)
             else:
+                self._resets_left = limits.MAX_BOOT_RESETS
                 regions = await self._unless_ended(self._vmm.boot(self._jail, spec, self.pid))
             if not pages.cover(regions, spec.memory_mib * limits.MIB):
                 raise VmmError("the guest's memory is not where it was expected")
@@ -101,6 +105,7 @@ class JailedVm:
         return reader, writer
 
     async def pause(self) -> None:
+        self._resets_left = 0
         async with self._calling("pause"):
             await self._vmm.pause(self._jail)
 
@@ -160,6 +165,8 @@ class JailedVm:
         return self._explain_end()
 
     async def detach(self) -> None:
+        if self._resetting:
+            await asyncio.wait([self._resetting])
         self._disconnect()
         self._console.close()
         self._log.close()
@@ -254,9 +261,20 @@ class JailedVm:
         )
         return self._reason
 
-    def _end_if_halted(self, console: bytes) -> None:
+    def _watch_console(self, console: bytes) -> None:
         if has_halted(console):
             self._process.kill()
+        elif self._resets_left and not self._resetting and NO_TIMER.encode() in console:
+            self._resets_left -= 1
+            self._resetting = asyncio.create_task(self._reset())
+
+    async def _reset(self) -> None:
+        # If this fails, so does the boot, since its agent never answers.
+        with suppress(DriverError):
+            async with self._calling("reset"):
+                await self._vmm.reset(self._jail)
+        self._console.clear()
+        self._resetting = None
 
     def _disconnect(self) -> None:
         if self._agent:

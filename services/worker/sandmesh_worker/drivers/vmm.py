@@ -48,6 +48,9 @@ class Vmm(Protocol):
     async def boot(self, jail: Jail, spec: VmSpec, pid: int) -> list[Region]:
         """Starts the kernel, and says where guest RAM is."""
 
+    async def reset(self, jail: Jail) -> None:
+        """Begins a boot again, if this VMM can."""
+
     async def load(self, jail: Jail, spec: VmSpec) -> None:
         """Loads the jail's image, and leaves the VM paused."""
 

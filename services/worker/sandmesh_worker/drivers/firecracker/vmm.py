@@ -73,6 +73,9 @@ class Firecracker:
         parts = memory.part_sizes(spec.memory_mib * limits.MIB, version)
         return await asyncio.to_thread(memory.find_regions, pid, parts)
 
+    async def reset(self, jail: Jail) -> None:
+        """Firecracker has no reset, and KVM's timer needs no measuring."""
+
     async def load(self, jail: Jail, spec: VmSpec) -> None:
         await _until_listening(jail)
         await _request(jail, "PUT", "/snapshot/load", LOAD_REQUEST)

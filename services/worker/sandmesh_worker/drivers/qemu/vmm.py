@@ -99,6 +99,14 @@ class Qemu:
         await self.resume(jail)
         return [Region(int(address[1], 16), 0, spec.memory_mib * limits.MIB)]
 
+    async def reset(self, jail: Jail) -> None:
+        # Under `-no-reboot`, a reset would end QEMU.
+        await _execute(jail, "set-action", {"reboot": "reset"})
+        try:
+            await _execute(jail, "system_reset")
+        finally:
+            await _execute(jail, "set-action", {"reboot": "shutdown"})
+
     async def load(self, jail: Jail, spec: VmSpec) -> None:
         # QEMU loads by itself, and exits if it cannot.
         while await _status(jail) == "inmigrate":
