@@ -9,6 +9,7 @@ from sandmesh_checks.harness.waiting import wait_until
 from tests.e2e.file_model import run_file_model
 
 
+@pytest.mark.slow
 def test_disks_equal_their_model(client):
     run_file_model(client, seed=1, steps=10)
 

@@ -7,9 +7,14 @@ test_in_the_lab = mirror(
     "tests/drivers/contract",
     "tests/lab/with_kvm.py",
     timeout=1800,
-    slow=tuple(
-        f"tests/drivers/contract/test_{name}.py"
-        for name in ("giving_back", "machine", "recovery", "versions")
+    slow=(
+        *(
+            f"tests/drivers/contract/test_{name}.py"
+            for name in ("giving_back", "machine", "recovery", "versions")
+        ),
+        # Each boots a guest of its own.
+        "tests/drivers/contract/test_running.py::test_a_large_vm",
+        "tests/lab/with_kvm.py::test_auto_chooses",
     ),
 )
 test_freed_memory_in_the_lab = mirror("tests/lab/freed_memory.py", timeout=1800, slow=("tests",))

@@ -34,6 +34,7 @@ def test_they_pass_and_reach_only_the_named_sites(online_stack, internet, tmp_pa
     assert internet.packets() == sum(map(internet.packets, (DNS, CDN, BLOCKED_ORIGIN)))
 
 
+@pytest.mark.slow
 def test_they_fail_once_the_firewall_lets_guests_past_the_proxy(online_stack, box, tmp_path):
     # Until some sandbox has a direct rule, the node forwards no reply to any.
     box.set_policy(allow=["db.test:22"])
