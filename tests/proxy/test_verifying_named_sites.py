@@ -3,6 +3,8 @@
 import re
 import subprocess
 
+import pytest
+
 from sandmesh_checks.harness.internet.layout import BLOCKED_ORIGIN, CDN, DNS
 from sandmesh_egress.kernel.ruleset import table_name
 from tests.verify.commands import log_in, only, verify, with_outcome
