@@ -74,7 +74,7 @@ class Interpreter:
             self.cwd = os.fsencode(os.readlink(f"/proc/{self.pid}/cwd")).decode(errors="replace")
 
     def started_since(self, earlier: Collection[int]) -> list[int]:
-        """The processes that are not among the `earlier`, nor their children. It does not count."""
+        """Lists the processes that a call has started: all but this, `earlier` and their own."""
         new = set(self._cgroup.processes()).difference(earlier, [self.pid])
         parents = {pid: _parent_of(pid) for pid in new}
         spared = set(earlier) - {self.pid}

@@ -27,7 +27,7 @@ _NOT_STARTED = 127
 
 
 class Repl:
-    """Runs calls in order. A call that stops at nothing else is stopped with its interpreter."""
+    """Runs calls in order. If one cannot be interrupted, its interpreter is killed."""
 
     def __init__(
         self, definition: wire.Repl, dialect: Dialect, folder: Folder, launcher: Launcher

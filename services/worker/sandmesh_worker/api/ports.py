@@ -8,8 +8,8 @@ from google.protobuf.empty_pb2 import Empty
 from sandmesh.v1.ports_pb2 import ConnectPortRequest, PortEvent
 from sandmesh.v1.ports_pb2_grpc import PortSessionServiceServicer
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.internal.v1.authority_pb2 import Attachment
-from sandmesh_common.rpc import ATTACHMENT_KEY, Context, read_metadata
+from sandmesh_common.rpc import Context
+from sandmesh_worker.api.starts import attachment_of
 from sandmesh_worker.guest import Stream
 from sandmesh_worker.sandbox.registry import Registry
 
@@ -23,8 +23,7 @@ class PortSessionServicer(PortSessionServiceServicer):
     async def ConnectPort(  # type: ignore[override]
         self, requests: AsyncIterator[ConnectPortRequest], context: Context
     ) -> None:
-        attachment = Attachment()
-        read_metadata(context, ATTACHMENT_KEY, attachment)
+        attachment = attachment_of(context)
         # Before any refusal: if the gateway's write fails, gRPC hides from it why the call ended,
         # and it would not know to wake the sandbox.
         first = await context.read()

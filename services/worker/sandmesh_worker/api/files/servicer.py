@@ -10,14 +10,14 @@ from google.protobuf.empty_pb2 import Empty
 from sandmesh.v1 import files_pb2 as pb
 from sandmesh.v1.files_pb2_grpc import FileServiceServicer
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.paging import Page, bad_page_token
-from sandmesh_common.rpc import ATTACHMENT_KEY, Context, read_metadata
+from sandmesh_common.rpc import Context
 from sandmesh_guest.v1.agent_pb2 import Open
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
 from sandmesh_worker.api.files import limits, requests, transfers, views
 from sandmesh_worker.api.files.exchange import Exchange, malformed_reply
 from sandmesh_worker.api.files.kept_watches import Events, KeptWatches
+from sandmesh_worker.api.starts import attachment_of
 from sandmesh_worker.guest import limits as guest_limits
 from sandmesh_worker.sandbox.registry import Registry
 from sandmesh_worker.storage.records import State
@@ -224,8 +224,7 @@ class FileServicer(FileServiceServicer):
 
 
 def _sandbox_id(context: Context) -> str:
-    attachment = Attachment()
-    read_metadata(context, ATTACHMENT_KEY, attachment)
+    attachment = attachment_of(context)
     return attachment.sandbox_id
 
 
