@@ -4,8 +4,8 @@ kind: Kustomization
 resources:
   - ../base
 images:
-  - {name: sandmesh, newName: sandmesh, newTag: 0.6.0}
-  - {name: sandmesh-node, newName: sandmesh-node, newTag: 0.6.0}
+  - {name: sandmesh, newName: sandmesh, newTag: 0.7.0}
+  - {name: sandmesh-node, newName: sandmesh-node, newTag: 0.7.0}
 configMapGenerator:
   - name: settings
     namespace: sandmesh
