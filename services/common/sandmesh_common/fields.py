@@ -7,6 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.field_mask_pb2 import FieldMask
 
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import from_dns_label
 from sandmesh_common.labels import LABEL_KEY, LABEL_KEY_RULE, MAX_LABEL_VALUE_LENGTH
 
 # Names go into URLs, logs and terminals.
@@ -79,6 +80,8 @@ def check_alias(alias: str, field: str) -> None:
         check_name(alias, field)
     if alias.startswith(_ID_PREFIXES):
         raise invalid(field, f"must not begin with {alias[:4]!r}, which marks an id")
+    if from_dns_label(alias) != alias:
+        raise invalid(field, "must not have the form of a sandbox's id")
 
 
 def check_labels(labels: Mapping[str, str], field: str) -> None:

@@ -37,3 +37,14 @@ def _encode(prefix: str, number: int) -> str:
 def is_id(text: str, prefix: str) -> bool:
     """Whether `text` has the form of an id, and so is safe as a file name."""
     return re.fullmatch(f"{prefix}_[{_ALPHABET}]{{{_LENGTH}}}", text) is not None
+
+
+def as_dns_label(sandbox_id: str) -> str:
+    """Writes a sandbox's id as `sbx-01j...`, since no wildcard certificate covers an underscore."""
+    return sandbox_id.replace("_", "-")
+
+
+def from_dns_label(name: str) -> str:
+    """The id that `as_dns_label` wrote as `name`. Any other name is returned as it is."""
+    sandbox_id = name.replace("-", "_", 1)
+    return sandbox_id if is_id(sandbox_id, "sbx") else name

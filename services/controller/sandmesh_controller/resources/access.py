@@ -9,7 +9,7 @@ from sandmesh.v1.permissions_pb2 import SCOPE_EXEC, SCOPE_POLICY
 from sandmesh_common import rpc
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.fields import invalid, quoted
-from sandmesh_common.ids import is_id
+from sandmesh_common.ids import from_dns_label, is_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.labels import LABEL_KEY
 from sandmesh_controller.db.models import Labels, Sandbox, Snapshot, State
@@ -81,8 +81,9 @@ def find_sandbox(
     """Loads a sandbox by id or alias. One that the caller cannot see is `NOT_FOUND`."""
     if not name:
         raise invalid(field, "is required")
-    query = _SANDBOX_BY_ID if name.startswith("sbx_") else _SANDBOX_BY_ALIAS
-    sandbox = tx.sql.scalar(query, {"project_id": caller.project_id, "name": name})
+    wanted = from_dns_label(name)
+    query = _SANDBOX_BY_ID if wanted.startswith("sbx_") else _SANDBOX_BY_ALIAS
+    sandbox = tx.sql.scalar(query, {"project_id": caller.project_id, "name": wanted})
     if sandbox is None or sandbox.state is State.DELETED or not sees(caller, sandbox.labels):
         raise not_found("sandbox", name, field)
     return sandbox
@@ -124,4 +125,5 @@ def check_etag(current: str, *given: str) -> None:
 
 def sandbox_id_of(tx: Transaction, caller: Principal, name: str) -> str:
     """Resolves a name to an id, for filters. A deleted sandbox's id still works."""
+    name = from_dns_label(name)
     return name if is_id(name, "sbx") else find_sandbox(tx, caller, name).id

@@ -12,6 +12,7 @@ from sandmesh.v1.processes_pb2 import Outcome
 from sandmesh.v1.sandboxes_pb2 import State as StateView
 from sandmesh_common import stays
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import from_dns_label
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_common.paging import Page
@@ -41,6 +42,7 @@ def find(tx: Transaction, caller: Principal, name: str) -> tuple[SandboxReport, 
             raise
     else:
         return _of_live(tx, storing.load(tx, sandbox), sandbox), sandbox
+    name = from_dns_label(name)
     column = SandboxReport.sandbox_id if name.startswith("sbx_") else SandboxReport.alias
     query = sa.select(SandboxReport).where(column == name, *deleted_of(tx, caller, ()))
     report = tx.sql.scalar(query.order_by(SandboxReport.delete_time.desc()).limit(1))

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from sandmesh.v1.sandboxes_pb2 import State
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import from_dns_label
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.e2b import (
     endpoints,
@@ -81,7 +82,7 @@ class E2bRoutes:
         incoming = ClientRequest(self._proxy, self._methods, exchange.headers)
         headers, request_line = exchange.headers, f"{exchange.verb} {exchange.path}"
         sandbox_id, token = (
-            headers.get(endpoints.SANDBOX_HEADER, ""),
+            from_dns_label(headers.get(endpoints.SANDBOX_HEADER, "")),
             headers.get("x-access-token", ""),
         )
         if headers.get("e2b-sandbox-port", limits.AGENT_PORT) != limits.AGENT_PORT:

@@ -6,6 +6,7 @@ import stat
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh.v1.files_pb2 import FileChange, FileInfo
 from sandmesh.v1.snapshots_pb2 import Snapshot
+from sandmesh_common.ids import as_dns_label
 from sandmesh_gateway.e2b import limits, network
 
 Json = dict[str, object]
@@ -33,7 +34,7 @@ _EVENTS = {FileChange.KIND_CREATED: "CREATE", FileChange.KIND_REMOVED: "REMOVE"}
 
 def summary(sandbox: pb.Sandbox) -> Json:
     return {
-        "sandboxID": sandbox.id,
+        "sandboxID": as_dns_label(sandbox.id),
         "templateID": sandbox.snapshot or sandbox.template,
         "alias": sandbox.template,
         "clientID": "sandmesh",

@@ -10,7 +10,7 @@ import structlog
 from sandmesh.v1.audit_pb2 import AuditEntry, ListAuditEntriesRequest, ListAuditEntriesResponse
 from sandmesh_common.database import Database, stored_bytes
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.ids import first_id_at, is_id
+from sandmesh_common.ids import first_id_at, from_dns_label, is_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.paging import Page
 from sandmesh_tokens import limits
@@ -78,6 +78,7 @@ def list_page(
             "only an operator can read every project's entries",
             field="all_projects",
         )
+    request.sandbox_id = from_dns_label(request.sandbox_id)
     if request.sandbox_id and not is_id(request.sandbox_id, "sbx"):
         raise ServiceError(
             Reason.INVALID_FIELD, "sandbox_id must be an id, not an alias", field="sandbox_id"
