@@ -188,7 +188,7 @@ def test_a_forks_children_get_their_timeout_at_once_and_none_is_left_unnamed(rig
         "POST", "/sandboxes/sbx_p/fork", {"count": 2}
     )
 
-    assert (status, first["sandbox"]["sandboxID"]) == (201, "sbx_a")
+    assert (status, first["sandbox"]["sandboxID"]) == (201, "sbx-a")
     assert second["error"]["message"] == "it crashed"
     changes = ("UpdateSandbox", "WaitOperation", "DeleteSandbox")
     calls = [call for call in controller.calls if call.name in changes]

@@ -11,6 +11,7 @@ from google.longrunning.operations_pb2 import Operation
 from google.protobuf.message import Message
 
 from sandmesh.v1.operations_pb2 import OperationMetadata
+from sandmesh_common.ids import from_dns_label
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_gateway.methods import Descriptor, Method
 
@@ -68,7 +69,7 @@ def _named_in(message: Message) -> Resources:
     for key, path in _paths(message.DESCRIPTOR):
         value: Any = functools.reduce(getattr, path, message)
         if value:
-            found[key] = value
+            found[key] = from_dns_label(value)
     return found
 
 
