@@ -3,6 +3,7 @@
 import gzip
 import ipaddress
 import json
+from urllib.parse import quote, unquote, urlencode
 
 import pytest
 from hypothesis import assume, given
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 from sandmesh.policy import compile_policy
 from sandmesh.v1.processes_pb2 import Outcome
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_gateway.e2b import limits, processes, transfers, uploads
+from sandmesh_common.fields import check_labels
+from sandmesh_gateway.e2b import limits, metadata, processes, transfers, uploads
 from sandmesh_gateway.e2b.bodies import parse
 from sandmesh_gateway.e2b.sandboxes import NewSandbox, spec_of
 
@@ -43,6 +45,17 @@ async def read_form(body: bytes, size: int = 1000):
 def part(name: bytes, content: bytes) -> bytes:
     head = b'--b\r\ncontent-disposition: form-data; name="file"; filename="%s"\r\nx: y\r\n\r\n'
     return head % name + content + b"\r\n"
+
+
+@given(st.dictionaries(st.text() | st.just("job"), st.text() | st.just("x" * 300), max_size=4))
+def test_metadata_is_looked_for_where_it_was_put(given_metadata):
+    sandbox = spec(metadata=given_metadata)
+    assert metadata.of_sandbox(sandbox) == given_metadata
+    check_labels(sandbox.labels, "labels")
+    found = metadata.filters(urlencode({quote(k): quote(v) for k, v in given_metadata.items()}))
+    for name, kept in (("label", sandbox.labels), ("annotation", sandbox.annotations)):
+        pairs = (text.partition("=") for text in found[name])
+        assert {unquote(key): value for key, _, value in pairs} == dict(kept)
 
 
 @given(allowed=ranges, denied=ranges)

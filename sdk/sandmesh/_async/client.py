@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Self
+from urllib.parse import quote
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -91,6 +92,7 @@ class AsyncClient(ExplainsAttributes):
         offline: bool | None = None,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
+        annotations: Mapping[str, str] | None = None,
         allow: Sequence[str] | None = None,
         deny: Sequence[str] | None = None,
         rules: Rules | None = None,
@@ -134,6 +136,7 @@ class AsyncClient(ExplainsAttributes):
             offline: Gives it no network device. By default, it is as its snapshot was.
             env: Environment variables for every command.
             labels: Keys and values that `list`, `events` and `purge` can select by.
+            annotations: Keys and values of any text, which only `list` can select by.
             allow: Short network rules, such as `*.example.com`. An empty list denies everything.
             deny: Short rules that override any allow.
             rules: Network rules in full form.
@@ -183,6 +186,7 @@ class AsyncClient(ExplainsAttributes):
             offline=offline,
             env=env,
             labels=labels,
+            annotations=annotations,
             network_policy=_requests.network_policy(policy, allow, deny, rules, allow_public),
             secrets=_requests.attachments(secrets),
             lifecycle=lifecycle or None,
@@ -220,14 +224,18 @@ class AsyncClient(ExplainsAttributes):
         self,
         *,
         labels: LabelFilter | None = None,
+        annotations: Mapping[str, str] | None = None,
         state: records.State | Sequence[records.State] | None = None,
     ) -> builtins.list[AsyncSandbox]:
-        """Returns the sandboxes that have all of `labels` and any of `state`, oldest first.
+        """Returns the sandboxes that have all of `labels` and `annotations`, and any of `state`.
 
-        A label whose value is `None` matches any value.
+        The oldest is first. A label whose value is `None` matches any value.
         """
         label = _requests.label_filter(labels)
-        request = to_message(sandboxes_pb2.ListSandboxesRequest, label=label, state=state)
+        annotation = [f"{quote(key)}={value}" for key, value in (annotations or {}).items()]
+        request = to_message(
+            sandboxes_pb2.ListSandboxesRequest, label=label, annotation=annotation, state=state
+        )
         reply = sandboxes_pb2.ListSandboxesResponse
         infos = await self._connection.fetch_all(request, reply, records.SandboxInfo)
         return [AsyncSandbox(self._connection, info) for info in infos]

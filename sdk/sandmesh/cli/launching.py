@@ -29,6 +29,7 @@ def sandbox_options(
     ] = False,
     alias: options.Alias = None,
     label: options.Labels = None,
+    annotation: options.Annotations = None,
     env: dict[str, str],
     vcpus: Annotated[
         int | None, Option("--vcpus", "--cpus", metavar="N", help="Virtual CPUs.")
@@ -64,6 +65,7 @@ def sandbox_options(
         "cold": cold,
         "alias": alias,
         "labels": values.labels(label),
+        "annotations": values.labels(annotation),
         "env": env,
         "vcpus": vcpus,
         "memory_mib": memory,

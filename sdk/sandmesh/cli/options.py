@@ -35,6 +35,9 @@ Alias = Annotated[
 Labels = Annotated[
     list[str] | None, Option("--label", "-l", metavar="KEY=VALUE", help="Set a label.")
 ]
+Annotations = Annotated[
+    list[str] | None, Option("--annotation", metavar="KEY=VALUE", help="As a label, of any text.")
+]
 LabelFilter = Annotated[
     list[str] | None, Option("--label", "-l", metavar="KEY[=VALUE]", help="Only with this label.")
 ]

@@ -16,6 +16,7 @@ from sandmesh.records import ForkChild, SandboxInfo
 
 def ls_command(
     label: options.LabelFilter = None,
+    annotation: options.Annotations = None,
     state: Annotated[
         list[str] | None, Option("--state", metavar="STATE", help="Only in this state.")
     ] = None,
@@ -25,7 +26,7 @@ def ls_command(
 ) -> None:
     wanted: Keywords = {"labels": values.label_filter(label), "state": state}
     with connect() as client:
-        infos = [box.info for box in client.list(**wanted)]
+        infos = [box.info for box in client.list(annotations=values.labels(annotation), **wanted)]
     show_table(
         infos,
         as_json,

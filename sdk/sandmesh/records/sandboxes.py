@@ -88,6 +88,7 @@ class SandboxInfo:
     rate_limits: RateLimits = RateLimits()
     # `disk_full` while its worker has paused it for lack of disk. It then goes on by itself.
     pause_cause: str = ""
+    annotations: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

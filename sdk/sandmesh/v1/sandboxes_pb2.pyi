@@ -117,6 +117,26 @@ class Sandbox(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ALIAS_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
@@ -124,6 +144,7 @@ class Sandbox(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
     NETWORK_POLICY_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     LIFECYCLE_FIELD_NUMBER: _builtins.int
@@ -196,6 +217,12 @@ class Sandbox(_message.Message):
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Any text under any key that is not a label's. A list can filter by them, and a fork's children
+        have them. Unlike labels, they play no part in authority, events or reports.
+        """
+
+    @_builtins.property
     def network_policy(self) -> _network_pb2.NetworkPolicy:
         """If unset, the project's policy named `default`, or else deny-all."""
 
@@ -237,6 +264,7 @@ class Sandbox(_message.Message):
         resources: Global___Resources | None = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         network_policy: _network_pb2.NetworkPolicy | None = ...,
         secrets: _abc.Iterable[_network_pb2.SecretAttachment] | None = ...,
         lifecycle: Global___Lifecycle | None = ...,
@@ -262,7 +290,7 @@ class Sandbox(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "create_time", b"create_time", "failure", b"failure", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "pull", b"pull", "rate_limits", b"rate_limits", "resources", b"resources", "session", b"session", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "alias", b"alias", "cold", b"cold", "create_time", b"create_time", "desired_state", b"desired_state", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "image", b"image", "isolation", b"isolation", "labels", b"labels", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "parent_id", b"parent_id", "pause_cause", b"pause_cause", "pull", b"pull", "rate_limits", b"rate_limits", "ready", b"ready", "resources", b"resources", "secrets", b"secrets", "session", b"session", "snapshot", b"snapshot", "state", b"state", "template", b"template", "template_digest", b"template_digest", "update_time", b"update_time", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offline", b"_offline", "alias", b"alias", "annotations", b"annotations", "cold", b"cold", "create_time", b"create_time", "desired_state", b"desired_state", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "image", b"image", "isolation", b"isolation", "labels", b"labels", "last_active_time", b"last_active_time", "lifecycle", b"lifecycle", "network_policy", b"network_policy", "offline", b"offline", "parent_id", b"parent_id", "pause_cause", b"pause_cause", "pull", b"pull", "rate_limits", b"rate_limits", "ready", b"ready", "resources", b"resources", "secrets", b"secrets", "session", b"session", "snapshot", b"snapshot", "state", b"state", "template", b"template", "template_digest", b"template_digest", "update_time", b"update_time", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offline: _TypeAlias = _typing.Literal["offline"]  # noqa: Y015
     _WhichOneofArgType__offline: _TypeAlias = _typing.Literal["_offline", b"_offline"]  # noqa: Y015
@@ -570,6 +598,7 @@ class ListSandboxesRequest(_message.Message):
     LABEL_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     NEWEST_FIRST_FIELD_NUMBER: _builtins.int
+    ANNOTATION_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     page_token: _builtins.str
     newest_first: _builtins.bool
@@ -581,6 +610,10 @@ class ListSandboxesRequest(_message.Message):
     def state(self) -> _containers.RepeatedScalarFieldContainer[Global___State.ValueType]:
         """Any may match."""
 
+    @_builtins.property
+    def annotation(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is `key=value`, with `%25` and `%3D` for a `%` and a `=` in the key. All must match."""
+
     def __init__(
         self,
         *,
@@ -589,10 +622,11 @@ class ListSandboxesRequest(_message.Message):
         label: _abc.Iterable[_builtins.str] | None = ...,
         state: _abc.Iterable[Global___State.ValueType] | None = ...,
         newest_first: _builtins.bool = ...,
+        annotation: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotation", b"annotation", "label", b"label", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

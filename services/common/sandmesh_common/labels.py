@@ -11,3 +11,8 @@ LABEL_KEY_RULE = (
     f"a key is 1 to {MAX_LABEL_KEY_LENGTH} letters, digits, '.', '_', '/' and '-', "
     "and begins with a letter or digit"
 )
+
+
+def is_label(key: str, value: str) -> bool:
+    fits = len(value) <= MAX_LABEL_VALUE_LENGTH and value.isprintable()
+    return fits and LABEL_KEY.fullmatch(key) is not None

@@ -22,6 +22,9 @@ LEAST_RATES: dict[str, int] = {
 }
 
 MAX_DESCRIPTION_LENGTH = 1024
+MAX_ANNOTATIONS = 64
+# Keys and values together. Every read of the sandbox has them, and a fork copies them 100 times.
+MAX_ANNOTATION_BYTES = 32 << 10
 # Activity is known only to the nearest report.
 MIN_IDLE_SECONDS = 1.0
 
@@ -41,7 +44,7 @@ MAX_SECRETS_PER_PROJECT = 256
 MAX_SECRETS_PER_SANDBOX = 32
 # gRPC clients refuse a message over 4 MiB, so a page of large items ends early.
 MAX_PAGE_BYTES = 2 << 20
-# For the same reason, a larger result of a fork leaves out its children's `env` and policy.
+# For the same reason, a fork's larger result lacks its children's `env`, annotations and policy.
 MAX_RESULT_BYTES = 1 << 20
 # From this size, a sandbox that is an operation's result is stored in two parts.
 SHARED_RESULT_BYTES = 4 << 10

@@ -44,12 +44,18 @@ def limit_reached(limit_bytes: int, advice: str) -> ServiceError:
 
 
 def count_table(
-    sql: sa.Connection, name: str, row_bytes: int, columns: Sequence[str] = (), kind: str = RECORDS
+    sql: sa.Connection,
+    name: str,
+    row_bytes: int,
+    columns: Sequence[str] = (),
+    kind: str = RECORDS,
+    suffix: str = "",
 ) -> None:
     """For a migration: counts a table's rows, and makes the triggers that go on counting.
 
     Name a column once more for each index that has it. On SQLite, a migration that rebuilds the
-    table drops the triggers, and must make them again.
+    table drops the triggers, and must make them again. To count columns that are added later,
+    call it again with only those, and a `suffix` for their triggers' names.
     """
     types = {each["name"]: each["type"] for each in sa.inspect(sql).get_columns(name)}
     is_postgres = sql.dialect.name == "postgresql"
@@ -74,7 +80,7 @@ def count_table(
         names = ", ".join(f'"{column}"' for column in dict.fromkeys(columns))
         changes[f"UPDATE OF {names}"] = ("NEW", f"{size('NEW')} - {size('OLD')}")
     for event, (row, more) in changes.items():
-        trigger = f"count_{name}_{event.split()[0].lower()}"
+        trigger = f"count_{name}{suffix}_{event.split()[0].lower()}"
         add = _ADD.format(f"VALUES ({row}.project_id, '{kind}', {more})")
         when = f"FOR EACH ROW WHEN ({more} <> 0)"
         if not is_postgres:

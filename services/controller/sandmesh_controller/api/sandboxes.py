@@ -27,6 +27,7 @@ from sandmesh_controller.db.models import Operation, Sandbox, State, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, sizes, views
 from sandmesh_controller.sandboxes import (
+    annotations,
     attachments,
     creation,
     lifecycle,
@@ -39,7 +40,7 @@ from sandmesh_controller.sandboxes import (
 _CHANGEABLE = ("alias", "labels", *specs.LIFECYCLE_PATHS)
 _FIXED = (
     *("template", "snapshot", "cold", "resources", "isolation", "offline", "rate_limits"),
-    *("env", "network_policy", "secrets", "image", "pull"),
+    *("env", "network_policy", "secrets", "image", "pull", "annotations"),
 )
 _CALLS_THAT_CHANGE = {
     "network_policy": "SetNetworkPolicy",
@@ -83,7 +84,7 @@ class SandboxApi(Api, SandboxServiceServicer):
         self, request: pb.ListSandboxesRequest, context: Context
     ) -> pb.ListSandboxesResponse:
         caller = access.caller_of(context)
-        filters = fields.label_filters(request.label)
+        filters = [*fields.label_filters(request.label), *annotations.filters(request.annotation)]
         for index, state in enumerate(request.state):
             fields.check_enum(state, views.STATES, f"state[{index}]")
         states = sorted({views.STATES[state] for state in request.state} or set(State))

@@ -1,5 +1,10 @@
-"""Indexes sandboxes by label, a row for each, so that a filter finds a few among very many."""
+"""Indexes sandboxes by label, a row for each, so that a filter finds a few among very many.
 
+An annotation has a row too, under a digest that no label's key can equal.
+"""
+
+import hashlib
+import json
 from collections.abc import Mapping
 
 import sqlalchemy as sa
@@ -10,14 +15,21 @@ from sandmesh_controller.db.transaction import Transaction
 _FORGET = sa.delete(SandboxLabel).where(SandboxLabel.sandbox_id == sa.bindparam("sandbox"))
 
 
+def of_annotations(annotations: Mapping[str, str]) -> Labels:
+    """What the index has for these. A digest fits an index, however long the text."""
+    pairs = (json.dumps(pair).encode() for pair in annotations.items())
+    return {f"#{hashlib.sha256(pair).hexdigest()}": "" for pair in pairs}
+
+
 def add(tx: Transaction, sandbox: Sandbox) -> None:
     owner = {"sandbox_id": sandbox.id, "project_id": sandbox.project_id}
-    if rows := [owner | {"key": key, "value": value} for key, value in sandbox.labels.items()]:
+    indexed = sandbox.labels | of_annotations(sandbox.annotations)
+    if rows := [owner | {"key": key, "value": value} for key, value in indexed.items()]:
         tx.sql.connection().execute(sa.insert(SandboxLabel), rows)
 
 
 def forget(tx: Transaction, sandbox: Sandbox) -> None:
-    if sandbox.labels:
+    if sandbox.labels or sandbox.annotations:
         tx.sql.connection().execute(_FORGET, {"sandbox": sandbox.id})
 
 

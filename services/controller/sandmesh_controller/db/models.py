@@ -174,6 +174,7 @@ class Sandbox(Base, kw_only=True):
     project_id: Mapped[str]
     alias: Mapped[str | None] = mapped_column(default=None)
     labels: Mapped[Labels] = mapped_column(default_factory=dict)
+    annotations: Mapped[dict[str, str]] = mapped_column(default_factory=dict, server_default="{}")
     # The etag. It rises when a caller changes the sandbox, not when its state moves.
     spec_version: Mapped[int] = mapped_column(default=1)
     create_time: Mapped[float]
@@ -220,6 +221,8 @@ class Sandbox(Base, kw_only=True):
     policy_name: Mapped[str | None] = mapped_column(default=None)
     # A `Sandbox` that has only `secrets`.
     attachments: Mapped[bytes] = mapped_column(default=b"")
+    # The values of the secrets that are its own, by name.
+    sealed_secrets: Mapped[bytes | None] = mapped_column(default=None)
     egress_revision: Mapped[int] = mapped_column(default=1)
     enforced_revision: Mapped[int] = mapped_column(default=0)
     # The revision at its latest start, which that start puts in force by itself.

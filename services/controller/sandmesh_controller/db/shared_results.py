@@ -10,7 +10,7 @@ from sandmesh_controller import limits
 from sandmesh_controller.db.models import Operation, SharedResult
 from sandmesh_controller.db.transaction import Transaction
 
-_LARGE_FIELDS = ("env", "network_policy", "secrets")
+_LARGE_FIELDS = ("env", "annotations", "network_policy", "secrets")
 _UNUSED = (
     sa.select(SharedResult.id)
     .where(~sa.exists().where(Operation.shared_id == SharedResult.id))

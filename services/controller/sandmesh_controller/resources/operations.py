@@ -142,4 +142,5 @@ def _fork_response(
             if result.HasField("sandbox"):
                 result.sandbox.ClearField("env")
                 result.sandbox.ClearField("network_policy")
+                result.sandbox.ClearField("annotations")
     return response

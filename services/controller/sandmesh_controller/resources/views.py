@@ -75,6 +75,7 @@ def sandbox_view(tx: Transaction, sandbox: Sandbox, *, with_env: bool) -> sandbo
         resources=resources(sandbox),
         env=tx.vault.open_env(sandbox.sealed_env, sandbox.id) if with_env else None,
         labels=sandbox.labels,
+        annotations=sandbox.annotations,
         network_policy=policy,
         secrets=attachments_of(sandbox),
         lifecycle=sandboxes_pb2.Lifecycle(

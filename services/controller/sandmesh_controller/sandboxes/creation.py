@@ -17,6 +17,7 @@ from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import access, operations, rate_limits, sizes, views
 from sandmesh_controller.sandboxes import (
+    annotations,
     lifecycle,
     network_policy,
     sessions,
@@ -85,6 +86,7 @@ def create(
         project_id=project_id,
         alias=access.claim_alias(tx, Sandbox, project_id, spec.alias, "sandbox.alias"),
         labels=labels,
+        annotations=annotations.checked(spec.annotations, labels, "sandbox.annotations"),
         template=name,
         template_digest=digest,
         template_store_id=template_store_id,
@@ -209,7 +211,7 @@ def fork(
     env = specs.layered_env("env", tx.vault.open_env(parent.sealed_env, parent.id), request.env)
     check_can_snapshot(tx, parent, "fork it")
     quotas.admit_sandboxes(tx, parent, count)
-    inherited = len(parent.network_policy) + len(json.dumps([env, labels]))
+    inherited = len(parent.network_policy) + len(json.dumps([env, labels, parent.annotations]))
     project_limit.admit(tx, parent.project_id, count * inherited)
 
     operation = operations.enqueue(tx, Verb.FORK, parent, caller, capacity_seconds=capacity_seconds)
@@ -258,6 +260,7 @@ def _child_of(parent: Sandbox, child_id: str, now: float) -> Sandbox:
         id=child_id,
         project_id=parent.project_id,
         parent_id=parent.id,
+        annotations=parent.annotations,
         template=parent.template,
         template_digest=parent.template_digest,
         vcpus=parent.vcpus,

@@ -3,13 +3,12 @@
 import asyncio
 import time
 from typing import Annotated, Literal
-from urllib.parse import parse_qsl, unquote
 
 from pydantic import AwareDatetime, Field
 
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh_common.paging import MAX_PAGE_SIZE
-from sandmesh_gateway.e2b import limits, views
+from sandmesh_gateway.e2b import limits, metadata, views
 from sandmesh_gateway.e2b.bodies import Body, parse_query
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import invalid, unsupported
@@ -33,13 +32,6 @@ class Filters(Paged):
     order: Literal["asc", "desc"] = "desc"
     started_after: AwareDatetime | None = None
     template: str = ""
-
-    def labels(self) -> list[str]:
-        # Clients escape each key and value, and then the pairs as a query of their own.
-        pairs = parse_qsl(self.metadata, keep_blank_values=True)
-        if any("=" in unquote(key) for key, _ in pairs):
-            raise invalid("a key of metadata cannot have '='")
-        return [f"{unquote(key)}={unquote(value)}" for key, value in pairs]
 
     def states(self) -> list[int]:
         names = set(self.state.split(","))
@@ -71,7 +63,7 @@ async def sandboxes(account: Account, exchange: Exchange, _: str) -> Reply:
     while True:
         listed = await account.native.call(
             "ListSandboxes",
-            label=filters.labels(),
+            **metadata.filters(filters.metadata),
             state=filters.states(),
             newest_first=filters.order == "desc",
             page_size=filters.limit,

@@ -13,7 +13,7 @@ from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC, SCOPE_POLICY
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_gateway.e2b import errors, limits, network, views
+from sandmesh_gateway.e2b import errors, limits, metadata, network, views
 from sandmesh_gateway.e2b.bodies import Body, Count, parse
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import unsupported
@@ -93,13 +93,14 @@ def spec_of(new: NewSandbox, *, may_write_policy: bool) -> pb.Sandbox:
         delete_on_run_timeout=not new.auto_pause,
     )
     lifecycle.run_timeout.FromSeconds(new.seconds)
-    return pb.Sandbox(
-        labels=new.metadata,
+    spec = pb.Sandbox(
         env=new.env_vars,
         resources=pb.Resources(vcpus=new.cpu_count, memory_mib=new.memory_mb),
         lifecycle=lifecycle,
         network_policy=network.policy_of(egress, new.internet, may_write=may_write_policy),
     )
+    metadata.assign(spec, new.metadata or {})
+    return spec
 
 
 async def create(account: Account, exchange: Exchange, _: str) -> Reply:

@@ -7,7 +7,7 @@ from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh.v1.files_pb2 import FileChange, FileInfo
 from sandmesh.v1.snapshots_pb2 import Snapshot
 from sandmesh_common.ids import as_dns_label
-from sandmesh_gateway.e2b import limits, network
+from sandmesh_gateway.e2b import limits, metadata, network
 
 Json = dict[str, object]
 
@@ -57,7 +57,7 @@ def detail(sandbox: pb.Sandbox) -> Json:
         "startedAt": sandbox.create_time.ToJsonString(),
         "endAt": end.ToJsonString() if end else _NEVER,
         "diskSizeMB": sandbox.resources.disk_mib,
-        "metadata": dict(sandbox.labels),
+        "metadata": metadata.of_sandbox(sandbox),
         "pausedRetentionSeconds": None,
         "expiresAt": lifecycle.expire_time.ToJsonString() if expires else None,
         "allowInternetAccess": sandbox.network_policy.allow_public,

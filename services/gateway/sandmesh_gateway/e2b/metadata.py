@@ -1,0 +1,35 @@
+"""Translates E2B's metadata, which is any text, to labels and annotations, and back.
+
+A pair that is a valid label is that label, with all that it means for keys and reports. Any other
+is an annotation. That depends on the pair alone, so a filter knows where to look.
+"""
+
+from collections.abc import Mapping
+from urllib.parse import parse_qsl, quote, unquote
+
+from sandmesh.v1.sandboxes_pb2 import ListSandboxesRequest, Sandbox
+from sandmesh_common.labels import is_label
+from sandmesh_gateway.e2b.errors import invalid
+
+
+def assign(sandbox: Sandbox, metadata: Mapping[str, str]) -> None:
+    for key, value in metadata.items():
+        (sandbox.labels if is_label(key, value) else sandbox.annotations)[key] = value
+
+
+def of_sandbox(sandbox: Sandbox) -> dict[str, str]:
+    return {**sandbox.annotations, **sandbox.labels}
+
+
+def filters(query: str) -> dict[str, object]:
+    """The native list's filters for a query's `metadata`."""
+    request = ListSandboxesRequest()
+    try:
+        # Clients escape each key and value, and then the pairs as a query of their own.
+        for pair in parse_qsl(query, keep_blank_values=True, errors="strict"):
+            key, value = (unquote(text, errors="strict") for text in pair)
+            wanted = request.label if is_label(key, value) else request.annotation
+            wanted.append(f"{quote(key)}={value}")
+    except UnicodeError:
+        raise invalid("the filter of metadata is not UTF-8") from None
+    return {"label": request.label, "annotation": request.annotation}
