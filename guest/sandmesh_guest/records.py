@@ -1,6 +1,7 @@
 """What a file operation's stream carries: records, each a kind and a length, then its bytes."""
 
 import struct
+from collections.abc import Mapping
 from enum import IntEnum, StrEnum
 
 HEADER = struct.Struct(">BI")
@@ -11,6 +12,9 @@ MAX_ZERO_BYTES = 8 << 20
 # A page of files whose names and link targets are all as long as they can be.
 MAX_MESSAGE_BYTES = 3 << 20
 ZEROS = bytes(MAX_DATA_BYTES)
+# The extended attributes that callers may read and write. ext4 keeps a file's in one block.
+ATTRIBUTE_PREFIX = "user."
+MAX_ATTRIBUTE_BYTES = 4096
 
 
 class Kind(IntEnum):
@@ -35,6 +39,11 @@ class Problem(StrEnum):
 
 def encode(kind: Kind, payload: bytes) -> bytes:
     return HEADER.pack(kind, len(payload)) + payload
+
+
+def attribute_bytes(attributes: Mapping[str, str]) -> int:
+    """The size of attributes whose names lack the prefix, as Linux stores them."""
+    return sum(len(f"{ATTRIBUTE_PREFIX}{key}{value}".encode()) for key, value in attributes.items())
 
 
 def is_zeros(data: bytes) -> bool:

@@ -131,7 +131,7 @@ async def a_command_gives_its_output_and_its_status(box):
     with raises(e2b.CommandExitException) as caught:
         await text(box, "echo $PWD; exit 3")
     same((caught[0].exit_code, caught[0].stdout), (3, "/home/user\n"))
-    with raises(e2b.InvalidArgumentException, "/nowhere"):
+    with raises(e2b.InvalidArgumentException, "cwd '/nowhere' does not exist"):
         await text(box, "true", cwd="/nowhere")
 
 
@@ -155,8 +155,10 @@ async def a_background_command_is_listed_fed_rejoined_and_killed(box):
     with raises(e2b.CommandExitException, "-1"):
         await got(sleeper.wait())
     same(await got(sleeper.kill()), False)
+    with raises(e2b.CommandExitException, "-1"):
+        await got((await got(box.commands.connect(sleeper.pid))).wait())
     with raises(e2b.NotFoundException):
-        await got(box.commands.connect(sleeper.pid))
+        await got(box.commands.connect(999_999))
 
 
 async def a_timeout_ends_the_command_too(box):
@@ -196,9 +198,9 @@ async def files_are_written_and_read_in_every_form(box):
     same(b"".join([chunk async for chunk in stream] if ASYNC else stream), large)
     with raises(e2b.FileNotFoundException):
         await got(files.read("absent"))
-    with raises(e2b.SandboxException, "403"):
-        await got(files.write("/root/mine", "x"))
-    await got(files.write("/root/mine", "x", user="root"))
+    await got(files.write("/root/mine", "x", metadata={"Kind": "note"}))
+    info = await got(files.get_info("mine", user="root"))
+    same((info.owner, info.metadata), ("user", {"kind": "note"}))
 
 
 async def entries_are_made_listed_moved_and_removed(box):
@@ -211,7 +213,7 @@ async def entries_are_made_listed_moved_and_removed(box):
     same([entry.name for entry in await got(files.list("/tmp/tree"))], ["deep"])
     deeper = [(entry.name, entry.type) for entry in await got(files.list("/tmp/tree", depth=2))]
     same(deeper, [("deep", e2b.FileType.DIR), ("b", e2b.FileType.FILE)])
-    same((await got(files.get_info("/bin"))).symlink_target, "usr/bin")
+    same((await got(files.get_info("/bin"))).symlink_target, "/usr/bin")
     await got(files.remove("/tmp/tree"))
     same(await got(files.exists("/tmp/tree")), False)
 
@@ -261,7 +263,6 @@ async def what_is_unsupported_says_so(box):
             {"rules": {"allowed.test": [{"transform": {"headers": {"a": "b"}}}]}}
         ),
         lambda: box.pause(keep_memory=False),
-        lambda: box.files.write("/tmp/x", "x", metadata={"a": "b"}),
         lambda: Sandbox.delete_snapshot("base"),
         lambda: (e2b.AsyncVolume if ASYNC else e2b.Volume).list(),
     ):
@@ -300,7 +301,10 @@ async def a_pause_keeps_memory_for_forks_snapshots_and_a_connect(box):
     for each in (box, child, copy):
         same(await got(each.files.read("/dev/shm/kept")), "in memory")
         same(await got(each.commands.kill(cat.pid)), True)
+    sleeper = await got(child.commands.run("sleep 1000", background=True))
     same([await got(child.kill()) for _ in range(2)], [True, False])
+    with raises(e2b.SandboxException, "sandbox was killed or reached its end of life"):
+        await got(sleeper.wait())
     same(await got(child.is_running()), False)
     with raises(e2b.SandboxNotFoundException):
         await got(Sandbox.connect(child.sandbox_id))

@@ -2,10 +2,8 @@
 
 import gzip
 import socket
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from http.client import IncompleteRead
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -15,38 +13,16 @@ from sandmesh.v1 import sandboxes_pb2
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.internal.v1.sandbox_tokens_pb2 import RedeemSandboxTokenResponse
 from sandmesh_common.rpc import Service
 from sandmesh_gateway.e2b import limits
 from sandmesh_gateway.methods import Plane
 from sandmesh_worker.api.files import limits as file_limits
 from sandmesh_worker.api.files import transfers as file_transfers
-from tests.e2b.wire import Box, Key, envelope, last_message, next_message, send, signed_url
-from tests.files.rig import open_rig
+from tests.e2b.wire import Key, envelope, last_message, next_message, send, signed_url
 from tests.gateway.deployment import deploy
 from tests.gateway.fake_service import fake_controller_and_worker
 
 FILES = "filesystem.Filesystem"
-
-
-@pytest.fixture(scope="module")
-def rig():
-    with open_rig() as running:
-        yield running
-
-
-@pytest.fixture
-def box(rig):
-    token = {"access_token": rig.api.exchange(rig.api_key)["accessToken"]}
-    redeemed = RedeemSandboxTokenResponse(sandbox_id=rig.sandbox_id, access_token=token)
-    rig.controller.answer("RedeemSandboxToken", redeemed)
-    yield Box(rig.api, rig.sandbox_id, "any")
-    wait_until(lambda: not rig.children(), "every operation to end")
-
-
-@pytest.fixture
-def there(rig):
-    return Path(tempfile.mkdtemp(dir=rig.home))
 
 
 def test_an_upload_that_is_not_whole_leaves_the_old_file(rig, box, there):

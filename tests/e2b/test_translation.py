@@ -145,7 +145,7 @@ async def test_a_form_reads_the_same_however_it_is_cut(size):
         part(b"a", b"no last boundary"),
         part(b"\xff", b"") + b"--b--",
         part(b"a" * limits.MAX_PART_HEADER_BYTES, b"") + b"--b--",
-        part(b"a", b"").replace(b'"file"', b'"other"') + b"--b--",
+        part(b"a", b"").replace(b'"file"', b'"other"') * (limits.MAX_OTHER_FIELDS + 1) + b"--b--",
     ],
     ids=lambda body: repr(body[-24:]),
 )

@@ -38,6 +38,7 @@ class Identity:
         self.user = ""
         self.cwd = ""
         self.env: Variables = ()
+        self.building = False
 
     @property
     def address(self) -> str:
@@ -70,7 +71,7 @@ class Identity:
                 self._trust.install(prepare.ca_certificate, prepare.env, prepare.cwd)
         if prepare.building:
             boot.uncover_image()
-        self.user, self.cwd = prepare.user, prepare.cwd
+        self.user, self.cwd, self.building = prepare.user, prepare.cwd, prepare.building
         self.env = (*self._trust.environment.items(), *prepare.env.items())
 
     def write_names(self) -> None:

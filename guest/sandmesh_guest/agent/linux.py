@@ -3,7 +3,10 @@
 import ctypes
 import os
 import signal
+import sys
+import termios
 import time
+from fcntl import ioctl
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -72,6 +75,10 @@ def open_timer(seconds: int) -> int:
     interval_and_first = (ctypes.c_long * 4)(seconds, 0, seconds, 0)
     checked(libc.timerfd_settime(descriptor, 0, interval_and_first, None))
     return descriptor
+
+
+def unread_bytes(descriptor: int) -> int:
+    return int.from_bytes(ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def write_setting(path: str, value: object) -> None:

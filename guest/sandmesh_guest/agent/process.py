@@ -1,5 +1,6 @@
 """One command, from its start until the worker has stored its outcome and its tree is gone."""
 
+import math
 import os
 import signal
 from contextlib import suppress
@@ -34,8 +35,13 @@ class Process(Relay):
         self.stdin = Stdin(route.loop, child.input, terminal=child.terminal)
         # None once the tree is gone.
         self.cgroup: Cgroup | None = cgroup
+        self._time_limit = math.inf
         if start.timeout_seconds:
-            self.deadline = route.loop.now() + start.timeout_seconds
+            self.deadline = self._time_limit = route.loop.now() + start.timeout_seconds
+        self._spares_descendants = start.timeout_spares_descendants
+        self._grace_seconds = 0.0 if child.terminal else start.output_grace_seconds
+        # It has exited, and its outcome waits for what its descendants write.
+        self._lingering = False
         self._child = child
         self._status: int | None = None
         self._timed_out = False
@@ -53,8 +59,11 @@ class Process(Relay):
     def kill(self) -> None:
         if self.cgroup:
             self.cgroup.kill()
+        # Root can move itself to another cgroup.
+        self._kill_itself()
+
+    def _kill_itself(self) -> None:
         if not self.exited:
-            # Root can move itself to another cgroup.
             os.kill(self._child.pid, signal.SIGKILL)
             self.deadline = None
 
@@ -70,11 +79,14 @@ class Process(Relay):
                 set_terminal_size(descriptor, size)
 
     def expire(self) -> None:
-        """Handles the deadline: kills the command, or stops waiting for its killed tree."""
+        """Handles the deadline: kills the command, or stops waiting for its descendants."""
         if self.exited:
             self.finish()
+            return
+        self._timed_out = True
+        if self._spares_descendants:
+            self._kill_itself()
         else:
-            self._timed_out = True
             self.kill()
 
     def on_exit(self, status: int) -> None:
@@ -83,6 +95,10 @@ class Process(Relay):
         if self.cgroup and self.cgroup.killed:
             # The outcome of a kill means that the tree is gone, so it waits for that.
             self.deadline = self._loop.now() + limits.KILL_GRACE_SECONDS
+        elif self._grace_seconds and not self._timed_out and self.cgroup and self.cgroup.populated:
+            self._lingering = True
+            self._close_held()
+            self._renew_grace()
         else:
             self.finish()
 
@@ -90,6 +106,7 @@ class Process(Relay):
         """Sends what the process wrote before it exited, and then its outcome."""
         if self.ended is not None or self._status is None:
             return
+        self._lingering = False
         code = os.waitstatus_to_exitcode(self._status)
         killed = code in KILLED
         if self._timed_out and killed:
@@ -98,6 +115,17 @@ class Process(Relay):
             self.end(wire.Ended(out_of_memory=True))
         else:
             self.end(ending_of(code))
+
+    def _renew_grace(self) -> None:
+        self.deadline = min(self._loop.now() + self._grace_seconds, self._time_limit)
+
+    def _read(self, descriptor: int) -> int:
+        count = super()._read(descriptor)
+        if self._lingering and not self._outputs:
+            self.finish()
+        elif self._lingering and count:
+            self._renew_grace()
+        return count
 
     def _buffered(self, descriptor: int) -> int:
         if self._child.terminal:

@@ -2,17 +2,15 @@
 
 import os
 import select
-import sys
-import termios
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from fcntl import ioctl
 from functools import partial
 from typing import NamedTuple
 
 from sandmesh_guest.agent import limits
 from sandmesh_guest.agent.link import Link
+from sandmesh_guest.agent.linux import unread_bytes
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.framing import MAX_CHUNK_BYTES
 from sandmesh_guest.v1 import agent_pb2 as wire
@@ -102,12 +100,16 @@ class Relay(ABC):
             self._link.send(wire.GuestFrame(ended=ended))
             # Before all cleaning up, for which no caller waits.
             self._link.flush()
-        for descriptor in self._held:
-            os.close(descriptor)
+        self._close_held()
         self._adjust_reading()
 
+    def _close_held(self) -> None:
+        held, self._held = self._held, ()
+        for descriptor in held:
+            os.close(descriptor)
+
     def _buffered(self, descriptor: int) -> int:
-        return int.from_bytes(ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+        return unread_bytes(descriptor)
 
     def _read(self, descriptor: int) -> int:
         try:

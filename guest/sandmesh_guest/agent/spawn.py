@@ -16,7 +16,7 @@ from fcntl import ioctl
 from functools import lru_cache
 from typing import NamedTuple
 
-from sandmesh_guest.agent import accounts
+from sandmesh_guest.agent import accounts, logins
 from sandmesh_guest.agent.identity import Identity, Variables
 from sandmesh_guest.agent.linux import libc
 from sandmesh_guest.agent.process_groups import new_group
@@ -122,7 +122,12 @@ def spawn(start: wire.Start, defaults: Identity, cgroup: int) -> Child:
     account = accounts.look_up(user)
     terminal = start.HasField("terminal")
     own_env = tuple(start.env.items()) if start.env else ()
-    search_path, env = _environment(account, terminal, defaults.env, own_env)
+    argv = start.argv[:]
+    # A build's steps do just what they would under Docker.
+    login = logins.is_login_shell(argv) and not defaults.building
+    if login:
+        logins.write_script()
+    search_path, env = _environment(account, terminal, login, defaults.env, own_env)
     base = defaults.cwd or (account.home if os.path.isdir(account.home) else "/")
     cwd = _directory(base, start.cwd)
     ends = _Ends()
@@ -137,7 +142,7 @@ def spawn(start: wire.Start, defaults: Identity, cgroup: int) -> Child:
         with nullcontext(0) if terminal else new_group() as group:
             attributes = _attributes(cgroup, terminal)
             libc.posix_spawnattr_setpgroup(attributes, group)
-            pid = _execute_as(account, start.argv[:], search_path, cwd, env, actions, attributes)
+            pid = _execute_as(account, argv, search_path, cwd, env, actions, attributes)
     except BaseException:
         ends.close()
         raise
@@ -148,7 +153,7 @@ def spawn(start: wire.Start, defaults: Identity, cgroup: int) -> Child:
 
 @lru_cache(maxsize=1)
 def _environment(
-    account: accounts.Account, terminal: bool, defaults: Variables, own: Variables
+    account: accounts.Account, terminal: bool, login: bool, defaults: Variables, own: Variables
 ) -> tuple[str, object]:
     """A command's `PATH`, and all of its variables as C strings."""
     env = {"PATH": _DEFAULT_PATH, "HOME": account.home}
@@ -159,6 +164,8 @@ def _environment(
         env["TERM"] = "xterm-256color"
     env.update(defaults)
     env.update(own)
+    if login and any(name == "PATH" for name, _ in (*defaults, *own)):
+        env[logins.PATH_COPY] = env["PATH"]
     return env["PATH"], _strings([f"{name}={value}" for name, value in env.items()])
 
 

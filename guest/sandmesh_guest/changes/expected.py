@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from sandmesh_guest.agent import logins
 from sandmesh_guest.agent.identity import write_name_files, write_resolver_file
 from sandmesh_guest.agent.trust import add_ca
 from sandmesh_guest.changes.entries import Entry
@@ -60,6 +61,7 @@ def _write_in(root: str, platform: Job.Platform) -> None:
     if certificate and (platform.rebooted or read_file(CERTIFICATE).strip() != certificate.strip()):
         with suppress(OSError):
             add_ca(certificate, public_roots, platform.env, platform.cwd)
+    logins.write_script()
     write_name_files(platform.hostname.encode(), platform.machine_id.encode())
 
 

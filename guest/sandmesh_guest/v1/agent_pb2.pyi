@@ -532,6 +532,8 @@ class Start(_message.Message):
     TERMINAL_FIELD_NUMBER: _builtins.int
     REPL_FIELD_NUMBER: _builtins.int
     WARM_UP_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SPARES_DESCENDANTS_FIELD_NUMBER: _builtins.int
+    OUTPUT_GRACE_SECONDS_FIELD_NUMBER: _builtins.int
     process_id: _builtins.str
     cwd: _builtins.str
     user: _builtins.str
@@ -540,6 +542,9 @@ class Start(_message.Message):
     stdin: _builtins.bool
     warm_up: _builtins.bool
     """For a call that only loads libraries, before a boot snapshot."""
+    timeout_spares_descendants: _builtins.bool
+    """As in the public `Process`."""
+    output_grace_seconds: _builtins.float
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -563,10 +568,12 @@ class Start(_message.Message):
         terminal: Global___TerminalSize | None = ...,
         repl: Global___Repl | None = ...,
         warm_up: _builtins.bool = ...,
+        timeout_spares_descendants: _builtins.bool = ...,
+        output_grace_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["repl", b"repl", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "process_id", b"process_id", "repl", b"repl", "stdin", b"stdin", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds", "user", b"user", "warm_up", b"warm_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "output_grace_seconds", b"output_grace_seconds", "process_id", b"process_id", "repl", b"repl", "stdin", b"stdin", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds", "timeout_spares_descendants", b"timeout_spares_descendants", "user", b"user", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

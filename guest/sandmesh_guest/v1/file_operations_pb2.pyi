@@ -5,7 +5,7 @@ One file operation is one byte stream, whose other end is a child of the agent t
 the user. The stream carries records (see `sandmesh_guest.records`): content, and messages.
 
 The child's messages are `FileReply`, and an `error` may take the place of any. The worker's only
-message is an empty one after the content of a write, without which nothing is committed.
+message is an empty one. After the content of a write, it commits. A watch answers `caught_up`.
 """
 
 from collections import abc as _abc
@@ -196,14 +196,39 @@ class FileOperation(_message.Message):
     class Write(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
+        @_typing.final
+        class AttributesEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.str
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.str = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         PARENTS_FIELD_NUMBER: _builtins.int
         MODE_FIELD_NUMBER: _builtins.int
         EXCLUSIVE_FIELD_NUMBER: _builtins.int
         MODIFY_NANOS_FIELD_NUMBER: _builtins.int
+        ATTRIBUTES_FIELD_NUMBER: _builtins.int
         parents: _builtins.bool
         mode: _builtins.int
         exclusive: _builtins.bool
         modify_nanos: _builtins.int
+        @_builtins.property
+        def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+            """As in `Entry`."""
+
         def __init__(
             self,
             *,
@@ -211,10 +236,11 @@ class FileOperation(_message.Message):
             mode: _builtins.int | None = ...,
             exclusive: _builtins.bool = ...,
             modify_nanos: _builtins.int | None = ...,
+            attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_modify_nanos", b"_modify_nanos", "mode", b"mode", "modify_nanos", b"modify_nanos"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_modify_nanos", b"_modify_nanos", "exclusive", b"exclusive", "mode", b"mode", "modify_nanos", b"modify_nanos", "parents", b"parents"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_modify_nanos", b"_modify_nanos", "attributes", b"attributes", "exclusive", b"exclusive", "mode", b"mode", "modify_nanos", b"modify_nanos", "parents", b"parents"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
         _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
@@ -255,10 +281,13 @@ class FileOperation(_message.Message):
     PACK_FIELD_NUMBER: _builtins.int
     WRITE_FIELD_NUMBER: _builtins.int
     UNPACK_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     user: _builtins.str
     key: _builtins.bytes
     """A change that succeeded with the same key is not made again."""
+    privileged: _builtins.bool
+    """The child keeps root's permissions."""
     @_builtins.property
     def stat(self) -> Global___FileOperation.Stat:
         """These answer `entry`."""
@@ -307,10 +336,11 @@ class FileOperation(_message.Message):
         pack: Global___FileOperation.Pack | None = ...,
         write: Global___FileOperation.Write | None = ...,
         unpack: Global___FileOperation.Unpack | None = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "list", b"list", "make_directory", b"make_directory", "move", b"move", "pack", b"pack", "read", b"read", "remove", b"remove", "stat", b"stat", "unpack", b"unpack", "watch", b"watch", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "kind", b"kind", "list", b"list", "make_directory", b"make_directory", "move", b"move", "pack", b"pack", "path", b"path", "read", b"read", "remove", b"remove", "stat", b"stat", "unpack", b"unpack", "user", b"user", "watch", b"watch", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "kind", b"kind", "list", b"list", "make_directory", b"make_directory", "move", b"move", "pack", b"pack", "path", b"path", "privileged", b"privileged", "read", b"read", "remove", b"remove", "stat", b"stat", "unpack", b"unpack", "user", b"user", "watch", b"watch", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["stat", "make_directory", "move", "list", "remove", "watch", "read", "pack", "write", "unpack"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -347,6 +377,26 @@ class FileReply(_message.Message):
     class Entry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
+        @_typing.final
+        class AttributesEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.str
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.str = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         PATH_FIELD_NUMBER: _builtins.int
         MODE_FIELD_NUMBER: _builtins.int
         SIZE_FIELD_NUMBER: _builtins.int
@@ -358,6 +408,8 @@ class FileReply(_message.Message):
         GROUP_FIELD_NUMBER: _builtins.int
         LINK_TARGET_FIELD_NUMBER: _builtins.int
         ETAG_FIELD_NUMBER: _builtins.int
+        REAL_PATH_FIELD_NUMBER: _builtins.int
+        ATTRIBUTES_FIELD_NUMBER: _builtins.int
         path: _builtins.bytes
         """Absolute. In a listing, only the name."""
         mode: _builtins.int
@@ -371,6 +423,11 @@ class FileReply(_message.Message):
         group: _builtins.str
         link_target: _builtins.bytes
         etag: _builtins.str
+        real_path: _builtins.bytes
+        @_builtins.property
+        def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+            """Their names are without `user.`."""
+
         def __init__(
             self,
             *,
@@ -385,10 +442,12 @@ class FileReply(_message.Message):
             group: _builtins.str = ...,
             link_target: _builtins.bytes = ...,
             etag: _builtins.str = ...,
+            real_path: _builtins.bytes = ...,
+            attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "gid", b"gid", "group", b"group", "link_target", b"link_target", "mode", b"mode", "modify_nanos", b"modify_nanos", "modify_seconds", b"modify_seconds", "owner", b"owner", "path", b"path", "size", b"size", "uid", b"uid"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "etag", b"etag", "gid", b"gid", "group", b"group", "link_target", b"link_target", "mode", b"mode", "modify_nanos", b"modify_nanos", "modify_seconds", b"modify_seconds", "owner", b"owner", "path", b"path", "real_path", b"real_path", "size", b"size", "uid", b"uid"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -512,11 +571,13 @@ class FileReply(_message.Message):
         PATH_FIELD_NUMBER: _builtins.int
         OLD_PATH_FIELD_NUMBER: _builtins.int
         DIRECTORY_FIELD_NUMBER: _builtins.int
+        METADATA_ONLY_FIELD_NUMBER: _builtins.int
         kind: Global___FileReply.Change.Kind.ValueType
         path: _builtins.bytes
         """Below the watched path, which is itself the empty one."""
         old_path: _builtins.bytes
         directory: _builtins.bool
+        metadata_only: _builtins.bool
         def __init__(
             self,
             *,
@@ -524,10 +585,11 @@ class FileReply(_message.Message):
             path: _builtins.bytes = ...,
             old_path: _builtins.bytes = ...,
             directory: _builtins.bool = ...,
+            metadata_only: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "kind", b"kind", "old_path", b"old_path", "path", b"path"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "kind", b"kind", "metadata_only", b"metadata_only", "old_path", b"old_path", "path", b"path"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -539,11 +601,17 @@ class FileReply(_message.Message):
     WRITTEN_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    CAUGHT_UP_FIELD_NUMBER: _builtins.int
     FLUSHED_FIELD_NUMBER: _builtins.int
+    CATCHES_UP_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     done: _builtins.bool
+    caught_up: _builtins.bool
+    """Every change before the worker's message has been sent."""
     flushed: _builtins.bool
     """The change that this answers is on the disk."""
+    catches_up: _builtins.bool
+    """With a watch's `entry`: it answers the worker's messages. An older agent's would end at one."""
     @_builtins.property
     def error(self) -> Global___FileReply.Error: ...
     @_builtins.property
@@ -567,13 +635,15 @@ class FileReply(_message.Message):
         written: Global___FileReply.Written | None = ...,
         changes: Global___FileReply.Changes | None = ...,
         done: _builtins.bool = ...,
+        caught_up: _builtins.bool = ...,
         flushed: _builtins.bool = ...,
+        catches_up: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "changes", b"changes", "done", b"done", "entry", b"entry", "error", b"error", "listing", b"listing", "reading", b"reading", "ready", b"ready", "written", b"written"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "caught_up", b"caught_up", "changes", b"changes", "done", b"done", "entry", b"entry", "error", b"error", "listing", b"listing", "reading", b"reading", "ready", b"ready", "written", b"written"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "changes", b"changes", "done", b"done", "entry", b"entry", "error", b"error", "flushed", b"flushed", "listing", b"listing", "reading", b"reading", "ready", b"ready", "written", b"written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "catches_up", b"catches_up", "caught_up", b"caught_up", "changes", b"changes", "done", b"done", "entry", b"entry", "error", b"error", "flushed", b"flushed", "listing", b"listing", "reading", b"reading", "ready", b"ready", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["error", "entry", "listing", "reading", "ready", "written", "changes", "done"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["error", "entry", "listing", "reading", "ready", "written", "changes", "done", "caught_up"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

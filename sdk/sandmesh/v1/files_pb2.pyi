@@ -52,6 +52,26 @@ class FileInfo(_message.Message):
     TYPE_SOCKET: FileInfo.Type.ValueType  # 5
     TYPE_DEVICE: FileInfo.Type.ValueType  # 6
 
+    @_typing.final
+    class AttributesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
@@ -65,6 +85,8 @@ class FileInfo(_message.Message):
     LINK_TARGET_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
+    REAL_PATH_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     path: _builtins.str
     """Absolute."""
@@ -84,8 +106,14 @@ class FileInfo(_message.Message):
     """Changes when the file is written or replaced."""
     sha256: _builtins.str
     """The content's SHA-256 in hex, if `StatFile` was asked for it."""
+    real_path: _builtins.str
+    """From a `StatFile` that followed a link: the path that it led to, with no link in it."""
     @_builtins.property
     def modify_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The extended attributes named `user.*` that are UTF-8, up to 4,096 bytes of them."""
+
     def __init__(
         self,
         *,
@@ -102,10 +130,12 @@ class FileInfo(_message.Message):
         link_target: _builtins.str = ...,
         etag: _builtins.str = ...,
         sha256: _builtins.str = ...,
+        real_path: _builtins.str = ...,
+        attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["modify_time", b"modify_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "gid", b"gid", "group", b"group", "link_target", b"link_target", "mode", b"mode", "modify_time", b"modify_time", "name", b"name", "owner", b"owner", "path", b"path", "sha256", b"sha256", "size", b"size", "type", b"type", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "etag", b"etag", "gid", b"gid", "group", b"group", "link_target", b"link_target", "mode", b"mode", "modify_time", b"modify_time", "name", b"name", "owner", b"owner", "path", b"path", "real_path", b"real_path", "sha256", b"sha256", "size", b"size", "type", b"type", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,6 +151,7 @@ class ReadFileRequest(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
@@ -130,6 +161,8 @@ class ReadFileRequest(_message.Message):
     """At most this many bytes. By default, up to where the file ended when the call began."""
     etag: _builtins.str
     """Fails with `ETAG_MISMATCH` unless the file is still this one. For resuming."""
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     def __init__(
         self,
         *,
@@ -139,10 +172,11 @@ class ReadFileRequest(_message.Message):
         offset: _builtins.int = ...,
         length: _builtins.int | None = ...,
         etag: _builtins.str = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_length", b"_length", "length", b"length"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_length", b"_length", "etag", b"etag", "length", b"length", "offset", b"offset", "path", b"path", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_length", b"_length", "etag", b"etag", "length", b"length", "offset", b"offset", "path", b"path", "privileged", b"privileged", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__length: _TypeAlias = _typing.Literal["length"]  # noqa: Y015
     _WhichOneofArgType__length: _TypeAlias = _typing.Literal["_length", b"_length"]  # noqa: Y015
@@ -272,6 +306,26 @@ class WriteFileRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AttributesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SESSION_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -284,6 +338,8 @@ class WriteFileRequest(_message.Message):
     SHA256_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     """A symbolic link is followed."""
@@ -302,12 +358,18 @@ class WriteFileRequest(_message.Message):
     """Marks the last request; without it nothing is written. Over HTTP, the body's end does."""
     request_id: _builtins.str
     """A repeat of a write that succeeded writes nothing."""
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     @_builtins.property
     def modify_time(self) -> _timestamp_pb2.Timestamp:
         """By default, now."""
 
     @_builtins.property
     def body(self) -> _httpbody_pb2.HttpBody: ...
+    @_builtins.property
+    def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Extended attributes, whose names begin with `user.`. At most 4,096 bytes, names included."""
+
     def __init__(
         self,
         *,
@@ -323,10 +385,12 @@ class WriteFileRequest(_message.Message):
         sha256: _builtins.str = ...,
         finish: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        privileged: _builtins.bool = ...,
+        attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_size", b"_size", "body", b"body", "modify_time", b"modify_time", "size", b"size"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_size", b"_size", "body", b"body", "exclusive", b"exclusive", "finish", b"finish", "mode", b"mode", "modify_time", b"modify_time", "parents", b"parents", "path", b"path", "request_id", b"request_id", "session_id", b"session_id", "sha256", b"sha256", "size", b"size", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_size", b"_size", "attributes", b"attributes", "body", b"body", "exclusive", b"exclusive", "finish", b"finish", "mode", b"mode", "modify_time", b"modify_time", "parents", b"parents", "path", b"path", "privileged", b"privileged", "request_id", b"request_id", "session_id", b"session_id", "sha256", b"sha256", "size", b"size", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__size: _TypeAlias = _typing.Literal["size"]  # noqa: Y015
     _WhichOneofArgType__size: _TypeAlias = _typing.Literal["_size", b"_size"]  # noqa: Y015
@@ -468,6 +532,7 @@ class StatFileRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     NO_FOLLOW_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
@@ -475,6 +540,8 @@ class StatFileRequest(_message.Message):
     """Describes a symbolic link itself."""
     checksum: _builtins.bool
     """Reads a regular file through, for its `sha256`."""
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     def __init__(
         self,
         *,
@@ -483,10 +550,11 @@ class StatFileRequest(_message.Message):
         user: _builtins.str = ...,
         no_follow: _builtins.bool = ...,
         checksum: _builtins.bool = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "no_follow", b"no_follow", "path", b"path", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "no_follow", b"no_follow", "path", b"path", "privileged", b"privileged", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -501,11 +569,14 @@ class ListFilesRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
     page_size: _builtins.int
     page_token: _builtins.str
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     def __init__(
         self,
         *,
@@ -514,10 +585,11 @@ class ListFilesRequest(_message.Message):
         user: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "path", b"path", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "path", b"path", "privileged", b"privileged", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -556,6 +628,7 @@ class MakeDirectoryRequest(_message.Message):
     PARENTS_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
@@ -564,6 +637,8 @@ class MakeDirectoryRequest(_message.Message):
     mode: _builtins.str
     """Permissions in octal; `0755` by default."""
     request_id: _builtins.str
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     def __init__(
         self,
         *,
@@ -573,10 +648,11 @@ class MakeDirectoryRequest(_message.Message):
         parents: _builtins.bool = ...,
         mode: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode", "parents", b"parents", "path", b"path", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode", "parents", b"parents", "path", b"path", "privileged", b"privileged", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -593,6 +669,7 @@ class MoveFileRequest(_message.Message):
     OVERWRITE_FIELD_NUMBER: _builtins.int
     PARENTS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
@@ -603,6 +680,8 @@ class MoveFileRequest(_message.Message):
     parents: _builtins.bool
     """Makes missing directories above the destination."""
     request_id: _builtins.str
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     def __init__(
         self,
         *,
@@ -613,10 +692,11 @@ class MoveFileRequest(_message.Message):
         overwrite: _builtins.bool = ...,
         parents: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["destination", b"destination", "overwrite", b"overwrite", "parents", b"parents", "path", b"path", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destination", b"destination", "overwrite", b"overwrite", "parents", b"parents", "path", b"path", "privileged", b"privileged", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -632,6 +712,7 @@ class RemoveFileRequest(_message.Message):
     RECURSIVE_FIELD_NUMBER: _builtins.int
     MISSING_OK_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
@@ -640,6 +721,8 @@ class RemoveFileRequest(_message.Message):
     missing_ok: _builtins.bool
     """Succeeds if there is nothing to remove."""
     request_id: _builtins.str
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     def __init__(
         self,
         *,
@@ -649,10 +732,11 @@ class RemoveFileRequest(_message.Message):
         recursive: _builtins.bool = ...,
         missing_ok: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing_ok", b"missing_ok", "path", b"path", "recursive", b"recursive", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing_ok", b"missing_ok", "path", b"path", "privileged", b"privileged", "recursive", b"recursive", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -666,11 +750,14 @@ class WatchFilesRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     RECURSIVE_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
     recursive: _builtins.bool
     """Includes every directory below, also those that are made later."""
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     def __init__(
         self,
         *,
@@ -678,10 +765,11 @@ class WatchFilesRequest(_message.Message):
         path: _builtins.str = ...,
         user: _builtins.str = ...,
         recursive: _builtins.bool = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "recursive", b"recursive", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "privileged", b"privileged", "recursive", b"recursive", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -730,11 +818,14 @@ class CreateWatchRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     RECURSIVE_FIELD_NUMBER: _builtins.int
+    PRIVILEGED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
     recursive: _builtins.bool
     """As in `WatchFilesRequest`."""
+    privileged: _builtins.bool
+    """With root's permissions, on behalf of `user`."""
     def __init__(
         self,
         *,
@@ -742,10 +833,11 @@ class CreateWatchRequest(_message.Message):
         path: _builtins.str = ...,
         user: _builtins.str = ...,
         recursive: _builtins.bool = ...,
+        privileged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "recursive", b"recursive", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "privileged", b"privileged", "recursive", b"recursive", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -757,17 +849,21 @@ class ReadWatchRequest(_message.Message):
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
     WATCH_ID_FIELD_NUMBER: _builtins.int
+    CATCH_UP_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     watch_id: _builtins.str
+    catch_up: _builtins.bool
+    """First asks the guest for the changes that it has yet to report. That counts as activity."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         watch_id: _builtins.str = ...,
+        catch_up: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id", "watch_id", b"watch_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["catch_up", b"catch_up", "session_id", b"session_id", "watch_id", b"watch_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -874,12 +970,15 @@ class FileChange(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     OLD_PATH_FIELD_NUMBER: _builtins.int
     DIRECTORY_FIELD_NUMBER: _builtins.int
+    METADATA_ONLY_FIELD_NUMBER: _builtins.int
     kind: Global___FileChange.Kind.ValueType
     path: _builtins.str
     """Absolute."""
     old_path: _builtins.str
     """Set for `KIND_MOVED`."""
     directory: _builtins.bool
+    metadata_only: _builtins.bool
+    """For `KIND_MODIFIED`: its permissions, owner, times or attributes changed, and not its content."""
     def __init__(
         self,
         *,
@@ -887,10 +986,11 @@ class FileChange(_message.Message):
         path: _builtins.str = ...,
         old_path: _builtins.str = ...,
         directory: _builtins.bool = ...,
+        metadata_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "kind", b"kind", "old_path", b"old_path", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "kind", b"kind", "metadata_only", b"metadata_only", "old_path", b"old_path", "path", b"path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,6 +30,9 @@ class FileServiceStub:
     """One sandbox's files, on the data plane. Each call acts as `user`, with that user's permissions:
     a name or number with an optional `:group`, by default the template's. A relative path starts in
     the directory where that user's commands do, and `~` is the user's home.
+
+    A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
+    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
     """
 
     def __init__(self, channel):
@@ -109,6 +112,9 @@ class FileServiceServicer:
     """One sandbox's files, on the data plane. Each call acts as `user`, with that user's permissions:
     a name or number with an optional `:group`, by default the template's. A relative path starts in
     the directory where that user's commands do, and `~` is the user's home.
+
+    A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
+    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
     """
 
     def ReadFile(self, request, context):
@@ -283,6 +289,9 @@ class FileService:
     """One sandbox's files, on the data plane. Each call acts as `user`, with that user's permissions:
     a name or number with an optional `:group`, by default the template's. A relative path starts in
     the directory where that user's commands do, and `~` is the user's home.
+
+    A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
+    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
     """
 
     @staticmethod

@@ -87,6 +87,9 @@ class Process(_message.Message):
     OUTPUT_SIZE_FIELD_NUMBER: _builtins.int
     SHELL_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
+    TAG_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SPARES_DESCENDANTS_FIELD_NUMBER: _builtins.int
+    OUTPUT_GRACE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     sandbox_id: _builtins.str
     cwd: _builtins.str
@@ -105,6 +108,10 @@ class Process(_message.Message):
     """For a cell, its context's name. `argv` is then the language, `-c` and the code. It has `cell`
     in place of a language that the request left to its context.
     """
+    tag: _builtins.str
+    """A name of the caller's, of at most 256 characters, for `FindProcess`."""
+    timeout_spares_descendants: _builtins.bool
+    """The timeout ends only the process itself, and its descendants run on."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program, found on the command's `PATH`, and its arguments. No shell is involved."""
@@ -127,6 +134,12 @@ class Process(_message.Message):
     def outcome(self) -> Global___Outcome:
         """Unset while the process runs."""
 
+    @_builtins.property
+    def output_grace(self) -> _duration_pb2.Duration:
+        """After the process exits, the outcome waits for descendants that hold its output open, until
+        they have written nothing for this long. By default it does not wait.
+        """
+
     def __init__(
         self,
         *,
@@ -145,10 +158,13 @@ class Process(_message.Message):
         output_size: _builtins.int = ...,
         shell: _builtins.str = ...,
         context: _builtins.str = ...,
+        tag: _builtins.str = ...,
+        timeout_spares_descendants: _builtins.bool = ...,
+        output_grace: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "start_time", b"start_time", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "output_grace", b"output_grace", "start_time", b"start_time", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "context", b"context", "cwd", b"cwd", "env", b"env", "id", b"id", "outcome", b"outcome", "output_size", b"output_size", "pid", b"pid", "sandbox_id", b"sandbox_id", "shell", b"shell", "start_time", b"start_time", "stdin", b"stdin", "terminal", b"terminal", "timeout", b"timeout", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "context", b"context", "cwd", b"cwd", "env", b"env", "id", b"id", "outcome", b"outcome", "output_grace", b"output_grace", "output_size", b"output_size", "pid", b"pid", "sandbox_id", b"sandbox_id", "shell", b"shell", "start_time", b"start_time", "stdin", b"stdin", "tag", b"tag", "terminal", b"terminal", "timeout", b"timeout", "timeout_spares_descendants", b"timeout_spares_descendants", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -463,17 +479,27 @@ class FindProcessRequest(_message.Message):
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
+    TAG_FIELD_NUMBER: _builtins.int
+    ENDED_WITHIN_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     pid: _builtins.int
+    tag: _builtins.str
+    """In place of `pid`. The newest command that has it is found."""
+    @_builtins.property
+    def ended_within(self) -> _duration_pb2.Duration:
+        """Also finds a command that ended no longer ago than this."""
+
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         pid: _builtins.int = ...,
+        tag: _builtins.str = ...,
+        ended_within: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ended_within", b"ended_within"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pid", b"pid", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_within", b"ended_within", "pid", b"pid", "session_id", b"session_id", "tag", b"tag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -251,7 +251,7 @@ class ProcessSessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FindProcess(self, request, context):
-        """Finds the running command that has a `pid` in the guest.
+        """Finds the running command that has a `pid` in the guest, or a `tag`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -100,7 +100,7 @@ class ProcessSessionServiceStub:
     `request_id` starts nothing, and attaches at `offset`. The command goes on if the call ends.
     """
     FindProcess: _grpc.UnaryUnaryMultiCallable[_processes_pb2.FindProcessRequest, _processes_pb2.Process]
-    """Finds the running command that has a `pid` in the guest."""
+    """Finds the running command that has a `pid` in the guest, or a `tag`."""
     ReadOutput: _grpc.UnaryStreamMultiCallable[_processes_pb2.ReadOutputRequest, _processes_pb2.OutputEvent]
     """Streams the output log from an offset, then the outcome."""
     WriteInput: _grpc.UnaryUnaryMultiCallable[_processes_pb2.WriteInputRequest, _processes_pb2.WriteInputResponse]
@@ -122,7 +122,7 @@ class ProcessSessionServiceAsyncStub(ProcessSessionServiceStub):
     `request_id` starts nothing, and attaches at `offset`. The command goes on if the call ends.
     """
     FindProcess: _aio.UnaryUnaryMultiCallable[_processes_pb2.FindProcessRequest, _processes_pb2.Process]  # type: ignore[assignment]
-    """Finds the running command that has a `pid` in the guest."""
+    """Finds the running command that has a `pid` in the guest, or a `tag`."""
     ReadOutput: _aio.UnaryStreamMultiCallable[_processes_pb2.ReadOutputRequest, _processes_pb2.OutputEvent]  # type: ignore[assignment]
     """Streams the output log from an offset, then the outcome."""
     WriteInput: _aio.UnaryUnaryMultiCallable[_processes_pb2.WriteInputRequest, _processes_pb2.WriteInputResponse]  # type: ignore[assignment]
@@ -153,7 +153,7 @@ class ProcessSessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _processes_pb2.FindProcessRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_processes_pb2.Process, _abc.Awaitable[_processes_pb2.Process]]:
-        """Finds the running command that has a `pid` in the guest."""
+        """Finds the running command that has a `pid` in the guest, or a `tag`."""
 
     @_abc_1.abstractmethod
     def ReadOutput(

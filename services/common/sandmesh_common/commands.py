@@ -12,6 +12,7 @@ MAX_ARGUMENT_BYTES = (128 << 10) - 1
 MAX_ARGV_BYTES = 512 << 10
 MAX_PATH_BYTES = 4095
 MAX_USER_LENGTH = 65
+MAX_TAG_LENGTH = 256
 # A terminal's size is two 16-bit numbers.
 MAX_TERMINAL_SIZE = 65535
 
@@ -26,9 +27,18 @@ def checked_process(process: Process) -> Process:
     fields.check_size("".join(process.argv).encode(), MAX_ARGV_BYTES, "bytes", "process.argv")
     fields.check_env(process.env, "process.env")
     check_user_and_cwd(process.user, process.cwd, "process.")
+    fields.check_text(process.tag, MAX_TAG_LENGTH, "process.tag")
     checked = Process(
-        argv=process.argv, env=process.env, cwd=process.cwd, user=process.user, stdin=process.stdin
+        argv=process.argv,
+        env=process.env,
+        cwd=process.cwd,
+        user=process.user,
+        stdin=process.stdin,
+        tag=process.tag,
+        timeout_spares_descendants=process.timeout_spares_descendants,
     )
+    if process.HasField("output_grace"):
+        checked.output_grace.CopyFrom(checked_timeout(process.output_grace, "process.output_grace"))
     if process.HasField("timeout"):
         checked.timeout.CopyFrom(checked_timeout(process.timeout, "process.timeout"))
     if process.HasField("terminal"):

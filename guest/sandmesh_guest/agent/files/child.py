@@ -9,6 +9,7 @@ from contextlib import suppress
 from sandmesh_guest.agent import accounts
 from sandmesh_guest.agent.cgroups import Cgroups
 from sandmesh_guest.agent.files import archives, content, entries, flushing, watching
+from sandmesh_guest.agent.files.credentials import Credentials
 from sandmesh_guest.agent.files.idempotency import CompletedChanges, key_lock
 from sandmesh_guest.agent.files.peer import Failed, Peer
 from sandmesh_guest.agent.identity import Identity
@@ -66,10 +67,8 @@ class FileOperations:
                 self._cgroups.join_transfers()
         user = operation.user or self._identity.user or "root"
         account = accounts.resolve(user, read_file("/etc/passwd"), read_file("/etc/group"))
-        os.setgroups(account.groups)
-        os.setresgid(account.gid, account.gid, account.gid)
         # A write keeps root as its saved uid, only to give its file the replaced file's owner.
-        os.setresuid(account.uid, account.uid, 0 if kind == "write" else account.uid)
+        who = Credentials(account, privileged=operation.privileged, keeps_root=kind == "write")
         cwd = self._identity.cwd or (account.home if os.path.isdir(account.home) else "/")
 
         def locate(path: str) -> str:
@@ -81,14 +80,14 @@ class FileOperations:
         if kind != "write":
             path = path.rstrip("/") or "/"
         if kind in ("stat", "list", "read", "pack", "watch"):
-            return _query(peer, path, operation)
+            return _query(peer, who, path, operation)
         destination = locate(operation.move.destination).rstrip("/") or "/"
         skipped = 0
         uploads = kind in ("write", "unpack")
         # An upload ends when it is cut. Anything else runs on, and its retry must not race it.
         with key_lock(b"" if uploads else operation.key):
             if operation.key not in self._completed:
-                skipped = _change(peer, path, destination, operation)
+                skipped = _change(peer, who, path, destination, operation)
                 self._completed.add(operation.key)
             elif uploads:
                 for _ in peer.receive():
@@ -106,15 +105,14 @@ class FileOperations:
         return reply
 
 
-def _query(peer: Peer, path: str, operation: FileOperation) -> FileReply:
+def _query(peer: Peer, who: Credentials, path: str, operation: FileOperation) -> FileReply:
     match operation.WhichOneof("kind"):
         case "stat":
-            status = os.stat(path, follow_symlinks=not operation.stat.no_follow)
-            return FileReply(entry=entries.describe(path, status))
+            return FileReply(entry=entries.look_up(path, follow=not operation.stat.no_follow))
         case "list":
             return FileReply(listing=entries.list_directory(path, operation.list))
         case "read":
-            content.read(peer, path, operation.read)
+            content.read(peer, who, path, operation.read)
         case "pack":
             archives.pack(peer, path, operation.pack)
         case "watch":
@@ -122,7 +120,9 @@ def _query(peer: Peer, path: str, operation: FileOperation) -> FileReply:
     return FileReply(done=True)
 
 
-def _change(peer: Peer, path: str, destination: str, operation: FileOperation) -> int:
+def _change(
+    peer: Peer, who: Credentials, path: str, destination: str, operation: FileOperation
+) -> int:
     match operation.WhichOneof("kind"):
         case "make_directory":
             entries.make_directory(path, operation.make_directory)
@@ -135,7 +135,7 @@ def _change(peer: Peer, path: str, destination: str, operation: FileOperation) -
             entries.remove(path, operation.remove)
             flushing.flush_entry(path)
         case "write":
-            content.write(peer, path, operation.write)
+            content.write(peer, who, path, operation.write)
         case "unpack":
             return archives.unpack(peer, path, operation.unpack)
         case _:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from sandmesh_guest import records
-from sandmesh_guest.agent.files import entries, flushing
+from sandmesh_guest.agent.files import attributes, entries, flushing
+from sandmesh_guest.agent.files.credentials import Credentials
 from sandmesh_guest.agent.files.peer import Failed, Peer
 from sandmesh_guest.records import Problem
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
@@ -25,10 +26,11 @@ def require_regular(path: str, status: os.stat_result) -> None:
 
 
 @contextmanager
-def opened(path: str) -> Iterator[tuple[int, os.stat_result]]:
+def opened(path: str, pinned: str | None = None) -> Iterator[tuple[int, os.stat_result]]:
     # Check before opening too: merely opening a FIFO or a device has effects.
-    require_regular(path, os.stat(path))
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    require_regular(path, os.lstat(pinned) if pinned else os.stat(path))
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
+    descriptor = os.open(pinned, flags | os.O_NOFOLLOW) if pinned else os.open(path, flags)
     try:
         require_regular(path, status := os.fstat(descriptor))
         yield descriptor, status
@@ -36,8 +38,8 @@ def opened(path: str) -> Iterator[tuple[int, os.stat_result]]:
         os.close(descriptor)
 
 
-def read(peer: Peer, path: str, request: FileOperation.Read) -> None:
-    with opened(path) as (descriptor, status):
+def read(peer: Peer, who: Credentials, path: str, request: FileOperation.Read) -> None:
+    with who.pinned(path) as pinned, opened(path, pinned) as (descriptor, status):
         entry = entries.describe(path, status)
         if request.etag not in ("", entry.etag):
             raise Failed(Problem.CHANGED, f"{path!r} has changed since it was last read")
@@ -146,37 +148,49 @@ class Draft:
         os.link(f"/proc/self/fd/{self.descriptor}", path, src_dir_fd=self.descriptor)
 
 
-def write(peer: Peer, path: str, request: FileOperation.Write) -> None:
+def write(peer: Peer, who: Credentials, path: str, request: FileOperation.Write) -> None:
     if os.path.basename(path) in ("", ".", ".."):
         raise entries.error(errno.EISDIR, path)
     if request.exclusive and os.path.lexists(path):
         raise entries.error(errno.EEXIST, path)
-    if request.parents:
-        entries.make_parents(path)
     with ExitStack() as undo:
+        pinned = undo.enter_context(who.pinned(path, parents=request.parents))
+        if request.parents and not pinned:
+            entries.make_parents(path)
         old = None
         with suppress(FileNotFoundError):
             # Hold it by descriptor, so that the owner is copied from the file that was checked.
-            old = f"/proc/self/fd/{(held := os.open(path, os.O_PATH))}"
+            held = (
+                os.open(pinned, os.O_PATH | os.O_NOFOLLOW) if pinned else os.open(path, os.O_PATH)
+            )
+            old = f"/proc/self/fd/{held}"
             undo.callback(os.close, held)
             require_regular(path, os.stat(old))
             if not os.access(old, os.W_OK):
                 raise entries.error(errno.EACCES, path)
-        draft = undo.enter_context(Draft(target := os.path.realpath(path)))
+        draft = undo.enter_context(Draft(target := pinned or os.path.realpath(path)))
         if old:
             os.fchmod(draft.descriptor, 0o600)
+        attributes.write(draft.descriptor, request.attributes)
         draft.fill(peer.receive())
         mode = request.mode if request.HasField("mode") else None
         if request.HasField("modify_nanos"):
             os.utime(draft.descriptor, ns=(request.modify_nanos, request.modify_nanos))
         if old:
-            _inherit(draft.descriptor, old, mode)
+            (_take_over if pinned else _inherit)(draft.descriptor, old, mode)
         elif mode is not None:
             os.fchmod(draft.descriptor, mode)
         # The content first, so that a crash leaves the old file or the new one.
         flushing.flush_descriptor(draft.descriptor)
         draft.publish(exclusive=request.exclusive)
     flushing.flush_entry(target)
+
+
+def _take_over(descriptor: int, old: str, mode: int | None) -> None:
+    """Gives a draft the permissions of the file that it replaces, as `chown` would leave them."""
+    _copy_access_list(descriptor, old)
+    kept = stat.S_IMODE(os.stat(old).st_mode) & ~(stat.S_ISUID | stat.S_ISGID)
+    os.fchmod(descriptor, kept if mode is None else mode)
 
 
 def _inherit(descriptor: int, old: str, mode: int | None) -> None:
@@ -190,12 +204,16 @@ def _inherit(descriptor: int, old: str, mode: int | None) -> None:
         mode &= ~stat.S_ISUID
     if user and status.st_gid not in os.getgroups():
         mode &= ~stat.S_ISGID
-    with suppress(OSError):
-        os.setxattr(descriptor, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+    _copy_access_list(descriptor, old)
     # The one step that takes root: whoever may write to a file does not thereby come to own it.
     with _as_root():
         os.fchown(descriptor, status.st_uid, status.st_gid)
         os.fchmod(descriptor, mode)
+
+
+def _copy_access_list(descriptor: int, old: str) -> None:
+    with suppress(OSError):
+        os.setxattr(descriptor, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
 
 
 @contextmanager

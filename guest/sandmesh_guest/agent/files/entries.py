@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 from sandmesh_guest.agent import accounts
-from sandmesh_guest.agent.files import flushing
+from sandmesh_guest.agent.files import attributes, flushing
 from sandmesh_guest.agent.linux import libc
 from sandmesh_guest.system_files import read_file
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
@@ -42,6 +42,7 @@ def describe(path: str, status: os.stat_result | None = None) -> FileReply.Entry
     """Returns a path's metadata. Without `status`, a symbolic link is not followed."""
     status = status or os.lstat(path)
     users, groups = _names()
+    is_link = stat.S_ISLNK(status.st_mode)
     seconds, nanos = divmod(status.st_mtime_ns, 10**9)
     return FileReply.Entry(
         path=os.fsencode(os.path.normpath(path)),
@@ -53,9 +54,19 @@ def describe(path: str, status: os.stat_result | None = None) -> FileReply.Entry
         gid=status.st_gid,
         owner=users.get(status.st_uid, ""),
         group=groups.get(status.st_gid, ""),
-        link_target=os.fsencode(os.readlink(path)) if stat.S_ISLNK(status.st_mode) else b"",
+        link_target=os.fsencode(os.readlink(path)) if is_link else b"",
         etag=etag(status),
+        attributes=None if is_link else attributes.read(path),
     )
+
+
+def look_up(path: str, *, follow: bool) -> FileReply.Entry:
+    status = os.lstat(path)
+    if not (follow and stat.S_ISLNK(status.st_mode)):
+        return describe(path, status)
+    entry = describe(path, os.stat(path))
+    entry.real_path = os.fsencode(os.path.realpath(path))
+    return entry
 
 
 def list_directory(path: str, request: FileOperation.List) -> FileReply.Listing:

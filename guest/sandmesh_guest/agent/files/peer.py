@@ -58,6 +58,15 @@ class Peer:
                 return
             yield length if kind == Kind.ZEROS else self._read(length)
 
+    def receive_message(self) -> None:
+        """Takes one of the worker's empty messages, and leaves any other for `poll` to see."""
+        size = records.HEADER.size
+        try:
+            if len(self.connection.recv(size, socket.MSG_WAITALL)) < size:
+                raise Abandoned
+        except OSError:
+            raise Abandoned from None
+
     def _read(self, count: int) -> bytes:
         try:
             data = self._incoming.read(count)

@@ -12,13 +12,14 @@ from contextlib import suppress
 from itertools import groupby, islice
 
 from sandmesh_guest.agent.files import entries
-from sandmesh_guest.agent.files.peer import Abandoned, Peer
-from sandmesh_guest.agent.linux import libc
+from sandmesh_guest.agent.files.peer import Peer
+from sandmesh_guest.agent.linux import libc, unread_bytes
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
 
 Change = FileReply.Change
 
-_MODIFY_OR_ATTRIB = 0x2 | 0x4
+_MODIFY = 0x2
+_ATTRIB = 0x4
 _MOVED_FROM = 0x40
 _MOVED_TO = 0x80
 _CREATE = 0x100
@@ -28,12 +29,11 @@ _OVERFLOW = 0x4000
 _IGNORED = 0x8000
 _ONLYDIR_NOFOLLOW_NOT_UNLINKED = 0x1000000 | 0x2000000 | 0x4000000
 _ISDIR = 0x40000000
-_WANTED = _MODIFY_OR_ATTRIB | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _SELF_GONE
+_WANTED = _MODIFY | _ATTRIB | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _SELF_GONE
 _EVENT = struct.Struct("iIII")
 _DRAFT = entries.DRAFT_PREFIX.encode()
 # A burst becomes one batch, and the two halves of a move are read together.
 _GATHER_SECONDS = 0.02
-_READ_BYTES = 256 << 10
 # With paths of the greatest length, this many still fit in one record.
 _CHANGES_PER_REPLY = 256
 
@@ -45,26 +45,31 @@ def watch(peer: Peer, path: str, request: FileOperation.Watch) -> None:
     else:
         # Watch its name in the parent, so that the watch outlasts an editor's replacing it.
         watcher, only = _Watcher(os.path.dirname(real), False), os.path.basename(real)
-    peer.reply(FileReply(entry=entries.describe(path, status)))
-    # The worker sends nothing, so its end is readable only when it has gone.
+    peer.reply(FileReply(entry=entries.describe(path, status), catches_up=True))
     poller, worker = select.poll(), peer.connection.fileno()
     for descriptor in (watcher.descriptor, worker):
         poller.register(descriptor, select.POLLIN)
     while not watcher.ended:
-        if worker in dict(poller.poll()):
-            raise Abandoned
-        time.sleep(_GATHER_SECONDS)
+        if asked := worker in dict(poller.poll()):
+            peer.receive_message()
+        else:
+            time.sleep(_GATHER_SECONDS)
         found = watcher.changes() if only is None else _concerning(only, watcher.changes())
         changes = (change for change, _ in groupby(found))
         while batch := list(islice(changes, _CHANGES_PER_REPLY)):
             peer.reply(FileReply(changes=FileReply.Changes(changes=batch)))
+        if asked:
+            peer.reply(FileReply(caught_up=True))
 
 
 def _concerning(name: bytes, changes: Iterator[Change]) -> Iterator[Change]:
     for change in changes:
         if change.path == name or change.kind == Change.KIND_MISSED:
             moved = change.kind == Change.KIND_MOVED
-            yield Change(kind=Change.KIND_MODIFIED if moved else change.kind)
+            yield Change(
+                kind=Change.KIND_MODIFIED if moved else change.kind,
+                metadata_only=change.metadata_only,
+            )
         elif change.old_path == name:
             yield Change(kind=Change.KIND_REMOVED)
 
@@ -86,7 +91,9 @@ class _Watcher:
             pass
 
     def changes(self) -> Iterator[Change]:
-        events = list(_parse(os.read(self.descriptor, _READ_BYTES)))
+        """All that inotify has queued, which may be nothing."""
+        queued = unread_bytes(self.descriptor)
+        events = list(_parse(os.read(self.descriptor, queued))) if queued else []
         arriving = {cookie for _, mask, cookie, _ in events if mask & _MOVED_TO}
         departed: dict[int, bytes] = {}
         for watch_id, mask, cookie, name in events:
@@ -110,8 +117,11 @@ class _Watcher:
 
     def _interpret(self, path: bytes, mask: int, old_path: bytes | None) -> Iterator[Change]:
         directory = bool(mask & _ISDIR)
-        if mask & _MODIFY_OR_ATTRIB or os.path.basename(old_path or b"").startswith(_DRAFT):
-            yield Change(kind=Change.KIND_MODIFIED, path=path, directory=directory)
+        if mask & (_MODIFY | _ATTRIB) or os.path.basename(old_path or b"").startswith(_DRAFT):
+            only = bool(mask & _ATTRIB and not mask & _MODIFY)
+            yield Change(
+                kind=Change.KIND_MODIFIED, path=path, directory=directory, metadata_only=only
+            )
             return
         if mask & (_DELETE | _MOVED_FROM):
             yield Change(kind=Change.KIND_REMOVED, path=path, directory=directory)

@@ -8,6 +8,7 @@ import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from sandmesh.v1.sandboxes_pb2 import State
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import as_service_error
 from sandmesh_gateway.e2b import errors
@@ -21,6 +22,8 @@ _UNARY, _STREAM = "application/json", "application/connect+json"
 # Flags, then the length of the message.
 _ENVELOPE = struct.Struct(">BI")
 _END_OF_STREAM = 2
+# Without "was not found", at which clients blame the sandbox's timeout and ask no further.
+_KILLED = "the sandbox was killed or reached its end of life during this call"
 
 
 async def messages(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -108,14 +111,17 @@ class Procedure:
     async def serve(
         self, exchange: Exchange, authenticate: Callable[[], Awaitable[SandboxAccess]]
     ) -> Reply | None:
+        access = None
         try:
-            answer = await self._answer(exchange, await authenticate())
+            answer = await self._answer(exchange, access := await authenticate())
         except ConnectionError:
             raise
         except Exception as failure:
             error = as_service_error(failure, exchange.path)
             if exchange.media_type != _STREAM:
                 return errors.connect_reply(error)
+            if access and exchange.response.prepared and await _was_killed(access, error):
+                error = ServiceError(Reason.UNAVAILABLE, _KILLED)
             await _send(exchange, _END_OF_STREAM, {"error": errors.connect_error(error)})
         else:
             if not self.streams:
@@ -135,6 +141,17 @@ class Procedure:
                 return await self.run(call)
         except TimeoutError:
             raise timed_out() from None
+
+
+async def _was_killed(access: SandboxAccess, error: ServiceError) -> bool:
+    """Whether a stream failed because its sandbox was deleted, which can take many forms."""
+    if error.reason is Reason.DEADLINE_EXCEEDED:
+        return False
+    try:
+        sandbox = await access.native.call("GetSandbox")
+    except ServiceError as failure:
+        return errors.is_not_running(failure)
+    return bool(sandbox.state == State.STATE_DELETED)
 
 
 async def _send(exchange: Exchange, flags: int, message: object) -> None:

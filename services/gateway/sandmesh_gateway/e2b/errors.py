@@ -1,11 +1,14 @@
 """Errors in the forms that E2B clients tell apart."""
 
-from grpc import StatusCode
-
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway.http.replies import Reply, json_reply
 
-_CALLER_ERRORS = (Reason.WRONG_FILE_TYPE, Reason.DIRECTORY_NOT_EMPTY)
+_REASONS = {
+    Reason.WRONG_FILE_TYPE: Reason.INVALID_FIELD,
+    Reason.DIRECTORY_NOT_EMPTY: Reason.INVALID_FIELD,
+    # Its own code would read as a rate limit.
+    Reason.DISK_FULL: Reason.INTERNAL,
+}
 
 
 def unsupported(what: str, advice: str = "") -> ServiceError:
@@ -26,27 +29,38 @@ def api_reply(error: ServiceError) -> Reply:
 
 def sandbox_reply(error: ServiceError) -> Reply:
     """An error as a sandbox's plain HTTP routes send it."""
-    if _is_not_running(error):
+    if is_not_running(error):
         return json_reply(502, {"code": 502, "message": _not_running(error)})
     if error.reason is Reason.DISK_FULL:
         return json_reply(507, {"code": 507, "message": error.message})
-    return api_reply(error)
+    return api_reply(_as_on_e2b(error))
 
 
 def connect_error(error: ServiceError) -> dict[str, str]:
-    if _is_not_running(error):
+    if is_not_running(error):
         return {"code": "unavailable", "message": _not_running(error)}
-    code = StatusCode.INVALID_ARGUMENT if error.reason in _CALLER_ERRORS else error.code
-    return {"code": code.name.lower(), "message": error.message}
+    error = _as_on_e2b(error)
+    return {"code": error.code.name.lower(), "message": error.message}
 
 
 def connect_reply(error: ServiceError) -> Reply:
     return json_reply(
-        502 if _is_not_running(error) else Reply.of(error).status, connect_error(error)
+        502 if is_not_running(error) else Reply.of(_as_on_e2b(error)).status, connect_error(error)
     )
 
 
-def _is_not_running(error: ServiceError) -> bool:
+def _as_on_e2b(error: ServiceError) -> ServiceError:
+    """Gives an error of a command or a file the code and the words that clients match."""
+    if error.field in ("user", "process.user"):
+        return ServiceError(Reason.UNAUTHENTICATED, f"invalid username: {error.message}")
+    if error.field == "process.cwd":
+        return invalid(error.message.replace("working directory", "cwd", 1))
+    if error.reason in _REASONS:
+        return ServiceError(_REASONS[error.reason], error.message)
+    return error
+
+
+def is_not_running(error: ServiceError) -> bool:
     """Whether the error says that the sandbox itself is missing or not running.
 
     Clients take any other `not_found` to be about a file, a process or a watch.

@@ -1,4 +1,7 @@
-"""E2B's `filesystem.Filesystem` service: entries and watches. `transfers` moves content."""
+"""E2B's `filesystem.Filesystem` service: entries and watches. `transfers` moves content.
+
+E2B's daemon is root, and a call's user only owns what it makes. So each native call is privileged.
+"""
 
 import contextlib
 import posixpath
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 from sandmesh.v1 import files_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.paging import MAX_PAGE_SIZE
-from sandmesh_gateway.e2b import limits, views
+from sandmesh_gateway.e2b import entries, limits
 from sandmesh_gateway.e2b.bodies import Body, Count
 from sandmesh_gateway.e2b.connect import Call, Procedure
 from sandmesh_gateway.e2b.errors import invalid
@@ -48,9 +51,14 @@ class _Watcher(Body):
     watcher_id: str
 
 
+def _on(call: Call, path: str) -> dict[str, object]:
+    """The fields that every native call on a path has."""
+    return {"path": entries.native_path(path), "user": call.user, "privileged": True}
+
+
 async def _file_call(call: Call, method: str, path: str, **fields: object) -> pb.FileInfo:
     files = await call.access.session()
-    info: pb.FileInfo = await files.call(method, path=path, user=call.user, **fields)
+    info: pb.FileInfo = await files.call(method, **_on(call, path), **fields)
     return info
 
 
@@ -58,14 +66,16 @@ async def _stat_or_none(call: Call, path: str, *, follow: bool) -> pb.FileInfo |
     try:
         return await _file_call(call, "StatFile", path, no_follow=not follow)
     except ServiceError as error:
-        if error.reason not in _UNREACHABLE:
+        if error.reason not in _UNREACHABLE or error.field != "path":
             raise
         return None
 
 
 async def _entry(call: Call, info: pb.FileInfo) -> Json:
     is_link = info.type == pb.FileInfo.TYPE_SYMLINK
-    return views.entry(info, await _stat_or_none(call, info.path, follow=True) if is_link else None)
+    return entries.entry(
+        info, await _stat_or_none(call, info.path, follow=True) if is_link else None
+    )
 
 
 async def _stat(call: Call) -> Json:
@@ -77,15 +87,16 @@ async def _make_directory(call: Call) -> Json:
     path = (await call.request(_Path)).path
     if found := await _stat_or_none(call, path, follow=True):
         if found.type != pb.FileInfo.TYPE_DIRECTORY:
-            raise invalid(f"{found.path!r} exists, and is not a directory")
-        raise ServiceError(Reason.ALREADY_EXISTS, f"{found.path!r} exists")
-    return {"entry": views.entry(await _file_call(call, "MakeDirectory", path, parents=True))}
+            raise invalid(f"path already exists, but is not a directory: {found.path}")
+        raise ServiceError(Reason.ALREADY_EXISTS, f"directory already exists: {found.path}")
+    return {"entry": entries.entry(await _file_call(call, "MakeDirectory", path, parents=True))}
 
 
 async def _move(call: Call) -> Json:
     move = await call.request(_Move)
+    destination = entries.native_path(move.destination)
     info = await _file_call(
-        call, "MoveFile", move.source, destination=move.destination, overwrite=True, parents=True
+        call, "MoveFile", move.source, destination=destination, overwrite=True, parents=True
     )
     return {"entry": await _entry(call, info)}
 
@@ -116,34 +127,50 @@ class _ListingBudget:
 
 async def _list(call: Call) -> Json:
     request, budget = await call.request(_List), _ListingBudget()
-    found: list[pb.FileInfo] = []
-    pending = [(request.path, request.depth)]
-    while pending:
-        path, depth = pending.pop()
-        token = None
-        while token != "":
-            page = await (await call.access.session()).call(
-                "ListFiles", path=path, user=call.user, page_size=MAX_PAGE_SIZE, page_token=token
-            )
-            budget.spend(page)
-            token = page.next_page_token
-            found += page.files
-            if depth > 1:
-                below = (info for info in page.files if info.type == pb.FileInfo.TYPE_DIRECTORY)
-                pending += ((info.path, depth - 1) for info in below)
+    level = await _list_one(call, request.path, budget)
+    found = list(level)
+    for _ in range(request.depth - 1):
+        directories = [info for info in level if info.type == pb.FileInfo.TYPE_DIRECTORY]
+        if not directories:
+            break
+        level = []
+        for directory in directories:
+            try:
+                level += await _list_one(call, directory.path, budget)
+            except ServiceError as error:
+                # A command may have removed it since.
+                if error.reason is not Reason.FILE_NOT_FOUND:
+                    raise
+        found += level
     found.sort(key=lambda info: info.path.split("/"))
     return {"entries": [await _entry(call, info) for info in found]}
+
+
+async def _list_one(call: Call, path: str, budget: _ListingBudget) -> list[pb.FileInfo]:
+    found: list[pb.FileInfo] = []
+    token = None
+    while token != "":
+        page = await (await call.access.session()).call(
+            "ListFiles", **_on(call, path), page_size=MAX_PAGE_SIZE, page_token=token
+        )
+        budget.spend(page)
+        token = page.next_page_token
+        found += page.files
+    return found
 
 
 async def _events(
     call: Call, root: str, changes: Iterable[pb.FileChange], with_entries: bool
 ) -> list[Json]:
     events: list[Json] = []
-    for kind, name in (event for change in changes for event in views.events(change, root)):
+    looked_up: dict[str, Json] = {}
+    for kind, name in (event for change in changes for event in entries.events(change, root)):
         events.append({"type": kind, "name": name})
-        wanted = with_entries and kind.endswith(("CREATE", "WRITE"))
-        if wanted and (info := await _stat_or_none(call, posixpath.join(root, name), follow=False)):
-            events[-1]["entry"] = await _entry(call, info)
+        if with_entries and not kind.endswith(("REMOVE", "RENAME")):
+            if name not in looked_up:
+                info = await _stat_or_none(call, posixpath.join(root, name), follow=False)
+                looked_up[name] = {"entry": await _entry(call, info)} if info else {}
+            events[-1] |= looked_up[name]
     return events
 
 
@@ -168,7 +195,7 @@ async def _watch(call: Call) -> None:
             await call.send({"keepalive": {}})
 
     await (await call.access.session()).stream(
-        "WatchFiles", forward, path=request.path, user=call.user, recursive=request.recursive
+        "WatchFiles", forward, **_on(call, request.path), recursive=request.recursive
     )
 
 
@@ -176,7 +203,7 @@ async def _create_watcher(call: Call) -> Json:
     request = await call.request(_Watch)
     _require_directory(await _file_call(call, "StatFile", request.path))
     watch = await (await call.access.session()).call(
-        "CreateWatch", path=request.path, user=call.user, recursive=request.recursive
+        "CreateWatch", **_on(call, request.path), recursive=request.recursive
     )
     return {"watcherId": watch.id + _WITH_ENTRIES * request.include_entry}
 
@@ -184,7 +211,7 @@ async def _create_watcher(call: Call) -> Json:
 async def _watcher_events(call: Call) -> Json:
     name = (await call.request(_Watcher)).watcher_id
     files = await call.access.session()
-    watch = await files.call("ReadWatch", watch_id=name.removesuffix(_WITH_ENTRIES))
+    watch = await files.call("ReadWatch", watch_id=name.removesuffix(_WITH_ENTRIES), catch_up=True)
     root = watch.watching.path
     # The changes have been taken, so they must not be lost for want of their entries.
     with contextlib.suppress(ServiceError):

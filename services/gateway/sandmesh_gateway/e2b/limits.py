@@ -25,6 +25,11 @@ CPU_SAMPLE_SECONDS = 0.25
 # Clients send whole seconds, so `end=now` arrives as a time just past.
 METRICS_SLACK_SECONDS = 5
 
+# E2B waits for every descendant that holds a command's output. Here a silent one is given up on.
+OUTPUT_GRACE_SECONDS = 5
+# As on E2B, a client can still connect to a command for this long after its end.
+ENDED_COMMAND_SECONDS = 30
+
 # Enough for a command with the most arguments and variables that the native API takes.
 MAX_BODY_VALUES = 5000
 # One chunk of an upload or of a command's input, well within a native request.
@@ -33,6 +38,7 @@ CHUNK_BYTES = 512 << 10
 MAX_LISTING_BYTES = 16 << 20
 MAX_LISTING_CALLS = 2000
 MAX_UPLOADED_FILES = 1000
+MAX_OTHER_FIELDS = 100
 MAX_PART_HEADER_BYTES = 16 << 10
 # Taking one allowed address out of a denied range can leave 32 ranges.
 MAX_NETWORK_ENTRIES = 256

@@ -1,7 +1,8 @@
-"""E2B's `process.Process` service: commands and terminals, named by their pid in the guest."""
+"""E2B's `process.Process` service: commands and terminals, named by their pid or tag."""
 
 import asyncio
 import base64
+import posixpath
 import signal
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from sandmesh.v1 import processes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.paging import MAX_PAGE_SIZE
-from sandmesh_gateway.e2b import connect, limits
+from sandmesh_gateway.e2b import connect, entries, limits
 from sandmesh_gateway.e2b.bodies import Body, Count
 from sandmesh_gateway.e2b.connect import Call, Procedure
 from sandmesh_gateway.e2b.credentials import SandboxAccess
@@ -77,7 +78,7 @@ class _StreamInput(Body):
 
 
 class _Update(_Selected):
-    pty: _Terminal
+    pty: _Terminal | None = None
 
 
 class _Signal(_Selected):
@@ -108,23 +109,44 @@ def end_event(outcome: pb.Outcome) -> Json:
 
 async def _start(call: Call) -> None:
     request = await call.request(_Start)
-    request.refuse("tag")
     command = request.process
     process = pb.Process(
         argv=[command.cmd, *command.args],
-        env=command.envs,
-        cwd=command.cwd or "",
+        env={"E2B_SANDBOX": "true", **command.envs},
+        cwd=await _directory(call, command.cwd or ""),
         user=call.user,
         stdin=request.stdin,
         terminal=request.pty.native() if request.pty else None,
+        tag=request.tag or "",
+        timeout_spares_descendants=True,
     )
+    process.output_grace.FromSeconds(limits.OUTPUT_GRACE_SECONDS)
     if call.timeout_ms:
         process.timeout.FromMilliseconds(call.timeout_ms)
-    await _Relay(call).follow("RunProcess", process=process, request_id=new_id("req"))
+    try:
+        await _Relay(call).follow("RunProcess", process=process, request_id=new_id("req"))
+    except ServiceError as error:
+        not_found = (error.reason, error.field) == (Reason.PROCESS_NOT_STARTED, "process.argv")
+        # Every E2B template has bash, so its absence is no command's own failure.
+        if not not_found or command.cmd == "/bin/bash":
+            raise
+        # E2B starts each command through a shell, which says so and exits with 126 or 127.
+        process.argv[:] = ["/bin/sh", "-c", 'exec "$@"', "sh", *process.argv]
+        await _Relay(call).follow("RunProcess", process=process, request_id=new_id("req"))
+
+
+async def _directory(call: Call, cwd: str) -> str:
+    """Resolves a `cwd` that starts in the user's home, which the native one cannot."""
+    path = entries.native_path(cwd)
+    if not path.startswith("~"):
+        return path
+    home = await (await call.access.session()).call("StatFile", path="~", user=call.user)
+    return posixpath.normpath(posixpath.join(home.path, path[1:].lstrip("/")))
 
 
 async def _connect(call: Call) -> None:
-    process = await _find(call.access, await call.request(_Selected))
+    ended_within = {"seconds": limits.ENDED_COMMAND_SECONDS}
+    process = await _find(call.access, await call.request(_Selected), ended_within=ended_within)
     relay = _Relay(call, process.output_size)
     await relay.begin(process)
     await relay.follow("ReadOutput", process_id=process.id)
@@ -192,6 +214,7 @@ async def _list(call: Call) -> Json:
         "processes": [
             {
                 "pid": each.pid,
+                "tag": each.tag or None,
                 "config": {"cmd": each.argv[0], "args": each.argv[1:], "cwd": each.cwd or None},
             }
             async for each in _running(call.access)
@@ -234,7 +257,8 @@ async def _close_stdin(call: Call) -> Json:
 
 async def _update(call: Call) -> Json:
     request = await call.request(_Update)
-    await _call_on(call.access, request, "ResizeTerminal", terminal=request.pty.native())
+    if request.pty:
+        await _call_on(call.access, request, "ResizeTerminal", terminal=request.pty.native())
     return {}
 
 
@@ -254,10 +278,11 @@ async def _call_on(
     await (await access.session()).call(method, process_id=process.id, **fields)
 
 
-async def _find(access: SandboxAccess, selected: _Selected) -> pb.Process:
-    selected.process.refuse("tag")
-    session = await access.session()
-    process: pb.Process = await session.call("FindProcess", pid=selected.process.pid)
+async def _find(access: SandboxAccess, selected: _Selected, **fields: object) -> pb.Process:
+    session, wanted = await access.session(), selected.process
+    process: pb.Process = await session.call(
+        "FindProcess", pid=wanted.pid, tag=wanted.tag, **fields
+    )
     return process
 
 

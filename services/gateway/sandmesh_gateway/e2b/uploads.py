@@ -50,6 +50,7 @@ class Form:
         self._found: deque[bytearray | bytes | None] = deque()
         self._headers = bytearray()
         self._ended = False
+        self._other_fields = 0
         try:
             self._parser = MultipartParser(
                 boundary,
@@ -70,20 +71,27 @@ class Form:
         self._in_value = False
 
     async def next_name(self) -> str | None:
-        """The next file's name, which may be empty, or `None` after the last."""
-        if not await self._fill():
-            return None
-        headers = self._found.popleft()
-        assert isinstance(headers, bytearray)
-        try:
-            options = parse_options_header(_disposition(headers))[1]
-            name = options.get(b"filename", b"").decode()
-        except UnicodeError:
-            raise _malformed("has a file name that is not UTF-8") from None
-        if options.get(b"name") != b"file":
-            raise _malformed("may only have fields named `file`")
-        # The escapes that HTML forms use. They leave a `%` as it is.
-        return name.replace("%22", '"').replace("%0D", "\r").replace("%0A", "\n")
+        """The next file's name, which may be empty, or `None` after the last.
+
+        As on E2B, fields that are not named `file` are passed over, so that an HTML form works.
+        """
+        while await self._fill():
+            headers = self._found.popleft()
+            assert isinstance(headers, bytearray)
+            try:
+                options = parse_options_header(_disposition(headers))[1]
+                name = options.get(b"filename", b"").decode()
+            except UnicodeError:
+                raise _malformed("has a file name that is not UTF-8") from None
+            if options.get(b"name") == b"file":
+                # The escapes that HTML forms use. They leave a `%` as it is.
+                return name.replace("%22", '"').replace("%0D", "\r").replace("%0A", "\n")
+            self._other_fields += 1
+            if self._other_fields > limits.MAX_OTHER_FIELDS:
+                raise _malformed("has too many fields that are not named `file`")
+            async for _ in self.content():
+                pass
+        return None
 
     async def content(self) -> AsyncIterator[bytes]:
         while await self._fill() and self._found[0] is not None:

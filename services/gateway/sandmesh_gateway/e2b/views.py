@@ -1,10 +1,6 @@
 """Translates native resources to the JSON that E2B clients read."""
 
-import posixpath
-import stat
-
 from sandmesh.v1 import sandboxes_pb2 as pb
-from sandmesh.v1.files_pb2 import FileChange, FileInfo
 from sandmesh.v1.snapshots_pb2 import Snapshot
 from sandmesh_common.ids import as_dns_label
 from sandmesh_gateway.e2b import limits, metadata, network
@@ -18,18 +14,6 @@ STATES = {
 # Clients make a port's host name from this, and by default that name is the hosted service's.
 _NO_DOMAIN = "use-sandmesh-previews.invalid"
 _NEVER = "9999-01-01T00:00:00Z"
-_FILE_TYPES = {
-    FileInfo.TYPE_DIRECTORY: "FILE_TYPE_DIRECTORY",
-    FileInfo.TYPE_SYMLINK: "FILE_TYPE_SYMLINK",
-}
-_MODE_BITS = {
-    FileInfo.TYPE_DIRECTORY: stat.S_IFDIR,
-    FileInfo.TYPE_SYMLINK: stat.S_IFLNK,
-    FileInfo.TYPE_FIFO: stat.S_IFIFO,
-    FileInfo.TYPE_SOCKET: stat.S_IFSOCK,
-    FileInfo.TYPE_DEVICE: stat.S_IFCHR,
-}
-_EVENTS = {FileChange.KIND_CREATED: "CREATE", FileChange.KIND_REMOVED: "REMOVE"}
 
 
 def summary(sandbox: pb.Sandbox) -> Json:
@@ -90,34 +74,3 @@ def metric(resources: pb.Resources, before: pb.Usage, after: pb.Usage) -> Json:
 
 def snapshot(stored: Snapshot) -> Json:
     return {"snapshotID": stored.id, "names": [stored.alias] if stored.alias else []}
-
-
-def entry(info: FileInfo, target: FileInfo | None = None) -> Json:
-    """A file as an E2B entry. A link has the type of its target, if that is known."""
-    mode = int(info.mode or "0", 8)
-    view: Json = {
-        "name": info.name,
-        "path": info.path,
-        # Clients drop an entry of a type that they do not know, so a FIFO is called a file.
-        "type": _FILE_TYPES.get((target or info).type, "FILE_TYPE_FILE"),
-        "size": str(info.size),
-        "mode": mode & 0o777,
-        "permissions": stat.filemode(mode | _MODE_BITS.get(info.type, stat.S_IFREG)),
-        "owner": info.owner or str(info.uid),
-        "group": info.group or str(info.gid),
-        "modifiedTime": info.modify_time.ToJsonString(),
-    }
-    if info.type == FileInfo.TYPE_SYMLINK:
-        view |= {"isSymlink": True, "symlinkTarget": info.link_target}
-    return view
-
-
-def events(change: FileChange, root: str) -> list[tuple[str, str]]:
-    """Each event's type, and its name below `root`. Missed changes are a write to `.`."""
-    kinds = [(_EVENTS.get(change.kind, "WRITE"), change.path)]
-    if change.kind == FileChange.KIND_MOVED:
-        kinds = [("RENAME", change.old_path), ("CREATE", change.path)]
-    elif change.kind == FileChange.KIND_CREATED and not change.directory:
-        # An upload appears with its content already in it, and clients wait for the write.
-        kinds.append(("WRITE", change.path))
-    return [(f"EVENT_TYPE_{kind}", posixpath.relpath(path or root, root)) for kind, path in kinds]

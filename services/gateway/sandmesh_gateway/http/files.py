@@ -71,7 +71,7 @@ class FileRoutes:
     async def _download(self, exchange: Exchange, method: Method, request: Any) -> Reply | None:
         is_file = isinstance(request, ReadFileRequest)
         media_type = "application/octet-stream" if is_file else "application/x-tar"
-        ranged = is_file and _apply_headers(request, exchange.headers)
+        ranged = is_file and apply_headers(request, exchange.headers)
         events = self._proxy.stream(method, exchange.headers, request.SerializeToString())
         try:
             async with contextlib.aclosing(events):
@@ -105,7 +105,7 @@ def _request_of(route: Route, variables: dict[str, str], query: str) -> Any:
     return json_format.ParseDict({name: unquote(text) for name, text in variables.items()}, request)
 
 
-def _apply_headers(request: ReadFileRequest, headers: Mapping[str, str]) -> bool:
+def apply_headers(request: ReadFileRequest, headers: Mapping[str, str]) -> bool:
     """Copies `If-Match` and `Range` into the request, and returns whether it took a range."""
     if (etag := headers.get("if-match", "*")) != "*":
         request.etag = etag.strip('"')
@@ -133,11 +133,11 @@ async def _send_download(
         event = ReadEvent.FromString(data)
         match event.WhichOneof("event"):
             case "start" if ranged and not event.start.size:
-                error = ServiceError(Reason.OUT_OF_RANGE, "the file has no bytes in that range")
+                error = empty_range()
                 size = ("content-range", f"bytes */{event.start.file.size}")
                 return Reply(416, Reply.of(error).body, (size,))
             case "start":
-                headers = _download_headers(event.start, media_type, ranged=ranged)
+                headers = download_headers(event.start, media_type, ranged=ranged)
                 await exchange.begin(206 if ranged else 200, headers)
                 if exchange.verb == "HEAD":
                     return None
@@ -152,7 +152,7 @@ async def _send_download(
     return None
 
 
-def _download_headers(start: ReadStart, media_type: str, *, ranged: bool) -> list[tuple[str, str]]:
+def download_headers(start: ReadStart, media_type: str, *, ranged: bool) -> list[tuple[str, str]]:
     # The guest wrote these bytes, so a browser must not guess what they are.
     headers = [("content-type", media_type), ("x-content-type-options", "nosniff")]
     if start.HasField("size"):
@@ -166,6 +166,10 @@ def _download_headers(start: ReadStart, media_type: str, *, ranged: bool) -> lis
         last = start.offset + start.size - 1
         headers.append(("content-range", f"bytes {start.offset}-{last}/{start.file.size}"))
     return headers
+
+
+def empty_range() -> ServiceError:
+    return ServiceError(Reason.OUT_OF_RANGE, "the file has no bytes in that range")
 
 
 def _cut_off() -> ServiceError:

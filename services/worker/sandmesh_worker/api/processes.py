@@ -1,5 +1,6 @@
 """The data plane: runs commands and attaches to them. The gateway has authorised each call."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
@@ -40,11 +41,17 @@ class ProcessSessionServicer(processes_pb2_grpc.ProcessSessionServiceServicer):
         sandbox = self._registry.get(starts.attachment_of(context).sandbox_id)
         if sandbox.record.state is not State.RUNNING:
             raise sandbox.wrong_state()
-        for record in sandbox.processes.running():
-            if record.confirmed and record.process.pid == request.pid:
+        since = time.time_ns() - request.ended_within.ToNanoseconds()
+        records = sandbox.processes.running()
+        if request.HasField("ended_within"):
+            records = [*sandbox.processes.ended_since(since), *records]
+        field = "tag" if request.tag else "pid"
+        wanted = getattr(request, field)
+        for record in reversed(records):
+            if record.confirmed and getattr(record.process, field) == wanted:
                 return sandbox.processes.get(record.id)
-        message = f"no running command has the pid {request.pid}"
-        raise ServiceError(Reason.NOT_FOUND, message, field="pid")
+        message = f"no running command has the {field} {wanted!r:.300}"
+        raise ServiceError(Reason.NOT_FOUND, message, field=field)
 
     async def ReadOutput(
         self, request: processes_pb2.ReadOutputRequest, context: Context

@@ -372,6 +372,8 @@ def _start_message(process: Process) -> wire.Start:
         cwd=process.cwd,
         user=process.user,
         timeout_seconds=max(0, process.timeout.ToNanoseconds() / 1e9),
+        timeout_spares_descendants=process.timeout_spares_descendants,
+        output_grace_seconds=max(0, process.output_grace.ToNanoseconds() / 1e9),
         stdin=process.stdin,
         repl=repls.repl_of(process),
     )

@@ -209,6 +209,10 @@ class Processes:
             self._ended_bytes += record.file_bytes
         return [*self._running.values()]
 
+    def ended_since(self, unix_nanos: int) -> Sequence[Record]:
+        """Returns those of the history that ended after a time. Call `running` first."""
+        return [record for record in self._ended.values() if record.end_nanos > unix_nanos]
+
     def touch(self) -> None:
         self.last_traffic_time = time.time()
 

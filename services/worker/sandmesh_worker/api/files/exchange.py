@@ -32,7 +32,7 @@ _CODES: dict[tuple[Reason, str], tuple[str, ...]] = {
     (Reason.REQUEST_ID_REUSED, "request_id"): (Problem.KEY_REUSED,),
     (Reason.DISK_FULL, ""): ("ENOSPC", "EDQUOT"),
     (Reason.QUOTA_EXCEEDED, ""): ("EMFILE", "ENFILE", "ENOMEM"),
-    (Reason.UNSUPPORTED, ""): ("ENOSYS",),
+    (Reason.UNSUPPORTED, ""): ("ENOSYS", "ENOTSUP", "EOPNOTSUPP"),
 }
 _REASONS = {code: meaning for meaning, codes in _CODES.items() for code in codes}
 
@@ -108,7 +108,7 @@ class Exchange:
             self._unsent_zeros += len(piece)
 
     async def commit(self) -> None:
-        """Tells the agent that the content is complete."""
+        """Tells the agent that the content is complete, or asks a watch to catch up."""
         await self._stream.write(self._take_zeros() + records.encode(Kind.MESSAGE, b""))
 
     def _take_zeros(self) -> bytes:

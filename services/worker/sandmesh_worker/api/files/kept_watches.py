@@ -11,6 +11,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.rpc import as_service_error
 from sandmesh_worker.api.files import limits
+from sandmesh_worker.api.files.catching_up import CatchUp
 
 Events = AsyncGenerator[pb.WatchFilesEvent, None]
 
@@ -21,6 +22,7 @@ class _Kept:
 
     sandbox_id: str
     unread: pb.Watch
+    catch_up: CatchUp
     unread_bytes: int = 0
     read_time: float = field(default_factory=time.monotonic)
     error: ServiceError | None = None
@@ -44,7 +46,7 @@ class KeptWatches:
     def __init__(self) -> None:
         self._kept: dict[str, tuple[_Kept, asyncio.Task[None]]] = {}
 
-    async def keep(self, sandbox_id: str, events: Events) -> pb.Watch:
+    async def keep(self, sandbox_id: str, events: Events, catch_up: CatchUp) -> pb.Watch:
         watch = pb.Watch(id=new_id("wch"), watching=(await anext(events)).watching)
         others = sum(kept.sandbox_id == sandbox_id for kept, _ in self._kept.values())
         if others >= limits.MAX_KEPT_WATCHES:
@@ -53,11 +55,14 @@ class KeptWatches:
                 Reason.QUOTA_EXCEEDED,
                 f"a sandbox keeps at most {limits.MAX_KEPT_WATCHES} watches; delete one",
             )
-        kept = _Kept(sandbox_id, watch)
+        kept = _Kept(sandbox_id, watch, catch_up)
         task = asyncio.create_task(_follow(kept, events))
         task.add_done_callback(lambda _: self._kept.pop(watch.id, None))
         self._kept[watch.id] = kept, task
         return pb.Watch(id=watch.id, watching=watch.watching)
+
+    async def catch_up(self, sandbox_id: str, watch_id: str) -> None:
+        await self._find(sandbox_id, watch_id)[0].catch_up.wait()
 
     def read(self, sandbox_id: str, watch_id: str) -> pb.Watch:
         kept, _ = self._find(sandbox_id, watch_id)

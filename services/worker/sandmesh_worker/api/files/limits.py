@@ -10,6 +10,8 @@ CHUNK_BYTES = 512 << 10
 ANSWER_SECONDS = 600.0
 # How soon a watch notices that its sandbox runs again.
 REWATCH_SECONDS = 0.25
+# A read of a kept watch waits this long for a busy guest, and then takes what there is.
+CATCH_UP_SECONDS = 10.0
 # Kept watches count among a sandbox's file calls, and must leave some for others.
 MAX_KEPT_WATCHES = 16
 MAX_UNREAD_CHANGE_BYTES = 256 << 10

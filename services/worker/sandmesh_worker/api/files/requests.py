@@ -1,12 +1,14 @@
 """Checks a caller's request, and makes the guest's operation of it."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.fields import MAX_REQUEST_ID_LENGTH
+from sandmesh_guest import records
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation
 from sandmesh_worker.api.files import limits
 from sandmesh_worker.guest.record import digest
@@ -23,6 +25,7 @@ def operation(request: Any, *, needs_path: bool = True, **kind: Any) -> FileOper
     made = FileOperation(
         path=checked_path(request.path, "path", needed=needs_path),
         user=_bounded(request.user, limits.MAX_USER_LENGTH, "user"),
+        privileged=getattr(request, "privileged", False),
         **kind,
     )
     if request_id := getattr(request, "request_id", ""):
@@ -43,6 +46,20 @@ def mode(text: str) -> int | None:
     if not (found := _MODE.fullmatch(text)):
         raise invalid("mode", 'must be permissions in octal, such as "0644"')
     return int(found[1], 8)
+
+
+def attributes(given: Mapping[str, str]) -> dict[str, str]:
+    """Checks extended attributes, and takes the prefix off their names."""
+    prefix = records.ATTRIBUTE_PREFIX
+    for name in given:
+        if not name.startswith(prefix) or name == prefix:
+            raise invalid("attributes", f"must have names that continue from {prefix!r}")
+        _bounded(name, limits.MAX_NAME_BYTES, "attributes")
+    short = {name.removeprefix(prefix): value for name, value in given.items()}
+    if records.attribute_bytes(short) > records.MAX_ATTRIBUTE_BYTES:
+        message = f"attributes are longer than {records.MAX_ATTRIBUTE_BYTES} bytes"
+        raise ServiceError(Reason.LIMIT_EXCEEDED, message, field="attributes")
+    return short
 
 
 def nanos(time: Timestamp) -> int:

@@ -15,6 +15,7 @@ from sandmesh_common.rpc import Context
 from sandmesh_guest.v1.agent_pb2 import Open
 from sandmesh_guest.v1.file_operations_pb2 import FileOperation, FileReply
 from sandmesh_worker.api.files import limits, requests, transfers, views
+from sandmesh_worker.api.files.catching_up import CatchUp
 from sandmesh_worker.api.files.exchange import Exchange, malformed_reply
 from sandmesh_worker.api.files.kept_watches import Events, KeptWatches
 from sandmesh_worker.api.starts import attachment_of
@@ -76,7 +77,9 @@ class FileServicer(FileServiceServicer):
         operation = requests.operation(request, needs_path=False, stat=stat)
         info = views.file_info((await self._ask(_sandbox_id(context), operation, "entry")).entry)
         if request.checksum and info.type == pb.FileInfo.TYPE_FILE:
-            read = pb.ReadFileRequest(path=request.path, user=request.user, etag=info.etag)
+            read = pb.ReadFileRequest(
+                path=request.path, user=request.user, privileged=request.privileged, etag=info.etag
+            )
             deadline = time.monotonic() + limits.ANSWER_SECONDS
             async with aclosing(self.ReadFile(read, context)) as events:
                 async for event in events:
@@ -138,23 +141,28 @@ class FileServicer(FileServiceServicer):
         return Empty()
 
     def WatchFiles(self, request: pb.WatchFilesRequest, context: Context) -> Events:
-        return self._watch(_sandbox_id(context), request)
+        return self._watch(_sandbox_id(context), request, CatchUp())
 
     async def CreateWatch(self, request: pb.CreateWatchRequest, context: Context) -> pb.Watch:
-        sandbox_id = _sandbox_id(context)
-        watch = pb.WatchFilesRequest(
-            path=request.path, user=request.user, recursive=request.recursive
-        )
-        return await self._watches.keep(sandbox_id, self._watch(sandbox_id, watch))
+        sandbox_id, catch_up = _sandbox_id(context), CatchUp()
+        events = self._watch(sandbox_id, request, catch_up)
+        return await self._watches.keep(sandbox_id, events, catch_up)
 
     async def ReadWatch(self, request: pb.ReadWatchRequest, context: Context) -> pb.Watch:
+        if request.catch_up:
+            await self._watches.catch_up(_sandbox_id(context), request.watch_id)
         return self._watches.read(_sandbox_id(context), request.watch_id)
 
     async def DeleteWatch(self, request: pb.DeleteWatchRequest, context: Context) -> Empty:
         await self._watches.delete(_sandbox_id(context), request.watch_id)
         return Empty()
 
-    async def _watch(self, sandbox_id: str, request: pb.WatchFilesRequest) -> Events:
+    async def _watch(
+        self,
+        sandbox_id: str,
+        request: pb.WatchFilesRequest | pb.CreateWatchRequest,
+        catch_up: CatchUp,
+    ) -> Events:
         watch = FileOperation.Watch(recursive=request.recursive)
         operation = requests.operation(request, needs_path=False, watch=watch)
         watched: pb.FileInfo | None = None
@@ -162,14 +170,14 @@ class FileServicer(FileServiceServicer):
         while True:
             try:
                 exchange, reply = await self._begin(sandbox_id, operation, "entry")
-                with exchange:
+                with exchange, catch_up.over(exchange if reply.catches_up else None):
                     if watched is None:
                         watched = views.file_info(reply.entry)
                         yield pb.WatchFilesEvent(watching=watched)
                     else:
                         missed = pb.FileChange(kind=pb.FileChange.KIND_MISSED, path=watched.path)
                         yield pb.WatchFilesEvent(change=missed)
-                    async for event in _changes(exchange, watched.path):
+                    async for event in _changes(exchange, watched.path, catch_up):
                         yield event
                     return
             except ServiceError as error:
@@ -236,22 +244,28 @@ def _write_operation(first: transfers.WriteRequest) -> FileOperation:
         parents=first.parents,
         mode=requests.mode(first.mode),
         exclusive=first.exclusive,
+        attributes=requests.attributes(first.attributes),
         modify_nanos=requests.nanos(first.modify_time) if first.HasField("modify_time") else None,
     )
     return requests.operation(first, write=write)
 
 
-async def _changes(exchange: Exchange, root: str) -> AsyncIterator[pb.WatchFilesEvent]:
+async def _changes(
+    exchange: Exchange, root: str, catch_up: CatchUp
+) -> AsyncIterator[pb.WatchFilesEvent]:
     while True:
         try:
             async with asyncio.timeout(guest_limits.HEARTBEAT_SECONDS):
-                reply = await exchange.expect("changes", "done")
+                reply = await exchange.expect("changes", "caught_up", "done")
         except TimeoutError:
             yield pb.WatchFilesEvent(heartbeat=Empty())
             continue
         if reply.HasField("done"):
             yield pb.WatchFilesEvent(end=Empty())
             return
+        if reply.HasField("caught_up"):
+            catch_up.on_answer()
+            continue
         if not reply.changes.changes:
             raise malformed_reply()
         for change in reply.changes.changes:

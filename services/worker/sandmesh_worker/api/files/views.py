@@ -3,6 +3,7 @@
 import posixpath
 
 from sandmesh.v1.files_pb2 import FileChange, FileInfo
+from sandmesh_guest import records
 from sandmesh_guest.v1.file_operations_pb2 import FileReply
 from sandmesh_worker.api.files import limits
 from sandmesh_worker.api.files.exchange import malformed_reply
@@ -26,6 +27,8 @@ def file_info(entry: FileReply.Entry, directory: str | None = None) -> FileInfo:
     plain = entry.etag.isascii() and (entry.etag.replace("-", "") or "0").isalnum()
     if entry.size < 0 or not plain or len(entry.etag) > _MAX_ETAG_LENGTH:
         raise malformed_reply()
+    if records.attribute_bytes(entry.attributes) > records.MAX_ATTRIBUTE_BYTES:
+        raise malformed_reply()
     info = FileInfo(
         name=posixpath.basename(path),
         path=path,
@@ -38,6 +41,8 @@ def file_info(entry: FileReply.Entry, directory: str | None = None) -> FileInfo:
         group=printable(entry.group[: limits.MAX_USER_LENGTH]),
         link_target=_text(entry.link_target),
         etag=entry.etag,
+        real_path=absolute(entry.real_path) if entry.real_path else "",
+        attributes={records.ATTRIBUTE_PREFIX + key: text for key, text in entry.attributes.items()},
     )
     info.modify_time.seconds = min(max(entry.modify_seconds, _EARLIEST), _LATEST)
     info.modify_time.nanos = entry.modify_nanos % 10**9
@@ -54,6 +59,7 @@ def file_change(change: FileReply.Change, root: str) -> FileChange:
         path=_below(root, change.path) if change.path else root,
         old_path=_below(root, change.old_path) if change.old_path else "",
         directory=change.directory,
+        metadata_only=change.metadata_only,
     )
 
 

@@ -1,0 +1,100 @@
+"""Gives the child of a file operation its user's ids, and root's permissions if it is privileged.
+
+A privileged child is the user with root's capabilities, so what it makes is the user's from the
+start. Any user can plant a link, so content is never read or written through theirs with those.
+"""
+
+import ctypes
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from sandmesh_guest.agent.accounts import Account
+from sandmesh_guest.agent.files import entries
+from sandmesh_guest.agent.linux import checked, libc
+
+_PR_SET_SECUREBITS = 28
+# A change of user leaves the capabilities as they are.
+_SECBIT_NO_SETUID_FIXUP = 4
+# As in Linux.
+_MAX_LINKS = 40
+
+
+class Credentials:
+    """Makes this process `account`, for good. With `keeps_root`, its saved uid stays 0."""
+
+    def __init__(self, account: Account, *, privileged: bool, keeps_root: bool) -> None:
+        self._privileged = privileged
+        self._uids = (account.uid, account.uid, 0 if keeps_root else account.uid)
+        if privileged:
+            _set_secure_bits(_SECBIT_NO_SETUID_FIXUP)
+        os.setgroups(account.groups)
+        os.setresgid(account.gid, account.gid, account.gid)
+        os.setresuid(*self._uids)
+
+    @contextmanager
+    def pinned(self, path: str, *, parents: bool = False) -> Iterator[str | None]:
+        """Yields a relative path to the file, whose directory can no longer be swapped for a link.
+
+        The caller must not follow a link at its end. It yields None if the call is not privileged,
+        or is no longer, since another's link is on the way.
+        """
+        if self._privileged:
+            try:
+                if name := _approach(path, parents):
+                    yield f"./{name}"
+                    return
+            except OSError as error:
+                raise entries.error(error.errno or errno.EIO, path) from None
+            self._drop_privileges()
+        yield None
+
+    def _drop_privileges(self) -> None:
+        # Capabilities go with a change from root to another user.
+        os.setresuid(0, 0, 0)
+        _set_secure_bits(0)
+        os.setresuid(*self._uids)
+        self._privileged = False
+
+
+def _set_secure_bits(bits: int) -> None:
+    checked(libc.prctl(_PR_SET_SECUREBITS, *map(ctypes.c_ulong, (bits, 0, 0, 0))))
+
+
+def _approach(path: str, parents: bool) -> str | None:
+    """Walks into a file's directory and returns its name there, or None at an untrusted link."""
+    pending, links = _enter(path), 0
+    while pending:
+        name = pending.pop()
+        if not os.path.lexists(name):
+            if not pending:
+                return name
+            if parents:
+                with suppress(FileExistsError):
+                    os.mkdir(name)
+        # Held, so that what is checked is what is entered or read.
+        held = os.open(name, os.O_PATH | os.O_NOFOLLOW)
+        try:
+            status = os.fstat(held)
+            if stat.S_ISLNK(status.st_mode):
+                if status.st_uid:
+                    return None
+                if (links := links + 1) > _MAX_LINKS:
+                    raise entries.error(errno.ELOOP, path)
+                pending += _enter(os.readlink("", dir_fd=held))
+            elif pending:
+                os.fchdir(held)
+            else:
+                return name
+        finally:
+            os.close(held)
+    return "."
+
+
+def _enter(path: str) -> list[str]:
+    """Goes to where a path starts, and returns its names, last first."""
+    if os.path.isabs(path):
+        os.chdir("/")
+    return [name for name in reversed(path.split("/")) if name]
