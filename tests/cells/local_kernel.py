@@ -15,7 +15,7 @@ from sandmesh_worker.guest.cell_events import CellEvents
 
 
 class LocalKernel:
-    def __init__(self, dialect, program, home: Path):
+    def __init__(self, dialect, program, home: Path, env):
         self.folder = folder = Folder(0)
         folder.path, folder.scratch = str(home / "run"), str(home / "run/scratch")
         folder.make(os.getuid(), os.getgid())
@@ -24,7 +24,7 @@ class LocalKernel:
         self.process = subprocess.Popen(
             [program, *self.dialect.set_up()[0]],
             cwd=home,
-            env={"HOME": str(home), "PATH": os.environ["PATH"]},
+            env={"HOME": str(home), "PATH": os.environ["PATH"], **dict(env)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -60,8 +60,8 @@ class LocalKernel:
 
 
 @contextlib.contextmanager
-def local_kernel(dialect, program, home):
-    kernel = LocalKernel(dialect, program, home)
+def local_kernel(dialect, program, home, env=()):
+    kernel = LocalKernel(dialect, program, home, env)
     with kernel.process:
         yield kernel
         kernel.process.kill()

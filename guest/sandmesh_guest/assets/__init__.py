@@ -18,7 +18,7 @@ from sandmesh_guest.assets.disks import (
     prepare_read_only_disk,
 )
 from sandmesh_guest.assets.docker import DOCKER
-from sandmesh_guest.assets.interpreter import INTERPRETER
+from sandmesh_guest.assets.interpreter import E2B_INTERPRETER, INTERPRETER
 from sandmesh_guest.assets.pruning import prune_cache
 from sandmesh_guest.assets.recipe import Recipe
 from sandmesh_guest.assets.scripts import SCRIPTS
@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 # `base` is one of the boot assets. The others are built when they are first wanted.
-BUILT_IN = {recipe.name: recipe for recipe in (BASE, DOCKER, INTERPRETER)}
+BUILT_IN = {recipe.name: recipe for recipe in (BASE, DOCKER, INTERPRETER, E2B_INTERPRETER)}
 
 
 @dataclass(frozen=True)

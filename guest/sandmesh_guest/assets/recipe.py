@@ -47,15 +47,18 @@ class Recipe:
     # Run as root at each boot. It starts the template's daemons, and exits once they answer.
     service: tuple[str, ...] = ()
     labels: Mapping[str, str] = field(default_factory=dict)
+    # The template whose disk it shares, if the two differ only in their defaults.
+    disk_of: str = ""
 
     @property
     def disk_name(self) -> str:
-        return f"{self.name}.ext4"
+        return f"{self.disk_of or self.name}.ext4"
 
     @property
     def part(self) -> PartSpec:
         inputs = (_OPTIONS, self.packages, self.setup, _CLEAN_UP)
-        return PartSpec(self.name, f"the {self.name} template", inputs, self._build, self.needs_mib)
+        name = self.disk_of or self.name
+        return PartSpec(name, f"the {name} template", inputs, self._build, self.needs_mib)
 
     def _build(self, folder: Path) -> None:
         tree = folder / "tree"

@@ -24,3 +24,7 @@ MAX_DISPLAYED_BYTES = 24 << 20
 
 # A template's label. Its value is a Python cell that runs before the boot snapshot is taken.
 WARM_UP_LABEL = "sandmesh.warm-up"
+# Variables of a template or a sandbox. The first names the user of a context that names none. With
+# the second set to `e2b`, a Python kernel loads `e2b_results.py`.
+USER_VARIABLE = "SANDMESH_CELL_USER"
+RESULTS_VARIABLE = "SANDMESH_CELL_RESULTS"

@@ -20,6 +20,7 @@ reopen(2, "/dev/null", "w");
 void process.stdout, process.stderr;
 reopen(2, `/proc/self/fd/${startUpErrors}`, "w");
 
+const childProcess = require("child_process");
 const inspector = require("inspector");
 const Module = require("module");
 const net = require("net");
@@ -34,6 +35,14 @@ const SHARED_CODE = 'globalThis[Symbol.for("sandmesh")]';
 const IMPORT =
   /(?<![\w$.])import(?:(?=\s*\()|\s*(?:([\w$\s,{}*]{1,4000}?)\s*from\s*)?("[^"\n]+"|'[^'\n]+'))/g;
 const IMPORTED_NAMES = /^([\w$]+)?\s*,?\s*(?:\*\s*as\s+([\w$]+)|\{([^}]*)\})?$/;
+const IS_TYPESCRIPT = process.argv.includes("--typescript");
+// Imports stay even if unused, since a later cell may use them.
+const ESBUILD_OPTIONS = [
+  "--loader=ts",
+  "--sourcefile=cell",
+  "--log-level=error",
+  '--tsconfig-raw={"compilerOptions":{"verbatimModuleSyntax":true}}',
+];
 const session = new inspector.Session();
 session.connect();
 const unsettled = new Set();
@@ -76,6 +85,18 @@ function rewriteImports(code) {
   const isCode = (match) => !compiles(rewritten((each) => (each === match ? "@" : "") + asCall(each)));
   if (!matches.length || !compiles(rewritten(asCall))) return code;
   return rewritten((match) => (isCode(match) ? asCall(match) : match[0]));
+}
+
+// Types are dropped, and not checked.
+function withoutTypes(code) {
+  const options = { input: code, encoding: "utf8", maxBuffer: Infinity };
+  const { error, signal, status, stdout, stderr } = childProcess.spawnSync("esbuild", ESBUILD_OPTIONS, options);
+  if (error && error.code === "ENOENT") {
+    throw new Error("the sandbox has no esbuild; use the template `interpreter`, or install it");
+  }
+  if (error || signal) throw error || interrupted();
+  if (status) throw Object.assign(new SyntaxError(stderr.trim()), { stack: "" });
+  return stdout;
 }
 
 // Turns the inspector's handle on a value into `{value}`.
@@ -176,7 +197,8 @@ async function run(path) {
   const records = [end];
   try {
     const stopped = new Promise((_, reject) => (interrupt = () => reject(interrupted())));
-    const value = await Promise.race([evaluate(cell.code), stopped]);
+    const code = IS_TYPESCRIPT ? withoutTypes(cell.code) : cell.code;
+    const value = await Promise.race([evaluate(code), stopped]);
     if (value !== undefined) records.unshift(valueRecord(value, cell.limits));
   } catch (error) {
     end.push(...errorFields(error, cell.limits));

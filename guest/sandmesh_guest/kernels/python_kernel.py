@@ -20,6 +20,7 @@ import site
 import sys
 import threading
 import time
+import types
 from collections.abc import Iterator
 from importlib import machinery
 from typing import Any
@@ -248,6 +249,8 @@ class Kernel:
         shell.ask_exit = sys.exit
         for kind in (dict, list):
             shell.display_formatter.formatters["application/json"].for_type(kind, _as_json)
+        if os.environ.get("SANDMESH_CELL_RESULTS") == "e2b":
+            _load("e2b_results").install(shell, _load("e2b_charts").describe)
         self._records: Records | None = None
         self._interrupts = Interrupts()
         # What `!command` and `x = !command` call.
@@ -329,6 +332,14 @@ class Kernel:
         if self._records and os.getpid() == self._pid:
             with self._interrupts.deferred():
                 self._records.take(message, content)
+
+
+def _load(name: str) -> Any:
+    """Loads a file beside this one, under a name that hides none of a cell's own imports."""
+    path = os.path.join(os.path.dirname(__file__), f"{name}.py")
+    module = types.ModuleType(f"sandmesh_{name}")
+    machinery.SourceFileLoader(module.__name__, path).exec_module(module)
+    return module
 
 
 def _set_variables(values: dict[str, str | None]) -> dict[str, str | None]:

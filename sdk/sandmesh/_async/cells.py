@@ -67,7 +67,7 @@ class AsyncContexts:
 
         Args:
             name: What `run_code` calls it. One that exists and differs is a `ConflictError`.
-            language: `python`, which is the default, `bash` or `javascript`.
+            language: `python`, which is the default, `bash`, `javascript` or `typescript`.
             cwd: Where it starts; by default, the template's working directory.
             user: A name or number, with an optional `:group`; by default, the template's.
         """

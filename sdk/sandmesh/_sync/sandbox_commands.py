@@ -140,7 +140,8 @@ class RunsCommands(SandboxBase):
         Args:
             code: The value of its last expression is the result's `text`.
             context: Whose variables it has. Made on first use; by default, the language's own.
-            language: `python`, `bash` or `javascript`; by default the context's, or else Python.
+            language: `python`, `bash`, `javascript` or `typescript`; by default the context's, or
+                else Python.
             timeout: Interrupts the cell after this long. By default, there is no limit.
             env: Environment variables for this cell only.
             on_stdout: Called with each piece of text as it is printed.

@@ -21,7 +21,8 @@ context_command = new_group()
 shells_command = new_group()
 
 _Language = Annotated[
-    str | None, Option("--language", "-l", metavar="NAME", help="python, bash or javascript.")
+    str | None,
+    Option("--language", "-l", metavar="NAME", help="python, bash, javascript or typescript."),
 ]
 _ContextName = Annotated[str, Argument(metavar="[NAME]", help="By default, `python`.")]
 _SAVED_TYPES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml", "application/pdf")

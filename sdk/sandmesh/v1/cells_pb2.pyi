@@ -35,7 +35,9 @@ class Context(_message.Message):
     BUSY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     language: _builtins.str
-    """`python`, `bash` or `javascript`. By default `python`, unless the name is one of the others."""
+    """`python`, `bash`, `javascript` or `typescript`. By default `python`, unless the name is one of
+    the others.
+    """
     user: _builtins.str
     """Who it runs as, and where it starts. Empty for the template's."""
     cwd: _builtins.str

@@ -15,14 +15,16 @@ from sandmesh_guest.agent.repls.call import Call
 from sandmesh_guest.agent.repls.dialect import Dialect
 from sandmesh_guest.agent.repls.folder import Folder
 from sandmesh_guest.agent.repls.interpreter import Launcher
-from sandmesh_guest.agent.repls.kernel import JavaScriptKernel, PythonKernel
+from sandmesh_guest.agent.repls.kernel import JavaScriptKernel, PythonKernel, TypeScriptKernel
 from sandmesh_guest.agent.repls.repl import Repl
 from sandmesh_guest.agent.repls.shell import Shell
+from sandmesh_guest.kernels import USER_VARIABLE
 from sandmesh_guest.v1 import agent_pb2 as wire
 
 _DIALECTS: dict[str, Callable[[Folder], Dialect]] = {
     "python": PythonKernel,
     "javascript": JavaScriptKernel,
+    "typescript": TypeScriptKernel,
     "bash": Shell,
 }
 
@@ -80,6 +82,8 @@ class Repls:
         if wanted.language not in _DIALECTS:
             message = "the sandbox's agent is too old"
             raise Refusal(wire.Failure.KIND_UNSUPPORTED, message)
+        if wanted.is_context and not wanted.user:
+            wanted.user = dict(self._launcher.identity.env).get(USER_VARIABLE, "")
         folder = Folder(next(self._numbers))
         repl = Repl(wanted, _DIALECTS[wanted.language](folder), folder, self._launcher)
         try:

@@ -31,13 +31,16 @@ class _Kernel:
     pipes = 3
     signals: tuple[int, ...] = (signal.SIGINT,)
     patient = True
-    source: tuple[str, bytes]
+    # The program, and then the files that it may load.
+    sources: tuple[tuple[str, bytes], ...]
+    arguments: tuple[str, ...] = ()
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
 
     def set_up(self) -> tuple[list[str], bytes]:
-        return [self._folder.write(*self.source), self._folder.scratch], b""
+        program, *_ = [self._folder.write(*source) for source in self.sources]
+        return [program, self._folder.scratch, *self.arguments], b""
 
     def request(self, number: int, start: wire.Start, changes: Changes, sandbox: str) -> bytes:
         cell = {
@@ -66,7 +69,7 @@ class PythonKernel(_Kernel):
     programs: tuple[str, ...] = ("python3", "python")
     advice = "use the template `interpreter`, or one that has Python and ipykernel"
     signals: tuple[int, ...] = (signal.SIGINT, signal.SIGRTMAX)
-    source = _source("python_kernel.py")
+    sources = tuple(map(_source, ("python_kernel.py", "e2b_results.py", "e2b_charts.py")))
 
 
 class JavaScriptKernel(_Kernel):
@@ -74,4 +77,10 @@ class JavaScriptKernel(_Kernel):
 
     programs: tuple[str, ...] = ("node",)
     advice = "use a template that has Node, such as `base` or `interpreter`"
-    source = _source("javascript_kernel.js")
+    sources = (_source("javascript_kernel.js"),)
+
+
+class TypeScriptKernel(JavaScriptKernel):
+    """The same, behind the image's own esbuild."""
+
+    arguments = ("--typescript",)

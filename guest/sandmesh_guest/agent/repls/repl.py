@@ -17,11 +17,13 @@ from sandmesh_guest.agent.repls.call import Call
 from sandmesh_guest.agent.repls.dialect import Changes, Dialect
 from sandmesh_guest.agent.repls.folder import Folder
 from sandmesh_guest.agent.repls.interpreter import Interpreter, Launcher, send_signal
+from sandmesh_guest.kernels import RESULTS_VARIABLE
 from sandmesh_guest.v1 import agent_pb2 as wire
 
 # What a program or a library reads only as it starts.
 _READ_AT_START = re.compile(
     r"(PYTHON|LD_|LC_|MPL|OPENBLAS|OMP_|MKL_|NPY_|NUMPY|PANDAS).*|PATH|HOME|LANG|TMPDIR"
+    f"|{RESULTS_VARIABLE}"
 )
 _NOT_STARTED = 127
 

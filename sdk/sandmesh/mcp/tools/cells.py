@@ -29,7 +29,7 @@ class RunCode(Timed):
     name = "run_code"
 
     code: str = Field(min_length=1)
-    language: Literal["python", "bash", "javascript"] | None = Field(
+    language: Literal["python", "bash", "javascript", "typescript"] | None = Field(
         None, description="By default the context's, or else python."
     )
     context: str | None = Field(

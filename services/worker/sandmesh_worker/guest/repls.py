@@ -7,7 +7,7 @@ from sandmesh_guest.agent.limits import MAX_REPLS
 from sandmesh_guest.v1.agent_pb2 import Repl
 from sandmesh_worker.guest.faults import printable
 
-LANGUAGES = ("python", "bash", "javascript")
+LANGUAGES = ("python", "bash", "javascript", "typescript")
 # In `argv`, for a cell that leaves its language to its context.
 _ANY_LANGUAGE = "cell"
 

@@ -1,0 +1,181 @@
+"""Reads the data back out of a matplotlib figure, in the form that E2B's SDKs call a chart.
+
+Like the kernel, it must suit Python 3.8 and import nothing of ours.
+"""
+
+# ruff: noqa: B905
+from __future__ import annotations
+
+import bisect
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+# More points than this would hardly fit in a result.
+_MAX_POINTS = 100_000
+# As in "Time (s)" or "Time [s]".
+_UNIT = re.compile(r"\s\(([^)]*)\)|\[([^\]]*)\]")
+
+
+def describe(figure: Any, plain: Callable[[Any], Any]) -> dict[str, Any] | None:
+    """The figure's chart, if it has data. `plain` makes JSON of the values."""
+    shown = [axes for axes in figure.axes if axes.has_data() and axes.get_label() != "<colorbar>"]
+    charts = [plain({"title": axes.get_title() or None, **_chart(axes)}) for axes in shown]
+    if len(charts) > 1:
+        title = figure._suptitle.get_text() if figure._suptitle else ""
+        return {"type": "superchart", "title": title, "elements": charts}
+    return charts[0] if charts else None
+
+
+def _chart(axes: Any) -> dict[str, Any]:
+    from matplotlib.collections import PathCollection
+    from matplotlib.container import BarContainer
+    from matplotlib.patches import Wedge
+
+    # Leaving out those that only mark a level, as `axhline` does.
+    lines = [line for line in axes.lines if line.get_transform() is axes.transData]
+    if bars := [each for each in axes.containers if isinstance(each, BarContainer)]:
+        return _bar_chart(axes, bars)
+    if wedges := [patch for patch in axes.patches if isinstance(patch, Wedge)]:
+        return {"type": "pie", "elements": list(map(_slice, wedges))}
+    for lying in (False, True):
+        if boxes := _boxes(axes, lines, lying):
+            return {"type": "box_and_whisker", **_labels(axes, lying), "elements": boxes}
+    dots = [each for each in axes.collections if isinstance(each, PathCollection)]
+    # Seaborn adds empty artists, for its legend.
+    lines = [line for line in lines if len(line.get_xydata())]
+    if dots and not lines:
+        return _point_chart("scatter", axes, [(each, *each.get_offsets().T) for each in dots])
+    if lines and not dots and not axes.images:
+        return _point_chart("line", axes, [(line, *line.get_data()) for line in lines])
+    return {"type": "unknown", "elements": []}
+
+
+def _labels(axes: Any, lying: bool = False) -> dict[str, Any]:
+    """The axes' labels and units. A chart that lies on its side is described as if it stood."""
+    labels = [axes.get_xlabel(), axes.get_ylabel()]
+    described = {}
+    for name, label in zip("yx" if lying else "xy", labels):
+        unit = _UNIT.search(label)
+        described[f"{name}_label"] = label or None
+        described[f"{name}_unit"] = unit and (unit[1] or unit[2])
+    return described
+
+
+def _name(artist: Any, kind: str, index: int) -> str:
+    """Matplotlib's own names for what has none begin with an underscore."""
+    label = artist.get_label() or "_"
+    return f"{kind} {index}" if label.startswith("_") else str(label)
+
+
+def _scale(axis: Any) -> str:
+    converter = axis.get_converter() if hasattr(axis, "get_converter") else axis.converter
+    name = type(converter).__name__
+    if "Date" in name or "Period" in name:
+        return "datetime"
+    return "categorical" if "Category" in name else str(axis.get_scale())
+
+
+def _values(axis: Any, data: Any) -> list[Any]:
+    """Positions along an axis, as dates if it shows those. Some are dates already."""
+    positions = list(data)
+    if _scale(axis) != "datetime" or not all(isinstance(each, Real) for each in positions):
+        return positions
+    if frequency := getattr(axis, "freq", None):
+        # pandas counts the periods of a regular series.
+        from pandas import Period
+
+        return [Period(ordinal=int(each), freq=frequency) for each in positions]
+    from matplotlib.dates import num2date
+
+    return list(map(num2date, positions))
+
+
+def _point_chart(kind: str, axes: Any, series: list[Any]) -> dict[str, Any]:
+    if sum(len(x) for _, x, _ in series) > _MAX_POINTS:
+        return {"type": "unknown", "elements": []}
+    chart = {"type": kind, **_labels(axes)}
+    for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
+        chart[f"{name}_scale"] = _scale(axis)
+        chart[f"{name}_ticks"] = _values(axis, map(float, axis.get_ticklocs()))
+        chart[f"{name}_tick_labels"] = [label.get_text() for label in axis.get_ticklabels()]
+    chart["elements"] = [
+        {
+            "label": _name(artist, kind.title(), index),
+            "points": list(zip(_values(axes.xaxis, x), _values(axes.yaxis, y))),
+        }
+        for index, (artist, x, y) in enumerate(series)
+    ]
+    return chart
+
+
+def _namer(axis: Any) -> Callable[[float], Any]:
+    """Names a position by the nearest tick where the ticks are categories, or else by itself."""
+    locator = type(axis.get_major_locator()).__name__
+    texts = (label.get_text() for label in axis.get_ticklabels())
+    ticks = sorted(zip(axis.get_ticklocs(), texts))
+    if not ticks or locator not in ("FixedLocator", "StrCategoryLocator"):
+        is_dates = _scale(axis) == "datetime"
+        return lambda position: _values(axis, [position])[0] if is_dates else f"{position:.10g}"
+    midpoints = [(ticks[i][0] + ticks[i + 1][0]) / 2 for i in range(len(ticks) - 1)]
+    return lambda position: ticks[bisect.bisect(midpoints, position)][1]
+
+
+def _bar_chart(axes: Any, groups: list[Any]) -> dict[str, Any]:
+    lying = groups[0].orientation == "horizontal"
+    name_of = _namer(axes.yaxis if lying else axes.xaxis)
+    elements = [
+        {
+            "label": name_of(bar.get_bbox().get_points()[:, int(lying)].mean()),
+            "group": _name(group, "Group", index),
+            "value": bar.get_width() if lying else bar.get_height(),
+        }
+        for index, group in enumerate(groups)
+        for bar in group
+    ]
+    return {"type": "bar", **_labels(axes, lying), "elements": elements}
+
+
+def _slice(wedge: Any) -> dict[str, Any]:
+    # Matplotlib may have worked in single precision.
+    angle = round(abs(float(wedge.theta2) - float(wedge.theta1)), 3)
+    return {"label": wedge.get_label(), "angle": angle, "radius": wedge.r}
+
+
+def _boxes(axes: Any, lines: list[Any], lying: bool) -> list[dict[str, Any]]:
+    """Finds a box plot's boxes, of which matplotlib keeps only the outlines and the strokes."""
+    from matplotlib.patches import PathPatch
+
+    outlines = [each.get_path().vertices for each in axes.patches if isinstance(each, PathPatch)]
+    strokes: dict[float, list[Any]] = defaultdict(list)
+    outliers: dict[float, list[Any]] = defaultdict(list)
+    columns = slice(None, None, -1 if lying else 1)
+    for line in lines:
+        points = line.get_xydata()
+        across, along = points[:, columns].T
+        if line.get_linestyle() == "None" and len(points):
+            outliers[_middle(across)] += list(along)
+        elif len(points) == 2:
+            strokes[_middle(across)].append((abs(across[1] - across[0]), *along))
+        elif len(points) > 4 and (points[0] == points[-1]).all():
+            outlines.append(points)
+    name_of, boxes = _namer(axes.yaxis if lying else axes.xaxis), []
+    for outline in outlines:
+        # A patch's last vertex only closes it.
+        across, along = outline[:-1, columns].T
+        middle, low, high = _middle(across), along.min(), along.max()
+        ends = [end for width, start, end in strokes[middle] if not width and start in (low, high)]
+        # The median is drawn after the whiskers' caps.
+        levels = [start for width, start, end in strokes[middle] if width and start == end]
+        if len(ends) != 2 or not levels:
+            return []
+        summary = {"min": min(ends), "first_quartile": low, "median": levels[-1]}
+        summary.update(third_quartile=high, max=max(ends), outliers=outliers[middle])
+        boxes.append({"label": name_of(middle), **summary})
+    return boxes
+
+
+def _middle(values: Any) -> float:
+    return round(float(values.min() + values.max()) / 2, 9)
