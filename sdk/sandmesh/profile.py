@@ -26,6 +26,10 @@ class Profile:
     """The name in the stack's certificate, if that is not for the URLs' own hosts."""
     roots: str = field(default="", repr=False)
     """The certificates to trust for an `https` URL, which are kept in `roots_path`."""
+    e2b_domain: str = ""
+    """The stack's `E2B_DOMAIN`, if it has one."""
+    e2b_root: str = field(default="", repr=False)
+    """The CA of that domain, if it is under `localhost`."""
 
     def to_toml(self) -> str:
         # Earlier clients refuse a key that they do not know.
@@ -35,7 +39,11 @@ class Profile:
 
     def files(self, path: Path) -> dict[Path, str]:
         """The text of each file that holds a profile at `path`, in the order to write them."""
-        return ({roots_path(path): self.roots} if self.roots else {}) | {path: self.to_toml()}
+        roots = {roots_path(path): self.roots} if self.roots else {}
+        return roots | {
+            _e2b_path(path): f"{self.e2b_domain}\n{self.e2b_root}",
+            path: self.to_toml(),
+        }
 
     @classmethod
     def from_toml(cls, text: str) -> "Profile":
@@ -66,11 +74,19 @@ def roots_path(profile: Path) -> Path:
     return profile.with_suffix(".crt")
 
 
+def _e2b_path(profile: Path) -> Path:
+    """A file with the domain on its first line, and then its CA."""
+    return profile.with_suffix(".e2b")
+
+
 def load_profile(path: Path | None = None) -> Profile | None:
     """Reads the profile. Returns `None` if there is no such file."""
     path = path or profile_path()
     try:
         profile = Profile.from_toml(decode_saved(path.read_bytes()))
+        if _e2b_path(path).exists():
+            domain, _, root = decode_saved(_e2b_path(path).read_bytes()).partition("\n")
+            profile = replace(profile, e2b_domain=domain.strip(), e2b_root=root)
         if profile.url.startswith("https:") and roots_path(path).exists():
             return replace(profile, roots=decode_saved(roots_path(path).read_bytes()))
         return profile

@@ -272,7 +272,6 @@ async def what_is_unsupported_says_so(box):
         await create("absent")
     with raises(e2b.AuthenticationException):
         await create(api_key="e2b_" + "0" * 64)
-    assert box.get_host(8000).endswith(".invalid")
 
 
 async def a_pause_keeps_memory_for_forks_snapshots_and_a_connect(box):

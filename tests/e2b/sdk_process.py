@@ -6,18 +6,37 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, program
 
 VERSIONS = sorted(pins.stem for pins in (Path(__file__).parent / "sdks").glob("*.txt"))
-VARIABLES = {"E2B_API_URL", "E2B_SANDBOX_URL", "E2B_API_KEY"}
+URLS = {"E2B_API_URL", "E2B_SANDBOX_URL"}
 
 
-def e2b_variables(stack) -> dict[str, str]:
-    """With one of them missing, an SDK would call the hosted service."""
-    variables = json.loads(stack.cli("env", "--e2b", "--json").stdout)
-    assert variables.keys() == VARIABLES
-    assert all("//127.0.0.1:" in variables[name] for name in VARIABLES - {"E2B_API_KEY"})
-    return variables
+def e2b_variables(stack, *, urls: bool = True) -> dict[str, str]:
+    """Without `urls`, an SDK has only `E2B_DOMAIN`. With neither, it calls the hosted service."""
+    printed = stack.cli("env", "--e2b", "--json", env={"HOME": str(stack.home)})
+    variables = json.loads(printed.stdout)
+    assert all("//127.0.0.1:" in variables[name] for name in URLS)
+    assert variables["E2B_DOMAIN"].startswith("e2b.localhost:")
+    return {name: value for name, value in variables.items() if urls or name not in URLS}
+
+
+def run_program(variables: dict[str, str], name: str, *arguments: str) -> None:
+    """Runs a file of `programs/` with the newest SDK of its language. It must print `passed`."""
+    path = Path(__file__).with_name("programs") / name
+    interpreter = [program("node")] if path.suffix == ".cjs" else [sys.executable, "-S"]
+    folders = {
+        "PYTHONPATH": str(ROOT / ".tools" / "e2b" / VERSIONS[-1]),
+        "NODE_PATH": str(ROOT / ".tools" / "node" / "node_modules"),
+    }
+    result = subprocess.run(
+        [*interpreter, path, *arguments],
+        env={"PATH": os.environ["PATH"], **folders, **variables},
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr
 
 
 class Sdk:

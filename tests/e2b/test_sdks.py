@@ -1,15 +1,11 @@
 """The unmodified SDKs against a real stack. The steps and their checks are in `scenarios.py`."""
 
-import os
-import subprocess
 from contextlib import closing
 from itertools import product
-from pathlib import Path
 
 import pytest
 
-from tests.e2b.sdk_process import VERSIONS, Sdk
-from tests.support.programs import ROOT, program
+from tests.e2b.sdk_process import VERSIONS, Sdk, run_program
 
 
 @pytest.fixture(scope="class", params=list(product(VERSIONS, ("sync", "async"))), ids="-".join)
@@ -47,12 +43,4 @@ def test_a_timeout_can_pause_and_use_can_resume(variables):
 
 
 def test_the_npm_package_runs_commands_and_moves_files(variables):
-    modules = ROOT / ".tools" / "node" / "node_modules"
-    result = subprocess.run(
-        [program("node"), Path(__file__).with_name("smoke.cjs")],
-        env={"PATH": os.environ["PATH"], "NODE_PATH": str(modules), **variables},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr
+    run_program(variables, "smoke.cjs")

@@ -93,7 +93,6 @@ def test_with_everything_denied_only_the_allowed_is_open(closed):
         ({"network": {"denyout": [ALL]}}, "'network.denyout'"),
         ({"network": {"egressProxy": {"address": "a:1", "password": "hunter2"}}}, "egressProxy"),
         ({"network": {"dnsServers": ["203.0.113.53"]}}, "dnsServers"),
-        ({"network": {"allowPublicTraffic": True}}, "allowPublicTraffic"),
         ({"allowInternetAccess": False}, "'allowInternetAccess'"),
         ({"autoPause": True, "autoPauseMemory": False}, "without memory"),
         ({"pausedRetentionSeconds": 0}, "pausedRetentionSeconds"),

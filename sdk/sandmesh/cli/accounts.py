@@ -10,6 +10,7 @@ import sandmesh
 from sandmesh.cli import access, inputs, options, values
 from sandmesh.cli.access import connect, connect_as_user
 from sandmesh.cli.dispatch import new_group
+from sandmesh.cli.e2b_variables import e2b_variables
 from sandmesh.cli.options import Keywords, duration_option
 from sandmesh.cli.printing import age, complain, format_time, say, show, show_table
 from sandmesh.errors import AuthenticationError, ConfigurationError
@@ -38,14 +39,7 @@ def env_command(
     }
     settings = {name: value for name, value in own.items() if value}
     if e2b:
-        # With one of these missing, an E2B SDK would send its requests to the hosted service.
-        if not profile.data_url:
-            raise ConfigurationError(f"{profile_path()} has no data_url, which E2B's SDKs need")
-        settings = {
-            "E2B_API_URL": f"{profile.url.rstrip('/')}/e2b",
-            "E2B_SANDBOX_URL": profile.data_url.rstrip("/"),
-            "E2B_API_KEY": f"e2b_{profile.api_key.removeprefix('smk_')}",
-        }
+        settings = e2b_variables(profile, profile_path())
     show(settings, as_json, *(f"export {k}={shlex.quote(v)}" for k, v in settings.items()))
 
 

@@ -1,6 +1,7 @@
 """Makes X.509 certificates, with the extensions that strict checking demands."""
 
 import datetime
+import ipaddress
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -111,6 +112,12 @@ def extension(certificate: x509.Certificate, kind: type[E]) -> E | None:
         return None
 
 
+def only_hosts_in(domain: str) -> x509.NameConstraints:
+    """The constraint that allows names in `domain`, and no address."""
+    addresses = [x509.IPAddress(ipaddress.ip_network(each)) for each in ("0.0.0.0/0", "::/0")]
+    return x509.NameConstraints([x509.DNSName(domain)], addresses)
+
+
 @dataclass(frozen=True)
 class Signer:
     """A CA's key, with its certificate and those above it."""
@@ -119,10 +126,14 @@ class Signer:
     chain: Sequence[x509.Certificate]
 
     @classmethod
-    def root(cls, name: str, lifetime: datetime.timedelta, depth: int | None = None) -> "Signer":
-        """Makes a self-signed CA. `depth` limits the CAs below it."""
+    def root(
+        cls, name: str, lifetime: datetime.timedelta, depth: int | None = None, domain: str = ""
+    ) -> "Signer":
+        """Makes a self-signed CA. `depth` limits the CAs below it, and `domain` its names."""
         key = new_key()
         builder = _as_authority(_start(name, key.public_key(), lifetime), depth)
+        if domain:
+            builder = builder.add_extension(only_hosts_in(domain), critical=True)
         return cls(key, [builder.issuer_name(_subject(name)).sign(key, hashes.SHA256())])
 
     def leaf(

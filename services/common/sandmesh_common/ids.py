@@ -8,6 +8,8 @@ import time
 # Crockford's alphabet in lower case, so that an id is also a valid DNS label suffix.
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _LENGTH = 26
+# What `as_dns_label` gives.
+DNS_LABEL_PATTERN = f"sbx-[{_ALPHABET}]{{{_LENGTH}}}"
 
 
 def new_id(prefix: str, milliseconds: int | None = None) -> str:
@@ -46,5 +48,4 @@ def as_dns_label(sandbox_id: str) -> str:
 
 def from_dns_label(name: str) -> str:
     """The id that `as_dns_label` wrote as `name`. Any other name is returned as it is."""
-    sandbox_id = name.replace("-", "_", 1)
-    return sandbox_id if is_id(sandbox_id, "sbx") else name
+    return name.replace("-", "_") if re.fullmatch(DNS_LABEL_PATTERN, name) else name

@@ -77,7 +77,7 @@ async def main(settings: GatewayServiceSettings) -> None:
     proxy = Proxy(admission, verifier, open_calls, backends, urls, settings.audit_reads)
     tunnels = Tunnels(backends, verifier, open_calls)
     port_authorizer = PortAuthorizer(
-        settings.preview_site,
+        settings,
         Previews(backends, verifier, rate_limiter, admission.costs),
         tunnels,
         admission,
@@ -86,7 +86,7 @@ async def main(settings: GatewayServiceSettings) -> None:
     router = Router(methods)
     file_routes = FileRoutes(router, proxy)
     web = WebRoutes(router, admission, verifier, port_authorizer)
-    e2b = E2bRoutes(proxy, methods, rate_limiter)
+    e2b = E2bRoutes(settings, proxy, methods, rate_limiter)
     discoveries = {plane: Discovery(files, service_names(methods, plane)) for plane in Plane}
 
     async def set_serving(serving: bool) -> None:

@@ -7,11 +7,12 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from sandmesh_common.e2b_hosts import E2bSite
 from sandmesh_common.previews import PreviewSite
 from sandmesh_common.settings.base import StackSettings
 
 # It leaves room for a preview's own label, and its last label is not a number.
-_PREVIEW_DOMAIN = re.compile(
+_DOMAIN = re.compile(
     r"(?=.{1,200}$)(?:[a-z0-9][a-z0-9-]{0,62}\.)*[a-z][a-z0-9-]{0,62}(?::([0-9]{1,5}))?"
 )
 
@@ -31,6 +32,14 @@ def clean_listen(listen: str) -> str:
     if not 1 <= port <= 65535:
         raise ValueError("the port must be from 1 to 65535")
     return f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
+
+
+def _clean_domain(domain: str, examples: str) -> str:
+    domain = domain.strip().lower().removeprefix("https://").removeprefix("*.").rstrip("/")
+    found = _DOMAIN.fullmatch(domain)
+    if domain and not (found and 1 <= int(found[1] or 443) <= 65535):
+        raise ValueError(f"must be a domain, such as {examples}")
+    return domain
 
 
 def _url_of(listen: str, scheme: str) -> str:
@@ -77,11 +86,7 @@ class ListenerSettings(StackSettings):
     @field_validator("preview_domain")
     @classmethod
     def _domain(cls, domain: str) -> str:
-        domain = domain.strip().lower().removeprefix("https://").removeprefix("*.").rstrip("/")
-        found = _PREVIEW_DOMAIN.fullmatch(domain)
-        if domain and not (found and 1 <= int(found[1] or 443) <= 65535):
-            raise ValueError("must be a domain, such as preview.example.com or localhost:8080")
-        return domain
+        return _clean_domain(domain, "preview.example.com or localhost:8080")
 
     @field_validator("public_tls_folder")
     @classmethod
@@ -167,6 +172,37 @@ class GatewaySettings(ListenerSettings):
         le=600,
         description="How long the gateway goes on serving without word from the token service.",
     )
+    e2b_domain: str = Field(
+        "",
+        description="The `E2B_DOMAIN`, as `domain[:port]`. The data listener then serves the E2B "
+        "API at `api.domain`, and sandboxes' ports at `*.domain`. By default `e2b.localhost` and "
+        "that listener's port, if it is on `localhost` with no proxy in front. Otherwise none.",
+    )
+    e2b_public_ports: bool = Field(
+        False,
+        description="Lets the ports of sandboxes that are made through the E2B API be public, "
+        "which they then are by default. Anyone who has such a sandbox's id can reach them.",
+    )
+
+    @field_validator("e2b_domain")
+    @classmethod
+    def _e2b_domain(cls, domain: str) -> str:
+        examples = "e2b.example.com or e2b.localhost:8443"
+        # Clients accept no wildcard certificate for a name of one label.
+        if (domain := _clean_domain(domain, examples)) and "." not in domain:
+            raise ValueError(f"must have at least two labels, such as {examples}")
+        return domain
+
+    @property
+    def e2b_site(self) -> E2bSite | None:
+        """There is no default for a data listener that others may reach, since it adds an API."""
+        address, port = split_listen(self.data_listen)
+        is_proxied = self.public_data_url or self.preview_domain or self.trusted_proxies
+        if self.e2b_domain:
+            return E2bSite(self.e2b_domain.removesuffix(":443"))
+        if address in ("127.0.0.1", "::1") and not is_proxied:
+            return E2bSite(f"e2b.localhost:{port}")
+        return None
 
     @property
     def project_budget(self) -> float:

@@ -15,6 +15,7 @@ from sandmesh_common.internal.v1 import previews_pb2 as internal
 from sandmesh_common.internal.v1.authority_pb2 import (
     Attachment,
     MintAttachmentTokenRequest,
+    MintKeyTokenRequest,
     Principal,
 )
 from sandmesh_common.internal.v1.previews_pb2_grpc import PreviewAccessServiceServicer
@@ -29,6 +30,7 @@ from sandmesh_controller.db.models import Sandbox, State
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, views
+from sandmesh_controller.sandboxes.sandbox_tokens import attach_visitor
 from sandmesh_controller.sandboxes.sessions import open_session
 
 
@@ -61,6 +63,8 @@ class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
     async def ResolvePreview(
         self, request: internal.ResolvePreviewRequest, context: Context
     ) -> internal.ResolvePreviewResponse:
+        if request.HasField("port"):
+            return await self._resolve_port(request.port)
         preview, session = await self._db.read(lambda tx: _find(tx, request.label))
         attachment = Attachment(
             session_id=session.id,
@@ -71,16 +75,23 @@ class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
             subject=preview.subject,
             credential_id=preview.credential_id,
         )
-        minted = await with_retries(
-            self._clients.tokens.MintAttachmentToken,
-            MintAttachmentTokenRequest(attachment=attachment),
-        )
         return internal.ResolvePreviewResponse(
-            token=minted.token,
+            token=await self._mint(attachment),
             public=preview.public,
             cookie_hash=preview.cookie_hash,
             expire_time=views.timestamp(preview.expire_time),
         )
+
+    async def _resolve_port(self, wanted: internal.SandboxPort) -> internal.ResolvePreviewResponse:
+        attachment, public = await self._db.read(lambda tx: attach_visitor(tx, wanted))
+        # This may outlive a gateway's memory of a revocation, so the key itself is checked.
+        key = MintKeyTokenRequest(api_key_id=attachment.credential_id)
+        await with_retries(self._clients.tokens.MintKeyToken, key)
+        return internal.ResolvePreviewResponse(token=await self._mint(attachment), public=public)
+
+    async def _mint(self, attachment: Attachment) -> str:
+        request = MintAttachmentTokenRequest(attachment=attachment)
+        return str((await with_retries(self._clients.tokens.MintAttachmentToken, request)).token)
 
     async def RedeemTicket(
         self, request: internal.RedeemTicketRequest, context: Context

@@ -22,6 +22,8 @@ from sandmesh_controller.db.session_models import SandboxToken
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
 from sandmesh_controller.resources import access
+from sandmesh_controller.sandboxes import sessions
+from sandmesh_controller.sandboxes.sandbox_tokens import Kind, derive, key_of, opener_of
 
 _NEWEST = (
     sa.select(SandboxToken.sandbox_id, SandboxToken.api_key_id)
@@ -40,27 +42,28 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
         if SCOPE_EXEC not in caller.scopes or not is_id(caller.credential_id, "key"):
             raise ServiceError(Reason.MISSING_SCOPE, "this needs an API key with the `exec` scope")
 
-        def issue(tx: Transaction) -> str:
-            sandbox, key_id = (
-                access.find_sandbox(tx, caller, request.sandbox_id),
-                caller.credential_id,
-            )
-            if known := tx.sql.get(SandboxToken, (sandbox.id, key_id)):
-                known.issue_time = tx.now
-            else:
+        def issue(tx: Transaction) -> pb.IssueSandboxTokenResponse:
+            sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
+            key = sandbox.id, caller.credential_id
+            if not (issued := tx.sql.get(SandboxToken, key)):
                 project_limit.admit(tx, sandbox.project_id)
-                tx.sql.add(
-                    SandboxToken(
-                        sandbox_id=sandbox.id,
-                        api_key_id=key_id,
-                        project_id=sandbox.project_id,
-                        issue_time=tx.now,
-                    )
+                issued = SandboxToken(
+                    sandbox_id=sandbox.id,
+                    api_key_id=caller.credential_id,
+                    project_id=sandbox.project_id,
+                    issue_time=tx.now,
                 )
-            return token_of(tx.vault, sandbox.id, key_id)
+                tx.sql.add(issued)
+            issued.issue_time = tx.now
+            issued.public_ports |= request.public_ports
+            # Its ports are reached through this.
+            sessions.note_token(tx, caller, sessions.open_shared(tx, caller, sandbox))
+            return pb.IssueSandboxTokenResponse(
+                token=derive(tx.vault, Kind.SANDBOX, *key),
+                traffic_token=derive(tx.vault, Kind.TRAFFIC, *key),
+            )
 
-        token = await self._db.write(issue, lock_key=caller.project_id)
-        return pb.IssueSandboxTokenResponse(token=token)
+        return await self._db.write(issue, lock_key=caller.project_id)
 
     async def RedeemSandboxToken(
         self, request: pb.RedeemSandboxTokenRequest, context: Context
@@ -68,16 +71,21 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
         if request.HasField("signature"):
             sandbox_id, key_id = await self._signer(request.sandbox_id, request.signature)
         else:
-            # From the token alone, so that a stranger does not learn whether the sandbox exists.
-            sandbox_id, key_id = request.sandbox_id, f"key_{request.token[4:].partition('_')[0]}"
-            right = await self._db.read(lambda tx: token_of(tx.vault, sandbox_id, key_id))
-            if not hmac.compare_digest(right.encode(), request.token.encode()):
-                raise ServiceError(
-                    Reason.UNAUTHENTICATED, "the access token is not valid for this sandbox"
-                )
+            kind = Kind.TRAFFIC if request.HasField("traffic_token") else Kind.SANDBOX
+            sandbox_id, token = request.sandbox_id, request.traffic_token or request.token
+            key_id = await self._db.read(lambda tx: key_of(tx.vault, kind, sandbox_id, token))
         mint = MintKeyTokenRequest(api_key_id=key_id)
         minted = await with_retries(self._clients.tokens.MintKeyToken, mint)
         return pb.RedeemSandboxTokenResponse(sandbox_id=sandbox_id, access_token=minted)
+
+    async def GetPortExposure(
+        self, request: pb.GetPortExposureRequest, context: Context
+    ) -> pb.GetPortExposureResponse:
+        caller = access.caller_of(context)
+        opener = await self._db.read(
+            lambda tx: opener_of(tx, access.find_sandbox(tx, caller, request.sandbox_id).id)
+        )
+        return pb.GetPortExposureResponse(public=bool(opener))
 
     async def _signer(self, sandbox_id: str, signature: pb.TokenSignature) -> tuple[str, str]:
         query = _NEWEST.where(SandboxToken.sandbox_id == sandbox_id) if sandbox_id else _NEWEST
@@ -87,19 +95,13 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
         return await asyncio.to_thread(_find_signer, vault, issued, signature)
 
 
-def token_of(vault: Vault, sandbox_id: str, key_id: str) -> str:
-    """Derives the sandbox token for one sandbox and one API key."""
-    secret = vault.fingerprint(repr(("sandbox token", 1, sandbox_id, key_id)).encode())
-    return f"smx_{key_id.removeprefix('key_')}_{secret.hex()}"
-
-
 def _find_signer(
     vault: Vault, issued: Iterable[tuple[str, str]], signature: pb.TokenSignature
 ) -> tuple[str, str]:
     begun = hashlib.sha256(signature.before)
     for sandbox_id, key_id in issued:
         digest = begun.copy()
-        digest.update(token_of(vault, sandbox_id, key_id).encode() + signature.after)
+        digest.update(derive(vault, Kind.SANDBOX, sandbox_id, key_id).encode() + signature.after)
         if hmac.compare_digest(digest.digest(), signature.sha256):
             return sandbox_id, key_id
     raise ServiceError(Reason.UNAUTHENTICATED, "the signature is not valid, or its sandbox is gone")

@@ -1,5 +1,6 @@
 """The tables of what grants access to a sandbox: sessions, previews and sandbox tokens."""
 
+import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column
 
 from sandmesh_controller.db.models import Base, Labels
@@ -55,3 +56,5 @@ class SandboxToken(Base, kw_only=True):
     api_key_id: Mapped[str] = mapped_column(primary_key=True)
     project_id: Mapped[str] = mapped_column(server_default="")
     issue_time: Mapped[float] = mapped_column(index=True)
+    # The key has opened the sandbox's ports to anyone.
+    public_ports: Mapped[bool] = mapped_column(default=False, server_default=sa.false())

@@ -1,4 +1,4 @@
-"""Turns E2B's two credentials into native tokens, which never leave the gateway.
+"""Turns E2B's credentials into native tokens, which never leave the gateway.
 
 Everything here is a cache. Each token is verified again, and so can be revoked, on every use.
 """
@@ -18,6 +18,7 @@ from sandmesh_common.internal.v1 import sandbox_tokens_pb2 as pb
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.sandbox_tokens_pb2_grpc import SandboxTokenServiceStub
 from sandmesh_common.rpc import Service
+from sandmesh_common.settings.gateway import GatewaySettings
 from sandmesh_common.telemetry import calls
 from sandmesh_gateway.auth.callers import Caller
 from sandmesh_gateway.auth.rate_limits import RateLimiter
@@ -81,7 +82,8 @@ class SandboxAccess:
 class Credentials:
     """Exchanges API keys, sandbox tokens and signatures for native tokens, and caches those."""
 
-    def __init__(self, proxy: Proxy, rate_limiter: RateLimiter) -> None:
+    def __init__(self, settings: GatewaySettings, proxy: Proxy, rate_limiter: RateLimiter) -> None:
+        self.settings = settings
         self._proxy = proxy
         self._rate_limiter = rate_limiter
         self._search_limiter = RateLimiter(limits.SEARCHES_PER_SECOND)
@@ -113,13 +115,15 @@ class Credentials:
                 "send the sandbox's token as `X-Access-Token`; only a key with `exec` is given one"
             )
 
-        async def redeem() -> str:
-            request = pb.RedeemSandboxTokenRequest(sandbox_id=sandbox_id, token=token)
-            return (await self._redeem(incoming, request)).access_token.access_token
+        request = pb.RedeemSandboxTokenRequest(sandbox_id=sandbox_id, token=token)
+        return await self._sandbox_access(incoming, request)
 
-        return await self._sandbox_access(
-            incoming, sandbox_id, ("sandbox", sandbox_id, token), redeem
-        )
+    async def access_by_traffic_token(
+        self, incoming: ClientRequest, sandbox_id: str, token: str
+    ) -> SandboxAccess:
+        """The caller must use it only for what a traffic token may do."""
+        request = pb.RedeemSandboxTokenRequest(sandbox_id=sandbox_id, traffic_token=token)
+        return await self._sandbox_access(incoming, request)
 
     async def access_by_signature(
         self, incoming: ClientRequest, sandbox_id: str, signature: pb.TokenSignature
@@ -127,17 +131,16 @@ class Credentials:
         request = pb.RedeemSandboxTokenRequest(sandbox_id=sandbox_id, signature=signature)
         if not sandbox_id:
             request.sandbox_id = await self._search(incoming, request)
+        return await self._sandbox_access(incoming, request)
 
-        async def redeem() -> str:
-            return (await self._redeem(incoming, request)).access_token.access_token
-
-        name = ("signature", request.SerializeToString())
-        return await self._sandbox_access(incoming, request.sandbox_id, name, redeem)
-
-    async def issue(self, account: Account, sandbox_id: str) -> str:
-        """Issues the sandbox token that E2B clients know as `envdAccessToken`."""
-        request = pb.IssueSandboxTokenRequest(sandbox_id=sandbox_id)
-        issued = await self._call_controller("IssueSandboxToken", request, account.caller.metadata)
+    async def issue(
+        self, account: Account, sandbox_id: str, *, public_ports: bool
+    ) -> pb.IssueSandboxTokenResponse:
+        """Issues what E2B clients know as `envdAccessToken` and `trafficAccessToken`."""
+        request = pb.IssueSandboxTokenRequest(sandbox_id=sandbox_id, public_ports=public_ports)
+        issued: pb.IssueSandboxTokenResponse = await self._call_controller(
+            "IssueSandboxToken", request, account.caller.metadata
+        )
         # The one grant that no public method makes, and so the proxy does not record.
         incoming = account.native.incoming
         self._proxy.admission.audit_log.record(
@@ -146,9 +149,16 @@ class Credentials:
             "OK",
             address=incoming.address,
             request_id=calls.request_id_in(incoming.headers),
-            resources={"sandbox_id": sandbox_id},
+            resources={"sandbox_id": sandbox_id} | ({"exposure": "public"} if public_ports else {}),
         )
-        return str(issued.token)
+        return issued
+
+    async def has_public_ports(self, account: Account, sandbox_id: str) -> bool:
+        if not self.settings.e2b_public_ports:
+            return False
+        request = pb.GetPortExposureRequest(sandbox_id=sandbox_id)
+        answer = await self._call_controller("GetPortExposure", request, account.caller.metadata)
+        return bool(answer.public)
 
     async def token(self, name: object, fetch: Callable[[], Awaitable[str]]) -> tuple[str, Caller]:
         """The token cached under `name`, or one from `fetch` if it is invalid or near expiry."""
@@ -166,13 +176,13 @@ class Credentials:
         return token, self._proxy.verifier.authenticate(f"Bearer {token}")
 
     async def _sandbox_access(
-        self,
-        incoming: ClientRequest,
-        sandbox_id: str,
-        name: object,
-        redeem: Callable[[], Awaitable[str]],
+        self, incoming: ClientRequest, proof: pb.RedeemSandboxTokenRequest
     ) -> SandboxAccess:
-        current = functools.partial(self.token, name, redeem)
+        async def redeem() -> str:
+            return (await self._redeem(incoming, proof)).access_token.access_token
+
+        sandbox_id = proof.sandbox_id
+        current = functools.partial(self.token, ("sandbox", proof.SerializeToString()), redeem)
         _, caller = await current()
         native = NativeClient(
             incoming, functools.partial(_token_only, current), {"sandbox_id": sandbox_id}

@@ -2,7 +2,6 @@
 
 # Clients turn features on by the version of the agent that they believe they speak to.
 AGENT_VERSION = "0.6.4"
-AGENT_PORT = "49983"
 DEFAULT_TIMEOUT_SECONDS = 300
 DEFAULT_PAGE_SIZE = 100
 

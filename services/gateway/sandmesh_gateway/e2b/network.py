@@ -89,7 +89,6 @@ def view_of(policy: NetworkPolicy) -> dict[str, object]:
     return {
         "allowOut": [rule.text for rule in allows],
         "denyOut": [*(rule.text for rule in denies), *rest],
-        "allowPublicTraffic": False,
     }
 
 

@@ -3,19 +3,21 @@
 import contextlib
 import functools
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
 from sandmesh.v1.sandboxes_pb2 import State
+from sandmesh_common.e2b_hosts import AGENT_PORT, INTERPRETER_PORT
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import from_dns_label
+from sandmesh_common.settings.gateway import GatewaySettings
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.e2b import (
     endpoints,
     errors,
     filesystem,
-    limits,
+    interpreter,
     listings,
     processes,
     sandboxes,
@@ -58,10 +60,17 @@ _TRANSFERS: dict[str, tuple[str, _Transfer]] = {
 class E2bRoutes:
     """The handlers of the E2B API, one for each plane."""
 
-    def __init__(self, proxy: Proxy, methods: Iterable[Method], rate_limiter: RateLimiter) -> None:
+    def __init__(
+        self,
+        settings: GatewaySettings,
+        proxy: Proxy,
+        methods: Iterable[Method],
+        rate_limiter: RateLimiter,
+    ) -> None:
+        self._site = settings.e2b_site
         self._proxy = proxy
         self._methods = {method.descriptor.name: method for method in methods}
-        self._credentials = Credentials(proxy, rate_limiter)
+        self._credentials = Credentials(settings, proxy, rate_limiter)
 
     def serve(self, plane: Plane, folder: Path) -> contextlib.AbstractAsyncContextManager[None]:
         socket = endpoints.socket(folder, plane)
@@ -81,12 +90,12 @@ class E2bRoutes:
     async def _handle_data(self, exchange: Exchange) -> Reply | None:
         incoming = ClientRequest(self._proxy, self._methods, exchange.headers)
         headers, request_line = exchange.headers, f"{exchange.verb} {exchange.path}"
-        sandbox_id, token = (
-            from_dns_label(headers.get(endpoints.SANDBOX_HEADER, "")),
-            headers.get("x-access-token", ""),
-        )
-        if headers.get("e2b-sandbox-port", limits.AGENT_PORT) != limits.AGENT_PORT:
-            raise errors.unsupported("reaching a port this way", "use a preview or a port session")
+        sandbox_id, port = self._target_of(headers)
+        token = headers.get("x-access-token", "")
+        if port == str(INTERPRETER_PORT):
+            return await self._handle_interpreter(incoming, exchange, sandbox_id, token)
+        if port != str(AGENT_PORT):
+            raise errors.unsupported("reaching a port this way", "use the host from `get_host`")
         authenticate = functools.partial(
             self._credentials.access_by_token, incoming, sandbox_id, token
         )
@@ -106,6 +115,33 @@ class E2bRoutes:
         if request_line == "GET /health":
             return await _health(await authenticate())
         raise _no_route(request_line)
+
+    async def _handle_interpreter(
+        self, incoming: ClientRequest, exchange: Exchange, sandbox_id: str, token: str
+    ) -> Reply | None:
+        credentials, request_line = self._credentials, f"{exchange.verb} {exchange.path}"
+        traffic_token = exchange.headers.get("e2b-traffic-access-token", "")
+        is_for_contexts = exchange.path.startswith("/contexts")
+        # For these routes, current clients send no other.
+        if is_for_contexts and traffic_token and not token:
+            access = await credentials.access_by_traffic_token(incoming, sandbox_id, traffic_token)
+        else:
+            access = await credentials.access_by_token(incoming, sandbox_id, token)
+        if is_for_contexts:
+            return await interpreter.manage_contexts(access, exchange)
+        if request_line == "POST /execute":
+            await interpreter.execute(access, exchange)
+            return None
+        if request_line == "GET /health":
+            return await _health(access)
+        raise _no_route(request_line)
+
+    def _target_of(self, headers: Mapping[str, str]) -> tuple[str, str]:
+        """The sandbox and the port that a request names: by its host, or else by its headers."""
+        if target := self._site and self._site.target_of(headers.get("host", "")):
+            return target[0], str(target[1])
+        sandbox_id = from_dns_label(headers.get(endpoints.SANDBOX_HEADER, ""))
+        return sandbox_id, headers.get("e2b-sandbox-port", str(AGENT_PORT))
 
 
 async def _health(access: SandboxAccess) -> Reply:

@@ -13,7 +13,7 @@ from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC, SCOPE_POLICY
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_gateway.e2b import errors, limits, metadata, network, views
+from sandmesh_gateway.e2b import errors, hosts, limits, metadata, network, views
 from sandmesh_gateway.e2b.bodies import Body, Count, parse
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import unsupported
@@ -82,9 +82,6 @@ def spec_of(new: NewSandbox, *, may_write_policy: bool) -> pb.Sandbox:
     if new.paused_retention_seconds is not None:
         raise unsupported("`pausedRetentionSeconds`")
     egress = new.egress or network.NewNetwork()
-    egress.refuse(
-        "allow_public_traffic", "expose_localhost_ports", "mask_request_host", "https_ports"
-    )
     if new.auto_pause and not new.auto_pause_memory:
         raise _pause_needs_memory()
     lifecycle = pb.Lifecycle(
@@ -106,6 +103,7 @@ def spec_of(new: NewSandbox, *, may_write_policy: bool) -> pb.Sandbox:
 async def create(account: Account, exchange: Exchange, _: str) -> Reply:
     native, new = account.native, parse(NewSandbox, await exchange.body())
     spec = spec_of(new, may_write_policy=account.has_scope(SCOPE_POLICY))
+    public_ports = hosts.wants_public_ports(account, new.egress)
     key = exchange.headers.get("idempotency-key", "")
 
     async def begin(source: str) -> Any:
@@ -133,7 +131,7 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
             raise (error if second.reason is Reason.NOT_FOUND else second) from None
     try:
         sandbox = await native.wait_for(operation, pb.Sandbox())
-        return json_reply(201, await _summary_with_token(account, sandbox))
+        return json_reply(201, await _summary_with_token(account, sandbox, public_ports))
     except ServiceError as error:
         if key and error.retry_after is not None:
             # A repeat will find this sandbox, and an earlier one may have returned it.
@@ -144,7 +142,10 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
 
 
 async def get(account: Account, _: Exchange, sandbox_id: str) -> Reply:
-    return json_reply(200, views.detail(await get_unless_failed(account, sandbox_id)))
+    sandbox = await get_unless_failed(account, sandbox_id)
+    public_ports = await account.credentials.has_public_ports(account, sandbox.id)
+    view = views.detail(sandbox, public_ports=public_ports)
+    return json_reply(200, view | {"domain": hosts.domain_of(account)})
 
 
 async def connect(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
@@ -200,6 +201,7 @@ async def pause(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
 
 async def fork(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
     native, request = account.native, parse(_Fork, await exchange.body())
+    public_ports = await account.credentials.has_public_ports(account, sandbox_id)
     operation = await native.call("ForkSandbox", sandbox_id=sandbox_id, count=request.count)
     operation.metadata.Unpack(made := OperationMetadata())
     # Before they run: the timeout that they inherit could end one while its siblings start.
@@ -217,7 +219,8 @@ async def fork(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
                 raise ServiceError.from_status(child.error)
             if child_id in refusals:
                 raise refusals[child_id]
-            results.append({"sandbox": await _summary_with_token(account, child.sandbox)})
+            summary = await _summary_with_token(account, child.sandbox, public_ports)
+            results.append({"sandbox": summary})
         except ServiceError as error:
             await _discard(account, child_id)
             status = errors.api_reply(error).status
@@ -263,10 +266,13 @@ async def _discard(account: Account, sandbox_id: str) -> None:
         await account.native.call("DeleteSandbox", sandbox_id=sandbox_id)
 
 
-async def _summary_with_token(account: Account, sandbox: pb.Sandbox) -> views.Json:
-    view = views.summary(sandbox)
+async def _summary_with_token(
+    account: Account, sandbox: pb.Sandbox, public_ports: bool = False
+) -> views.Json:
+    view = views.summary(sandbox) | {"domain": hosts.domain_of(account)}
     if account.has_scope(SCOPE_EXEC):
-        view["envdAccessToken"] = await account.credentials.issue(account, sandbox.id)
+        issued = await account.credentials.issue(account, sandbox.id, public_ports=public_ports)
+        view |= {"envdAccessToken": issued.token, "trafficAccessToken": issued.traffic_token}
     return view
 
 

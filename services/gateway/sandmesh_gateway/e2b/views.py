@@ -11,8 +11,6 @@ STATES = {
     "running": (pb.STATE_PENDING, pb.STATE_RUNNING),
     "paused": (pb.STATE_PAUSED, pb.STATE_SUSPENDED),
 }
-# Clients make a port's host name from this, and by default that name is the hosted service's.
-_NO_DOMAIN = "use-sandmesh-previews.invalid"
 _NEVER = "9999-01-01T00:00:00Z"
 
 
@@ -23,13 +21,12 @@ def summary(sandbox: pb.Sandbox) -> Json:
         "alias": sandbox.template,
         "clientID": "sandmesh",
         "envdVersion": limits.AGENT_VERSION,
-        "domain": _NO_DOMAIN,
         "cpuCount": sandbox.resources.vcpus,
         "memoryMB": sandbox.resources.memory_mib,
     }
 
 
-def detail(sandbox: pb.Sandbox) -> Json:
+def detail(sandbox: pb.Sandbox, *, public_ports: bool = False) -> Json:
     lifecycle, paused = sandbox.lifecycle, sandbox.state in STATES["paused"]
     ends = [end for end in (lifecycle.run_end_time, lifecycle.expire_time) if end.seconds]
     if paused:
@@ -45,7 +42,7 @@ def detail(sandbox: pb.Sandbox) -> Json:
         "pausedRetentionSeconds": None,
         "expiresAt": lifecycle.expire_time.ToJsonString() if expires else None,
         "allowInternetAccess": sandbox.network_policy.allow_public,
-        "network": network.view_of(sandbox.network_policy),
+        "network": network.view_of(sandbox.network_policy) | {"allowPublicTraffic": public_ports},
         "lifecycle": {
             "onTimeout": "kill" if lifecycle.delete_on_run_timeout else "pause",
             "autoResume": lifecycle.wake_on_use,

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sandmesh_common.envoy import TLS_UPGRADE_OFFER
-from sandmesh_common.previews import PreviewSite
 from sandmesh_common.settings.gateway import split_listen
 from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
 from sandmesh_gateway import limits, web
@@ -13,11 +12,12 @@ from sandmesh_gateway.envoy import e2b, parts, ports, replies, shedding
 from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
 from sandmesh_gateway.http.routes import routes_of
 from sandmesh_gateway.methods import Method, Plane, service_names
+from sandmesh_gateway.ports.sites import Sites
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
 from sandmesh_gateway.rpc.client_urls import HOST_HEADER, LOCAL_ADDRESS_HEADER
 
-# The pattern of a preview's host name grows with its domain.
-_RUNTIME = {"re2.max_program_size.error_level": 2000}
+# The patterns of host names grow with their domains.
+_RUNTIME = {"re2.max_program_size.error_level": 4000}
 # Editors save JSON with a byte-order mark, and `echo | curl -d @-` sends only a line ending.
 _CLEAN_BODY = r"""
     function envoy_on_request(handle)
@@ -48,7 +48,7 @@ def descriptors_path(folder: Path) -> Path:
 
 
 def bootstrap(
-    folder: Path, listens: Mapping[Plane, str], methods: Sequence[Method], site: PreviewSite
+    folder: Path, listens: Mapping[Plane, str], methods: Sequence[Method], sites: Sites
 ) -> Config:
     """Envoy's whole configuration, apart from what `EnvoyProcess` adds for TLS and draining."""
     connections = {
@@ -60,7 +60,7 @@ def bootstrap(
         },
     }
     listeners = [
-        _listener(folder, plane, listen, methods, site) for plane, listen in listens.items()
+        _listener(folder, plane, listen, methods, sites) for plane, listen in listens.items()
     ]
     clusters = [cluster for plane in listens for cluster in _clusters(folder, plane)]
     return {
@@ -75,12 +75,13 @@ def bootstrap(
 
 
 def _listener(
-    folder: Path, plane: Plane, listen: str, methods: Sequence[Method], site: PreviewSite
+    folder: Path, plane: Plane, listen: str, methods: Sequence[Method], sites: Sites
 ) -> Config:
     host, port = split_listen(listen)
     routes, mappers = _routes(plane, methods), replies.mappers()
     if plane is Plane.DATA:
-        routes, mappers = ports.routes(site) + routes, ports.reply_mappers(site) + mappers
+        hosts = e2b.host_routes(sites.e2b) if sites.e2b else []
+        routes, mappers = hosts + ports.routes(sites) + routes, ports.reply_mappers(sites) + mappers
     connection_manager = {
         "@type": f"{EXTENSIONS}.filters.network.http_connection_manager.v3.HttpConnectionManager",
         "stat_prefix": plane,
@@ -184,13 +185,7 @@ def _filters(folder: Path, plane: Plane, services: Sequence[str]) -> list[Config
 
 def _routes(plane: Plane, methods: Sequence[Method]) -> list[Config]:
     def route(match: Config, cluster: str, *filters: str) -> Config:
-        return {
-            "match": match,
-            "route": {"cluster": f"{plane}-{cluster}", "timeout": "0s"},
-            "typed_per_filter_config": parts.enable(*filters),
-            "request_headers_to_add": [_request_id("%UNIQUE_ID%")],
-            "response_headers_to_add": [_request_id(f"%REQ({REQUEST_ID_HEADER}):64%")],
-        }
+        return parts.route(match, f"{plane}-{cluster}", *filters)
 
     reading = [parts.header_matches(":method", "GET|HEAD")]
     with_bytes = routes_of(each for each in methods if each.plane is plane and each.carries_bytes)
@@ -203,10 +198,6 @@ def _routes(plane: Plane, methods: Sequence[Method]) -> list[Config]:
         route({"path": web.OPENAPI_PATH, "headers": reading}, "web"),
         route({"prefix": "/"}, "grpc", "buffer", "shed", "clean_body", "check", "transcoder"),
     ]
-
-
-def _request_id(value: str) -> Config:
-    return {"header": {"key": REQUEST_ID_HEADER, "value": value}, "append_action": "ADD_IF_ABSENT"}
 
 
 def _clusters(folder: Path, plane: Plane) -> list[Config]:

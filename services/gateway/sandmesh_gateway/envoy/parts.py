@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
 from sandmesh_gateway import limits
 
 Config = dict[str, Any]
@@ -21,6 +22,22 @@ def enable(*filters: str) -> Config:
     """The per-route configuration that turns these filters on."""
     on = {"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "config": {}}
     return dict.fromkeys(filters, on)
+
+
+def route(match: Config, cluster: str, *filters: str) -> Config:
+    """A route to one of our sockets, on which each request has an id."""
+
+    def request_id(value: str) -> Config:
+        header = {"key": REQUEST_ID_HEADER, "value": value}
+        return {"header": header, "append_action": "ADD_IF_ABSENT"}
+
+    return {
+        "match": match,
+        "route": {"cluster": cluster, "timeout": "0s"},
+        "typed_per_filter_config": enable(*filters),
+        "request_headers_to_add": [request_id("%UNIQUE_ID%")],
+        "response_headers_to_add": [request_id(f"%REQ({REQUEST_ID_HEADER}):64%")],
+    }
 
 
 def lua(script: str) -> Config:

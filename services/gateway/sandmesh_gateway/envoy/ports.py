@@ -6,12 +6,13 @@ request -> check -> cluster `ports` -> internal listener -> CONNECT -> `tunnels.
 from pathlib import Path
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.previews import OPEN_PATH, PreviewSite
+from sandmesh_common.previews import OPEN_PATH
 from sandmesh_gateway.envoy import parts
 from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
 from sandmesh_gateway.http import errors
 from sandmesh_gateway.ports import authorize, limits, pages
 from sandmesh_gateway.ports.browsers import COOKIE_NAME
+from sandmesh_gateway.ports.sites import Sites
 from sandmesh_gateway.ports.tunnels import Exposure
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER
 
@@ -126,6 +127,8 @@ def filters() -> list[Config]:
             ADDRESS_HEADER,
             authorize.TOKEN_HEADER,
             authorize.COOKIE_HEADER,
+            authorize.TRAFFIC_TOKEN_HEADER,
+            authorize.SANDBOX_TOKEN_HEADER,
             "origin",
             "sec-fetch-site",
         ),
@@ -150,7 +153,7 @@ def filters() -> list[Config]:
     ]
 
 
-def routes(site: PreviewSite) -> list[Config]:
+def routes(sites: Sites) -> list[Config]:
     """The routes to sandboxes' ports.
 
     They must come first: nothing of the API is served on a preview's origin.
@@ -173,18 +176,25 @@ def routes(site: PreviewSite) -> list[Config]:
             "typed_per_filter_config": parts.enable(*(entry["name"] for entry in filters())),
         }
 
-    on_preview = [parts.header_matches(":authority", site.host_pattern)]
-    scheme = {
-        "header": {"key": "x-forwarded-proto", "value": site.scheme},
-        "append_action": "OVERWRITE_IF_EXISTS_OR_ADD",
-    }
+    def by_host(pattern: str, scheme: str) -> Config:
+        route = to_guest(
+            {"prefix": "/", "headers": [parts.header_matches(":authority", pattern)]}, {}
+        )
+        header = {"key": "x-forwarded-proto", "value": scheme}
+        overwrite = {"header": header, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}
+        return route | {"request_headers_to_add": [overwrite] if scheme else []}
+
+    previews, e2b = sites
+    on_preview = [parts.header_matches(":authority", previews.host_pattern)]
     unprefixed = {"pattern": {"regex": f"{_CLIENT_PREFIX}/?"}, "substitution": "/"}
     return [
         {
             "match": {"path": OPEN_PATH, "headers": on_preview},
             "route": {"cluster": _WEB, "prefix_rewrite": authorize.OPEN_PREFIX, "timeout": "120s"},
         },
-        to_guest({"prefix": "/", "headers": on_preview}, {}) | {"request_headers_to_add": [scheme]},
+        by_host(previews.host_pattern, previews.scheme),
+        # A local one is served with TLS and without, and Envoy knows which.
+        *([by_host(e2b.port_pattern, "" if e2b.is_local else "https")] if e2b else []),
         to_guest(
             {"safe_regex": {"regex": f"{_CLIENT_PREFIX}(/.*)?"}},
             {"regex_rewrite": unprefixed, "host_rewrite_literal": "localhost"},
@@ -192,7 +202,7 @@ def routes(site: PreviewSite) -> list[Config]:
     ]
 
 
-def reply_mappers(site: PreviewSite) -> list[Config]:
+def reply_mappers(sites: Sites) -> list[Config]:
     """Formats Envoy's own error replies on the port routes. These go before the API's mappers."""
 
     def when(*conditions: Config) -> Config:
@@ -201,9 +211,8 @@ def reply_mappers(site: PreviewSite) -> list[Config]:
     def page(text: str) -> Config:
         return {"text_format_source": {"inline_string": text}, "content_type": pages.HTML}
 
-    on_preview = {
-        "header_filter": {"header": parts.header_matches(":authority", site.host_pattern)}
-    }
+    hosts = parts.header_matches(":authority", "|".join(sites.host_patterns))
+    on_preview = {"header_filter": {"header": hosts}}
     admitted = {
         "metadata_filter": {
             "matcher": {

@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sandmesh_common import local_certificate
 from sandmesh_common.envoy import keep_envoy_running
 from sandmesh_common.errors import StartupError
 from sandmesh_common.files import write_atomically
@@ -24,6 +25,7 @@ from sandmesh_gateway.envoy.parts import Config
 from sandmesh_gateway.envoy.ports import tunnel_socket
 from sandmesh_gateway.envoy.public_tls import PublicTls
 from sandmesh_gateway.methods import Descriptor, Method, Plane, descriptor_set
+from sandmesh_gateway.ports.sites import Sites
 
 _VARIABLES = {Plane.MANAGEMENT: "SANDMESH_LISTEN", Plane.DATA: "SANDMESH_DATA_LISTEN"}
 _FIRST_UNPRIVILEGED_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
@@ -37,7 +39,7 @@ class EnvoyProcess:
         # Without root, as in a pod, Envoy is the gateway's own user.
         self._uid = None if os.geteuid() else settings.gateway_uid
         self._listens = {Plane.MANAGEMENT: settings.listen, Plane.DATA: settings.data_listen}
-        self._site = settings.preview_site
+        self._sites = Sites.of(settings)
         self._exited = False
         self.folder = settings.make_run_dir("gateway", mode=0o710)
         self._share_with_envoy(self.folder, 0o710)
@@ -45,7 +47,11 @@ class EnvoyProcess:
         # A single machine has no other gateway for its clients to go to.
         self._drain_seconds = settings.drain_seconds if settings.tls_folder else 0
         source = settings.public_tls_folder
-        self._tls = PublicTls(source, self.folder) if source else None
+        self._tls = PublicTls(source, "SANDMESH_PUBLIC_TLS_FOLDER", self.folder) if source else None
+        self._local_tls = None
+        if (site := self._sites.e2b) and site.is_local:
+            local_certificate.ensure(own := local_certificate.folder_in(settings.home), site.domain)
+            self._local_tls = site.domain, PublicTls(own, "SANDMESH_E2B_DOMAIN", self.folder)
 
     async def check_ports(self) -> None:
         """Raises unless the public ports can be bound, after a short wait for busy ones."""
@@ -58,7 +64,7 @@ class EnvoyProcess:
     async def run(self, files: Sequence[Descriptor], methods: Sequence[Method]) -> None:
         """Configures Envoy and keeps it running. The gateway's own sockets must exist first."""
         bootstrap = self.folder / "envoy.json"
-        config = envoy_config.bootstrap(self.folder, self._listens, methods, self._site)
+        config = envoy_config.bootstrap(self.folder, self._listens, methods, self._sites)
         self._configure_public_listeners(config)
         for path, content in (
             (envoy_config.descriptors_path(self.folder), descriptor_set(files).SerializeToString()),
@@ -96,8 +102,10 @@ class EnvoyProcess:
         for chain in (chain for listener in public for chain in listener["filter_chains"]):
             chain["filters"][0]["typed_config"]["xff_num_trusted_hops"] = self._trusted_proxies
             if self._tls:
-                chain["transport_socket"] = self._tls.transport_socket()
-                chain["transport_socket_connect_timeout"] = f"{limits.REQUEST_SECONDS}s"
+                chain |= self._tls.filter_chain()
+        if self._local_tls:
+            domain, tls = self._local_tls
+            tls.serve_by_name(next(each for each in public if each["name"] == Plane.DATA), domain)
         # Envoy watches a secret only if its node has a name.
         config["node"] = {"id": "gateway", "cluster": "gateway"}
         if self._drain_seconds:

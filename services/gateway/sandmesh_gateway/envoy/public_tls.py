@@ -15,39 +15,51 @@ from sandmesh_common import tls_folder
 from sandmesh_common.certificates import chain_pem, key_pem
 from sandmesh_common.files import write_atomically
 from sandmesh_common.tls_folder import Material, TlsFolder
+from sandmesh_gateway import limits
 from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
 
 log = structlog.get_logger()
 
 _TLS = f"{EXTENSIONS}.transport_sockets.tls.v3"
-_SECRET_NAME = "public"
 
 
 class PublicTls:
-    """Copies the operator's certificate and key to the secret file that Envoy watches."""
+    """Copies a folder's certificate and key to a secret file that Envoy watches."""
 
-    def __init__(self, source: Path, envoy_folder: Path) -> None:
+    def __init__(self, source: Path, setting: str, envoy_folder: Path) -> None:
         """The key goes in `envoy_folder`, which only Envoy and this service may enter."""
-        self._source = TlsFolder(source, "SANDMESH_PUBLIC_TLS_FOLDER", with_roots=False)
-        self._path = envoy_folder / "tls" / "secret.json"
+        self._source = TlsFolder(source, setting, with_roots=False)
+        self._name = setting.lower()
+        self._path = envoy_folder / "tls" / f"{self._name}.json"
         self._path.parent.mkdir(exist_ok=True)
         # Watching a folder takes the right to list it.
         self._path.parent.chmod(0o755)
         self._publish(self._source.current)
 
-    def transport_socket(self) -> Config:
+    def filter_chain(self) -> Config:
+        """The fields that make a filter chain speak TLS."""
         source = {"path_config_source": {"path": str(self._path)}}
         context = {
             "@type": f"{_TLS}.DownstreamTlsContext",
             "common_tls_context": {
                 "tls_params": {"tls_minimum_protocol_version": "TLSv1_2"},
                 "alpn_protocols": ["h2", "http/1.1"],
-                "tls_certificate_sds_secret_configs": [
-                    {"name": _SECRET_NAME, "sds_config": source}
-                ],
+                "tls_certificate_sds_secret_configs": [{"name": self._name, "sds_config": source}],
             },
         }
-        return {"name": "tls", "typed_config": context}
+        return {
+            "transport_socket": {"name": "tls", "typed_config": context},
+            "transport_socket_connect_timeout": f"{limits.REQUEST_SECONDS}s",
+        }
+
+    def serve_by_name(self, listener: Config, domain: str) -> None:
+        """Serves this certificate to clients that ask for a name in `domain`, and to no others."""
+        inspector = {"@type": f"{EXTENSIONS}.filters.listener.tls_inspector.v3.TlsInspector"}
+        listener["listener_filters"] = [{"name": "tls_inspector", "typed_config": inspector}]
+        listener["continue_on_listener_filters_timeout"] = True
+        match = {"filter_chain_match": {"server_names": [f"*.{domain}"]}}
+        chains = listener["filter_chains"]
+        chains.append(chains[0] | match | self.filter_chain())
 
     async def watch(self) -> NoReturn:
         """Polls the operator's folder, and publishes each new certificate."""
@@ -62,7 +74,7 @@ class PublicTls:
     def _publish(self, material: Material) -> None:
         secret = {
             "@type": f"{_TLS}.Secret",
-            "name": _SECRET_NAME,
+            "name": self._name,
             "tls_certificate": {
                 "certificate_chain": {"inline_string": chain_pem(material.chain).decode()},
                 "private_key": {"inline_string": key_pem(material.key).decode()},

@@ -10,14 +10,16 @@ from urllib.parse import parse_qsl
 from sandmesh.v1.permissions_pb2 import SESSION_KIND_PORT, Permission
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
-from sandmesh_common.previews import PreviewSite
+from sandmesh_common.internal.v1.previews_pb2 import SandboxPort
+from sandmesh_common.settings.gateway import GatewaySettings
 from sandmesh_gateway import limits
 from sandmesh_gateway.auth import callers
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.http.replies import Reply
 from sandmesh_gateway.methods import Plane
 from sandmesh_gateway.ports import browsers, pages
-from sandmesh_gateway.ports.previews import Previews
+from sandmesh_gateway.ports.previews import Preview, Previews
+from sandmesh_gateway.ports.sites import Sites
 from sandmesh_gateway.ports.tunnels import Exposure, Grant, Tunnels
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Admission
 
@@ -29,6 +31,9 @@ OPEN_PREFIX = f"{PORT_PREFIX}open"
 TOKEN_HEADER = "sandmesh-authorization"
 # Envoy moves the preview cookies here from `Cookie`, so that the guest gets only its own.
 COOKIE_HEADER = "sandmesh-preview-cookies"
+# E2B clients' two tokens. The first opens a port.
+TRAFFIC_TOKEN_HEADER = "e2b-traffic-access-token"
+SANDBOX_TOKEN_HEADER = "x-access-token"
 # Headers of our answer to a check. Envoy reads them, and does not forward them.
 TUNNEL_HEADER = "sandmesh-tunnel"
 EXPOSURE_HEADER = "sandmesh-exposure"
@@ -38,33 +43,38 @@ _CONNECT_PORT = "/sandmesh.v1.PortSessionService/ConnectPort"
 
 
 class PortAuthorizer:
-    """Checks an API client's attachment token, or a preview visitor's cookie and origin."""
+    """Checks an API client's attachment token, a preview visitor's cookie, or a traffic token."""
 
     def __init__(
         self,
-        site: PreviewSite,
+        settings: GatewaySettings,
         previews: Previews,
         tunnels: Tunnels,
         admission: Admission,
         rate_limiter: RateLimiter,
     ) -> None:
-        self._site = site
+        self._site, self._e2b_site = Sites.of(settings)
+        self._allows_public_ports = settings.e2b_public_ports
         self._previews = previews
         self._tunnels = tunnels
         self._admission = admission
         self._rate_limiter = rate_limiter
 
     async def handle(self, method: str, target: str, headers: Mapping[str, str]) -> Reply:
-        label = self._site.label_of(headers.get("host", ""))
+        host = headers.get("host", "")
+        label = self._site.label_of(host)
+        e2b_target = self._e2b_site.target_of(host) if self._e2b_site else None
         path = target.removeprefix(CHECK_PREFIX)
         try:
+            if e2b_target:
+                return await self._authorize_e2b_visitor(*e2b_target, headers)
             if label is None:
                 return await self._authorize_api_client(path, headers)
             if target.startswith(OPEN_PREFIX):
                 return await self._open_link(label, method, target.partition("?")[2], headers)
             return await self._authorize_visitor(label, path, headers)
         except ServiceError as error:
-            return pages.error_reply(error, for_browser=label is not None)
+            return pages.error_reply(error, for_browser=bool(label or e2b_target))
 
     async def _authorize_api_client(self, path: str, headers: Mapping[str, str]) -> Reply:
         authorization = headers.get(TOKEN_HEADER) or headers.get("authorization", "")
@@ -97,8 +107,23 @@ class PortAuthorizer:
                     "this preview is private to the browser that first opened its link; "
                     "get a link of your own with `sandmesh preview`",
                 )
+        return self._admit_visitor(label, preview, headers)
+
+    async def _authorize_e2b_visitor(
+        self, sandbox_id: str, port: int, headers: Mapping[str, str]
+    ) -> Reply:
+        wanted = SandboxPort(
+            sandbox_id=sandbox_id,
+            port=port,
+            traffic_token=headers.get(TRAFFIC_TOKEN_HEADER, ""),
+            may_be_public=self._allows_public_ports,
+        )
+        preview = await self._previews.find_port(wanted, headers.get(ADDRESS_HEADER, ""))
+        return self._admit_visitor(sandbox_id, preview, headers)
+
+    def _admit_visitor(self, name: str, preview: Preview, headers: Mapping[str, str]) -> Reply:
         # Its own bucket, so that visitors cannot use up the rate of the key that made it.
-        self._rate_limiter.take(f"preview/{label}", time.monotonic())
+        self._rate_limiter.take(f"preview/{name}", time.monotonic())
         self._charge("previews", preview.caller)
         exposure = Exposure.PUBLIC if preview.public else Exposure.PRIVATE
         return self._allow(Grant(preview.caller, exposure, preview.expire_time), headers)
@@ -145,7 +170,9 @@ class PortAuthorizer:
             (TUNNEL_HEADER, self._tunnels.register(grant)),
             (EXPOSURE_HEADER, grant.exposure),
         ]
-        withheld = [TOKEN_HEADER, COOKIE_HEADER]
+        withheld = [TOKEN_HEADER, COOKIE_HEADER, TRAFFIC_TOKEN_HEADER]
+        if "smx_" in headers.get(SANDBOX_TOKEN_HEADER, ""):
+            withheld.append(SANDBOX_TOKEN_HEADER)
         if browsers.is_platform_credential(headers.get("authorization", "")):
             withheld.append("authorization")
         return Reply(200, b"", (*allowed, ("x-envoy-auth-headers-to-remove", ",".join(withheld))))

@@ -1,7 +1,9 @@
 """Resolves previews through the controller, and caches each until its token expires."""
 
 import asyncio
+import hashlib
 import hmac
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,7 +39,7 @@ class Preview:
 
 
 class Previews:
-    """A cache of previews by label, which is the first part of a preview's host name."""
+    """A cache of previews by label, which begins a preview's host name, and of E2B's ports."""
 
     def __init__(
         self, backends: Backends, verifier: Verifier, rate_limiter: RateLimiter, costs: Budgets
@@ -46,13 +48,23 @@ class Previews:
         self._backends = backends
         self._verifier = verifier
         self._rate_limiter = rate_limiter
-        self._cache: LruCache[str, pb.ResolvePreviewResponse] = LruCache(limits.MAX_CACHED_PREVIEWS)
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._cache: LruCache[bytes, pb.ResolvePreviewResponse] = LruCache(
+            limits.MAX_CACHED_PREVIEWS
+        )
+        self._locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def find(self, label: str, address: str) -> Preview:
+        return await self._resolve(pb.ResolvePreviewRequest(label=label), address)
+
+    async def find_port(self, port: pb.SandboxPort, address: str) -> Preview:
+        """Resolves a port that is named by its sandbox. Raises unless this visitor may have it."""
+        return await self._resolve(pb.ResolvePreviewRequest(port=port), address)
+
+    async def _resolve(self, request: pb.ResolvePreviewRequest, address: str) -> Preview:
+        key = hashlib.sha256(request.SerializeToString()).digest()
         # A page asks for many things at once, and the controller need be asked for only one.
-        async with self._locks.setdefault(label, asyncio.Lock()):
-            if cached := self._cache.get(label):
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if cached := self._cache.get(key):
                 try:
                     preview = self._verified(cached)
                     good_until = min(preview.caller.expire_time, preview.expire_time)
@@ -61,13 +73,12 @@ class Previews:
                 except ServiceError:
                     # Perhaps only its signing key was withdrawn, or its token has expired.
                     pass
-            request = pb.ResolvePreviewRequest(label=label)
             answer: pb.ResolvePreviewResponse = await self._call_controller(
                 "ResolvePreview", request, address
             )
             # Do not cache it while its ticket is unused: another gateway may redeem that.
-            if answer.public or answer.cookie_hash:
-                self._cache.put(label, answer)
+            if answer.public or answer.cookie_hash or request.HasField("port"):
+                self._cache.put(key, answer)
             return self._verified(answer)
 
     async def redeem(self, label: str, ticket: str, address: str) -> pb.RedeemTicketResponse:
@@ -85,7 +96,7 @@ class Previews:
             if error.reason is Reason.TOKEN_REVOKED:
                 raise ServiceError(Reason.NOT_FOUND, "this preview has been revoked") from None
             raise
-        expire_time = answer.expire_time.ToMilliseconds() / 1000
+        expire_time = answer.expire_time.ToMilliseconds() / 1000 or math.inf
         return Preview(caller, answer.public, answer.cookie_hash, expire_time)
 
     async def _call_controller(self, method: str, request: object, address: str) -> Any:

@@ -2,18 +2,31 @@
 
 import ipaddress
 import ssl
+from dataclasses import replace
 from pathlib import Path
 
 from cryptography import x509
 
 from sandmesh._config import Endpoint
 from sandmesh.profile import Profile
-from sandmesh_common import certificates, tls_folder
+from sandmesh_common import certificates, local_certificate, tls_folder
 from sandmesh_common.errors import StartupError
 from sandmesh_common.settings import Settings
 
 
 def local_profile(settings: Settings, api_key: str) -> Profile:
+    profile = _native_profile(settings, api_key)
+    if (site := settings.e2b_site) is None:
+        return profile
+    folder = local_certificate.folder_in(settings.home)
+    try:
+        root = local_certificate.read_root(folder, site.domain) if site.is_local else ""
+    except ValueError as error:
+        raise StartupError(f"in {folder}, {error}; delete that folder, and start again") from None
+    return replace(profile, e2b_domain=site.authority, e2b_root=root)
+
+
+def _native_profile(settings: Settings, api_key: str) -> Profile:
     """With TLS, it also says what to trust, and which name the certificate is for."""
     if (folder := settings.public_tls_folder) is None:
         return Profile(settings.management_url, settings.data_plane_url, api_key)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*sandmesh_common/internal/v1/previews.proto\x12\x14sandmesh.internal.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"&\n\x15ResolvePreviewRequest\x12\r\n\x05label\x18\x01 \x01(\t\"}\n\x16ResolvePreviewResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0e\n\x06public\x18\x02 \x01(\x08\x12\x13\n\x0b\x63ookie_hash\x18\x03 \x01(\x0c\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"4\n\x13RedeemTicketRequest\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"W\n\x14RedeemTicketResponse\x12\x0e\n\x06\x63ookie\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xea\x01\n\x14PreviewAccessService\x12k\n\x0eResolvePreview\x12+.sandmesh.internal.v1.ResolvePreviewRequest\x1a,.sandmesh.internal.v1.ResolvePreviewResponse\x12\x65\n\x0cRedeemTicket\x12).sandmesh.internal.v1.RedeemTicketRequest\x1a*.sandmesh.internal.v1.RedeemTicketResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*sandmesh_common/internal/v1/previews.proto\x12\x14sandmesh.internal.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"W\n\x15ResolvePreviewRequest\x12\r\n\x05label\x18\x01 \x01(\t\x12/\n\x04port\x18\x02 \x01(\x0b\x32!.sandmesh.internal.v1.SandboxPort\"]\n\x0bSandboxPort\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\x05\x12\x15\n\rtraffic_token\x18\x03 \x01(\t\x12\x15\n\rmay_be_public\x18\x04 \x01(\x08\"}\n\x16ResolvePreviewResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0e\n\x06public\x18\x02 \x01(\x08\x12\x13\n\x0b\x63ookie_hash\x18\x03 \x01(\x0c\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"4\n\x13RedeemTicketRequest\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"W\n\x14RedeemTicketResponse\x12\x0e\n\x06\x63ookie\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xea\x01\n\x14PreviewAccessService\x12k\n\x0eResolvePreview\x12+.sandmesh.internal.v1.ResolvePreviewRequest\x1a,.sandmesh.internal.v1.ResolvePreviewResponse\x12\x65\n\x0cRedeemTicket\x12).sandmesh.internal.v1.RedeemTicketRequest\x1a*.sandmesh.internal.v1.RedeemTicketResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,13 +33,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandmesh_common.internal.v1
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RESOLVEPREVIEWREQUEST']._serialized_start=101
-  _globals['_RESOLVEPREVIEWREQUEST']._serialized_end=139
-  _globals['_RESOLVEPREVIEWRESPONSE']._serialized_start=141
-  _globals['_RESOLVEPREVIEWRESPONSE']._serialized_end=266
-  _globals['_REDEEMTICKETREQUEST']._serialized_start=268
-  _globals['_REDEEMTICKETREQUEST']._serialized_end=320
-  _globals['_REDEEMTICKETRESPONSE']._serialized_start=322
-  _globals['_REDEEMTICKETRESPONSE']._serialized_end=409
-  _globals['_PREVIEWACCESSSERVICE']._serialized_start=412
-  _globals['_PREVIEWACCESSSERVICE']._serialized_end=646
+  _globals['_RESOLVEPREVIEWREQUEST']._serialized_end=188
+  _globals['_SANDBOXPORT']._serialized_start=190
+  _globals['_SANDBOXPORT']._serialized_end=283
+  _globals['_RESOLVEPREVIEWRESPONSE']._serialized_start=285
+  _globals['_RESOLVEPREVIEWRESPONSE']._serialized_end=410
+  _globals['_REDEEMTICKETREQUEST']._serialized_start=412
+  _globals['_REDEEMTICKETREQUEST']._serialized_end=464
+  _globals['_REDEEMTICKETRESPONSE']._serialized_start=466
+  _globals['_REDEEMTICKETRESPONSE']._serialized_end=553
+  _globals['_PREVIEWACCESSSERVICE']._serialized_start=556
+  _globals['_PREVIEWACCESSSERVICE']._serialized_end=790
 # @@protoc_insertion_point(module_scope)

@@ -22,20 +22,58 @@ class ResolvePreviewRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LABEL_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     """The first label of the preview's host name."""
+    @_builtins.property
+    def port(self) -> Global___SandboxPort:
+        """In place of a label. `PERMISSION_DENIED` unless the visitor may have it."""
+
     def __init__(
         self,
         *,
         label: _builtins.str = ...,
+        port: Global___SandboxPort | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["port", b"port"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "port", b"port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResolvePreviewRequest: _TypeAlias = ResolvePreviewRequest  # noqa: Y015
+
+@_typing.final
+class SandboxPort(_message.Message):
+    """A port that a visitor names by its sandbox, as in E2B's host names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    TRAFFIC_TOKEN_FIELD_NUMBER: _builtins.int
+    MAY_BE_PUBLIC_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    port: _builtins.int
+    traffic_token: _builtins.str
+    """The visitor's, if any."""
+    may_be_public: _builtins.bool
+    """Whether the gateway's operator allows public ports."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        port: _builtins.int = ...,
+        traffic_token: _builtins.str = ...,
+        may_be_public: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["may_be_public", b"may_be_public", "port", b"port", "sandbox_id", b"sandbox_id", "traffic_token", b"traffic_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SandboxPort: _TypeAlias = SandboxPort  # noqa: Y015
 
 @_typing.final
 class ResolvePreviewResponse(_message.Message):
@@ -51,7 +89,9 @@ class ResolvePreviewResponse(_message.Message):
     cookie_hash: _builtins.bytes
     """SHA-256 of the cookie. Empty until the ticket is redeemed."""
     @_builtins.property
-    def expire_time(self) -> _timestamp_pb2.Timestamp: ...
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """Unset for a `SandboxPort`."""
+
     def __init__(
         self,
         *,

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from sandmesh.v1 import tokens_pb2 as sandmesh_dot_v1_dot_tokens__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n0sandmesh_common/internal/v1/sandbox_tokens.proto\x12\x14sandmesh.internal.v1\x1a\x18sandmesh/v1/tokens.proto\".\n\x18IssueSandboxTokenRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"*\n\x19IssueSandboxTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\"\x84\x01\n\x19RedeemSandboxTokenRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x05token\x18\x02 \x01(\tH\x00\x12\x39\n\tsignature\x18\x03 \x01(\x0b\x32$.sandmesh.internal.v1.TokenSignatureH\x00\x42\x07\n\x05proof\"?\n\x0eTokenSignature\x12\x0e\n\x06\x62\x65\x66ore\x18\x01 \x01(\x0c\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x0c\x12\x0e\n\x06sha256\x18\x03 \x01(\x0c\"`\n\x1aRedeemSandboxTokenResponse\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12.\n\x0c\x61\x63\x63\x65ss_token\x18\x02 \x01(\x0b\x32\x18.sandmesh.v1.AccessToken2\x84\x02\n\x13SandboxTokenService\x12t\n\x11IssueSandboxToken\x12..sandmesh.internal.v1.IssueSandboxTokenRequest\x1a/.sandmesh.internal.v1.IssueSandboxTokenResponse\x12w\n\x12RedeemSandboxToken\x12/.sandmesh.internal.v1.RedeemSandboxTokenRequest\x1a\x30.sandmesh.internal.v1.RedeemSandboxTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n0sandmesh_common/internal/v1/sandbox_tokens.proto\x12\x14sandmesh.internal.v1\x1a\x18sandmesh/v1/tokens.proto\"D\n\x18IssueSandboxTokenRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x14\n\x0cpublic_ports\x18\x02 \x01(\x08\"A\n\x19IssueSandboxTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x15\n\rtraffic_token\x18\x02 \x01(\t\"\x9d\x01\n\x19RedeemSandboxTokenRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x05token\x18\x02 \x01(\tH\x00\x12\x39\n\tsignature\x18\x03 \x01(\x0b\x32$.sandmesh.internal.v1.TokenSignatureH\x00\x12\x17\n\rtraffic_token\x18\x04 \x01(\tH\x00\x42\x07\n\x05proof\"?\n\x0eTokenSignature\x12\x0e\n\x06\x62\x65\x66ore\x18\x01 \x01(\x0c\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x0c\x12\x0e\n\x06sha256\x18\x03 \x01(\x0c\"`\n\x1aRedeemSandboxTokenResponse\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12.\n\x0c\x61\x63\x63\x65ss_token\x18\x02 \x01(\x0b\x32\x18.sandmesh.v1.AccessToken\",\n\x16GetPortExposureRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\")\n\x17GetPortExposureResponse\x12\x0e\n\x06public\x18\x01 \x01(\x08\x32\xf4\x02\n\x13SandboxTokenService\x12t\n\x11IssueSandboxToken\x12..sandmesh.internal.v1.IssueSandboxTokenRequest\x1a/.sandmesh.internal.v1.IssueSandboxTokenResponse\x12w\n\x12RedeemSandboxToken\x12/.sandmesh.internal.v1.RedeemSandboxTokenRequest\x1a\x30.sandmesh.internal.v1.RedeemSandboxTokenResponse\x12n\n\x0fGetPortExposure\x12,.sandmesh.internal.v1.GetPortExposureRequest\x1a-.sandmesh.internal.v1.GetPortExposureResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandmesh_common.internal.v1
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ISSUESANDBOXTOKENREQUEST']._serialized_start=100
-  _globals['_ISSUESANDBOXTOKENREQUEST']._serialized_end=146
-  _globals['_ISSUESANDBOXTOKENRESPONSE']._serialized_start=148
-  _globals['_ISSUESANDBOXTOKENRESPONSE']._serialized_end=190
-  _globals['_REDEEMSANDBOXTOKENREQUEST']._serialized_start=193
-  _globals['_REDEEMSANDBOXTOKENREQUEST']._serialized_end=325
-  _globals['_TOKENSIGNATURE']._serialized_start=327
-  _globals['_TOKENSIGNATURE']._serialized_end=390
-  _globals['_REDEEMSANDBOXTOKENRESPONSE']._serialized_start=392
-  _globals['_REDEEMSANDBOXTOKENRESPONSE']._serialized_end=488
-  _globals['_SANDBOXTOKENSERVICE']._serialized_start=491
-  _globals['_SANDBOXTOKENSERVICE']._serialized_end=751
+  _globals['_ISSUESANDBOXTOKENREQUEST']._serialized_end=168
+  _globals['_ISSUESANDBOXTOKENRESPONSE']._serialized_start=170
+  _globals['_ISSUESANDBOXTOKENRESPONSE']._serialized_end=235
+  _globals['_REDEEMSANDBOXTOKENREQUEST']._serialized_start=238
+  _globals['_REDEEMSANDBOXTOKENREQUEST']._serialized_end=395
+  _globals['_TOKENSIGNATURE']._serialized_start=397
+  _globals['_TOKENSIGNATURE']._serialized_end=460
+  _globals['_REDEEMSANDBOXTOKENRESPONSE']._serialized_start=462
+  _globals['_REDEEMSANDBOXTOKENRESPONSE']._serialized_end=558
+  _globals['_GETPORTEXPOSUREREQUEST']._serialized_start=560
+  _globals['_GETPORTEXPOSUREREQUEST']._serialized_end=604
+  _globals['_GETPORTEXPOSURERESPONSE']._serialized_start=606
+  _globals['_GETPORTEXPOSURERESPONSE']._serialized_end=647
+  _globals['_SANDBOXTOKENSERVICE']._serialized_start=650
+  _globals['_SANDBOXTOKENSERVICE']._serialized_end=1022
 # @@protoc_insertion_point(module_scope)

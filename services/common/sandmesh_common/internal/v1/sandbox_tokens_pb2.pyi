@@ -22,16 +22,20 @@ class IssueSandboxTokenRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    PUBLIC_PORTS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """An id or an alias."""
+    public_ports: _builtins.bool
+    """Opens the sandbox's ports to anyone, for as long as the key stands. False closes nothing."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
+        public_ports: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["public_ports", b"public_ports", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -42,15 +46,19 @@ class IssueSandboxTokenResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_FIELD_NUMBER: _builtins.int
+    TRAFFIC_TOKEN_FIELD_NUMBER: _builtins.int
     token: _builtins.str
+    traffic_token: _builtins.str
+    """Opens the sandbox's ports, and runs nothing."""
     def __init__(
         self,
         *,
         token: _builtins.str = ...,
+        traffic_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token", b"token", "traffic_token", b"traffic_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -63,9 +71,11 @@ class RedeemSandboxTokenRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
+    TRAFFIC_TOKEN_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """With a signature it may be empty, and the newest tokens are then tried one by one."""
     token: _builtins.str
+    traffic_token: _builtins.str
     @_builtins.property
     def signature(self) -> Global___TokenSignature: ...
     def __init__(
@@ -74,12 +84,13 @@ class RedeemSandboxTokenRequest(_message.Message):
         sandbox_id: _builtins.str = ...,
         token: _builtins.str = ...,
         signature: Global___TokenSignature | None = ...,
+        traffic_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["proof", b"proof", "signature", b"signature", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["proof", b"proof", "signature", b"signature", "token", b"token", "traffic_token", b"traffic_token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["proof", b"proof", "sandbox_id", b"sandbox_id", "signature", b"signature", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["proof", b"proof", "sandbox_id", b"sandbox_id", "signature", b"signature", "token", b"token", "traffic_token", b"traffic_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_proof: _TypeAlias = _typing.Literal["token", "signature"]  # noqa: Y015
+    _WhichOneofReturnType_proof: _TypeAlias = _typing.Literal["token", "signature", "traffic_token"]  # noqa: Y015
     _WhichOneofArgType_proof: _TypeAlias = _typing.Literal["proof", b"proof"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_proof) -> _WhichOneofReturnType_proof | None: ...
 
@@ -137,3 +148,41 @@ class RedeemSandboxTokenResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RedeemSandboxTokenResponse: _TypeAlias = RedeemSandboxTokenResponse  # noqa: Y015
+
+@_typing.final
+class GetPortExposureRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetPortExposureRequest: _TypeAlias = GetPortExposureRequest  # noqa: Y015
+
+@_typing.final
+class GetPortExposureResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PUBLIC_FIELD_NUMBER: _builtins.int
+    public: _builtins.bool
+    def __init__(
+        self,
+        *,
+        public: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["public", b"public"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetPortExposureResponse: _TypeAlias = GetPortExposureResponse  # noqa: Y015

@@ -46,6 +46,11 @@ class SandboxTokenServiceStub:
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.RedeemSandboxTokenRequest.SerializeToString,
                 response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.RedeemSandboxTokenResponse.FromString,
                 _registered_method=True)
+        self.GetPortExposure = channel.unary_unary(
+                '/sandmesh.internal.v1.SandboxTokenService/GetPortExposure',
+                request_serializer=sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.GetPortExposureRequest.SerializeToString,
+                response_deserializer=sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.GetPortExposureResponse.FromString,
+                _registered_method=True)
 
 
 class SandboxTokenServiceServicer:
@@ -67,6 +72,13 @@ class SandboxTokenServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetPortExposure(self, request, context):
+        """Given `sandmesh-principal-bin`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SandboxTokenServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +91,11 @@ def add_SandboxTokenServiceServicer_to_server(servicer, server):
                     servicer.RedeemSandboxToken,
                     request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.RedeemSandboxTokenRequest.FromString,
                     response_serializer=sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.RedeemSandboxTokenResponse.SerializeToString,
+            ),
+            'GetPortExposure': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPortExposure,
+                    request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.GetPortExposureRequest.FromString,
+                    response_serializer=sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.GetPortExposureResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -137,6 +154,33 @@ class SandboxTokenService:
             '/sandmesh.internal.v1.SandboxTokenService/RedeemSandboxToken',
             sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.RedeemSandboxTokenRequest.SerializeToString,
             sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.RedeemSandboxTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPortExposure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.internal.v1.SandboxTokenService/GetPortExposure',
+            sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.GetPortExposureRequest.SerializeToString,
+            sandmesh__common_dot_internal_dot_v1_dot_sandbox__tokens__pb2.GetPortExposureResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class SandboxTokenServiceStub:
     """Given `sandmesh-principal-bin` of an API key with the `exec` scope. A repeat gives the same."""
     RedeemSandboxToken: _grpc.UnaryUnaryMultiCallable[_sandbox_tokens_pb2.RedeemSandboxTokenRequest, _sandbox_tokens_pb2.RedeemSandboxTokenResponse]
     """`UNAUTHENTICATED` unless the token is of this sandbox, and its key still stands."""
+    GetPortExposure: _grpc.UnaryUnaryMultiCallable[_sandbox_tokens_pb2.GetPortExposureRequest, _sandbox_tokens_pb2.GetPortExposureResponse]
+    """Given `sandmesh-principal-bin`."""
 
 @_typing.type_check_only
 class SandboxTokenServiceAsyncStub(SandboxTokenServiceStub):
@@ -51,6 +53,8 @@ class SandboxTokenServiceAsyncStub(SandboxTokenServiceStub):
     """Given `sandmesh-principal-bin` of an API key with the `exec` scope. A repeat gives the same."""
     RedeemSandboxToken: _aio.UnaryUnaryMultiCallable[_sandbox_tokens_pb2.RedeemSandboxTokenRequest, _sandbox_tokens_pb2.RedeemSandboxTokenResponse]  # type: ignore[assignment]
     """`UNAUTHENTICATED` unless the token is of this sandbox, and its key still stands."""
+    GetPortExposure: _aio.UnaryUnaryMultiCallable[_sandbox_tokens_pb2.GetPortExposureRequest, _sandbox_tokens_pb2.GetPortExposureResponse]  # type: ignore[assignment]
+    """Given `sandmesh-principal-bin`."""
 
 class SandboxTokenServiceServicer(metaclass=_abc_1.ABCMeta):
     """The controller, as the gateway uses it for the E2B API. A sandbox token stands for one API key
@@ -72,5 +76,13 @@ class SandboxTokenServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_tokens_pb2.RedeemSandboxTokenResponse, _abc.Awaitable[_sandbox_tokens_pb2.RedeemSandboxTokenResponse]]:
         """`UNAUTHENTICATED` unless the token is of this sandbox, and its key still stands."""
+
+    @_abc_1.abstractmethod
+    def GetPortExposure(
+        self,
+        request: _sandbox_tokens_pb2.GetPortExposureRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_tokens_pb2.GetPortExposureResponse, _abc.Awaitable[_sandbox_tokens_pb2.GetPortExposureResponse]]:
+        """Given `sandmesh-principal-bin`."""
 
 def add_SandboxTokenServiceServicer_to_server(servicer: SandboxTokenServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,47 @@
+"""The variables that point E2B's SDKs at the local stack."""
+
+import hashlib
+import os
+import ssl
+from pathlib import Path
+
+from sandmesh.cli.printing import complain
+from sandmesh.errors import ConfigurationError
+from sandmesh.profile import Profile, write_private
+
+# Each names a file of roots to trust: in place of a client's own, or for Node beside them.
+_REPLACING = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
+_ADDING = "NODE_EXTRA_CA_CERTS"
+
+
+def e2b_variables(profile: Profile, path: Path) -> dict[str, str]:
+    """With one of the first three missing, an SDK would send requests to the hosted service."""
+    if not profile.data_url:
+        raise ConfigurationError(f"{path} has no data_url, which E2B's SDKs need")
+    variables = {
+        "E2B_API_URL": f"{profile.url.rstrip('/')}/e2b",
+        "E2B_SANDBOX_URL": profile.data_url.rstrip("/"),
+        "E2B_API_KEY": f"e2b_{profile.api_key.removeprefix('smk_')}",
+    }
+    if profile.e2b_domain:
+        variables["E2B_DOMAIN"] = profile.e2b_domain
+    if profile.e2b_root:
+        for name in (*_REPLACING, _ADDING):
+            try:
+                variables[name] = str(_write_bundle(name, profile.e2b_root))
+            except OSError as error:
+                complain(f"{name} is left as it is: {error.filename}: {error.strerror}")
+    return variables
+
+
+def _write_bundle(variable: str, root: str) -> Path:
+    """Writes what `variable` has clients trust now, and `root`."""
+    system = ssl.get_default_verify_paths()
+    default = (system.cafile or system.openssl_cafile) if variable in _REPLACING else os.devnull
+    trusted = Path(os.environ.get(variable) or default).read_text(errors="replace")
+    text = trusted if root in trusted else f"{trusted}\n{root}"
+    # By its content, so that a shell with other roots of its own changes nothing for this one.
+    name = hashlib.sha256(text.encode()).hexdigest()[:16]
+    bundle = Path.home() / ".cache" / "sandmesh" / f"roots-{name}.pem"
+    write_private(bundle, text)
+    return bundle
