@@ -13,6 +13,7 @@ BENCHMARKS = {
     "true": ("commands", "true", "a command in a running sandbox"),
     "shell": ("cells", "shell_call", "a call in a named shell, beside `true`"),
     "cell": ("cells", "cell", "a cell, and a create to a first result, if `interpreter` is built"),
+    "e2b-cell": ("cells", "e2b_cell", "a cell through E2B's client, beside the native one"),
     "resume": ("parking", "resume", "resume from pause to first output"),
     "wake": ("parking", "wake", "wake from a local snapshot to first output"),
     "cold": ("parking", "cold_wake", "the same from a cold page cache"),

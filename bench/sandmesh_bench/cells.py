@@ -1,4 +1,4 @@
-"""Benchmarks a call in a shell, a cell, and a create from `interpreter` to its first result."""
+"""Benchmarks a call in a shell, a cell from each client, and a create to its first result."""
 
 from collections.abc import Awaitable, Callable
 
@@ -7,7 +7,10 @@ from sandmesh_bench.commands import SAMPLES_A_ROUND, TRUE
 from sandmesh_bench.creates import RESTORE
 from sandmesh_bench.figures import Laps, Row, Series, Target
 from sandmesh_bench.rig import Rig
-from sandmesh_checks.harness.failure import expect
+from sandmesh_checks.harness.failure import NotTested, expect
+from sandmesh_guest.assets.interpreter import E2B_INTERPRETER
+
+_Call = Callable[[], Awaitable[None]]
 
 
 async def shell_call(rig: Rig) -> list[Row]:
@@ -38,28 +41,55 @@ async def cell(rig: Rig) -> list[Row]:
     return [trivial, Row("first-result", first, [restore], targets=[target])]
 
 
+async def e2b_cell(rig: Rig) -> list[Row]:
+    try:
+        import e2b_code_interpreter
+    except ImportError:
+        raise NotTested("it needs `pip install e2b-code-interpreter`") from None
+    async with await rig.create_built_in(E2B_INTERPRETER.name) as box:
+        # Without TLS, as the native client is.
+        same = await e2b_code_interpreter.AsyncSandbox.connect(
+            box.id,
+            api_url=f"{rig.stack.url}/e2b",
+            sandbox_url=rig.stack.data_url,
+            api_key=rig.stack.api_key,
+        )
+
+        async def call() -> None:
+            expect((await same.run_code("1 + 1")).text == "2", "the cell gave a wrong result")
+
+        measured = Series("The cell `1 + 1` through E2B's client")
+        floor = Series("the same cell through the native client, in the same sandbox")
+        await _in_turn(rig, (measured, call), (floor, lambda: _add(box)))
+    target = Target("the ratio to the native cell", measured.median / floor.median, 1.3)
+    return [Row("e2b-cell", measured, [floor], targets=[target])]
+
+
 async def _add(box: AsyncSandbox) -> None:
     expect((await box.run_code("1 + 1")).text == "2", "the cell gave a wrong result")
 
 
-async def _beside_true(
-    rig: Rig, box: AsyncSandbox, name: str, title: str, call: Callable[[], Awaitable[None]]
-) -> Row:
+async def _beside_true(rig: Rig, box: AsyncSandbox, name: str, title: str, call: _Call) -> Row:
     """Times `call` and the command `true` in turn, in one sandbox."""
 
     async def true() -> None:
         expect((await box.run(TRUE)).exit_code == 0, "`true` failed")
 
     measured, floor = Series(title), Series("the command `true` in the same sandbox")
-    await call()
-    await true()
-    await rig.wait_until_idle()
-    for _ in range(rig.plan.rounds * SAMPLES_A_ROUND):
-        for series, work in ((measured, call), (floor, true)):
-            await rig.sleep_briefly()
-            laps = Laps()
-            await work()
-            laps.lap("call")
-            series.add(laps.total)
+    await _in_turn(rig, (measured, call), (floor, true))
     target = Target("the ratio to `true`", measured.median / floor.median, 1)
     return Row(name, measured, [floor], targets=[target])
+
+
+async def _in_turn(rig: Rig, *calls: tuple[Series, _Call]) -> None:
+    """Samples each call in turn, after one of each that is not counted."""
+    for _, call in calls:
+        await call()
+    await rig.wait_until_idle()
+    for _ in range(rig.plan.rounds * SAMPLES_A_ROUND):
+        for series, call in calls:
+            await rig.sleep_briefly()
+            laps = Laps()
+            await call()
+            laps.lap("call")
+            series.add(laps.total)

@@ -71,10 +71,10 @@ def test_a_create_from_docker_is_measured_beside_three_floors():
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_shell_call_a_cell_and_a_first_result_are_each_measured_beside_a_floor():
-    ran = bench("--json", "--only", "shell,cell", "--rounds=1")
+    ran = bench("--json", "--only", "shell,cell,e2b-cell", "--rounds=1")
     assert ran.returncode == 0, ran.stderr
     rows = json.loads(ran.stdout)["rows"]
-    assert [row["name"] for row in rows] == ["shell", "cell", "first-result"]
+    assert [row["name"] for row in rows] == ["shell", "cell", "first-result", "e2b-cell"]
     assert all(row["floors"][0]["median"] > 0 for row in rows)
 
 
