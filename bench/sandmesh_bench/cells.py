@@ -1,6 +1,7 @@
 """Benchmarks a call in a shell, a cell from each client, and a create to its first result."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from sandmesh import AsyncSandbox
 from sandmesh_bench.commands import SAMPLES_A_ROUND, TRUE
@@ -48,7 +49,7 @@ async def e2b_cell(rig: Rig) -> list[Row]:
         raise NotTested("it needs `pip install e2b-code-interpreter`") from None
     async with await rig.create_built_in(E2B_INTERPRETER.name) as box:
         # Without TLS, as the native client is.
-        same = await e2b_code_interpreter.AsyncSandbox.connect(
+        same: Any = await e2b_code_interpreter.AsyncSandbox.connect(
             box.id,
             api_url=f"{rig.stack.url}/e2b",
             sandbox_url=rig.stack.data_url,
