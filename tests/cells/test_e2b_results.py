@@ -90,3 +90,7 @@ def test_several_axes_make_a_superchart_without_the_colour_bar(chart):
 def test_a_figure_that_is_saved_is_shown(run):
     (result,) = run("plt.plot([1]); plt.savefig('a.png'); plt.close()").results
     assert result["image/png"].startswith(b"\x89PNG")
+
+
+def test_an_errors_value_may_be_as_large_as_an_image(run):
+    assert run("raise Exception('x' * 2_000_000)").error.value == "x" * 2_000_000

@@ -17,6 +17,8 @@ A kernel keeps to the limits below, so that it can say what it cut. The worker d
 MAX_RESULT_BYTES = 3 << 20
 # Plain text is cut here. So are an error's value and its traceback.
 MAX_TEXT_BYTES = 256 << 10
+# An error's value with E2B's results: smolagents returns an agent's answer in one, even an image.
+MAX_LONG_VALUE_BYTES = 2 << 20
 MAX_MIME_TYPES = 16
 # What one cell displays. Its value and its error come on top.
 MAX_DISPLAYS = 256

@@ -25,6 +25,7 @@ from collections.abc import Iterator
 from importlib import machinery
 from typing import Any
 
+_AS_E2B = os.environ.get("SANDMESH_CELL_RESULTS") == "e2b"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _IN_BASE64 = re.compile(r"image/(?!svg)|application/pdf")
 
@@ -137,7 +138,8 @@ class Records:
             except Exception:
                 value = "<str() failed>"
             most = self._limits["text"]
-            fields += [_shorten(each, most) for each in (type(error).__name__, value)]
+            fields.append(_shorten(type(error).__name__, most))
+            fields.append(_shorten(value, self._limits["long_value"] if _AS_E2B else most))
             fields.append(_shorten(traceback, most))
         self._write("end", fields)
         self._file.close()
@@ -249,7 +251,7 @@ class Kernel:
         shell.ask_exit = sys.exit
         for kind in (dict, list):
             shell.display_formatter.formatters["application/json"].for_type(kind, _as_json)
-        if os.environ.get("SANDMESH_CELL_RESULTS") == "e2b":
+        if _AS_E2B:
             _load("e2b_results").install(shell, _load("e2b_charts").describe)
         self._records: Records | None = None
         self._interrupts = Interrupts()

@@ -14,6 +14,7 @@ from sandmesh_guest.v1 import agent_pb2 as wire
 _LIMITS = {
     "result": kernels.MAX_RESULT_BYTES,
     "text": kernels.MAX_TEXT_BYTES,
+    "long_value": kernels.MAX_LONG_VALUE_BYTES,
     "types": kernels.MAX_MIME_TYPES,
     "displays": kernels.MAX_DISPLAYS,
     "displayed": kernels.MAX_DISPLAYED_BYTES,

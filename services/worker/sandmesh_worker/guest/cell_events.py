@@ -136,7 +136,10 @@ def _end(fields: list[bytes]) -> CellEnd:
     count, *error = fields
     end = CellEnd(execution_count=int(count[:9]))
     if error:
-        name, value, traceback = (_text(each[: kernels.MAX_TEXT_BYTES]) for each in error)
+        sizes = kernels.MAX_TEXT_BYTES, kernels.MAX_LONG_VALUE_BYTES, kernels.MAX_TEXT_BYTES
+        name, value, traceback = (
+            _text(each[:most]) for each, most in zip(error, sizes, strict=True)
+        )
         end.error.CopyFrom(CellError(name=printable(name), value=value, traceback=traceback))
     return end
 
