@@ -15,7 +15,7 @@ from sandmesh.v1.sandboxes_pb2 import (
     STATE_RUNNING,
     STATE_SUSPENDED,
 )
-from sandmesh_common.compatibility import obstacle_to_restore
+from sandmesh_common.compatibility import DISK_ONLY, obstacle_to_restore
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import (
     authority_pb2,
@@ -79,7 +79,7 @@ class FakeWorker:
         self.compatibility = "fake 1"
         self.kept_vmms = []
         # At 0 it is a worker of 0.1.0.
-        self.protocol = 4
+        self.protocol = 5
         # What saved each snapshot that it has made.
         self.saved_by = {}
         self.downloads = []
@@ -358,6 +358,8 @@ class FakeWorker:
             store_id=self.store_id,
             compatibility=machine.seen.compatibility or self.compatibility,
         )
+        if request.saving and self.protocol >= 5:
+            stored.compatibility = DISK_ONLY
         self.saved_by[stored.id] = stored.compatibility
         if self.shared is not None:
             self.shared[stored.id] = (stored, dict(machine.processes))
@@ -414,6 +416,10 @@ class FakeWorker:
     def _GetUsage(self, request):
         self._machine(request.sandbox_id)
         return sandboxes_pb2.Usage(memory_bytes=42)
+
+    def _ListUsageSamples(self, request):
+        self._machine(request.sandbox_id)
+        return sandboxes_pb2.ListUsageSamplesResponse(samples=[{"start_time": request.start_time}])
 
     def _ReadEgressLog(self, request):
         later = [entry for entry in self.egress_log if entry.sequence > request.after_sequence]

@@ -235,3 +235,14 @@ async def test_a_snapshot_with_a_ttl_is_deleted_and_one_without_is_kept(world, a
     assert {each.alias for each in (await api.ListSnapshots()).snapshots} == {"kept", "long"}
     with pytest.raises(ServiceError, match="ttl"):
         await api.CreateSnapshot(snapshot={"sandbox_id": box, "ttl": {"seconds": -1}})
+
+
+async def test_a_run_that_use_began_can_have_a_timeout_of_its_own(world, api):
+    lifecycle = {"run_timeout": {"seconds": 10}, "wake_on_use_run_timeout": {"seconds": 5000}}
+    box = await api.create(lifecycle=lifecycle)
+    for wake, seconds in ((lambda: api.run(box), 5000), (lambda: api.do("wake", box), 10)):
+        await api.do("suspend", box)
+        await wake()
+        woken = await api.GetSandbox(sandbox_id=box)
+        length = time_of(woken.lifecycle.run_end_time) - time_of(woken.update_time)
+        assert length == pytest.approx(seconds)

@@ -22,6 +22,7 @@ import e2b
 VERSION, KIND = sys.argv[1:]
 ASYNC, CURRENT = KIND == "async", VERSION != "2.45.0"
 Sandbox = e2b.AsyncSandbox if ASYNC else e2b.Sandbox
+METADATA = {"note": "a&b=c 100%", "user:id": "é=" * 2000, "a b=c": ""}
 RUN = secrets.token_hex(4)
 ALL_BYTES = bytes(range(256))
 made = []
@@ -87,9 +88,9 @@ def fetch(url, **options):
 async def a_sandbox_is_described_listed_and_given_more_time(box):
     info = await got(box.get_info())
     same((info.state, info.template_id, info.cpu_count), ("running", "base", 1))
-    same(info.metadata, {"run": RUN, "note": "a&b=c 100%"})
+    same(info.metadata, {"run": RUN, **METADATA})
     assert await got(box.is_running())
-    same(await listed(metadata={"note": "a&b=c 100%"}), [box.sandbox_id])
+    same(await listed(metadata=METADATA), [box.sandbox_id])
     same(await listed(metadata={"note": "other"}), [])
     same(await listed(state=[e2b.SandboxState.PAUSED]), [])
     await got(box.set_timeout(5000))
@@ -102,13 +103,12 @@ async def a_sandbox_is_described_listed_and_given_more_time(box):
 
 
 async def metrics_are_measured(box):
-    [now] = await got(box.get_metrics())
+    *_, now = await got(box.get_metrics())
     same((now.cpu_count, now.mem_total, now.disk_total), (1, 512 << 20, 4096 << 20))
     assert 0 < now.mem_used < now.mem_total
     assert 0 < now.disk_used < now.disk_total
     assert 0 <= now.cpu_used_pct <= 100
-    with raises(e2b.SandboxException, "past metrics"):
-        await got(box.get_metrics(end=datetime.now(UTC) - timedelta(hours=1)))
+    same(await got(box.get_metrics(end=datetime.now(UTC) - timedelta(hours=1))), [])
 
 
 async def network_rules_are_set_and_replaced(box):
@@ -258,11 +258,8 @@ async def what_is_unsupported_says_so(box):
     for attempt in (
         lambda: create(mcp={"duckduckgo": {}}, template="base"),
         lambda: create(volume_mounts={"/mnt": "data"}),
-        lambda: create(network={"allow_out": ["203.0.113.10"], "deny_out": [e2b.ALL_TRAFFIC]}),
-        lambda: box.update_network(
-            {"rules": {"allowed.test": [{"transform": {"headers": {"a": "b"}}}]}}
-        ),
-        lambda: box.pause(keep_memory=False),
+        lambda: create(mcp={"duckduckgo": {}}),
+        lambda: create("desktop"),
         lambda: Sandbox.delete_snapshot("base"),
         lambda: (e2b.AsyncVolume if ASYNC else e2b.Volume).list(),
     ):
@@ -325,17 +322,48 @@ async def a_timeout_can_pause_and_use_can_resume(box):
     parked = await create(**options)
     same((await create(**options)).sandbox_id, parked.sandbox_id)
     await until(lambda: listed(state=[e2b.SandboxState.PAUSED]))
-    await got(parked.set_timeout(300))
+    with raises(e2b.SandboxNotFoundException):
+        await got(parked.set_timeout(300))
     same(await text(parked, "echo awake"), "awake\n")
     assert 200 < await seconds_left(parked) <= 300
     await got(parked.files.write("/dev/shm/dropped", ""))
     await got(parked.files.write("kept", ""))
-    await got(parked.pause())
-    await got(parked.connect(on_resume="reboot"))
+    await got(parked.pause(keep_memory=False))
+    with raises(e2b.SandboxException, "no memory"):
+        await text(parked, "true")
+    await got(parked.connect())
     same(
         [await got(parked.files.exists(path)) for path in ("kept", "/dev/shm/dropped")],
         [True, False],
     )
+
+
+async def a_disk_boots_without_its_memory(box):
+    async def has(each):
+        return [await got(each.files.exists(path)) for path in ("kept", "/dev/shm/dropped")]
+
+    async def is_paused():
+        return (await got(first.get_info())).state == "paused"
+
+    first = await create(lifecycle={"on_timeout": {"action": "pause", "keep_memory": False}})
+    await text(first, "touch kept /dev/shm/dropped")
+    snapshot = await got(first.create_snapshot(mode="filesystem"))
+    same(await has(first), [True, True])
+    copy = await create(snapshot.snapshot_id)
+    same(await has(copy), [True, False])
+    await got(Sandbox.delete_snapshot(snapshot.snapshot_id))
+
+    await got(first.set_timeout(0))
+    await until(is_paused)
+    await got(first.connect())
+    same(await has(first), [True, False])
+
+    await text(copy, "touch /dev/shm/dropped")
+    await got(copy.pause())
+    with raises(e2b.SandboxException, "another size"):
+        await got(copy.connect(on_resume={"memory_mb": 384}))
+    await got(copy.connect(on_resume={"action": "reboot", "memory_mb": 384}))
+    same((await has(copy), (await got(copy.get_info())).memory_mb), ([True, False], 384))
 
 
 async def only_the_allowed_site_answers(box):
@@ -353,9 +381,39 @@ async def only_the_allowed_site_answers(box):
     same(await reached(), ["blocked"])
 
 
+async def header_rules_follow_a_sandbox(box):
+    """Each request's path names its step, for the test that judges them at the site."""
+
+    def rules(version):
+        headers = {"Authorization": f"Bearer rule-token-{version}", "X-Debug": "1"}
+        return {"api.test": [{"transform": {"headers": headers}}]}
+
+    async def visit(each, step, site="api"):
+        curl = f"curl -fsSim 60 -H 'Authorization: mine' 'https://{site}.test/reflect?{step}'"
+        assert "rule-token" not in await text(each, f"{curl}; env")
+
+    sites = {"allow_out": ["api.test", "allowed.test"], "deny_out": [e2b.ALL_TRAFFIC]}
+    ruled = await create(network=sites | {"rules": rules(1)})
+    await visit(ruled, "created")
+    await visit(ruled, "elsewhere", "allowed")
+    shown = (await got(ruled.get_info())).network["rules"]
+    assert "rule-token" not in str(shown)
+    await got(ruled.update_network(sites | {"rules": shown}))
+    await got(ruled.pause())
+    await got(ruled.connect())
+    await visit(ruled, "resumed")
+    [child] = await got(ruled.fork())
+    made.append(child)
+    await got(ruled.update_network(sites | {"rules": rules(2)}))
+    await visit(child, "forked")
+    await visit(ruled, "updated")
+    await got(child.update_network(sites))
+    await visit(child, "cleared")
+
+
 async def main():
     same(importlib.metadata.version("e2b"), VERSION)
-    box = await create(timeout=900, envs={"GREETING": "hello"}, metadata={"note": "a&b=c 100%"})
+    box = await create(timeout=900, envs={"GREETING": "hello"}, metadata=METADATA)
     while name := (await asyncio.to_thread(sys.stdin.readline)).strip():
         failure = ""
         try:

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_gateway.methods import Plane
 from tests.e2b.wire import Box, Key, last_message, next_message, send, signed_url
 from tests.gateway.api import ALL_SCOPES, METHODS, Api, Tenant
@@ -85,6 +86,19 @@ def test_only_a_key_that_may_write_policy_gets_the_open_internet(project, box, o
         assert policy_of(project, each)["effectiveRules"] == []
 
 
+def test_header_rules_need_the_policy_scope_to_give_to_clear_and_to_fork(project, box):
+    rules = {"rules": {"api.test": [{"transform": {"headers": {"X-Key": "hunter2"}}}]}}
+    full, key, path = project.key(), project.key(WITHOUT_POLICY), f"/sandboxes/{box.id}"
+    assert key.send("POST", "/sandboxes", {"templateID": "base", "network": rules})[0] == 403
+    assert key.send("PUT", f"{path}/network", rules)[0] == 403
+    assert full.send("PUT", f"{path}/network", rules)[0] == 204
+    assert key.send("PUT", f"{path}/network", {"allow_internet_access": False})[0] == 403
+    assert key.send("POST", f"{path}/fork", {})[0] == 403
+    assert policy_of(project, box)["allowPublic"]
+    assert full.send("PUT", f"{path}/network", {})[0] == 204
+    assert "rules" not in key.send("GET", path)[1]["network"]
+
+
 def test_each_route_needs_its_native_scope(project, api, box):
     reader = project.key(["SCOPE_READ"])
     assert reader.send("GET", f"/sandboxes/{box.id}")[0] == 200
@@ -103,7 +117,13 @@ def test_each_route_needs_its_native_scope(project, api, box):
 def test_another_project_and_another_label_find_nothing(api, operator, project, box, other):
     limited = project.key(sandboxLabels={"team": "a"})
     assert [each["sandboxID"] for each in limited.send("GET", "/v2/sandboxes")[1]] == [box.id]
+    overridden = {"templateID": "base", "metadata": {"team": "b" * 300}}
+    assert limited.send("POST", "/sandboxes", overridden)[0] == 400
+    batch = f"/sandboxes/metrics?sandbox_ids={other.id}"
+    full = project.key()
+    wait_until(lambda: full.send("GET", batch)[1]["sandboxes"], "a sample")
     for key in (limited, Project(api, operator).key()):
+        assert key.send("GET", batch) == (200, {"sandboxes": {}})
         for verb, action, body in [
             ("GET", "", None),
             ("GET", "/metrics", None),

@@ -42,5 +42,11 @@ def test_a_timeout_can_pause_and_use_can_resume(variables):
         current.play("a_timeout_can_pause_and_use_can_resume")
 
 
+@pytest.mark.slow
+def test_a_disk_boots_without_its_memory(variables):
+    with closing(Sdk(variables, VERSIONS[-1], "sync")) as current:
+        current.play("a_disk_boots_without_its_memory")
+
+
 def test_the_npm_package_runs_commands_and_moves_files(variables):
     run_program(variables, "smoke.cjs")

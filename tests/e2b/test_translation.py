@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from sandmesh.policy import compile_policy
 from sandmesh.v1.processes_pb2 import Outcome
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.fields import check_labels
-from sandmesh_gateway.e2b import limits, metadata, processes, transfers, uploads
+from sandmesh_common.fields import MAX_LIFETIME_SECONDS, check_labels
+from sandmesh_gateway.e2b import limits, metadata, network, processes, transfers, uploads
 from sandmesh_gateway.e2b.bodies import parse
 from sandmesh_gateway.e2b.sandboxes import NewSandbox, spec_of
 
@@ -52,7 +52,8 @@ def test_metadata_is_looked_for_where_it_was_put(given_metadata):
     sandbox = spec(metadata=given_metadata)
     assert metadata.of_sandbox(sandbox) == given_metadata
     check_labels(sandbox.labels, "labels")
-    found = metadata.filters(urlencode({quote(k): quote(v) for k, v in given_metadata.items()}))
+    query = urlencode({quote(key): quote(value) for key, value in given_metadata.items()})
+    found = metadata.native_filters(metadata.parse_filter(query))
     for name, kept in (("label", sandbox.labels), ("annotation", sandbox.annotations)):
         pairs = (text.partition("=") for text in found[name])
         assert {unquote(key): value for key, _, value in pairs} == dict(kept)
@@ -83,23 +84,37 @@ def test_with_everything_denied_only_the_allowed_is_open(closed):
     assert (policy.allow_public, policy.allow, policy.deny) == (False, allowed, [])
 
 
+@pytest.mark.parametrize("denied", [ALL, "10.0.0.0/8"])
+def test_an_allowed_address_is_open_on_every_port_and_reads_back_as_given(denied):
+    policy = spec(network={"allowOut": ["10.0.0.1"], "denyOut": [denied]}).network_policy
+    assert policy.allow == ["10.0.0.1/32:*", "10.0.0.1/32:* udp"]
+    policy.effective_rules.extend(compile_policy(policy).effective_rules())
+    assert network.view_of(policy)["allowOut"] == ["10.0.0.1"]
+
+
+def test_a_timeout_that_means_for_ever_is_the_longest_there_is():
+    assert spec(timeout=2**53).lifecycle.run_timeout.seconds == MAX_LIFETIME_SECONDS
+
+
 @pytest.mark.parametrize(
     ("fields", "saying"),
     [
         ({"network": {"allowOut": ["allowed.test"]}}, "denyOut must have"),
         ({"network": {"allowOut": ["11.0.0.1"]}}, "denyOut must have"),
-        ({"network": {"allowOut": ["10.0.0.1"], "denyOut": ["10.0.0.0/8"]}}, "state the ports"),
+        ({"network": {"allowOut": ["2001:db8::1"], "denyOut": [ALL]}}, "not support IPv6"),
         ({"network": {"denyOut": ["blocked.test"]}}, "addresses and ranges"),
         ({"network": {"denyout": [ALL]}}, "'network.denyout'"),
         ({"network": {"egressProxy": {"address": "a:1", "password": "hunter2"}}}, "egressProxy"),
         ({"network": {"dnsServers": ["203.0.113.53"]}}, "dnsServers"),
         ({"allowInternetAccess": False}, "'allowInternetAccess'"),
-        ({"autoPause": True, "autoPauseMemory": False}, "without memory"),
+        ({"autoPauseMemory": False}, "needs autoPause"),
+        ({"volumeMounts": [{"name": "a", "path": "/a"}]}, "does not support E2B's volumes"),
+        ({"mcp": {"a": {}}}, "does not support E2B's MCP gateway"),
         ({"pausedRetentionSeconds": 0}, "pausedRetentionSeconds"),
         ({"iam": {"tokens": {"a": {}}}}, "iam"),
         ({"envVars": {"A": ["hunter2"]}}, "'envVars.A'"),
         ({"metadata": {"a": "\ud800"}}, "the body"),
-        ({"timeout": -1}, "'timeout'"),
+        ({"timeout": 0}, "'timeout'"),
         ({"memoryMB": 2**40}, "'memoryMB'"),
     ],
 )

@@ -85,6 +85,15 @@ def test_a_range_opens_only_its_own_ports_and_protocol(node, far):
     assert guest.reaches(ALLOWED, 5432, UDP)
 
 
+def test_an_address_can_be_open_on_every_port_but_those_denied(node, far):
+    guest = node.sandbox(f"{ALLOWED}:*", deny=[f"{ALLOWED}:5432"])
+    assert not guest.reaches(BLOCKED, 22)
+    assert not guest.reaches(ALLOWED, 5432)
+    assert not guest.reaches(ALLOWED, 22, UDP)
+    assert far.reached() == set()
+    assert guest.reaches(ALLOWED, 22)
+
+
 def test_a_name_opens_its_port_only_after_our_own_lookup(node, far):
     guest, neighbour = node.sandbox("db.test:5432"), node.sandbox("db.test:5432")
     assert not guest.reaches(ALLOWED, 5432)

@@ -42,15 +42,12 @@ _ADDRESSES = [
     "224.0.0.1",
 ]
 _PORTS = [22, 80, 443, 5432]
-_rules = st.lists(
-    st.builds(
-        "{}:{} {}".format,
-        st.sampled_from(_RANGES),
-        st.sampled_from(_PORTS),
-        st.sampled_from(["", "udp", "tcp"]),
-    ),
-    max_size=4,
-)
+
+
+def _rules(ports):
+    protocols = st.sampled_from(["", "udp", "tcp"])
+    rule = st.builds("{}:{} {}".format, st.sampled_from(_RANGES), st.sampled_from(ports), protocols)
+    return st.lists(rule, max_size=4)
 
 
 def policy(*allow, **options):
@@ -58,7 +55,12 @@ def policy(*allow, **options):
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
-@given(_rules, _rules, st.booleans(), st.lists(st.sampled_from(_RANGES), max_size=2))
+@given(
+    _rules([*_PORTS, "*"]),
+    _rules(_PORTS),
+    st.booleans(),
+    st.lists(st.sampled_from(_RANGES), max_size=2),
+)
 def test_the_kernels_ranges_agree_with_the_policy(allow, deny, allow_public, listed):
     compiled = policy(*allow, deny=deny, allow_public=allow_public)
     private = [IPv4Network(text) for text in listed]

@@ -94,6 +94,7 @@ def requests(world):
         "WaitOperation": {"name": world.operation},
         "GetSandbox": sandbox,
         "GetUsage": sandbox,
+        "ListUsageSamples": sandbox,
         "ListEgressLog": sandbox,
         "UpdateSandbox": sandbox | {"sandbox": {"alias": "renamed"}},
         "CreateProcess": sandbox | {"process": {"argv": ["true"]}},

@@ -77,6 +77,8 @@ def test_denying_an_https_url_denies_its_plain_http_too():
         ("a.com:80 passthrough", "is for TLS"),
         ("a.com/x passthrough", "cannot be seen"),
         ("203.0.113.0/24", "state the ports"),
+        ("a.com:*", "only allows an address or a range"),
+        ("203.0.113.7:*,22", "not a port"),
         ("203.0.113.7/24:22", "write 203.0.113.0/24"),
         ("203.0.113.7:80/x", "need a name"),
         ("0x7f.1:22", "cannot end in a number"),
@@ -111,6 +113,7 @@ def test_a_word_that_is_no_method_cannot_make_a_deny_that_denies_nothing(word):
         NetworkRule(host="a.com", action=7),
         NetworkRule(host="a.com", action="ACTION_DENY", mode="MODE_PASSTHROUGH"),
         NetworkRule(cidr="a.com", ports=[22]),
+        NetworkRule(cidr="203.0.113.7", ports=[22], every_port=True),
     ],
 )
 def test_a_bad_full_rule_is_refused(rule):
@@ -123,6 +126,7 @@ def test_a_bad_full_rule_is_refused(rule):
     [
         (["203.0.113.0/24:443"], ["blocked.example"]),
         (["203.0.113.0/24:5432"], ["db.example:5432"]),
+        (["203.0.113.0/24:*"], ["db.example:5432"]),
         (["203.0.113.0/24:3000"], ["a.example/admin"]),
         (["*.example passthrough"], ["POST a.example"]),
         (["a.example:3000"], ["*.example/admin"]),

@@ -70,6 +70,16 @@ def test_a_secret_replaces_the_guests_header_and_never_comes_back(
     assert VALUE.encode() not in kept
 
 
+def test_a_value_that_is_no_credential_costs_a_response_none_of_its_headers(visit):
+    plain = {"X-Debug": "1", "Accept": "text/plain"}
+    added = [
+        credential("api.test", header=name, value=value, format="SECRET_FORMAT_RAW")
+        for name, value in plain.items()
+    ]
+    reply = visit("api.test", credentials=added).http1("api.test").ask("/reflect")
+    assert {name: reply.headers[f"x-saw-{name.lower()}"] for name in plain} == plain
+
+
 def test_a_secret_goes_only_to_its_host_and_only_over_verified_tls(visit, internet):
     guest = visit(
         "*.test:80,443,8443 http", credentials=[credential("api.test", "uncertified.test")]

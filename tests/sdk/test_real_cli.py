@@ -216,10 +216,11 @@ def test_a_secret_goes_in_and_never_comes_out(cli, box):
     cli.ok("secret", "create", "api", "--host", "api.example", stdin="hunter2\n")
     Path("value").write_bytes(b"\xef\xbb\xbfhunter3\r\n")
     assert cli.json("secret", "rotate", "api", "--from-file", "value")["version"] == 2
+    cli.ok("secret", "create", "own", "--host", "api.example", "--sandbox", box, stdin="hunter4")
     cli.ok("secret", "attach", box, "api,env=API_KEY")
     shown = [cli.ok("secret", "ls"), cli.ok("secret", "inspect", "api"), cli.ok("inspect", box)]
     assert all("api" in text and "hunter" not in text for text in shown)
-    assert cli.json("secret", "detach", box, "api") == []
+    assert cli.json("secret", "detach", box, "api", "own") == []
     cli.ok("secret", "rm", "api")
 
 

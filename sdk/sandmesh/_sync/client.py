@@ -106,6 +106,8 @@ class Client(ExplainsAttributes):
         expire_time: datetime | None = None,
         run_timeout: Seconds | None = None,
         delete_on_run_timeout: bool | None = None,
+        disk_only_on_run_timeout: bool | None = None,
+        wake_on_use_run_timeout: Seconds | None = None,
         require_kvm: bool = False,
         capacity_timeout: Seconds | None = None,
         worker: str | None = None,
@@ -152,6 +154,8 @@ class Client(ExplainsAttributes):
             run_timeout: Suspends it, however busy, this long after it starts or wakes from a
                 suspend.
             delete_on_run_timeout: Deletes it at the end of `run_timeout` instead.
+            disk_only_on_run_timeout: Drops its memory at the end of `run_timeout`.
+            wake_on_use_run_timeout: Stands in for `run_timeout` after using it has woken it.
             require_kvm: Refuses an emulated VM.
             capacity_timeout: How long to wait for capacity before raising `CapacityError`. By
                 default, it raises at once.
@@ -172,6 +176,8 @@ class Client(ExplainsAttributes):
             expire_time=expire_time,
             run_timeout=run_timeout,
             delete_on_run_timeout=delete_on_run_timeout,
+            disk_only_on_run_timeout=disk_only_on_run_timeout,
+            wake_on_use_run_timeout=wake_on_use_run_timeout,
         )
         sandbox = to_message(
             sandboxes_pb2.Sandbox,

@@ -65,9 +65,13 @@ class Sandbox(RunsCommands, HasNetwork):
         """Stops execution and keeps memory resident."""
         self._change(sandboxes_pb2.PauseSandboxRequest)
 
-    def suspend(self) -> None:
-        """Saves memory, disk and output as a snapshot, and releases the VM."""
-        self._change(sandboxes_pb2.SuspendSandboxRequest)
+    def suspend(self, *, disk_only: bool = False) -> None:
+        """Saves memory, disk and output as a snapshot, and releases the VM.
+
+        `disk_only` drops the memory and the running commands. Only `wake` then starts the sandbox,
+        by booting its disk.
+        """
+        self._change(sandboxes_pb2.SuspendSandboxRequest, disk_only=disk_only)
 
     def wake(self, *, capacity_timeout: Seconds | None = None) -> None:
         """Resumes a paused or suspended sandbox.
@@ -178,13 +182,17 @@ class Sandbox(RunsCommands, HasNetwork):
         *,
         labels: Mapping[str, str] | None = None,
         ttl: Seconds | None = None,
+        disk_only: bool = False,
     ) -> records.Snapshot:
         """Takes a snapshot of memory and disk, for `Client.create(snapshot=...)`.
 
         `alias` is a name that can stand for the snapshot's id. `ttl` deletes it after that long.
+        `disk_only` leaves the memory out, so a sandbox that is made from it boots.
         """
         snapshot = {"sandbox_id": self.id, "alias": alias, "labels": labels, "ttl": ttl}
-        request = to_message(snapshots_pb2.CreateSnapshotRequest, snapshot=snapshot)
+        request = to_message(
+            snapshots_pb2.CreateSnapshotRequest, snapshot=snapshot | {"disk_only": disk_only}
+        )
         reply = self._connection.run_operation(request, snapshots_pb2.Snapshot)
         return to_record(records.Snapshot, reply)
 
@@ -230,6 +238,8 @@ class Sandbox(RunsCommands, HasNetwork):
         expire_time: datetime | Unchanged | None = UNCHANGED,
         run_timeout: Seconds | Unchanged | None = UNCHANGED,
         delete_on_run_timeout: bool | Unchanged = UNCHANGED,
+        disk_only_on_run_timeout: bool | Unchanged = UNCHANGED,
+        wake_on_use_run_timeout: Seconds | Unchanged | None = UNCHANGED,
         etag: str | None = None,
     ) -> records.SandboxInfo:
         """Changes the given fields, as in `Client.create`, and returns the new `info`.
@@ -244,6 +254,8 @@ class Sandbox(RunsCommands, HasNetwork):
             wake_on_use=wake_on_use,
             run_timeout=run_timeout,
             delete_on_run_timeout=delete_on_run_timeout,
+            disk_only_on_run_timeout=disk_only_on_run_timeout,
+            wake_on_use_run_timeout=wake_on_use_run_timeout,
             **_requests.expiry(ttl, expire_time),
         )
         if not own and not lifecycle:
@@ -262,3 +274,19 @@ class Sandbox(RunsCommands, HasNetwork):
         """Returns CPU, memory and disk use, measured from outside the guest."""
         request = sandboxes_pb2.GetUsageRequest(sandbox_id=self.id)
         return self._connection.fetch(request, sandboxes_pb2.Usage, records.Usage)
+
+    def usage_samples(
+        self, start: datetime | None = None, end: datetime | None = None
+    ) -> list[records.UsageSample]:
+        """Returns its use between two times, oldest first. By default, all that is kept.
+
+        There is a sample for each 5 seconds of its last hour, and each minute of its last day.
+        """
+        request = to_message(
+            sandboxes_pb2.ListUsageSamplesRequest,
+            sandbox_id=self.id,
+            start_time=start,
+            end_time=end,
+        )
+        reply = self._connection.call(request, sandboxes_pb2.ListUsageSamplesResponse)
+        return [to_record(records.UsageSample, sample) for sample in reply.samples]

@@ -55,6 +55,12 @@ def sandbox_options(
     wake_on_use: options.WakeOnUse = None,
     ttl: options.Ttl = None,
     run_timeout: options.RunTimeout = None,
+    disk_only_on_run_timeout: Annotated[
+        bool, Option("--disk-only-on-run-timeout", help="Drop its memory then.")
+    ] = False,
+    wake_on_use_run_timeout: Annotated[
+        float | None, options.duration_option(help="The run timeout after use has woken it.")
+    ] = None,
     require_kvm: Annotated[bool, Option("--require-kvm", help="Refuse emulation.")] = False,
     capacity_timeout: options.CapacityTimeout = None,
 ) -> Keywords:
@@ -80,6 +86,8 @@ def sandbox_options(
         "wake_on_use": wake_on_use,
         "ttl": ttl,
         "run_timeout": run_timeout,
+        "disk_only_on_run_timeout": disk_only_on_run_timeout or None,
+        "wake_on_use_run_timeout": wake_on_use_run_timeout,
         "require_kvm": require_kvm,
         "capacity_timeout": capacity_timeout,
         "on_log": show_log,

@@ -1,6 +1,8 @@
 """The commands `stats` and `events`."""
 
 import contextlib
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 from typer import Argument, Option
@@ -16,8 +18,12 @@ def stats_command(
     sandboxes: Annotated[
         list[str] | None, Argument(metavar="[SANDBOX]...", help="By default, all that have a VM.")
     ] = None,
+    since: Annotated[
+        float | None, options.duration_option(help="List the samples of this long, instead.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
+    start = None if since is None else datetime.now(UTC) - timedelta(seconds=since)
     rows: list[Keywords] = []
     # One that was not asked for by name may go between the listing and the measurement.
     tolerated = () if sandboxes else (NotFoundError, StateError)
@@ -25,14 +31,23 @@ def stats_command(
         named = [client.get(name) for name in sandboxes or ()]
         for box in named or client.list(state=("running", "paused")):
             with contextlib.suppress(*tolerated):
-                rows.append({"id": box.id, "alias": box.alias, **vars(box.usage())})
+                found = box.usage_samples(start) if start else [box.usage()]
+                rows += ({"id": box.id, "alias": box.alias, **vars(each)} for each in found)
+    cpu: dict[str, Callable[[Keywords], object]] = {
+        "CPU TIME": lambda row: f"{row['cpu_time']:.2f}s"
+    }
+    if start:
+        cpu = {
+            "TIME": lambda row: format_time(row["start_time"]),
+            "CPU": lambda row: f"{row['cpu_percent']:.1f}%",
+        }
     show_table(
         rows,
         as_json,
         {
             "ID": lambda row: row["id"],
             "ALIAS": lambda row: row["alias"],
-            "CPU TIME": lambda row: f"{row['cpu_time']:.2f}s",
+            **cpu,
             "MEMORY": lambda row: size(row["memory_bytes"]),
             "DISK": lambda row: size(row["disk_bytes"]),
         },

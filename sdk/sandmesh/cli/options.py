@@ -51,6 +51,7 @@ WakeOnUse = Annotated[
 ]
 Ttl = Annotated[float | None, duration_option(help="Delete it after this long.")]
 RunTimeout = Annotated[float | None, duration_option(help="Suspend it after running this long.")]
+DiskOnly = Annotated[bool, Option("--disk-only", help="Leave the memory out.")]
 SecretAttachments = Annotated[
     list[str] | None,
     Option(

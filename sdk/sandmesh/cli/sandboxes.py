@@ -67,8 +67,12 @@ def pause_command(sandboxes: options.SandboxArguments, as_json: options.Json = F
     return _change(sandboxes, as_json, lambda box: box.pause())
 
 
-def suspend_command(sandboxes: options.SandboxArguments, as_json: options.Json = False) -> int:
-    return _change(sandboxes, as_json, lambda box: box.suspend())
+def suspend_command(
+    sandboxes: options.SandboxArguments,
+    disk_only: options.DiskOnly = False,
+    as_json: options.Json = False,
+) -> int:
+    return _change(sandboxes, as_json, lambda box: box.suspend(disk_only=disk_only))
 
 
 def wake_command(

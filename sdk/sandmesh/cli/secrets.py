@@ -14,7 +14,7 @@ from sandmesh.cli.dispatch import new_group
 from sandmesh.cli.options import Keywords
 from sandmesh.cli.printing import age, print_json, show, show_table
 from sandmesh.errors import ConflictError, NotFoundError
-from sandmesh.records import SecretAttachment
+from sandmesh.records import InlineSecret, SecretAttachment
 
 # Each lost attempt is another editor's success, so this many can edit at once.
 MAX_EDIT_ATTEMPTS = 32
@@ -40,10 +40,18 @@ def create_secret(
         str | None, Option("--format", metavar="FORMAT", help="bearer (default), basic or raw.")
     ] = None,
     username: Annotated[str | None, Option(metavar="NAME", help="For the basic format.")] = None,
+    sandbox: Annotated[
+        str | None,
+        Option("--sandbox", metavar="SANDBOX", help="Attach it to this alone. It ends with it."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Store a secret, for `create --secret`."""
     header_options: Keywords = {"header": header, "format": form, "username": username}
+    if sandbox is not None:
+        inline = InlineSecret(inputs.read_hidden("Value", source), hosts, **header_options)
+        _attach(sandbox, [SecretAttachment(name, inline=inline)], as_json)
+        return
     with connect() as client:
         value = inputs.read_hidden("Value", source)
         secret = client.secrets.create(name, value, hosts=hosts, **header_options)
@@ -70,7 +78,10 @@ def attach_secrets(
     as_json: options.Json = False,
 ) -> None:
     """Have the proxy add secrets to a sandbox's requests."""
-    added = values.secret_attachments(uses)
+    _attach(sandbox, values.secret_attachments(uses), as_json)
+
+
+def _attach(sandbox: str, added: Attachments, as_json: bool) -> None:
     names = {use.secret for use in added}
     attached = _edit(sandbox, lambda old: [*(u for u in old if u.secret not in names), *added])
     show(attached, as_json, *(use.secret for use in added))

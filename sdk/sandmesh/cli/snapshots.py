@@ -18,11 +18,14 @@ def create_snapshot(
     alias: options.Alias = None,
     label: options.Labels = None,
     ttl: options.Ttl = None,
+    disk_only: options.DiskOnly = False,
     as_json: options.Json = False,
 ) -> None:
     """Store a sandbox's memory and disk, for `create --snapshot`."""
     with connect() as client:
-        snapshot = client.sandbox(sandbox).snapshot(alias, labels=values.labels(label), ttl=ttl)
+        snapshot = client.sandbox(sandbox).snapshot(
+            alias, labels=values.labels(label), ttl=ttl, disk_only=disk_only
+        )
     show(snapshot, as_json, snapshot.id)
 
 

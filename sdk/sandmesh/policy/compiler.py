@@ -104,7 +104,9 @@ def _bypasses(policy: CompiledPolicy) -> Iterator[tuple[Rule, Rule]]:
                 continue
             if deny.protocol not in (None, grant.protocol):
                 continue
-            if deny.ports:
+            if grant.every_port:
+                ports = shared_ports
+            elif deny.ports:
                 ports = grant.ports & deny.ports
             elif deny.reads_requests and grant.protocol is Protocol.TCP:
                 ports = grant.ports

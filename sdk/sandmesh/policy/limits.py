@@ -19,5 +19,7 @@ MAX_POLICY_FILE_BYTES = 4 << 20
 # Common servers refuse a longer header line.
 MAX_SECRET_BYTES = 8192
 MAX_SECRET_HOSTS = 32
+# The proxy looks at each on every request.
+MAX_SECRETS_PER_SANDBOX = 32
 MAX_HEADER_NAME_CHARACTERS = 128
 MAX_USERNAME_CHARACTERS = 256

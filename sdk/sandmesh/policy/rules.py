@@ -68,7 +68,8 @@ _GUARANTEES = {
 class Rule:
     """One parsed allow or deny rule.
 
-    Only a deny has no ports or no protocol, which means all of them. A deny has no mode.
+    No ports or no protocol means all of them. Only a deny has no protocol, and only a deny or a
+    rule with `every_port` has no ports. A deny has no mode.
     """
 
     deny: bool
@@ -78,6 +79,7 @@ class Rule:
     path_prefix: str = ""
     mode: Mode | None = None
     protocol: Protocol | None = None
+    every_port: bool = False
     # Where it was written, such as `allow[2]`.
     position: str = field(default="", compare=False)
     from_operator: bool = False
@@ -111,6 +113,7 @@ class Rule:
             target = str(self.network.network_address)
         if self.ports and (self.deny or self.network or self.ports != WEB_PORTS):
             target += ":" + _format_ports(self.ports)
+        target += ":*" * self.every_port
         # After a port, these two would read as the protocol.
         hides_protocol = self.path_prefix.lower() in ("/tcp", "/udp")
         target += self.path_prefix + ("/" if hides_protocol else "")
@@ -128,6 +131,7 @@ class Rule:
         message = NetworkRule(
             action=NetworkRule.ACTION_DENY if self.deny else NetworkRule.ACTION_ALLOW,
             ports=sorted(self.ports),
+            every_port=self.every_port,
             methods=sorted(self.methods),
             path_prefix=self.path_prefix,
             mode=_WIRE_MODES[self.mode],
@@ -203,6 +207,7 @@ def from_message(message: NetworkRule) -> tuple[Rule, ...]:
             deny=message.action == NetworkRule.ACTION_DENY,
             destination=destination,
             ports=frozenset(message.ports),
+            every_port=message.every_port,
             methods=parse_methods(message.methods),
             path_prefix=parse_path_prefix(message.path_prefix.strip()),
             mode=modes[message.mode],
@@ -218,6 +223,8 @@ def complete(rule: Rule) -> tuple[Rule, ...]:
     for port in rule.ports:
         if not 0 < port <= MAX_PORT:
             raise RuleError(f"{port} is not a port from 1 to {MAX_PORT}")
+    if rule.every_port and (rule.deny or rule.ports or not rule.network):
+        raise RuleError("* for every port stands alone, and only allows an address or a range")
     proxied = rule.reads_requests or rule.mode in (Mode.HTTP, Mode.PASSTHROUGH)
     if proxied and rule.network:
         raise RuleError("methods, paths and the http and passthrough modes need a name")
@@ -234,7 +241,7 @@ def complete(rule: Rule) -> tuple[Rule, ...]:
 
 def _complete_allow(rule: Rule) -> tuple[Rule, ...]:
     if rule.network or rule.mode is Mode.DIRECT or rule.protocol is Protocol.UDP:
-        if not rule.ports:
+        if not rule.ports and not rule.every_port:
             raise RuleError(f"state the ports to allow, as in {rule.destination}:22")
         if rule.pattern and rule.ports & WEB_PORTS:
             raise RuleError(

@@ -73,7 +73,8 @@ def _parse(text: str, deny: bool) -> Rule:
     rule = Rule(
         deny=deny,
         destination=parse_destination(target["destination"]),
-        ports=frozenset() if target["ports"] is None else _parse_ports(target["ports"]),
+        ports=frozenset() if target["ports"] in (None, "*") else _parse_ports(target["ports"]),
+        every_port=target["ports"] == "*",
         methods=methods,
         path_prefix=parse_path_prefix(path),
         mode=mode,

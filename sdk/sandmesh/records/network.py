@@ -24,6 +24,8 @@ class Rule:
     """Set by the server."""
     text: str = ""
     """Set by the server: the rule as the egress log names it."""
+    every_port: bool = False
+    """Allows `cidr` on every port."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,33 @@ class Policy:
 
 
 @dataclass(frozen=True)
+class InlineSecret:
+    """A secret that belongs to one sandbox, and ends with it. Its fields are a `Secret`'s.
+
+    `value` is never returned. Sent back without one, and otherwise unchanged, it keeps its value.
+    """
+
+    value: str = field(repr=False)
+    hosts: Sequence[str]
+    header: str = ""
+    format: SecretFormat | None = None
+    username: str = ""
+
+
+@dataclass(frozen=True)
 class SecretAttachment:
     """Has the proxy add the secret named `secret` to a sandbox's requests.
 
     `placeholder_env` names a variable that gets a placeholder, for clients that demand a key.
-    `methods` and `path_prefix` narrow the requests, as in a `Rule`.
+    `methods` and `path_prefix` narrow the requests, as in a `Rule`. With `inline`, the secret is
+    the sandbox's own, and not the project's of that name.
     """
 
     secret: str
     placeholder_env: str = ""
     methods: Sequence[str] = ()
     path_prefix: str = ""
+    inline: InlineSecret | None = None
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ class Lifecycle:
     run_timeout: float | None = None
     delete_on_run_timeout: bool = False
     run_end_time: datetime | None = None
+    disk_only_on_run_timeout: bool = False
+    wake_on_use_run_timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,19 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class UsageSample:
+    """A sandbox's mean CPU use in one interval, and the most memory and disk that it had."""
+
+    start_time: datetime
+    interval: float
+    # Of all its vCPUs: from 0 to 100.
+    cpu_percent: float
+    memory_bytes: int
+    disk_bytes: int
+    resources: Resources
+
+
+@dataclass(frozen=True)
 class Event:
     """One change of a sandbox's state."""
 
@@ -153,3 +168,4 @@ class Snapshot:
     create_time: datetime
     offline: bool = False
     expire_time: datetime | None = None
+    disk_only: bool = False

@@ -26,7 +26,7 @@ from google.api import field_behavior_pb2 as google_dot_api_dot_field__behavior_
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandmesh/v1/network.proto\x12\x0bsandmesh.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x01\n\rNetworkPolicy\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61llow\x18\x02 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x03 \x03(\t\x12\'\n\x05rules\x18\x04 \x03(\x0b\x32\x18.sandmesh.v1.NetworkRule\x12\x14\n\x0c\x61llow_public\x18\x05 \x01(\x08\x12\x37\n\x0f\x65\x66\x66\x65\x63tive_rules\x18\x06 \x03(\x0b\x32\x18.sandmesh.v1.NetworkRuleB\x04\xe2\x41\x01\x03\"\xac\x04\n\x0bNetworkRule\x12/\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x1f.sandmesh.v1.NetworkRule.Action\x12\x0e\n\x04host\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x63idr\x18\x03 \x01(\tH\x00\x12\r\n\x05ports\x18\x04 \x03(\x05\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12\x13\n\x0bpath_prefix\x18\x06 \x01(\t\x12+\n\x04mode\x18\x07 \x01(\x0e\x32\x1d.sandmesh.v1.NetworkRule.Mode\x12\x33\n\x08protocol\x18\x08 \x01(\x0e\x32!.sandmesh.v1.NetworkRule.Protocol\x12/\n\tguarantee\x18\t \x01(\x0e\x32\x16.sandmesh.v1.GuaranteeB\x04\xe2\x41\x01\x03\x12\x12\n\x04text\x18\n \x01(\tB\x04\xe2\x41\x01\x03\"C\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x41\x43TION_ALLOW\x10\x01\x12\x0f\n\x0b\x41\x43TION_DENY\x10\x02\"R\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\r\n\tMODE_HTTP\x10\x01\x12\x14\n\x10MODE_PASSTHROUGH\x10\x02\x12\x0f\n\x0bMODE_DIRECT\x10\x03\"H\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x10\n\x0cPROTOCOL_TCP\x10\x01\x12\x10\n\x0cPROTOCOL_UDP\x10\x02\x42\r\n\x0b\x64\x65stination\"a\n\x10SecretAttachment\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x17\n\x0fplaceholder_env\x18\x02 \x01(\t\x12\x0f\n\x07methods\x18\x03 \x03(\t\x12\x13\n\x0bpath_prefix\x18\x04 \x01(\t\"\x96\x03\n\x0e\x45gressLogEntry\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\x04kind\x18\x03 \x01(\x0e\x32 .sandmesh.v1.EgressLogEntry.Kind\x12\x0f\n\x07\x61llowed\x18\x04 \x01(\x08\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0c\n\x04port\x18\x06 \x01(\x05\x12\x0e\n\x06method\x18\x07 \x01(\t\x12\x0c\n\x04path\x18\x08 \x01(\t\x12\x0c\n\x04rule\x18\t \x01(\t\x12\x0e\n\x06reason\x18\n \x01(\t\x12\r\n\x05\x63ount\x18\x0b \x01(\x05\x12\x13\n\x0b\x65xplanation\x18\x41 \x01(\t\x12\x16\n\x0esuggested_rule\x18\x42 \x01(\t\"s\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0c\n\x08KIND_DNS\x10\x01\x12\r\n\tKIND_HTTP\x10\x02\x12\x0c\n\x08KIND_TLS\x10\x03\x12\x0c\n\x08KIND_TCP\x10\x04\x12\x0c\n\x08KIND_UDP\x10\x05\x12\x0e\n\nKIND_OTHER\x10\x06*{\n\tGuarantee\x12\x19\n\x15GUARANTEE_UNSPECIFIED\x10\x00\x12\x1b\n\x17GUARANTEE_EVERY_REQUEST\x10\x01\x12\x16\n\x12GUARANTEE_TLS_NAME\x10\x02\x12\x1e\n\x1aGUARANTEE_ADDRESS_AND_PORT\x10\x03*w\n\x0cSecretFormat\x12\x1d\n\x19SECRET_FORMAT_UNSPECIFIED\x10\x00\x12\x18\n\x14SECRET_FORMAT_BEARER\x10\x01\x12\x17\n\x13SECRET_FORMAT_BASIC\x10\x02\x12\x15\n\x11SECRET_FORMAT_RAW\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandmesh/v1/network.proto\x12\x0bsandmesh.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x01\n\rNetworkPolicy\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61llow\x18\x02 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x03 \x03(\t\x12\'\n\x05rules\x18\x04 \x03(\x0b\x32\x18.sandmesh.v1.NetworkRule\x12\x14\n\x0c\x61llow_public\x18\x05 \x01(\x08\x12\x37\n\x0f\x65\x66\x66\x65\x63tive_rules\x18\x06 \x03(\x0b\x32\x18.sandmesh.v1.NetworkRuleB\x04\xe2\x41\x01\x03\"\xc0\x04\n\x0bNetworkRule\x12/\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x1f.sandmesh.v1.NetworkRule.Action\x12\x0e\n\x04host\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x63idr\x18\x03 \x01(\tH\x00\x12\r\n\x05ports\x18\x04 \x03(\x05\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12\x13\n\x0bpath_prefix\x18\x06 \x01(\t\x12+\n\x04mode\x18\x07 \x01(\x0e\x32\x1d.sandmesh.v1.NetworkRule.Mode\x12\x33\n\x08protocol\x18\x08 \x01(\x0e\x32!.sandmesh.v1.NetworkRule.Protocol\x12/\n\tguarantee\x18\t \x01(\x0e\x32\x16.sandmesh.v1.GuaranteeB\x04\xe2\x41\x01\x03\x12\x12\n\x04text\x18\n \x01(\tB\x04\xe2\x41\x01\x03\x12\x12\n\nevery_port\x18U \x01(\x08\"C\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x41\x43TION_ALLOW\x10\x01\x12\x0f\n\x0b\x41\x43TION_DENY\x10\x02\"R\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\r\n\tMODE_HTTP\x10\x01\x12\x14\n\x10MODE_PASSTHROUGH\x10\x02\x12\x0f\n\x0bMODE_DIRECT\x10\x03\"H\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x10\n\x0cPROTOCOL_TCP\x10\x01\x12\x10\n\x0cPROTOCOL_UDP\x10\x02\x42\r\n\x0b\x64\x65stination\"\x8c\x01\n\x10SecretAttachment\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x17\n\x0fplaceholder_env\x18\x02 \x01(\t\x12\x0f\n\x07methods\x18\x03 \x03(\t\x12\x13\n\x0bpath_prefix\x18\x04 \x01(\t\x12)\n\x06inline\x18U \x01(\x0b\x32\x19.sandmesh.v1.InlineSecret\"\x85\x01\n\x0cInlineSecret\x12\x13\n\x05value\x18\x01 \x01(\tB\x04\xe2\x41\x01\x04\x12\x13\n\x05hosts\x18\x02 \x03(\tB\x04\xe2\x41\x01\x02\x12\x0e\n\x06header\x18\x03 \x01(\t\x12)\n\x06\x66ormat\x18\x04 \x01(\x0e\x32\x19.sandmesh.v1.SecretFormat\x12\x10\n\x08username\x18\x05 \x01(\t\"\x96\x03\n\x0e\x45gressLogEntry\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\x04kind\x18\x03 \x01(\x0e\x32 .sandmesh.v1.EgressLogEntry.Kind\x12\x0f\n\x07\x61llowed\x18\x04 \x01(\x08\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0c\n\x04port\x18\x06 \x01(\x05\x12\x0e\n\x06method\x18\x07 \x01(\t\x12\x0c\n\x04path\x18\x08 \x01(\t\x12\x0c\n\x04rule\x18\t \x01(\t\x12\x0e\n\x06reason\x18\n \x01(\t\x12\r\n\x05\x63ount\x18\x0b \x01(\x05\x12\x13\n\x0b\x65xplanation\x18\x41 \x01(\t\x12\x16\n\x0esuggested_rule\x18\x42 \x01(\t\"s\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0c\n\x08KIND_DNS\x10\x01\x12\r\n\tKIND_HTTP\x10\x02\x12\x0c\n\x08KIND_TLS\x10\x03\x12\x0c\n\x08KIND_TCP\x10\x04\x12\x0c\n\x08KIND_UDP\x10\x05\x12\x0e\n\nKIND_OTHER\x10\x06*{\n\tGuarantee\x12\x19\n\x15GUARANTEE_UNSPECIFIED\x10\x00\x12\x1b\n\x17GUARANTEE_EVERY_REQUEST\x10\x01\x12\x16\n\x12GUARANTEE_TLS_NAME\x10\x02\x12\x1e\n\x1aGUARANTEE_ADDRESS_AND_PORT\x10\x03*w\n\x0cSecretFormat\x12\x1d\n\x19SECRET_FORMAT_UNSPECIFIED\x10\x00\x12\x18\n\x14SECRET_FORMAT_BEARER\x10\x01\x12\x17\n\x13SECRET_FORMAT_BASIC\x10\x02\x12\x15\n\x11SECRET_FORMAT_RAW\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,24 +39,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NETWORKRULE'].fields_by_name['guarantee']._serialized_options = b'\342A\001\003'
   _globals['_NETWORKRULE'].fields_by_name['text']._loaded_options = None
   _globals['_NETWORKRULE'].fields_by_name['text']._serialized_options = b'\342A\001\003'
-  _globals['_GUARANTEE']._serialized_start=1356
-  _globals['_GUARANTEE']._serialized_end=1479
-  _globals['_SECRETFORMAT']._serialized_start=1481
-  _globals['_SECRETFORMAT']._serialized_end=1600
+  _globals['_INLINESECRET'].fields_by_name['value']._loaded_options = None
+  _globals['_INLINESECRET'].fields_by_name['value']._serialized_options = b'\342A\001\004'
+  _globals['_INLINESECRET'].fields_by_name['hosts']._loaded_options = None
+  _globals['_INLINESECRET'].fields_by_name['hosts']._serialized_options = b'\342A\001\002'
+  _globals['_GUARANTEE']._serialized_start=1556
+  _globals['_GUARANTEE']._serialized_end=1679
+  _globals['_SECRETFORMAT']._serialized_start=1681
+  _globals['_SECRETFORMAT']._serialized_end=1800
   _globals['_NETWORKPOLICY']._serialized_start=109
   _globals['_NETWORKPOLICY']._serialized_end=287
   _globals['_NETWORKRULE']._serialized_start=290
-  _globals['_NETWORKRULE']._serialized_end=846
-  _globals['_NETWORKRULE_ACTION']._serialized_start=606
-  _globals['_NETWORKRULE_ACTION']._serialized_end=673
-  _globals['_NETWORKRULE_MODE']._serialized_start=675
-  _globals['_NETWORKRULE_MODE']._serialized_end=757
-  _globals['_NETWORKRULE_PROTOCOL']._serialized_start=759
-  _globals['_NETWORKRULE_PROTOCOL']._serialized_end=831
-  _globals['_SECRETATTACHMENT']._serialized_start=848
-  _globals['_SECRETATTACHMENT']._serialized_end=945
-  _globals['_EGRESSLOGENTRY']._serialized_start=948
-  _globals['_EGRESSLOGENTRY']._serialized_end=1354
-  _globals['_EGRESSLOGENTRY_KIND']._serialized_start=1239
-  _globals['_EGRESSLOGENTRY_KIND']._serialized_end=1354
+  _globals['_NETWORKRULE']._serialized_end=866
+  _globals['_NETWORKRULE_ACTION']._serialized_start=626
+  _globals['_NETWORKRULE_ACTION']._serialized_end=693
+  _globals['_NETWORKRULE_MODE']._serialized_start=695
+  _globals['_NETWORKRULE_MODE']._serialized_end=777
+  _globals['_NETWORKRULE_PROTOCOL']._serialized_start=779
+  _globals['_NETWORKRULE_PROTOCOL']._serialized_end=851
+  _globals['_SECRETATTACHMENT']._serialized_start=869
+  _globals['_SECRETATTACHMENT']._serialized_end=1009
+  _globals['_INLINESECRET']._serialized_start=1012
+  _globals['_INLINESECRET']._serialized_end=1145
+  _globals['_EGRESSLOGENTRY']._serialized_start=1148
+  _globals['_EGRESSLOGENTRY']._serialized_end=1554
+  _globals['_EGRESSLOGENTRY_KIND']._serialized_start=1439
+  _globals['_EGRESSLOGENTRY_KIND']._serialized_end=1554
 # @@protoc_insertion_point(module_scope)

@@ -199,11 +199,12 @@ class NetworkRule(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     GUARANTEE_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    EVERY_PORT_FIELD_NUMBER: _builtins.int
     action: Global___NetworkRule.Action.ValueType
     host: _builtins.str
     """A name, or `*.name` for every name below it but not the name itself."""
     cidr: _builtins.str
-    """An address or range. To allow one, state its ports."""
+    """An address or range. To allow one, state its `ports`, or `every_port`."""
     path_prefix: _builtins.str
     """Matches this path and those below it; any by default."""
     mode: Global___NetworkRule.Mode.ValueType
@@ -211,6 +212,8 @@ class NetworkRule(_message.Message):
     guarantee: Global___Guarantee.ValueType
     text: _builtins.str
     """The rule in short form, as the egress log names it."""
+    every_port: _builtins.bool
+    """Allows a range on every port. In short form, `203.0.113.7:*`."""
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """To allow a name, 80 and 443 by default. To deny, every port by default."""
@@ -232,10 +235,11 @@ class NetworkRule(_message.Message):
         protocol: Global___NetworkRule.Protocol.ValueType = ...,
         guarantee: Global___Guarantee.ValueType = ...,
         text: _builtins.str = ...,
+        every_port: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cidr", b"cidr", "destination", b"destination", "host", b"host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cidr", b"cidr", "destination", b"destination", "guarantee", b"guarantee", "host", b"host", "methods", b"methods", "mode", b"mode", "path_prefix", b"path_prefix", "ports", b"ports", "protocol", b"protocol", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cidr", b"cidr", "destination", b"destination", "every_port", b"every_port", "guarantee", b"guarantee", "host", b"host", "methods", b"methods", "mode", b"mode", "path_prefix", b"path_prefix", "ports", b"ports", "protocol", b"protocol", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_destination: _TypeAlias = _typing.Literal["host", "cidr"]  # noqa: Y015
     _WhichOneofArgType_destination: _TypeAlias = _typing.Literal["destination", b"destination"]  # noqa: Y015
@@ -253,6 +257,7 @@ class SecretAttachment(_message.Message):
     PLACEHOLDER_ENV_FIELD_NUMBER: _builtins.int
     METHODS_FIELD_NUMBER: _builtins.int
     PATH_PREFIX_FIELD_NUMBER: _builtins.int
+    INLINE_FIELD_NUMBER: _builtins.int
     secret: _builtins.str
     """The secret's name."""
     placeholder_env: _builtins.str
@@ -262,6 +267,10 @@ class SecretAttachment(_message.Message):
     def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Narrows the requests that get the secret, as in a rule."""
 
+    @_builtins.property
+    def inline(self) -> Global___InlineSecret:
+        """A secret of the sandbox's own, which ends with it, instead of the project's of that name."""
+
     def __init__(
         self,
         *,
@@ -269,14 +278,50 @@ class SecretAttachment(_message.Message):
         placeholder_env: _builtins.str = ...,
         methods: _abc.Iterable[_builtins.str] | None = ...,
         path_prefix: _builtins.str = ...,
+        inline: Global___InlineSecret | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["methods", b"methods", "path_prefix", b"path_prefix", "placeholder_env", b"placeholder_env", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline", "methods", b"methods", "path_prefix", b"path_prefix", "placeholder_env", b"placeholder_env", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SecretAttachment: _TypeAlias = SecretAttachment  # noqa: Y015
+
+@_typing.final
+class InlineSecret(_message.Message):
+    """A secret that belongs to one sandbox. Its fields are those of a `Secret`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUE_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    HEADER_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    USERNAME_FIELD_NUMBER: _builtins.int
+    value: _builtins.str
+    """Unset keeps the value that the sandbox has under this name, if the other fields are unchanged."""
+    header: _builtins.str
+    format: Global___SecretFormat.ValueType
+    username: _builtins.str
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        value: _builtins.str = ...,
+        hosts: _abc.Iterable[_builtins.str] | None = ...,
+        header: _builtins.str = ...,
+        format: Global___SecretFormat.ValueType = ...,
+        username: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "header", b"header", "hosts", b"hosts", "username", b"username", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InlineSecret: _TypeAlias = InlineSecret  # noqa: Y015
 
 @_typing.final
 class EgressLogEntry(_message.Message):

@@ -445,11 +445,15 @@ class Lifecycle(_message.Message):
     RUN_TIMEOUT_FIELD_NUMBER: _builtins.int
     DELETE_ON_RUN_TIMEOUT_FIELD_NUMBER: _builtins.int
     RUN_END_TIME_FIELD_NUMBER: _builtins.int
+    DISK_ONLY_ON_RUN_TIMEOUT_FIELD_NUMBER: _builtins.int
+    WAKE_ON_USE_RUN_TIMEOUT_FIELD_NUMBER: _builtins.int
     idle_action: Global___Lifecycle.IdleAction.ValueType
     wake_on_use: _builtins.bool
     """A command or an attach wakes the sandbox. True by default."""
     delete_on_run_timeout: _builtins.bool
     """At the end of `run_timeout`, deletes it instead."""
+    disk_only_on_run_timeout: _builtins.bool
+    """The suspend at the end of `run_timeout` is `disk_only`, if the guest flushes its disk."""
     @_builtins.property
     def idle_timeout(self) -> _duration_pb2.Duration:
         """15 minutes by default. Activity is data-plane traffic, a waiting reader, or CPU use."""
@@ -468,6 +472,10 @@ class Lifecycle(_message.Message):
     def run_end_time(self) -> _timestamp_pb2.Timestamp:
         """When `run_timeout` ends. Unset while the sandbox is suspended."""
 
+    @_builtins.property
+    def wake_on_use_run_timeout(self) -> _duration_pb2.Duration:
+        """Stands in for `run_timeout` in a run that `wake_on_use` began."""
+
     def __init__(
         self,
         *,
@@ -479,10 +487,12 @@ class Lifecycle(_message.Message):
         run_timeout: _duration_pb2.Duration | None = ...,
         delete_on_run_timeout: _builtins.bool = ...,
         run_end_time: _timestamp_pb2.Timestamp | None = ...,
+        disk_only_on_run_timeout: _builtins.bool = ...,
+        wake_on_use_run_timeout: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_wake_on_use", b"_wake_on_use", "expiration", b"expiration", "expire_time", b"expire_time", "idle_timeout", b"idle_timeout", "run_end_time", b"run_end_time", "run_timeout", b"run_timeout", "ttl", b"ttl", "wake_on_use", b"wake_on_use"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_wake_on_use", b"_wake_on_use", "expiration", b"expiration", "expire_time", b"expire_time", "idle_timeout", b"idle_timeout", "run_end_time", b"run_end_time", "run_timeout", b"run_timeout", "ttl", b"ttl", "wake_on_use", b"wake_on_use", "wake_on_use_run_timeout", b"wake_on_use_run_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wake_on_use", b"_wake_on_use", "delete_on_run_timeout", b"delete_on_run_timeout", "expiration", b"expiration", "expire_time", b"expire_time", "idle_action", b"idle_action", "idle_timeout", b"idle_timeout", "run_end_time", b"run_end_time", "run_timeout", b"run_timeout", "ttl", b"ttl", "wake_on_use", b"wake_on_use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wake_on_use", b"_wake_on_use", "delete_on_run_timeout", b"delete_on_run_timeout", "disk_only_on_run_timeout", b"disk_only_on_run_timeout", "expiration", b"expiration", "expire_time", b"expire_time", "idle_action", b"idle_action", "idle_timeout", b"idle_timeout", "run_end_time", b"run_end_time", "run_timeout", b"run_timeout", "ttl", b"ttl", "wake_on_use", b"wake_on_use", "wake_on_use_run_timeout", b"wake_on_use_run_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__wake_on_use: _TypeAlias = _typing.Literal["wake_on_use"]  # noqa: Y015
     _WhichOneofArgType__wake_on_use: _TypeAlias = _typing.Literal["_wake_on_use", b"_wake_on_use"]  # noqa: Y015
@@ -529,6 +539,50 @@ class Usage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
+class UsageSample(_message.Message):
+    """What a sandbox used in one interval during which it ran."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_TIME_FIELD_NUMBER: _builtins.int
+    INTERVAL_FIELD_NUMBER: _builtins.int
+    CPU_PERCENT_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_BYTES_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    cpu_percent: _builtins.float
+    """The mean, as a share of all its vCPUs: from 0 to 100."""
+    memory_bytes: _builtins.int
+    """The most that was seen. Resident memory that it shares with no other sandbox."""
+    disk_bytes: _builtins.int
+    """The most that was seen. What its writable disk takes on the worker."""
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def interval(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def resources(self) -> Global___Resources:
+        """Its size then."""
+
+    def __init__(
+        self,
+        *,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        interval: _duration_pb2.Duration | None = ...,
+        cpu_percent: _builtins.float = ...,
+        memory_bytes: _builtins.int = ...,
+        disk_bytes: _builtins.int = ...,
+        resources: Global___Resources | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["interval", b"interval", "resources", b"resources", "start_time", b"start_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_percent", b"cpu_percent", "disk_bytes", b"disk_bytes", "interval", b"interval", "memory_bytes", b"memory_bytes", "resources", b"resources", "start_time", b"start_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UsageSample: _TypeAlias = UsageSample  # noqa: Y015
 
 @_typing.final
 class CreateSandboxRequest(_message.Message):
@@ -826,9 +880,14 @@ class SuspendSandboxRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    DISK_ONLY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
+    disk_only: _builtins.bool
+    """Drops its memory and processes. A wake then boots its disk, and using it does not wake it.
+    Refused unless the guest flushes its disk.
+    """
     request_id: _builtins.str
     @_builtins.property
     def wait(self) -> _duration_pb2.Duration:
@@ -838,12 +897,13 @@ class SuspendSandboxRequest(_message.Message):
         self,
         *,
         sandbox_id: _builtins.str = ...,
+        disk_only: _builtins.bool = ...,
         request_id: _builtins.str = ...,
         wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_only", b"disk_only", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1359,3 +1419,54 @@ class GetUsageRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetUsageRequest: _TypeAlias = GetUsageRequest  # noqa: Y015
+
+@_typing.final
+class ListUsageSamplesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """Only the samples whose intervals overlap these times. By default, all that are kept."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "sandbox_id", b"sandbox_id", "start_time", b"start_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListUsageSamplesRequest: _TypeAlias = ListUsageSamplesRequest  # noqa: Y015
+
+@_typing.final
+class ListUsageSamplesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageSample]:
+        """At most 2,160, so there are no pages."""
+
+    def __init__(
+        self,
+        *,
+        samples: _abc.Iterable[Global___UsageSample] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListUsageSamplesResponse: _TypeAlias = ListUsageSamplesResponse  # noqa: Y015

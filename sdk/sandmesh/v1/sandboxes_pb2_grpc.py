@@ -121,6 +121,11 @@ class SandboxServiceStub:
                 request_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.Usage.FromString,
                 _registered_method=True)
+        self.ListUsageSamples = channel.unary_unary(
+                '/sandmesh.v1.SandboxService/ListUsageSamples',
+                request_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesResponse.FromString,
+                _registered_method=True)
 
 
 class SandboxServiceServicer:
@@ -250,6 +255,14 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListUsageSamples(self, request, context):
+        """Lists its use over time, oldest first: by 5 seconds for its last hour, and by the minute for
+        its last day. Its worker keeps these, so they begin again when it moves. Never wakes it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SandboxServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -337,6 +350,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.GetUsageRequest.FromString,
                     response_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.Usage.SerializeToString,
+            ),
+            'ListUsageSamples': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsageSamples,
+                    request_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -799,6 +817,33 @@ class SandboxService:
             '/sandmesh.v1.SandboxService/GetUsage',
             sandmesh_dot_v1_dot_sandboxes__pb2.GetUsageRequest.SerializeToString,
             sandmesh_dot_v1_dot_sandboxes__pb2.Usage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsageSamples(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.SandboxService/ListUsageSamples',
+            sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesRequest.SerializeToString,
+            sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -76,6 +76,10 @@ class SandboxServiceStub:
     """Lists what the sandbox was allowed and denied, oldest first."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.GetUsageRequest, _sandboxes_pb2.Usage]
     """Measures CPU, memory and disk use, from outside the guest."""
+    ListUsageSamples: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.ListUsageSamplesRequest, _sandboxes_pb2.ListUsageSamplesResponse]
+    """Lists its use over time, oldest first: by 5 seconds for its last hour, and by the minute for
+    its last day. Its worker keeps these, so they begin again when it moves. Never wakes it.
+    """
 
 @_typing.type_check_only
 class SandboxServiceAsyncStub(SandboxServiceStub):
@@ -124,6 +128,10 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Lists what the sandbox was allowed and denied, oldest first."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.GetUsageRequest, _sandboxes_pb2.Usage]  # type: ignore[assignment]
     """Measures CPU, memory and disk use, from outside the guest."""
+    ListUsageSamples: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.ListUsageSamplesRequest, _sandboxes_pb2.ListUsageSamplesResponse]  # type: ignore[assignment]
+    """Lists its use over time, oldest first: by 5 seconds for its last hour, and by the minute for
+    its last day. Its worker keeps these, so they begin again when it moves. Never wakes it.
+    """
 
 class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     """A sandbox's life. Every `sandbox_id` may be an alias."""
@@ -271,5 +279,15 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandboxes_pb2.Usage, _abc.Awaitable[_sandboxes_pb2.Usage]]:
         """Measures CPU, memory and disk use, from outside the guest."""
+
+    @_abc_1.abstractmethod
+    def ListUsageSamples(
+        self,
+        request: _sandboxes_pb2.ListUsageSamplesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandboxes_pb2.ListUsageSamplesResponse, _abc.Awaitable[_sandboxes_pb2.ListUsageSamplesResponse]]:
+        """Lists its use over time, oldest first: by 5 seconds for its last hour, and by the minute for
+        its last day. Its worker keeps these, so they begin again when it moves. Never wakes it.
+        """
 
 def add_SandboxServiceServicer_to_server(servicer: SandboxServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -33,7 +33,7 @@ from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 from sandmesh.v1 import sandboxes_pb2 as sandmesh_dot_v1_dot_sandboxes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandmesh/v1/snapshots.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1bsandmesh/v1/sandboxes.proto\"\xc4\x03\n\x08Snapshot\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\r\n\x05\x61lias\x18\x02 \x01(\t\x12\x18\n\nsandbox_id\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\x31\n\x06labels\x18\x04 \x03(\x0b\x32!.sandmesh.v1.Snapshot.LabelsEntry\x12\x1d\n\x0ftemplate_digest\x18\x05 \x01(\tB\x04\xe2\x41\x01\x03\x12/\n\tresources\x18\x06 \x01(\x0b\x32\x16.sandmesh.v1.ResourcesB\x04\xe2\x41\x01\x03\x12\x18\n\nsize_bytes\x18\x07 \x01(\x03\x42\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x15\n\x07offline\x18\t \x01(\x08\x42\x04\xe2\x41\x01\x03\x12,\n\x03ttl\x18\x46 \x01(\x0b\x32\x19.google.protobuf.DurationB\x04\xe2\x41\x01\x04\x12\x35\n\x0b\x65xpire_time\x18G \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"}\n\x15\x43reateSnapshotRequest\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandmesh.v1.Snapshot\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\")\n\x12GetSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"`\n\x14ListSnapshotsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x03(\t\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\"Z\n\x15ListSnapshotsResponse\x12(\n\tsnapshots\x18\x01 \x03(\x0b\x32\x15.sandmesh.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"@\n\x15\x44\x65leteSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\x94\x04\n\x0fSnapshotService\x12\x9a\x01\n\x0e\x43reateSnapshot\x12\".sandmesh.v1.CreateSnapshotRequest\x1a\x1d.google.longrunning.Operation\"E\xca\x41\x1d\n\x08Snapshot\x12\x11OperationMetadata\xf2\xee\x1b\x02\x18\x02\x82\xd3\xe4\x93\x02\x19\"\r/v1/snapshots:\x08snapshot\x12p\n\x0bGetSnapshot\x12\x1f.sandmesh.v1.GetSnapshotRequest\x1a\x15.sandmesh.v1.Snapshot\")\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x1d\x12\x1b/v1/snapshots/{snapshot_id}\x12s\n\rListSnapshots\x12!.sandmesh.v1.ListSnapshotsRequest\x1a\".sandmesh.v1.ListSnapshotsResponse\"\x1b\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x0f\x12\r/v1/snapshots\x12}\n\x0e\x44\x65leteSnapshot\x12\".sandmesh.v1.DeleteSnapshotRequest\x1a\x16.google.protobuf.Empty\"/\xf2\xee\x1b\x02\x18\x02\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x1d*\x1b/v1/snapshots/{snapshot_id}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandmesh/v1/snapshots.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/api/field_behavior.proto\x1a#google/longrunning/operations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x1bsandmesh/v1/sandboxes.proto\"\xd7\x03\n\x08Snapshot\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\r\n\x05\x61lias\x18\x02 \x01(\t\x12\x18\n\nsandbox_id\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\x31\n\x06labels\x18\x04 \x03(\x0b\x32!.sandmesh.v1.Snapshot.LabelsEntry\x12\x1d\n\x0ftemplate_digest\x18\x05 \x01(\tB\x04\xe2\x41\x01\x03\x12/\n\tresources\x18\x06 \x01(\x0b\x32\x16.sandmesh.v1.ResourcesB\x04\xe2\x41\x01\x03\x12\x18\n\nsize_bytes\x18\x07 \x01(\x03\x42\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x15\n\x07offline\x18\t \x01(\x08\x42\x04\xe2\x41\x01\x03\x12,\n\x03ttl\x18\x46 \x01(\x0b\x32\x19.google.protobuf.DurationB\x04\xe2\x41\x01\x04\x12\x35\n\x0b\x65xpire_time\x18G \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x11\n\tdisk_only\x18U \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"}\n\x15\x43reateSnapshotRequest\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandmesh.v1.Snapshot\x12\x12\n\nrequest_id\x18\x0f \x01(\t\x12\'\n\x04wait\x18\x1e \x01(\x0b\x32\x19.google.protobuf.Duration\")\n\x12GetSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"`\n\x14ListSnapshotsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x03(\t\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\"Z\n\x15ListSnapshotsResponse\x12(\n\tsnapshots\x18\x01 \x03(\x0b\x32\x15.sandmesh.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"@\n\x15\x44\x65leteSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x0f \x01(\t2\x94\x04\n\x0fSnapshotService\x12\x9a\x01\n\x0e\x43reateSnapshot\x12\".sandmesh.v1.CreateSnapshotRequest\x1a\x1d.google.longrunning.Operation\"E\xca\x41\x1d\n\x08Snapshot\x12\x11OperationMetadata\xf2\xee\x1b\x02\x18\x02\x82\xd3\xe4\x93\x02\x19\"\r/v1/snapshots:\x08snapshot\x12p\n\x0bGetSnapshot\x12\x1f.sandmesh.v1.GetSnapshotRequest\x1a\x15.sandmesh.v1.Snapshot\")\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x1d\x12\x1b/v1/snapshots/{snapshot_id}\x12s\n\rListSnapshots\x12!.sandmesh.v1.ListSnapshotsRequest\x1a\".sandmesh.v1.ListSnapshotsResponse\"\x1b\xf2\xee\x1b\x02\x18\x01\x82\xd3\xe4\x93\x02\x0f\x12\r/v1/snapshots\x12}\n\x0e\x44\x65leteSnapshot\x12\".sandmesh.v1.DeleteSnapshotRequest\x1a\x16.google.protobuf.Empty\"/\xf2\xee\x1b\x02\x18\x02\xfa\xee\x1b\x02\x10\x01\x82\xd3\xe4\x93\x02\x1d*\x1b/v1/snapshots/{snapshot_id}b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -69,19 +69,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SNAPSHOTSERVICE'].methods_by_name['DeleteSnapshot']._loaded_options = None
   _globals['_SNAPSHOTSERVICE'].methods_by_name['DeleteSnapshot']._serialized_options = b'\362\356\033\002\030\002\372\356\033\002\020\001\202\323\344\223\002\035*\033/v1/snapshots/{snapshot_id}'
   _globals['_SNAPSHOT']._serialized_start=327
-  _globals['_SNAPSHOT']._serialized_end=779
-  _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=734
-  _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=779
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=781
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=906
-  _globals['_GETSNAPSHOTREQUEST']._serialized_start=908
-  _globals['_GETSNAPSHOTREQUEST']._serialized_end=949
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=951
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=1047
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=1049
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=1139
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=1141
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=1205
-  _globals['_SNAPSHOTSERVICE']._serialized_start=1208
-  _globals['_SNAPSHOTSERVICE']._serialized_end=1740
+  _globals['_SNAPSHOT']._serialized_end=798
+  _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=753
+  _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=798
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=800
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=925
+  _globals['_GETSNAPSHOTREQUEST']._serialized_start=927
+  _globals['_GETSNAPSHOTREQUEST']._serialized_end=968
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=970
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=1066
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=1068
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=1158
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=1160
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=1224
+  _globals['_SNAPSHOTSERVICE']._serialized_start=1227
+  _globals['_SNAPSHOTSERVICE']._serialized_end=1759
 # @@protoc_insertion_point(module_scope)

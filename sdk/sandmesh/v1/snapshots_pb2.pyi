@@ -58,6 +58,7 @@ class Snapshot(_message.Message):
     OFFLINE_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    DISK_ONLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     alias: _builtins.str
     """Unique in the project, and usable in place of the id."""
@@ -67,6 +68,8 @@ class Snapshot(_message.Message):
     """As stored, after compression."""
     offline: _builtins.bool
     """Its sandbox had no network device."""
+    disk_only: _builtins.bool
+    """It has no memory, so every start from it is cold. Refused unless the guest flushes its disk."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Laid over the sandbox's labels."""
@@ -97,10 +100,11 @@ class Snapshot(_message.Message):
         offline: _builtins.bool = ...,
         ttl: _duration_pb2.Duration | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        disk_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "resources", b"resources", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "labels", b"labels", "offline", b"offline", "resources", b"resources", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "template_digest", b"template_digest", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "create_time", b"create_time", "disk_only", b"disk_only", "expire_time", b"expire_time", "id", b"id", "labels", b"labels", "offline", b"offline", "resources", b"resources", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "template_digest", b"template_digest", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

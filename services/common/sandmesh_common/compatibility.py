@@ -13,6 +13,9 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+# In place of those, for a snapshot without memory. No release takes it for one that it can restore.
+DISK_ONLY = "disk-only"
+
 _FORM = re.compile(
     r"(?P<driver>[a-z]+)-(?P<version>[0-9.]{1,32})(?:/machine-(?P<machine>[0-9]{1,6}))?"
     r"/(?P<processor>[^/+]{1,128}(?:\+[0-9a-f]{1,64})?)(?:/(?P<digest>sha256:[0-9a-f]{64}))?"

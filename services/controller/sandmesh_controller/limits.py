@@ -40,8 +40,6 @@ MAX_SNAPSHOTS_PER_PROJECT = 10_000
 DEFAULT_QUOTA = {"templates": 10_000, "template_names": 20_000, "builds": 16, "uploads": 32}
 MAX_POLICIES_PER_PROJECT = 256
 MAX_SECRETS_PER_PROJECT = 256
-# The proxy looks at each on every request.
-MAX_SECRETS_PER_SANDBOX = 32
 # gRPC clients refuse a message over 4 MiB, so a page of large items ends early.
 MAX_PAGE_BYTES = 2 << 20
 # For the same reason, a fork's larger result lacks its children's `env`, annotations and policy.

@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 BASE_TEMPLATE = "base"
 # See `ReportRequest.protocol`.
-PROTOCOL = 4
+PROTOCOL = 5
 _AUDIT_EVERY_SECONDS = 1.0
 
 

@@ -45,6 +45,7 @@ from sandmesh_worker.network.egress import Network, connect_to_egress
 from sandmesh_worker.network.slots import open_slots
 from sandmesh_worker.reporter import Reporter
 from sandmesh_worker.sandbox.registry import Registry, Survivors, find_survivors
+from sandmesh_worker.sandbox.sampler import Sampler
 from sandmesh_worker.sandbox.worker import Worker
 from sandmesh_worker.snapshots.stores import open_storage
 from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Template, shape_of
@@ -91,6 +92,7 @@ async def serve(settings: WorkerServiceSettings) -> None:
             tasks.create_task(DiskWatch(worker.capacity.disk, worker.launcher).run())
             tasks.create_task(reporter.keep_reporting(controller))
             tasks.create_task(reporter.keep_auditing())
+            tasks.create_task(Sampler(registry).run())
             tasks.create_task(housekeeping.keep_measuring())
             tasks.create_task(housekeeping.keep_collecting())
             await reporter.registered.wait()

@@ -200,6 +200,9 @@ class SandboxApi(Api, SandboxServiceServicer):
             sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
             operation = operations.enqueue(tx, verb, sandbox, caller, capacity_seconds=seconds)
             operation.size = size
+            operation.disk_only = (
+                isinstance(request, pb.SuspendSandboxRequest) and request.disk_only
+            )
             return operation
 
         return await self._operate(caller, request, work)
@@ -283,6 +286,14 @@ class SandboxApi(Api, SandboxServiceServicer):
         measure = worker_pb2.GetUsageRequest(sandbox_id=sandbox.id)
         usage = await none_if_missing(with_retries(worker.GetUsage, measure)) if worker else None
         return usage or pb.Usage(measure_time=views.timestamp(self._db.clock()))
+
+    async def ListUsageSamples(
+        self, request: pb.ListUsageSamplesRequest, context: Context
+    ) -> pb.ListUsageSamplesResponse:
+        sandbox, worker = await self._locate(access.caller_of(context), request.sandbox_id)
+        request.sandbox_id = sandbox.id
+        found = worker and await none_if_missing(with_retries(worker.ListUsageSamples, request))
+        return found or pb.ListUsageSamplesResponse()
 
 
 def _view(tx: Transaction, caller: Principal, sandbox: Sandbox) -> pb.Sandbox:

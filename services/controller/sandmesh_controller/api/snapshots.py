@@ -102,6 +102,6 @@ def _create(tx: Transaction, caller: Principal, spec: pb.Snapshot) -> Operation:
         )
     )
     operation = operations.enqueue(tx, Verb.SNAPSHOT, sandbox, caller)
-    operation.snapshot_id = snapshot_id
+    operation.snapshot_id, operation.disk_only = snapshot_id, spec.disk_only
     operation.labels = dict(labels.items() & sandbox.labels.items())
     return operation

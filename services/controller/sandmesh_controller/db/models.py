@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column, relationship
 
+from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.database import stored_bytes
 from sandmesh_common.encrypted_columns import root_table
 
@@ -212,6 +213,9 @@ class Sandbox(Base, kw_only=True):
     run_seconds: Mapped[float | None] = mapped_column(default=None)
     run_end_time: Mapped[float | None] = mapped_column(default=None)
     run_ends_in_delete: Mapped[bool] = mapped_column(default=False)
+    run_ends_disk_only: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    # Stands in for `run_seconds` when use wakes it.
+    use_run_seconds: Mapped[float | None] = mapped_column(default=None)
     last_active_time: Mapped[float]
     # The earliest of its expiry and its operations' deadlines.
     due_time: Mapped[float | None] = mapped_column(default=None, index=True)
@@ -221,7 +225,7 @@ class Sandbox(Base, kw_only=True):
     policy_name: Mapped[str | None] = mapped_column(default=None)
     # A `Sandbox` that has only `secrets`.
     attachments: Mapped[bytes] = mapped_column(default=b"")
-    # The values of the secrets that are its own, by name.
+    # The same with the values of its inline secrets, if it has any.
     sealed_secrets: Mapped[bytes | None] = mapped_column(default=None)
     egress_revision: Mapped[int] = mapped_column(default=1)
     enforced_revision: Mapped[int] = mapped_column(default=0)
@@ -309,8 +313,13 @@ class Sandbox(Base, kw_only=True):
 
     @property
     def boots_cold(self) -> bool:
-        """Whether its next start takes only the disk of `snapshot_id`. A wake never does."""
-        return self.cold and not self.has_run and self.state is not State.SUSPENDED
+        """Whether its first start is still to come, and takes only the disk of `snapshot_id`."""
+        cold = self.cold or self.snapshot_is_disk_only
+        return cold and not self.has_run and self.state is not State.SUSPENDED
+
+    @property
+    def snapshot_is_disk_only(self) -> bool:
+        return self.snapshot_compatibility == DISK_ONLY
 
 
 class SandboxLabel(Base, kw_only=True):
@@ -374,6 +383,8 @@ class Operation(Base, kw_only=True):
     rollback_to: Mapped[str | None] = mapped_column(default=None)
     # For a restart: the amounts that it changes.
     size: Mapped[dict[str, int] | None] = mapped_column(default=None)
+    # For a suspend or a snapshot: it drops the memory.
+    disk_only: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
 
     create_time: Mapped[float]
     capacity_time: Mapped[float]

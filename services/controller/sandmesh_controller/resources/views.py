@@ -7,6 +7,7 @@ from google.rpc import status_pb2
 
 from sandmesh.v1 import events_pb2, network_pb2, sandboxes_pb2, snapshots_pb2
 from sandmesh.v1.operations_pb2 import OperationMetadata
+from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.errors import ServiceError
 from sandmesh_controller.db.models import (
     Cause,
@@ -67,6 +68,7 @@ def sandbox_view(tx: Transaction, sandbox: Sandbox, *, with_env: bool) -> sandbo
             allow_public=policy.allow_public,
             effective_rules=policy.effective_rules,
         )
+    after_use = sandbox.use_run_seconds
     return sandboxes_pb2.Sandbox(
         id=sandbox.id,
         alias=sandbox.alias or "",
@@ -85,6 +87,8 @@ def sandbox_view(tx: Transaction, sandbox: Sandbox, *, with_env: bool) -> sandbo
             expire_time=timestamp(sandbox.expire_time) if sandbox.expire_time else None,
             run_timeout=duration(sandbox.run_seconds) if sandbox.run_seconds else None,
             delete_on_run_timeout=sandbox.run_ends_in_delete,
+            disk_only_on_run_timeout=sandbox.run_ends_disk_only,
+            wake_on_use_run_timeout=duration(after_use) if after_use else None,
             run_end_time=timestamp(sandbox.run_end_time) if sandbox.run_end_time else None,
         ),
         isolation=sandboxes_pb2.Isolation.ValueType(sandbox.isolation),
@@ -126,6 +130,7 @@ def snapshot_view(snapshot: Snapshot) -> snapshots_pb2.Snapshot:
         size_bytes=snapshot.size_bytes,
         create_time=timestamp(snapshot.create_time),
         offline=snapshot.offline,
+        disk_only=snapshot.compatibility == DISK_ONLY,
         expire_time=None if snapshot.expire_time is None else timestamp(snapshot.expire_time),
     )
 

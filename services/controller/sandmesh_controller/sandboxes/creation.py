@@ -7,6 +7,7 @@ from sandmesh.v1 import sandboxes_pb2
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
 from sandmesh_common import fields
+from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
@@ -15,9 +16,10 @@ from sandmesh_controller.db import label_index, project_limit, stored_snapshots
 from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, State, Verb
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
-from sandmesh_controller.resources import access, operations, rate_limits, sizes, views
+from sandmesh_controller.resources import access, operations, rate_limits, sizes
 from sandmesh_controller.sandboxes import (
     annotations,
+    inline_secrets,
     lifecycle,
     network_policy,
     sessions,
@@ -156,7 +158,7 @@ def _source_snapshot(
     if spec.HasField("offline"):
         machine["offline"] = (spec.offline, snapshot.offline)
     for field, (wanted, saved) in machine.items():
-        if wanted != saved and not spec.cold:
+        if wanted != saved and not spec.cold and snapshot.compatibility != DISK_ONLY:
             raise fields.invalid(
                 f"sandbox.{field}",
                 f"must be unset or {saved}, since memory is restored only into the machine that "
@@ -211,7 +213,9 @@ def fork(
     env = specs.layered_env("env", tx.vault.open_env(parent.sealed_env, parent.id), request.env)
     check_can_snapshot(tx, parent, "fork it")
     quotas.admit_sandboxes(tx, parent, count)
+    secrets = inline_secrets.with_values(tx, parent) if request.inherit_secrets else []
     inherited = len(parent.network_policy) + len(json.dumps([env, labels, parent.annotations]))
+    inherited += sum(each.ByteSize() for each in secrets)
     project_limit.admit(tx, parent.project_id, count * inherited)
 
     operation = operations.enqueue(tx, Verb.FORK, parent, caller, capacity_seconds=capacity_seconds)
@@ -234,9 +238,7 @@ def fork(
         child_env = specs.layered_env(f"{field}.env", env, own.env)
         child.sealed_env = tx.vault.seal_env(child_env, child_id)
         if request.inherit_secrets:
-            network_policy.attach_secrets(
-                tx, child, views.attachments_of(parent), "inherit_secrets"
-            )
+            network_policy.attach_secrets(tx, child, secrets, "inherit_secrets")
         _admit(tx, caller, child, operation, capacity_seconds)
         near = child.worker_id
         # The result shows every child, so only a key that sees them all may read it.
@@ -275,6 +277,8 @@ def _child_of(parent: Sandbox, child_id: str, now: float) -> Sandbox:
         expire_time=parent.expire_time,
         run_seconds=parent.run_seconds,
         run_ends_in_delete=parent.run_ends_in_delete,
+        run_ends_disk_only=parent.run_ends_disk_only,
+        use_run_seconds=parent.use_run_seconds,
         create_time=now,
         update_time=now,
         last_active_time=now,

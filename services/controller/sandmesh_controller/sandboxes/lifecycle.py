@@ -97,7 +97,8 @@ def set_state(tx: Transaction, sandbox: Sandbox, state: State, cause: str) -> No
     if state is State.DELETED or ends_run or cause == Cause.RUN_TIMEOUT:
         sandbox.run_end_time = None
     elif sandbox.run_seconds and (sandbox.run_end_time is None or previous is State.FAILED):
-        sandbox.run_end_time = tx.now + sandbox.run_seconds
+        after_use = sandbox.use_run_seconds if cause == Cause.USED else None
+        sandbox.run_end_time = tx.now + (after_use or sandbox.run_seconds)
     record_event(tx, sandbox, previous, cause)
 
 
@@ -152,7 +153,7 @@ def delete(tx: Transaction, sandbox: Sandbox, origin: Principal | Operation | Ca
     sandbox.desired_state = State.DELETED
     sandbox.alias = sandbox.policy_name = sandbox.expire_time = None
     sandbox.awaits_capacity = False
-    sandbox.sealed_env = b""
+    sandbox.sealed_env, sandbox.sealed_secrets, sandbox.attachments = b"", None, b""
     sandbox.order = Order.DELETE if needs_worker else None
     label_index.forget(tx, sandbox)
     quotas.account(tx, sandbox)
@@ -295,7 +296,8 @@ def park(tx: Transaction, sandbox: Sandbox, cause: Cause) -> bool:
     Returns whether there was anything to do.
     """
     if not (sandbox.has_vm and placement.obstacle_to_wake(tx, sandbox)):
-        operations.enqueue(tx, Verb.SUSPEND, sandbox, cause)
+        suspend = operations.enqueue(tx, Verb.SUSPEND, sandbox, cause)
+        suspend.disk_only = cause is Cause.RUN_TIMEOUT and sandbox.run_ends_disk_only
     elif state_machine.eventual_state(sandbox, tx.operation_queue(sandbox)) is not State.PAUSED:
         operations.enqueue(tx, Verb.PAUSE, sandbox, cause)
     else:
@@ -352,8 +354,10 @@ def _issue(tx: Transaction, sandbox: Sandbox, operation: Operation, order: Order
             sandbox.order, sandbox.awaits_capacity = first, False
             return
     elif order in (Order.SUSPEND, Order.SNAPSHOT):
+        if operation.disk_only and operation.cause is Cause.REQUESTED:
+            placement.check_drops_memory(load_worker(tx, sandbox.worker_id))
         # At a shutdown the VM ends anyway, and `down` names what cannot wake.
-        if order is Order.SUSPEND and operation.cause is not Cause.SHUTDOWN:
+        elif order is Order.SUSPEND and operation.cause is not Cause.SHUTDOWN:
             _check_can_wake(tx, sandbox)
         sandbox.new_snapshot_id = new_id("snp")
         known_ids.record(tx, sandbox.project_id, sandbox.new_snapshot_id)

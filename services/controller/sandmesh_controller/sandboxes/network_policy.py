@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 import sqlalchemy as sa
 
 from sandmesh import policy as rules
-from sandmesh.v1 import sandboxes_pb2, secrets_pb2
-from sandmesh.v1.network_pb2 import NetworkPolicy, NetworkRule, SecretAttachment
+from sandmesh.policy.limits import MAX_SECRETS_PER_SANDBOX
+from sandmesh.v1 import secrets_pb2
+from sandmesh.v1.network_pb2 import InlineSecret, NetworkPolicy, NetworkRule, SecretAttachment
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
-from sandmesh_common.internal.v1.egress_pb2 import Credential, EgressConfig
+from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import Operation, Policy, Sandbox, Secret, SecretUse, Verb
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.resources import access, operations, views
+from sandmesh_controller.resources import access, operations
+from sandmesh_controller.sandboxes import inline_secrets
 
 _NAMED_POLICY = (
     sa.select(Policy)
@@ -169,11 +171,16 @@ def _meaning(rule: NetworkRule) -> tuple[rules.Rule, ...]:
 
 
 def check_attachments(attachments: Sequence[SecretAttachment], field: str) -> None:
-    fields.check_size(attachments, limits.MAX_SECRETS_PER_SANDBOX, "secrets", field)
+    fields.check_size(attachments, MAX_SECRETS_PER_SANDBOX, "secrets", field)
     for index, attachment in enumerate(attachments):
         with rule_errors(f"{field}[{index}]", Reason.INVALID_FIELD):
             rules.check_attachment(attachment)
         fields.check_name(attachment.secret, f"{field}[{index}].secret")
+        if attachment.HasField("inline"):
+            with rule_errors(f"{field}[{index}].inline", Reason.INVALID_FIELD):
+                inline_secrets.check(attachment.inline)
+            if sum(other.secret == attachment.secret for other in attachments) > 1:
+                raise fields.invalid(f"{field}[{index}].secret", "is another attachment's name too")
         variable = attachment.placeholder_env
         if variable and any(
             other.placeholder_env == variable and other.secret != attachment.secret
@@ -190,15 +197,15 @@ def attach_secrets(
     """Replaces the sandbox's secrets with these."""
     if attachments:
         require_network(sandbox, field)
-    for index, attachment in enumerate(attachments):
-        key = (sandbox.project_id, attachment.secret)
-        if tx.sql.get(Secret, key, with_for_update={"read": True}) is None:
-            raise access.not_found("secret", attachment.secret, f"{field}[{index}].secret")
+    named = {at: each.secret for at, each in enumerate(attachments) if not each.HasField("inline")}
+    for index, name in named.items():
+        if tx.sql.get(Secret, (sandbox.project_id, name), with_for_update={"read": True}) is None:
+            raise access.not_found("secret", name, f"{field}[{index}].secret")
     if sandbox.attachments:
         tx.sql.execute(sa.delete(SecretUse).where(SecretUse.sandbox_id == sandbox.id))
-    for name in {attachment.secret for attachment in attachments}:
+    for name in set(named.values()):
         tx.sql.add(SecretUse(sandbox_id=sandbox.id, name=name, project_id=sandbox.project_id))
-    sandbox.attachments = sandboxes_pb2.Sandbox(secrets=attachments).SerializeToString()
+    inline_secrets.store(tx, sandbox, attachments, field)
 
 
 def begin_change(
@@ -228,16 +235,19 @@ def egress_config(tx: Transaction, sandbox: Sandbox) -> EgressConfig:
     config = EgressConfig(revision=sandbox.egress_revision)
     config.policy.SetInParent()
     config.policy.MergeFromString(sandbox.network_policy)
-    for attachment in views.attachments_of(sandbox):
-        secret = open_secret(tx, tx.sql.get_one(Secret, (sandbox.project_id, attachment.secret)))
-        config.credentials.append(
-            Credential(
-                attachment=attachment,
-                hosts=secret.hosts,
-                header=secret.header,
-                format=secret.format,
-                username=secret.username,
-                value=secret.value,
-            )
+    for attachment in inline_secrets.with_values(tx, sandbox):
+        secret: secrets_pb2.Secret | InlineSecret = attachment.inline
+        if not attachment.HasField("inline"):
+            row = tx.sql.get_one(Secret, (sandbox.project_id, attachment.secret))
+            secret = open_secret(tx, row)
+        credential = config.credentials.add(
+            attachment=attachment,
+            hosts=secret.hosts,
+            header=secret.header,
+            format=secret.format,
+            username=secret.username,
+            value=secret.value,
         )
+        # Workers take care of a credential's `value` only.
+        credential.attachment.ClearField("inline")
     return config

@@ -40,6 +40,11 @@ def check(tx: Transaction, sandbox: Sandbox) -> Readiness:
         return Readiness(awaited_id=starts[-1] if starts else "")
     if state is State.FAILED:
         raise state_machine.wrong_state(sandbox, state, "use it")
+    if any(each.disk_only and each.verb is Verb.SUSPEND for each in queue) or (
+        sandbox.state is State.SUSPENDED and sandbox.snapshot_is_disk_only
+    ):
+        # Whoever uses it expects the programs that it ran, and a boot is never done unasked.
+        raise state_machine.wrong_state(sandbox, state, "boot its disk, since it has no memory")
     if not sandbox.wake_on_use:
         raise state_machine.wrong_state(sandbox, state, "use it, or set its lifecycle.wake_on_use")
     return Readiness(needs_wake=True)

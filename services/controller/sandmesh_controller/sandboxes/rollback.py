@@ -5,6 +5,7 @@ Until then the row is as it was, and refers to both snapshots, so neither is col
 
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
 from sandmesh_common import fields
+from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.worker_pb2 import Observation, StoredSnapshot
@@ -54,6 +55,8 @@ def checked_snapshot(tx: Transaction, sandbox: Sandbox, operation: Operation) ->
     if snapshot is None:
         raise access.not_found("snapshot", operation.rollback_to, _FIELD)
     catalog.check_allowed(tx, snapshot, _FIELD)
+    if snapshot.compatibility == DISK_ONLY:
+        raise fields.invalid(_FIELD, f"has no memory to go back to; {_CREATE_INSTEAD}")
     saved = sizes.of_row(snapshot) | {"offline": snapshot.offline}
     own = sizes.of_row(sandbox) | {"offline": sandbox.offline}
     if differing := [name for name in saved if saved[name] != own[name]]:

@@ -1,6 +1,7 @@
 """Checks what a caller may say about a sandbox, and applies it to a row."""
 
 from collections.abc import Collection, Mapping
+from typing import Literal
 
 from sandmesh.v1 import sandboxes_pb2
 from sandmesh_common import fields
@@ -19,6 +20,8 @@ LIFECYCLE_PATHS = tuple(
         "ttl",
         "run_timeout",
         "delete_on_run_timeout",
+        "disk_only_on_run_timeout",
+        "wake_on_use_run_timeout",
     )
 )
 _IDLE_ACTIONS = {number: action for action, number in views.WIRE_IDLE_ACTIONS.items()} | {
@@ -65,17 +68,23 @@ def apply_lifecycle(
         sandbox.expire_time = _expire_time(lifecycle, now)
     if "lifecycle.delete_on_run_timeout" in paths:
         sandbox.run_ends_in_delete = lifecycle.delete_on_run_timeout
+    if "lifecycle.disk_only_on_run_timeout" in paths:
+        sandbox.run_ends_disk_only = lifecycle.disk_only_on_run_timeout
+    if "lifecycle.wake_on_use_run_timeout" in paths:
+        sandbox.use_run_seconds = _run_seconds(lifecycle, "wake_on_use_run_timeout")
     if "lifecycle.run_timeout" in paths:
-        sandbox.run_seconds = sandbox.run_end_time = None
-        if lifecycle.HasField("run_timeout"):
-            sandbox.run_seconds = fields.seconds(
-                lifecycle.run_timeout,
-                1,
-                fields.MAX_LIFETIME_SECONDS,
-                "sandbox.lifecycle.run_timeout",
-            )
-            if sandbox.state not in (State.PENDING, State.SUSPENDED):
-                sandbox.run_end_time = now + sandbox.run_seconds
+        sandbox.run_seconds, sandbox.run_end_time = _run_seconds(lifecycle, "run_timeout"), None
+        if sandbox.run_seconds and sandbox.state not in (State.PENDING, State.SUSPENDED):
+            sandbox.run_end_time = now + sandbox.run_seconds
+
+
+def _run_seconds(
+    lifecycle: sandboxes_pb2.Lifecycle, name: Literal["run_timeout", "wake_on_use_run_timeout"]
+) -> float | None:
+    if not lifecycle.HasField(name):
+        return None
+    timeout, field = getattr(lifecycle, name), f"sandbox.lifecycle.{name}"
+    return fields.seconds(timeout, 1, fields.MAX_LIFETIME_SECONDS, field)
 
 
 def _expire_time(lifecycle: sandboxes_pb2.Lifecycle, now: float) -> float | None:

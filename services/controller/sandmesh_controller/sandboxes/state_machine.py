@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.db.models import Operation, Order, Sandbox, State, Verb
+from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Verb
 from sandmesh_controller.resources.views import stored_error
 
 TARGETS = {
@@ -61,6 +61,14 @@ def next_step(sandbox: Sandbox, operation: Operation) -> Step | None:
         case Verb.PAUSE, State.PAUSED if sandbox.held:
             # Or it would run again when there is room.
             return Issue(Order.PAUSE)
+        case Verb.SUSPEND | Verb.SNAPSHOT, State.SUSPENDED if (
+            operation.disk_only
+            and operation.cause is Cause.REQUESTED
+            and not sandbox.snapshot_is_disk_only
+        ):
+            return Refuse(wrong_state(sandbox, sandbox.state, "save its disk alone"))
+        case Verb.WAKE, State.SUSPENDED if sandbox.snapshot_is_disk_only:
+            return Issue(Order.RESTART)
         case (Verb.PAUSE, State.PAUSED) | (Verb.SUSPEND, State.SUSPENDED):
             return Finish()
         case Verb.FORK | Verb.SNAPSHOT, State.SUSPENDED:

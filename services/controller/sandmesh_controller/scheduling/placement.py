@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sandmesh.v1.sandboxes_pb2 import ISOLATION_KVM
+from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.disk_errors import disk_advice, held_for_disk
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
@@ -20,6 +21,7 @@ DISK_RETRY_SECONDS = 10.0
 # See `ReportRequest.protocol`.
 _GROWS_DISKS = 3
 _READS_EVERY_FORMAT = _ROLLS_BACK = 4
+_DROPS_MEMORY = 5
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,11 @@ def check_protocol(sandbox: Sandbox, worker: WorkerInfo) -> None:
     grows = sandbox.old_size and sandbox.old_size["disk_mib"] < sandbox.disk_mib
     if grows and worker.protocol < _GROWS_DISKS:
         raise _too_old("resources.disk_mib", worker.id)
+
+
+def check_drops_memory(worker: WorkerInfo) -> None:
+    if worker.protocol < _DROPS_MEMORY:
+        raise _unsuitable("", f"worker {worker.id} is too old to save a disk alone; upgrade it")
 
 
 def _too_old(field: str, worker_id: str) -> ServiceError:
@@ -307,7 +314,7 @@ def _with_data(need: Need, found: list[WorkerCapacity]) -> list[WorkerCapacity]:
         if not found:
             user = f"worker {need.only} does not use" if need.only else "no worker uses"
             raise _unsuitable("", f"{user} the store that has its data, {need.store_id}")
-    if need.compatibility:
+    if need.compatibility not in ("", DISK_ONLY):
         found = restores.able_workers(need.compatibility, found, need.remedy)
     return found
 

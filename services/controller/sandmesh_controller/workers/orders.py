@@ -42,8 +42,8 @@ def load_order(tx: Transaction, sandbox_id: str) -> PreparedCall | None:
     worker = load_worker_and_lease(tx, sandbox.worker_id)
     key = _snapshot_key(tx, sandbox) if worker[0].store_shared else b""
     if not sandbox.starting:
-        idle = _idle_condition(tx, sandbox)
-        return PreparedCall(sandbox, *worker, snapshot_key=key, if_idle_for=idle)
+        idle, saving = _idle_condition(tx, sandbox), _saving(tx, sandbox)
+        return PreparedCall(sandbox, *worker, snapshot_key=key, if_idle_for=idle, saving=saving)
     env = tx.vault.open_env(sandbox.sealed_env, sandbox.id)
     rates = rate_limits.for_start(sandbox, tx.settings)
     target = sandbox.rollback_snapshot_id
@@ -62,6 +62,17 @@ def _idle_condition(tx: Transaction, sandbox: Sandbox) -> Duration | None:
             if operation.sequence == sandbox.order_sequence and operation.cause is Cause.IDLE:
                 return views.duration(sandbox.idle_seconds)
     return None
+
+
+def _saving(tx: Transaction, sandbox: Sandbox) -> worker_pb2.Saving.ValueType:
+    if sandbox.order in (Order.SUSPEND, Order.SNAPSHOT):
+        for operation in tx.operation_queue(sandbox):
+            if operation.sequence == sandbox.order_sequence and operation.disk_only:
+                asked = operation.cause is Cause.REQUESTED
+                return (
+                    worker_pb2.SAVING_DISK_ONLY if asked else worker_pb2.SAVING_DISK_ONLY_IF_FLUSHED
+                )
+    return worker_pb2.SAVING_UNSPECIFIED
 
 
 def _snapshot_key(tx: Transaction, sandbox: Sandbox) -> bytes:
@@ -156,6 +167,7 @@ async def _call(clients: Clients, prepared: PreparedCall) -> Answer:
                 snapshot_id=snapshot_id,
                 snapshot_key=prepared.snapshot_key,
                 if_idle_for=prepared.if_idle_for,
+                saving=prepared.saving,
             )
             call = worker.SuspendSandbox(suspend, timeout=ORDER_SECONDS)
         case Order.STOP:
@@ -164,7 +176,10 @@ async def _call(clients: Clients, prepared: PreparedCall) -> Answer:
             call = worker.StopSandbox(stop, timeout=ORDER_SECONDS)
         case Order.SNAPSHOT:
             take = worker_pb2.SnapshotSandboxRequest(
-                fence=fence, snapshot_id=snapshot_id, snapshot_key=prepared.snapshot_key
+                fence=fence,
+                snapshot_id=snapshot_id,
+                snapshot_key=prepared.snapshot_key,
+                saving=prepared.saving,
             )
             kept = await answer_of(worker.SnapshotSandbox(take, timeout=ORDER_SECONDS))
             # Whatever the worker says, since whoever starts this snapshot is sent its key.

@@ -14,6 +14,12 @@ from sandmesh_common.internal.v1.egress_pb2 import Credential
 
 # Both answer with the request that they received.
 _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
+# A response's own headers have values such as `1` and `application/json`, and would be removed for
+# containing them. No credential is this short, or travels in these.
+_MIN_TRACE_CHARACTERS = 6
+_NEGOTIATION_HEADERS = frozenset(
+    {"accept", "accept-encoding", "accept-language", "cache-control", "content-type"}
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +47,9 @@ class SecretHeader:
             )
         )
         secret = credential.value.strip()
-        traces = [secret, quote(secret, safe="")]
+        header = (credential.header or DEFAULT_SECRET_HEADER).lower()
+        ordinary = len(secret) < _MIN_TRACE_CHARACTERS or header in _NEGOTIATION_HEADERS
+        traces = [] if ordinary else [secret, quote(secret, safe="")]
         match credential.format:
             case SecretFormat.SECRET_FORMAT_RAW:
                 value = secret
@@ -56,7 +64,7 @@ class SecretHeader:
             hosts=parse_secret_hosts(credential.hosts),
             methods=parse_methods(credential.attachment.methods),
             path_prefix=parse_path_prefix(credential.attachment.path_prefix.strip()),
-            header=(credential.header or DEFAULT_SECRET_HEADER).lower(),
+            header=header,
             value=value,
             traces=tuple(dict.fromkeys(traces)),
         )

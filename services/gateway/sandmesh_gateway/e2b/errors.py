@@ -10,10 +10,22 @@ _REASONS = {
     Reason.DISK_FULL: Reason.INTERNAL,
 }
 
+# What E2B's clients call each feature, its name in an error, and what to do instead.
+FEATURES = {
+    "volumes": ("E2B's volumes", "start from a snapshot or a template that has the files"),
+    "secrets": ("E2B's secrets", "give the value in a network rule, or use `sandmesh secret`"),
+    "desktop": ("E2B's desktop", "build your own template named `desktop`"),
+    "mcp-gateway": ("E2B's MCP gateway", "build your own template named `mcp-gateway`"),
+}
+
 
 def unsupported(what: str, advice: str = "") -> ServiceError:
     message = f"Sandmesh does not support {what}"
     return ServiceError(Reason.UNSUPPORTED, f"{message}; {advice}" if advice else message)
+
+
+def unsupported_feature(name: str) -> ServiceError:
+    return unsupported(*FEATURES[name])
 
 
 def invalid(message: str) -> ServiceError:

@@ -23,6 +23,14 @@ OPERATION_WAIT_SECONDS = 10
 CPU_SAMPLE_SECONDS = 0.25
 # Clients send whole seconds, so `end=now` arrives as a time just past.
 METRICS_SLACK_SECONDS = 5
+# Each id of a batch is a native call. This is E2B's limit too.
+MAX_METRICS_BATCH = 100
+# Several samples long. A sandbox with none in this time is left out of a batch.
+RECENT_METRICS_SECONDS = 15
+# As on E2B, a sandbox that use has woken runs for at least this long.
+MIN_AUTO_RESUME_SECONDS = 300
+# Each lost attempt to replace a sandbox's header rules is another change's success.
+MAX_EDIT_ATTEMPTS = 8
 
 # E2B waits for every descendant that holds a command's output. Here a silent one is given up on.
 OUTPUT_GRACE_SECONDS = 5

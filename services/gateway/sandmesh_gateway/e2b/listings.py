@@ -1,7 +1,5 @@
-"""The routes that list sandboxes, and measure one."""
+"""The route that lists sandboxes, and the pages of any list."""
 
-import asyncio
-import time
 from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
@@ -11,8 +9,7 @@ from sandmesh_common.paging import MAX_PAGE_SIZE
 from sandmesh_gateway.e2b import limits, metadata, views
 from sandmesh_gateway.e2b.bodies import Body, parse_query
 from sandmesh_gateway.e2b.credentials import Account
-from sandmesh_gateway.e2b.errors import invalid, unsupported
-from sandmesh_gateway.e2b.sandboxes import get_unless_failed
+from sandmesh_gateway.e2b.errors import invalid
 from sandmesh_gateway.http.exchange import Exchange
 from sandmesh_gateway.http.replies import Reply, json_reply
 
@@ -47,11 +44,6 @@ class Filters(Paged):
         return not self.template or self.template in (sandbox.template, sandbox.snapshot)
 
 
-class _Interval(Body):
-    start: int | None = None
-    end: int | None = None
-
-
 def page(items: list[views.Json], next_token: str) -> Reply:
     return json_reply(200, items, *([("x-next-token", next_token)] if next_token else []))
 
@@ -59,31 +51,21 @@ def page(items: list[views.Json], next_token: str) -> Reply:
 async def sandboxes(account: Account, exchange: Exchange, _: str) -> Reply:
     filters = parse_query(Filters, exchange.query)
     found: list[views.Json] = []
-    token = filters.next_token
+    token, wanted = filters.next_token, metadata.parse_filter(filters.metadata)
     while True:
         listed = await account.native.call(
             "ListSandboxes",
-            **metadata.filters(filters.metadata),
+            **metadata.native_filters(wanted),
             state=filters.states(),
             newest_first=filters.order == "desc",
             page_size=filters.limit,
             page_token=token,
         )
-        found += map(views.detail, filter(filters.accepts, listed.sandboxes))
+        for sandbox in filter(filters.accepts, listed.sandboxes):
+            # During an upgrade, an older controller ignores annotations and would list everything.
+            if wanted.items() <= metadata.of_sandbox(sandbox).items():
+                found.append(views.detail(sandbox))
         token = listed.next_page_token
         # A page may be short, but callers take an empty one for the end.
         if found or not token:
             return page(found, token)
-
-
-async def metrics(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
-    interval, now = parse_query(_Interval, exchange.query), time.time()
-    sandbox = await get_unless_failed(account, sandbox_id)
-    if interval.end is not None and interval.end < now - limits.METRICS_SLACK_SECONDS:
-        raise unsupported("past metrics", "leave out `end` for a measurement of now")
-    if sandbox.state != pb.STATE_RUNNING or (interval.start or 0) > now:
-        return json_reply(200, [])
-    before = await account.native.call("GetUsage", sandbox_id=sandbox.id)
-    await asyncio.sleep(limits.CPU_SAMPLE_SECONDS)
-    after = await account.native.call("GetUsage", sandbox_id=sandbox.id)
-    return json_reply(200, [views.metric(sandbox.resources, before, after)])

@@ -7,7 +7,7 @@ is an annotation. That depends on the pair alone, so a filter knows where to loo
 from collections.abc import Mapping
 from urllib.parse import parse_qsl, quote, unquote
 
-from sandmesh.v1.sandboxes_pb2 import ListSandboxesRequest, Sandbox
+from sandmesh.v1.sandboxes_pb2 import Sandbox
 from sandmesh_common.labels import is_label
 from sandmesh_gateway.e2b.errors import invalid
 
@@ -21,15 +21,18 @@ def of_sandbox(sandbox: Sandbox) -> dict[str, str]:
     return {**sandbox.annotations, **sandbox.labels}
 
 
-def filters(query: str) -> dict[str, object]:
-    """The native list's filters for a query's `metadata`."""
-    request = ListSandboxesRequest()
+def parse_filter(query: str) -> dict[str, str]:
+    """Parses a query's `metadata`."""
     try:
         # Clients escape each key and value, and then the pairs as a query of their own.
-        for pair in parse_qsl(query, keep_blank_values=True, errors="strict"):
-            key, value = (unquote(text, errors="strict") for text in pair)
-            wanted = request.label if is_label(key, value) else request.annotation
-            wanted.append(f"{quote(key)}={value}")
+        pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
+        return {unquote(k, errors="strict"): unquote(v, errors="strict") for k, v in pairs}
     except UnicodeError:
         raise invalid("the filter of metadata is not UTF-8") from None
-    return {"label": request.label, "annotation": request.annotation}
+
+
+def native_filters(wanted: Mapping[str, str]) -> dict[str, list[str]]:
+    filters: dict[str, list[str]] = {"label": [], "annotation": []}
+    for key, value in wanted.items():
+        filters["label" if is_label(key, value) else "annotation"].append(f"{quote(key)}={value}")
+    return filters

@@ -15,6 +15,7 @@ from sandmesh.v1.network_pb2 import NetworkPolicy, NetworkRule
 from sandmesh_gateway.e2b import limits
 from sandmesh_gateway.e2b.bodies import Body
 from sandmesh_gateway.e2b.errors import invalid, unsupported
+from sandmesh_gateway.e2b.header_rules import HostRule
 
 Range = ipaddress.IPv4Network | ipaddress.IPv6Network
 Entries = Annotated[list[str], Field(max_length=limits.MAX_NETWORK_ENTRIES)]
@@ -27,7 +28,7 @@ class Egress(Body):
 
     allow_out: Entries | None = None
     deny_out: Entries | None = None
-    rules: Any = None
+    rules: dict[str, list[HostRule]] | None = None
     egress_proxy: Any = None
     dns_servers: Any = None
 
@@ -52,32 +53,31 @@ def policy_of(egress: Egress, internet: bool | None, *, may_write: bool) -> Netw
 
     The controller checks the right to give rules.
     """
-    egress.refuse("rules", "egress_proxy", "dns_servers")
+    egress.refuse("egress_proxy", "dns_servers")
     allowed = {entry: _range(entry) for entry in egress.allow_out or ()}
     denied = [_denied(entry) for entry in egress.deny_out or ()]
     everything = ipaddress.ip_network(EVERYTHING)
     if everything in allowed.values():
         return NetworkPolicy(allow_public=True)
     if internet is False or everything in denied:
-        for entry, addresses in allowed.items():
-            if addresses is not None:
-                raise _needs_ports(entry)
-        return NetworkPolicy(allow=list(allowed))
+        return NetworkPolicy(allow=[rule for each in allowed.items() for rule in _allows(*each)])
     if not allowed and not denied:
         # Older clients always ask for the internet, so that cannot count as writing a policy.
         return NetworkPolicy(allow_public=True) if may_write else None
+    # `allow_public` does not reach these. They need a rule, and the operator's consent.
+    private: list[str] = []
     for entry, addresses in allowed.items():
         # With nothing denied, what looks like an allowlist would open everything.
         if addresses is None or not egress.deny_out:
             raise invalid(f"allowOut has {entry[:80]!r}, so denyOut must have {EVERYTHING}")
         if not addresses.is_global:
-            raise _needs_ports(entry)
+            private += _allows(entry, addresses)
         denied = [part for whole in denied for part in _without(whole, addresses)]
         if len(denied) > MAX_RULES:
             raise invalid(f"denyOut, less allowOut, is more than {MAX_RULES} ranges")
     # Guests have no IPv6, so all of it is denied already.
     return NetworkPolicy(
-        allow_public=True, deny=[str(each) for each in denied if each.version == 4]
+        allow_public=True, allow=private, deny=[str(each) for each in denied if each.version == 4]
     )
 
 
@@ -87,7 +87,7 @@ def view_of(policy: NetworkPolicy) -> dict[str, object]:
     allows = [rule for rule in policy.effective_rules if rule.action != NetworkRule.ACTION_DENY]
     rest = [] if policy.allow_public else [EVERYTHING]
     return {
-        "allowOut": [rule.text for rule in allows],
+        "allowOut": list(dict.fromkeys(map(_entry_of, allows))),
         "denyOut": [*(rule.text for rule in denies), *rest],
     }
 
@@ -111,8 +111,14 @@ def _without(whole: Any, hole: Any) -> Iterable[Range]:
     return [] if whole.subnet_of(hole) else sorted(whole.address_exclude(hole))
 
 
-def _needs_ports(entry: str) -> Exception:
-    return unsupported(
-        "allowing every port of an address",
-        f"deny {EVERYTHING}, and state the ports, as in {f'{entry.strip()[:80]}:443'!r}",
-    )
+def _allows(entry: str, addresses: Range | None) -> list[str]:
+    """The native rules for an entry of `allowOut`. An address opens every port, as on E2B."""
+    if addresses is None:
+        return [entry]
+    if addresses.version != 4:
+        raise unsupported(f"IPv6, as in {entry[:80]!r}")
+    return [f"{addresses}:*", f"{addresses}:* udp"]
+
+
+def _entry_of(rule: NetworkRule) -> str:
+    return rule.text.partition(":")[0] if rule.every_port else rule.text

@@ -19,10 +19,13 @@ from sandmesh_gateway.e2b import (
     filesystem,
     interpreter,
     listings,
+    metrics,
+    network_updates,
     processes,
     sandboxes,
     snapshots,
     transfers,
+    views,
 )
 from sandmesh_gateway.e2b.bodies import parse_query
 from sandmesh_gateway.e2b.credentials import Account, Credentials, SandboxAccess
@@ -43,8 +46,9 @@ _ROUTES: dict[str, Callable[[Account, Exchange, str], Awaitable[Reply]]] = {
     "POST /sandboxes/([^/]+)/timeout": sandboxes.set_timeout,
     "POST /sandboxes/([^/]+)/pause": sandboxes.pause,
     "POST /sandboxes/([^/]+)/fork": sandboxes.fork,
-    "PUT /sandboxes/([^/]+)/network": sandboxes.set_network,
-    "GET /sandboxes/([^/]+)/metrics": listings.metrics,
+    "PUT /sandboxes/([^/]+)/network": network_updates.replace,
+    "GET /sandboxes/([^/]+)/metrics": metrics.series,
+    "GET /sandboxes/metrics()": metrics.latest,
     "POST /sandboxes/([^/]+)/snapshots": snapshots.create,
     "GET /snapshots()": snapshots.find,
     "DELETE /templates/(?!tags$)([^/]+)": snapshots.delete,
@@ -146,13 +150,15 @@ class E2bRoutes:
 
 async def _health(access: SandboxAccess) -> Reply:
     sandbox = await access.native.call("GetSandbox")
-    if sandbox.state != State.STATE_RUNNING:
-        state = State.Name(sandbox.state).removeprefix("STATE_").lower()
+    if (current := views.state_of(sandbox)) != State.STATE_RUNNING:
+        state = State.Name(current).removeprefix("STATE_").lower()
         raise ServiceError(Reason.WRONG_STATE, f"sandbox {sandbox.id} is {state}")
     return sandboxes.NO_CONTENT
 
 
 def _no_route(request_line: str) -> ServiceError:
+    if found := re.match(r"\w+ /(volumes|secrets)\b", request_line):
+        return errors.unsupported_feature(found[1])
     return errors.unsupported(
         f"{request_line[:200]!r} of the E2B API", "docs/e2b.md lists what it does"
     )

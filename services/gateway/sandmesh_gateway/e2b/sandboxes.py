@@ -6,17 +6,17 @@ import time
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from sandmesh.v1 import sandboxes_pb2 as pb
-from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC, SCOPE_POLICY
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_gateway.e2b import errors, hosts, limits, metadata, network, views
+from sandmesh_common.fields import MAX_LIFETIME_SECONDS
+from sandmesh_gateway.e2b import errors, header_rules, hosts, limits, metadata, network, views
 from sandmesh_gateway.e2b.bodies import Body, Count, parse
 from sandmesh_gateway.e2b.credentials import Account
-from sandmesh_gateway.e2b.errors import unsupported
+from sandmesh_gateway.e2b.errors import invalid, unsupported
 from sandmesh_gateway.http.exchange import Exchange
 from sandmesh_gateway.http.replies import Reply, json_reply
 
@@ -24,11 +24,14 @@ NO_CONTENT = Reply(204)
 
 
 class _WithTimeout(Body):
-    timeout: Count | None = None
+    timeout: int | None = None
 
     @property
     def seconds(self) -> int:
-        return limits.DEFAULT_TIMEOUT_SECONDS if self.timeout is None else max(self.timeout, 1)
+        if self.timeout is None:
+            return limits.DEFAULT_TIMEOUT_SECONDS
+        # Programs say "for ever" with a large number.
+        return min(max(self.timeout, 1), int(MAX_LIFETIME_SECONDS))
 
 
 class _WithShape(_WithTimeout):
@@ -44,6 +47,7 @@ class NewSandbox(_WithShape):
     """The body of a create."""
 
     template: str = Field(alias="templateID")
+    timeout: PositiveInt | None = None
     metadata: dict[str, str] | None = None
     env_vars: dict[str, str] | None = None
     auto_pause: bool = False
@@ -64,7 +68,7 @@ class _Connect(_WithShape):
 
 
 class _Timeout(_WithTimeout):
-    timeout: Count
+    timeout: int
 
 
 class _Pause(Body):
@@ -73,28 +77,40 @@ class _Pause(Body):
 
 
 class _Fork(_WithTimeout):
+    timeout: PositiveInt | None = None
     count: Count = 1
 
 
 def spec_of(new: NewSandbox, *, may_write_policy: bool) -> pb.Sandbox:
     """Translates a create's body to a native sandbox, apart from its template or snapshot."""
-    new.refuse("mcp", "iam", "volume_mounts")
+    new.refuse("iam")
+    if new.volume_mounts:
+        raise errors.unsupported_feature("volumes")
+    # The client starts the gateway itself, so a project's own template of that name will do.
+    if new.mcp and new.template != "mcp-gateway":
+        raise errors.unsupported_feature("mcp-gateway")
     if new.paused_retention_seconds is not None:
         raise unsupported("`pausedRetentionSeconds`")
     egress = new.egress or network.NewNetwork()
-    if new.auto_pause and not new.auto_pause_memory:
-        raise _pause_needs_memory()
+    resumes = bool(new.auto_resume and new.auto_resume.enabled)
+    if not new.auto_pause_memory and (resumes or not new.auto_pause):
+        raise invalid("autoPauseMemory=false needs autoPause, and cannot go with autoResume")
     lifecycle = pb.Lifecycle(
         idle_action=pb.Lifecycle.IDLE_ACTION_NONE,
-        wake_on_use=bool(new.auto_resume and new.auto_resume.enabled),
+        wake_on_use=resumes,
         delete_on_run_timeout=not new.auto_pause,
+        disk_only_on_run_timeout=not new.auto_pause_memory,
     )
+    if resumes:
+        after_use = max(new.seconds, limits.MIN_AUTO_RESUME_SECONDS)
+        lifecycle.wake_on_use_run_timeout.FromSeconds(after_use)
     lifecycle.run_timeout.FromSeconds(new.seconds)
     spec = pb.Sandbox(
         env=new.env_vars,
         resources=pb.Resources(vcpus=new.cpu_count, memory_mib=new.memory_mb),
         lifecycle=lifecycle,
         network_policy=network.policy_of(egress, new.internet, may_write=may_write_policy),
+        secrets=header_rules.attachments_of(egress.rules),
     )
     metadata.assign(spec, new.metadata or {})
     return spec
@@ -128,7 +144,11 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
         try:
             operation = await begin("snapshot")
         except ServiceError as second:
-            raise (error if second.reason is Reason.NOT_FOUND else second) from None
+            if second.reason is not Reason.NOT_FOUND:
+                raise second from None
+            if new.template in ("desktop", "mcp-gateway"):
+                raise errors.unsupported_feature(new.template) from None
+            raise error from None
     try:
         sandbox = await native.wait_for(operation, pb.Sandbox())
         return json_reply(201, await _summary_with_token(account, sandbox, public_ports))
@@ -143,6 +163,7 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
 
 async def get(account: Account, _: Exchange, sandbox_id: str) -> Reply:
     sandbox = await get_unless_failed(account, sandbox_id)
+    sandbox.state = views.state_of(sandbox)
     public_ports = await account.credentials.has_public_ports(account, sandbox.id)
     view = views.detail(sandbox, public_ports=public_ports)
     return json_reply(200, view | {"domain": hosts.domain_of(account)})
@@ -152,26 +173,33 @@ async def connect(account: Account, exchange: Exchange, sandbox_id: str) -> Repl
     """Wakes the sandbox if it is parked, extends its timeout, and returns it with its token."""
     native, request = account.native, parse(_Connect, await exchange.body())
     sandbox = await get_unless_failed(account, sandbox_id)
-    shape = sandbox.resources
-    if request.cpu_count not in (None, shape.vcpus) or request.memory_mb not in (
-        None,
-        shape.memory_mib,
-    ):
-        raise unsupported("changing a sandbox's CPUs or memory")
     parked = not {sandbox.state, sandbox.desired_state}.isdisjoint(views.STATES["paused"])
+    size = pb.Resources(vcpus=request.cpu_count, memory_mib=request.memory_mb)
+    resized = any(getattr(sandbox.resources, field.name) != n for field, n in size.ListFields())
+    # As on E2B, a sandbox that is running keeps its size.
+    if parked and resized and request.memory:
+        raise unsupported("restoring memory at another size", 'resume with the action "reboot"')
     lifecycle = sandbox.lifecycle
     # It never shortens a run, so a sandbox that was made with no timeout gets none.
     ends_sooner = lifecycle.run_end_time.ToMilliseconds() / 1000 < time.time() + request.seconds
     if lifecycle.HasField("run_timeout") and (parked or ends_sooner):
         await _set_run_timeout(account, sandbox.id, request.seconds)
     if parked:
-        verb = "WakeSandbox" if request.memory else "RestartSandbox"
-        await native.wait_for(await native.call(verb, sandbox_id=sandbox.id), sandbox)
+        if request.memory:
+            operation = await native.call("WakeSandbox", sandbox_id=sandbox.id)
+        else:
+            operation = await native.call("RestartSandbox", sandbox_id=sandbox.id, resources=size)
+        await native.wait_for(operation, sandbox)
     return json_reply(201 if parked else 200, await _summary_with_token(account, sandbox))
 
 
 async def set_timeout(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
-    await _set_run_timeout(account, sandbox_id, parse(_Timeout, await exchange.body()).seconds)
+    request = parse(_Timeout, await exchange.body())
+    sandbox = await account.native.call("GetSandbox", sandbox_id=sandbox_id)
+    # Programs that keep a sandbox alive learn from this that it needs a connect.
+    if {sandbox.state, sandbox.desired_state} == {pb.STATE_SUSPENDED}:
+        raise ServiceError(Reason.NOT_FOUND, f"sandbox {sandbox.id} is paused; connect to it")
+    await _set_run_timeout(account, sandbox.id, request.seconds)
     return NO_CONTENT
 
 
@@ -184,13 +212,14 @@ async def kill(account: Account, _: Exchange, sandbox_id: str) -> Reply:
 async def pause(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
     native, request = account.native, parse(_Pause, await exchange.body())
     request.refuse("require_healthy_guest")
-    if not request.memory:
-        raise _pause_needs_memory()
     sandbox = await get_unless_failed(account, sandbox_id)
     if sandbox.state == sandbox.desired_state == pb.STATE_SUSPENDED:
         return json_reply(409, {"code": 409, "message": f"{sandbox.id} is already paused"})
     try:
-        await native.wait_for(await native.call("SuspendSandbox", sandbox_id=sandbox.id), sandbox)
+        operation = await native.call(
+            "SuspendSandbox", sandbox_id=sandbox.id, disk_only=not request.memory
+        )
+        await native.wait_for(operation, sandbox)
     except ServiceError as error:
         if error.reason is Reason.OPERATION_ABORTED:
             # Its own status is 409, which clients take for "already paused".
@@ -202,7 +231,13 @@ async def pause(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
 async def fork(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
     native, request = account.native, parse(_Fork, await exchange.body())
     public_ports = await account.credentials.has_public_ports(account, sandbox_id)
-    operation = await native.call("ForkSandbox", sandbox_id=sandbox_id, count=request.count)
+    parent = await native.call("GetSandbox", sandbox_id=sandbox_id)
+    operation = await native.call(
+        "ForkSandbox",
+        sandbox_id=sandbox_id,
+        count=request.count,
+        inherit_secrets=any(map(header_rules.is_rule, parent.secrets)),
+    )
     operation.metadata.Unpack(made := OperationMetadata())
     # Before they run: the timeout that they inherit could end one while its siblings start.
     refusals: dict[str, ServiceError] = {}
@@ -226,24 +261,6 @@ async def fork(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
             status = errors.api_reply(error).status
             results.append({"error": {"code": status, "message": error.message}})
     return json_reply(201, results)
-
-
-async def set_network(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
-    native, update = account.native, parse(network.NetworkUpdate, await exchange.body())
-    policy = network.policy_of(update, update.internet, may_write=account.has_scope(SCOPE_POLICY))
-
-    async def begin(policy: NetworkPolicy) -> Any:
-        return await native.call("SetNetworkPolicy", sandbox_id=sandbox_id, network_policy=policy)
-
-    try:
-        operation = await begin(NetworkPolicy(name="default") if policy is None else policy)
-    except ServiceError as error:
-        if policy is not None or error.reason is not Reason.NOT_FOUND:
-            raise
-        # As at a create: a project without a default policy denies everything.
-        operation = await begin(NetworkPolicy())
-    await native.wait_for(operation, pb.Sandbox())
-    return NO_CONTENT
 
 
 async def get_unless_failed(account: Account, sandbox_id: str) -> pb.Sandbox:
@@ -274,7 +291,3 @@ async def _summary_with_token(
         issued = await account.credentials.issue(account, sandbox.id, public_ports=public_ports)
         view |= {"envdAccessToken": issued.token, "trafficAccessToken": issued.traffic_token}
     return view
-
-
-def _pause_needs_memory() -> ServiceError:
-    return unsupported("a pause without memory", 'connect with on_resume="reboot" to drop it')

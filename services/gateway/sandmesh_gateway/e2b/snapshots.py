@@ -26,9 +26,7 @@ class _Filters(Paged):
 
 async def create(account: Account, exchange: Exchange, sandbox_id: str) -> Reply:
     native, new = account.native, parse(_New, await exchange.body())
-    if not new.memory:
-        raise unsupported("a snapshot without memory")
-    spec = Snapshot(sandbox_id=sandbox_id, alias=new.name or "")
+    spec = Snapshot(sandbox_id=sandbox_id, alias=new.name or "", disk_only=not new.memory)
     made = await native.wait_for(await native.call("CreateSnapshot", snapshot=spec), Snapshot())
     return json_reply(201, views.snapshot(made))
 

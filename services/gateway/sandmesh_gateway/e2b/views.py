@@ -3,7 +3,7 @@
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh.v1.snapshots_pb2 import Snapshot
 from sandmesh_common.ids import as_dns_label
-from sandmesh_gateway.e2b import limits, metadata, network
+from sandmesh_gateway.e2b import header_rules, limits, metadata, network
 
 Json = dict[str, object]
 
@@ -12,6 +12,12 @@ STATES = {
     "paused": (pb.STATE_PAUSED, pb.STATE_SUSPENDED),
 }
 _NEVER = "9999-01-01T00:00:00Z"
+
+
+def state_of(sandbox: pb.Sandbox) -> pb.State.ValueType:
+    """Its state. As on E2B, one that is being paused counts as paused."""
+    pausing = sandbox.state == pb.STATE_RUNNING and sandbox.desired_state in STATES["paused"]
+    return sandbox.desired_state if pausing else sandbox.state
 
 
 def summary(sandbox: pb.Sandbox) -> Json:
@@ -42,30 +48,13 @@ def detail(sandbox: pb.Sandbox, *, public_ports: bool = False) -> Json:
         "pausedRetentionSeconds": None,
         "expiresAt": lifecycle.expire_time.ToJsonString() if expires else None,
         "allowInternetAccess": sandbox.network_policy.allow_public,
-        "network": network.view_of(sandbox.network_policy) | {"allowPublicTraffic": public_ports},
+        "network": network.view_of(sandbox.network_policy)
+        | header_rules.view_of(sandbox.secrets)
+        | {"allowPublicTraffic": public_ports},
         "lifecycle": {
             "onTimeout": "kill" if lifecycle.delete_on_run_timeout else "pause",
             "autoResume": lifecycle.wake_on_use,
         },
-    }
-
-
-def metric(resources: pb.Resources, before: pb.Usage, after: pb.Usage) -> Json:
-    """One E2B metrics sample, from two measurements of usage."""
-    used = after.cpu_time.ToNanoseconds() - before.cpu_time.ToNanoseconds()
-    passed = after.measure_time.ToNanoseconds() - before.measure_time.ToNanoseconds()
-    share = used / max(passed * resources.vcpus, 1)
-    return {
-        "timestamp": after.measure_time.ToJsonString(),
-        "timestampUnix": after.measure_time.seconds,
-        "cpuCount": resources.vcpus,
-        # The VMM's own threads count too, so it can pass the whole.
-        "cpuUsedPct": round(100 * min(max(share, 0.0), 1.0), 2),
-        "memUsed": min(after.memory_bytes, resources.memory_mib << 20),
-        "memTotal": resources.memory_mib << 20,
-        "memCache": 0,
-        "diskUsed": min(after.disk_bytes, resources.disk_mib << 20),
-        "diskTotal": resources.disk_mib << 20,
     }
 
 

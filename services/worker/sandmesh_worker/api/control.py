@@ -1,6 +1,7 @@
 """The gRPC service through which the controller gives its orders."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -17,6 +18,7 @@ from sandmesh_common.internal.v1.worker_pb2 import Fence, Observation
 from sandmesh_common.rpc import Context
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.guest.record import key_of_id
+from sandmesh_worker.history import usage_samples
 from sandmesh_worker.sandbox import commands, rollback, saving, starting
 from sandmesh_worker.sandbox.lifecycle import Sandbox
 from sandmesh_worker.sandbox.registry import Registry
@@ -81,7 +83,7 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         async def suspend(sandbox: Sandbox) -> None:
             if sandbox.record.state is not State.SUSPENDED:
                 sandbox.require_idle(_seconds(request.if_idle_for))
-            await saving.suspend(sandbox, snapshot_id, request.snapshot_key)
+            await saving.suspend(sandbox, snapshot_id, request.snapshot_key, request.saving)
 
         seen = await self._change("suspend", request.fence, suspend)
         seen.stay.CopyFrom(await self._read_stay(request.fence.sandbox_id))
@@ -94,7 +96,7 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         stored = await self._run_order(
             "snapshot",
             request.fence,
-            lambda box: saving.snapshot(box, snapshot_id, request.snapshot_key),
+            lambda box: saving.snapshot(box, snapshot_id, request.snapshot_key, request.saving),
         )
         return worker_pb2.StoredSnapshot(**stored.model_dump())
 
@@ -186,6 +188,14 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         usage.disk_bytes = await in_thread(sparse.allocated_bytes, sandbox.folder)
         usage.disk_bytes += stored.size_bytes if stored else 0
         return usage
+
+    async def ListUsageSamples(
+        self, request: sandboxes_pb2.ListUsageSamplesRequest, context: Context
+    ) -> sandboxes_pb2.ListUsageSamplesResponse:
+        path = self._registry.get(request.sandbox_id).folder / usage_samples.FILE
+        end = request.end_time.seconds if request.HasField("end_time") else math.inf
+        samples = await in_thread(usage_samples.read, path, request.start_time.seconds, end)
+        return sandboxes_pb2.ListUsageSamplesResponse(samples=samples)
 
     async def GetStay(self, request: worker_pb2.GetStayRequest, context: Context) -> Stay:
         return await self._read_stay(request.sandbox_id)

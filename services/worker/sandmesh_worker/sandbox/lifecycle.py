@@ -12,6 +12,7 @@ from pathlib import Path
 
 import structlog
 
+from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_worker.blocking import remove_folder
@@ -83,6 +84,12 @@ class Sandbox:
         """Reads the process records in `output`, and makes that folder if it is missing."""
         self._processes = Processes(self.output, self.id)
         self.recorder.watch_processes(self._processes)
+
+    def lose_unsaved_processes(self) -> None:
+        """Ends the records of running processes, if it is suspended without its memory."""
+        stored = self.record.suspended_in
+        if self._processes and stored and stored.compatibility == DISK_ONLY:
+            self._processes.lose_running("the sandbox was suspended without its memory")
 
     @asynccontextmanager
     async def calling(self) -> AsyncIterator[AgentClient]:

@@ -126,6 +126,7 @@ class Registry:
                 await sandbox.fail(ServiceError(Reason.WORKER_LOST, message))
             elif not record.has_disk:
                 sandbox.disk.unlink(missing_ok=True)
+                sandbox.lose_unsaved_processes()
             elif sandbox.has_processes:
                 sandbox.processes.lose_running("the sandbox failed")
         for path in self._journals.iterdir():

@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
-from sandmesh_common.errors import Reason
+from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.internal.v1.worker_pb2 import SAVING_DISK_ONLY, SAVING_UNSPECIFIED, Saving
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.failures import explain
 from sandmesh_worker.sandbox.lifecycle import Sandbox
@@ -15,23 +16,26 @@ from sandmesh_worker.storage.records import SnapshotInfo, State
 from sandmesh_worker.threads import to_completion
 
 
-async def suspend(sandbox: Sandbox, snapshot_id: str, key: bytes) -> None:
+async def suspend(sandbox: Sandbox, snapshot_id: str, key: bytes, saving: Saving.ValueType) -> None:
     """Saves the sandbox as a snapshot, and then removes its VM and disk. Safe to repeat."""
     if sandbox.record.state is not State.SUSPENDED:
         with _failing_repeats(sandbox, snapshot_id):
-            await _commit_suspension(sandbox, snapshot_id, key)
+            await _commit_suspension(sandbox, snapshot_id, key, saving)
     await sandbox.destroy_vm(sandbox.wrong_state())
+    sandbox.lose_unsaved_processes()
     await in_thread(sandbox.disk.unlink, missing_ok=True)
 
 
-async def snapshot(sandbox: Sandbox, snapshot_id: str, key: bytes) -> SnapshotInfo:
+async def snapshot(
+    sandbox: Sandbox, snapshot_id: str, key: bytes, saving: Saving.ValueType
+) -> SnapshotInfo:
     """Saves the sandbox as a snapshot, and leaves it as it was. Safe to repeat."""
     archive = sandbox.worker.archive
     if stored := await archive.find(snapshot_id, key):
         return stored
     machine, _ = sandbox.require_vm()
     sandbox.worker.capacity.require_disk("take a snapshot")
-    async with _drafting(sandbox, snapshot_id) as (draft, network):
+    async with _drafting(sandbox, snapshot_id, saving) as (draft, network):
         async with sandbox.vcpus_stopped(machine):
             await archive.capture(draft, sandbox.processes, sandbox.disk, network)
         return await archive.commit(draft, key)
@@ -56,14 +60,27 @@ async def copy_disk(sandbox: Sandbox, target: Path) -> None:
 
 
 @asynccontextmanager
-async def _drafting(sandbox: Sandbox, snapshot_id: str) -> AsyncIterator[tuple[Draft, bytes]]:
+async def _drafting(
+    sandbox: Sandbox, snapshot_id: str, saving: Saving.ValueType
+) -> AsyncIterator[tuple[Draft, bytes]]:
     """Does all that can be done while the guest runs, and yields a draft and the egress state."""
     (machine, vm_info), archive = sandbox.require_vm(), sandbox.worker.archive
     await archive.prepare(snapshot_id, vm_info, machine.vm)
     if sandbox.record.state is State.RUNNING:
         await machine.flush()
+    if saving == SAVING_DISK_ONLY and machine.flush_failed:
+        raise ServiceError(
+            Reason.GUEST_FAILED,
+            "the guest has not flushed its disk, so dropping its memory could lose writes; "
+            "try again while it runs, or keep the memory",
+        )
+    if disk_only := saving != SAVING_UNSPECIFIED and not machine.flush_failed:
+        # Only memory refers to a boot snapshot.
+        vm_info = vm_info.model_copy(update={"boot_snapshot_id": None})
     network = await sandbox.worker.launcher.network.export_state(sandbox.id)
-    async with archive.drafting(snapshot_id, sandbox.id, vm_info, machine.vm) as draft:
+    async with archive.drafting(
+        snapshot_id, sandbox.id, vm_info, machine.vm, disk_only=disk_only
+    ) as draft:
         yield draft, network
 
 
@@ -84,11 +101,16 @@ def _failing_repeats(sandbox: Sandbox, snapshot_id: str) -> Iterator[None]:
         raise
 
 
-async def _commit_suspension(sandbox: Sandbox, snapshot_id: str, key: bytes) -> None:
+async def _commit_suspension(
+    sandbox: Sandbox, snapshot_id: str, key: bytes, saving: Saving.ValueType
+) -> None:
     (machine, _), archive = sandbox.require_vm(), sandbox.worker.archive
     # One that a dead worker committed is stale, since the guest has run on.
     await archive.delete(snapshot_id)
-    async with _drafting(sandbox, snapshot_id) as (draft, network), sandbox.vcpus_stopped(machine):
+    async with (
+        _drafting(sandbox, snapshot_id, saving) as (draft, network),
+        sandbox.vcpus_stopped(machine),
+    ):
         await archive.capture(draft, sandbox.processes, sandbox.disk, network)
         stored = await archive.commit(draft, key)
         record = sandbox.status.with_changes(

@@ -74,6 +74,7 @@ async def host(sandbox: Sandbox, request: HostSandboxRequest) -> None:
     logs = [*sandbox.output.iterdir(), sandbox.output]
     await to_completion(sandbox.status.commit(record, durable=True, after=logs))
     sandbox.load_processes()
+    sandbox.lose_unsaved_processes()
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker.blocking import in_thread, remove_folder
 from sandmesh_worker.drivers.interface import Vm
@@ -38,6 +39,7 @@ class Draft:
     folder: Path
     # Holds its reservation of room, for as long as its files are being written.
     writing: AsyncExitStack
+    disk_only: bool = False
 
 
 class Archive:
@@ -121,7 +123,7 @@ class Archive:
 
     @asynccontextmanager
     async def drafting(
-        self, snapshot_id: str, sandbox_id: str, vm_info: VmInfo, vm: Vm
+        self, snapshot_id: str, sandbox_id: str, vm_info: VmInfo, vm: Vm, *, disk_only: bool = False
     ) -> AsyncIterator[Draft]:
         """Yields a draft for `capture`, and removes it afterwards unless it was committed."""
         try:
@@ -131,17 +133,25 @@ class Archive:
             raise ServiceError(Reason.INTERNAL, message) from error
         async with AsyncExitStack() as writing:
             writing.push_async_callback(remove_folder, folder)
-            yield Draft(snapshot_id, sandbox_id, vm_info, vm, folder, writing)
+            yield Draft(snapshot_id, sandbox_id, vm_info, vm, folder, writing, disk_only)
 
     async def capture(self, draft: Draft, processes: Processes, disk: Path, network: bytes) -> None:
         """Saves a paused VM into a draft, after setting aside the room that it takes."""
-        folder, room = draft.folder, _SMALL_FILES_BYTES + await in_thread(draft.vm.unsaved_bytes)
-        if not self.snapshots.clones:
-            memory_bytes = draft.vm_info.boot_spec.shape.memory_mib << 20
-            room = _SMALL_FILES_BYTES + memory_bytes + sparse.allocated_bytes(disk)
+        folder, memory_bytes = draft.folder, draft.vm_info.boot_spec.shape.memory_mib << 20
+        room, clones = _SMALL_FILES_BYTES, self.snapshots.clones
+        if not clones:
+            room += sparse.allocated_bytes(disk)
+        if not draft.disk_only:
+            room += await in_thread(draft.vm.unsaved_bytes) if clones else memory_bytes
         await draft.writing.enter_async_context(self._capacity.reserving(room, "save the sandbox"))
-        await in_thread(lambda: working_set.note(folder, draft.vm.working_set()))
-        await draft.vm.save(folder / DEVICES, folder / MEMORY)
+        if draft.disk_only:
+            # Holes, so that it is stored and read as any other snapshot is.
+            for part, size in ((DEVICES, 0), (MEMORY, memory_bytes)):
+                (folder / part).touch(mode=0o600)
+                os.truncate(folder / part, size)
+        else:
+            await in_thread(lambda: working_set.note(folder, draft.vm.working_set()))
+            await draft.vm.save(folder / DEVICES, folder / MEMORY)
         # The agent keeps whatever the logs have not acknowledged, so together they lose nothing.
         await processes.export(folder / OUTPUT)
         await in_thread(sparse.clone, disk, folder / DISK)
@@ -197,7 +207,7 @@ class Archive:
             origin=Origin(
                 driver=self._driver.name,
                 driver_version=draft.vm.version,
-                compatibility=draft.vm.compatibility,
+                compatibility=DISK_ONLY if draft.disk_only else draft.vm.compatibility,
                 host=os.uname().nodename,
             ),
             boot_spec=draft.vm_info.boot_spec,

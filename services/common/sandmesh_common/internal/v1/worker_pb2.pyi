@@ -9,6 +9,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.rpc import status_pb2 as _status_pb2
 from sandmesh.v1 import processes_pb2 as _processes_pb2
 from sandmesh.v1 import sandboxes_pb2 as _sandboxes_pb2
@@ -24,6 +25,30 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Saving:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _SavingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Saving.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SAVING_UNSPECIFIED: _Saving.ValueType  # 0
+    """Memory and disk."""
+    SAVING_DISK_ONLY: _Saving.ValueType  # 1
+    """Fails unless the guest has flushed its disk."""
+    SAVING_DISK_ONLY_IF_FLUSHED: _Saving.ValueType  # 2
+    """Keeps the memory too unless the guest has, so that no guest can put off its timeout."""
+
+class Saving(_Saving, metaclass=_SavingEnumTypeWrapper):
+    """What a snapshot has. One without memory has the `compatibility` "disk-only"."""
+
+SAVING_UNSPECIFIED: Saving.ValueType  # 0
+"""Memory and disk."""
+SAVING_DISK_ONLY: Saving.ValueType  # 1
+"""Fails unless the guest has flushed its disk."""
+SAVING_DISK_ONLY_IF_FLUSHED: Saving.ValueType  # 2
+"""Keeps the memory too unless the guest has, so that no guest can put off its timeout."""
+Global___Saving: _TypeAlias = Saving  # noqa: Y015
 
 @_typing.final
 class Fence(_message.Message):
@@ -423,10 +448,12 @@ class SuspendSandboxRequest(_message.Message):
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     SNAPSHOT_KEY_FIELD_NUMBER: _builtins.int
     IF_IDLE_FOR_FIELD_NUMBER: _builtins.int
+    SAVING_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """A `snp_` id, which the controller has recorded before it asks."""
     snapshot_key: _builtins.bytes
     """Encrypts it in a shared store."""
+    saving: Global___Saving.ValueType
     @_builtins.property
     def fence(self) -> Global___Fence: ...
     @_builtins.property
@@ -440,10 +467,11 @@ class SuspendSandboxRequest(_message.Message):
         snapshot_id: _builtins.str = ...,
         snapshot_key: _builtins.bytes = ...,
         if_idle_for: _duration_pb2.Duration | None = ...,
+        saving: Global___Saving.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "if_idle_for", b"if_idle_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "if_idle_for", b"if_idle_for", "snapshot_id", b"snapshot_id", "snapshot_key", b"snapshot_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "if_idle_for", b"if_idle_for", "saving", b"saving", "snapshot_id", b"snapshot_id", "snapshot_key", b"snapshot_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -456,8 +484,10 @@ class SnapshotSandboxRequest(_message.Message):
     FENCE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     SNAPSHOT_KEY_FIELD_NUMBER: _builtins.int
+    SAVING_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     snapshot_key: _builtins.bytes
+    saving: Global___Saving.ValueType
     @_builtins.property
     def fence(self) -> Global___Fence: ...
     def __init__(
@@ -466,10 +496,11 @@ class SnapshotSandboxRequest(_message.Message):
         fence: Global___Fence | None = ...,
         snapshot_id: _builtins.str = ...,
         snapshot_key: _builtins.bytes = ...,
+        saving: Global___Saving.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "snapshot_id", b"snapshot_id", "snapshot_key", b"snapshot_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "saving", b"saving", "snapshot_id", b"snapshot_id", "snapshot_key", b"snapshot_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -130,6 +130,11 @@ class MachineServiceStub:
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.Usage.FromString,
                 _registered_method=True)
+        self.ListUsageSamples = channel.unary_unary(
+                '/sandmesh.internal.v1.MachineService/ListUsageSamples',
+                request_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesResponse.FromString,
+                _registered_method=True)
         self.GetStay = channel.unary_unary(
                 '/sandmesh.internal.v1.MachineService/GetStay',
                 request_serializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetStayRequest.SerializeToString,
@@ -289,6 +294,12 @@ class MachineServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListUsageSamples(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStay(self, request, context):
         """These two are the worker's part of sandboxes' reports. The second gives only usage.
         """
@@ -415,6 +426,11 @@ def add_MachineServiceServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetUsageRequest.FromString,
                     response_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.Usage.SerializeToString,
+            ),
+            'ListUsageSamples': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsageSamples,
+                    request_deserializer=sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesResponse.SerializeToString,
             ),
             'GetStay': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStay,
@@ -911,6 +927,33 @@ class MachineService:
             '/sandmesh.internal.v1.MachineService/GetUsage',
             sandmesh__common_dot_internal_dot_v1_dot_worker__pb2.GetUsageRequest.SerializeToString,
             sandmesh_dot_v1_dot_sandboxes__pb2.Usage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsageSamples(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.internal.v1.MachineService/ListUsageSamples',
+            sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesRequest.SerializeToString,
+            sandmesh_dot_v1_dot_sandboxes__pb2.ListUsageSamplesResponse.FromString,
             options,
             channel_credentials,
             insecure,

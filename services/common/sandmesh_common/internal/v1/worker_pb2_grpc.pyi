@@ -82,6 +82,7 @@ class MachineServiceStub:
     """Removes the boot snapshots, files and unfinished uploads that no snapshot or template needs."""
     GetObservation: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetObservationRequest, _worker_pb2.Observation]
     GetUsage: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetUsageRequest, _sandboxes_pb2.Usage]
+    ListUsageSamples: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.ListUsageSamplesRequest, _sandboxes_pb2.ListUsageSamplesResponse]
     GetStay: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetStayRequest, _stays_pb2.Stay]
     """These two are the worker's part of sandboxes' reports. The second gives only usage."""
     ListStays: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListStaysRequest, _worker_pb2.ListStaysResponse]
@@ -140,6 +141,7 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """Removes the boot snapshots, files and unfinished uploads that no snapshot or template needs."""
     GetObservation: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetObservationRequest, _worker_pb2.Observation]  # type: ignore[assignment]
     GetUsage: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetUsageRequest, _sandboxes_pb2.Usage]  # type: ignore[assignment]
+    ListUsageSamples: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.ListUsageSamplesRequest, _sandboxes_pb2.ListUsageSamplesResponse]  # type: ignore[assignment]
     GetStay: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetStayRequest, _stays_pb2.Stay]  # type: ignore[assignment]
     """These two are the worker's part of sandboxes' reports. The second gives only usage."""
     ListStays: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListStaysRequest, _worker_pb2.ListStaysResponse]  # type: ignore[assignment]
@@ -297,6 +299,13 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.GetUsageRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandboxes_pb2.Usage, _abc.Awaitable[_sandboxes_pb2.Usage]]: ...
+
+    @_abc_1.abstractmethod
+    def ListUsageSamples(
+        self,
+        request: _sandboxes_pb2.ListUsageSamplesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandboxes_pb2.ListUsageSamplesResponse, _abc.Awaitable[_sandboxes_pb2.ListUsageSamplesResponse]]: ...
 
     @_abc_1.abstractmethod
     def GetStay(
