@@ -49,6 +49,7 @@ _ACCESS_SERVICES = (
     "sandmesh.v1.ChangeService",
     "sandmesh.v1.PreviewService",
     "sandmesh.internal.v1.SandboxTokenService",
+    "sandmesh.internal.v1.UploadTokenService",
 )
 _CALLABLE = METHODS | _methods_of(dict.fromkeys(_ACCESS_SERVICES, rpc.Service.GATEWAY))
 

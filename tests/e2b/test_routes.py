@@ -145,7 +145,7 @@ def test_other_routes_ports_and_encodings_are_called_unsupported(rig, box):
         box.send("GET", "/health", headers={"e2b-sandbox-port": "8000"}),
         box.send("POST", f"/{FILES}/Stat", b"", {"content-type": "application/proto"}),
         box.send("POST", "/files?path=a", b"a", {"content-encoding": "br"}),
-        Key(rig.api, rig.api_key).send("POST", "/v3/templates", {}),
+        Key(rig.api, rig.api_key).send("POST", "/volumes", {}),
     ]:
         assert (status, answer["message"][:25]) == (501, "Sandmesh does not support")
 

@@ -11,6 +11,7 @@ from sandmesh_common.rpc import Service
 from tests.gateway.api import METHODS, Api, Tenant, failure
 
 POLICY, SECRET, TEMPLATE = "their-policy", "their-secret", "their-template"
+UPLOAD_KEY = "their-files"
 # These name no existing resource. Each other method of the controller's must be in `requests`.
 PROJECT_WIDE = {
     "CheckDockerfile",
@@ -70,6 +71,9 @@ def world(stack):
         assert api.post("/v1/secrets", token, secret).reason == "OK"
         build = api.post("/v1/templates:build", token, {"name": TEMPLATE, "sandboxId": sandbox_id})
         finish(api, token, build)
+        keyed = api.post("/v1/uploads", token, {"sizeBytes": 1, "key": UPLOAD_KEY})["id"]
+        undo.callback(api.http, "DELETE", f"/v1/uploads/{keyed}", token)
+        assert api.post(f"/v1/uploads/{keyed}:write", token, {"data": "eA=="}).reason == "OK"
         yield SimpleNamespace(
             build_id=build["metadata"]["buildId"],
             upload_id=api.post("/v1/uploads", token, {"sizeBytes": 1})["id"],
@@ -120,6 +124,9 @@ def requests(world):
         "DeleteUpload": {"upload_id": world.upload_id},
         "GetTemplate": {"name": TEMPLATE},
         "ReadBuildLog": {"build_id": world.build_id},
+        "GetBuild": {"build_id": world.build_id},
+        "FindUpload": {"key": UPLOAD_KEY},
+        "TagTemplate": {"name": TEMPLATE, "new_names": [TEMPLATE]},
         "CancelBuild": {"build_id": world.build_id},
         "BuildTemplate": sandbox | {"name": TEMPLATE},
         "PrepareTemplate": {"name": TEMPLATE},
@@ -145,6 +152,7 @@ LISTINGS = (
     "ListSnapshots",
     "ListPolicies",
     "ListSecrets",
+    "ListBuilds",
     "ListSandboxReports",
 )
 
@@ -152,7 +160,7 @@ LISTINGS = (
 @pytest.mark.parametrize("stranger", ["another project", "the operator"])
 def test_lists_and_purges_do_not_reach_another_project(world, stranger):
     api, token = world.api, world.strangers[stranger]
-    marks = (world.sandbox_id, POLICY, SECRET)
+    marks = (world.sandbox_id, world.build_id, POLICY, SECRET)
 
     def shown(name, token):
         reply = api.grpc(METHODS[name], token, {"page_size": 500})

@@ -29,7 +29,7 @@ class FakeBuilds(builds_pb2_grpc.BuildServiceServicer):
 
     async def RunBuild(self, request, context):
         spec = request.spec
-        if spec.context_upload_id and request.build_id not in self.inputs:
+        if (spec.context_upload_id or spec.context_keys) and request.build_id not in self.inputs:
             return builds_pb2.RunBuildResponse(needs_input=Empty())
         self.orders.append(request)
         await self.may_finish.wait()

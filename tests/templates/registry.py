@@ -65,7 +65,9 @@ def is_listening(host: str, port: int) -> bool:
 
 
 @contextlib.contextmanager
-def serve_registry(folder: Path, port: int = PORT, **http: object) -> Iterator[Registry]:
+def serve_registry(
+    folder: Path, port: int = PORT, *, is_open: bool = False, **http: object
+) -> Iterator[Registry]:
     """Two with one folder serve the same images. `http` is more of that part of its settings."""
     (folder / "htpasswd").write_text(f"{LOGIN[0]}:{_BCRYPT_OF_PASSWORD}\n")
     config = {
@@ -74,6 +76,8 @@ def serve_registry(folder: Path, port: int = PORT, **http: object) -> Iterator[R
         "http": {"addr": f"{HOST}:{port}", **http},
         "auth": {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}},
     }
+    if is_open:
+        del config["auth"]
     (folder / f"{port}.yml").write_text(json.dumps(config))
     command = [program("docker-registry"), "serve", folder / f"{port}.yml"]
     with (

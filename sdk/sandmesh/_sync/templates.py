@@ -62,6 +62,7 @@ class Templates(ResourceClient):
         ready_command: Command | None = None,
         ready_timeout: Seconds | None = None,
         no_cache: bool = False,
+        extra_names: Sequence[str] | None = None,
         timeout: Seconds | None = None,
         on_log: Callable[[str], object] | None = None,
     ) -> records.Template:
@@ -90,6 +91,7 @@ class Templates(ResourceClient):
             ready_command: `start` is ready when this command exits with 0.
             ready_timeout: How long `start` may take to be ready; 60 seconds by default.
             no_cache: Runs every step again.
+            extra_names: More names to point at the result, together with `name`.
             timeout: For the whole build; 1 hour by default.
             on_log: Called with each piece of the build's log.
         """
@@ -121,6 +123,7 @@ class Templates(ResourceClient):
             resources=_requests.drop_none(vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib),
             start=None if start is False else {"argv": _argv(start), **probe},
             no_cache=no_cache,
+            extra_names=extra_names,
             timeout=timeout,
             secrets=_build_secrets(secrets or {}),
             dockerignore=_own_ignore_rules(dockerfile, context),
@@ -195,6 +198,21 @@ class Templates(ResourceClient):
         """Stops a running build."""
         self._connection.call(_convert.to_message(pb.CancelBuildRequest, build_id=build_id), Empty)
 
+    def get_build(self, build_id: str) -> records.Build:
+        """Returns a build of the last 7 days."""
+        request = _convert.to_message(pb.GetBuildRequest, build_id=build_id)
+        return self._connection.fetch(request, pb.Build, records.Build)
+
+    def builds(self, name: str | None = None) -> Sequence[records.Build]:
+        """Returns the builds of the last 7 days, the newest first: all, or those of one name."""
+        request = _convert.to_message(pb.ListBuildsRequest, name=name)
+        return self._connection.fetch_all(request, pb.ListBuildsResponse, records.Build)
+
+    def tag(self, name: str, *new_names: str) -> records.Template:
+        """Points more names at the template that has this name or digest."""
+        request = _convert.to_message(pb.TagTemplateRequest, name=name, new_names=new_names)
+        return self._connection.fetch(request, pb.Template, records.Template)
+
     def delete(self, name: str) -> None:
         """Deletes a name, or a digest with all its names.
 
@@ -220,10 +238,10 @@ class Templates(ResourceClient):
         )
         return self._connection.fetch(request, reply, records.TemplateRestriction)
 
-    def list(self) -> list[records.Template]:
-        """Returns the project's templates, and the built-in ones."""
-        request, reply = pb.ListTemplatesRequest(), pb.ListTemplatesResponse
-        return self._connection.fetch_all(request, reply, records.Template)
+    def list(self, name: str | None = None) -> list[records.Template]:
+        """Returns the project's templates and the built-in ones, or only the tags of one name."""
+        request = _convert.to_message(pb.ListTemplatesRequest, name=name)
+        return self._connection.fetch_all(request, pb.ListTemplatesResponse, records.Template)
 
     def _check(
         self,

@@ -15,6 +15,8 @@ from sandmesh.cli.printing import age, print_json, show, show_log, show_table, s
 
 template_command = new_group()
 
+_Stem = Annotated[str | None, Argument(metavar="[NAME]", help="Only this name, with any tag.")]
+
 
 def _dockerfile_options(
     context: Annotated[
@@ -137,6 +139,9 @@ def build_template(
         int | None, options.size_option(help="What the steps, and its sandboxes, may write.")
     ] = None,
     no_cache: Annotated[bool, Option("--no-cache", help="Run every step again.")] = False,
+    extra_names: Annotated[
+        list[str] | None, Option("--tag", metavar="NAME[:TAG]", help="Call it this too.")
+    ] = None,
     timeout: Annotated[float | None, options.duration_option(help="Give up after this.")] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Do not show the log.")] = False,
     as_json: options.Json = False,
@@ -150,6 +155,7 @@ def build_template(
             memory_mib=memory,
             disk_mib=disk,
             no_cache=no_cache,
+            extra_names=extra_names,
             timeout=timeout,
             on_log=None if quiet else show_log,
             **source | startup | network,
@@ -184,10 +190,10 @@ def check_dockerfile(given: Keywords) -> None:
 
 
 @template_command.command("ls")
-def list_templates(as_json: options.Json = False) -> None:
+def list_templates(name: _Stem = None, as_json: options.Json = False) -> None:
     """List templates."""
     with connect() as client:
-        templates = client.templates.list()
+        templates = client.templates.list(name)
     show_table(
         templates,
         as_json,
@@ -206,6 +212,35 @@ def inspect_template(name: options.Name, as_json: options.Json = True) -> None:
     """Print a template, with its provenance, as JSON."""
     with connect() as client:
         print_json(client.templates.get(name))
+
+
+@template_command.command("tag")
+def tag_template(
+    name: options.Name,
+    new_names: Annotated[list[str], Argument(metavar="NEW_NAME[:TAG]...")],
+    as_json: options.Json = False,
+) -> None:
+    """Point more names at a template, and print its digest."""
+    with connect() as client:
+        template = client.templates.tag(name, *new_names)
+    show(template, as_json, template.digest)
+
+
+@template_command.command("builds")
+def list_builds(name: _Stem = None, as_json: options.Json = False) -> None:
+    """List the builds of the last 7 days."""
+    with connect() as client:
+        builds = client.templates.builds(name)
+    show_table(
+        builds,
+        as_json,
+        {
+            "ID": lambda build: build.id,
+            "NAMES": lambda build: ",".join(build.names),
+            "STATE": lambda build: build.state,
+            "CREATED": lambda build: build.create_time and age(build.create_time),
+        },
+    )
 
 
 @template_command.command("logs")

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Literal
 
 from sandmesh.records.sandboxes import (
+    Failure,
     Resources,
 )
 
@@ -88,3 +89,19 @@ class Template:
     start: StartCommand | None
     provenance: Provenance | None
     resources: Resources
+    build_id: str
+    """The build that `name` was given to. `NAME:BUILD_ID` names that build's template."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """One attempt to build a template."""
+
+    id: str
+    names: tuple[str, ...]
+    state: Literal["reserved", "running", "succeeded", "failed"]
+    resources: Resources
+    digest: str
+    failure: Failure | None
+    create_time: datetime | None
+    end_time: datetime | None

@@ -89,6 +89,7 @@ class Template(_message.Message):
     HEALTH_CHECK_FIELD_NUMBER: _builtins.int
     STOP_SIGNAL_FIELD_NUMBER: _builtins.int
     ON_BUILD_FIELD_NUMBER: _builtins.int
+    BUILD_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name can move to another digest. A sandbox keeps the digest that it started from."""
     digest: _builtins.str
@@ -99,6 +100,10 @@ class Template(_message.Message):
     cwd: _builtins.str
     size_bytes: _builtins.int
     stop_signal: _builtins.str
+    build_id: _builtins.str
+    """The build that `name` was given to. `NAME:BUILD_ID` names that build's template. Unlike the
+    provenance's, it may be a later build that gave the same digest.
+    """
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -156,14 +161,88 @@ class Template(_message.Message):
         health_check: Global___HealthCheck | None = ...,
         stop_signal: _builtins.str = ...,
         on_build: _abc.Iterable[_builtins.str] | None = ...,
+        build_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "health_check", b"health_check", "provenance", b"provenance", "resources", b"resources", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cmd", b"cmd", "create_time", b"create_time", "cwd", b"cwd", "digest", b"digest", "entrypoint", b"entrypoint", "env", b"env", "exposed_ports", b"exposed_ports", "health_check", b"health_check", "labels", b"labels", "name", b"name", "on_build", b"on_build", "provenance", b"provenance", "resources", b"resources", "size_bytes", b"size_bytes", "start", b"start", "stop_signal", b"stop_signal", "user", b"user", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_id", b"build_id", "cmd", b"cmd", "create_time", b"create_time", "cwd", b"cwd", "digest", b"digest", "entrypoint", b"entrypoint", "env", b"env", "exposed_ports", b"exposed_ports", "health_check", b"health_check", "labels", b"labels", "name", b"name", "on_build", b"on_build", "provenance", b"provenance", "resources", b"resources", "size_bytes", b"size_bytes", "start", b"start", "stop_signal", b"stop_signal", "user", b"user", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Template: _TypeAlias = Template  # noqa: Y015
+
+@_typing.final
+class Build(_message.Message):
+    """One attempt to build a template."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _State:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Build._State.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: Build._State.ValueType  # 0
+        STATE_RESERVED: Build._State.ValueType  # 1
+        STATE_RUNNING: Build._State.ValueType  # 2
+        """Or waiting for its turn."""
+        STATE_SUCCEEDED: Build._State.ValueType  # 3
+        STATE_FAILED: Build._State.ValueType  # 4
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: Build.State.ValueType  # 0
+    STATE_RESERVED: Build.State.ValueType  # 1
+    STATE_RUNNING: Build.State.ValueType  # 2
+    """Or waiting for its turn."""
+    STATE_SUCCEEDED: Build.State.ValueType  # 3
+    STATE_FAILED: Build.State.ValueType  # 4
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    state: Global___Build.State.ValueType
+    digest: _builtins.str
+    """Of its template."""
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it points at its template, if it succeeds."""
+
+    @_builtins.property
+    def resources(self) -> _sandboxes_pb2.Resources:
+        """Of a reserved build, only what was given."""
+
+    @_builtins.property
+    def failure(self) -> _status_pb2.Status: ...
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        state: Global___Build.State.ValueType = ...,
+        resources: _sandboxes_pb2.Resources | None = ...,
+        digest: _builtins.str = ...,
+        failure: _status_pb2.Status | None = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "resources", b"resources"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "digest", b"digest", "end_time", b"end_time", "failure", b"failure", "id", b"id", "names", b"names", "resources", b"resources", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Build: _TypeAlias = Build  # noqa: Y015
 
 @_typing.final
 class HealthCheck(_message.Message):
@@ -372,17 +451,21 @@ class ListTemplatesRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     page_token: _builtins.str
+    name: _builtins.str
+    """Only this name, with any tag."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -452,6 +535,10 @@ class BuildTemplateRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     DOCKERIGNORE_FIELD_NUMBER: _builtins.int
+    EXTRA_NAMES_FIELD_NUMBER: _builtins.int
+    CONTEXT_KEYS_FIELD_NUMBER: _builtins.int
+    NO_CACHE_FROM_LINE_FIELD_NUMBER: _builtins.int
+    BUILD_ID_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`name` or `name:tag`."""
@@ -472,6 +559,10 @@ class BuildTemplateRequest(_message.Message):
     request_id: _builtins.str
     dockerignore: _builtins.str
     """Rules that replace those of the context's own `.dockerignore`."""
+    no_cache_from_line: _builtins.int
+    """Runs the steps again from this line of the Dockerfile on."""
+    build_id: _builtins.str
+    """From `ReserveBuild`. This request's names and size replace those that were reserved."""
     @_builtins.property
     def build_args(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -499,6 +590,16 @@ class BuildTemplateRequest(_message.Message):
         """For a Dockerfile's `RUN --mount=type=secret`. Kept, encrypted, only until the build ends."""
 
     @_builtins.property
+    def extra_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """More names to point at the template, together with `name`."""
+
+    @_builtins.property
+    def context_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In place of `context_upload_id`: keys of uploaded tars. The context has each one's files in a
+        folder that is named as its key. A source that is a symbolic link is copied as a link.
+        """
+
+    @_builtins.property
     def wait(self) -> _duration_pb2.Duration:
         """How long to wait for the operation to end before answering. At most 10 minutes."""
 
@@ -522,11 +623,15 @@ class BuildTemplateRequest(_message.Message):
         request_id: _builtins.str = ...,
         secrets: _abc.Iterable[Global___BuildSecret] | None = ...,
         dockerignore: _builtins.str | None = ...,
+        extra_names: _abc.Iterable[_builtins.str] | None = ...,
+        context_keys: _abc.Iterable[_builtins.str] | None = ...,
+        no_cache_from_line: _builtins.int = ...,
+        build_id: _builtins.str = ...,
         wait: _duration_pb2.Duration | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dockerignore", b"_dockerignore", "archive_upload_id", b"archive_upload_id", "dockerfile", b"dockerfile", "dockerignore", b"dockerignore", "image", b"image", "network_policy", b"network_policy", "resources", b"resources", "sandbox_id", b"sandbox_id", "source", b"source", "start", b"start", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dockerignore", b"_dockerignore", "archive_upload_id", b"archive_upload_id", "build_args", b"build_args", "context_upload_id", b"context_upload_id", "dockerfile", b"dockerfile", "dockerignore", b"dockerignore", "image", b"image", "name", b"name", "network_policy", b"network_policy", "no_cache", b"no_cache", "registry_logins", b"registry_logins", "request_id", b"request_id", "resources", b"resources", "sandbox_id", b"sandbox_id", "secrets", b"secrets", "source", b"source", "start", b"start", "target", b"target", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dockerignore", b"_dockerignore", "archive_upload_id", b"archive_upload_id", "build_args", b"build_args", "build_id", b"build_id", "context_keys", b"context_keys", "context_upload_id", b"context_upload_id", "dockerfile", b"dockerfile", "dockerignore", b"dockerignore", "extra_names", b"extra_names", "image", b"image", "name", b"name", "network_policy", b"network_policy", "no_cache", b"no_cache", "no_cache_from_line", b"no_cache_from_line", "registry_logins", b"registry_logins", "request_id", b"request_id", "resources", b"resources", "sandbox_id", b"sandbox_id", "secrets", b"secrets", "source", b"source", "start", b"start", "target", b"target", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dockerignore: _TypeAlias = _typing.Literal["dockerignore"]  # noqa: Y015
     _WhichOneofArgType__dockerignore: _TypeAlias = _typing.Literal["_dockerignore", b"_dockerignore"]  # noqa: Y015
@@ -680,6 +785,134 @@ class RegistryLogin(_message.Message):
 Global___RegistryLogin: _TypeAlias = RegistryLogin  # noqa: Y015
 
 @_typing.final
+class TagTemplateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    NEW_NAMES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """A name or a digest."""
+    request_id: _builtins.str
+    @_builtins.property
+    def new_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is `name` or `name:tag`. One that is in use moves."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        new_names: _abc.Iterable[_builtins.str] | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "new_names", b"new_names", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TagTemplateRequest: _TypeAlias = TagTemplateRequest  # noqa: Y015
+
+@_typing.final
+class ReserveBuildRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    EXTRA_NAMES_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As for `BuildTemplate`."""
+    request_id: _builtins.str
+    @_builtins.property
+    def extra_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def resources(self) -> _sandboxes_pb2.Resources: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        extra_names: _abc.Iterable[_builtins.str] | None = ...,
+        resources: _sandboxes_pb2.Resources | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extra_names", b"extra_names", "name", b"name", "request_id", b"request_id", "resources", b"resources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReserveBuildRequest: _TypeAlias = ReserveBuildRequest  # noqa: Y015
+
+@_typing.final
+class GetBuildRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUILD_ID_FIELD_NUMBER: _builtins.int
+    build_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        build_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_id", b"build_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetBuildRequest: _TypeAlias = GetBuildRequest  # noqa: Y015
+
+@_typing.final
+class ListBuildsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    page_token: _builtins.str
+    name: _builtins.str
+    """Only the builds of this name, with any tag."""
+    def __init__(
+        self,
+        *,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListBuildsRequest: _TypeAlias = ListBuildsRequest  # noqa: Y015
+
+@_typing.final
+class ListBuildsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUILDS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def builds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Build]: ...
+    def __init__(
+        self,
+        *,
+        builds: _abc.Iterable[Global___Build] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListBuildsResponse: _TypeAlias = ListBuildsResponse  # noqa: Y015
+
+@_typing.final
 class DeleteTemplateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -707,19 +940,25 @@ class ReadBuildLogRequest(_message.Message):
 
     BUILD_ID_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    FOLLOW_FIELD_NUMBER: _builtins.int
     build_id: _builtins.str
     offset: _builtins.int
+    follow: _builtins.bool
+    """True by default. If false, `end` comes after what has been logged so far."""
     def __init__(
         self,
         *,
         build_id: _builtins.str = ...,
         offset: _builtins.int = ...,
+        follow: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_follow", b"_follow", "follow", b"follow"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_id", b"build_id", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_follow", b"_follow", "build_id", b"build_id", "follow", b"follow", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__follow: _TypeAlias = _typing.Literal["follow"]  # noqa: Y015
+    _WhichOneofArgType__follow: _TypeAlias = _typing.Literal["_follow", b"_follow"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__follow) -> _WhichOneofReturnType__follow | None: ...
 
 Global___ReadBuildLogRequest: _TypeAlias = ReadBuildLogRequest  # noqa: Y015
 
@@ -812,19 +1051,22 @@ class Upload(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     RECEIVED_BYTES_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     size_bytes: _builtins.int
     received_bytes: _builtins.int
+    key: _builtins.str
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         size_bytes: _builtins.int = ...,
         received_bytes: _builtins.int = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "received_bytes", b"received_bytes", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "received_bytes", b"received_bytes", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -835,22 +1077,50 @@ class CreateUploadRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
+    key: _builtins.str
+    """Such as a hash of its content: at most 64 letters, digits, `_` and `-`. Any number of the
+    project's builds can use an upload with a key, and it is kept for an hour after its last use.
+    """
     request_id: _builtins.str
     def __init__(
         self,
         *,
         size_bytes: _builtins.int = ...,
+        key: _builtins.str = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "request_id", b"request_id", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CreateUploadRequest: _TypeAlias = CreateUploadRequest  # noqa: Y015
+
+@_typing.final
+class FindUploadRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindUploadRequest: _TypeAlias = FindUploadRequest  # noqa: Y015
 
 @_typing.final
 class WriteUploadRequest(_message.Message):

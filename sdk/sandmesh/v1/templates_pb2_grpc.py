@@ -62,10 +62,30 @@ class TemplateServiceStub:
                 request_serializer=sandmesh_dot_v1_dot_templates__pb2.CheckDockerfileRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.TagTemplate = channel.unary_unary(
+                '/sandmesh.v1.TemplateService/TagTemplate',
+                request_serializer=sandmesh_dot_v1_dot_templates__pb2.TagTemplateRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_templates__pb2.Template.FromString,
+                _registered_method=True)
         self.DeleteTemplate = channel.unary_unary(
                 '/sandmesh.v1.TemplateService/DeleteTemplate',
                 request_serializer=sandmesh_dot_v1_dot_templates__pb2.DeleteTemplateRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.ReserveBuild = channel.unary_unary(
+                '/sandmesh.v1.TemplateService/ReserveBuild',
+                request_serializer=sandmesh_dot_v1_dot_templates__pb2.ReserveBuildRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_templates__pb2.Build.FromString,
+                _registered_method=True)
+        self.GetBuild = channel.unary_unary(
+                '/sandmesh.v1.TemplateService/GetBuild',
+                request_serializer=sandmesh_dot_v1_dot_templates__pb2.GetBuildRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_templates__pb2.Build.FromString,
+                _registered_method=True)
+        self.ListBuilds = channel.unary_unary(
+                '/sandmesh.v1.TemplateService/ListBuilds',
+                request_serializer=sandmesh_dot_v1_dot_templates__pb2.ListBuildsRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_templates__pb2.ListBuildsResponse.FromString,
                 _registered_method=True)
         self.ReadBuildLog = channel.unary_stream(
                 '/sandmesh.v1.TemplateService/ReadBuildLog',
@@ -80,6 +100,11 @@ class TemplateServiceStub:
         self.CreateUpload = channel.unary_unary(
                 '/sandmesh.v1.TemplateService/CreateUpload',
                 request_serializer=sandmesh_dot_v1_dot_templates__pb2.CreateUploadRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_templates__pb2.Upload.FromString,
+                _registered_method=True)
+        self.FindUpload = channel.unary_unary(
+                '/sandmesh.v1.TemplateService/FindUpload',
+                request_serializer=sandmesh_dot_v1_dot_templates__pb2.FindUploadRequest.SerializeToString,
                 response_deserializer=sandmesh_dot_v1_dot_templates__pb2.Upload.FromString,
                 _registered_method=True)
         self.WriteUpload = channel.unary_unary(
@@ -146,8 +171,37 @@ class TemplateServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TagTemplate(self, request, context):
+        """Points more names at a template of the project: all of them, or none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteTemplate(self, request, context):
         """Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReserveBuild(self, request, context):
+        """Gives a build its id before its source is known, and checks and records its names and size.
+        Nothing runs, and no capacity is held, until `BuildTemplate` is given that id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetBuild(self, request, context):
+        """Reads a build of the last 7 days.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListBuilds(self, request, context):
+        """Lists the project's builds of the last 7 days, the newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -170,6 +224,13 @@ class TemplateServiceServicer:
     def CreateUpload(self, request, context):
         """Sets room aside for a build context or an image archive. It is kept for an hour after its
         last write, or until the build that uses it ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindUpload(self, request, context):
+        """Finds the newest whole upload with a key, and keeps it for another hour.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -231,10 +292,30 @@ def add_TemplateServiceServicer_to_server(servicer, server):
                     request_deserializer=sandmesh_dot_v1_dot_templates__pb2.CheckDockerfileRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
+            'TagTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.TagTemplate,
+                    request_deserializer=sandmesh_dot_v1_dot_templates__pb2.TagTemplateRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_templates__pb2.Template.SerializeToString,
+            ),
             'DeleteTemplate': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteTemplate,
                     request_deserializer=sandmesh_dot_v1_dot_templates__pb2.DeleteTemplateRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ReserveBuild': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReserveBuild,
+                    request_deserializer=sandmesh_dot_v1_dot_templates__pb2.ReserveBuildRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_templates__pb2.Build.SerializeToString,
+            ),
+            'GetBuild': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetBuild,
+                    request_deserializer=sandmesh_dot_v1_dot_templates__pb2.GetBuildRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_templates__pb2.Build.SerializeToString,
+            ),
+            'ListBuilds': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBuilds,
+                    request_deserializer=sandmesh_dot_v1_dot_templates__pb2.ListBuildsRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_templates__pb2.ListBuildsResponse.SerializeToString,
             ),
             'ReadBuildLog': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadBuildLog,
@@ -249,6 +330,11 @@ def add_TemplateServiceServicer_to_server(servicer, server):
             'CreateUpload': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateUpload,
                     request_deserializer=sandmesh_dot_v1_dot_templates__pb2.CreateUploadRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_templates__pb2.Upload.SerializeToString,
+            ),
+            'FindUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindUpload,
+                    request_deserializer=sandmesh_dot_v1_dot_templates__pb2.FindUploadRequest.FromString,
                     response_serializer=sandmesh_dot_v1_dot_templates__pb2.Upload.SerializeToString,
             ),
             'WriteUpload': grpc.unary_unary_rpc_method_handler(
@@ -419,6 +505,33 @@ class TemplateService:
             _registered_method=True)
 
     @staticmethod
+    def TagTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TemplateService/TagTemplate',
+            sandmesh_dot_v1_dot_templates__pb2.TagTemplateRequest.SerializeToString,
+            sandmesh_dot_v1_dot_templates__pb2.Template.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DeleteTemplate(request,
             target,
             options=(),
@@ -435,6 +548,87 @@ class TemplateService:
             '/sandmesh.v1.TemplateService/DeleteTemplate',
             sandmesh_dot_v1_dot_templates__pb2.DeleteTemplateRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReserveBuild(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TemplateService/ReserveBuild',
+            sandmesh_dot_v1_dot_templates__pb2.ReserveBuildRequest.SerializeToString,
+            sandmesh_dot_v1_dot_templates__pb2.Build.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetBuild(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TemplateService/GetBuild',
+            sandmesh_dot_v1_dot_templates__pb2.GetBuildRequest.SerializeToString,
+            sandmesh_dot_v1_dot_templates__pb2.Build.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListBuilds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TemplateService/ListBuilds',
+            sandmesh_dot_v1_dot_templates__pb2.ListBuildsRequest.SerializeToString,
+            sandmesh_dot_v1_dot_templates__pb2.ListBuildsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -515,6 +709,33 @@ class TemplateService:
             target,
             '/sandmesh.v1.TemplateService/CreateUpload',
             sandmesh_dot_v1_dot_templates__pb2.CreateUploadRequest.SerializeToString,
+            sandmesh_dot_v1_dot_templates__pb2.Upload.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TemplateService/FindUpload',
+            sandmesh_dot_v1_dot_templates__pb2.FindUploadRequest.SerializeToString,
             sandmesh_dot_v1_dot_templates__pb2.Upload.FromString,
             options,
             channel_credentials,

@@ -51,8 +51,18 @@ class TemplateServiceStub:
     """Reports all of a Dockerfile's mistakes that need no image or context to be seen, as one
     `INVALID_DOCKERFILE`. `BuildTemplate` makes the same checks.
     """
+    TagTemplate: _grpc.UnaryUnaryMultiCallable[_templates_pb2.TagTemplateRequest, _templates_pb2.Template]
+    """Points more names at a template of the project: all of them, or none."""
     DeleteTemplate: _grpc.UnaryUnaryMultiCallable[_templates_pb2.DeleteTemplateRequest, _empty_pb2.Empty]
     """Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
+    ReserveBuild: _grpc.UnaryUnaryMultiCallable[_templates_pb2.ReserveBuildRequest, _templates_pb2.Build]
+    """Gives a build its id before its source is known, and checks and records its names and size.
+    Nothing runs, and no capacity is held, until `BuildTemplate` is given that id.
+    """
+    GetBuild: _grpc.UnaryUnaryMultiCallable[_templates_pb2.GetBuildRequest, _templates_pb2.Build]
+    """Reads a build of the last 7 days."""
+    ListBuilds: _grpc.UnaryUnaryMultiCallable[_templates_pb2.ListBuildsRequest, _templates_pb2.ListBuildsResponse]
+    """Lists the project's builds of the last 7 days, the newest first."""
     ReadBuildLog: _grpc.UnaryStreamMultiCallable[_templates_pb2.ReadBuildLogRequest, _templates_pb2.BuildLogEvent]
     """Streams a build's log from any offset, and follows it until the build ends."""
     CancelBuild: _grpc.UnaryUnaryMultiCallable[_templates_pb2.CancelBuildRequest, _empty_pb2.Empty]
@@ -61,6 +71,8 @@ class TemplateServiceStub:
     """Sets room aside for a build context or an image archive. It is kept for an hour after its
     last write, or until the build that uses it ends.
     """
+    FindUpload: _grpc.UnaryUnaryMultiCallable[_templates_pb2.FindUploadRequest, _templates_pb2.Upload]
+    """Finds the newest whole upload with a key, and keeps it for another hour."""
     WriteUpload: _grpc.UnaryUnaryMultiCallable[_templates_pb2.WriteUploadRequest, _templates_pb2.Upload]
     """Adds a piece to an upload. Safe to repeat."""
     DeleteUpload: _grpc.UnaryUnaryMultiCallable[_templates_pb2.DeleteUploadRequest, _empty_pb2.Empty]
@@ -91,8 +103,18 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     """Reports all of a Dockerfile's mistakes that need no image or context to be seen, as one
     `INVALID_DOCKERFILE`. `BuildTemplate` makes the same checks.
     """
+    TagTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.TagTemplateRequest, _templates_pb2.Template]  # type: ignore[assignment]
+    """Points more names at a template of the project: all of them, or none."""
     DeleteTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.DeleteTemplateRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
+    ReserveBuild: _aio.UnaryUnaryMultiCallable[_templates_pb2.ReserveBuildRequest, _templates_pb2.Build]  # type: ignore[assignment]
+    """Gives a build its id before its source is known, and checks and records its names and size.
+    Nothing runs, and no capacity is held, until `BuildTemplate` is given that id.
+    """
+    GetBuild: _aio.UnaryUnaryMultiCallable[_templates_pb2.GetBuildRequest, _templates_pb2.Build]  # type: ignore[assignment]
+    """Reads a build of the last 7 days."""
+    ListBuilds: _aio.UnaryUnaryMultiCallable[_templates_pb2.ListBuildsRequest, _templates_pb2.ListBuildsResponse]  # type: ignore[assignment]
+    """Lists the project's builds of the last 7 days, the newest first."""
     ReadBuildLog: _aio.UnaryStreamMultiCallable[_templates_pb2.ReadBuildLogRequest, _templates_pb2.BuildLogEvent]  # type: ignore[assignment]
     """Streams a build's log from any offset, and follows it until the build ends."""
     CancelBuild: _aio.UnaryUnaryMultiCallable[_templates_pb2.CancelBuildRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -101,6 +123,8 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     """Sets room aside for a build context or an image archive. It is kept for an hour after its
     last write, or until the build that uses it ends.
     """
+    FindUpload: _aio.UnaryUnaryMultiCallable[_templates_pb2.FindUploadRequest, _templates_pb2.Upload]  # type: ignore[assignment]
+    """Finds the newest whole upload with a key, and keeps it for another hour."""
     WriteUpload: _aio.UnaryUnaryMultiCallable[_templates_pb2.WriteUploadRequest, _templates_pb2.Upload]  # type: ignore[assignment]
     """Adds a piece to an upload. Safe to repeat."""
     DeleteUpload: _aio.UnaryUnaryMultiCallable[_templates_pb2.DeleteUploadRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -160,12 +184,46 @@ class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def TagTemplate(
+        self,
+        request: _templates_pb2.TagTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_templates_pb2.Template, _abc.Awaitable[_templates_pb2.Template]]:
+        """Points more names at a template of the project: all of them, or none."""
+
+    @_abc_1.abstractmethod
     def DeleteTemplate(
         self,
         request: _templates_pb2.DeleteTemplateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected."""
+
+    @_abc_1.abstractmethod
+    def ReserveBuild(
+        self,
+        request: _templates_pb2.ReserveBuildRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_templates_pb2.Build, _abc.Awaitable[_templates_pb2.Build]]:
+        """Gives a build its id before its source is known, and checks and records its names and size.
+        Nothing runs, and no capacity is held, until `BuildTemplate` is given that id.
+        """
+
+    @_abc_1.abstractmethod
+    def GetBuild(
+        self,
+        request: _templates_pb2.GetBuildRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_templates_pb2.Build, _abc.Awaitable[_templates_pb2.Build]]:
+        """Reads a build of the last 7 days."""
+
+    @_abc_1.abstractmethod
+    def ListBuilds(
+        self,
+        request: _templates_pb2.ListBuildsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_templates_pb2.ListBuildsResponse, _abc.Awaitable[_templates_pb2.ListBuildsResponse]]:
+        """Lists the project's builds of the last 7 days, the newest first."""
 
     @_abc_1.abstractmethod
     def ReadBuildLog(
@@ -192,6 +250,14 @@ class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
         """Sets room aside for a build context or an image archive. It is kept for an hour after its
         last write, or until the build that uses it ends.
         """
+
+    @_abc_1.abstractmethod
+    def FindUpload(
+        self,
+        request: _templates_pb2.FindUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_templates_pb2.Upload, _abc.Awaitable[_templates_pb2.Upload]]:
+        """Finds the newest whole upload with a key, and keeps it for another hour."""
 
     @_abc_1.abstractmethod
     def WriteUpload(

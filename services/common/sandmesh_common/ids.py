@@ -4,6 +4,7 @@ import hashlib
 import re
 import secrets
 import time
+import uuid
 
 # Crockford's alphabet in lower case, so that an id is also a valid DNS label suffix.
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
@@ -34,6 +35,20 @@ def derived_id(prefix: str, content: bytes) -> str:
 def _encode(prefix: str, number: int) -> str:
     digits = (_ALPHABET[number >> shift & 31] for shift in range(5 * (_LENGTH - 1), -1, -5))
     return f"{prefix}_{''.join(digits)}"
+
+
+def as_uuid(made_id: str) -> str:
+    """Writes an id from `new_id` as a UUID, which has room for it until the year 10889."""
+    number = sum(
+        _ALPHABET.index(digit) << 5 * place for place, digit in enumerate(made_id[:-27:-1])
+    )
+    return str(uuid.UUID(int=number))
+
+
+def from_uuid(prefix: str, text: str) -> str:
+    """The id that `as_uuid` wrote as `text`. Any other text is returned as it is."""
+    is_uuid = re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text)
+    return _encode(prefix, uuid.UUID(text).int) if is_uuid else text
 
 
 def is_id(text: str, prefix: str) -> bool:

@@ -31,6 +31,7 @@ from sandmesh_common.internal.v1 import (
     enrolment_pb2_grpc,
     previews_pb2_grpc,
     sandbox_tokens_pb2_grpc,
+    upload_tokens_pb2_grpc,
 )
 from sandmesh_common.settings.services import ControllerServiceSettings
 from sandmesh_common.telemetry import metrics
@@ -50,6 +51,7 @@ from sandmesh_controller.api.secrets import SecretApi
 from sandmesh_controller.api.sessions import SessionApi
 from sandmesh_controller.api.snapshots import SnapshotApi
 from sandmesh_controller.api.templates import TemplateApi
+from sandmesh_controller.api.upload_tokens import UploadTokenApi
 from sandmesh_controller.api.vmms import VmmApi
 from sandmesh_controller.api.workers import WorkerApi
 from sandmesh_controller.builds.builder import Builder
@@ -125,6 +127,9 @@ def _serve_gateway(server: grpc.aio.Server, db: TransactionRunner, clients: Clie
     previews_pb2_grpc.add_PreviewAccessServiceServicer_to_server(previews, server)
     sandbox_tokens_pb2_grpc.add_SandboxTokenServiceServicer_to_server(
         SandboxTokenApi(db, clients), server
+    )
+    upload_tokens_pb2_grpc.add_UploadTokenServiceServicer_to_server(
+        UploadTokenApi(db, clients), server
     )
     snapshots_pb2_grpc.add_SnapshotServiceServicer_to_server(SnapshotApi(db, clients), server)
     changes_pb2_grpc.add_ChangeServiceServicer_to_server(ChangeApi(db, clients), server)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Collection
+from dataclasses import replace
 
 from google.longrunning.operations_pb2 import Operation as OperationView
 from google.protobuf.empty_pb2 import Empty
@@ -12,13 +13,14 @@ from sandmesh.v1 import templates_pb2 as pb
 from sandmesh.v1.templates_pb2_grpc import TemplateServiceServicer
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.builds_pb2 import FetchLogRequest
-from sandmesh_common.paging import Page
+from sandmesh_common.paging import DEFAULT_PAGE_SIZE, Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.first_use import building_first
 from sandmesh_controller.api.idempotency import mutate
-from sandmesh_controller.builds import lifecycle, specs, uploads
+from sandmesh_controller.builds import keyed_uploads, lifecycle, records, specs, uploads
 from sandmesh_controller.builds.upload_storage import lock_key_for, storage_for
 from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db import project_limit
@@ -27,8 +29,8 @@ from sandmesh_controller.db.template_models import Restriction, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
 from sandmesh_controller.limits import MAX_PAGE_BYTES, WATCH_HEARTBEAT_SECONDS
-from sandmesh_controller.resources import access
-from sandmesh_controller.templates import catalog, first_use, limits
+from sandmesh_controller.resources import access, sizes
+from sandmesh_controller.templates import catalog, first_use, limits, names
 
 
 class TemplateApi(Api, TemplateServiceServicer):
@@ -43,9 +45,9 @@ class TemplateApi(Api, TemplateServiceServicer):
         self, request: pb.ListTemplatesRequest, context: Context
     ) -> pb.ListTemplatesResponse:
         project_id = access.caller_of(context).project_id
-        page = Page.of(request.page_size, request.page_token, "templates", project_id)
+        page = Page.of(request.page_size, request.page_token, "templates", project_id, request.name)
         found = await self._db.read(
-            lambda tx: catalog.listing(tx, project_id, page.after, page.fetch)
+            lambda tx: catalog.listing(tx, project_id, page.after, page.fetch, request.name)
         )
         response, size = pb.ListTemplatesResponse(), 0
         for template in found:
@@ -101,6 +103,16 @@ class TemplateApi(Api, TemplateServiceServicer):
         await asyncio.to_thread(specs.checked_plan, request, set(request.secret_ids))
         return Empty()
 
+    async def TagTemplate(self, request: pb.TagTemplateRequest, context: Context) -> pb.Template:
+        caller = access.caller_of(context)
+        if not (new_names := names.checked_names(request.new_names, "new_names")):
+            raise fields.invalid("new_names", "is required")
+
+        def work(tx: Transaction) -> pb.Template:
+            return catalog.tag(tx, caller.project_id, request.name, new_names)
+
+        return await mutate(self._db, caller, request, pb.Template, work)
+
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:
         caller = access.caller_of(context)
 
@@ -110,17 +122,47 @@ class TemplateApi(Api, TemplateServiceServicer):
 
         return await mutate(self._db, caller, request, Empty, work, allow_on_full_disk=True)
 
+    async def ReserveBuild(self, request: pb.ReserveBuildRequest, context: Context) -> pb.Build:
+        caller = access.caller_of(context)
+        given = [names.checked_name(request.name, "name")]
+        given += names.checked_names(request.extra_names, "extra_names")
+        sizes.checked(request.resources, "resources")
+
+        def work(tx: Transaction) -> pb.Build:
+            project_id, state = tx.project(caller.project_id).id, pb.Build.STATE_RESERVED
+            return records.put(tx, project_id, new_id("bld"), state, given, request.resources)
+
+        return await mutate(self._db, caller, request, pb.Build, work)
+
+    async def GetBuild(self, request: pb.GetBuildRequest, context: Context) -> pb.Build:
+        project_id = access.caller_of(context).project_id
+        return await self._db.read(lambda tx: records.find(tx, project_id, request.build_id))
+
+    async def ListBuilds(
+        self, request: pb.ListBuildsRequest, context: Context
+    ) -> pb.ListBuildsResponse:
+        project_id = access.caller_of(context).project_id
+        page = Page.of(request.page_size, request.page_token, "builds", project_id, request.name)
+        # Each may have some 15 KiB of names and error.
+        page = replace(page, size=min(page.size, DEFAULT_PAGE_SIZE))
+        found = await self._db.read(
+            lambda tx: records.listing(tx, project_id, request.name, page.after, page.fetch)
+        )
+        builds, token = page.cut(found, key=lambda build: build.id)
+        return pb.ListBuildsResponse(builds=builds, next_page_token=token)
+
     async def ReadBuildLog(
         self, request: pb.ReadBuildLogRequest, context: Context
     ) -> AsyncIterator[pb.BuildLogEvent]:
         project_id = access.caller_of(context).project_id
         if request.offset < 0:
             raise fields.invalid("offset", "must not be negative")
+        follows = request.follow or not request.HasField("follow")
 
         def read(tx: Transaction) -> tuple[bool, WorkerInfo | None]:
             build = lifecycle.find(tx, project_id, request.build_id)
             worker = load_worker(tx, build.worker_id) if build.worker_id else None
-            return build.end_time is None, worker
+            return follows and build.end_time is None, worker
 
         fetch = FetchLogRequest(build_id=request.build_id, offset=request.offset)
         heartbeat_time = 0.0
@@ -167,9 +209,18 @@ class TemplateApi(Api, TemplateServiceServicer):
         caller = access.caller_of(context)
 
         def work(tx: Transaction) -> pb.Upload:
-            return uploads.create(tx, caller.project_id, request.size_bytes)
+            return uploads.create(tx, caller.project_id, request.size_bytes, request.key)
 
         return await mutate(self._db, caller, request, pb.Upload, work)
+
+    async def FindUpload(self, request: pb.FindUploadRequest, context: Context) -> pb.Upload:
+        project_id = access.caller_of(context).project_id
+
+        def use(tx: Transaction) -> pb.Upload:
+            upload = keyed_uploads.use(tx, project_id, request.key, "key")
+            return uploads.view(upload, upload.size_bytes)
+
+        return await self._db.write(use, durable=False, lock_key=lock_key_for(project_id))
 
     async def WriteUpload(self, request: pb.WriteUploadRequest, context: Context) -> pb.Upload:
         project_id = access.caller_of(context).project_id
@@ -183,13 +234,13 @@ class TemplateApi(Api, TemplateServiceServicer):
         fields.check_size(request.data, limits.MAX_UPLOAD_PIECE_BYTES, "bytes", "data")
         storage = storage_for(self._db.settings)
         received = await storage.write(self._db, upload, request.offset, request.data)
-        return pb.Upload(id=upload.id, size_bytes=upload.size_bytes, received_bytes=received)
+        return uploads.view(upload, received)
 
     async def DeleteUpload(self, request: pb.DeleteUploadRequest, context: Context) -> Empty:
         caller = access.caller_of(context)
 
         def work(tx: Transaction) -> Empty:
-            tx.sql.delete(uploads.find(tx, caller.project_id, request.upload_id, "upload_id"))
+            uploads.delete(tx, caller.project_id, request.upload_id)
             return Empty()
 
         return await mutate(self._db, caller, request, Empty, work, allow_on_full_disk=True)

@@ -151,13 +151,22 @@ class Builder:
         )
 
     def _input_size(self, tx: Transaction, build: Build) -> int | None:
-        upload = tx.sql.get(Upload, build.upload_id)
-        size = self._storage.received(tx, build.upload_id)
-        return size if upload is not None and upload.size_bytes == size else None
+        total = 0
+        for upload_id in _input_ids(build):
+            upload, size = tx.sql.get(Upload, upload_id), self._storage.received(tx, upload_id)
+            if upload is None or upload.size_bytes != size:
+                return None
+            total += size
+        return total
 
     async def _pieces(self, build: Build, size: int) -> AsyncIterator[SendInputRequest]:
-        async for data in self._storage.read(self._db, build.upload_id):
-            yield SendInputRequest(build_id=build.id, size_bytes=size, data=data)
+        for upload_id in _input_ids(build):
+            async for data in self._storage.read(self._db, upload_id):
+                yield SendInputRequest(build_id=build.id, size_bytes=size, data=data)
+
+
+def _input_ids(build: Build) -> list[str]:
+    return build.part_ids or [build.upload_id]
 
 
 def _sweep(tx: Transaction) -> None:

@@ -4,13 +4,14 @@ import sqlalchemy as sa
 
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
 from sandmesh.v1.sandboxes_pb2 import Resources
+from sandmesh.v1.templates_pb2 import Build as BuildView
 from sandmesh.v1.templates_pb2 import BuildTemplateRequest, Template
 from sandmesh_common.dockerfile.stages import Plan
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
-from sandmesh_controller.builds import specs, uploads
+from sandmesh_controller.builds import keyed_uploads, records, specs, uploads
 from sandmesh_controller.db import known_ids
 from sandmesh_controller.db.models import Operation, Verb
 from sandmesh_controller.db.template_models import Build, Upload
@@ -24,6 +25,8 @@ from sandmesh_controller.templates.built_in import NO_PROJECT
 from sandmesh_controller.templates.first_use import UnbuiltError
 
 OPEN = sa.select(Build).where(Build.end_time.is_(None))
+# See `ReportRequest.protocol`.
+_JOINS_CONTEXTS = 5
 
 
 def begin(
@@ -34,14 +37,18 @@ def begin(
     `spec` has been checked, and `plan` is that of its Dockerfile.
     """
     project_id = tx.project(caller.project_id).id
-    order = RunBuildRequest(build_id=new_id("bld"), project_id=project_id, spec=spec)
+    if spec.build_id:
+        records.check_reserved(tx, project_id, spec.build_id)
+    order = RunBuildRequest(
+        build_id=spec.build_id or new_id("bld"), project_id=project_id, spec=spec
+    )
     policy = None
     if spec.HasField("network_policy"):
         policy = network_policy.checked_policy(caller, spec.network_policy, "network_policy")
     policy = network_policy.resolved_policy(tx, project_id, policy, "network_policy")
     order.spec.network_policy.CopyFrom(policy)
     check_not_shutting_down(tx)
-    quotas.admit_template(tx, project_id, spec.name)
+    quotas.admit_template(tx, project_id, {spec.name, *spec.extra_names})
     only_worker, size = "", sizes.DEFAULT
     if spec.sandbox_id:
         only_worker, size = _use_sandbox(tx, caller, order)
@@ -65,6 +72,9 @@ def begin(
     field = "archive_upload_id" if spec.archive_upload_id else "context_upload_id"
     if upload_id := getattr(spec, field):
         uploads.take(tx, project_id, upload_id, field)
+    for key in dict.fromkeys(spec.context_keys):
+        part = keyed_uploads.use(tx, project_id, key, "context_keys")
+        order.context_parts.append(uploads.view(part, part.size_bytes))
     resources = order.spec.resources
     resources.CopyFrom(Resources(**size | sizes.given(spec.resources)))
     quotas.admit_build(tx, project_id, resources.vcpus, resources.memory_mib)
@@ -93,8 +103,11 @@ def add(
         upload_id=upload_id,
         sealed_order=tx.vault.seal(order.SerializeToString(), order.build_id),
         deadline_time=operation.deadline_time,
+        part_ids=[part.id for part in order.context_parts],
     )
     tx.sql.add(build)
+    names = [spec.name, *spec.extra_names]
+    records.put(tx, build.project_id, build.id, BuildView.STATE_RUNNING, names, resources)
     tx.signals.add(Build.__tablename__)
     return build, operation
 
@@ -107,12 +120,17 @@ def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> None
     build = tx.sql.get_one(Build, build_id)
     if build.end_time is not None:
         return
+    names = records.end(tx, build_id, result) or [build.name]
     if isinstance(result, Template) and build.project_id == NO_PROJECT:
         catalog.record_built_in(tx, build, result)
     elif isinstance(result, Template):
-        result = catalog.record(tx, build, result, build.name)
+        result = catalog.record(tx, build, result, names)
     operations.finish(tx, tx.sql.get_one(Operation, build.operation_id), result)
-    build.end_time, build.sealed_order = tx.now, b""
+    part_ids = build.part_ids
+    build.end_time, build.sealed_order, build.part_ids = tx.now, b"", []
+    if isinstance(result, ServiceError) and result.field == "context_keys":
+        # One is damaged, and would otherwise be found again by its key.
+        keyed_uploads.forget(tx, part_ids)
     digest = result.digest if isinstance(result, Template) else ""
     known_ids.record(tx, build.project_id, build_id, digest)
     tx.sql.execute(sa.delete(Upload).where(Upload.id == build.upload_id))
@@ -132,6 +150,7 @@ def forget_old(tx: Transaction) -> None:
     """Deletes the rows of builds that are past their retention."""
     oldest = tx.now - limits.BUILD_RETENTION_SECONDS
     tx.sql.execute(sa.delete(Build).where(Build.end_time < oldest))
+    records.forget_old(tx)
 
 
 def check_not_shutting_down(tx: Transaction) -> None:
@@ -165,6 +184,11 @@ def _place(
     if len(stores) > 1 or (built_ins and not workers):
         message = "the templates that it uses are on different workers"
         raise ServiceError(Reason.NO_SUITABLE_WORKER, message, field="dockerfile")
+    if workers and (order.context_parts or order.spec.no_cache_from_line):
+        workers = [worker for worker in workers if worker.report.protocol >= _JOINS_CONTEXTS]
+        if not workers:
+            message = "context_keys and no_cache_from_line need a worker of 0.7.0; upgrade one"
+            raise ServiceError(Reason.NO_SUITABLE_WORKER, message)
     resources = order.spec.resources
     own = sa.select(Build.worker_id).where(
         Build.project_id == order.project_id, Build.worker_id != ""

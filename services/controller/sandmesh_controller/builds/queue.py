@@ -57,7 +57,7 @@ def join(tx: Transaction, caller: Principal, wanted: UnbuiltError) -> Build:
                 f"building a template of {wanted.image} needs the templates scope; "
                 "once it is built, creating from it does not",
             )
-        quotas.admit_template(tx, project_id, wanted.name)
+        quotas.admit_template(tx, project_id, [wanted.name])
     is_first = tx.sql.scalar(_queue_of(project_id).limit(1)) is None
     owner = Principal(project_id=project_id, subject=caller.subject if wanted.image else "")
     owner.credential_id = caller.credential_id

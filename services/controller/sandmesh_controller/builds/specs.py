@@ -13,9 +13,13 @@ from sandmesh_common.dockerfile.references import parse_reference, parse_registr
 from sandmesh_common.dockerfile.stages import Plan, make_plan
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller.resources import sizes, views
-from sandmesh_controller.templates import catalog, limits
+from sandmesh_controller.templates import limits, names
 
 _READY_PATH = re.compile(rf"/[!-~]{{0,{limits.MAX_READY_PATH_LENGTH}}}")
+_OF_DOCKERFILES = (
+    *("context_upload_id", "context_keys", "dockerignore"),
+    *("build_args", "target", "secrets", "no_cache_from_line"),
+)
 
 
 def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
@@ -23,15 +27,20 @@ def checked(request: BuildTemplateRequest) -> BuildTemplateRequest:
     spec = BuildTemplateRequest()
     spec.CopyFrom(request)
     spec.ClearField("wait")
-    spec.name = catalog.checked_name(spec.name, "name")
+    spec.name = names.checked_name(spec.name, "name")
+    spec.extra_names[:] = names.checked_names(spec.extra_names, "extra_names")
     source = spec.WhichOneof("source")
     if source is None or not getattr(spec, source):
         problem = "is required, unless image, archive_upload_id or sandbox_id is given"
         raise fields.invalid(source or "dockerfile", "is empty" if source else problem)
-    for field in ("context_upload_id", "build_args", "target", "secrets", "dockerignore"):
+    for field in _OF_DOCKERFILES:
         if getattr(spec, field) and source != "dockerfile":
             raise fields.invalid(field, "is only for a Dockerfile")
     fields.check_size(spec.dockerignore.encode(), MAX_IGNORE_BYTES, "bytes", "dockerignore")
+    fields.check_size(spec.context_keys, limits.MAX_CONTEXT_PARTS, "keys", "context_keys")
+    if spec.context_keys and spec.context_upload_id:
+        raise fields.invalid("context_keys", "cannot be given with context_upload_id")
+    fields.check_range(spec.no_cache_from_line, 0, MAX_DOCKERFILE_BYTES, "no_cache_from_line")
     _check_secrets(spec)
     with _as_field("image"):
         own_registry = parse_reference(spec.image).registry if spec.image else ""

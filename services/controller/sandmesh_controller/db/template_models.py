@@ -31,6 +31,8 @@ class TemplateName(Base, kw_only=True):
     project_id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(primary_key=True)
     digest: Mapped[str]
+    # Empty if it was given before 0.7.0.
+    build_id: Mapped[str] = mapped_column(default="", server_default="")
 
 
 class Restriction(Base, kw_only=True):
@@ -71,6 +73,23 @@ class Build(Base, kw_only=True):
     replica: Mapped[int | None] = mapped_column(default=None)
     # Until then, it counts against its worker's capacity.
     end_time: Mapped[float | None] = mapped_column(default=None, index=True)
+    # The uploads with keys that make up its context. Emptied when the build ends.
+    part_ids: Mapped[list[str]] = mapped_column(default_factory=list, server_default="[]")
+
+
+class BuildRecord(Base, kw_only=True):
+    """What the API shows of a build. A reserved build has only this row."""
+
+    __tablename__ = "build_records"
+    __table_args__ = (sa.Index("build_records_by_stem", "project_id", "stem", "id"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str]
+    # Its first name, without the tag.
+    stem: Mapped[str]
+    # A `Build` of the API.
+    description: Mapped[bytes]
+    update_time: Mapped[float] = mapped_column(index=True)
 
 
 QUEUED = Build.end_time.is_(None) & (Build.worker_id == "")
@@ -89,6 +108,8 @@ class Upload(Base, kw_only=True):
     write_time: Mapped[float]
     # A build has taken it.
     taken: Mapped[bool] = mapped_column(default=False)
+    # With one, builds share it and none takes it.
+    key: Mapped[str] = mapped_column(default="", server_default="")
 
 
 class UploadPiece(Base, kw_only=True):

@@ -30,6 +30,7 @@ from sandmesh_controller.scheduling import cordons, quotas, restores
 from sandmesh_controller.scheduling.capacity import WorkerCapacity
 from sandmesh_controller.templates import catalog, first_use
 from sandmesh_controller.templates.built_in import Found
+from sandmesh_controller.templates.names import plain_name
 
 
 def create(
@@ -117,7 +118,7 @@ def create(
     if not digest:
         catalog.check_allowed(tx, sandbox)
         raise first_use.UnbuiltError(
-            catalog.plain_name(name),
+            plain_name(name),
             image,
             spec.pull,
             worker_id=pinned.id if pinned else "",
@@ -133,7 +134,7 @@ def _template(tx: Transaction, project_id: str, name: str, pinned: WorkerCapacit
         return found
     # Its own copy of a built-in template may not be the newest, or may have yet to be built.
     offered = (*pinned.report.templates, *pinned.report.unbuilt_templates)
-    return next((Found(each) for each in offered if each.name == catalog.plain_name(name)), found)
+    return next((Found(each) for each in offered if each.name == plain_name(name)), found)
 
 
 def _pinned_worker(tx: Transaction, caller: Principal, name: str) -> WorkerCapacity:

@@ -29,6 +29,8 @@ _COUNTS = {
         ("uploads", Upload),
     )
 }
+# Those with keys are a cache, with a bound of its own.
+_COUNTS["uploads"] = _COUNTS["uploads"].where(Upload.key == "")
 _BUILDS = sa.select(Build.vcpus, Build.memory_mib).where(Build.project_id == _PROJECT_ID, RUNNING)
 _OPEN_BUILDS = sa.select(sa.func.count()).where(Build.project_id == _PROJECT_ID, QUEUED | RUNNING)
 
@@ -121,11 +123,16 @@ def admit_build(tx: Transaction, project_id: str, vcpus: int, memory_mib: int) -
     _admit(tx, project_id, builds=1, vcpus=vcpus, memory_mib=memory_mib)
 
 
-def admit_template(tx: Transaction, project_id: str, name: str) -> None:
-    """Raises unless the quota allows a template with this name, and one for each open build."""
-    count = 1 + tx.sql.execute(_OPEN_BUILDS, {"project_id": project_id}).scalar_one()
-    is_new = tx.sql.get(TemplateName, (project_id, name)) is None
-    _admit(tx, project_id, templates=count, **{"template_names": count} if is_new else {})
+def admit_template(tx: Transaction, project_id: str, names: Collection[str]) -> None:
+    """Raises unless the quota allows a template with these names, and one for each open build."""
+    open_builds = tx.sql.execute(_OPEN_BUILDS, {"project_id": project_id}).scalar_one()
+    _admit(tx, project_id, templates=1 + open_builds)
+    admit_names(tx, project_id, names, open_builds)
+
+
+def admit_names(tx: Transaction, project_id: str, names: Collection[str], more: int = 0) -> None:
+    if new := sum(tx.sql.get(TemplateName, (project_id, name)) is None for name in names):
+        _admit(tx, project_id, template_names=new + more)
 
 
 def admit_upload(tx: Transaction, project_id: str) -> None:

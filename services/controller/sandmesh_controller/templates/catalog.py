@@ -1,60 +1,70 @@
 """The templates that a project sees: the workers' built-in ones, and its own."""
 
 import functools
-import re
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
+from sandmesh.v1.templates_pb2 import Build as BuildView
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common import fields
 from sandmesh_common.dockerfile.references import DIGEST, parse_reference
-from sandmesh_common.dockerfile.stages import SCRATCH
 from sandmesh_common.errors import Reason, ServiceError
+from sandmesh_common.ids import is_id
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller.db.models import Sandbox, Snapshot, Worker
-from sandmesh_controller.db.template_models import Build, BuiltTemplate, Restriction, TemplateName
+from sandmesh_controller.db.template_models import (
+    Build,
+    BuildRecord,
+    BuiltTemplate,
+    Restriction,
+    TemplateName,
+)
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.limits import DEFAULT_TEMPLATE
 from sandmesh_controller.resources import views
 from sandmesh_controller.resources.sizes import with_size
-from sandmesh_controller.scheduling import placement
+from sandmesh_controller.scheduling import placement, quotas
 from sandmesh_controller.templates import built_in, limits
 from sandmesh_controller.templates.built_in import NAME_OF_TEMPLATE, NO_PROJECT, Found
+from sandmesh_controller.templates.names import plain_name, split
 
-_TAG = re.compile(rf"\w[\w.-]{{0,{limits.MAX_TAG_LENGTH - 1}}}", re.ASCII)
-_RESERVED = (DEFAULT_TEMPLATE, SCRATCH, "sha256")
 _MAX_NAMES_IN_ERROR = 10
 _ALLOWED_DIGESTS = sa.select(Restriction.digests).where(
     Restriction.project_id == sa.bindparam("project_id"), Restriction.enforced == sa.true()
 )
 
 
-def plain_name(name: str) -> str:
-    """Drops the default tag from a name."""
-    return name.removesuffix(":latest")
-
-
-def checked_name(name: str, field: str) -> str:
-    stem, colon, tag = name.partition(":")
-    fields.check_name(stem, field)
-    if colon and not _TAG.fullmatch(tag):
-        raise fields.invalid(field, f"has the invalid tag {fields.quoted(tag)}")
-    if stem in _RESERVED:
-        raise fields.invalid(field, f"must not be {stem!r}, which is reserved")
-    return plain_name(name)
-
-
 def look_up(tx: Transaction, project_id: str, name: str) -> Found | None:
     """Finds a template by name or digest, among the project's own and then the built-in ones."""
     name = plain_name(name)
     if name != DEFAULT_TEMPLATE and project_id != NO_PROJECT:
-        named = tx.sql.get(TemplateName, (project_id, name))
+        named = tx.sql.get(TemplateName, (project_id, name)) or _of_build(tx, project_id, name)
         if row := tx.sql.get(BuiltTemplate, (project_id, named.digest if named else name)):
             first = tx.sql.scalar(_names_of(row).limit(1))
             return Found(_view(row, named or first), row.worker_id, row.store_id)
     offered = built_in.load(tx, with_published=name != DEFAULT_TEMPLATE)
     return next((f for f in offered if name and name in (f.template.name, f.template.digest)), None)
+
+
+def _of_build(tx: Transaction, project_id: str, name: str) -> TemplateName | None:
+    """Resolves `stem:BUILD_ID`, while that build has a tag of the stem or still has its record."""
+    stem, build_id = split(name)
+    if not is_id(build_id, "bld"):
+        return None
+    tagged = sa.select(BuiltTemplate, TemplateName).join(TemplateName, NAME_OF_TEMPLATE)
+    tagged = tagged.where(TemplateName.project_id == project_id, _has_stem(stem))
+    for row, named in tx.sql.execute(tagged.where(TemplateName.build_id.in_((build_id, "")))):
+        if _view(row, named).build_id == build_id:
+            return TemplateName(
+                project_id=project_id, name=name, digest=row.digest, build_id=build_id
+            )
+    record = tx.sql.get(BuildRecord, build_id)
+    if record is None or (record.project_id, record.stem) != (project_id, stem):
+        return None
+    digest = BuildView.FromString(record.description).digest
+    return TemplateName(project_id=project_id, name=name, digest=digest, build_id=build_id)
 
 
 def look_up_origin(tx: Transaction, project_id: str, name: str) -> Found | None:
@@ -100,26 +110,30 @@ def sort_key(template: Template) -> str:
     return template.name or f"~{template.digest}"
 
 
-def listing(tx: Transaction, project_id: str, after: str, count: int) -> list[Template]:
+def listing(
+    tx: Transaction, project_id: str, after: str, count: int, stem: str = ""
+) -> list[Template]:
     """The first templates whose key is past `after`. One with several names is there for each."""
     own = sa.select(BuiltTemplate).where(BuiltTemplate.project_id == project_id).limit(count)
     named = own.add_columns(TemplateName).join(TemplateName, NAME_OF_TEMPLATE)
     named = named.where(TemplateName.name > after).order_by(TemplateName.name)
+    named = named.where(_has_stem(stem)) if stem else named
     page = [_view(row, name) for row, name in tx.sql.execute(named)]
-    if len(page) < count:
+    if len(page) < count and not stem:
         unnamed = own.where(~sa.exists().where(NAME_OF_TEMPLATE)).order_by(BuiltTemplate.digest)
         unnamed = unnamed.where(BuiltTemplate.digest > (after[1:] if after[:1] == "~" else ""))
         page += [_view(row, None) for row in tx.sql.scalars(unnamed)]
     for template in (each.template for each in built_in.load(tx)):
         if tx.sql.get(TemplateName, (project_id, template.name)):
             template.name = ""
-        if (template.name or template.digest) and sort_key(template) > after:
+        is_wanted = template.name == stem if stem else template.name or template.digest
+        if is_wanted and sort_key(template) > after:
             page.append(template)
     return sorted(page, key=sort_key)[:count]
 
 
-def record(tx: Transaction, build: Build, template: Template, name: str) -> Template:
-    """Points a name at what a build made. A digest keeps the record of its first build."""
+def record(tx: Transaction, build: Build, template: Template, names: Sequence[str]) -> Template:
+    """Points names at what a build made. A digest keeps the record of its first build."""
     if build.project_id != NO_PROJECT:
         template.provenance.builder = build.builder
     template.create_time.CopyFrom(views.timestamp(tx.now))
@@ -134,11 +148,31 @@ def record(tx: Transaction, build: Build, template: Template, name: str) -> Temp
             name_time=tx.now,
         )
     )
-    if named := tx.sql.get(TemplateName, (build.project_id, name)):
-        tx.sql.get_one(BuiltTemplate, (build.project_id, named.digest)).name_time = tx.now
-    tx.sql.merge(TemplateName(project_id=build.project_id, name=name, digest=template.digest))
-    template.name = build.name
+    _point(tx, build.project_id, names, template.digest, build.id)
+    template.name, template.build_id = build.name, build.id
     return template
+
+
+def tag(tx: Transaction, project_id: str, name: str, new_names: Sequence[str]) -> Template:
+    """Points more names at one of the project's templates."""
+    found = find(tx, project_id, name, "name")
+    if found.worker_id is None:
+        raise fields.invalid("name", "is a built-in template; build one from it, and tag that")
+    quotas.admit_names(tx, project_id, new_names)
+    _point(tx, project_id, new_names, found.template.digest, found.template.build_id)
+    found.template.name = new_names[0]
+    return found.template
+
+
+def _point(
+    tx: Transaction, project_id: str, names: Sequence[str], digest: str, build_id: str
+) -> None:
+    for name in names:
+        if named := tx.sql.get(TemplateName, (project_id, name)):
+            tx.sql.get_one(BuiltTemplate, (project_id, named.digest)).name_time = tx.now
+        tx.sql.merge(
+            TemplateName(project_id=project_id, name=name, digest=digest, build_id=build_id)
+        )
 
 
 def record_built_in(tx: Transaction, build: Build, template: Template) -> None:
@@ -146,7 +180,7 @@ def record_built_in(tx: Transaction, build: Build, template: Template) -> None:
     report = ReportRequest.FromString(tx.sql.get_one(Worker, build.worker_id).report)
     if report.store_shared and (recipe := report.recipes.get(build.name)):
         built_in.forget_other_recipes(tx, build.name, recipe)
-        record(tx, build, template, recipe)
+        record(tx, build, template, [recipe])
 
 
 def delete(tx: Transaction, project_id: str, name: str) -> None:
@@ -160,6 +194,8 @@ def delete(tx: Transaction, project_id: str, name: str) -> None:
     row = tx.sql.get_one(BuiltTemplate, (project_id, found.template.digest))
     names = tx.sql.scalars(_names_of(row)).all()
     to_delete = [each for each in names if name == row.digest or each.name == plain_name(name)]
+    if not to_delete and name != row.digest:
+        raise fields.invalid("name", "names a build; delete a name of it, or its digest")
     for each in to_delete:
         tx.sql.delete(each)
     if len(to_delete) == len(names):
@@ -217,7 +253,14 @@ def _names_of(row: BuiltTemplate) -> "sa.Select[TemplateName]":
     return sa.select(TemplateName).where(same).order_by(TemplateName.name)
 
 
+def _has_stem(stem: str) -> sa.ColumnElement[bool]:
+    # Not `LIKE`, which on SQLite ignores case.
+    is_tagged = sa.func.substr(TemplateName.name, 1, len(stem) + 1) == f"{stem}:"
+    return (TemplateName.name == stem) | is_tagged
+
+
 def _view(row: BuiltTemplate, named: TemplateName | None) -> Template:
     template = with_size(Template.FromString(row.description))
     template.name = named.name if named else ""
+    template.build_id = (named and named.build_id) or template.provenance.build_id
     return template

@@ -8,7 +8,7 @@ from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common import fields
 from sandmesh_common.dockerfile.references import parse_reference
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.templates import catalog, limits
+from sandmesh_controller.templates import catalog, limits, names
 from sandmesh_controller.templates.built_in import Found
 
 
@@ -48,7 +48,7 @@ def find_image(
     tx: Transaction, project_id: str, image: str, pull: ImagePull, just_built: Collection[str]
 ) -> Found:
     """The project's template of an image. It has no digest if it must be built, or refreshed."""
-    name = catalog.plain_name(image)
+    name = names.plain_name(image)
     found = catalog.look_up(tx, project_id, name)
     if found is None or (pull.refresh and name not in just_built):
         return Found(Template(name=name))

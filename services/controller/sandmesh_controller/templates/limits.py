@@ -5,6 +5,8 @@ from sandmesh_controller.limits import DAY, HOUR
 # As many as a project may have by default. Each create reads the list while it is enforced.
 MAX_LISTED_DIGESTS = 10_000
 MAX_TAG_LENGTH = 128
+# That one build or one call gives a template.
+MAX_NEW_NAMES = 64
 # A digest that has lost its name stays usable this long, so that a bad build can be undone.
 UNNAMED_SECONDS = DAY
 
@@ -32,6 +34,12 @@ MAX_READY_PATH_LENGTH = 1024
 MAX_START_BYTES = 32 << 10
 
 UPLOAD_SECONDS = HOUR
+# Of a project. Each new one has them all read, to evict the least recently used.
+MAX_KEYED_UPLOADS = 2000
+# Their keys and sizes are one argument of the worker's tar check.
+MAX_CONTEXT_PARTS = 500
+# A client packs its files between getting a URL and using it.
+UPLOAD_TOKEN_SECONDS = 30 * 60
 # With base64, it still fits in one request.
 MAX_UPLOAD_PIECE_BYTES = 2 << 20
 # In the database, a smaller piece is joined to the next, so that rows cost little beside the data.

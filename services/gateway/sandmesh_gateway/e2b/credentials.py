@@ -175,6 +175,10 @@ class Credentials:
         self._tokens.put(key, token)
         return token, self._proxy.verifier.authenticate(f"Bearer {token}")
 
+    def count_attempt(self, source: str) -> None:
+        """Rate-limits the credentials that only the controller can check."""
+        self._rate_limiter.take(source, time.monotonic())
+
     async def _sandbox_access(
         self, incoming: ClientRequest, proof: pb.RedeemSandboxTokenRequest
     ) -> SandboxAccess:
@@ -215,7 +219,7 @@ class Credentials:
     async def _redeem(
         self, incoming: ClientRequest, request: pb.RedeemSandboxTokenRequest
     ) -> pb.RedeemSandboxTokenResponse:
-        self._rate_limiter.take(f"sandbox tokens/{incoming.address}", time.monotonic())
+        self.count_attempt(f"sandbox tokens/{incoming.address}")
         try:
             answer: pb.RedeemSandboxTokenResponse = await self._call_controller(
                 "RedeemSandboxToken", request

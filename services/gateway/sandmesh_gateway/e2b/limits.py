@@ -49,3 +49,21 @@ MAX_OTHER_FIELDS = 100
 MAX_PART_HEADER_BYTES = 16 << 10
 # Taking one allowed address out of a denied range can leave 32 ranges.
 MAX_NETWORK_ENTRIES = 256
+
+# A step is up to four instructions of a Dockerfile, which may have 2,000.
+MAX_BUILD_STEPS = 490
+# What programs for E2B are written for.
+DEFAULT_BUILD_MEMORY_MIB = 1024
+DEFAULT_READY_SLEEP_SECONDS = 20
+# The native default, which `min_free_disk_mb` never lowers, and what a filesystem leaves of a disk.
+LEAST_BUILD_DISK_MIB = 4096
+FREE_DISK_SHARE = 0.9
+# The most that the native API allows. One try of the ready command gets half of it.
+READY_SECONDS = 240
+MAX_READY_SLEEP_SECONDS = 110
+UPLOAD_PIECE_BYTES = 2 << 20
+# A longer line of a build's log is several entries, and a poll gets a page of them.
+MAX_LOG_ENTRY_BYTES = 4096
+MAX_LOG_ENTRIES = 2000
+MAX_LOG_PAGE_BYTES = 512 << 10
+MAX_FOLLOWED_LOGS = 4096

@@ -107,7 +107,7 @@ class NativeClient:
 
     def _request(self, method: Method, fields: Mapping[str, object]) -> bytes:
         request: Any = method.request_type(**fields, **self.fixed)
-        if "wait" in request.DESCRIPTOR.fields_by_name:
+        if "wait" in request.DESCRIPTOR.fields_by_name and "wait" not in fields:
             request.wait.FromSeconds(limits.OPERATION_WAIT_SECONDS)
         return bytes(request.SerializeToString())
 

@@ -30,6 +30,7 @@ from sandmesh_gateway.e2b import (
 from sandmesh_gateway.e2b.bodies import parse_query
 from sandmesh_gateway.e2b.credentials import Account, Credentials, SandboxAccess
 from sandmesh_gateway.e2b.native import ClientRequest
+from sandmesh_gateway.e2b.templates import builds, catalog, files
 from sandmesh_gateway.http import server
 from sandmesh_gateway.http.exchange import Exchange
 from sandmesh_gateway.http.replies import Reply
@@ -51,7 +52,18 @@ _ROUTES: dict[str, Callable[[Account, Exchange, str], Awaitable[Reply]]] = {
     "GET /sandboxes/metrics()": metrics.latest,
     "POST /sandboxes/([^/]+)/snapshots": snapshots.create,
     "GET /snapshots()": snapshots.find,
-    "DELETE /templates/(?!tags$)([^/]+)": snapshots.delete,
+    "POST /v3/templates()": builds.reserve,
+    "GET /templates/[^/]+/files/([^/]+)": files.link,
+    "POST /v2/templates/[^/]+/builds/([^/]+)": builds.begin,
+    "GET /templates/[^/]+/builds/([^/]+)/status": builds.status,
+    "GET /v2/templates()": catalog.find,
+    "GET /v2/templates/([^/]+)": catalog.get,
+    "GET /templates/aliases/([^/]+)": catalog.exists,
+    "GET /templates/([^/]+)/builds": catalog.builds,
+    "GET /templates/([^/]+)/tags": catalog.tags,
+    "POST /templates/tags()": catalog.assign_tags,
+    "DELETE /templates/tags()": catalog.remove_tags,
+    "DELETE /templates/([^/]+)": catalog.delete,
 }
 _PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
 _Transfer = Callable[[SandboxAccess, Exchange, transfers.Target], Awaitable[Reply | None]]
@@ -116,6 +128,8 @@ class E2bRoutes:
             else:
                 access = await authenticate()
             return await transfer(access, exchange, target)
+        if request_line == f"PUT {endpoints.BUILD_FILES_PATH}":
+            return await files.receive(self._credentials, incoming, exchange)
         if request_line == "GET /health":
             return await _health(await authenticate())
         raise _no_route(request_line)

@@ -17,6 +17,7 @@ from sandmesh_gateway.e2b import errors, header_rules, hosts, limits, metadata, 
 from sandmesh_gateway.e2b.bodies import Body, Count, parse
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import invalid, unsupported
+from sandmesh_gateway.e2b.templates import names
 from sandmesh_gateway.http.exchange import Exchange
 from sandmesh_gateway.http.replies import Reply, json_reply
 
@@ -121,6 +122,7 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
     spec = spec_of(new, may_write_policy=account.has_scope(SCOPE_POLICY))
     public_ports = hosts.wants_public_ports(account, new.egress)
     key = exchange.headers.get("idempotency-key", "")
+    new.template = await names.resolve(native, new.template)
 
     async def begin(source: str) -> Any:
         sandbox = pb.Sandbox()

@@ -9,7 +9,7 @@ from sandmesh_gateway.e2b.bodies import Body, parse, parse_query
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.errors import unsupported
 from sandmesh_gateway.e2b.listings import Paged, page
-from sandmesh_gateway.e2b.sandboxes import NO_CONTENT
+from sandmesh_gateway.e2b.native import NativeClient
 from sandmesh_gateway.http.exchange import Exchange
 from sandmesh_gateway.http.replies import Reply, json_reply
 
@@ -41,24 +41,17 @@ async def find(account: Account, exchange: Exchange, _: str) -> Reply:
             page_token=filters.next_token,
         )
         return page(list(map(views.snapshot, listed.snapshots)), listed.next_page_token)
+    found = await named(native, filters.name)
+    is_wanted = found is not None and filters.sandbox_id in ("", found.sandbox_id)
+    return page([views.snapshot(found)] if found and is_wanted else [], "")
+
+
+async def named(native: NativeClient, name: str) -> Snapshot | None:
+    """The snapshot that has this id or name, if there is one."""
     try:
-        named = await native.call("GetSnapshot", snapshot_id=filters.name)
+        found: Snapshot = await native.call("GetSnapshot", snapshot_id=name)
     except ServiceError as error:
         if error.reason is not Reason.NOT_FOUND:
             raise
-        return page([], "")
-    return page([views.snapshot(named)] if filters.sandbox_id in ("", named.sandbox_id) else [], "")
-
-
-async def delete(account: Account, _: Exchange, name: str) -> Reply:
-    try:
-        await account.native.call("DeleteSnapshot", snapshot_id=name)
-    except ServiceError as error:
-        if error.reason is not Reason.NOT_FOUND:
-            raise
-        try:
-            await account.native.call("GetTemplate", name=name)
-        except ServiceError:
-            raise error from None
-        raise unsupported("deleting a template here", "use `sandmesh template`") from None
-    return NO_CONTENT
+        return None
+    return found

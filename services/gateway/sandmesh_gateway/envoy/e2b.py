@@ -1,7 +1,7 @@
 """The route matchers for the requests that Envoy sends to the E2B API."""
 
 from sandmesh_common.e2b_hosts import E2bSite
-from sandmesh_gateway.e2b.endpoints import PREFIX, SANDBOX_HEADER
+from sandmesh_gateway.e2b.endpoints import BUILD_FILES_PATH, PREFIX, SANDBOX_HEADER
 from sandmesh_gateway.envoy import parts
 from sandmesh_gateway.envoy.parts import Config
 from sandmesh_gateway.methods import Plane
@@ -13,7 +13,7 @@ def matches(plane: Plane) -> list[Config]:
     names_a_sandbox = {"name": SANDBOX_HEADER, "present_match": True}
     not_native = {"name": ":path", "string_match": {"prefix": "/v1/"}, "invert_match": True}
     # No prefix here: clients drop the path of their base URL when they sign one for a file.
-    return [{"path": "/files"}, {"prefix": "/", "headers": [names_a_sandbox, not_native]}]
+    return [{"path": "/files"}, {"path": BUILD_FILES_PATH}, {"prefix": "/", "headers": [names_a_sandbox, not_native]}]
 
 
 def host_routes(site: E2bSite) -> list[Config]:

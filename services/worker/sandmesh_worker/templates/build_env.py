@@ -80,6 +80,7 @@ class BuildEnv:
         self.vm = BuildVm(worker, request.build_id, folder / "vm", self.shape, egress, masked)
         # Threads cannot be cancelled, so they look at this.
         self.ended = threading.Event()
+        self.uses_cache = not request.spec.no_cache
         self._cache = cache
         self._folder = folder
         self._in_use = in_use
@@ -124,7 +125,7 @@ class BuildEnv:
         return key_of(self.request.project_id, *inputs)
 
     def cached(self, key: str) -> Entry | None:
-        entry = None if self.request.spec.no_cache else self._cache.find(key)
+        entry = self._cache.find(key) if self.uses_cache else None
         if entry:
             self._in_use.entries.add(entry.id)
         return entry

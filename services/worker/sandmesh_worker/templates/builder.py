@@ -111,7 +111,7 @@ class Builder(BuildServiceServicer):
         job, spec = self._job(request.build_id), request.spec
         if job.task is None:
             upload = self._work / request.build_id / _INPUT
-            has_input = bool(spec.archive_upload_id or spec.context_upload_id)
+            has_input = bool(spec.archive_upload_id or spec.context_upload_id or spec.context_keys)
             if has_input and not upload.exists():
                 return pb.RunBuildResponse(needs_input=Empty())
             job.task = self._worker.spawn(self._run(job, request, upload if has_input else None))

@@ -49,6 +49,8 @@ class Context:
         self._budget = budget
         self._name_bytes = 0
         self._has_rules = False
+        # As in Docker, a source that is a link stands for its target.
+        self.follows_links = True
         with self.open() as tar:
             for member in tar:
                 member.name = folder = clean(member.name)
@@ -136,7 +138,8 @@ class Context:
 
     def _matches(self, argument: str) -> Iterator[Source]:
         for name in self._expand(argument):
-            yield Source(posixpath.basename(name), self._existing(self._follow(name), name))
+            real = self._follow(name) if self.follows_links else name
+            yield Source(posixpath.basename(name), self._existing(real, name))
 
     def _with_parents(self, argument: str) -> Iterator[Source]:
         """Matches that keep their path, from the root or from a `/./` in the argument."""
@@ -227,6 +230,16 @@ async def load_context(
     """Reads an untrusted tar through a checked copy at `plain`."""
     await tar_jobs.rewrite("context", source, plain, budget)
     return await in_thread(Context, plain, budget, aliases)
+
+
+async def load_parts(
+    source: Path, parts: Mapping[str, int], plain: Path, budget: tars.Budget
+) -> Context:
+    """As `load_context`, of several tars. A link's target is often in none of them."""
+    await tar_jobs.rewrite("context", source, plain, budget, parts)
+    context = await in_thread(Context, plain, budget)
+    context.follows_links = False
+    return context
 
 
 def fixed_part(argument: str) -> str:

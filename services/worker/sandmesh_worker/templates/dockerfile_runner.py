@@ -17,7 +17,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.templates import copying, defaults, importing, mounting, unpacking
 from sandmesh_worker.templates.build_env import BuildEnv, BuildState
-from sandmesh_worker.templates.context import Context, load_context
+from sandmesh_worker.templates.context import Context, load_context, load_parts
 from sandmesh_worker.templates.copy_inputs import CopyInputs, Origins
 
 # As build arguments they need no `ARG`, and are no part of a step's cache key.
@@ -39,7 +39,7 @@ class DockerfileRunner:
     async def run(self) -> BuildState:
         plan = await self._plan()
         if any(map(_context_paths, _actions(plan))):
-            self._origins = Origins(await self._load_context(), self._states)
+            self._origins = Origins(await self._load_context(plan), self._states)
         await in_thread(self._check, plan)
         for stage in plan.stages:
             self._states[stage.index] = await self._run_stage(stage)
@@ -70,16 +70,22 @@ class DockerfileRunner:
         build.log.say(f"==> looking up {parse_reference(name)}")
         return await importing.from_registry(build, name, step)
 
-    async def _load_context(self) -> Context | None:
+    async def _load_context(self, plan: Plan) -> Context | None:
         build, spec = self._build, self._build.request.spec
         if self._upload is None:
             return None
         rules = spec.dockerignore.encode() if spec.HasField("dockerignore") else None
+        parts = {part.key: part.size_bytes for part in build.request.context_parts}
         try:
-            context = await load_context(self._upload, build.new_path(), build.budget())
+            if parts:
+                context = await load_parts(self._upload, parts, build.new_path(), build.budget())
+            else:
+                context = await load_context(self._upload, build.new_path(), build.budget())
             await in_thread(context.apply_ignore_file, build.budget(), rules)
         except ValueError as error:
-            raise ServiceError(Reason.BUILD_FAILED, f"the context is refused: {error}") from None
+            message = f"{_first_use(plan, str(error))}the context is refused: {error}"
+            field = "context_keys" if parts else ""
+            raise ServiceError(Reason.BUILD_FAILED, message, field=field) from None
         return context
 
     def _check(self, plan: Plan) -> None:
@@ -107,6 +113,8 @@ class DockerfileRunner:
         state = self._states[stage.origin]
         for step in stage.steps:
             record = self._build.record(str(step.instruction), step.instruction.line)
+            if 0 < self._build.request.spec.no_cache_from_line <= step.instruction.line:
+                self._build.uses_cache = False
             with _blaming(step.instruction.line):
                 match step.action:
                     case Run() as run:
@@ -195,6 +203,15 @@ def _context_paths(action: Run | Copy | Folder | None) -> list[tuple[str, bool]]
     copies = map(mounting.copy_of, action.mounts) if isinstance(action, Run) else [action]
     local = (copy for copy in copies if isinstance(copy, Copy) and copy.origin is None)
     return [(path, copy.keeps_parents) for copy in local for path in copy.paths]
+
+
+def _first_use(plan: Plan, refusal: str) -> str:
+    """Names the first line that reads the part of the context that a refusal is about, if any."""
+    for step in (step for stage in plan.stages for step in stage.steps):
+        for path, _ in _context_paths(step.action):
+            if refusal.startswith(f"in the upload {path.partition('/')[0]},"):
+                return f"Dockerfile line {step.instruction.line}: "
+    return ""
 
 
 @contextmanager

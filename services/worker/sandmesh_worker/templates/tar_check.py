@@ -5,6 +5,7 @@ becomes an unprivileged user before it reads any input. It imports no more than 
 """
 
 import errno
+import functools
 import io
 import json
 import os
@@ -77,6 +78,45 @@ def _rewrite_archive(source: io.BufferedReader, target: IO[bytes], budget: tars.
     return next((name for name in TRANSPORTS if name in found), "")
 
 
+class _Part(io.RawIOBase):
+    """The next bytes of a file, as a file that ends after them."""
+
+    def __init__(self, source: io.BufferedReader, size: int) -> None:
+        self._source = source
+        self._left = size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._source.readinto(memoryview(buffer)[: self._left])
+        self._left -= count
+        return count
+
+
+def _join(
+    parts: dict[str, int], source: io.BufferedReader, target: IO[bytes], budget: tars.Budget
+) -> None:
+    """Makes one tar of those that `source` has in a row. `parts` has their folders and sizes."""
+    devices, start = Devices(), 0
+
+    def keep(folder: str, member: tarfile.TarInfo) -> bool:
+        member.name = posixpath.normpath(f"{folder}/{member.name}")
+        if member.islnk():
+            member.linkname = f"{folder}/{member.linkname}"
+        return not devices.has(member)
+
+    with tars.writing(target) as output:
+        for folder, size in parts.items():
+            source.seek(start)
+            start += size
+            part: io.BufferedReader[Any] = io.BufferedReader(_Part(source, size))
+            try:
+                tars.append(part, output, budget, functools.partial(keep, folder))
+            except ValueError as error:
+                raise ValueError(f"in the upload {folder}, {error}") from None
+
+
 def _check(kind: str, source: io.BufferedReader, target: IO[bytes], budget: tars.Budget) -> str:
     if kind == "archive":
         return _rewrite_archive(source, target, budget)
@@ -98,7 +138,9 @@ def main(job: dict[str, Any]) -> dict[str, object]:
     budget = tars.Budget(**job["budget"])
     try:
         with open(job["source"], "rb") as source, open(job["target"], "wb") as target:
-            found = _check(job["kind"], source, target, budget)
+            if job["parts"]:
+                _join(job["parts"], source, target, budget)
+            found = "tar" if job["parts"] else _check(job["kind"], source, target, budget)
     except ValueError as error:
         return {"refusal": str(error)}
     except MemoryError:

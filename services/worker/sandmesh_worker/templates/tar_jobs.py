@@ -6,6 +6,7 @@ That process gets two open files, its input and its output, and sees nothing but
 import json
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -37,10 +38,13 @@ class _Answer(BaseModel):
     files: int = 0
 
 
-async def rewrite(kind: Kind, source: Path, target: Path, budget: tars.Budget) -> str:
+async def rewrite(
+    kind: Kind, source: Path, target: Path, budget: tars.Budget, parts: Mapping[str, int] = {}
+) -> str:
     """Makes `target` a plain copy of a tar, compressed or not. A bad one is a `ValueError`.
 
     Returns what was found: for an archive, a key of `TRANSPORTS`. Empty if it is something else.
+    With `parts`, a context is several tars in a row: the folder of each, and its size.
     """
     written = 0
 
@@ -63,6 +67,7 @@ async def rewrite(kind: Kind, source: Path, target: Path, budget: tars.Budget) -
         counts = ("max_bytes", "max_files", "bytes", "files")
         job = {
             "kind": kind,
+            "parts": dict(parts),
             "user": TOOL_ID,
             "source": original.fileno(),
             "target": output.fileno(),

@@ -158,13 +158,23 @@ def rewrite(
     keep: Callable[[tarfile.TarInfo], bool],
 ) -> None:
     """Copies a tar, compressed or not, to a plain one that no other program can read otherwise."""
+    with writing(target) as output:
+        append(source, output, budget, keep)
+
+
+def append(
+    source: io.BufferedReader,
+    output: tarfile.TarFile,
+    budget: Budget,
+    keep: Callable[[tarfile.TarInfo], bool],
+) -> None:
+    """As `rewrite`, to a tar that is being written."""
     try:
-        with writing(target) as output:
-            for member, content in _members(_Metered(decompressed(source), budget)):
-                budget.spend(files=1)
-                if keep(member):
-                    output.addfile(member, content)
-                    output.members.clear()  # type: ignore[attr-defined]
+        for member, content in _members(_Metered(decompressed(source), budget)):
+            budget.spend(files=1)
+            if keep(member):
+                output.addfile(member, content)
+                output.members.clear()  # type: ignore[attr-defined]
     except _DAMAGE as error:
         raise ValueError(f"it is not a tar, or is damaged ({error})") from None
 

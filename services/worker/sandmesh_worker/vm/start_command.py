@@ -24,10 +24,13 @@ def probes(start: Start) -> list[tuple[str, Process]]:
         listening = f":{port:04X} 0*:0000 0A"
         search = tool("grep", "-qs", listening, "/proc/net/tcp", "/proc/net/tcp6")
         found.append((f"nothing listens on port {port}", search))
-    if start.ready_argv:
-        found.append(("its readiness command fails", Process(argv=start.ready_argv)))
     for _, probe in found:
         probe.timeout.FromSeconds(limits.READY_PROBE_SECONDS)
+    if start.ready_argv:
+        # It may do its own waiting, and one that hangs is still tried again.
+        command = Process(argv=start.ready_argv)
+        command.timeout.FromSeconds(max(limits.READY_PROBE_SECONDS, int(start.ready_seconds / 2)))
+        found.append(("its readiness command fails", command))
     return found
 
 

@@ -54,6 +54,7 @@ class RunBuildRequest(_message.Message):
     BUILT_IN_FIELD_NUMBER: _builtins.int
     ONLY_WORKER_ID_FIELD_NUMBER: _builtins.int
     NEEDS_KVM_FIELD_NUMBER: _builtins.int
+    CONTEXT_PARTS_FIELD_NUMBER: _builtins.int
     build_id: _builtins.str
     project_id: _builtins.str
     built_in: _builtins.bool
@@ -71,6 +72,10 @@ class RunBuildRequest(_message.Message):
 
     @_builtins.property
     def deadline_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def context_parts(self) -> _containers.RepeatedCompositeFieldContainer[_templates_pb2.Upload]:
+        """Those of `spec.context_keys`. The build's input is their bytes, one after another."""
+
     def __init__(
         self,
         *,
@@ -82,10 +87,11 @@ class RunBuildRequest(_message.Message):
         built_in: _builtins.bool = ...,
         only_worker_id: _builtins.str = ...,
         needs_kvm: _builtins.bool = ...,
+        context_parts: _abc.Iterable[_templates_pb2.Upload] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["deadline_time", b"deadline_time", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_id", b"build_id", "built_in", b"built_in", "deadline_time", b"deadline_time", "needs_kvm", b"needs_kvm", "only_worker_id", b"only_worker_id", "project_id", b"project_id", "spec", b"spec", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_id", b"build_id", "built_in", b"built_in", "context_parts", b"context_parts", "deadline_time", b"deadline_time", "needs_kvm", b"needs_kvm", "only_worker_id", b"only_worker_id", "project_id", b"project_id", "spec", b"spec", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,72 @@
+"""The shell scripts that give an image what programs for E2B expect. Each runs as root.
+
+A script's first line is its title, which the build's log shows in its place.
+"""
+
+HOME = "/home/user"
+STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_BEGIN = f"""set -e; PATH=$PATH:{STANDARD_PATH}
+has() {{ command -v "$1" > /dev/null; }}"""
+_ADD_USER = """add_user() {
+    if id -u "$1" > /dev/null 2>&1; then return; fi
+    if has useradd; then useradd -m -s /bin/bash "$1"; else adduser -D -s /bin/bash "$1"; fi
+}"""
+
+# Only bash is required, so that an image builds without a network.
+SET_UP = f"""# Setting up `user`, sudo and the usual tools
+{_BEGIN}
+{_ADD_USER}
+ss=iproute2 pgrep=procps
+if has dnf || has microdnf || has yum; then ss=iproute pgrep=procps-ng; fi
+if has pacman; then pgrep=procps-ng; fi
+install_packages() {{
+    if has apt-get; then
+        apt-get -qq -o Acquire::Retries=0 update &&
+            DEBIAN_FRONTEND=noninteractive apt-get -qqy --no-install-recommends install "$@"
+    elif has apk; then apk add -q --no-cache "$@"
+    elif has dnf; then dnf -qy install "$@"
+    elif has microdnf; then microdnf -y install "$@"
+    elif has yum; then yum -qy install "$@"
+    elif has pacman; then pacman -Syu --noconfirm --needed "$@"
+    else false
+    fi
+}}
+set --
+[ -x /bin/bash ] || set -- bash
+for tool in sudo curl git jq less; do has $tool || set -- "$@" $tool; done
+has ss || set -- "$@" $ss
+has pgrep || set -- "$@" $pgrep
+if [ $# != 0 ] && ! install_packages ca-certificates "$@"; then
+    if [ ! -x /bin/bash ]; then
+        echo "the image has no /bin/bash, which E2B's SDKs need, and it could not be installed" >&2
+        exit 1
+    fi
+    echo "Going on without $*, which could not be installed; skip_cache tries again"
+fi
+add_user user
+mkdir -p {HOME} /etc/sudoers.d
+chown user {HOME}
+echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user"""
+
+# Opening the folders of /usr/local is enough to install there, and copies no file up.
+FINISH = f"""# Giving `user` its home, /code and /usr/local
+{_BEGIN}
+mkdir -p {HOME} /code /usr/local
+chown -hR "user:$(id -g user)" {HOME}
+chmod -R 777 /code
+if has find; then
+    find /usr/local -type d ! -perm -777 -exec chmod a+rwx {{}} +
+else
+    chmod -R a+rwX /usr/local
+fi"""
+
+
+def add_user(name: str) -> str:
+    """`name` has been checked to hold only a name's characters and variables."""
+    return f"""# Adding the user {name} if it is missing
+name="{name}"; name=${{name%%:*}}
+{_BEGIN}
+{_ADD_USER}
+case $name in *[!0-9]*) add_user "$name" ;; esac"""

@@ -1,0 +1,158 @@
+"""Template builds through the E2B API of a real stack."""
+
+import contextlib
+import gzip
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_gateway.methods import Plane
+from tests.e2b.wire import Key, send
+from tests.gateway.api import Api, Tenant
+from tests.support.programs import ROOT, program
+from tests.templates.images import entry, link, tar_of
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def api(stack):
+    with contextlib.closing(Api(stack.url, stack.data_url)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def key(api, stack):
+    return Key(api, stack.api_key)
+
+
+@pytest.fixture(autouse=True)
+def _deletes_its_templates(client):
+    before = {template.digest for template in client.templates.list()}
+    yield
+    for digest in {each.digest for each in client.templates.list() if each.provenance} - before:
+        client.templates.delete(digest)
+
+
+def link_for(key, files_hash):
+    status, answer = key.send("GET", f"/templates/app/files/{files_hash}")
+    assert status == 201, answer
+    return answer
+
+
+def put(api, url, data):
+    parts = urlsplit(url)
+    assert url.startswith(api.urls[Plane.DATA])
+    return send(api, Plane.DATA, "PUT", f"{parts.path}?{parts.query}", data, {})[0]
+
+
+def copying(key, data, *arguments):
+    files_hash = secrets.token_hex(32)
+    assert put(key.api, link_for(key, files_hash)["url"], data) == 200
+    return {"type": "COPY", "args": arguments, "filesHash": files_hash}
+
+
+def build(key, name, *steps):
+    status, reserved = key.send("POST", "/v3/templates", {"name": name, "memoryMB": 512})
+    assert status == 202, reserved
+    path = f"/templates/{reserved['templateID']}/builds/{reserved['buildID']}"
+    status, answer = key.send("POST", f"/v2{path}", {"fromImage": "e2bdev/base", "steps": steps})
+    assert status == 202, answer
+
+    def ended():
+        progress = key.send("GET", f"{path}/status")[1]
+        return progress["status"] != "building" and progress
+
+    return wait_until(ended, "the build to end", timeout=120)
+
+
+def test_a_build_copies_its_uploads_and_a_damaged_one_leaves_the_template_in_place(key, client):
+    files = gzip.compress(tar_of([entry("src/a", "copied")]))
+    first = copying(key, files, "src", "app", "", "0600")
+    built = build(key, "app:v1", first, copying(key, tar_of([link("to", "app/a")]), "to", "."))
+    assert built["status"] == "ready", built
+
+    damaged = copying(key, files[:-20], "src", "/other")
+    failed = build(key, "app:v1", first, damaged)
+    assert (failed["status"], failed["reason"]["step"]) == ("error", "2")
+    assert (
+        f"step 2: the context is refused: in the upload {damaged['filesHash']}"
+        in failed["logs"][-1]
+    )
+    assert not link_for(key, damaged["filesHash"])["present"]
+
+    [tag] = key.send("GET", "/templates/app/tags")[1]
+    assert (tag["tag"], tag["buildID"]) == ("v1", built["buildID"])
+    with client.get(key.create(templateID=f"app:{tag['buildID']}").id) as box:
+        assert (
+            box.run("cat to; stat -c ' %U %a %n' $(readlink to)").text == "copied user 600 app/a\n"
+        )
+        box.delete()
+
+
+def test_an_uploads_url_is_good_for_those_files_once_and_while_its_key_stands(api, stack):
+    tenant = Tenant(api, api.login("", stack.admin_name, stack.admin_password)["accessToken"])
+    (made, token), files_hash = tenant.add_key(), secrets.token_hex(32)
+    key = Key(api, made["secret"])
+    first = link_for(key, files_hash)
+    assert not first["present"]
+    assert put(api, first["url"].replace(files_hash, "0" * 64), b"x") == 401
+    assert put(api, first["url"].partition("&token")[0], b"x") == 401
+    assert put(api, first["url"], b"") == 400
+
+    def stored():
+        return api.post("/v1/uploads:find", token, {"key": files_hash})
+
+    assert put(api, first["url"], b"one") == put(api, first["url"], b"replayed") == 200
+    assert stored()["sizeBytes"] == "3"
+    assert not link_for(Key(api, stack.api_key), files_hash)["present"]
+    forced = link_for(key, files_hash)
+    assert forced["present"]
+    assert put(api, forced["url"], b"forced") == 200
+    assert stored()["sizeBytes"] == "6"
+
+    reader = Key(api, tenant.add_key(["SCOPE_READ", "SCOPE_WRITE"])[0]["secret"])
+    assert reader.send("GET", f"/templates/app/files/{files_hash}")[0] == 403
+    assert reader.send("POST", "/v3/templates", {"name": "app"})[0] == 403
+    unused = link_for(key, files_hash)["url"]
+    assert api.post(f"/v1/apiKeys/{made['id']}:revoke", tenant.admin).reason == "OK"
+    assert put(api, unused, b"late") == 401
+
+
+def run(argv, variables, folder, **more):
+    result = subprocess.run(
+        argv,
+        env={"PATH": os.environ["PATH"], **variables, **more},
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr
+    print(result.stdout)
+
+
+@pytest.mark.slow
+def test_the_python_builder_builds_thousands_of_files_and_then_uses_the_cache(variables, tmp_path):
+    argv = [sys.executable, "-S", HERE / "building.py", "a_real_size"]
+    run(argv, variables, tmp_path, PYTHONPATH=str(ROOT / ".tools/e2b/2.68.0"))
+
+
+@pytest.mark.slow
+def test_older_python_builders_and_npms_build_too(variables, tmp_path):
+    script = [HERE / "building.py", "a_small_build"]
+    run(
+        [sys.executable, "-S", *script],
+        variables,
+        tmp_path,
+        PYTHONPATH=str(ROOT / ".tools/e2b/2.45.0"),
+    )
+    run([ROOT / ".tools/frameworks/openai-agents/bin/python", *script], variables, tmp_path)
+    modules = str(ROOT / ".tools/node/node_modules")
+    run([program("node"), HERE / "building.cjs"], variables, tmp_path, NODE_PATH=modules)
