@@ -5,7 +5,6 @@ from pathlib import Path
 from sandmesh_gateway.methods import Plane
 
 PREFIX = "/e2b"
-# On the data plane.
 BUILD_FILES_PATH = f"{PREFIX}/build-files"
 SANDBOX_HEADER = "e2b-sandbox-id"
 

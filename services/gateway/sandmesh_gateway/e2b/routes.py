@@ -65,6 +65,8 @@ _ROUTES: dict[str, Callable[[Account, Exchange, str], Awaitable[Reply]]] = {
     "DELETE /templates/tags()": catalog.remove_tags,
     "DELETE /templates/([^/]+)": catalog.delete,
 }
+# It has a signed URL in place of a key.
+_BUILD_UPLOAD = f"PUT {endpoints.BUILD_FILES_PATH}"
 _PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
 _Transfer = Callable[[SandboxAccess, Exchange, transfers.Target], Awaitable[Reply | None]]
 _TRANSFERS: dict[str, tuple[str, _Transfer]] = {
@@ -97,6 +99,8 @@ class E2bRoutes:
     async def _handle_management(self, exchange: Exchange) -> Reply:
         incoming = ClientRequest(self._proxy, self._methods, exchange.headers)
         request_line = f"{exchange.verb} {exchange.path.removeprefix(endpoints.PREFIX)}"
+        if f"{exchange.verb} {exchange.path}" == _BUILD_UPLOAD:
+            return await files.receive(self._credentials, incoming, exchange)
         account = await self._credentials.account(incoming, exchange.headers.get("x-api-key", ""))
         for pattern, route in _ROUTES.items():
             if found := re.fullmatch(pattern, request_line):
@@ -128,7 +132,7 @@ class E2bRoutes:
             else:
                 access = await authenticate()
             return await transfer(access, exchange, target)
-        if request_line == f"PUT {endpoints.BUILD_FILES_PATH}":
+        if request_line == _BUILD_UPLOAD:
             return await files.receive(self._credentials, incoming, exchange)
         if request_line == "GET /health":
             return await _health(await authenticate())

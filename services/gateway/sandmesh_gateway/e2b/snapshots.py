@@ -7,7 +7,6 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway.e2b import views
 from sandmesh_gateway.e2b.bodies import Body, parse, parse_query
 from sandmesh_gateway.e2b.credentials import Account
-from sandmesh_gateway.e2b.errors import unsupported
 from sandmesh_gateway.e2b.listings import Paged, page
 from sandmesh_gateway.e2b.native import NativeClient
 from sandmesh_gateway.http.exchange import Exchange

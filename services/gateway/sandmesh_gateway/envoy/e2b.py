@@ -13,7 +13,11 @@ def matches(plane: Plane) -> list[Config]:
     names_a_sandbox = {"name": SANDBOX_HEADER, "present_match": True}
     not_native = {"name": ":path", "string_match": {"prefix": "/v1/"}, "invert_match": True}
     # No prefix here: clients drop the path of their base URL when they sign one for a file.
-    return [{"path": "/files"}, {"path": BUILD_FILES_PATH}, {"prefix": "/", "headers": [names_a_sandbox, not_native]}]
+    return [
+        {"path": "/files"},
+        {"path": BUILD_FILES_PATH},
+        {"prefix": "/", "headers": [names_a_sandbox, not_native]},
+    ]
 
 
 def host_routes(site: E2bSite) -> list[Config]:

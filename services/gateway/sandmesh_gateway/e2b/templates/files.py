@@ -5,13 +5,16 @@ had it until then, so it is spent once any other has taken its place.
 """
 
 import contextlib
+import re
 import secrets
+from collections.abc import Mapping
 from urllib.parse import urlencode
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import upload_tokens_pb2 as pb
 from sandmesh_common.internal.v1.upload_tokens_pb2_grpc import UploadTokenServiceStub
 from sandmesh_common.rpc import Service
+from sandmesh_common.settings.gateway import GatewaySettings
 from sandmesh_gateway.e2b import endpoints, limits
 from sandmesh_gateway.e2b.bodies import Body, parse_query
 from sandmesh_gateway.e2b.credentials import Account, Credentials
@@ -51,13 +54,17 @@ async def link(account: Account, exchange: Exchange, files_hash: str) -> Reply:
         ),
     )
     signed.token = issued.token
-    url = f"{_upload_url(account.native.incoming)}?{urlencode(signed.model_dump())}"
+    url = _upload_url(account.credentials.settings, exchange.headers)
+    url += f"?{urlencode(signed.model_dump())}"
     return json_reply(201, {"present": bool(signed.replaces), "url": url})
 
 
-def _upload_url(incoming: ClientRequest) -> str:
-    """It is on the data plane, since the management plane gives a request only seconds."""
-    if base := data_url(incoming.proxy.urls.settings, Arrival.of(incoming.headers)):
+def _upload_url(settings: GatewaySettings, headers: Mapping[str, str]) -> str:
+    """It is on the data listener, since the management listener gives a request only seconds."""
+    site, host = settings.e2b_site, headers.get("host", "")
+    if site and re.fullmatch(site.api_pattern, host):
+        return f"https://{host}{endpoints.BUILD_FILES_PATH.removeprefix(endpoints.PREFIX)}"
+    if base := data_url(settings, Arrival.of(headers)):
         return base + endpoints.BUILD_FILES_PATH
     message = "this client cannot reach the data plane; set SANDMESH_PUBLIC_DATA_URL"
     raise ServiceError(Reason.WRONG_STATE, message)
