@@ -77,6 +77,20 @@ def test_a_series_in_time_gives_dates_and_leaves_out_a_marked_level(chart):
     assert drawn["x_ticks"][0] == "2026-01-01T00:00:00"
 
 
+@pytest.mark.parametrize(
+    ("code", "labels"),
+    [
+        ("plt.bar(range(2020, 2023), 1); plt.xticks([2020, 2022])", ["2020", "2021", "2022"]),
+        ("plt.subplots(2, sharex=True)[1][0].bar([*'ab'], 1)", ["a", "b"]),
+        ("plt.errorbar([1, 2, 3], [1, 2, 3], 1, capsize=2)", ["Line 0"]),
+        ("plt.plot([1], 'r', [2], 'b'); plt.legend(plt.plot([], 'b', [], 'r'), 'BR')", ["R", "B"]),
+        ("plt.axes(projection='3d').plot([1], [2], [3])", []),
+    ],
+)
+def test_no_element_gets_the_name_or_the_data_of_another(chart, code, labels):
+    assert [each["label"] for each in chart(code)["elements"]] == labels
+
+
 def test_several_axes_make_a_superchart_without_the_colour_bar(chart):
     drawn = chart(
         "figure, (a, b, c) = plt.subplots(3); a.pie([1, 3], labels=[*'xy']); c.imshow([[1]])\n"

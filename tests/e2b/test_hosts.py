@@ -160,6 +160,19 @@ def test_with_consent_only_the_ports_of_sandboxes_made_for_e2b_are_public():
             _, joined = deployment.api(f"/sandboxes/{as_dns_label(native.id)}/connect", {})
             assert not is_public(joined)
 
+            token = client.login(stack.admin_name, stack.admin_password).access_token
+            with Client(url=stack.url, access_token=token) as operator:
+                key = operator.keys.create("first", scopes=["read", "write", "exec"])
+                with deployment.serving(key.secret) as orphan:
+                    assert is_public(orphan)
+                    operator.keys.revoke(key.id)
+                    wait_until(lambda: deployment.visit(orphan)[0] == 403, "the port's closing")
+                    assert not is_public(fork(orphan))
+                    _, joined = deployment.api(f"/sandboxes/{orphan['sandboxID']}/connect", {})
+                    assert (
+                        deployment.visit(orphan, {TRAFFIC: joined["trafficAccessToken"]})[0] == 200
+                    )
+
             # The next `up` has the same CA, and the operator has thought better of it.
             assert deployment.api(f"/sandboxes/{public['sandboxID']}/pause", {})[0] == 204
             assert is_public(public)

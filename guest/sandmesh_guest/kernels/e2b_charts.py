@@ -15,6 +15,7 @@ from typing import Any
 
 # More points than this would hardly fit in a result.
 _MAX_POINTS = 100_000
+_UNKNOWN: dict[str, Any] = {"type": "unknown", "elements": []}
 # As in "Time (s)" or "Time [s]".
 _UNIT = re.compile(r"\s\(([^)]*)\)|\[([^\]]*)\]")
 
@@ -31,11 +32,17 @@ def describe(figure: Any, plain: Callable[[Any], Any]) -> dict[str, Any] | None:
 
 def _chart(axes: Any) -> dict[str, Any]:
     from matplotlib.collections import PathCollection
-    from matplotlib.container import BarContainer
+    from matplotlib.container import BarContainer, ErrorbarContainer
     from matplotlib.patches import Wedge
 
-    # Leaving out those that only mark a level, as `axhline` does.
+    if axes.name == "3d":
+        return _UNKNOWN
+    # Leaving out those that only mark a level, as `axhline` does, and the caps of error bars.
     lines = [line for line in axes.lines if line.get_transform() is axes.transData]
+    caps = {
+        cap for each in axes.containers if isinstance(each, ErrorbarContainer) for cap in each[1]
+    }
+    lines = [line for line in lines if line not in caps]
     if bars := [each for each in axes.containers if isinstance(each, BarContainer)]:
         return _bar_chart(axes, bars)
     if wedges := [patch for patch in axes.patches if isinstance(patch, Wedge)]:
@@ -48,9 +55,11 @@ def _chart(axes: Any) -> dict[str, Any]:
     lines = [line for line in lines if len(line.get_xydata())]
     if dots and not lines:
         return _point_chart("scatter", axes, [(each, *each.get_offsets().T) for each in dots])
-    if lines and not dots and not axes.images:
+    # As in a violin plot.
+    only_strokes = axes.collections and all(len(line.get_xydata()) <= 2 for line in lines)
+    if lines and not (dots or axes.images or only_strokes):
         return _point_chart("line", axes, [(line, *line.get_data()) for line in lines])
-    return {"type": "unknown", "elements": []}
+    return _UNKNOWN
 
 
 def _labels(axes: Any, lying: bool = False) -> dict[str, Any]:
@@ -64,10 +73,27 @@ def _labels(axes: Any, lying: bool = False) -> dict[str, Any]:
     return described
 
 
-def _name(artist: Any, kind: str, index: int) -> str:
-    """Matplotlib's own names for what has none begin with an underscore."""
-    label = artist.get_label() or "_"
-    return f"{kind} {index}" if label.startswith("_") else str(label)
+def _name(axes: Any, artists: list[Any], default: str) -> str:
+    """Names a series by its own label, or else by the legend's only entry in its colour."""
+    # Matplotlib's own names for what has none begin with an underscore.
+    for label in (artist.get_label() or "_" for artist in artists):
+        if not label.startswith("_"):
+            return str(label)
+    legend, colour = axes.get_legend(), _colour(artists[-1])
+    entries = zip(getattr(legend, "legend_handles", ()), legend.get_texts() if legend else ())
+    alike = [text.get_text() for handle, text in entries if _colour(handle) == colour]
+    return alike[0] if colour and len(alike) == 1 else default
+
+
+def _colour(artist: Any) -> object:
+    """The colour of a line or a bar. Dots may have many."""
+    from matplotlib.colors import to_hex
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
+
+    if isinstance(artist, Line2D):
+        return to_hex(artist.get_color())
+    return to_hex(artist.get_facecolor()) if isinstance(artist, Patch) else None
 
 
 def _scale(axis: Any) -> str:
@@ -95,15 +121,15 @@ def _values(axis: Any, data: Any) -> list[Any]:
 
 def _point_chart(kind: str, axes: Any, series: list[Any]) -> dict[str, Any]:
     if sum(len(x) for _, x, _ in series) > _MAX_POINTS:
-        return {"type": "unknown", "elements": []}
+        return _UNKNOWN
     chart = {"type": kind, **_labels(axes)}
     for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
         chart[f"{name}_scale"] = _scale(axis)
         chart[f"{name}_ticks"] = _values(axis, map(float, axis.get_ticklocs()))
-        chart[f"{name}_tick_labels"] = [label.get_text() for label in axis.get_ticklabels()]
+        chart[f"{name}_tick_labels"] = _tick_labels(axis)
     chart["elements"] = [
         {
-            "label": _name(artist, kind.title(), index),
+            "label": _name(axes, [artist], f"{kind.title()} {index}"),
             "points": list(zip(_values(axes.xaxis, x), _values(axes.yaxis, y))),
         }
         for index, (artist, x, y) in enumerate(series)
@@ -111,30 +137,36 @@ def _point_chart(kind: str, axes: Any, series: list[Any]) -> dict[str, Any]:
     return chart
 
 
-def _namer(axis: Any) -> Callable[[float], Any]:
-    """Names a position by the nearest tick where the ticks are categories, or else by itself."""
+def _tick_labels(axis: Any) -> list[str]:
+    """From the formatter, since an axis that is shared draws none."""
+    return list(axis.get_major_formatter().format_ticks(axis.get_ticklocs()))
+
+
+def _categories(axis: Any, positions: list[float]) -> list[Any]:
+    """Names each position by its nearest tick, if that was placed for it alone, or by itself."""
+    is_dates = _scale(axis) == "datetime"
+    own = _values(axis, positions) if is_dates else [f"{each:.10g}" for each in positions]
+    ticks = sorted(zip(axis.get_ticklocs(), _tick_labels(axis)))
     locator = type(axis.get_major_locator()).__name__
-    texts = (label.get_text() for label in axis.get_ticklabels())
-    ticks = sorted(zip(axis.get_ticklocs(), texts))
     if not ticks or locator not in ("FixedLocator", "StrCategoryLocator"):
-        is_dates = _scale(axis) == "datetime"
-        return lambda position: _values(axis, [position])[0] if is_dates else f"{position:.10g}"
+        return own
     midpoints = [(ticks[i][0] + ticks[i + 1][0]) / 2 for i in range(len(ticks) - 1)]
-    return lambda position: ticks[bisect.bisect(midpoints, position)][1]
+    nearest = [ticks[bisect.bisect(midpoints, position)] for position in positions]
+    is_one_each = len(set(nearest)) == len(nearest)
+    return [
+        text if is_one_each or abs(tick - position) < 1e-9 else name
+        for (tick, text), position, name in zip(nearest, positions, own)
+    ]
 
 
 def _bar_chart(axes: Any, groups: list[Any]) -> dict[str, Any]:
-    lying = groups[0].orientation == "horizontal"
-    name_of = _namer(axes.yaxis if lying else axes.xaxis)
-    elements = [
-        {
-            "label": name_of(bar.get_bbox().get_points()[:, int(lying)].mean()),
-            "group": _name(group, "Group", index),
-            "value": bar.get_width() if lying else bar.get_height(),
-        }
-        for index, group in enumerate(groups)
-        for bar in group
-    ]
+    lying, elements = groups[0].orientation == "horizontal", []
+    for index, group in enumerate(filter(len, groups)):
+        name = _name(axes, [group, group[0]], f"Group {index}")
+        middles = [bar.get_bbox().get_points()[:, int(lying)].mean() for bar in group]
+        for label, bar in zip(_categories(axes.yaxis if lying else axes.xaxis, middles), group):
+            value = bar.get_width() if lying else bar.get_height()
+            elements.append({"label": label, "group": name, "value": value})
     return {"type": "bar", **_labels(axes, lying), "elements": elements}
 
 
@@ -161,7 +193,7 @@ def _boxes(axes: Any, lines: list[Any], lying: bool) -> list[dict[str, Any]]:
             strokes[_middle(across)].append((abs(across[1] - across[0]), *along))
         elif len(points) > 4 and (points[0] == points[-1]).all():
             outlines.append(points)
-    name_of, boxes = _namer(axes.yaxis if lying else axes.xaxis), []
+    middles, boxes = [], []
     for outline in outlines:
         # A patch's last vertex only closes it.
         across, along = outline[:-1, columns].T
@@ -173,8 +205,10 @@ def _boxes(axes: Any, lines: list[Any], lying: bool) -> list[dict[str, Any]]:
             return []
         summary = {"min": min(ends), "first_quartile": low, "median": levels[-1]}
         summary.update(third_quartile=high, max=max(ends), outliers=outliers[middle])
-        boxes.append({"label": name_of(middle), **summary})
-    return boxes
+        middles.append(middle)
+        boxes.append(summary)
+    labels = _categories(axes.yaxis if lying else axes.xaxis, middles)
+    return [{"label": label, **box} for label, box in zip(labels, boxes)]
 
 
 def _middle(values: Any) -> float:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 # More values than this would hardly fit in a result, and take seconds to convert.
-_MAX_TABLE_VALUES = 500_000
+_MAX_TABLE_VALUES = 300_000
 
 
 def install(shell: Any, describe_figure: Callable[..., object]) -> None:
@@ -36,7 +36,7 @@ def plain(value: Any) -> Any:
         return None
     if isinstance(value, (str, int)):
         return value
-    if isinstance(value, float):
+    if isinstance(value, float) or kind in ("Decimal", "Fraction"):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, dict):
         return {str(plain(key)): plain(each) for key, each in value.items()}
@@ -46,7 +46,8 @@ def plain(value: Any) -> Any:
         # In a finer unit it would become a number.
         return plain(value.astype("datetime64[us]").item())
     if kind == "Period":
-        return plain(value.to_timestamp())
+        # A month or a week is not its first day.
+        return str(value) if (value.end_time - value.start_time).days else plain(value.start_time)
     if hasattr(value, "isoformat"):
         return value.isoformat()
     if type(value).__module__.startswith("numpy"):

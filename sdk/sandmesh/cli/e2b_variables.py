@@ -9,9 +9,13 @@ from sandmesh.cli.printing import complain
 from sandmesh.errors import ConfigurationError
 from sandmesh.profile import Profile, write_private
 
-# Each names a file of roots to trust: in place of a client's own, or for Node beside them.
-_REPLACING = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
-_ADDING = "NODE_EXTRA_CA_CERTS"
+# Each variable names a file of roots to trust. While it is unset, clients read the first of these
+# others that is set, or else the system's roots. Node adds the file to roots of its own.
+_BUNDLES = {
+    "SSL_CERT_FILE": (),
+    "REQUESTS_CA_BUNDLE": ("CURL_CA_BUNDLE", "SSL_CERT_FILE"),
+    "NODE_EXTRA_CA_CERTS": (),
+}
 
 
 def e2b_variables(profile: Profile, path: Path) -> dict[str, str]:
@@ -26,7 +30,7 @@ def e2b_variables(profile: Profile, path: Path) -> dict[str, str]:
     if profile.e2b_domain:
         variables["E2B_DOMAIN"] = profile.e2b_domain
     if profile.e2b_root:
-        for name in (*_REPLACING, _ADDING):
+        for name in _BUNDLES:
             try:
                 variables[name] = str(_write_bundle(name, profile.e2b_root))
             except OSError as error:
@@ -36,12 +40,13 @@ def e2b_variables(profile: Profile, path: Path) -> dict[str, str]:
 
 def _write_bundle(variable: str, root: str) -> Path:
     """Writes what `variable` has clients trust now, and `root`."""
-    system = ssl.get_default_verify_paths()
-    default = (system.cafile or system.openssl_cafile) if variable in _REPLACING else os.devnull
-    trusted = Path(os.environ.get(variable) or default).read_text(errors="replace")
+    system = ssl.get_default_verify_paths().openssl_cafile
+    named = (os.environ.get(name, "") for name in (variable, *_BUNDLES[variable]))
+    default = os.devnull if variable.startswith("NODE") else system
+    trusted = Path(next(filter(os.path.exists, named), default)).read_text(errors="replace")
     text = trusted if root in trusted else f"{trusted}\n{root}"
     # By its content, so that a shell with other roots of its own changes nothing for this one.
     name = hashlib.sha256(text.encode()).hexdigest()[:16]
-    bundle = Path.home() / ".cache" / "sandmesh" / f"roots-{name}.pem"
+    bundle = Path.home() / ".local" / "share" / "sandmesh" / f"roots-{name}.pem"
     write_private(bundle, text)
     return bundle

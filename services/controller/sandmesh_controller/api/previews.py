@@ -15,7 +15,6 @@ from sandmesh_common.internal.v1 import previews_pb2 as internal
 from sandmesh_common.internal.v1.authority_pb2 import (
     Attachment,
     MintAttachmentTokenRequest,
-    MintKeyTokenRequest,
     Principal,
 )
 from sandmesh_common.internal.v1.previews_pb2_grpc import PreviewAccessServiceServicer
@@ -30,8 +29,8 @@ from sandmesh_controller.db.models import Sandbox, State
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, views
-from sandmesh_controller.sandboxes.sandbox_tokens import attach_visitor
 from sandmesh_controller.sandboxes.sessions import open_session
+from sandmesh_controller.sandboxes.visitors import attach_visitor
 
 
 class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
@@ -83,10 +82,7 @@ class PreviewApi(Api, PreviewServiceServicer, PreviewAccessServiceServicer):
         )
 
     async def _resolve_port(self, wanted: internal.SandboxPort) -> internal.ResolvePreviewResponse:
-        attachment, public = await self._db.read(lambda tx: attach_visitor(tx, wanted))
-        # This may outlive a gateway's memory of a revocation, so the key itself is checked.
-        key = MintKeyTokenRequest(api_key_id=attachment.credential_id)
-        await with_retries(self._clients.tokens.MintKeyToken, key)
+        attachment, public = await attach_visitor(self._db, self._clients, wanted)
         return internal.ResolvePreviewResponse(token=await self._mint(attachment), public=public)
 
     async def _mint(self, attachment: Attachment) -> str:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from sandmesh.v1.permissions_pb2 import SCOPE_EXEC
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.ids import is_id
+from sandmesh_common.ids import from_dns_label, is_id
 from sandmesh_common.internal.v1 import sandbox_tokens_pb2 as pb
 from sandmesh_common.internal.v1.authority_pb2 import MintKeyTokenRequest
 from sandmesh_common.internal.v1.sandbox_tokens_pb2_grpc import SandboxTokenServiceServicer
@@ -23,7 +23,8 @@ from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
 from sandmesh_controller.resources import access
 from sandmesh_controller.sandboxes import sessions
-from sandmesh_controller.sandboxes.sandbox_tokens import Kind, derive, key_of, opener_of
+from sandmesh_controller.sandboxes.sandbox_tokens import Kind, derive, key_of
+from sandmesh_controller.sandboxes.visitors import public_session
 
 _NEWEST = (
     sa.select(SandboxToken.sandbox_id, SandboxToken.api_key_id)
@@ -68,6 +69,7 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
     async def RedeemSandboxToken(
         self, request: pb.RedeemSandboxTokenRequest, context: Context
     ) -> pb.RedeemSandboxTokenResponse:
+        request.sandbox_id = from_dns_label(request.sandbox_id)
         if request.HasField("signature"):
             sandbox_id, key_id = await self._signer(request.sandbox_id, request.signature)
         else:
@@ -82,9 +84,10 @@ class SandboxTokenApi(Api, SandboxTokenServiceServicer):
         self, request: pb.GetPortExposureRequest, context: Context
     ) -> pb.GetPortExposureResponse:
         caller = access.caller_of(context)
-        opener = await self._db.read(
-            lambda tx: opener_of(tx, access.find_sandbox(tx, caller, request.sandbox_id).id)
+        sandbox_id = await self._db.read(
+            lambda tx: access.find_sandbox(tx, caller, request.sandbox_id).id
         )
+        opener = await public_session(self._db, self._clients, sandbox_id)
         return pb.GetPortExposureResponse(public=bool(opener))
 
     async def _signer(self, sandbox_id: str, signature: pb.TokenSignature) -> tuple[str, str]:

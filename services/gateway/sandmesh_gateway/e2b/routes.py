@@ -104,7 +104,7 @@ class E2bRoutes:
         account = await self._credentials.account(incoming, exchange.headers.get("x-api-key", ""))
         for pattern, route in _ROUTES.items():
             if found := re.fullmatch(pattern, request_line):
-                return await route(account, exchange, unquote(found[1]))
+                return await route(account, exchange, from_dns_label(unquote(found[1])))
         raise _no_route(request_line)
 
     async def _handle_data(self, exchange: Exchange) -> Reply | None:

@@ -1,7 +1,7 @@
 """Resolves previews through the controller, and caches each until its token expires."""
 
 import asyncio
-import hashlib
+import contextlib
 import hmac
 import math
 import time
@@ -48,10 +48,8 @@ class Previews:
         self._backends = backends
         self._verifier = verifier
         self._rate_limiter = rate_limiter
-        self._cache: LruCache[bytes, pb.ResolvePreviewResponse] = LruCache(
-            limits.MAX_CACHED_PREVIEWS
-        )
-        self._locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
+        self._cache: LruCache[str, pb.ResolvePreviewResponse] = LruCache(limits.MAX_CACHED_PREVIEWS)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def find(self, label: str, address: str) -> Preview:
         return await self._resolve(pb.ResolvePreviewRequest(label=label), address)
@@ -61,25 +59,30 @@ class Previews:
         return await self._resolve(pb.ResolvePreviewRequest(port=port), address)
 
     async def _resolve(self, request: pb.ResolvePreviewRequest, address: str) -> Preview:
-        key = hashlib.sha256(request.SerializeToString()).digest()
+        # A public answer is kept without the token, which nobody has checked.
+        name = f"{request.label} {request.port.sandbox_id} {request.port.port}"
+        private_name = f"{name} {digest(request.port.traffic_token).hex()}"
         # A page asks for many things at once, and the controller need be asked for only one.
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            if cached := self._cache.get(key):
-                try:
-                    preview = self._verified(cached)
-                    good_until = min(preview.caller.expire_time, preview.expire_time)
-                    if time.time() < good_until - limits.TOKEN_MARGIN_SECONDS:
-                        return preview
-                except ServiceError:
-                    # Perhaps only its signing key was withdrawn, or its token has expired.
-                    pass
+        async with self._locks.setdefault(private_name, asyncio.Lock()):
+            if preview := self._cached(name) or self._cached(private_name):
+                return preview
             answer: pb.ResolvePreviewResponse = await self._call_controller(
                 "ResolvePreview", request, address
             )
             # Do not cache it while its ticket is unused: another gateway may redeem that.
             if answer.public or answer.cookie_hash or request.HasField("port"):
-                self._cache.put(key, answer)
+                self._cache.put(name if answer.public else private_name, answer)
             return self._verified(answer)
+
+    def _cached(self, name: str) -> Preview | None:
+        # Perhaps only its signing key was withdrawn, or its token has expired.
+        with contextlib.suppress(ServiceError):
+            if cached := self._cache.get(name):
+                preview = self._verified(cached)
+                good_until = min(preview.caller.expire_time, preview.expire_time)
+                if time.time() < good_until - limits.TOKEN_MARGIN_SECONDS:
+                    return preview
+        return None
 
     async def redeem(self, label: str, ticket: str, address: str) -> pb.RedeemTicketResponse:
         """Exchanges a link's single-use ticket for a cookie."""
