@@ -20,7 +20,7 @@ from sandmesh.errors import ConflictError, InvalidArgumentError, NotFoundError
 from sandmesh.providers import limits
 from sandmesh.providers.compose.long_forms import Table
 from sandmesh.providers.compose.project import SECTIONS
-from sandmesh.providers.compose.support import DOCKER_SOCKETS
+from sandmesh.providers.compose.support import is_the_guests
 from sandmesh.providers.containers import Container, run_as_root
 from sandmesh.providers.contexts import content_digest, open_context
 from sandmesh.providers.leases import Lease
@@ -129,7 +129,8 @@ def lay_out(plan: Plan) -> Layout:
         for volume in service.get("volumes", ()):
             if volume.get("type") == "bind":
                 del volume["x-relative"]
-                if volume["source"] not in (*plan.guest_folders, *DOCKER_SOCKETS):
+                volume.setdefault("bind", {}).setdefault("create_host_path", True)
+                if not is_the_guests(volume["source"], plan.guest_folders):
                     binds.append((volume, "source"))
     for index, each in enumerate((*document["secrets"].values(), *document["configs"].values())):
         if "file" in each:
@@ -145,8 +146,6 @@ def lay_out(plan: Plan) -> Layout:
         outer = next((each for each in layout.copies if source.is_relative_to(each)), str(source))
         place = layout.copies.setdefault(outer, f"{FOLDER}/files/{len(layout.copies)}")
         table[key] = "/".join([place, *source.relative_to(outer).parts])
-        if key == "source":
-            table.setdefault("bind", {}).setdefault("create_host_path", True)
     return layout
 
 

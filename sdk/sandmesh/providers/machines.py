@@ -88,10 +88,12 @@ def health_probe(service: Table, template: Template) -> Probe | None:
         raise ValueError("healthcheck.test must be text, or a list after CMD or CMD-SHELL")
     argv = [*map(as_text, words)]
     interval, timeout, start_period = (
-        seconds(own.get(key, 0)) or getattr(image, key, None) or default
+        seconds(own.get(key) or 0) or getattr(image, key, None) or default
         for key, default in _HEALTH_SECONDS.items()
     )
-    retries = int(as_text(own.get("retries", 0))) or getattr(image, "retries", 0) or _HEALTH_RETRIES
+    retries = (
+        int(as_text(own.get("retries") or 0)) or getattr(image, "retries", 0) or _HEALTH_RETRIES
+    )
     command = Command(argv if kind == "CMD" else ["/bin/sh", "-c", " ".join(argv)], timeout=timeout)
     return Probe(command, start_period + retries * (interval + timeout))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -171,10 +172,9 @@ def _size(project: Project, main: str, docker: bool, disk_mib: int | None) -> Si
         limit = support.section(service, "deploy", "resources", "limits")
         reserved = support.section(service, "deploy", "resources", "reservations")
         stated = service.get("cpus") or limit.get("cpus") or reserved.get("cpus") or 0
-        try:
-            cpus += float(as_text(stated))
-        except ValueError:
-            raise ValueError(f"services.{name}.cpus: {stated!r} is not a number") from None
+        if not re.fullmatch(r"\d+\.?\d*|\.\d+", as_text(stated)):
+            raise ValueError(f"services.{name}.cpus: {stated!r} is not a number")
+        cpus += float(stated)
         default = limits.DEFAULT_MEMORY_MIB if name == main else limits.SIDECAR_MEMORY_MIB
         least = mebibytes(service.get("mem_reservation") or reserved.get("memory") or 0)
         most = mebibytes(service.get("mem_limit") or limit.get("memory") or 0)

@@ -9,7 +9,7 @@ from sandmesh.providers.compose.long_forms import Table, expect
 from sandmesh.providers.compose.project import SECTIONS, Project
 from sandmesh.providers.compose.syntax import as_text, is_true
 
-DOCKER_SOCKETS = ("/var/run/docker.sock", "/run/docker.sock")
+_DOCKER_SOCKETS = ("/var/run/docker.sock", "/run/docker.sock")
 _SYSTEM_FOLDERS = ("/dev", "/proc", "/run", "/sys", "/var/run")
 _ABSENT_DEVICES = ("/dev/kvm", "/dev/nvidia", "/dev/dri", "/dev/kfd", "nvidia.com/")
 _PLATFORM = re.compile(r"linux|(linux/)?(amd64|x86[_-]64)(/v\d)?")
@@ -85,9 +85,14 @@ def _problems(service: Table) -> Iterator[str]:
             yield f"{key}: write service:NAME, since a sandbox has no other containers"
 
 
+def is_the_guests(source: str, guest_folders: Collection[str]) -> bool:
+    """Whether a mount's source means the sandbox's own path, and not this machine's."""
+    return any(map(Path(source).is_relative_to, (*guest_folders, *_DOCKER_SOCKETS)))
+
+
 def _mount_problems(service: Table, folder: Path, guest_folders: Collection[str]) -> Iterator[str]:
     for volume in service.get("volumes", ()):
-        if volume.get("type") != "bind" or volume["source"] in (*guest_folders, *DOCKER_SOCKETS):
+        if volume.get("type") != "bind" or is_the_guests(volume["source"], guest_folders):
             continue
         source = Path(volume["source"])
         if source == source.parent or any(map(source.is_relative_to, _SYSTEM_FOLDERS)):
@@ -123,7 +128,7 @@ def reaches_out(project: Project) -> bool:
     """Whether Docker would let any of the services reach the internet."""
     networks = project.document["networks"]
     for name, service in project.services.items():
-        if mode := as_text(service.get("network_mode") or ""):
+        if mode := as_text(service.get("network_mode")):
             if mode != "none" and not mode.startswith("service:"):
                 return True
             continue

@@ -61,14 +61,19 @@ def parse(text: str) -> Any:
     """Returns a YAML document's value. Raises `ValueError`, with the line, for a mistake."""
     try:
         return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark, cause = error.problem_mark, ", ".join(filter(None, (error.context, error.problem)))
+        raise ValueError(f"line {mark.line + 1}, column {mark.column + 1}: {cause}") from None
     except yaml.YAMLError as error:
-        raise ValueError(str(error).replace('in "<unicode string>", ', "")) from None
+        raise ValueError(str(error)) from None
 
 
 def as_text(value: object) -> str:
     """A scalar as it would be in an environment variable."""
     if isinstance(value, dict | list):
         raise ValueError(f"expected a single value, and not {value!r}; put it in quotes")
+    if value is None:
+        return ""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
