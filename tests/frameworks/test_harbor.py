@@ -70,11 +70,15 @@ def test_dockerfile_tasks_share_a_build_and_reach_only_what_each_phase_allows(
     }
     for name, config in configs.items():
         visit = f"curl -sm 60 https://allowed.test/{name}-$0 https://api.test/{name}-$0 || :"
-        solution = f"echo $GREETING $PWD $(whoami) > answer; sh -c '{visit}' agent"
+        solution = f"""
+            echo $GREETING $PWD $(whoami) > answer; sh -c '{visit}' agent
+            ln -s oracle.txt /logs/agent/inside; ln -s ../config.json /logs/agent/outside
+        """
         check = f"sh -c '{visit}' verifier; test -s /page; test \"$(cat answer)\" = 'hi /app root'"
         write_task(harbor, name, config, solution, check, {"Dockerfile": dockerfile})
     harbor.run("harbor", *RUN, "--ek=build_allow=api.test")
-    assert len(trials_of(harbor)) == 3
+    links = [path.name for each in trials_of(harbor) for path in each.glob("agent/*side")]
+    assert links == ["inside"] * 3
     assert sorted(seen.name + seen.path for seen in internet.seen(kind="http")) == [
         "allowed.test/control-agent",
         "allowed.test/control-verifier",

@@ -27,8 +27,8 @@ def inspect(tmp_path, native_variables, online_client):
 
 
 def failures_of_self_check(inspect, *config, timeout=280):
-    output = inspect.run("python", PROGRAMS / "self_check.py", *config, timeout=timeout)
-    errors = json.loads(output.splitlines()[-1])
+    inspect.run("python", PROGRAMS / "self_check.py", *config, timeout=timeout)
+    errors = json.loads((inspect.home / "errors.json").read_text())
     assert len(errors) == CHECKS
     return {name: error for name, error in errors.items() if error}
 

@@ -58,6 +58,17 @@ async def run_as_root(
     return await run_in(box, Command(argv, cwd="/", user=ROOT, timeout=timeout))
 
 
+def through_docker(start: str, option: str, command: Command) -> Command:
+    """Has root run the shell's words `start`, `option` for each variable, and then the argv.
+
+    The values travel as variables of other names, since arguments are kept in a sandbox's report.
+    """
+    env = {f"V{index}": "=".join(pair) for index, pair in enumerate(command.env.items())}
+    options = "".join(f' {option} "${name}"' for name in env)
+    argv = ["/bin/sh", "-c", f'exec {start}{options} "$@"', "sh", *command.argv]
+    return replace(command, argv=argv, cwd="/", env=env, user=ROOT)
+
+
 @dataclass(frozen=True)
 class Container(Service):
     """A running container. Reading and writing its files needs `/bin/sh` in its image."""
@@ -71,7 +82,7 @@ class Container(Service):
         # Through a file, since a command's output is kept only up to a limit.
         async with self._staging() as staged:
             command = _script(_READ, user, self.resolve(path), str(most))
-            finished = await self._exec(command, f" > {staged}")
+            finished = await self._exec(command, f"> {staged}")
             if finished.status in (CANNOT_RUN, NOT_FOUND):
                 # Docker gave its reason as the command's output.
                 said = await self.box.files.read(staged, length=limits.ERROR_TAIL_BYTES, user=ROOT)
@@ -113,14 +124,11 @@ class Container(Service):
 
     async def _exec(self, command: Command, redirection: str) -> Finished:
         mark = f"{_MARK}={secrets.token_hex(12)}"
-        # The values travel as variables, since a command's arguments are kept in its report.
-        env = {f"V{index}": "=".join(pair) for index, pair in enumerate(command.env.items())}
-        passed = "".join(f' --env "${name}"' for name in env)
-        argv = ["/bin/sh", "-c", f'exec docker exec{passed} "$@"{redirection}', "sh"]
-        argv += ["--env", mark, "--workdir", self.resolve(command.cwd)]
+        argv = ["--env", mark, "--workdir", self.resolve(command.cwd)]
         argv += ["--user", command.user] if command.user else []
         argv += ["--interactive"] if command.stdin is not None else []
-        outer = replace(command, argv=[*argv, self.id, *command.argv], cwd="/", env=env, user=ROOT)
+        inner = replace(command, argv=[*argv, self.id, *command.argv])
+        outer = through_docker(f"{redirection} docker exec", "--env", inner)
 
         async def kill() -> None:
             with contextlib.suppress(SandmeshError):

@@ -9,7 +9,7 @@ import contextlib
 import copy
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,11 @@ from sandmesh.providers import limits
 from sandmesh.providers.compose.long_forms import Table
 from sandmesh.providers.compose.project import SECTIONS
 from sandmesh.providers.compose.support import is_the_guests
-from sandmesh.providers.containers import Container, run_as_root
+from sandmesh.providers.containers import Container, run_as_root, through_docker
 from sandmesh.providers.contexts import content_digest, open_context
 from sandmesh.providers.leases import Lease
 from sandmesh.providers.plans import Plan, digest, images_to_pull
-from sandmesh.providers.services import ROOT, Service, failure, require
+from sandmesh.providers.services import ROOT, Command, Service, failure, require, run_in
 
 FOLDER = "/srv/compose"
 _BUILDS = "/srv/builds"
@@ -67,8 +67,8 @@ async def prepare_images(client: AsyncClient, plan: Plan, lease: Lease) -> str:
             return (await client.snapshots.get(alias)).id
     box = await lease.create(plan.build_policy, plan.size, template="docker")
     for image in images_to_pull(plan.project):
-        pull = ("docker", "pull", "--quiet", "--", image)
-        await _fetching_step(box, f"pulling {image}", *pull)
+        pull = Command(["docker", "pull", "--quiet", "--", image], user=ROOT)
+        await _fetching_step(box, f"pulling {image}", pull)
     # A service's image may be built on that of one that it depends on.
     for name in sorted(built, key=lambda each: _depth(each, services)):
         await _build(box, plan, name, built[name][0])
@@ -102,15 +102,15 @@ async def _build(box: AsyncSandbox, plan: Plan, name: str, image: str) -> None:
     await box.files.write(dockerfile, build.dockerfile, user=ROOT)
     if build.ignore_rules is not None:
         await box.files.write(f"{dockerfile}.dockerignore", build.ignore_rules, user=ROOT)
-    argv = ["docker", "build", "--progress=plain", f"--tag={image}", f"--file={dockerfile}"]
-    argv += [f"--build-arg={key}={value}" for key, value in build.args.items()]
+    argv = ["--progress=plain", f"--tag={image}", f"--file={dockerfile}", f"{_BUILDS}/context"]
     argv += [f"--target={build.target}"] if build.target else []
-    await _fetching_step(box, f"building the service {name}", *argv, f"{_BUILDS}/context")
+    command = through_docker("docker build", "--build-arg", Command(argv, env=build.args))
+    await _fetching_step(box, f"building the service {name}", command)
     await box.files.remove(_BUILDS, recursive=True, user=ROOT)
 
 
-async def _fetching_step(box: AsyncSandbox, step: str, *argv: str) -> None:
-    finished = await run_as_root(box, *argv, timeout=limits.BUILD_SECONDS)
+async def _fetching_step(box: AsyncSandbox, step: str, command: Command) -> None:
+    finished = await run_in(box, replace(command, timeout=limits.BUILD_SECONDS))
     if finished.status:
         denials = await box.egress_log(denied_only=True)
         if lacking := sorted({each.suggested_rule for each in denials} - {""}):

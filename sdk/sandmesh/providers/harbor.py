@@ -157,8 +157,13 @@ class SandmeshEnvironment(BaseEnvironment):
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
-        Path(target_path).parent.mkdir(parents=True, exist_ok=True)
-        await self._service(service).download(source_path, Path(target_path))
+        target = Path(target_path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            await self._service(service).download(source_path, target)
+        finally:
+            for link in _remove_links_out_of(target):
+                self.logger.warning("Left out %a, a link that leads out of its folder", str(link))
 
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
@@ -241,6 +246,16 @@ class SandmeshEnvironment(BaseEnvironment):
             guest_folders=sorted(set(logs.values())),
             rebuild=force_build,
         )
+
+
+def _remove_links_out_of(folder: Path) -> list[Path]:
+    """Harbor reads and writes in what it has downloaded, so no link may lead it elsewhere."""
+    root = os.path.realpath(folder)
+    links = (path for path in folder.rglob("*") if path.is_symlink())
+    leaving = [link for link in links if not Path(os.path.realpath(link)).is_relative_to(root)]
+    for link in leaving:
+        link.unlink()
+    return leaving
 
 
 def _for_main(service: Table) -> Path | Table:

@@ -1,11 +1,11 @@
 """Runs Inspect's conformance checks on the provider that its entry point registers.
 
-The arguments are a configuration, or nothing. The last line is JSON: each check's error, or null.
+The argument is a configuration, or nothing. `errors.json` gets each check's error, or null.
 """
 
 import json
 import sys
-import time
+from pathlib import Path
 
 import anyio
 from inspect_ai.util._sandbox import self_check
@@ -18,18 +18,13 @@ async def main(config=None):
     try:
         environments = await provider.sample_init("self_check", config, {})
         for name in self_check.__all__:
-            began = time.monotonic()
             try:
                 errors[name] = await getattr(self_check, name)(next(iter(environments.values())))
             except Exception as error:
                 errors[name] = repr(error)[:1000]
-            print(
-                f"{name}: {errors[name] or 'passed'} in {time.monotonic() - began:.1f} s",
-                flush=True,
-            )
+            Path("errors.json").write_text(json.dumps(errors))
     finally:
         await provider.task_cleanup("self_check", config, True)
-    print(json.dumps(errors))
 
 
 anyio.run(main, *sys.argv[1:])

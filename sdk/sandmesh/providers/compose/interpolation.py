@@ -1,5 +1,6 @@
 """Substitutes variables in a Compose file's values: `$V`, `${V}`, `${V:-default}` and the like."""
 
+import functools
 import logging
 import re
 from collections.abc import Mapping
@@ -7,7 +8,11 @@ from collections.abc import Mapping
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _TOKEN = re.compile(rf"\$\$|\$({_NAME})|\$\{{(?:({_NAME})(\}}|:?[-+?]))?|[{{}}]")
 
-logger = logging.getLogger(__name__)
+
+@functools.lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    """Logs a warning about a file, which is read again for each sample."""
+    logging.getLogger(__package__).warning(message)
 
 
 def interpolate(text: str, variables: Mapping[str, str]) -> str:
@@ -32,7 +37,7 @@ def _read(
             pieces.append(token[0])
         elif operator in (None, "}"):
             if used and name not in variables:
-                logger.warning("the Compose variable %s is not set, so it is empty", name)
+                warn_once(f"the Compose variable {name} is not set, so it is empty")
             pieces.append(variables.get(name, ""))
         else:
             is_set = bool(variables.get(name)) if operator[0] == ":" else name in variables

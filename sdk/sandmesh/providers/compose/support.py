@@ -1,10 +1,10 @@
 """Judges a Compose project: what cannot be honoured, what needs Docker, and what it reaches."""
 
-import logging
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from sandmesh.providers.compose.interpolation import warn_once
 from sandmesh.providers.compose.long_forms import Table, expect
 from sandmesh.providers.compose.project import SECTIONS, Project
 from sandmesh.providers.compose.syntax import as_text, is_true
@@ -24,8 +24,6 @@ _NATIVE_KEYS = {
     *("healthcheck", "stop_grace_period", "stop_signal", "privileged", "cap_add"),
     *("cpus", "mem_limit", "mem_reservation", "deploy", "network_mode", "expose", "ports"),
 }
-
-logger = logging.getLogger(__name__)
 
 
 def section(table: Table, *keys: str) -> Table:
@@ -50,11 +48,9 @@ def check(project: Project, guest_folders: Collection[str]) -> None:
         found = (*_problems(service), *_mount_problems(service, project.folder, guest_folders))
         problems += (f"services.{name}.{problem}" for problem in found)
         if service.get("ports"):
-            logger.warning(
-                "%s: services.%s.ports are in the sandbox, and not on this machine;"
-                " reach them with `sandmesh port-forward`",
-                project.name,
-                name,
+            warn_once(
+                f"{project.name}: services.{name}.ports are in the sandbox, and not on this"
+                " machine; reach them with `sandmesh port-forward`"
             )
     if problems:
         raise ValueError("; ".join(problems))
