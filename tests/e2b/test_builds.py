@@ -2,10 +2,7 @@
 
 import contextlib
 import gzip
-import os
 import secrets
-import subprocess
-import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,12 +10,12 @@ import pytest
 
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_gateway.methods import Plane
+from tests.e2b.sdk_process import VERSIONS, e2b_variables, run_program
 from tests.e2b.wire import Key, send
+from tests.frameworks.environment import Environment
 from tests.gateway.api import Api, Tenant
-from tests.support.programs import ROOT, program
+from tests.support.programs import ROOT
 from tests.templates.images import entry, link, tar_of
-
-HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
@@ -125,34 +122,16 @@ def test_an_uploads_url_is_good_for_those_files_once_and_while_its_key_stands(ap
     assert put(api, unused, b"late") == 401
 
 
-def run(argv, variables, folder, **more):
-    result = subprocess.run(
-        argv,
-        env={"PATH": os.environ["PATH"], **variables, **more},
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr
-    print(result.stdout)
-
-
 @pytest.mark.slow
-def test_the_python_builder_builds_thousands_of_files_and_then_uses_the_cache(variables, tmp_path):
-    argv = [sys.executable, "-S", HERE / "building.py", "a_real_size"]
-    run(argv, variables, tmp_path, PYTHONPATH=str(ROOT / ".tools/e2b/2.68.0"))
+def test_the_python_builder_builds_thousands_of_files_with_only_the_domain(stack, tmp_path):
+    run_program(e2b_variables(stack, urls=False), "building.py", "a_real_size", str(tmp_path))
 
 
 @pytest.mark.slow
 def test_older_python_builders_and_npms_build_too(variables, tmp_path):
-    script = [HERE / "building.py", "a_small_build"]
-    run(
-        [sys.executable, "-S", *script],
-        variables,
-        tmp_path,
-        PYTHONPATH=str(ROOT / ".tools/e2b/2.45.0"),
-    )
-    run([ROOT / ".tools/frameworks/openai-agents/bin/python", *script], variables, tmp_path)
-    modules = str(ROOT / ".tools/node/node_modules")
-    run([program("node"), HERE / "building.cjs"], variables, tmp_path, NODE_PATH=modules)
+    small = ("a_small_build", str(tmp_path))
+    oldest = Environment("openai-agents", tmp_path, variables)
+    oldest.run("python", Path(__file__).with_name("programs") / "building.py", *small)
+    older = {"PYTHONPATH": str(ROOT / ".tools" / "e2b" / VERSIONS[0])}
+    run_program(variables | older, "building.py", *small)
+    run_program(variables, "building.cjs", str(tmp_path))

@@ -7,7 +7,7 @@ import pytest
 from tests.e2b.sdk_process import e2b_variables
 from tests.frameworks.environment import Environment
 from tests.support.debian_images import SLIM
-from tests.templates.images import Image
+from tests.templates.images import Image, entry, tar_of
 from tests.templates.registry import serve_registry
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,9 @@ def test_the_oracle_solves_a_task_with_a_dockerfile(stack, client, tmp_path):
     harbor = Environment("harbor", tmp_path, e2b_variables(stack))
     # Harbor has no way to give a registry's login.
     with serve_registry(tmp_path, is_open=True) as registry:
-        image = registry.push("debian", "slim", Image([SLIM.layer().read_bytes()]))
+        # It lacks sudo and more, and has nowhere to install them from.
+        layers = [SLIM.layer().read_bytes(), tar_of([entry("etc/apt/sources.list")])]
+        image = registry.push("debian", "slim", Image(layers))
         for name, text in TASK.items():
             (path := tmp_path / "task" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text.replace("{image}", image))

@@ -1,6 +1,7 @@
 """`.dockerignore`, and what `COPY` chooses in a context."""
 
 import asyncio
+import gzip
 import os
 import tarfile
 
@@ -11,7 +12,7 @@ from sandmesh._build_inputs import open_packed, read_own_rules
 from sandmesh.cli.inputs import read_build_secret
 from sandmesh.dockerignore import Ignore
 from sandmesh_worker.templates import limits
-from sandmesh_worker.templates.context import load_context
+from sandmesh_worker.templates.context import load_context, load_parts
 from sandmesh_worker.templates.selection import Placing, select
 from sandmesh_worker.templates.tars import Budget
 from tests.templates.images import entry, folder, link, tar_of
@@ -205,3 +206,22 @@ def test_choosing_files_is_bounded_and_stops_with_the_build(tmp_path):
     budget.check = ended
     with pytest.raises(InterruptedError):
         context.find(["*.none"])
+
+
+async def test_each_part_of_a_context_keeps_to_its_own_folder(tmp_path):
+    async def load(**parts):
+        (tmp_path / "input").write_bytes(b"".join(parts.values()))
+        sizes = {key: len(data) for key, data in parts.items()}
+        return await load_parts(tmp_path / "input", sizes, tmp_path / "plain", Budget(1 << 20, 99))
+
+    first = gzip.compress(tar_of([folder("."), entry("a", "1"), link("b", "a", tarfile.LNKTYPE)]))
+    context = await load(one=first, two=tar_of([entry("a", "22"), link("out", "/etc")]))
+    found = context.find(["one/b", "two/a", "two/out"])
+    assert [(each.member.size, each.member.linkname) for each in found] == [
+        (1, ""),
+        (2, ""),
+        (0, "/etc"),
+    ]
+    for bad in (first[:-9], tar_of([entry("../one/a")])):
+        with pytest.raises(ValueError, match="in the upload two, "):
+            await load(one=first, two=bad, three=first)

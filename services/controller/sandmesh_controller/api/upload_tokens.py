@@ -42,7 +42,7 @@ class UploadTokenApi(Api, UploadTokenServiceServicer):
             raise ServiceError(Reason.UNAUTHENTICATED, "the URL is not signed for this upload")
         if int(found[2]) < self._db.clock():
             raise ServiceError(Reason.UNAUTHENTICATED, "the URL has expired; ask for another")
-        mint = MintKeyTokenRequest(api_key_id=found[1])
+        mint = MintKeyTokenRequest(api_key_id=found[1], for_upload=True)
         minted = await with_retries(self._clients.tokens.MintKeyToken, mint)
         return pb.RedeemUploadTokenResponse(access_token=minted)
 

@@ -42,7 +42,8 @@ class AttachmentTokenService(authority_pb2_grpc.AttachmentTokenServiceServicer):
     ) -> AccessToken:
         database = self._components.database
         key = await database.read(lambda sql: api_keys.get_valid(sql, request.api_key_id))
-        return self._components.issuer.service_token(key, at_most=("SCOPE_READ", "SCOPE_EXEC"))
+        scopes = ("SCOPE_TEMPLATES",) if request.for_upload else ("SCOPE_READ", "SCOPE_EXEC")
+        return self._components.issuer.service_token(key, at_most=scopes)
 
     async def RevokeSession(
         self, request: authority_pb2.RevokeSessionRequest, context: Context

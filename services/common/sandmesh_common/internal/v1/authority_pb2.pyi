@@ -187,15 +187,19 @@ class MintKeyTokenRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     API_KEY_ID_FIELD_NUMBER: _builtins.int
+    FOR_UPLOAD_FIELD_NUMBER: _builtins.int
     api_key_id: _builtins.str
+    for_upload: _builtins.bool
+    """For the holder of an upload token: no more than `templates` instead."""
     def __init__(
         self,
         *,
         api_key_id: _builtins.str = ...,
+        for_upload: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key_id", b"api_key_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key_id", b"api_key_id", "for_upload", b"for_upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,18 @@ _BEGIN = f"""set -e; PATH=$PATH:{STANDARD_PATH}
 has() {{ command -v "$1" > /dev/null; }}"""
 _ADD_USER = """add_user() {
     if id -u "$1" > /dev/null 2>&1; then return; fi
-    if has useradd; then useradd -m -s /bin/bash "$1"; else adduser -D -s /bin/bash "$1"; fi
+    if has useradd; then
+        if grep -q "^$1:" /etc/group; then set -- -g "$1" "$1"; fi
+        useradd -m -s /bin/bash "$@"
+        return
+    fi
+    number=1000
+    while grep -qs "^[^:]*:[^:]*:$number:" /etc/passwd /etc/group; do number=$((number + 1)); done
+    echo "$1:x:$number:$number::/home/$1:/bin/bash" >> /etc/passwd
+    grep -qs "^$1:" /etc/group || echo "$1:x:$number:" >> /etc/group
+    if [ -f /etc/shadow ]; then echo "$1:*:::::::" >> /etc/shadow; fi
+    mkdir -p "/home/$1"
+    chown "$number:$number" "/home/$1"
 }"""
 
 # Only bash is required, so that an image builds without a network.

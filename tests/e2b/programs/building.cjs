@@ -1,9 +1,10 @@
-// The builder of the `e2b` npm package, unmodified, with files in the current folder.
+// The builder of the `e2b` npm package, unmodified, with files in a given folder.
 const assert = require("node:assert/strict");
 const fs = require("node:fs");
 const { Sandbox, Template, waitForTimeout } = require("e2b");
 
 async function main() {
+  process.chdir(process.argv[2]);
   fs.mkdirSync("src");
   fs.writeFileSync("src/é.txt", "from npm");
   const template = Template({ fileContextPath: "." })
@@ -20,6 +21,7 @@ async function main() {
   } finally {
     await box.kill();
   }
+  console.log("passed");
 }
 
 main();

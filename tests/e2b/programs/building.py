@@ -1,4 +1,4 @@
-"""Builds templates with an unmodified SDK, from files that it writes in the current folder."""
+"""Builds templates with an unmodified SDK, from files that it writes in a given folder."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ def build(template, name, **options):
     info = Template.build(
         template, name, memory_mb=512, on_build_logs=lambda e: log.append(e.message), **options
     )
-    print(f"{name} took {time.monotonic() - began:.1f} s")
+    print(f"{name} took {time.monotonic() - began:.1f} s", file=open("/tmp/tpl_times", "a"))
     return info, log
 
 
@@ -93,4 +93,6 @@ def a_real_size():
 
 
 if __name__ == "__main__":
+    os.chdir(sys.argv[2])
     {each.__name__: each for each in (a_small_build, a_real_size)}[sys.argv[1]]()
+    print("passed")
