@@ -9,6 +9,7 @@ import pytest
 
 from sandmesh.v1.templates_pb2 import BuildLogEvent, Template
 from sandmesh_common.dockerfile.copies import Copy
+from sandmesh_common.dockerfile.modes import changed_mode
 from sandmesh_common.dockerfile.runs import Run
 from sandmesh_common.dockerfile.scope import Config
 from sandmesh_common.dockerfile.stages import make_plan
@@ -93,9 +94,15 @@ def test_a_pattern_copies_all_that_the_client_packed_below_its_fixed_part():
     for source, fixed in [(".", ""), ("./src/", "/src"), ("src/**/*.py", "/src"), ("*.txt", "")]:
         request = translate(step("COPY", source, "/app/", "root", "0640"))
         assert planned(request)[0]["1"] == [
-            Copy((HASH + fixed,), "/app", to_folder=True, owner="root", mode="0640")
+            Copy((HASH + fixed,), "/app", to_folder=True, owner="root", mode="u=rw,g=r,o=")
         ]
         assert request.context_keys == [HASH]
+
+
+@pytest.mark.parametrize("mode", ["000", "0754", "4755", "2070", "1777"])
+def test_a_mode_replaces_all_of_a_files_own(mode):
+    [copy] = planned(translate(step("COPY", "a", "/b", "", mode)))[0]["1"]
+    assert changed_mode(0o7777, copy.mode, is_folder=False) == int(mode, 8)
 
 
 def test_variables_reach_steps_the_start_command_and_later_builds_but_no_sandbox():

@@ -10,6 +10,7 @@ import pytest
 
 from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_gateway.methods import Plane
+from tests.e2b.leftovers import delete_uploads, deleting_what_is_built
 from tests.e2b.sdk_process import VERSIONS, e2b_variables, run_program
 from tests.e2b.wire import Key, send
 from tests.frameworks.environment import Environment
@@ -30,11 +31,9 @@ def key(api, stack):
 
 
 @pytest.fixture(autouse=True)
-def _deletes_its_templates(client):
-    before = {template.digest for template in client.templates.list()}
-    yield
-    for digest in {each.digest for each in client.templates.list() if each.provenance} - before:
-        client.templates.delete(digest)
+def _leaves_nothing(stack, client):
+    with deleting_what_is_built(stack, client):
+        yield
 
 
 def link_for(key, files_hash):
@@ -118,6 +117,7 @@ def test_an_uploads_url_is_good_for_those_files_once_and_while_its_key_stands(ap
     assert reader.send("GET", f"/templates/app/files/{files_hash}")[0] == 403
     assert reader.send("POST", "/v3/templates", {"name": "app"})[0] == 403
     unused = link_for(key, files_hash)["url"]
+    delete_uploads(stack, api, token)
     assert api.post(f"/v1/apiKeys/{made['id']}:revoke", tenant.admin).reason == "OK"
     assert put(api, unused, b"late") == 401
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 import traceback
 from pathlib import Path
 
@@ -11,11 +10,10 @@ from e2b import Sandbox, Template
 
 
 def build(template, name, **options):
-    log, began = [], time.monotonic()
+    log = []
     info = Template.build(
         template, name, memory_mb=512, on_build_logs=lambda e: log.append(e.message), **options
     )
-    print(f"{name} took {time.monotonic() - began:.1f} s", file=open("/tmp/tpl_times", "a"))
     return info, log
 
 

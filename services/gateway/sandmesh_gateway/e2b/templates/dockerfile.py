@@ -5,6 +5,7 @@ Step N begins on line 10 N, so that an error's line tells any gateway which step
 
 import json
 import re
+import stat
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import Annotated
@@ -159,7 +160,7 @@ class Translation:
         if self._home_of and not target.startswith("/"):
             self._go_home()
         flags = f"--chown={_checked_user(owner) if owner else self._user}"
-        flags += f" --chmod={mode}" if mode else ""
+        flags += f" --chmod={_symbolic(int(mode, 8))}" if mode else ""
         paths = quoting.literal(clean(f"{key}/{fixed}")), word(self._with_defaults(target))
         self._lines.append(f"COPY {flags} {json_list(*paths)}")
         if key not in self.request.context_keys:
@@ -217,3 +218,18 @@ def _checked_user(user: str) -> str:
     if not _USER.fullmatch(user):
         raise ValueError(f"{user[:80]!r} is not a user, or a user and a group")
     return user
+
+
+def _symbolic(mode: int) -> str:
+    """An octal `--chmod` would also apply to the folders that are made for the copy."""
+    clauses = []
+    for who, shift, special in (
+        ("u", 6, stat.S_ISUID),
+        ("g", 3, stat.S_ISGID),
+        ("o", 0, stat.S_ISVTX),
+    ):
+        letters = "".join(
+            letter for letter, bit in zip("rwx", (4, 2, 1), strict=True) if mode >> shift & bit
+        )
+        clauses.append(f"{who}={letters}{'st'[who == 'o'] if mode & special else ''}")
+    return ",".join(clauses)
