@@ -1,5 +1,6 @@
 """Files as E2B's daemon treats them. The real gateway, file service and agent, with no VM."""
 
+import asyncio
 import base64
 import os
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from sandmesh_gateway.methods import Plane
+from sandmesh_guest import records
 from tests.e2b.wire import send, signed_url
+from tests.files.test_hostile_guest import entry, reply
 
 NOBODY = 65534
 
@@ -44,7 +47,7 @@ def test_the_user_owns_what_a_call_makes_and_needs_no_permission(box, there):
     assert call(box, "MakeDir", path=there / "c/d")["entry"]["owner"] == "nobody"
     call(box, "Move", source=there / "a/b/file", destination=there / "e/file")
 
-    made = [entry["path"] for entry in call(box, "ListDir", path=there, depth=9)["entries"]]
+    made = [each["path"] for each in call(box, "ListDir", path=there, depth=9)["entries"]]
     assert made == [f"{there}/{name}" for name in ("a", "a/b", "c", "c/d", "e", "e/file", "old")]
     assert {os.stat(path).st_uid for path in made} == {NOBODY}
     assert (old.read_text(), old.stat().st_mode & 0o7777, there.stat().st_uid) == ("new", 0o500, 0)
@@ -53,20 +56,28 @@ def test_the_user_owns_what_a_call_makes_and_needs_no_permission(box, there):
 
 
 @pytest.mark.parametrize(("target", "rest"), [("closed/secret", ""), ("closed", "/secret")])
-def test_only_a_link_of_roots_is_followed_with_roots_permissions(box, there, target, rest):
-    there.chmod(0o777)
+def test_roots_permissions_end_at_a_link_that_another_could_have_placed(box, there, target, rest):
+    there.chmod(0o755)
     (there / "closed").mkdir(0o700)
     (secret := there / "closed/secret").write_text("old")
-    (link := there / "link").symlink_to(target)
+    (there / "outer/inner").mkdir(parents=True)
+    (link := there / "outer/inner/link").symlink_to(f"../../{target}")
     (there / "first").symlink_to(link)
-    os.lchown(link, NOBODY, NOBODY)
 
-    for path in (f"{link}{rest}", f"{there}/first{rest}"):
-        assert (read(box, path)[0], write(box, path)[0]) == (403, 403)
-    assert write(box, f"{link}/new/file")[0] == 403
+    for folder, mode, uid in [
+        (link.parent, 0o755, NOBODY),
+        (link.parent, 0o1777, 0),
+        (there / "outer", 0o775, 0),
+    ]:
+        folder.chmod(mode)
+        os.chown(folder, uid, 0)
+        for path in (f"{link}{rest}", f"{there}/first{rest}"):
+            assert (read(box, path)[0], write(box, path)[0]) == (403, 403)
+        assert write(box, f"{link}/new/file")[0] == 403
+        folder.chmod(0o755)
+        os.chown(folder, 0, 0)
     assert (secret.read_text(), os.listdir(secret.parent)) == ("old", ["secret"])
 
-    os.lchown(link, 0, 0)
     assert write(box, f"{there}/first{rest}")[0] == 200
     assert read(box, f"{link}{rest}") == (200, secret.read_bytes()) == (200, b"new")
 
@@ -85,14 +96,14 @@ def test_a_signed_url_without_a_path_has_only_its_users_permissions(rig, box, th
 
 
 def test_a_link_is_described_by_where_it_finally_leads(box, there):
-    (there / "real").mkdir(0o750)
+    (there / "real").mkdir()
     os.chmod(there / "real", 0o1750)
     for name, target in [("near", "real"), ("far", "real/../near"), ("loop", "loop")]:
         (there / name).symlink_to(target)
 
     found = [
-        (entry["type"], entry["mode"], entry["permissions"], entry.get("symlinkTarget"))
-        for entry in call(box, "ListDir", path=there)["entries"]
+        (each["type"], each["mode"], each["permissions"], each.get("symlinkTarget"))
+        for each in call(box, "ListDir", path=there)["entries"]
     ]
 
     resolved = ("FILE_TYPE_DIRECTORY", 0o750, "Lrwxrwxrwx", f"{there}/real")
@@ -124,8 +135,8 @@ def test_metadata_is_kept_in_extended_attributes_and_replaced_by_each_write(box,
     assert os.getxattr(file, "user.e2b.kind") == b"a b"
     for name, value in [("user.e2b.own", "é".encode()), ("user.e2b.raw", b"\xff"), ("user.x", b"")]:
         os.setxattr(file, name, value)
-    [entry] = call(box, "ListDir", path=there)["entries"]
-    assert entry["metadata"] == {"kind": "a b", "own": "é"}
+    [listed] = call(box, "ListDir", path=there)["entries"]
+    assert listed["metadata"] == {"kind": "a b", "own": "é"}
 
     for name, value in [("a", "x" * 4096), ("a" * 247, "x"), ("a", "é")]:
         assert write(box, file, b"refused", {f"x-metadata-{name}": value})[0] == 400
@@ -149,6 +160,35 @@ def test_a_poll_has_every_change_that_came_before_it(box, there):
         (there / "a").unlink()
         assert poll() == [("REMOVE", False)]
     call(box, "RemoveWatcher", **watcher)
+
+
+def test_an_older_agent_still_serves_and_what_it_cannot_do_is_said(rig, box, monkeypatch):
+    class FakeOldAgent:
+        """Knows none of the newer fields. Its watch would end at a message."""
+
+        async def open_stream(self, request):
+            stream, kind = asyncio.StreamReader(), request.file.WhichOneof("kind")
+            written = reply(written={"entry": entry(etag="1")}, flushed=True)
+            link = entry(b"/a/b", 0o120777, link_target=b"../c")
+            found = link if request.file.stat.no_follow else entry(mode=0o40755)
+            stream.feed_data(reply(ready=True) if kind == "write" else reply(entry=found))
+
+            async def take(data):
+                assert kind == "write"
+                if data.endswith(records.encode(records.Kind.MESSAGE, b"")):
+                    stream.feed_data(written)
+
+            stream.write, stream.close = take, lambda: None
+            stream.read = lambda read=stream.read: read(1 << 16)
+            return stream
+
+    monkeypatch.setattr(rig.sandbox, "guest", FakeOldAgent())
+    assert call(box, "Stat", path="/a/b")["entry"]["symlinkTarget"] == "/c"
+    watcher = call(box, "CreateWatcher", path="/a")
+    assert call(box, "GetWatcherEvents", **watcher) == {"events": []}
+    call(box, "RemoveWatcher", **watcher)
+    assert write(box, "/a")[0] == 200
+    assert "restart the sandbox" in write(box, "/a", headers={"x-metadata-a": "b"})[1]["message"]
 
 
 def test_a_download_is_typed_by_its_name_and_may_be_partial_or_conditional(box, there):

@@ -161,6 +161,8 @@ NONSENSE = {
     "a page that never ends": ("list", listing(b"a", after=b"a")),
     "a relative path": ("stat", reply(entry=entry(b"../a"))),
     "a header in an etag": ("stat", reply(entry=entry(etag="a\r\nb: c"))),
+    "a relative real path": ("stat", reply(entry=entry(real_path=b"a"))),
+    "endless attributes": ("stat", reply(entry=entry(attributes={"a": "b" * 4096}))),
     "a huge record": ("stat", records.HEADER.pack(Kind.MESSAGE, 1 << 31)),
     "not a message": ("stat", records.encode(Kind.MESSAGE, b"\xff\xff")),
     "silence": ("stat", b""),

@@ -32,7 +32,8 @@ class FileServiceStub:
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
+    A read or write gives them up at a link that a user other than root could have placed. An agent
+    from before 0.7.0 ignores the flag.
     """
 
     def __init__(self, channel):
@@ -114,7 +115,8 @@ class FileServiceServicer:
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
+    A read or write gives them up at a link that a user other than root could have placed. An agent
+    from before 0.7.0 ignores the flag.
     """
 
     def ReadFile(self, request, context):
@@ -291,7 +293,8 @@ class FileService:
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
+    A read or write gives them up at a link that a user other than root could have placed. An agent
+    from before 0.7.0 ignores the flag.
     """
 
     @staticmethod

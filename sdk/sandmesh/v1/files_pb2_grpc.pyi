@@ -33,7 +33,8 @@ class FileServiceStub:
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
+    A read or write gives them up at a link that a user other than root could have placed. An agent
+    from before 0.7.0 ignores the flag.
     """
 
     @_typing.overload
@@ -76,7 +77,8 @@ class FileServiceAsyncStub(FileServiceStub):
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
+    A read or write gives them up at a link that a user other than root could have placed. An agent
+    from before 0.7.0 ignores the flag.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -115,7 +117,8 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that is not root's. An agent before 0.7.0 ignores it.
+    A read or write gives them up at a link that a user other than root could have placed. An agent
+    from before 0.7.0 ignores the flag.
     """
 
     @_abc_1.abstractmethod

@@ -1,4 +1,4 @@
-"""Pydantic AI's conformance suite on its own E2B backend. It runs in that framework's environment."""
+"""Pydantic AI's conformance suite on its own E2B backend, run in that framework's environment."""
 
 import pytest
 from pydantic_ai.workspaces import conformance

@@ -1,7 +1,7 @@
 """Gives the child of a file operation its user's ids, and root's permissions if it is privileged.
 
 A privileged child is the user with root's capabilities, so what it makes is the user's from the
-start. Any user can plant a link, so content is never read or written through theirs with those.
+start. It reads and writes content with those only through links that no other user can have placed.
 """
 
 import ctypes
@@ -20,6 +20,7 @@ _PR_SET_SECUREBITS = 28
 _SECBIT_NO_SETUID_FIXUP = 4
 # As in Linux.
 _MAX_LINKS = 40
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 class Credentials:
@@ -39,7 +40,7 @@ class Credentials:
         """Yields a relative path to the file, whose directory can no longer be swapped for a link.
 
         The caller must not follow a link at its end. It yields None if the call is not privileged,
-        or is no longer, since another's link is on the way.
+        or is no longer, since an untrusted link is on the way.
         """
         if self._privileged:
             try:
@@ -66,6 +67,9 @@ def _set_secure_bits(bits: int) -> None:
 def _approach(path: str, parents: bool) -> str | None:
     """Walks into a file's directory and returns its name there, or None at an untrusted link."""
     pending, links = _enter(path), 0
+    root = os.stat("/")
+    # Whether only root can have arranged the directories so far.
+    guarded = True
     while pending:
         name = pending.pop()
         if not os.path.lexists(name):
@@ -79,18 +83,26 @@ def _approach(path: str, parents: bool) -> str | None:
         try:
             status = os.fstat(held)
             if stat.S_ISLNK(status.st_mode):
-                if status.st_uid:
+                # Its owner says nothing, since a user can rename root's link.
+                if not guarded or os.stat(".").st_mode & _OTHERS_WRITE:
                     return None
                 if (links := links + 1) > _MAX_LINKS:
                     raise entries.error(errno.ELOOP, path)
                 pending += _enter(os.readlink("", dir_fd=held))
             elif pending:
                 os.fchdir(held)
+                guarded = guarded and _is_guarded(status, root)
             else:
                 return name
         finally:
             os.close(held)
     return "."
+
+
+def _is_guarded(directory: os.stat_result, root: os.stat_result) -> bool:
+    """Whether only root can rename root's directories in it. A user's FUSE mount could lie."""
+    closed = directory.st_mode & stat.S_ISVTX or not directory.st_mode & _OTHERS_WRITE
+    return bool(closed) and directory.st_uid == 0 and directory.st_dev == root.st_dev
 
 
 def _enter(path: str) -> list[str]:
