@@ -24,7 +24,7 @@ def test_the_workspace_conformance_suite_passes(stack, tmp_path, part):
     command = ["python", "-B", "-m", "pytest", "-c", settings, "--noconftest", "-q", "--tb=short"]
     listed = environment.run(*command, SUITE, "--collect-only")
     names = re.findall(r"::TestE2B::(\w+)", listed)
-    assert len(names) == 47
+    assert len(names) == 48
     chosen = names[part::PARTS]
 
     tests = (f"{SUITE}::TestE2B::{name}" for name in chosen)
