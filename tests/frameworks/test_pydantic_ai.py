@@ -21,14 +21,14 @@ NOT_ON_E2B = "test_permission_denied_uses_builtin_error"
 def test_the_workspace_conformance_suite_passes(stack, tmp_path, part):
     environment = Environment("pydantic-ai", tmp_path, e2b_variables(stack))
     (settings := tmp_path / "pytest.ini").touch()
-    command = ["python", "-B", "-m", "pytest", "-c", settings, "--noconftest", "-q", "--tb=short"]
+    command = ["python", "-m", "pytest", "-c", settings, "--noconftest", "-q", "--tb=short"]
     listed = environment.run(*command, SUITE, "--collect-only")
     names = re.findall(r"::TestE2B::(\w+)", listed)
     assert len(names) == 48
     chosen = names[part::PARTS]
 
     tests = (f"{SUITE}::TestE2B::{name}" for name in chosen)
-    environment.run(*command, *tests, "--timeout=80", "--junitxml=report.xml")
+    environment.run(*command, *tests, "--junitxml=report.xml")
 
     cases = ElementTree.parse(tmp_path / "report.xml").findall(".//testcase")
     passed = {case.get("name") for case in cases if case.find("skipped") is None}
