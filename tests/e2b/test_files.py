@@ -114,6 +114,7 @@ def test_a_link_is_described_by_where_it_finally_leads(box, there):
 
 def test_errors_have_the_codes_and_words_that_clients_match(box, there):
     (file := there / "file").touch()
+    expired = signed_url(box.token, str(file)) + "&signature_expiration=1"
     for answer, code, saying in [
         (call(box, "MakeDir", path=file), "invalid_argument", "already exists"),
         (call(box, "MakeDir", path=there), "already_exists", "already exists"),
@@ -125,6 +126,7 @@ def test_errors_have_the_codes_and_words_that_clients_match(box, there):
         (read(box, there)[1], 400, "is a directory"),
         (read(box, there / "a/b")[1], 404, f"{there}/a/b"),
         (box.send("GET", f"/files?path={file}&username=absent")[1], 401, "invalid username"),
+        (send(box.api, Plane.DATA, "GET", expired, None, {})[1], 401, "is already expired"),
     ]:
         assert (answer["code"], saying in answer["message"]) == (code, True), answer
 

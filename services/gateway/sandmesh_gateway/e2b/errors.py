@@ -45,7 +45,10 @@ def sandbox_reply(error: ServiceError) -> Reply:
         return json_reply(502, {"code": 502, "message": _not_running(error)})
     if error.reason is Reason.DISK_FULL:
         return json_reply(507, {"code": 507, "message": error.message})
-    return api_reply(_as_on_e2b(error))
+    native = Reply.of(error := _as_on_e2b(error))
+    return json_reply(
+        native.status, {"code": native.status, "message": error.message}, *native.headers
+    )
 
 
 def connect_error(error: ServiceError) -> dict[str, str]:

@@ -56,7 +56,7 @@ def signature_of(target: Target, operation: str) -> TokenSignature:
     if not found or ":" in target.username:
         raise ServiceError(Reason.UNAUTHENTICATED, "the signature is not valid")
     if target.expiration and int(target.expiration) < time.time():
-        raise ServiceError(Reason.UNAUTHENTICATED, "the signature has expired")
+        raise ServiceError(Reason.UNAUTHENTICATED, "signature is already expired")
     return TokenSignature(
         before=f"{target.path}:{operation}:{target.username}:".encode(),
         after=f":{target.expiration}".encode() if target.expiration else b"",
