@@ -14,5 +14,5 @@ def test_an_agent_uses_tools_and_variables_recovers_from_an_error_and_answers(
 ):
     client.templates.prepare("code-interpreter-v1")
     environment = Environment("smolagents", tmp_path, e2b_variables(stack))
-    output = environment.run("python", Path(__file__).with_name("smolagents_program.py"))
+    output = environment.run("python", Path(__file__).with_name("programs") / "code_agent.py")
     assert output.endswith("passed\n")

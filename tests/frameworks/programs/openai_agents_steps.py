@@ -6,9 +6,11 @@ The argument names a scenario, and any others are passed to it.
 import asyncio
 import io
 import sys
+import urllib.request
 from pathlib import Path
 
 import e2b
+import e2b_code_interpreter
 from agents.extensions.sandbox.e2b import E2BSandboxClient, E2BSandboxClientOptions
 from agents.sandbox import LocalSnapshotSpec, Manifest
 from agents.sandbox.entries import Dir, File
@@ -84,6 +86,23 @@ async def a_sandbox_pauses_on_exit_and_resumes_with_its_memory():
     async with await resume(first) as second:
         same(await text(second, "cat /dev/shm/note; python src/hello.py"), "kept\nhello\n")
     same(await e2b.AsyncSandbox.kill(second.state.sandbox_id), True)
+
+
+async def an_exposed_port_answers(sandbox_type):
+    async with await create(sandbox_type, exposed_ports=(8000,)) as session:
+        await session.pty_exec_start("python -m http.server 8000", yield_time_s=0.25)
+        await text(session, "until nc -z localhost 8000; do sleep 0.2; done")
+        url = (await session.resolve_exposed_port(8000)).url_for("http")
+        with urllib.request.urlopen(f"{url}src/hello.py", timeout=60) as answer:
+            same((url[:13], answer.read()), ("https://8000-", b"print('hello')\n"))
+        if sandbox_type == "e2b_code_interpreter":
+            box = await e2b_code_interpreter.AsyncSandbox.connect(session.state.sandbox_id)
+            same((await box.run_code("6 * 7")).text, "42")
+
+
+async def an_exposed_port_names_the_setting_that_it_needs():
+    (error,) = await asyncio.gather(create(exposed_ports=(8000,)), return_exceptions=True)
+    assert "SANDMESH_E2B_PUBLIC_PORTS" in str(error), error
 
 
 asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -31,8 +31,8 @@ with CodeAgent([double], FakeModel(), executor_type="e2b", verbosity_level=0) as
     assert failed.startswith("4\n"), failed
     assert "NameError" in failed
     assert (answer["first"], answer["image"].size) == ("é", (400, 400))
-    chart = agent.python_executor("PIL.Image.new('RGB', (3, 2))").output
-    assert isinstance(chart, PIL.Image.Image)
+    image = agent.python_executor("PIL.Image.new('RGB', (3, 2))").output
+    assert isinstance(image, PIL.Image.Image)
     sandbox = agent.python_executor.sandbox
 assert not sandbox.is_running()
 print("passed")
