@@ -68,7 +68,9 @@ def build(key, name, *steps):
     return wait_until(ended, "the build to end", timeout=120)
 
 
-def test_a_build_copies_its_uploads_and_a_damaged_one_leaves_the_template_in_place(key, client):
+def test_a_build_copies_its_uploads_and_a_damaged_one_leaves_the_template_in_place(
+    key, client, stack
+):
     files = gzip.compress(tar_of([entry("src/a", "copied")]))
     first = copying(key, files, "src", "app", "", "0600")
     built = build(key, "app:v1", first, copying(key, tar_of([link("to", "app/a")]), "to", "."))
@@ -90,6 +92,15 @@ def test_a_build_copies_its_uploads_and_a_damaged_one_leaves_the_template_in_pla
             box.run("cat to; stat -c ' %U %a %n' $(readlink to)").text == "copied user 600 app/a\n"
         )
         box.delete()
+
+    # They are native builds and names.
+    newest, oldest = client.templates.builds("app")[:2]
+    assert (newest.state, newest.failure.reason) == ("failed", "BUILD_FAILED")
+    assert client.templates.get_build(oldest.id) == oldest
+    assert stack.cli("template", "tag", "app:v1", "app").stdout == f"{oldest.digest}\n"
+    assert [each.name for each in client.templates.list("app")] == ["app", "app:v1"]
+    listed = stack.cli("template", "builds", "app").stdout.splitlines()
+    assert listed[2].split()[:3] == [oldest.id, "app:v1", "succeeded"]
 
 
 def test_an_uploads_url_is_good_for_those_files_once_and_while_its_key_stands(api, stack):

@@ -60,7 +60,9 @@ def a_real_size():
             "curl -s localhost:8123/ localhost:8123/facts; find . -name '*.bin' -user web | wc -l;"
             'echo "$USER $PWD [$PORT]"'
         )
-        assert shown.stdout == "served/srv/site web two\nlines /opt/tools\n3000\nweb /srv/site []\n"
+        assert (
+            shown.stdout == "served/srv/site web two\nlines /opt/tools\n3000\nweb /srv/site []\n"
+        ), shown
 
     second, log = build(serving(), "site:latest")
     assert "Skipping upload of 'site', already cached" in log

@@ -6,6 +6,8 @@ A script's first line is its title, which the build's log shows in its place.
 HOME = "/home/user"
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
+# /etc/profile replaces `PATH`. The agent puts it back in a sandbox, and this file in a step.
+_KEEP_PATH = "/etc/profile.d/00-build-path.sh"
 _BEGIN = f"""set -e; PATH=$PATH:{STANDARD_PATH}
 has() {{ command -v "$1" > /dev/null; }}"""
 _ADD_USER = """add_user() {
@@ -56,14 +58,23 @@ if [ $# != 0 ] && ! install_packages ca-certificates "$@"; then
     echo "Going on without $*, which could not be installed; skip_cache tries again"
 fi
 add_user user
-mkdir -p {HOME} /etc/sudoers.d
+mkdir -p {HOME} /etc/sudoers.d /etc/profile.d
 chown user {HOME}
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
-chmod 440 /etc/sudoers.d/user"""
+chmod 440 /etc/sudoers.d/user
+cat > {_KEEP_PATH} <<'END'
+if [ -n "${{BASH_VERSION-}}" ] && [ -r /proc/$$/environ ]; then
+    while IFS= read -r -d '' _variable; do
+        case $_variable in PATH=*) PATH=${{_variable#PATH=}}:$PATH ;; esac
+    done < /proc/$$/environ
+    unset _variable
+fi
+END"""
 
 # Opening the folders of /usr/local is enough to install there, and copies no file up.
 FINISH = f"""# Giving `user` its home, /code and /usr/local
 {_BEGIN}
+rm -f {_KEEP_PATH}
 mkdir -p {HOME} /code /usr/local
 chown -hR "user:$(id -g user)" {HOME}
 chmod -R 777 /code
