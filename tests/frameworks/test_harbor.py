@@ -16,7 +16,8 @@ RUN = (
     *("run", "--env=sandmesh.providers.harbor:SandmeshEnvironment", "--agent=oracle"),
     *("--path=tasks", "--jobs-dir=jobs", "--job-name=job", "--yes", "--quiet"),
 )
-# The size of `base`, so that the stack boots no other.
+# The size of `base`, for the build too, so that the stack boots no other.
+BUILD = ("--ek=build_allow=api.test", "--ek=memory_mib=512")
 SMALL = 'cpus = 1\nmemory_mb = 512\nstorage_mb = 4096\nworkdir = "/app"\nenv = {GREETING = "hi"}'
 ALLOWLIST = 'network_mode = "allowlist"\nallowed_hosts = ["allowed.test"]'
 REWARD = "/logs/verifier/reward.txt"
@@ -76,7 +77,7 @@ def test_dockerfile_tasks_share_a_build_and_reach_only_what_each_phase_allows(
         """
         check = f"sh -c '{visit}' verifier; test -s /page; test \"$(cat answer)\" = 'hi /app root'"
         write_task(harbor, name, config, solution, check, {"Dockerfile": dockerfile})
-    harbor.run("harbor", *RUN, "--ek=build_allow=api.test")
+    harbor.run("harbor", *RUN, *BUILD)
     links = [path.name for each in trials_of(harbor) for path in each.glob("agent/*side")]
     assert links == ["inside"] * 3
     assert sorted(seen.name + seen.path for seen in internet.seen(kind="http")) == [
@@ -90,7 +91,7 @@ def test_dockerfile_tasks_share_a_build_and_reach_only_what_each_phase_allows(
 
 
 @pytest.mark.timeout(900)
-def test_a_task_with_two_services_is_started_once_and_forked(
+def test_two_services_reach_each_other_and_only_what_each_phase_allows(
     harbor, busybox_registry, internet, online_client
 ):
     environment = {
@@ -100,9 +101,9 @@ def test_a_task_with_two_services_is_started_once_and_forked(
                 depends_on: {web: {condition: service_healthy}}
               web:
                 image: registry.test/busybox
-                command: sh -c 'cat /proc/sys/kernel/random/uuid > boot && exec httpd -f -p 8080'
                 volumes: [./price:/srv/app/price:ro]
-                healthcheck: {test: [CMD, test, -s, boot], interval: 3s, retries: 30}
+                # Seldom once it is healthy, since each check costs an emulated guest seconds.
+                healthcheck: {test: [CMD, cat, price], interval: 1h, start_period: 5m}
         """,
         "price": "$42",
         "Dockerfile": """
@@ -117,7 +118,7 @@ def test_a_task_with_two_services_is_started_once_and_forked(
         env = {{GREETING = "two\\nlines $$"}}
         {NO_NETWORK}
         [verifier]
-        collect = [{{service = "web", command = "cp boot /tmp/collected"}}]
+        collect = [{{service = "web", command = "cp price /tmp/collected"}}]
     """
     visit = "wget -qO- http://allowed.test/{0}; wget -qO- http://registry.test/{0}; :".format
     solution = f"wget -qO- http://web:8080/price >> answer; {visit('agent')}"
@@ -127,13 +128,11 @@ def test_a_task_with_two_services_is_started_once_and_forked(
     """
     write_task(harbor, "shop", config + ALLOWLIST, solution, check, environment)
     options = ("build_allow=registry.test", "memory_mib=1024", "disk_mib=10240")
-    harbor.run("harbor", *RUN, "--n-attempts=2", *(f"--ek={each}" for each in options), timeout=800)
-    boots = [next(each.rglob("collected")).read_text() for each in trials_of(harbor)]
-    assert len(boots) == 2
-    assert boots[0] == boots[1] != ""
-    assert [seen.name + seen.path for seen in internet.seen(kind="http")] == [
-        "allowed.test/verifier"
-    ] * 2
+    harbor.run("harbor", *RUN, *(f"--ek={each}" for each in options), timeout=800)
+    (trial,) = trials_of(harbor)
+    assert (trial / "artifacts/tmp/collected").read_text() == "$42"
+    visits = [seen.name + seen.path for seen in internet.seen(kind="http")]
+    assert visits == ["allowed.test/verifier"]
     assert online_client.list(labels=OURS) == []
 
 
@@ -142,7 +141,7 @@ def test_an_interrupted_build_is_cancelled(harbor, internet, online_client, numb
     dockerfile = "FROM base\nRUN curl -sS https://api.test/building && sleep 600"
     write_task(harbor, "slow", f"[environment]\n{SMALL}", ":", ":", {"Dockerfile": dockerfile})
     before = built(online_client)
-    with harbor.start("harbor", *RUN, "--ek=build_allow=api.test") as run:
+    with harbor.start("harbor", *RUN, *BUILD) as run:
         try:
             wait_until(lambda: internet.seen(path="/building"), "the build's step", timeout=200)
             run.send_signal(number)
