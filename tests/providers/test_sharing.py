@@ -48,6 +48,16 @@ async def test_the_last_to_leave_waits_for_it_to_clean_up():
     assert (only.cancelled(), work.cleaned) == (True, 1)
 
 
+async def test_closing_waits_for_it_to_clean_up():
+    shared, work = Shared(), Work()
+    waiting = asyncio.create_task(shared.get("key", work))
+    await work.began.wait()
+    await shared.close()
+    assert work.cleaned == 1
+    with pytest.raises(asyncio.CancelledError):
+        await waiting
+
+
 async def test_a_failure_is_not_remembered():
     async def fail():
         raise KeyError

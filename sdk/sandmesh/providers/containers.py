@@ -194,6 +194,6 @@ def _check(finished: Finished, path: str) -> None:
             f"files cannot be reached in an image without /bin/sh: {finished.stderr!a}"
         )
     if finished.status:
-        if code := code_in(finished.stderr.replace(path, "")):
+        if code := code_in(finished.stderr.rpartition(": ")[2]):
             raise os_error(code, path)
         raise OSError(errno.EIO, ascii(finished.stderr[-limits.ERROR_TAIL_BYTES :].strip()), path)

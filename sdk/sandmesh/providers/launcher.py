@@ -189,5 +189,7 @@ class Launcher:
         key = (asyncio.get_running_loop(), self._harness)
         if self._open.get(key) is self:
             del self._open[key]
+        # Before the client closes: an interrupted build still has to be cancelled on the server.
+        await asyncio.gather(self._starts.close(), self._snapshots.close(), self._templates.close())
         await asyncio.gather(*(lease.release() for lease in [*self._leases]))
         await self._client.close()

@@ -31,6 +31,7 @@ class Lease:
         self._seconds = seconds
         self._labels = labels
         self._held = held
+        self._keep = False
         self._renewing = asyncio.create_task(self._renew())
         held.add(self)
 
@@ -73,18 +74,21 @@ class Lease:
             raise
 
     async def release(self, *, keep: bool = False) -> None:
-        """Deletes the sandbox, or with `keep`, leaves it for good. Only the first call counts."""
+        """Deletes the sandbox, or with `keep`, leaves it for good. A later call keeps it too."""
+        self._keep |= keep
 
         async def end() -> None:
             await stop(self._renewing)
             box = self._client.sandbox(self.alias)
             try:
-                await (box.update(ttl=None, idle_action="suspend") if keep else box.delete())
+                await (box.update(ttl=None, idle_action="suspend") if self._keep else box.delete())
             except SandmeshError as error:
-                logger.warning("sandbox %s is left to expire: %s", self.alias, error)
+                if self in self._held:
+                    logger.warning("sandbox %s is left to expire: %s", self.alias, error)
+            # Only now, so that a run that ends meanwhile does not close its client too soon.
+            self._held.discard(self)
 
         if self in self._held:
-            self._held.remove(self)
             await runtime.run_shielded(end)
 
     async def _renew(self) -> None:

@@ -15,6 +15,7 @@ class Shared(Generic[T]):
 
     def __init__(self) -> None:
         self._tasks: dict[str, asyncio.Task[T]] = {}
+        self._running: set[asyncio.Task[T]] = set()
         self._waiting: Counter[asyncio.Task[T]] = Counter()
 
     async def get(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -22,6 +23,8 @@ class Shared(Generic[T]):
         task = self._tasks.get(key)
         if task is None or (task.done() and (task.cancelled() or task.exception())):
             task = self._tasks[key] = asyncio.create_task(work())
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
         self._waiting[task] += 1
         try:
             await asyncio.wait([task])
@@ -40,6 +43,10 @@ class Shared(Generic[T]):
         ended = task and task.done() and not task.cancelled() and not task.exception()
         if task and ended and task.result() == result:
             del self._tasks[key]
+
+    async def close(self) -> None:
+        """Cancels the work that is under way, and waits until it has cleaned up."""
+        await asyncio.gather(*map(stop, [*self._running]))
 
 
 async def stop(task: asyncio.Task[Any]) -> None:
