@@ -20,6 +20,14 @@ RUN = (
 BUILD = ("--ek=build_allow=api.test", "--ek=memory_mib=512")
 SMALL = 'cpus = 1\nmemory_mb = 512\nstorage_mb = 4096\nworkdir = "/app"\nenv = {GREETING = "hi"}'
 ALLOWLIST = 'network_mode = "allowlist"\nallowed_hosts = ["allowed.test"]'
+# The size of `docker`, likewise.
+UNDER_DOCKER = ("--ek=build_allow=registry.test", "--ek=memory_mib=1024", "--ek=disk_mib=10240")
+# Harbor runs its commands with bash.
+BUSYBOX = """
+    FROM registry.test/busybox
+    USER root
+    RUN printf '#!/bin/sh\\nexec sh "$@"' > /bin/bash && chmod +x /bin/bash
+"""
 REWARD = "/logs/verifier/reward.txt"
 NO_NETWORK = 'network_mode = "no-network"'
 
@@ -94,45 +102,52 @@ def test_dockerfile_tasks_share_a_build_and_reach_only_what_each_phase_allows(
 def test_two_services_reach_each_other_and_only_what_each_phase_allows(
     harbor, busybox_registry, internet, online_client
 ):
-    environment = {
-        "docker-compose.yaml": """
-            services:
-              main:
-                depends_on: {web: {condition: service_healthy}}
-              web:
-                image: registry.test/busybox
-                volumes: [./price:/srv/app/price:ro]
-                # Seldom once it is healthy, since each check costs an emulated guest seconds.
-                healthcheck: {test: [CMD, cat, price], interval: 1h, start_period: 5m}
-        """,
-        "price": "$42",
-        "Dockerfile": """
-            FROM registry.test/busybox
-            USER root
-            RUN printf '#!/bin/sh\\nexec sh "$@"' > /bin/bash && chmod +x /bin/bash
-        """,
-    }
+    compose = """
+        services:
+          web: {image: registry.test/busybox, volumes: ["./price:/srv/app/price:ro"]}
+    """
     config = f"""
-        artifacts = [{{source = "/tmp/collected", service = "web"}}]
         [environment]
         env = {{GREETING = "two\\nlines $$"}}
         {NO_NETWORK}
         [verifier]
-        collect = [{{service = "web", command = "cp price /tmp/collected"}}]
     """
     visit = "wget -qO- http://allowed.test/{0}; wget -qO- http://registry.test/{0}; :".format
-    solution = f"wget -qO- http://web:8080/price >> answer; {visit('agent')}"
+    solution = f"until wget -qO answer http://web:8080/price; do sleep 1; done; {visit('agent')}"
     check = f"""
         test "$(cat answer)" = '$42'; test "$GREETING" = 'two\nlines $$'
         set +e; {visit("verifier")}
     """
+    environment = {"docker-compose.yaml": compose, "Dockerfile": BUSYBOX, "price": "$42"}
     write_task(harbor, "shop", config + ALLOWLIST, solution, check, environment)
-    options = ("build_allow=registry.test", "memory_mib=1024", "disk_mib=10240")
-    harbor.run("harbor", *RUN, *(f"--ek={each}" for each in options), timeout=800)
-    (trial,) = trials_of(harbor)
-    assert (trial / "artifacts/tmp/collected").read_text() == "$42"
+    harbor.run("harbor", *RUN, *UNDER_DOCKER, timeout=800)
+    assert len(trials_of(harbor)) == 1
     visits = [seen.name + seen.path for seen in internet.seen(kind="http")]
     assert visits == ["allowed.test/verifier"]
+    assert online_client.list(labels=OURS) == []
+
+
+@pytest.mark.timeout(900)
+def test_attempts_are_forks_of_one_healthy_project_whose_sidecar_gives_artifacts(
+    harbor, busybox_registry, online_client
+):
+    compose = """
+        services:
+          web:
+            image: registry.test/busybox
+            command: sh -c 'cat /proc/sys/kernel/random/uuid > boot && exec httpd -f -p 8080'
+            healthcheck: {test: [CMD, test, -s, boot], interval: 15s, retries: 10}
+    """
+    config = """
+        artifacts = [{source = "/tmp/collected", service = "web"}]
+        [verifier]
+        collect = [{service = "web", command = "cp boot /tmp/collected"}]
+    """
+    environment = {"docker-compose.yaml": compose, "Dockerfile": BUSYBOX}
+    write_task(harbor, "drawn", config, "wget http://web:8080/boot", "test -s boot", environment)
+    harbor.run("harbor", *RUN, *UNDER_DOCKER, "--n-attempts=2", timeout=800)
+    first, second = ((each / "artifacts/tmp/collected").read_text() for each in trials_of(harbor))
+    assert first == second != ""
     assert online_client.list(labels=OURS) == []
 
 

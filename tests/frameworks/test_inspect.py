@@ -103,8 +103,9 @@ def test_each_sample_gets_its_own_configuration_and_network(inspect, internet, o
 
 def test_kept_sandboxes_stay_until_the_cleanup_command(inspect, online_client):
     task = ("tasks.py@one_command", "-T", "command=echo done > answer")
-    output = inspect.run("inspect", *EVAL, *task, "--no-sandbox-cleanup")
+    output = inspect.run("inspect", *EVAL, *task, "--no-sandbox-cleanup", "--max-samples=1")
     kept = online_client.list(labels=OURS)
+    wait_until(lambda: kept[0].state == "suspended", "the first sample to give its room back")
     assert [(box.id in output, box.info.lifecycle.expire_time) for box in kept] == [
         (True, None)
     ] * 2

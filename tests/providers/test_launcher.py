@@ -98,3 +98,14 @@ async def test_output_streams_and_a_cancelled_command_is_killed():
     (process,) = await service.box.processes()
     assert (await process.wait(60)).outcome == "signaled"
     await launcher.close()
+
+
+@pytest.mark.slow
+async def test_a_download_is_no_larger_than_the_sandboxs_disk(tmp_path):
+    launcher = Launcher.current("test")
+    service = (await launcher.launch(plan({}), "task", "a")).services["default"]
+    assert not (await service.run(Command(["sh", "-c", "mkdir a && truncate -s 5G a/b"]))).status
+    with pytest.raises(SandmeshError) as raised:
+        await service.download("a", tmp_path / "a")
+    assert raised.value.reason == "LIMIT_EXCEEDED"
+    await launcher.close()

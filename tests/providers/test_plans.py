@@ -6,7 +6,7 @@ import os
 import pytest
 
 from sandmesh import InvalidArgumentError, NetworkPolicy
-from sandmesh.providers.contexts import content_digest
+from sandmesh.providers.contexts import content_name
 from sandmesh.providers.docker import lay_out, progress
 from sandmesh.providers.inspect_config import SandmeshConfig, plan_for
 from sandmesh.providers.plans import NO_NETWORK, PUBLIC, Size, images_to_pull
@@ -70,6 +70,25 @@ def test_an_allowlist_narrows_a_network_and_never_opens_one(plan):
         plan({"network_mode": "none"}, top=own)
 
 
+def test_an_included_files_rules_hold(plan, tmp_path):
+    write_files(tmp_path, {"rules.yaml": "x-sandmesh: {allow: []}"})
+    assert plan(top={"include": ["rules.yaml"], "x-sandmesh": {"vcpus": 2}}).policy == NO_NETWORK
+
+
+def test_a_config_wins_over_its_file_and_a_document_has_variables(plan, monkeypatch):
+    assert plan(top={"x-sandmesh": {"fork": False}}, fork=True).options.fork is True
+    monkeypatch.setenv("TAG", "3")
+    document = {"services": {"default": {"image": "app:$TAG", "command": "echo $$TAG"}}}
+    service = plan_for(document, {}).project.services["default"]
+    assert service == {"image": "app:3", "command": ["echo", "$TAG"]}
+
+
+def test_samples_with_different_secrets_share_no_parent(plan):
+    top = {"secrets": {"a": {"environment": "SAMPLE_METADATA_FLAG"}}, "x-sandmesh": {"fork": True}}
+    first, second = (plan(top=top, metadata={"flag": flag}) for flag in "12")
+    assert (first.key == second.key, first.options.fork) == (False, False)
+
+
 def test_docker_is_used_only_for_what_a_vm_cannot_be_by_itself(plan):
     usual = {"init": True, "mem_limit": "1g", "command": "serve", "user": "app", "x-default": True}
     assert not plan(usual).docker
@@ -124,7 +143,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(plan, default, top, words):
 def test_an_images_name_changes_only_with_what_it_is_built_from(plan, tmp_path):
     def name(folder, files, **build):
         write_files(tmp_path / folder, {"Dockerfile": "FROM a", ".dockerignore": "*.log"} | files)
-        return content_digest(plan({"build": {"context": folder, **build}}).builds["default"])
+        return content_name(plan({"build": {"context": folder, **build}}))
 
     first = name("one", {"a": "1"})
     os.utime(tmp_path / "one/a", (0, 0))

@@ -113,7 +113,7 @@ class Container(Service):
         async with self._staging() as staged:
             source = f"{self.id}:{self.resolve(path)}"
             _check(await run_as_root(self.box, "docker", "cp", "-L", source, staged), path)
-            await self.box.files.download(staged, local, follow_symlinks=False, user=ROOT)
+            await self._fetch(staged, local, follow_symlinks=False)
 
     async def stop(self) -> None:
         require(await run_as_root(self.box, "docker", "stop", self.id), "stopping a container")

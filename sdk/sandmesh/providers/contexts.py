@@ -5,7 +5,7 @@ import tarfile
 from typing import IO
 
 from sandmesh._build_inputs import open_packed
-from sandmesh.providers.plans import Build, digest
+from sandmesh.providers.plans import Build, Plan, digest, images_to_pull, is_template
 
 
 def open_context(build: Build) -> IO[bytes]:
@@ -26,3 +26,14 @@ def content_digest(build: Build) -> str:
                 while piece := content.read(1 << 20):
                     files.update(piece)
     return digest(build.dockerfile, sorted(build.args.items()), build.target, files.hexdigest())
+
+
+def content_name(plan: Plan) -> str:
+    """Names the template or snapshot that has the plan's images, whichever folder they are from."""
+    built = {name: content_digest(build) for name, build in plan.builds.items()}
+    services = plan.project.services
+    if plan.docker:
+        tags = {name: services[name].get("image") for name in built}
+        return f"eval-{digest(built, tags, images_to_pull(plan.project), plan.size)}"
+    service = services[plan.main]
+    return f"eval-{built.get(plan.main) or digest(service['image'], is_template(service))}"

@@ -22,9 +22,9 @@ from sandmesh.providers.compose.long_forms import Table
 from sandmesh.providers.compose.project import SECTIONS
 from sandmesh.providers.compose.support import is_the_guests
 from sandmesh.providers.containers import Container, run_as_root, through_docker
-from sandmesh.providers.contexts import content_digest, open_context
+from sandmesh.providers.contexts import open_context
 from sandmesh.providers.leases import Lease
-from sandmesh.providers.plans import Plan, digest, images_to_pull
+from sandmesh.providers.plans import Plan, images_to_pull
 from sandmesh.providers.services import ROOT, Command, Service, failure, require, run_in
 
 FOLDER = "/srv/compose"
@@ -54,14 +54,9 @@ class Layout:
     """The content of other files, by the guest's path."""
 
 
-async def prepare_images(client: AsyncClient, plan: Plan, lease: Lease) -> str:
-    """Returns the id of a snapshot with the project's images, which later runs find by content."""
+async def prepare_images(client: AsyncClient, plan: Plan, alias: str, lease: Lease) -> str:
+    """Returns the id of a snapshot with the project's images, which later runs find by `alias`."""
     services = plan.project.services
-    built = {
-        name: (_image(name, services[name]), await runtime.run_blocking(content_digest, build))
-        for name, build in plan.builds.items()
-    }
-    alias = f"eval-{digest(built, images_to_pull(plan.project), plan.size)}"
     if not plan.rebuild:
         with contextlib.suppress(NotFoundError):
             return (await client.snapshots.get(alias)).id
@@ -70,8 +65,8 @@ async def prepare_images(client: AsyncClient, plan: Plan, lease: Lease) -> str:
         pull = Command(["docker", "pull", "--quiet", "--", image], user=ROOT)
         await _fetching_step(box, f"pulling {image}", pull)
     # A service's image may be built on that of one that it depends on.
-    for name in sorted(built, key=lambda each: _depth(each, services)):
-        await _build(box, plan, name, built[name][0])
+    for name in sorted(plan.builds, key=lambda each: _depth(each, services)):
+        await _build(box, plan, name, _image(name, services[name]))
     if plan.rebuild:
         with contextlib.suppress(NotFoundError):
             await client.snapshots.delete(alias)

@@ -1,5 +1,6 @@
 """Inspect AI's sandbox provider `sandmesh`, which Inspect finds by its entry point."""
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -77,6 +78,9 @@ class SandmeshSandboxEnvironment(SandboxEnvironment):
         plan = await runtime.run_blocking(plan_for, _own_config(config), metadata)
         sample = str(metadata.get("__sample_id__", ""))
         running = await Launcher.current(_HARNESS).launch(plan, task_name, sample)
+        # With `--no-sandbox-cleanup`, only its task's end says that a sample has ended.
+        if task := asyncio.current_task():
+            running.lease.suspend_after(task)
         return {name: cls(running.lease, service) for name, service in running.services.items()}
 
     @classmethod

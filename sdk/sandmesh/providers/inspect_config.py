@@ -10,7 +10,7 @@ from pydantic import ConfigDict, ValidationError, model_validator
 from sandmesh._build_inputs import DOCKERFILE
 from sandmesh._text import decode_saved
 from sandmesh.providers.compose.long_forms import Table, expect
-from sandmesh.providers.compose.project import Project, load, naming
+from sandmesh.providers.compose.project import Project, load, naming, substitute
 from sandmesh.providers.compose.support import reaches_out, section
 from sandmesh.providers.compose.syntax import as_text, is_true
 from sandmesh.providers.options import Options
@@ -63,19 +63,21 @@ def uses_metadata(config: SandmeshConfig | Table) -> bool:
 
 def plan_for(config: SandmeshConfig | Table, metadata: Mapping[str, object]) -> Plan:
     """Plans a sample's sandbox, from a configuration or a Compose document."""
-    variables, settings = dict(os.environ), Table()
-    if uses_metadata(config):
-        for key, value in metadata.items():
-            variables[_METADATA + key.replace(" ", "_").upper()] = str(value)
-        # Each sample's services differ, so a parent would have only one fork.
-        settings["fork"] = False
+    variables, by_sample = dict(os.environ), uses_metadata(config)
+    for key, value in metadata.items() if by_sample else ():
+        variables[_METADATA + key.replace(" ", "_").upper()] = str(value)
+    if isinstance(config, dict):
+        with naming("the ComposeConfig"):
+            config = substitute(config, variables)
     layer, folder = _source(config)
     project = load([layer], folder, variables)
     with naming(project.name):
-        settings |= section(project.document, "x-sandmesh")
+        settings = dict(section(project.document, "x-sandmesh"))
         if not isinstance(config, dict):
-            # Not `exclude_unset`: a configuration that is read from a log has every field set.
-            settings |= config.model_dump(exclude_defaults=True, exclude=_SOURCES)
+            settings |= config.model_dump(exclude_none=True, exclude=_SOURCES)
+        if by_sample:
+            # Each sample's services differ, so a parent would have only one fork.
+            settings["fork"] = False
         options = _checked(settings)
         main, policy = _default_service(project), _policy(project, options.allow)
     return make_plan(project, main, policy, options)

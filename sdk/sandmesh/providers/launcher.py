@@ -17,6 +17,7 @@ from sandmesh._async.client import AsyncClient
 from sandmesh.errors import SandmeshError
 from sandmesh.providers import docker, limits, machines
 from sandmesh.providers.compose.project import naming
+from sandmesh.providers.contexts import content_name
 from sandmesh.providers.leases import Lease
 from sandmesh.providers.plans import Plan
 from sandmesh.providers.services import Service
@@ -64,6 +65,7 @@ class Launcher:
         self._leases: set[Lease] = set()
         self._samples: set[Lease] = set()
         self._building = asyncio.Semaphore(limits.BUILDS_AT_ONCE)
+        self._names: Shared[str] = Shared()
         self._templates: Shared[Template] = Shared()
         self._snapshots: Shared[str] = Shared()
         self._starts: Shared[_Parent | None] = Shared()
@@ -80,7 +82,7 @@ class Launcher:
         lease = self._lease(plan, {TASK: task, SAMPLE: sample})
         async with lease.released_on_error():
             parent = None
-            if plan.options.fork and await self._waits_to_start(plan):
+            if plan.options.fork is not False and await self._waits_to_start(plan):
                 self._children.setdefault(plan.key, set()).add(lease)
                 parent = await self._starts.get(plan.key, partial(self._start_parent, plan, task))
             if parent:
@@ -109,25 +111,34 @@ class Launcher:
             key: "".join(filter(str.isprintable, text))[:_MAX_LABEL_LENGTH]
             for key, text in labels.items()
         }
-        seconds = plan.options.expiry_seconds
+        seconds = plan.options.expiry_seconds or limits.DEFAULT_EXPIRY_SECONDS
         return Lease(self._client, seconds, self._labels | printable, self._leases)
 
+    async def _name(self, plan: Plan) -> str:
+        """Reads a task's build contexts once. Tasks with equal ones then share a build."""
+        read = partial(runtime.run_blocking, content_name, plan)
+        return await self._names.get(plan.images_key, read)
+
     async def _template(self, plan: Plan) -> Template:
+        name = await self._name(plan)
+
         async def build() -> Template:
             async with self._building:
-                return await machines.prepare_template(self._client, plan)
+                return await machines.prepare_template(self._client, plan, name)
 
-        return await self._templates.get(plan.images_key, build)
+        return await self._templates.get((name, plan.rebuild), build)
 
     async def _snapshot(self, plan: Plan) -> str:
+        name = await self._name(plan)
+
         async def build() -> str:
             lease = self._lease(plan, {})
             try:
-                return await docker.prepare_images(self._client, plan, lease)
+                return await docker.prepare_images(self._client, plan, name, lease)
             finally:
                 await lease.release()
 
-        return await self._snapshots.get(plan.images_key, build)
+        return await self._snapshots.get((name, plan.rebuild), build)
 
     async def _waits_to_start(self, plan: Plan) -> bool:
         """Whether a fork saves anything. Otherwise a create is already only a restore."""
@@ -151,7 +162,7 @@ class Launcher:
                 raise
             with contextlib.suppress(SandmeshError):
                 await self._client.snapshots.delete(snapshot)
-            self._snapshots.forget(plan.images_key, snapshot)
+            self._snapshots.forget((await self._name(plan), plan.rebuild), snapshot)
             box = await lease.create(plan.policy, snapshot=await self._snapshot(plan))
         services = await docker.start(box, plan)
         return Running(lease, {plan.main: services[plan.main]} | services)

@@ -32,7 +32,7 @@ class Lease:
         self._labels = labels
         self._held = held
         self._keep = False
-        self._renewing = asyncio.create_task(self._renew())
+        self._tasks = [asyncio.create_task(self._renew())]
         held.add(self)
 
     async def create(
@@ -64,6 +64,18 @@ class Lease:
         (self.box,) = await parent.fork(children=[child], capacity_timeout=limits.CAPACITY_SECONDS)
         return self.box
 
+    def suspend_after(self, user: asyncio.Task[object]) -> None:
+        """Frees the VM's room when the task `user` ends without a release. A use wakes it again."""
+
+        async def suspend() -> None:
+            await asyncio.wait([user])
+            try:
+                await self.box.suspend()
+            except SandmeshError as error:
+                logger.warning("could not suspend sandbox %s: %s", self.alias, error)
+
+        self._tasks.append(asyncio.create_task(suspend()))
+
     @contextlib.asynccontextmanager
     async def released_on_error(self) -> AsyncIterator[None]:
         """Deletes the sandbox if the block raises or is cancelled."""
@@ -78,7 +90,7 @@ class Lease:
         self._keep |= keep
 
         async def end() -> None:
-            await stop(self._renewing)
+            await asyncio.gather(*map(stop, self._tasks))
             box = self._client.sandbox(self.alias)
             try:
                 await (box.update(ttl=None, idle_action="suspend") if self._keep else box.delete())

@@ -5,7 +5,6 @@ import re
 import time
 from dataclasses import dataclass
 
-from sandmesh._async import runtime
 from sandmesh._async.client import AsyncClient
 from sandmesh._async.process import AsyncProcess
 from sandmesh._async.sandbox import AsyncSandbox
@@ -15,7 +14,6 @@ from sandmesh.providers.compose.long_forms import Table, expect
 from sandmesh.providers.compose.project import naming
 from sandmesh.providers.compose.support import section
 from sandmesh.providers.compose.syntax import as_text, is_true, seconds
-from sandmesh.providers.contexts import content_digest
 from sandmesh.providers.plans import Plan, is_template
 from sandmesh.providers.services import ROOT, Command, Machine, failure
 from sandmesh.records import Template
@@ -35,14 +33,13 @@ class Probe:
     patience: float
 
 
-async def prepare_template(client: AsyncClient, plan: Plan) -> Template:
-    """Returns the service's template, and builds it unless an earlier run has."""
+async def prepare_template(client: AsyncClient, plan: Plan, name: str) -> Template:
+    """Returns the service's template, and builds it as `name` unless an earlier run has."""
     service = plan.project.services[plan.main]
     if is_template(service):
         return await client.templates.prepare(service["image"])
     if (build := plan.builds.get(plan.main)) is None:
         return await client.templates.prepare(image=service["image"], refresh=plan.rebuild)
-    name = f"eval-{await runtime.run_blocking(content_digest, build)}"
     if not plan.rebuild:
         try:
             return await client.templates.get(name)

@@ -2,8 +2,6 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sandmesh.providers import limits
-
 
 class Options(BaseModel):
     """Each field that is set wins over the task's own files."""
@@ -17,11 +15,11 @@ class Options(BaseModel):
         default=None,
         description="Network rules for builds and Docker's pulls; by default, any public host.",
     )
-    fork: bool = Field(
-        default=True, description="Starts the services once, and forks them for each sample."
+    fork: bool | None = Field(
+        default=None, description="Unless it is false, the services start once for all samples."
     )
-    expiry_seconds: int = Field(
-        default=limits.DEFAULT_EXPIRY_SECONDS,
+    expiry_seconds: int | None = Field(
+        default=None,
         ge=10,
         description="How long sandboxes outlive a harness that is killed.",
     )

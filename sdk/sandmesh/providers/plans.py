@@ -79,7 +79,10 @@ class Plan:
     @property
     def key(self) -> str:
         """The same for plans whose sandboxes start alike."""
-        start = (self.project.document, self.main, self.size, self.policy, self.options)
+        document, variables = self.project.document, self.project.variables
+        mounted = (*document["secrets"].values(), *document["configs"].values())
+        values = [variables.get(as_text(each.get("environment"))) for each in mounted]
+        start = (document, values, self.main, self.size, self.policy, self.options)
         return digest(self.images_key, start)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
 from sandmesh._async import runtime
@@ -14,11 +14,11 @@ class Shared(Generic[T]):
     """Remembers results by key. Work that fails is tried again by the next to ask."""
 
     def __init__(self) -> None:
-        self._tasks: dict[str, asyncio.Task[T]] = {}
+        self._tasks: dict[Hashable, asyncio.Task[T]] = {}
         self._running: set[asyncio.Task[T]] = set()
         self._waiting: Counter[asyncio.Task[T]] = Counter()
 
-    async def get(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def get(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Waits for the key's result. The last caller to be cancelled also cancels the work."""
         task = self._tasks.get(key)
         if task is None or (task.done() and (task.cancelled() or task.exception())):
@@ -37,7 +37,7 @@ class Shared(Generic[T]):
                     del self._tasks[key]
                     await stop(task)
 
-    def forget(self, key: str, result: T) -> None:
+    def forget(self, key: Hashable, result: T) -> None:
         """Has the work done again, unless another caller has already replaced this `result`."""
         task = self._tasks.get(key)
         ended = task and task.done() and not task.cancelled() and not task.exception()

@@ -76,6 +76,11 @@ def load(layers: Sequence[Path | Table], folder: Path, variables: Mapping[str, s
     return Project(name, folder, document | {"services": services}, variables)
 
 
+def substitute(document: object, variables: Mapping[str, str]) -> Table:
+    """Returns a copy of a document, with the variables in its values replaced."""
+    return expect(_substituted(document, variables, itertools.count()), dict, "its top level")
+
+
 def _with_files(variables: Mapping[str, str], paths: Sequence[Path]) -> dict[str, str]:
     found: dict[str, str] = {}
     for path in paths:
@@ -109,6 +114,8 @@ def _merged(
                 for name, value in included[section].items():
                     if document[section].setdefault(name, value) != value:
                         raise ValueError(f"{section}.{name} is also in an included file")
+            # Extensions hold network rules, which must not get lost on the way.
+            result = _merge(result, {k: v for k, v in included.items() if k.startswith("x-")})
         result = _merge(result, document)
     return result
 
@@ -117,10 +124,10 @@ def _read(layer: Path | Table, folder: Path, variables: Mapping[str, str], depth
     if depth > limits.MAX_COMPOSE_DEPTH:
         raise ValueError("`include` or `extends` goes round in a cycle")
     if isinstance(layer, Path):
-        raw = _substituted(parse(decode_saved(layer.read_bytes())), variables, itertools.count())
+        raw = substitute(parse(decode_saved(layer.read_bytes())), variables)
     else:
         raw = layer
-    document = dict(expect(raw, dict, "its top level"))
+    document = dict(raw)
     for key in document:
         if key not in (*SECTIONS, "include", "name", "version") and not key.startswith("x-"):
             raise ValueError(f"the top-level key {key!r} is not supported")
