@@ -33,6 +33,10 @@ def run(box, request, headers=()):
     return output.decode(), message["error"]["code"] if "error" in message else ending
 
 
+def test_a_command_knows_its_sandbox(box):
+    assert run(box, bash("echo $E2B_SANDBOX $E2B_SANDBOX_ID")) == (f"true {box.id}\n", 0)
+
+
 def test_a_path_holds_in_a_login_shell_and_in_a_terminal(box):
     box.send("POST", "/files?path=/opt/own/tool", b"#!/bin/sh\necho found")
     envs = {"PATH": "/opt/own:/usr/bin"}

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,72 @@ def test_roots_permissions_end_at_a_link_that_another_could_have_placed(box, the
 
     assert write(box, f"{there}/first{rest}")[0] == 200
     assert read(box, f"{link}{rest}") == (200, secret.read_bytes()) == (200, b"new")
+
+
+def test_no_entry_is_changed_as_root_through_a_users_link(box, there):
+    there.chmod(0o755)
+    (closed := there / "closed").mkdir(0o700)
+    (closed / "secret").touch()
+    (home := there / "home").mkdir()
+    (home / "mine").touch()
+    (out := home / "out").symlink_to(closed)
+    (home / "own").symlink_to(".")
+    os.chown(home, NOBODY, NOBODY)
+
+    for answer in [
+        call(box, "Move", source=out / "secret", destination=home / "taken"),
+        call(box, "Move", source=home / "mine", destination=out / "planted"),
+        call(box, "Move", source=home / "mine", destination=out / "new/planted"),
+        call(box, "Remove", path=out / "secret"),
+        call(box, "MakeDir", path=out / "new/deep"),
+    ]:
+        assert answer.get("code") == "permission_denied", answer
+    assert os.listdir(closed) == ["secret"]
+
+    # The user's own permissions go through it, and the link itself is an entry like any other.
+    assert "entry" in call(box, "Move", source=home / "own/mine", destination=home / "own/a/b")
+    assert "entry" in call(box, "Move", source=out, destination=closed / "link")
+    assert call(box, "Remove", path=closed / "link") == {}
+    assert os.listdir(closed) == ["secret"]
+
+
+def test_a_change_goes_through_roots_link_and_its_errors_name_the_given_path(box, there):
+    (there / "closed/full/inner").mkdir(0o700, parents=True)
+    (link := there / "link").symlink_to("closed")
+
+    assert "entry" in call(box, "MakeDir", path=link / "a")
+    assert "entry" in call(box, "Move", source=link / "a", destination=link / "b")
+    refused = call(box, "Move", source=link / "b", destination=link / "full")
+    assert f"'{link}/b' to '{link}/full'" in refused["message"]
+    assert call(box, "Move", source=link / "a", destination=link / "c/d")["code"] == "not_found"
+    assert call(box, "Remove", path=link / "b") == call(box, "Remove", path=link / "x/y") == {}
+    assert os.listdir(link) == ["full"]
+
+
+def test_a_move_to_another_filesystem_has_only_the_users_permissions(box, there):
+    there.chmod(0o777)
+    (source := there / "file").write_text("old")
+    source.chmod(0o600)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
+        os.chown(other, NOBODY, NOBODY)
+        move = {"source": source, "destination": (destination := Path(other, "new/file"))}
+
+        assert call(box, "Move", **move)["code"] == "permission_denied"
+        os.chown(source, NOBODY, NOBODY)
+        assert "entry" in call(box, "Move", **move)
+        assert (destination.read_text(), source.exists()) == ("old", False)
+
+
+def test_a_file_that_its_user_has_locked_is_neither_read_nor_replaced(box, there):
+    (file := there / "file").write_text("old")
+    file.chmod(0)
+    assert read(box, file) == (200, b"old")
+    os.chown(file, NOBODY, NOBODY)
+
+    assert (read(box, file)[0], write(box, file)[0]) == (403, 403)
+    assert box.send("GET", f"/files?path={file}&username=root") == (200, b"old")
+    file.chmod(0o400)
+    assert write(box, file)[0] == 200
 
 
 def test_a_signed_url_without_a_path_has_only_its_users_permissions(rig, box, there):

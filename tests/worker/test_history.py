@@ -9,7 +9,7 @@ import pytest
 
 from sandmesh.v1.processes_pb2 import Outcome, Process
 from sandmesh_common import stays
-from sandmesh_common.ids import new_id
+from sandmesh_common.ids import as_dns_label, new_id
 from sandmesh_common.internal.v1 import egress_pb2, worker_pb2
 from sandmesh_common.internal.v1.stays_pb2 import JournalEntry
 from sandmesh_guest.v1 import agent_pb2 as wire
@@ -237,6 +237,17 @@ async def test_paths_are_dropped_from_when_they_may_hold_an_unknown_value(host, 
     stay = (await host.delete()).stay
     assert ([each.path for each in stay.network], stay.gaps) == (["/earlier", ""], [paths.DROPPED])
     assert b"bot-12345" not in (host.home / "journals" / host.id).read_bytes()
+
+
+async def test_the_variables_that_e2b_commands_get_hide_nothing(host):
+    name = as_dns_label(host.id)
+    env = {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": name}
+    await host.start_process(argv=["true", name], env=env)
+    await host.replace_worker()
+    deny(host, path=f"/true/{name}")
+    stay = (await host.delete()).stay
+    assert stay.commands[0].argv == ["true", name]
+    assert stay.network[0].path == f"/true/{name}"
 
 
 async def test_an_outcome_keeps_no_text_that_may_be_the_guests(host):

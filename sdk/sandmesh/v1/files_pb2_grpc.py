@@ -32,8 +32,9 @@ class FileServiceStub:
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that a user other than root could have placed. An agent
-    from before 0.7.0 ignores the flag.
+    A read or a change has only the user's through a link that anyone but root could have placed, and
+    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
+    that is root. An agent from before 0.7.0 ignores the flag.
     """
 
     def __init__(self, channel):
@@ -115,8 +116,9 @@ class FileServiceServicer:
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that a user other than root could have placed. An agent
-    from before 0.7.0 ignores the flag.
+    A read or a change has only the user's through a link that anyone but root could have placed, and
+    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
+    that is root. An agent from before 0.7.0 ignores the flag.
     """
 
     def ReadFile(self, request, context):
@@ -293,8 +295,9 @@ class FileService:
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that a user other than root could have placed. An agent
-    from before 0.7.0 ignores the flag.
+    A read or a change has only the user's through a link that anyone but root could have placed, and
+    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
+    that is root. An agent from before 0.7.0 ignores the flag.
     """
 
     @staticmethod

@@ -33,8 +33,9 @@ class FileServiceStub:
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that a user other than root could have placed. An agent
-    from before 0.7.0 ignores the flag.
+    A read or a change has only the user's through a link that anyone but root could have placed, and
+    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
+    that is root. An agent from before 0.7.0 ignores the flag.
     """
 
     @_typing.overload
@@ -77,8 +78,9 @@ class FileServiceAsyncStub(FileServiceStub):
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that a user other than root could have placed. An agent
-    from before 0.7.0 ignores the flag.
+    A read or a change has only the user's through a link that anyone but root could have placed, and
+    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
+    that is root. An agent from before 0.7.0 ignores the flag.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -117,8 +119,9 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     the directory where that user's commands do, and `~` is the user's home.
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
-    A read or write gives them up at a link that a user other than root could have placed. An agent
-    from before 0.7.0 ignores the flag.
+    A read or a change has only the user's through a link that anyone but root could have placed, and
+    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
+    that is root. An agent from before 0.7.0 ignores the flag.
     """
 
     @_abc_1.abstractmethod

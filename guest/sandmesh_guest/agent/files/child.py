@@ -125,14 +125,15 @@ def _change(
 ) -> int:
     match operation.WhichOneof("kind"):
         case "make_directory":
-            entries.make_directory(path, operation.make_directory)
+            with who.anchored(path, parents=operation.make_directory.parents) as anchor:
+                entries.make_directory(anchor, operation.make_directory)
             flushing.flush_entry(path)
         case "move":
-            entries.move(path, destination, operation.move)
+            _move(who, path, destination, operation.move)
             flushing.flush_entry(destination)
             flushing.flush_entry(path)
         case "remove":
-            entries.remove(path, operation.remove)
+            _remove(who, path, operation.remove)
             flushing.flush_entry(path)
         case "write":
             content.write(peer, who, path, operation.write)
@@ -141,6 +142,27 @@ def _change(
         case _:
             raise OSError(errno.ENOSYS, "the sandbox's agent is too old for this")
     return 0
+
+
+def _move(who: Credentials, path: str, destination: str, request: FileOperation.Move) -> None:
+    with who.anchored(path) as source:
+        # No parents are made for a source that is missing.
+        os.lstat(source)
+        with who.anchored(destination, parents=request.parents) as target:
+            if entries.rename(source, target, request):
+                return
+    # A copy goes by name through trees, in which a command can place links meanwhile.
+    who.drop_privileges()
+    entries.move_by_copying(path, destination, request)
+
+
+def _remove(who: Credentials, path: str, request: FileOperation.Remove) -> None:
+    try:
+        with who.anchored(path) as anchor:
+            entries.remove(anchor, request)
+    except FileNotFoundError:
+        if not request.missing_ok or os.path.lexists(path):
+            raise
 
 
 def _outcome(path: str, *, follow: bool = True) -> FileReply.Entry:

@@ -1,7 +1,7 @@
 """Gives the child of a file operation its user's ids, and root's permissions if it is privileged.
 
 A privileged child is the user with root's capabilities, so what it makes is the user's from the
-start. It reads and writes content with those only through links that no other user can have placed.
+start. It reads content and changes files with those only through links that only root can place.
 """
 
 import ctypes
@@ -9,7 +9,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from sandmesh_guest.agent.accounts import Account
 from sandmesh_guest.agent.files import entries
@@ -36,7 +36,9 @@ class Credentials:
         os.setresuid(*self._uids)
 
     @contextmanager
-    def pinned(self, path: str, *, parents: bool = False) -> Iterator[str | None]:
+    def pinned(
+        self, path: str, *, parents: bool = False, follow: bool = True
+    ) -> Iterator[str | None]:
         """Yields a relative path to the file, whose directory can no longer be swapped for a link.
 
         The caller must not follow a link at its end. It yields None if the call is not privileged,
@@ -44,15 +46,37 @@ class Credentials:
         """
         if self._privileged:
             try:
-                if name := _approach(path, parents):
+                if name := _approach(path, parents, follow):
                     yield f"./{name}"
                     return
             except OSError as error:
                 raise entries.error(error.errno or errno.EIO, path) from None
-            self._drop_privileges()
+            self.drop_privileges()
         yield None
 
-    def _drop_privileges(self) -> None:
+    @contextmanager
+    def anchored(self, path: str, *, parents: bool = False) -> Iterator[str]:
+        """Yields the path by which to make, move or remove an entry. Errors still name `path`.
+
+        It is `pinned` by a descriptor, so that a move can have two at once.
+        """
+        anchor = path
+        with ExitStack() as undo:
+            with self.pinned(path, parents=parents, follow=False) as pinned:
+                if pinned:
+                    undo.callback(os.close, folder := os.open(".", os.O_PATH))
+                    anchor = f"/proc/self/fd/{folder}/{os.path.basename(pinned)}"
+            try:
+                yield anchor
+            except OSError as error:
+                for field in ("filename", "filename2"):
+                    if f"{(name := getattr(error, field))}/".startswith(f"{anchor}/"):
+                        setattr(error, field, path + name.removeprefix(anchor))
+                raise
+
+    def drop_privileges(self) -> None:
+        if not self._privileged:
+            return
         # Capabilities go with a change from root to another user.
         os.setresuid(0, 0, 0)
         _set_secure_bits(0)
@@ -64,7 +88,7 @@ def _set_secure_bits(bits: int) -> None:
     checked(libc.prctl(_PR_SET_SECUREBITS, *map(ctypes.c_ulong, (bits, 0, 0, 0))))
 
 
-def _approach(path: str, parents: bool) -> str | None:
+def _approach(path: str, parents: bool, follow: bool) -> str | None:
     """Walks into a file's directory and returns its name there, or None at an untrusted link."""
     pending, links = _enter(path), 0
     root = os.stat("/")
@@ -72,12 +96,12 @@ def _approach(path: str, parents: bool) -> str | None:
     guarded = True
     while pending:
         name = pending.pop()
-        if not os.path.lexists(name):
-            if not pending:
-                return name
-            if parents:
-                with suppress(FileExistsError):
-                    os.mkdir(name)
+        exists = os.path.lexists(name)
+        if not pending and not (exists and follow):
+            return name
+        if parents and not exists:
+            with suppress(FileExistsError):
+                os.mkdir(name)
         # Held, so that what is checked is what is entered or read.
         held = os.open(name, os.O_PATH | os.O_NOFOLLOW)
         try:

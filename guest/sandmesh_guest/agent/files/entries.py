@@ -104,10 +104,16 @@ def make_directory(path: str, request: FileOperation.MakeDirectory) -> None:
             return
         raise
     if request.HasField("mode"):
-        os.chmod(path, request.mode)
+        # A command may have swapped it for a link.
+        made = os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            os.chmod(f"/proc/self/fd/{made}", request.mode)
+        finally:
+            os.close(made)
 
 
-def move(path: str, destination: str, request: FileOperation.Move) -> None:
+def rename(path: str, destination: str, request: FileOperation.Move) -> bool:
+    """Moves an entry within its filesystem. It returns False if the destination is on another."""
     status = os.lstat(path)
     if request.parents:
         make_parents(destination)
@@ -116,15 +122,19 @@ def move(path: str, destination: str, request: FileOperation.Move) -> None:
         flushing.flush_file(path)
     flags = 0 if request.overwrite else _RENAME_NOREPLACE
     if not libc.renameat2(_AT_FDCWD, os.fsencode(path), _AT_FDCWD, os.fsencode(destination), flags):
-        return
+        return True
     match code := ctypes.get_errno():
         case errno.EINVAL:
             raise OSError(code, "a directory cannot be moved into itself", path)
         case errno.EXDEV:
-            pass
+            return False
         case _:
             raise OSError(code, os.strerror(code), path, None, destination)
-    # Between two filesystems, as `mv` does it.
+
+
+def move_by_copying(path: str, destination: str, request: FileOperation.Move) -> None:
+    """Moves an entry between two filesystems, as `mv` does it."""
+    status = os.lstat(path)
     if os.path.lexists(destination):
         if not request.overwrite:
             raise error(errno.EEXIST, destination)
@@ -170,13 +180,9 @@ def _copy(source: str, destination: str) -> None:
 def remove(path: str, request: FileOperation.Remove) -> None:
     if os.path.basename(path) in ("", ".", ".."):
         raise OSError(errno.EINVAL, "name the directory itself, and not `/`, `.` or `..`", path)
-    try:
-        if not stat.S_ISDIR(os.lstat(path).st_mode):
-            os.unlink(path)
-        elif request.recursive:
-            shutil.rmtree(path)
-        else:
-            os.rmdir(path)
-    except FileNotFoundError:
-        if not request.missing_ok or os.path.lexists(path):
-            raise
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        os.unlink(path)
+    elif request.recursive:
+        shutil.rmtree(path)
+    else:
+        os.rmdir(path)

@@ -1,25 +1,23 @@
 """E2B's `process.Process` service: commands and terminals, named by their pid or tag."""
 
-import asyncio
 import base64
 import posixpath
 import signal
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import Field
 
-from sandmesh._backoff import Backoff
 from sandmesh.v1 import processes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_common.ids import new_id
+from sandmesh_common.ids import as_dns_label, new_id
 from sandmesh_common.paging import MAX_PAGE_SIZE
 from sandmesh_gateway.e2b import connect, entries, limits
 from sandmesh_gateway.e2b.bodies import Body, Count
 from sandmesh_gateway.e2b.connect import Call, Procedure
 from sandmesh_gateway.e2b.credentials import SandboxAccess
 from sandmesh_gateway.e2b.errors import invalid
+from sandmesh_gateway.e2b.reattaching import Reattacher
 from sandmesh_gateway.e2b.views import Json
 
 
@@ -110,9 +108,10 @@ def end_event(outcome: pb.Outcome) -> Json:
 async def _start(call: Call) -> None:
     request = await call.request(_Start)
     command = request.process
+    given = {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": as_dns_label(call.access.sandbox_id)}
     process = pb.Process(
         argv=[command.cmd, *command.args],
-        env={"E2B_SANDBOX": "true", **command.envs},
+        env=given | command.envs,
         cwd=await _directory(call, command.cwd or ""),
         user=call.user,
         stdin=request.stdin,
@@ -124,7 +123,7 @@ async def _start(call: Call) -> None:
     if call.timeout_ms:
         process.timeout.FromMilliseconds(call.timeout_ms)
     try:
-        await _Relay(call).follow("RunProcess", process=process, request_id=new_id("req"))
+        await _Relay(call).follow(process=process, request_id=new_id("req"))
     except ServiceError as error:
         not_found = (error.reason, error.field) == (Reason.PROCESS_NOT_STARTED, "process.argv")
         # Every E2B template has bash, so its absence is no command's own failure.
@@ -132,7 +131,7 @@ async def _start(call: Call) -> None:
             raise
         # E2B starts each command through a shell, which says so and exits with 126 or 127.
         process.argv[:] = ["/bin/sh", "-c", 'exec "$@"', "sh", *process.argv]
-        await _Relay(call).follow("RunProcess", process=process, request_id=new_id("req"))
+        await _Relay(call).follow(process=process, request_id=new_id("req"))
 
 
 async def _directory(call: Call, cwd: str) -> str:
@@ -149,48 +148,37 @@ async def _connect(call: Call) -> None:
     process = await _find(call.access, await call.request(_Selected), ended_within=ended_within)
     relay = _Relay(call, process.output_size)
     await relay.begin(process)
-    await relay.follow("ReadOutput", process_id=process.id)
+    await relay.follow()
 
 
-@dataclass
 class _Relay:
     """Passes one process's events on to an E2B client."""
 
-    call: Call
-    offset: int = 0
-    process: pb.Process | None = None
-    ended: bool = False
-    backoff: Backoff = field(default_factory=lambda: Backoff(*limits.BACKOFF_SECONDS))
+    def __init__(self, call: Call, offset: int = 0) -> None:
+        self.call = call
+        self.process: pb.Process | None = None
+        self._reattacher = Reattacher(call.access, offset)
 
     async def begin(self, process: pb.Process) -> None:
         self.process = process
         await self.call.send({"event": {"start": {"pid": process.pid}}})
 
-    async def follow(self, method: str, **request: object) -> None:
-        """Streams to the outcome. It attaches again after a cut, which E2B clients would not."""
-        while not self.ended:
-            try:
-                session = await self.call.access.session()
-                await session.stream(method, self._forward, offset=self.offset, **request)
-                if not self.ended:
-                    raise ServiceError(Reason.UNAVAILABLE, "the output was cut; connect again")
-            except ServiceError as error:
-                delay = self.backoff.next_delay_within(
-                    limits.RETRY_SECONDS, at_least=error.retry_after
-                )
-                if error.reason is not Reason.UNAVAILABLE or self.ended or delay is None:
-                    raise
-                await asyncio.sleep(delay)
-                if self.process is not None:
-                    method, request = "ReadOutput", {"process_id": self.process.id}
+    async def follow(self, **start: object) -> None:
+        """Streams to the outcome. `start` is the request to run a process that has not begun."""
+
+        def next_call() -> tuple[str, dict[str, object]]:
+            if self.process is None:
+                return "RunProcess", start
+            return "ReadOutput", {"process_id": self.process.id}
+
+        await self._reattacher.follow(next_call, self._forward)
 
     async def _forward(self, event: pb.OutputEvent) -> None:
-        self.backoff.reset()
         match event.WhichOneof("event"):
             case "started":
                 await self.begin(event.started)
             case "chunk":
-                self.offset = event.chunk.offset + len(event.chunk.data)
+                self._reattacher.offset = event.chunk.offset + len(event.chunk.data)
                 name = "stderr" if event.chunk.stream == pb.STREAM_STDERR else "stdout"
                 name = "pty" if self.process and self.process.HasField("terminal") else name
                 data = base64.b64encode(event.chunk.data).decode()
@@ -201,7 +189,7 @@ class _Relay:
                     f"{event.gap.size} bytes of output passed the retention limit unread",
                 )
             case "outcome":
-                self.ended = True
+                self._reattacher.ended = True
                 await self.call.send({"event": {"end": end_event(event.outcome)}})
             case _:
                 await self.call.send({"event": {"keepalive": {}}})

@@ -11,6 +11,7 @@ import grpc
 from sandmesh.v1.processes_pb2 import Outcome, Process
 from sandmesh.v1.reports_pb2 import CumulativeUsage, ReportedCommand
 from sandmesh_common import stays
+from sandmesh_common.ids import from_dns_label
 from sandmesh_common.internal.v1.egress_pb2 import ReadEgressLogRequest
 from sandmesh_common.internal.v1.stays_pb2 import JournalEntry, MeterReading, Stay
 from sandmesh_worker import limits
@@ -140,7 +141,9 @@ class Recorder:
         self, process: Process, env: Mapping[str, str], secrets: Iterable[str] | None
     ) -> Iterator[None]:
         """Records `process` if the block starts it. Without `secrets`, no argument is kept."""
-        own = redaction.patterns([*process.env.values(), *redaction.assigned_values(process.argv)])
+        # Each E2B command is given the id. As a value to mask, it would cost a fork its paths.
+        values = [each for each in process.env.values() if from_dns_label(each) != self._id]
+        own = redaction.patterns([*values, *redaction.assigned_values(process.argv)])
         before = self._paths.first_value_time
         self._paths.remember(own)
         self._store_value_time(before)
