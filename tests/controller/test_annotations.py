@@ -36,7 +36,18 @@ async def test_an_annotation_cannot_pass_for_a_label(world, api):
     await api.create(annotations={"team": "a"})
     assert await narrowed.ids(annotation=["team=a"]) == await api.ids(label=["team"]) == []
     error = await refusal(narrowed.CreateSandbox(sandbox={"annotations": {"team": "b\n"}}))
-    assert "is a label of the sandbox" in error.message
+    assert "both a label and an annotation" in error.message
+
+
+async def test_a_later_label_cannot_take_an_annotations_key(api):
+    box, taken = await api.create(annotations={"note": "a b"}), {"labels": {"note": "x"}}
+    for field, call in {
+        "sandbox.labels": api.UpdateSandbox(sandbox_id=box, sandbox=taken),
+        "labels": api.ForkSandbox(sandbox_id=box, **taken),
+        "children[1].labels": api.ForkSandbox(sandbox_id=box, children=[{}, taken]),
+    }.items():
+        assert (await refusal(call)).field == field
+    assert await api.ids() == [box]
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ async def test_what_was_read_can_be_sent_back_but_not_to_another_host(api, worke
     (read,) = (await api.GetSandbox(sandbox_id=box)).secrets
     await api.result(api.SetSecrets(sandbox_id=box, secrets=[read, {"secret": "shared"}]))
     assert values(worker, box) == [VALUE, "other"]
+    assert [each.inline for each in worker.machines[box].egress.credentials] == [True, False]
     for changed in ({"hosts": ["b.example"]}, {"header": "X-Echoed"}, {"name": "shared"}):
         error = await refusal(api.SetSecrets(sandbox_id=box, secrets=[inline(value="", **changed)]))
         assert error.field == "secrets[0].inline.value"

@@ -70,14 +70,21 @@ def test_a_secret_replaces_the_guests_header_and_never_comes_back(
     assert VALUE.encode() not in kept
 
 
-def test_a_value_that_is_no_credential_costs_a_response_none_of_its_headers(visit):
-    plain = {"X-Debug": "1", "Accept": "text/plain"}
+@pytest.mark.parametrize(
+    ("inline", "form", "echoed"),
+    [(True, "RAW", True), (True, "BEARER", False), (False, "RAW", False)],
+)
+def test_only_a_raw_inline_value_is_taken_for_no_credential(visit, inline, form, echoed):
+    plain = {"X-Debug": "zq1", "Accept": "text/odd"}
     added = [
-        credential("api.test", header=name, value=value, format="SECRET_FORMAT_RAW")
+        credential(
+            "api.test", header=name, value=value, format=f"SECRET_FORMAT_{form}", inline=inline
+        )
         for name, value in plain.items()
     ]
     reply = visit("api.test", credentials=added).http1("api.test").ask("/reflect")
-    assert {name: reply.headers[f"x-saw-{name.lower()}"] for name in plain} == plain
+    seen = [reply.headers.get(f"x-saw-{name.lower()}") for name in plain]
+    assert seen == [value if echoed else None for value in plain.values()]
 
 
 def test_a_secret_goes_only_to_its_host_and_only_over_verified_tls(visit, internet):

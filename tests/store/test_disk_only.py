@@ -12,6 +12,10 @@ from tests.store.hosts import KEY, THOUGHT, wake
 from tests.worker.fake_host import FakeAgentClient
 
 
+async def stall(_, **options):
+    raise ServiceError(Reason.UNAVAILABLE, "no answer")
+
+
 async def suspend(host, saving):
     fields = {"snapshot_id": new_id("snp"), "snapshot_key": KEY, "saving": saving}
     return (await host.do("Suspend", **fields)).snapshot
@@ -34,9 +38,6 @@ async def test_no_memory_is_stored_and_any_worker_boots_the_disk(first, new_host
 
 
 async def test_a_guest_that_does_not_flush_keeps_its_memory(first, monkeypatch):
-    async def stall(_):
-        raise ServiceError(Reason.UNAVAILABLE, "no answer")
-
     monkeypatch.setattr(FakeAgentClient, "flush", stall)
     assert "has not flushed" in (await refusal(suspend(first, SAVING_DISK_ONLY))).message
     assert (first.state, first.vm.paused) == ("running", False)
@@ -44,3 +45,15 @@ async def test_a_guest_that_does_not_flush_keeps_its_memory(first, monkeypatch):
     assert stored.compatibility != DISK_ONLY
     await wake(first, stored.id)
     assert first.vm.thought == THOUGHT
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+async def test_the_next_worker_knows_whether_a_paused_guest_flushed(first, monkeypatch, flushes):
+    if not flushes:
+        monkeypatch.setattr(FakeAgentClient, "flush", stall)
+    await first.do("Pause")
+    await first.replace_worker()
+    if flushes:
+        assert (await suspend(first, SAVING_DISK_ONLY)).compatibility == DISK_ONLY
+    else:
+        assert "has not flushed" in (await refusal(suspend(first, SAVING_DISK_ONLY))).message

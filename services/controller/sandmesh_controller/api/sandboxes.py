@@ -313,6 +313,7 @@ def _update(tx: Transaction, caller: Principal, request: pb.UpdateSandboxRequest
     if "labels" in paths:
         fields.check_labels(spec.labels, "sandbox.labels")
         access.require_visible(caller, spec.labels, "sandbox.labels")
+        annotations.check_distinct(sandbox.annotations, spec.labels, "sandbox.labels")
         label_index.relabel(tx, sandbox, dict(spec.labels))
         _relabel_operations(tx, sandbox)
         sessions.revoke_out_of_reach(tx, sandbox)

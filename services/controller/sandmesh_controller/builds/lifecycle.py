@@ -197,6 +197,7 @@ def _place(
         vcpus=resources.vcpus,
         memory_mib=resources.memory_mib,
         disk_mib=resources.disk_mib,
+        every_port=placement.opens_every_port(order.spec.network_policy),
         only=only_worker,
         store_id=next(iter(stores), ""),
         near=tx.sql.scalar(own.order_by(Build.id.desc()).limit(1)) or "",

@@ -153,6 +153,7 @@ def _place(tx: Transaction, order: RunBuildRequest) -> str:
         memory_mib=resources.memory_mib,
         disk_mib=resources.disk_mib,
         kvm=order.needs_kvm,
+        every_port=placement.opens_every_port(order.spec.network_policy),
         only=order.only_worker_id,
     )
     return placement.choose(need, workers).id

@@ -15,11 +15,15 @@ def checked(annotations: Mapping[str, str], labels: Labels, field: str) -> dict[
     if size > limits.MAX_ANNOTATION_BYTES:
         most = limits.MAX_ANNOTATION_BYTES
         raise fields.too_large(field, f"has {size} bytes; the limit is {most}")
-    # E2B's API shows both as one map, in which an annotation must not pass for a label.
+    check_distinct(annotations, labels, field)
+    return dict(annotations)
+
+
+def check_distinct(annotations: Mapping[str, str], labels: Mapping[str, str], field: str) -> None:
+    """Raises if they share a key, since E2B's API shows both as one map."""
     if both := annotations.keys() & labels.keys():
         key = fields.quoted(min(both))
-        raise fields.invalid(field, f"has the key {key}, which is a label of the sandbox too")
-    return dict(annotations)
+        raise fields.invalid(field, f"would make {key} both a label and an annotation")
 
 
 def filters(texts: Collection[str]) -> list[Mapping[str, str | None]]:

@@ -211,6 +211,7 @@ def fork(
         access.require_policy_scope(caller, "giving children the secrets", "inherit_secrets")
     parent = access.find_sandbox(tx, caller, request.sandbox_id)
     labels = specs.layered_labels(caller, "labels", parent.labels, request.labels)
+    annotations.check_distinct(parent.annotations, labels, "labels")
     env = specs.layered_env("env", tx.vault.open_env(parent.sealed_env, parent.id), request.env)
     check_can_snapshot(tx, parent, "fork it")
     quotas.admit_sandboxes(tx, parent, count)
@@ -236,6 +237,7 @@ def fork(
             tx, Sandbox, parent.project_id, own.alias, f"{field}.alias"
         )
         child.labels = specs.layered_labels(caller, f"{field}.labels", labels, own.labels)
+        annotations.check_distinct(parent.annotations, own.labels, f"{field}.labels")
         child_env = specs.layered_env(f"{field}.env", env, own.env)
         child.sealed_env = tx.vault.seal_env(child_env, child_id)
         if request.inherit_secrets:

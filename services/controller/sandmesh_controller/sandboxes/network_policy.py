@@ -16,8 +16,10 @@ from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_controller import limits
 from sandmesh_controller.db.models import Operation, Policy, Sandbox, Secret, SecretUse, Verb
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import access, operations
 from sandmesh_controller.sandboxes import inline_secrets
+from sandmesh_controller.scheduling import placement
 
 _NAMED_POLICY = (
     sa.select(Policy)
@@ -212,6 +214,8 @@ def begin_change(
     tx: Transaction, verb: Verb, sandbox: Sandbox, origin: Principal | Operation
 ) -> Operation:
     """Opens the operation that ends once the sandbox's changed policy or secrets are in force."""
+    if verb is Verb.SET_NETWORK_POLICY and sandbox.reserved:
+        placement.check_policy(sandbox, load_worker(tx, sandbox.worker_id))
     sandbox.egress_revision += 1
     if isinstance(origin, Principal):
         sandbox.spec_version += 1
@@ -247,6 +251,7 @@ def egress_config(tx: Transaction, sandbox: Sandbox) -> EgressConfig:
             format=secret.format,
             username=secret.username,
             value=secret.value,
+            inline=attachment.HasField("inline"),
         )
         # Workers take care of a credential's `value` only.
         credential.attachment.ClearField("inline")

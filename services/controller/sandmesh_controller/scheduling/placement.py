@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.sandboxes_pb2 import ISOLATION_KVM
 from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.disk_errors import disk_advice, held_for_disk
@@ -21,7 +22,7 @@ DISK_RETRY_SECONDS = 10.0
 # See `ReportRequest.protocol`.
 _GROWS_DISKS = 3
 _READS_EVERY_FORMAT = _ROLLS_BACK = 4
-_DROPS_MEMORY = 5
+_DROPS_MEMORY = _OPENS_EVERY_PORT = 5
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Need:
     # A field of the sandbox that a worker of 0.1.0 would ignore.
     new_field: str = ""
     rolls_back: bool = False
+    # Its network policy has a rule for every port of an address.
+    every_port: bool = False
     built_in_digest: str = ""
     # It has run before, so a cordon does not keep it from the one worker that has its data.
     returning: bool = False
@@ -68,6 +71,7 @@ def need_of(sandbox: Sandbox, workers: Sequence[WorkerCapacity], *, restart: boo
         compatibility="" if restart or sandbox.boots_cold else sandbox.snapshot_compatibility,
         remedy=restores.remedy(sandbox),
         new_field=_new_field(sandbox),
+        every_port=_needs_every_port(sandbox),
         built_in_digest=sandbox.template_digest if from_template and not store_id else "",
         returning=sandbox.has_run,
         near=(sandbox.worker_id or "") if store_id else "",
@@ -117,6 +121,25 @@ def _new_field(sandbox: Sandbox) -> str:
     return next((name for name in ("offline", "cold", "rate_limits") if getattr(sandbox, name)), "")
 
 
+def opens_every_port(policy: NetworkPolicy) -> bool:
+    return any(rule.every_port for rule in policy.effective_rules)
+
+
+def _needs_every_port(sandbox: Sandbox) -> bool:
+    return opens_every_port(NetworkPolicy.FromString(sandbox.network_policy))
+
+
+def check_policy(sandbox: Sandbox, worker: WorkerInfo) -> None:
+    """Raises if the worker is too old to enforce the sandbox's network policy."""
+    if worker.protocol < _OPENS_EVERY_PORT and _needs_every_port(sandbox):
+        raise _too_old_for_every_port(worker.id)
+
+
+def _too_old_for_every_port(worker_id: str) -> ServiceError:
+    problem = f"worker {worker_id} is too old to allow every port of an address"
+    return _unsuitable("", f"{problem}; upgrade it, or state the ports")
+
+
 def check_protocol(sandbox: Sandbox, worker: WorkerInfo) -> None:
     """Raises if the worker is too old for the sandbox's fields.
 
@@ -128,6 +151,7 @@ def check_protocol(sandbox: Sandbox, worker: WorkerInfo) -> None:
     grows = sandbox.old_size and sandbox.old_size["disk_mib"] < sandbox.disk_mib
     if grows and worker.protocol < _GROWS_DISKS:
         raise _too_old("resources.disk_mib", worker.id)
+    check_policy(sandbox, worker)
 
 
 def check_drops_memory(worker: WorkerInfo) -> None:
@@ -188,6 +212,7 @@ def reserve_for_rollback(tx: Transaction, sandbox: Sandbox, snapshot: Snapshot) 
         compatibility=snapshot.compatibility,
         remedy=restores.rollback_remedy(sandbox),
         rolls_back=True,
+        every_port=_needs_every_port(sandbox),
         returning=True,
         near=sandbox.worker_id or "",
     )
@@ -286,6 +311,10 @@ def _suitable(need: Need, workers: Sequence[WorkerCapacity]) -> list[WorkerCapac
     if need.rolls_back:
         refusal = _unsuitable("", f"worker {found[0].id} is too old to roll back; upgrade it")
         if not (found := [worker for worker in found if worker.report.protocol >= _ROLLS_BACK]):
+            raise refusal
+    if need.every_port:
+        refusal = _too_old_for_every_port(found[0].id)
+        if not (found := [each for each in found if each.report.protocol >= _OPENS_EVERY_PORT]):
             raise refusal
     if need.kvm:
         reason = found[0].report.driver_reason

@@ -14,8 +14,8 @@ from sandmesh_common.internal.v1.egress_pb2 import Credential
 
 # Both answer with the request that they received.
 _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
-# A response's own headers have values such as `1` and `application/json`, and would be removed for
-# containing them. No credential is this short, or travels in these.
+# E2B's rules add ordinary headers too, as raw inline secrets. A response's own headers have values
+# such as `1` and `application/json`, and would be removed for containing them.
 _MIN_TRACE_CHARACTERS = 6
 _NEGOTIATION_HEADERS = frozenset(
     {"accept", "accept-encoding", "accept-language", "cache-control", "content-type"}
@@ -49,7 +49,8 @@ class SecretHeader:
         secret = credential.value.strip()
         header = (credential.header or DEFAULT_SECRET_HEADER).lower()
         ordinary = len(secret) < _MIN_TRACE_CHARACTERS or header in _NEGOTIATION_HEADERS
-        traces = [] if ordinary else [secret, quote(secret, safe="")]
+        from_rule = credential.inline and credential.format == SecretFormat.SECRET_FORMAT_RAW
+        traces = [] if from_rule and ordinary else [secret, quote(secret, safe="")]
         match credential.format:
             case SecretFormat.SECRET_FORMAT_RAW:
                 value = secret

@@ -111,6 +111,7 @@ class Sandbox:
         self.worker.launcher.occupancy.add(slot.index, self.record.vm_info.boot_spec.shape)
         self.policy.slot = slot
         machine = Machine(vm, slot, self.processes, self.worker.launcher)
+        machine.flush_failed = self.record.state is State.PAUSED and self.record.paused_unflushed
         if self.hold.is_recorded():
             machine.run_state.hold()
         self.take_machine(machine)
@@ -142,7 +143,11 @@ class Sandbox:
             # Now, since a suspend that follows must not run the guest, and needs its disk whole.
             await machine.flush()
             async with self.vcpus_stopped(machine):
-                self.status.note(state=State.PAUSED, sequence=self.orders.sequence)
+                self.status.note(
+                    state=State.PAUSED,
+                    sequence=self.orders.sequence,
+                    paused_unflushed=machine.flush_failed,
+                )
             machine.interrupt(Reason.WRONG_STATE, self.wrong_state().message)
 
     async def resume(self) -> None:

@@ -71,6 +71,8 @@ class SandboxRecord(Document):
     suspended_in: SnapshotInfo | None = None
     # Opens that snapshot in a shared store.
     snapshot_key: bytes = Field(default=b"", repr=False)
+    # Whether the guest had not flushed its disk when it was last paused.
+    paused_unflushed: bool = Field(default=False, exclude_if=lambda found: not found)
     rollback: RollbackOutcome | None = Field(default=None, exclude_if=lambda found: found is None)
 
 

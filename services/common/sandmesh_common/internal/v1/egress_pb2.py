@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from sandmesh.v1 import network_pb2 as sandmesh_dot_v1_dot_network__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(sandmesh_common/internal/v1/egress.proto\x12\x14sandmesh.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19sandmesh/v1/network.proto\"O\n\x04Slot\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\tinterface\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x14\n\x0cnode_address\x18\x04 \x01(\t\"\x83\x01\n\x0c\x45gressConfig\x12\x10\n\x08revision\x18\x01 \x01(\x03\x12*\n\x06policy\x18\x02 \x01(\x0b\x32\x1a.sandmesh.v1.NetworkPolicy\x12\x35\n\x0b\x63redentials\x18\x03 \x03(\x0b\x32 .sandmesh.internal.v1.Credential\"\xaa\x01\n\nCredential\x12\x31\n\nattachment\x18\x01 \x01(\x0b\x32\x1d.sandmesh.v1.SecretAttachment\x12\r\n\x05hosts\x18\x02 \x03(\t\x12\x0e\n\x06header\x18\x03 \x01(\t\x12)\n\x06\x66ormat\x18\x04 \x01(\x0e\x32\x19.sandmesh.v1.SecretFormat\x12\x10\n\x08username\x18\x05 \x01(\t\x12\r\n\x05value\x18\x06 \x01(\t\"\xc6\x01\n\x0e\x45nforceRequest\x12(\n\x04slot\x18\x01 \x01(\x0b\x32\x1a.sandmesh.internal.v1.Slot\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x32\n\x06\x63onfig\x18\x03 \x01(\x0b\x32\".sandmesh.internal.v1.EgressConfig\x12\r\n\x05state\x18\x04 \x01(\x0c\x12\x33\n\x0fstate_lost_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"$\n\x0eReleaseRequest\x12\x12\n\nslot_index\x18\x01 \x01(\x05\"\x12\n\x10ListSlotsRequest\"F\n\x11ListSlotsResponse\x12\x31\n\x05slots\x18\x01 \x03(\x0b\x32\".sandmesh.internal.v1.EnforcedSlot\"^\n\x0c\x45nforcedSlot\x12(\n\x04slot\x18\x01 \x01(\x0b\x32\x1a.sandmesh.internal.v1.Slot\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x03\"(\n\x12\x45xportStateRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"$\n\x13\x45xportStateResponse\x12\r\n\x05state\x18\x01 \x01(\x0c\"\x98\x01\n\x14ReadEgressLogRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x13\n\x0b\x64\x65nied_only\x18\x04 \x01(\x08\x12\x30\n\x0c\x64\x65nied_since\x18\x41 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"-\n\x17ListSecretValuesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"*\n\x18ListSecretValuesResponse\x12\x0e\n\x06values\x18\x01 \x03(\t\"V\n\x15ReadEgressLogResponse\x12,\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1b.sandmesh.v1.EgressLogEntry\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x03\"#\n\rForgetRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x16\n\x14GetDelegationRequest\"C\n\x15GetDelegationResponse\x12\x11\n\tdelegated\x18\x01 \x01(\x08\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c\"<\n\x14SetDelegationRequest\x12\x11\n\tchain_pem\x18\x01 \x01(\x0c\x12\x11\n\troots_pem\x18\x02 \x01(\x0c\"\x15\n\x13GetTrustRootRequest\"/\n\x14GetTrustRootResponse\x12\x17\n\x0f\x63\x65rtificate_pem\x18\x01 \x01(\x0c\x32\xad\x07\n\rEgressService\x12G\n\x07\x45nforce\x12$.sandmesh.internal.v1.EnforceRequest\x1a\x16.google.protobuf.Empty\x12G\n\x07Release\x12$.sandmesh.internal.v1.ReleaseRequest\x1a\x16.google.protobuf.Empty\x12\\\n\tListSlots\x12&.sandmesh.internal.v1.ListSlotsRequest\x1a\'.sandmesh.internal.v1.ListSlotsResponse\x12\x62\n\x0b\x45xportState\x12(.sandmesh.internal.v1.ExportStateRequest\x1a).sandmesh.internal.v1.ExportStateResponse\x12h\n\rReadEgressLog\x12*.sandmesh.internal.v1.ReadEgressLogRequest\x1a+.sandmesh.internal.v1.ReadEgressLogResponse\x12q\n\x10ListSecretValues\x12-.sandmesh.internal.v1.ListSecretValuesRequest\x1a..sandmesh.internal.v1.ListSecretValuesResponse\x12\x45\n\x06\x46orget\x12#.sandmesh.internal.v1.ForgetRequest\x1a\x16.google.protobuf.Empty\x12\x65\n\x0cGetTrustRoot\x12).sandmesh.internal.v1.GetTrustRootRequest\x1a*.sandmesh.internal.v1.GetTrustRootResponse\x12h\n\rGetDelegation\x12*.sandmesh.internal.v1.GetDelegationRequest\x1a+.sandmesh.internal.v1.GetDelegationResponse\x12S\n\rSetDelegation\x12*.sandmesh.internal.v1.SetDelegationRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(sandmesh_common/internal/v1/egress.proto\x12\x14sandmesh.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19sandmesh/v1/network.proto\"O\n\x04Slot\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\tinterface\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x14\n\x0cnode_address\x18\x04 \x01(\t\"\x83\x01\n\x0c\x45gressConfig\x12\x10\n\x08revision\x18\x01 \x01(\x03\x12*\n\x06policy\x18\x02 \x01(\x0b\x32\x1a.sandmesh.v1.NetworkPolicy\x12\x35\n\x0b\x63redentials\x18\x03 \x03(\x0b\x32 .sandmesh.internal.v1.Credential\"\xba\x01\n\nCredential\x12\x31\n\nattachment\x18\x01 \x01(\x0b\x32\x1d.sandmesh.v1.SecretAttachment\x12\r\n\x05hosts\x18\x02 \x03(\t\x12\x0e\n\x06header\x18\x03 \x01(\t\x12)\n\x06\x66ormat\x18\x04 \x01(\x0e\x32\x19.sandmesh.v1.SecretFormat\x12\x10\n\x08username\x18\x05 \x01(\t\x12\r\n\x05value\x18\x06 \x01(\t\x12\x0e\n\x06inline\x18U \x01(\x08\"\xc6\x01\n\x0e\x45nforceRequest\x12(\n\x04slot\x18\x01 \x01(\x0b\x32\x1a.sandmesh.internal.v1.Slot\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x32\n\x06\x63onfig\x18\x03 \x01(\x0b\x32\".sandmesh.internal.v1.EgressConfig\x12\r\n\x05state\x18\x04 \x01(\x0c\x12\x33\n\x0fstate_lost_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"$\n\x0eReleaseRequest\x12\x12\n\nslot_index\x18\x01 \x01(\x05\"\x12\n\x10ListSlotsRequest\"F\n\x11ListSlotsResponse\x12\x31\n\x05slots\x18\x01 \x03(\x0b\x32\".sandmesh.internal.v1.EnforcedSlot\"^\n\x0c\x45nforcedSlot\x12(\n\x04slot\x18\x01 \x01(\x0b\x32\x1a.sandmesh.internal.v1.Slot\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x03\"(\n\x12\x45xportStateRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"$\n\x13\x45xportStateResponse\x12\r\n\x05state\x18\x01 \x01(\x0c\"\x98\x01\n\x14ReadEgressLogRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x13\n\x0b\x64\x65nied_only\x18\x04 \x01(\x08\x12\x30\n\x0c\x64\x65nied_since\x18\x41 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"-\n\x17ListSecretValuesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"*\n\x18ListSecretValuesResponse\x12\x0e\n\x06values\x18\x01 \x03(\t\"V\n\x15ReadEgressLogResponse\x12,\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1b.sandmesh.v1.EgressLogEntry\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x03\"#\n\rForgetRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x16\n\x14GetDelegationRequest\"C\n\x15GetDelegationResponse\x12\x11\n\tdelegated\x18\x01 \x01(\x08\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c\"<\n\x14SetDelegationRequest\x12\x11\n\tchain_pem\x18\x01 \x01(\x0c\x12\x11\n\troots_pem\x18\x02 \x01(\x0c\"\x15\n\x13GetTrustRootRequest\"/\n\x14GetTrustRootResponse\x12\x17\n\x0f\x63\x65rtificate_pem\x18\x01 \x01(\x0c\x32\xad\x07\n\rEgressService\x12G\n\x07\x45nforce\x12$.sandmesh.internal.v1.EnforceRequest\x1a\x16.google.protobuf.Empty\x12G\n\x07Release\x12$.sandmesh.internal.v1.ReleaseRequest\x1a\x16.google.protobuf.Empty\x12\\\n\tListSlots\x12&.sandmesh.internal.v1.ListSlotsRequest\x1a\'.sandmesh.internal.v1.ListSlotsResponse\x12\x62\n\x0b\x45xportState\x12(.sandmesh.internal.v1.ExportStateRequest\x1a).sandmesh.internal.v1.ExportStateResponse\x12h\n\rReadEgressLog\x12*.sandmesh.internal.v1.ReadEgressLogRequest\x1a+.sandmesh.internal.v1.ReadEgressLogResponse\x12q\n\x10ListSecretValues\x12-.sandmesh.internal.v1.ListSecretValuesRequest\x1a..sandmesh.internal.v1.ListSecretValuesResponse\x12\x45\n\x06\x46orget\x12#.sandmesh.internal.v1.ForgetRequest\x1a\x16.google.protobuf.Empty\x12\x65\n\x0cGetTrustRoot\x12).sandmesh.internal.v1.GetTrustRootRequest\x1a*.sandmesh.internal.v1.GetTrustRootResponse\x12h\n\rGetDelegation\x12*.sandmesh.internal.v1.GetDelegationRequest\x1a+.sandmesh.internal.v1.GetDelegationResponse\x12S\n\rSetDelegation\x12*.sandmesh.internal.v1.SetDelegationRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,41 +39,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EGRESSCONFIG']._serialized_start=237
   _globals['_EGRESSCONFIG']._serialized_end=368
   _globals['_CREDENTIAL']._serialized_start=371
-  _globals['_CREDENTIAL']._serialized_end=541
-  _globals['_ENFORCEREQUEST']._serialized_start=544
-  _globals['_ENFORCEREQUEST']._serialized_end=742
-  _globals['_RELEASEREQUEST']._serialized_start=744
-  _globals['_RELEASEREQUEST']._serialized_end=780
-  _globals['_LISTSLOTSREQUEST']._serialized_start=782
-  _globals['_LISTSLOTSREQUEST']._serialized_end=800
-  _globals['_LISTSLOTSRESPONSE']._serialized_start=802
-  _globals['_LISTSLOTSRESPONSE']._serialized_end=872
-  _globals['_ENFORCEDSLOT']._serialized_start=874
-  _globals['_ENFORCEDSLOT']._serialized_end=968
-  _globals['_EXPORTSTATEREQUEST']._serialized_start=970
-  _globals['_EXPORTSTATEREQUEST']._serialized_end=1010
-  _globals['_EXPORTSTATERESPONSE']._serialized_start=1012
-  _globals['_EXPORTSTATERESPONSE']._serialized_end=1048
-  _globals['_READEGRESSLOGREQUEST']._serialized_start=1051
-  _globals['_READEGRESSLOGREQUEST']._serialized_end=1203
-  _globals['_LISTSECRETVALUESREQUEST']._serialized_start=1205
-  _globals['_LISTSECRETVALUESREQUEST']._serialized_end=1250
-  _globals['_LISTSECRETVALUESRESPONSE']._serialized_start=1252
-  _globals['_LISTSECRETVALUESRESPONSE']._serialized_end=1294
-  _globals['_READEGRESSLOGRESPONSE']._serialized_start=1296
-  _globals['_READEGRESSLOGRESPONSE']._serialized_end=1382
-  _globals['_FORGETREQUEST']._serialized_start=1384
-  _globals['_FORGETREQUEST']._serialized_end=1419
-  _globals['_GETDELEGATIONREQUEST']._serialized_start=1421
-  _globals['_GETDELEGATIONREQUEST']._serialized_end=1443
-  _globals['_GETDELEGATIONRESPONSE']._serialized_start=1445
-  _globals['_GETDELEGATIONRESPONSE']._serialized_end=1512
-  _globals['_SETDELEGATIONREQUEST']._serialized_start=1514
-  _globals['_SETDELEGATIONREQUEST']._serialized_end=1574
-  _globals['_GETTRUSTROOTREQUEST']._serialized_start=1576
-  _globals['_GETTRUSTROOTREQUEST']._serialized_end=1597
-  _globals['_GETTRUSTROOTRESPONSE']._serialized_start=1599
-  _globals['_GETTRUSTROOTRESPONSE']._serialized_end=1646
-  _globals['_EGRESSSERVICE']._serialized_start=1649
-  _globals['_EGRESSSERVICE']._serialized_end=2590
+  _globals['_CREDENTIAL']._serialized_end=557
+  _globals['_ENFORCEREQUEST']._serialized_start=560
+  _globals['_ENFORCEREQUEST']._serialized_end=758
+  _globals['_RELEASEREQUEST']._serialized_start=760
+  _globals['_RELEASEREQUEST']._serialized_end=796
+  _globals['_LISTSLOTSREQUEST']._serialized_start=798
+  _globals['_LISTSLOTSREQUEST']._serialized_end=816
+  _globals['_LISTSLOTSRESPONSE']._serialized_start=818
+  _globals['_LISTSLOTSRESPONSE']._serialized_end=888
+  _globals['_ENFORCEDSLOT']._serialized_start=890
+  _globals['_ENFORCEDSLOT']._serialized_end=984
+  _globals['_EXPORTSTATEREQUEST']._serialized_start=986
+  _globals['_EXPORTSTATEREQUEST']._serialized_end=1026
+  _globals['_EXPORTSTATERESPONSE']._serialized_start=1028
+  _globals['_EXPORTSTATERESPONSE']._serialized_end=1064
+  _globals['_READEGRESSLOGREQUEST']._serialized_start=1067
+  _globals['_READEGRESSLOGREQUEST']._serialized_end=1219
+  _globals['_LISTSECRETVALUESREQUEST']._serialized_start=1221
+  _globals['_LISTSECRETVALUESREQUEST']._serialized_end=1266
+  _globals['_LISTSECRETVALUESRESPONSE']._serialized_start=1268
+  _globals['_LISTSECRETVALUESRESPONSE']._serialized_end=1310
+  _globals['_READEGRESSLOGRESPONSE']._serialized_start=1312
+  _globals['_READEGRESSLOGRESPONSE']._serialized_end=1398
+  _globals['_FORGETREQUEST']._serialized_start=1400
+  _globals['_FORGETREQUEST']._serialized_end=1435
+  _globals['_GETDELEGATIONREQUEST']._serialized_start=1437
+  _globals['_GETDELEGATIONREQUEST']._serialized_end=1459
+  _globals['_GETDELEGATIONRESPONSE']._serialized_start=1461
+  _globals['_GETDELEGATIONRESPONSE']._serialized_end=1528
+  _globals['_SETDELEGATIONREQUEST']._serialized_start=1530
+  _globals['_SETDELEGATIONREQUEST']._serialized_end=1590
+  _globals['_GETTRUSTROOTREQUEST']._serialized_start=1592
+  _globals['_GETTRUSTROOTREQUEST']._serialized_end=1613
+  _globals['_GETTRUSTROOTRESPONSE']._serialized_start=1615
+  _globals['_GETTRUSTROOTRESPONSE']._serialized_end=1662
+  _globals['_EGRESSSERVICE']._serialized_start=1665
+  _globals['_EGRESSSERVICE']._serialized_end=2606
 # @@protoc_insertion_point(module_scope)

@@ -96,10 +96,13 @@ class Credential(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     USERNAME_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
+    INLINE_FIELD_NUMBER: _builtins.int
     header: _builtins.str
     format: _network_pb2.SecretFormat.ValueType
     username: _builtins.str
     value: _builtins.str
+    inline: _builtins.bool
+    """It is a sandbox's own, and so may be any header that an E2B rule adds."""
     @_builtins.property
     def attachment(self) -> _network_pb2.SecretAttachment: ...
     @_builtins.property
@@ -113,10 +116,11 @@ class Credential(_message.Message):
         format: _network_pb2.SecretFormat.ValueType = ...,
         username: _builtins.str = ...,
         value: _builtins.str = ...,
+        inline: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attachment", b"attachment"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment", b"attachment", "format", b"format", "header", b"header", "hosts", b"hosts", "username", b"username", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment", b"attachment", "format", b"format", "header", b"header", "hosts", b"hosts", "inline", b"inline", "username", b"username", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
