@@ -19,6 +19,7 @@ PROJECT_WIDE = {
     "CreatePolicy",
     "CreateSecret",
     "CreateUpload",
+    "ReserveBuild",
     "DeleteWorker",
     "DrainWorker",
     "GetWorkerDisk",
