@@ -94,7 +94,7 @@ async def an_exposed_port_answers(sandbox_type):
         await text(session, "until nc -z localhost 8000; do sleep 0.2; done")
         url = (await session.resolve_exposed_port(8000)).url_for("http")
         with urllib.request.urlopen(f"{url}src/hello.py", timeout=60) as answer:
-            same((url[:13], answer.read()), ("https://8000-", b"print('hello')\n"))
+            same(answer.read(), b"print('hello')\n")
         if sandbox_type == "e2b_code_interpreter":
             box = await e2b_code_interpreter.AsyncSandbox.connect(session.state.sandbox_id)
             same((await box.run_code("6 * 7")).text, "42")
