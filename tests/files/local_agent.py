@@ -36,7 +36,10 @@ class FakeCgroups:
 class FakeDisk:
     """Leaves this machine's disks alone."""
 
-    def flush(self, then) -> None:
+    def thaw(self) -> None:
+        pass
+
+    def flush(self, then, *, freeze=False) -> None:
         then()
 
 

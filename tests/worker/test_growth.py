@@ -32,7 +32,7 @@ def guest(host, monkeypatch):
         if spec.grow_disk:
             text = vm.on_disk
             vm.learn("half done")
-            monkeypatch.setattr(FakeAgentClient, "flush", lambda _: finish(vm, text))
+            monkeypatch.setattr(FakeAgentClient, "flush", lambda _, **options: finish(vm, text))
         return vm
 
     async def finish(vm, text):

@@ -16,6 +16,8 @@ from sandmesh_guest.agent import limits
 from sandmesh_guest.agent.loop import Loop
 from sandmesh_guest.descriptors import WRITABLE_FOLDER
 
+_FIFREEZE = 0xC0045877
+_FITHAW = 0xC0045878
 _FITRIM = 0xC0185879
 _EXT4_CHECKPOINT = 0x4004662B
 _WHOLE_DISK = struct.pack("QQQ", 0, (1 << 64) - 1, limits.MIN_DISCARD_BYTES)
@@ -33,11 +35,21 @@ class Disk:
         # The count of writes at each of the last two checks.
         self._writes = (b"", b"")
         self._trimming = _thread.allocate_lock()
+        # Locked for as long as the last freeze is wanted.
+        self._freeze = _thread.allocate_lock()
         loop.every(limits.TRIM_SECONDS, self._trim_if_written)
 
-    def flush(self, then: Callable[[], None]) -> None:
-        """Calls `then` once all that was written is on the disk, and what was deleted is not."""
+    def flush(self, then: Callable[[], None], *, freeze: bool = False) -> None:
+        """Calls `then` once all that was written is on the disk, and what was deleted is not.
+
+        With `freeze`, later writes wait until `thaw`, so none is left in memory that is dropped.
+        """
         reading, writing = os.pipe()
+        wanted = _thread.allocate_lock()
+        if freeze:
+            self.thaw()
+            wanted.acquire()
+            self._freeze = wanted
 
         def flush() -> None:
             # First, since a block is free only when the journal has committed its deletion.
@@ -46,7 +58,12 @@ class Disk:
             with suppress(OSError):
                 fcntl.ioctl(WRITABLE_FOLDER, _EXT4_CHECKPOINT, bytearray(4))
             self._trim()
+            frozen = wanted.locked() and _try_ioctl(_FIFREEZE)
             os.close(writing)
+            if frozen:
+                # Not for ever: the worker may have failed, or the loop be waiting to write.
+                wanted.acquire(timeout=limits.FREEZE_SECONDS)
+                _try_ioctl(_FITHAW)
 
         def done() -> None:
             self._loop.close(reading)
@@ -54,6 +71,11 @@ class Disk:
 
         self._loop.watch(reading, select.EPOLLIN, done)
         _thread.start_new_thread(flush, ())
+
+    def thaw(self) -> None:
+        """Ends the last freeze, also one that has yet to begin."""
+        if self._freeze.locked():
+            self._freeze.release()
 
     def _trim_if_written(self) -> None:
         if self._trimming.locked():
@@ -69,3 +91,12 @@ class Disk:
         # A VMM may have no discard. Unlike bytes, a `bytearray` lets other threads run meanwhile.
         with self._trimming, suppress(OSError):
             fcntl.ioctl(WRITABLE_FOLDER, _FITRIM, bytearray(_WHOLE_DISK))
+
+
+def _try_ioctl(request: int) -> bool:
+    """A freeze fails if the guest's own programs have frozen the disk, which is as good."""
+    try:
+        fcntl.ioctl(WRITABLE_FOLDER, request, 0)
+    except OSError:
+        return False
+    return True

@@ -135,15 +135,17 @@ class Server:
             case "manage_repl":
                 return answer(self._repls.manage(request.manage_repl))
             case "prepare":
+                self._disk.thaw()
                 self._identity.apply(request.prepare)
                 answer(wire.Reply())
                 # Reply before writing the names: a failure there would not change the reply.
                 self.link.flush()
                 return self._identity.write_names()
             case "set_clock":
+                self._disk.thaw()
                 set_clock(request.set_clock.unix_nanos)
             case "flush":
-                return self._disk.flush(lambda: answer(wire.Reply()))
+                return self._disk.flush(lambda: answer(wire.Reply()), freeze=request.flush.freeze)
             case "input":
                 if isinstance(target := self._processes.get(request.input.process_id), Process):
                     return target.stdin.write(request.input, answer)

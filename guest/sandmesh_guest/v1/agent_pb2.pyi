@@ -487,12 +487,19 @@ class Flush(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    FREEZE_FIELD_NUMBER: _builtins.int
+    freeze: _builtins.bool
+    """Also makes later writes wait, until the next `Prepare` or `SetClock`, or for a few seconds.
+    An agent from before 0.7.0 ignores it.
+    """
     def __init__(
         self,
+        *,
+        freeze: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["freeze", b"freeze"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -145,9 +145,12 @@ class AgentClient:
         """Runs one command in a restored VM, so that the next meets few page faults."""
         await self._try_out(_REHEARSAL)
 
-    async def flush(self) -> None:
-        """Returns when everything that the guest has written is on its disk."""
-        request = wire.Request(flush=wire.Flush())
+    async def flush(self, *, freeze: bool = False) -> None:
+        """Returns when everything that the guest has written is on its disk.
+
+        With `freeze`, its later writes wait until `prepare` or `set_clock`, or for a few seconds.
+        """
+        request = wire.Request(flush=wire.Flush(freeze=freeze))
         await self._call(Call(Lane.WORKER, lambda: request, limits.FLUSH_SECONDS))
 
     async def start_process(

@@ -67,7 +67,8 @@ async def _drafting(
     (machine, vm_info), archive = sandbox.require_vm(), sandbox.worker.archive
     await archive.prepare(snapshot_id, vm_info, machine.vm)
     if sandbox.record.state is State.RUNNING:
-        await machine.flush()
+        # What it wrote between the flush and the stop of its vCPUs would go with its memory.
+        await machine.flush(freeze=saving != SAVING_UNSPECIFIED)
     if saving == SAVING_DISK_ONLY and machine.flush_failed:
         raise ServiceError(
             Reason.GUEST_FAILED,

@@ -77,7 +77,7 @@ class Machine:
     async def resume(self) -> None:
         await self.run_state.resume()
 
-    async def flush(self) -> None:
+    async def flush(self, *, freeze: bool = False) -> None:
         """Asks the guest to put all that it has written on its disk, and does not insist."""
         self.flush_failed = True
         with suppress(ServiceError, TimeoutError):
@@ -85,7 +85,7 @@ class Machine:
                 asyncio.timeout(limits.FLUSH_SECONDS),
                 self.calling(until_held=True) as agent,
             ):
-                await agent.flush()
+                await agent.flush(freeze=freeze)
             self.flush_failed = False
 
     @asynccontextmanager
