@@ -13,6 +13,13 @@ pytestmark = pytest.mark.slow
 SUITE = Path(__file__).with_name("programs") / "pydantic_ai_suite.py"
 # Under emulation the whole takes minutes.
 PARTS = 4
+# The suite skips these on E2B too.
+NOT_ON_E2B = {
+    # It asks for a denial that E2B does not make.
+    "test_permission_denied_uses_builtin_error",
+    # The backend has no `realpath` of its own.
+    "test_native_realpath_keeps_the_working_dir_and_missing_names",
+}
 
 
 @pytest.mark.parametrize("part", range(PARTS))
@@ -30,4 +37,4 @@ def test_the_workspace_conformance_suite_passes(stack, tmp_path, part):
 
     cases = ElementTree.parse(tmp_path / "report.xml").findall(".//testcase")
     passed = {case.get("name") for case in cases if case.find("skipped") is None}
-    assert passed == set(chosen)
+    assert passed == set(chosen) - NOT_ON_E2B

@@ -33,8 +33,7 @@ class FileServiceStub:
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
     A read or a change has only the user's through a link that anyone but root could have placed, and
-    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
-    that is root. An agent from before 0.7.0 ignores the flag.
+    so has a move to another filesystem. An agent from before 0.7.0 ignores the flag.
     """
 
     def __init__(self, channel):
@@ -117,8 +116,7 @@ class FileServiceServicer:
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
     A read or a change has only the user's through a link that anyone but root could have placed, and
-    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
-    that is root. An agent from before 0.7.0 ignores the flag.
+    so has a move to another filesystem. An agent from before 0.7.0 ignores the flag.
     """
 
     def ReadFile(self, request, context):
@@ -296,8 +294,7 @@ class FileService:
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
     A read or a change has only the user's through a link that anyone but root could have placed, and
-    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
-    that is root. An agent from before 0.7.0 ignores the flag.
+    so has a move to another filesystem. An agent from before 0.7.0 ignores the flag.
     """
 
     @staticmethod

@@ -34,8 +34,7 @@ class FileServiceStub:
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
     A read or a change has only the user's through a link that anyone but root could have placed, and
-    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
-    that is root. An agent from before 0.7.0 ignores the flag.
+    so has a move to another filesystem. An agent from before 0.7.0 ignores the flag.
     """
 
     @_typing.overload
@@ -79,8 +78,7 @@ class FileServiceAsyncStub(FileServiceStub):
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
     A read or a change has only the user's through a link that anyone but root could have placed, and
-    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
-    that is root. An agent from before 0.7.0 ignores the flag.
+    so has a move to another filesystem. An agent from before 0.7.0 ignores the flag.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -120,8 +118,7 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
 
     A `privileged` call has root's permissions instead, and what it makes or replaces is the user's.
     A read or a change has only the user's through a link that anyone but root could have placed, and
-    so has a move to another filesystem. A file of the user's own with mode 000 stays closed, unless
-    that is root. An agent from before 0.7.0 ignores the flag.
+    so has a move to another filesystem. An agent from before 0.7.0 ignores the flag.
     """
 
     @_abc_1.abstractmethod

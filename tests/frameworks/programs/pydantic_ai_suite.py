@@ -1,7 +1,7 @@
 """Pydantic AI's conformance suite on its own E2B backend, run in that framework's environment."""
 
 import pytest
-from pydantic_ai.workspaces import Workspace, conformance
+from pydantic_ai.workspaces import conformance
 from pydantic_ai_harness.e2b_sandbox import E2BSandboxBackend
 
 
@@ -24,9 +24,8 @@ async def shared():
 
 class TestE2B(conformance.WorkspaceBackendSuite):
     @pytest.fixture
-    def backend(self, shared, request):
-        # This backend has no `realpath`. Agents get the one of `Workspace`, which runs a command.
-        return Workspace(shared) if "native_realpath" in request.node.name else shared
+    def backend(self, shared):
+        return shared
 
     @pytest.fixture
     async def fresh_backend(self):
@@ -42,3 +41,8 @@ class TestE2B(conformance.WorkspaceBackendSuite):
     @pytest.fixture
     def destroy_environment(self):
         return destroy
+
+    @pytest.fixture
+    def filesystem_honors_shell_permissions(self):
+        """The suite's own switch for E2B, whose file calls have root's permissions."""
+        return False

@@ -25,12 +25,6 @@ def require_regular(path: str, status: os.stat_result) -> None:
         raise Failed(Problem.SPECIAL_FILE, f"{path!r} is {kind}, not a regular file")
 
 
-def _refuse_locked(path: str, status: os.stat_result) -> None:
-    """A user's own `chmod 000` holds even for a privileged call, which is made on their behalf."""
-    if status.st_uid == os.getuid() != 0 and not status.st_mode & 0o777:
-        raise entries.error(errno.EACCES, path)
-
-
 @contextmanager
 def opened(path: str, pinned: str | None = None) -> Iterator[tuple[int, os.stat_result]]:
     # Check before opening too: merely opening a FIFO or a device has effects.
@@ -46,7 +40,6 @@ def opened(path: str, pinned: str | None = None) -> Iterator[tuple[int, os.stat_
 
 def read(peer: Peer, who: Credentials, path: str, request: FileOperation.Read) -> None:
     with who.pinned(path) as pinned, opened(path, pinned) as (descriptor, status):
-        _refuse_locked(path, status)
         entry = entries.describe(path, status)
         if request.etag not in ("", entry.etag):
             raise Failed(Problem.CHANGED, f"{path!r} has changed since it was last read")
@@ -172,8 +165,7 @@ def write(peer: Peer, who: Credentials, path: str, request: FileOperation.Write)
             )
             old = f"/proc/self/fd/{held}"
             undo.callback(os.close, held)
-            require_regular(path, status := os.stat(old))
-            _refuse_locked(path, status)
+            require_regular(path, os.stat(old))
             if not os.access(old, os.W_OK):
                 raise entries.error(errno.EACCES, path)
         draft = undo.enter_context(Draft(target := pinned or os.path.realpath(path)))

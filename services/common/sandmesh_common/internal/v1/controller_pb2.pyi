@@ -126,7 +126,7 @@ class ReportRequest(_message.Message):
     3 if it also grows a disk at a restart, and reads templates that have a size.
     4 if it also has `ComparisonService`, rolls back, reads process records of format 2, and
     records stays.
-    5 if it also saves a disk without its memory, keeps samples of usage, and obeys a build's
+    5 if it also obeys `every_port`, saves a disk alone, keeps samples of usage, and obeys a build's
     `context_parts` and `no_cache_from_line`.
     """
     disk_use: _builtins.str
