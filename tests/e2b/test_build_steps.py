@@ -19,6 +19,7 @@ from sandmesh_gateway.e2b.bodies import parse
 from sandmesh_gateway.e2b.templates import logs
 from sandmesh_gateway.e2b.templates.builds import Source, request_of
 from sandmesh_gateway.e2b.templates.dockerfile import step_at
+from tests.e2b.sdk_process import URLS, run_program
 
 HASH = "ab" * 32
 PIECES = ("\n", "\r", "\\", '"', "'", " ", "\t", "`", "$(", "$$", "$1", "<<EOF", "#", "=", "}")
@@ -88,6 +89,25 @@ def test_steps_run_as_user_in_their_users_home_until_they_are_told_otherwise():
     assert "add_user" in actions["3"][0].argv[-1]
     assert (actions["4"][-1].destination, actions["4"][-1].owner) == ("/home/builder/b", "builder")
     assert (config.user, config.cwd) == ("builder", "/app")
+
+
+def test_a_new_users_commands_and_copies_share_one_folder():
+    actions, config = planned(
+        translate(step("USER", "www-data"), step("RUN", "one"), step("COPY", "a", "b"))
+    )
+    run, copy = actions["2"][-1], actions["3"][-1]
+    assert (run.argv[-1], run.cwd, copy.destination) == ("one", config.cwd, f"{config.cwd}/b")
+
+
+def test_values_have_the_variables_of_roots_shell_until_a_step_sets_them():
+    steps = step("ENV", "A", "$USER ${PWD}"), step("ENV", "USER", "me"), step("ENV", "B", "$USER")
+    [run] = planned(translate(*steps, step("RUN", "x")))[0]["4"]
+    assert (run.env["A"], run.env["B"]) == ("root /root", "me")
+
+
+def test_a_build_with_the_internet_does_not_reuse_the_set_up_of_one_without():
+    offline, online = (planned(translate(may_write_policy=may))[0] for may in (False, True))
+    assert offline["base"][0].argv != online["base"][0].argv
 
 
 def test_a_pattern_copies_all_that_the_client_packed_below_its_fixed_part():
@@ -183,6 +203,10 @@ def test_a_malformed_step_names_itself(bad):
     with pytest.raises(ServiceError, match=rf"step 2 \('{bad['type']}'\)") as caught:
         translate(step("RUN", "true"), bad)
     assert caught.value.reason is Reason.INVALID_FIELD
+
+
+def test_a_dockerfile_with_a_bom_or_crlf_is_sent_as_a_clean_one(tmp_path):
+    run_program(dict.fromkeys(URLS, "http://127.0.0.1:9"), "dockerfiles.py", str(tmp_path))
 
 
 def test_a_builds_id_is_a_uuid_and_back():

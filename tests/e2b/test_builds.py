@@ -129,8 +129,26 @@ def test_an_uploads_url_is_good_for_those_files_once_and_while_its_key_stands(ap
     assert reader.send("POST", "/v3/templates", {"name": "app"})[0] == 403
     unused = link_for(key, files_hash)["url"]
     delete_uploads(stack, api, token)
+    assert put(api, forced["url"], b"revived") == 200
+    assert stored().reason == "NOT_FOUND"
     assert api.post(f"/v1/apiKeys/{made['id']}:revoke", tenant.admin).reason == "OK"
     assert put(api, unused, b"late") == 401
+
+
+@pytest.mark.slow
+def test_a_user_whose_home_is_elsewhere_builds_and_starts_there(key, client):
+    built = build(
+        key,
+        "homes",
+        {"type": "RUN", "args": ["useradd -m -d /srv/db db", "root"]},
+        {"type": "USER", "args": ["db"]},
+        copying(key, tar_of([entry("a", "copied")]), "a", "a"),
+        {"type": "RUN", "args": ["cp a b"]},
+    )
+    assert built["status"] == "ready", built
+    with client.get(key.create(templateID="homes").id) as box:
+        assert box.run("pwd -P; cat ~/b").text == "/srv/db\ncopied"
+        box.delete()
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Tags, records of builds and uploads with keys, on the real controller."""
 
+import asyncio
+
 from sandmesh.v1.templates_pb2 import Build
 from sandmesh_common.errors import Reason
 from sandmesh_common.ids import new_id
@@ -48,6 +50,30 @@ async def test_names_move_together_and_a_builds_id_keeps_naming_its_template(
         assert (await refusal(call)).reason is Reason.NOT_FOUND
 
 
+async def test_a_slow_build_leaves_the_names_that_later_requests_have_moved(world, api):
+    held = world.builds.may_finish
+    held.clear()
+    slow = await api.BuildTemplate(name="app", extra_names=["app:v1", "app:own"], image="old")
+    await until(lambda: world.builds.orders)
+    world.builds.may_finish = asyncio.Event()
+    world.builds.may_finish.set()
+    newer = await api.result(api.BuildTemplate(name="app", image="new"))
+    await api.TagTemplate(name="app", new_names=["app:v1"])
+    held.set()
+    build_id = metadata(slow).build_id
+
+    async def has_succeeded():
+        return (await api.GetBuild(build_id=build_id)).state == Build.STATE_SUCCEEDED
+
+    await until(has_succeeded)
+    listed = (await api.ListTemplates(name="app")).templates
+    assert {each.name: each.build_id for each in listed} == {
+        "app": newer.build_id,
+        "app:v1": newer.build_id,
+        "app:own": build_id,
+    }
+
+
 async def test_a_reserved_build_begins_once_and_keeps_its_result(world, api):
     reserved = await api.ReserveBuild(name="app", extra_names=["app:v1"], resources={"vcpus": 2})
     assert await api.GetBuild(build_id=reserved.id) == reserved
@@ -87,6 +113,21 @@ async def test_builds_share_uploads_with_keys_and_only_unused_ones_are_evicted(
         world.caller(project="prj_b").FindUpload(key="a"),
     ):
         assert (await refusal(call)).reason is Reason.NOT_FOUND
+
+
+async def test_an_upload_evicts_others_only_as_its_bytes_arrive(world, api, monkeypatch):
+    limited = world.controller.db.settings.model_copy(update={"template_max_mib": 1})
+    monkeypatch.setattr(world.controller.db, "settings", limited)
+    quarter = bytes(1 << 18)
+    await upload(api, "old", quarter)
+    recent = await upload(api, "recent", quarter)
+    large = await api.CreateUpload(size_bytes=1 << 20, key="large")
+    await api.WriteUpload(upload_id=large.id, data=quarter * 2)
+    for key in ("old", "recent"):
+        await api.FindUpload(key=key)
+    await api.WriteUpload(upload_id=large.id, offset=1 << 19, data=quarter)
+    assert (await refusal(api.FindUpload(key="old"))).reason is Reason.NOT_FOUND
+    assert (await api.FindUpload(key="recent")).id == recent
 
 
 async def test_an_older_worker_is_given_no_context_in_parts(world, api):

@@ -227,11 +227,13 @@ class TemplateApi(Api, TemplateServiceServicer):
 
         def touch(tx: Transaction) -> Upload:
             upload = uploads.find(tx, project_id, request.upload_id, "upload_id")
+            fields.check_size(request.data, limits.MAX_UPLOAD_PIECE_BYTES, "bytes", "data")
             upload.write_time = tx.now
+            if upload.key:
+                keyed_uploads.grow(tx, upload, len(request.data))
             return upload
 
         upload = await self._db.write(touch, durable=False, lock_key=lock_key_for(project_id))
-        fields.check_size(request.data, limits.MAX_UPLOAD_PIECE_BYTES, "bytes", "data")
         storage = storage_for(self._db.settings)
         received = await storage.write(self._db, upload, request.offset, request.data)
         return uploads.view(upload, received)

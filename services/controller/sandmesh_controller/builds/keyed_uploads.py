@@ -42,19 +42,38 @@ def in_use(tx: Transaction) -> set[str]:
     return {upload_id for ids in parts for upload_id in ids}
 
 
-def make_room(tx: Transaction, project_id: str, size_bytes: int) -> None:
-    """Evicts uploads until one more of this size fits."""
-    keyed = sa.select(Upload).where(Upload.project_id == project_id, Upload.key != "")
-    kept = tx.sql.scalars(keyed.order_by(Upload.write_time.desc(), Upload.id.desc())).all()
-    used = in_use(tx)
-    unused = [upload for upload in kept if upload.id not in used]
-    count, size_bytes = len(kept) + 1, size_bytes + sum(upload.size_bytes for upload in kept)
-    while count > limits.MAX_KEYED_UPLOADS or size_bytes > tx.settings.template_max_mib << 20:
-        if not unused:
-            message = "running builds use all the room for uploads with keys; wait for one to end"
-            raise ServiceError(Reason.QUOTA_EXCEEDED, message)
-        tx.sql.delete(evicted := unused.pop())
-        count, size_bytes = count - 1, size_bytes - evicted.size_bytes
+def make_room(tx: Transaction, project_id: str) -> None:
+    """Evicts uploads until there is room for one more, as yet empty."""
+    _evict(tx, project_id, limits.MAX_KEYED_UPLOADS - 1)
+
+
+def grow(tx: Transaction, upload: Upload, piece_bytes: int) -> None:
+    """Takes room for a piece that has arrived. A size that is only claimed evicts nothing."""
+    received = storage_for(tx.settings).received(tx, upload.id)
+    upload.cached_bytes = min(received + piece_bytes, upload.size_bytes)
+    _evict(tx, upload.project_id, limits.MAX_KEYED_UPLOADS, spared_id=upload.id)
+
+
+def _evict(tx: Transaction, project_id: str, max_count: int, spared_id: str = "") -> None:
+    keyed = (Upload.project_id == project_id) & (Upload.key != "")
+    totals = sa.select(sa.func.count(), sa.func.coalesce(sa.func.sum(Upload.cached_bytes), 0))
+    count, size_bytes = tx.sql.execute(totals.where(keyed)).one()
+
+    def fits() -> bool:
+        return bool(count <= max_count and size_bytes <= tx.settings.template_max_mib << 20)
+
+    if fits():
+        return
+    spared = in_use(tx) | {spared_id}
+    oldest_first = sa.select(Upload).where(keyed).order_by(Upload.write_time, Upload.id)
+    for upload in tx.sql.scalars(oldest_first).all():
+        if upload.id not in spared:
+            tx.sql.delete(upload)
+            count, size_bytes = count - 1, size_bytes - upload.cached_bytes
+            if fits():
+                return
+    message = "running builds use all the room for uploads with keys; wait for one to end"
+    raise ServiceError(Reason.QUOTA_EXCEEDED, message)
 
 
 def forget(tx: Transaction, upload_ids: Sequence[str]) -> None:

@@ -120,11 +120,13 @@ def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> None
     build = tx.sql.get_one(Build, build_id)
     if build.end_time is not None:
         return
-    names = records.end(tx, build_id, result) or [build.name]
+    names, request_time = [build.name], tx.now
+    if record := records.end(tx, build_id, result):
+        names, request_time = list(record.names), views.time_of(record.create_time)
     if isinstance(result, Template) and build.project_id == NO_PROJECT:
         catalog.record_built_in(tx, build, result)
     elif isinstance(result, Template):
-        result = catalog.record(tx, build, result, names)
+        result = catalog.record(tx, build, result, names, request_time)
     operations.finish(tx, tx.sql.get_one(Operation, build.operation_id), result)
     part_ids = build.part_ids
     build.end_time, build.sealed_order, build.part_ids = tx.now, b"", []

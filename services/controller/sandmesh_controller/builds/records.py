@@ -37,10 +37,10 @@ def put(
     return build
 
 
-def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> Sequence[str]:
-    """Records a build's result, and returns its names. One begun before 0.7.0 has no record."""
+def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> Build | None:
+    """Records a build's result. One begun before 0.7.0 has no record."""
     if (row := tx.sql.get(BuildRecord, build_id)) is None:
-        return []
+        return None
     build = Build.FromString(row.description)
     if isinstance(result, Template):
         build.state, build.digest = Build.STATE_SUCCEEDED, result.digest
@@ -49,7 +49,7 @@ def end(tx: Transaction, build_id: str, result: Template | ServiceError) -> Sequ
         build.failure.CopyFrom(result.to_status())
     build.end_time.CopyFrom(views.timestamp(tx.now))
     row.description, row.update_time = build.SerializeToString(), tx.now
-    return build.names
+    return build
 
 
 def find(tx: Transaction, project_id: str, build_id: str) -> Build:

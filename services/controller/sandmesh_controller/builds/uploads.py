@@ -20,7 +20,7 @@ def create(tx: Transaction, project_id: str, size_bytes: int, key: str) -> templ
     quotas.admit_upload(tx, project_id)
     if key:
         keyed_uploads.check_key(key, "key")
-        keyed_uploads.make_room(tx, project_id, size_bytes)
+        keyed_uploads.make_room(tx, project_id)
     storage_for(tx.settings).require_free_space(size_bytes)
     upload = Upload(
         id=new_id("upl"), project_id=project_id, size_bytes=size_bytes, write_time=tx.now, key=key

@@ -33,6 +33,8 @@ class TemplateName(Base, kw_only=True):
     digest: Mapped[str]
     # Empty if it was given before 0.7.0.
     build_id: Mapped[str] = mapped_column(default="", server_default="")
+    # When the tag or the build that last moved it was asked for.
+    request_time: Mapped[float] = mapped_column(default=0.0, server_default="0")
 
 
 class Restriction(Base, kw_only=True):
@@ -110,6 +112,8 @@ class Upload(Base, kw_only=True):
     taken: Mapped[bool] = mapped_column(default=False)
     # With one, builds share it and none takes it.
     key: Mapped[str] = mapped_column(default="", server_default="")
+    # With a key: the room that it has taken so far in the project's cache.
+    cached_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
 
 
 class UploadPiece(Base, kw_only=True):

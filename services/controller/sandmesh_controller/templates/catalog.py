@@ -132,8 +132,13 @@ def listing(
     return sorted(page, key=sort_key)[:count]
 
 
-def record(tx: Transaction, build: Build, template: Template, names: Sequence[str]) -> Template:
-    """Points names at what a build made. A digest keeps the record of its first build."""
+def record(
+    tx: Transaction, build: Build, template: Template, names: Sequence[str], request_time: float
+) -> Template:
+    """Points names at what a build made. A digest keeps the record of its first build.
+
+    A name that a later request has moved stays, so that a slow build cannot undo a newer one.
+    """
     if build.project_id != NO_PROJECT:
         template.provenance.builder = build.builder
     template.create_time.CopyFrom(views.timestamp(tx.now))
@@ -148,8 +153,15 @@ def record(tx: Transaction, build: Build, template: Template, names: Sequence[st
             name_time=tx.now,
         )
     )
-    _point(tx, build.project_id, names, template.digest, build.id)
-    template.name, template.build_id = build.name, build.id
+    moved = sa.select(TemplateName.name).where(
+        TemplateName.project_id == build.project_id,
+        TemplateName.name.in_(names),
+        TemplateName.request_time > request_time,
+    )
+    lost = set(tx.sql.scalars(moved))
+    kept = [name for name in names if name not in lost]
+    _point(tx, build.project_id, kept, template.digest, build.id, request_time)
+    template.name, template.build_id = "" if build.name in lost else build.name, build.id
     return template
 
 
@@ -159,19 +171,30 @@ def tag(tx: Transaction, project_id: str, name: str, new_names: Sequence[str]) -
     if found.worker_id is None:
         raise fields.invalid("name", "is a built-in template; build one from it, and tag that")
     quotas.admit_names(tx, project_id, new_names)
-    _point(tx, project_id, new_names, found.template.digest, found.template.build_id)
+    _point(tx, project_id, new_names, found.template.digest, found.template.build_id, tx.now)
     found.template.name = new_names[0]
     return found.template
 
 
 def _point(
-    tx: Transaction, project_id: str, names: Sequence[str], digest: str, build_id: str
+    tx: Transaction,
+    project_id: str,
+    names: Sequence[str],
+    digest: str,
+    build_id: str,
+    request_time: float,
 ) -> None:
     for name in names:
         if named := tx.sql.get(TemplateName, (project_id, name)):
             tx.sql.get_one(BuiltTemplate, (project_id, named.digest)).name_time = tx.now
         tx.sql.merge(
-            TemplateName(project_id=project_id, name=name, digest=digest, build_id=build_id)
+            TemplateName(
+                project_id=project_id,
+                name=name,
+                digest=digest,
+                build_id=build_id,
+                request_time=request_time,
+            )
         )
 
 
@@ -180,7 +203,7 @@ def record_built_in(tx: Transaction, build: Build, template: Template) -> None:
     report = ReportRequest.FromString(tx.sql.get_one(Worker, build.worker_id).report)
     if report.store_shared and (recipe := report.recipes.get(build.name)):
         built_in.forget_other_recipes(tx, build.name, recipe)
-        record(tx, build, template, [recipe])
+        record(tx, build, template, [recipe], tx.now)
 
 
 def delete(tx: Transaction, project_id: str, name: str) -> None:

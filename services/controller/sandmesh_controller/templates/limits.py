@@ -34,7 +34,7 @@ MAX_READY_PATH_LENGTH = 1024
 MAX_START_BYTES = 32 << 10
 
 UPLOAD_SECONDS = HOUR
-# Of a project. Each new one has them all read, to evict the least recently used.
+# Of a project. At the limit, each new one has them all read, to evict the least recently used.
 MAX_KEYED_UPLOADS = 2000
 # Their keys and sizes are one argument of the worker's tar check.
 MAX_CONTEXT_PARTS = 500

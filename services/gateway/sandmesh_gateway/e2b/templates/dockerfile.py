@@ -72,7 +72,8 @@ class Translation:
         self._known_users = {"root", _DEFAULT_USER}
         # Until a `WORKDIR` step, steps run in their user's home. The Dockerfile is in this one's.
         self._home_of: str | None = None
-        self._sets_home = False
+        # E2B substitutes in root's shell, which has these until a step sets them.
+        self._defaults = {"HOME": "/root", "PWD": "/root", "USER": "root"}
         self._steps = 0
         # The argument keeps a build that has the internet from reusing one that installed nothing.
         set_up = json_list("/bin/sh", "-c", scripts.SET_UP, "online" if has_internet else "offline")
@@ -144,7 +145,9 @@ class Translation:
 
     def _run(self, command: str, user: str = "") -> None:
         user = _checked_user(user) if user else self._user
-        if self._home_of not in (None, user):
+        if self._home_of and user == self._user:
+            self._go_home()
+        elif self._home_of not in (None, user):
             command = f"cd; {command}"
         self._run_as(user, "/bin/bash", "-l", "-c", command)
 
@@ -186,7 +189,7 @@ class Translation:
             if not _VARIABLE.fullmatch(name):
                 raise ValueError(f"{name[:80]!r} cannot name a variable")
             value = self._with_defaults(given)
-            self._sets_home |= name == "HOME"
+            self._defaults.pop(name, None)
             if name != "PATH":
                 self.variables.append((name, value))
                 words.append(f"{name}={word(value)}")
@@ -195,17 +198,15 @@ class Translation:
         self._lines += [f"ARG {' '.join(words)}"] * bool(words) + [f"ENV PATH={path}"] * bool(path)
 
     def _with_defaults(self, text: str) -> str:
-        """E2B substitutes in root's shell, which has these variables even if the image has not."""
-        values = {"PATH": f"${{PATH:-{scripts.STANDARD_PATH}}}"}
-        if not self._sets_home:
-            values["HOME"] = "/root"
-        return quoting.substitute(text, values)
+        path = f"${{PATH:-{scripts.STANDARD_PATH}}}"
+        return quoting.substitute(text, self._defaults | {"PATH": path})
 
     def _run_as(self, user: str, *argv: str) -> None:
         run = f"RUN {json_list(*argv)}"
         self._lines += [run] if user == self._user else [f"USER {user}", run, f"USER {self._user}"]
 
     def _go_home(self) -> None:
+        """Where the image has a user's home elsewhere, `scripts.add_user` has linked to it."""
         if self._home_of != self._user:
             self._home_of, name = self._user, self._user.partition(":")[0]
             self._lines.append(f"WORKDIR {'/root' if name in ('root', '0') else f'/home/{name}'}")

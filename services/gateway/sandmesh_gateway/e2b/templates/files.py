@@ -1,13 +1,14 @@
 """Takes the tar of each `COPY` as a native upload, whose key is the client's hash of its files.
 
 The client sends it with no API key, to a signed URL. That URL names the hash and the upload that
-had it until then, so it is spent once any other has taken its place.
+had it until then, so it is spent once any other has taken its place. One is given even for files
+that are here, since the request does not tell whether the client has `force_upload`.
 """
 
 import contextlib
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from urllib.parse import urlencode
 
 from sandmesh_common.errors import Reason, ServiceError
@@ -76,29 +77,39 @@ async def receive(credentials: Credentials, incoming: ClientRequest, exchange: E
     length = exchange.headers.get("content-length", "")
     if not length.isdecimal() or not 0 < int(length) < 2**63:
         raise invalid("an upload needs a Content-Length, and must not be empty")
-    if await _current_id(native, signed.hash) not in ("", signed.replaces):
-        # Another build has sent the same files meanwhile. A client fails unless it is read out.
+    if await _current_id(native, signed.hash) != signed.replaces:
+        # The URL is spent, perhaps by another build. A client fails unless it is read out.
         async for _ in exchange.chunks():
             pass
         return Reply(200)
-    upload = await native.call("CreateUpload", size_bytes=int(length), key=signed.hash)
+    await _store(native, signed.hash, int(length), exchange.chunks())
+    return Reply(200)
+
+
+async def _store(
+    native: NativeClient, files_hash: str, size_bytes: int, chunks: AsyncIterator[bytes]
+) -> None:
+    upload, offset, piece = None, 0, bytearray()
     try:
-        offset, piece = 0, bytearray()
-        async for chunk in exchange.chunks():
+        async for chunk in chunks:
             piece += chunk
             while len(piece) >= limits.UPLOAD_PIECE_BYTES or (
-                piece and offset + len(piece) == upload.size_bytes
+                piece and offset + len(piece) == size_bytes
             ):
+                # Not before the first piece is here, since a new upload may evict another.
+                upload = upload or await native.call(
+                    "CreateUpload", size_bytes=size_bytes, key=files_hash
+                )
                 data = bytes(piece[: limits.UPLOAD_PIECE_BYTES])
                 await native.call("WriteUpload", upload_id=upload.id, offset=offset, data=data)
                 offset += len(data)
                 del piece[: len(data)]
     except ServiceError:
         # One that is left, as when the client hangs up, is never found and soon collected.
-        with contextlib.suppress(ServiceError):
-            await native.call("DeleteUpload", upload_id=upload.id)
+        if upload:
+            with contextlib.suppress(ServiceError):
+                await native.call("DeleteUpload", upload_id=upload.id)
         raise
-    return Reply(200)
 
 
 async def _current_id(native: NativeClient, files_hash: str) -> str:

@@ -86,9 +86,16 @@ fi"""
 
 
 def add_user(name: str) -> str:
-    """`name` has been checked to hold only a name's characters and variables."""
+    """Also links `/home/NAME` to a home that is elsewhere, which a `WORKDIR` cannot look up.
+
+    `name` has been checked to hold only a name's characters and variables.
+    """
     return f"""# Adding the user {name} if it is missing
 name="{name}"; name=${{name%%:*}}
 {_BEGIN}
 {_ADD_USER}
-case $name in *[!0-9]*) add_user "$name" ;; esac"""
+case $name in *[!0-9]*) add_user "$name" ;; esac
+while IFS=: read -r login _ number _ _ home _; do
+    if [ "$name" != "$login" ] && [ "$name" != "$number" ]; then continue; fi
+    if [ -d "$home" ] && [ ! -e "/home/$name" ]; then ln -sf "$home" "/home/$name"; fi
+done < /etc/passwd"""
