@@ -68,6 +68,7 @@ def build(key, name, *steps):
     return wait_until(ended, "the build to end", timeout=120)
 
 
+@pytest.mark.slow
 def test_a_build_copies_its_uploads_and_a_damaged_one_leaves_the_template_in_place(
     key, client, stack
 ):
