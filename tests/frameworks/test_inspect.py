@@ -74,7 +74,7 @@ def test_the_self_check_passes_whole_in_a_container(inspect, busybox_registry, o
             FROM registry.test/busybox
             USER root
             COPY --chmod=755 adduser /bin/
-            RUN busybox --install -s /bin && mkdir /usr && ln -s /bin /usr/bin
+            RUN mkdir -p /usr/bin && busybox --install -s /bin && busybox --install -s /usr/bin
             USER app
         """,
     }
