@@ -1,4 +1,4 @@
-"""Runs a program in a framework's own environment, which `scripts/setup --tests` makes.
+"""Runs a program in a framework's own environment, which `scripts/setup --all-tests` makes.
 
 It inherits the test run's network namespace, which has no route out, and none of its variables.
 """
@@ -22,7 +22,7 @@ _NO_TELEMETRY = {
 class Environment:
     def __init__(self, name: str, home: Path, variables: dict[str, str]) -> None:
         self.programs = ROOT / ".tools" / "frameworks" / name / "bin"
-        assert self.programs.is_dir(), f"{self.programs} is missing; run scripts/setup --tests"
+        assert self.programs.is_dir(), f"{self.programs} is missing; run scripts/setup --all-tests"
         self.home = home
         self.variables = {
             "PATH": f"{self.programs}:{os.environ['PATH']}",
