@@ -26,9 +26,9 @@ class Profile:
     """The name in the stack's certificate, if that is not for the URLs' own hosts."""
     roots: str = field(default="", repr=False)
     """The certificates to trust for an `https` URL, which are kept in `roots_path`."""
-    e2b_domain: str = ""
+    e2b_domain: str = field(default="", compare=False)
     """The stack's `E2B_DOMAIN`, if it has one."""
-    e2b_root: str = field(default="", repr=False)
+    e2b_root: str = field(default="", repr=False, compare=False)
     """The CA of that domain, if it is under `localhost`."""
 
     def to_toml(self) -> str:

@@ -260,11 +260,12 @@ async def what_is_unsupported_says_so(box):
         lambda: create(volume_mounts={"/mnt": "data"}),
         lambda: create(mcp={"duckduckgo": {}}),
         lambda: create("desktop"),
-        lambda: Sandbox.delete_snapshot("base"),
         lambda: (e2b.AsyncVolume if ASYNC else e2b.Volume).list(),
     ):
         with raises(Exception, "Sandmesh does not support"):
             await got(attempt())
+    with raises(e2b.SandboxException, "built-in"):
+        await got(Sandbox.delete_snapshot("base"))
     with raises(e2b.SandboxException, "absent"):
         await create("absent")
     with raises(e2b.AuthenticationException):

@@ -24,6 +24,7 @@ def folder_in(home: Path) -> Path:
 def ensure(folder: Path, domain: str) -> None:
     """Makes `folder` a TLS folder for `*.domain`, unless it is one that will last."""
     with contextlib.suppress(ValueError):
+        read_root(folder, domain)
         leaf = tls_folder.read_material(folder).chain[0]
         left = leaf.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
         if certificates.dns_names(leaf) == [f"*.{domain}"] and left > _LIFETIME / 2:

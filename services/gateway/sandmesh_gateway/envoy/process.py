@@ -11,6 +11,8 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import structlog
+
 from sandmesh_common import local_certificate
 from sandmesh_common.envoy import keep_envoy_running
 from sandmesh_common.errors import StartupError
@@ -26,6 +28,8 @@ from sandmesh_gateway.envoy.ports import tunnel_socket
 from sandmesh_gateway.envoy.public_tls import PublicTls
 from sandmesh_gateway.methods import Descriptor, Method, Plane, descriptor_set
 from sandmesh_gateway.ports.sites import Sites
+
+log = structlog.get_logger()
 
 _VARIABLES = {Plane.MANAGEMENT: "SANDMESH_LISTEN", Plane.DATA: "SANDMESH_DATA_LISTEN"}
 _FIRST_UNPRIVILEGED_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
@@ -48,10 +52,7 @@ class EnvoyProcess:
         self._drain_seconds = settings.drain_seconds if settings.tls_folder else 0
         source = settings.public_tls_folder
         self._tls = PublicTls(source, "SANDMESH_PUBLIC_TLS_FOLDER", self.folder) if source else None
-        self._local_tls = None
-        if (site := self._sites.e2b) and site.is_local:
-            local_certificate.ensure(own := local_certificate.folder_in(settings.home), site.domain)
-            self._local_tls = site.domain, PublicTls(own, "SANDMESH_E2B_DOMAIN", self.folder)
+        self._local_tls = _local_tls(settings, self.folder)
 
     async def check_ports(self) -> None:
         """Raises unless the public ports can be bound, after a short wait for busy ones."""
@@ -121,6 +122,19 @@ class EnvoyProcess:
 
     def _on_exit(self) -> None:
         self._exited = True
+
+
+def _local_tls(settings: GatewayServiceSettings, folder: Path) -> tuple[str, PublicTls] | None:
+    """The E2B domain and its certificate, if it is under `localhost`."""
+    if not (site := settings.e2b_site) or not site.is_local:
+        return None
+    try:
+        local_certificate.ensure(own := local_certificate.folder_in(settings.home), site.domain)
+    except OSError as error:
+        # The gateway must start on a full disk, or nobody could free it.
+        log.error("cannot store a certificate, so E2B's hosts have no TLS", error=str(error))
+        return None
+    return site.domain, PublicTls(own, "SANDMESH_E2B_DOMAIN", folder)
 
 
 def _port_problem(listens: Mapping[Plane, str]) -> str | None:

@@ -12,6 +12,7 @@ from sandmesh.profile import Profile
 from sandmesh_common import certificates, local_certificate, tls_folder
 from sandmesh_common.errors import StartupError
 from sandmesh_common.settings import Settings
+from sandmesh_local.terminal import say
 
 
 def local_profile(settings: Settings, api_key: str) -> Profile:
@@ -22,7 +23,8 @@ def local_profile(settings: Settings, api_key: str) -> Profile:
     try:
         root = local_certificate.read_root(folder, site.domain) if site.is_local else ""
     except ValueError as error:
-        raise StartupError(f"in {folder}, {error}; delete that folder, and start again") from None
+        say(f"Warning: E2B's hosts cannot be used until the next start: in {folder}, {error}")
+        return profile
     return replace(profile, e2b_domain=site.authority, e2b_root=root)
 
 
