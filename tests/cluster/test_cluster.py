@@ -339,6 +339,7 @@ def test_verify_passes_on_every_worker(cluster, tmp_path):
         assert passed_on == {node.id for node in cluster.nodes}
 
 
+@pytest.mark.slow
 def test_a_suspended_sandbox_outlives_its_worker_and_that_workers_disk(cluster, client):
     with client.create(allow=["allowed.test"]) as box:
         keepsakes = Keepsakes(box)

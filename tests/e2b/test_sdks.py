@@ -37,6 +37,7 @@ class TestEachPythonSdk:
         sdk.play(scenario)
 
 
+@pytest.mark.slow
 def test_a_timeout_can_pause_and_use_can_resume(variables):
     with closing(Sdk(variables, VERSIONS[-1], "sync")) as current:
         current.play("a_timeout_can_pause_and_use_can_resume")

@@ -10,10 +10,9 @@ test_in_the_lab = mirror(
     slow=(
         *(
             f"tests/drivers/contract/test_{name}.py"
-            for name in ("giving_back", "machine", "recovery", "versions")
+            for name in ("giving_back", "machine", "recovery", "running", "versions")
         ),
-        # Each boots a guest of its own.
-        "tests/drivers/contract/test_running.py::test_a_large_vm",
+        # It boots a guest of its own.
         "tests/lab/with_kvm.py::test_auto_chooses",
     ),
 )

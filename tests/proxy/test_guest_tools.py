@@ -57,7 +57,10 @@ TOOLS = {
 @pytest.mark.parametrize(
     "tool",
     [
-        pytest.param(tool, marks=pytest.mark.slow if tool in ("npm_and_node", "apt") else ())
+        pytest.param(
+            tool,
+            marks=pytest.mark.slow if tool in ("pip_and_python", "npm_and_node", "apt") else (),
+        )
         for tool in TOOLS
     ],
 )

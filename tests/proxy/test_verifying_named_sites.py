@@ -22,6 +22,7 @@ def nft(*words):
     return subprocess.run(["nft", *words], check=True, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_they_pass_and_reach_only_the_named_sites(online_stack, internet, tmp_path):
     env = log_in(online_stack, tmp_path)
     status, report = verify(online_stack, *SITES, *only("network"), env=env)

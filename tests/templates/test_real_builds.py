@@ -40,6 +40,9 @@ FETCH = "wget -qO- http://127.0.0.1:8080/"
 
 @pytest.fixture(scope="module", autouse=True)
 def _leaves_nothing(stack, client):
+    # One that an earlier module has left would be suspended when idle, and so gain a snapshot.
+    for box in client.list():
+        box.delete()
     before = holdings(stack)
     yield
     for template in client.templates.list():
@@ -123,6 +126,7 @@ def test_an_image_is_built_on_its_first_use_and_later_asks_its_registry_nothing(
     assert {request.split()[0] for request in registry.requests()[len(asked) :]} == {"HEAD"}
 
 
+@pytest.mark.slow
 def test_a_dockerfile_is_built_and_only_changed_steps_run_again(client, stack, busybox, context):
     def build(**options):
         arguments = {"PARENT": "busybox", "WHO": "you"}
