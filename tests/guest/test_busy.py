@@ -34,11 +34,12 @@ async def test_a_start_that_is_cancelled_and_repeated_around_a_pause_runs_once(b
     def start():
         return box.guest.start_process(command("echo ran >> runs"), key_of_id("one request"))
 
+    # First, or the guest might answer before it stops.
+    await box.machine.vm.pause()
     sending = asyncio.create_task(start())
     await asyncio.sleep(0)
     sending.cancel()
     box.guest.paused()
-    await box.machine.vm.pause()
     with pytest.raises(ServiceError, match="paused"):
         await start()
     await box.machine.vm.resume()
