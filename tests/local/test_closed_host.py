@@ -22,6 +22,7 @@ from sandmesh_local.stack.users import UNPRIVILEGED
 from tests.local.commands import user_of
 from tests.support.programs import ROOT
 
+pytestmark = pytest.mark.slow
 SECRETS = {"oidc": "secret-of-the-provider", "shell": "secret-of-the-shell"}
 
 
@@ -155,7 +156,6 @@ def test_roots_commands_follow_no_link_that_a_service_has_left(stack, closed):
     assert "root does not open its database" in refused.stderr
 
 
-@pytest.mark.slow
 def test_a_home_that_was_moved_and_restored_by_root_opens_whole(stack, closed):
     secret = {"name": "kept", "value": "text", "hosts": ["example.com"]}
     call(stack, "/v1/secrets", secret, log_in(stack))
