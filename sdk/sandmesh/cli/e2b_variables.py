@@ -19,7 +19,8 @@ _BUNDLES = {
 
 
 def e2b_variables(profile: Profile, path: Path) -> dict[str, str]:
-    """With one of the first three missing, an SDK would send requests to the hosted service."""
+    """Returns the variables, and writes the files of roots that some of them name."""
+    # Without both URLs or a domain, an SDK would send requests to the hosted service.
     if not profile.data_url:
         raise ConfigurationError(f"{path} has no data_url, which E2B's SDKs need")
     variables = {

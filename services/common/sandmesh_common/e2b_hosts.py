@@ -8,6 +8,9 @@ from sandmesh_common.ids import DNS_LABEL_PATTERN, from_dns_label
 # On E2B, servers in the guest listen here. The gateway answers in their place.
 AGENT_PORT = 49983
 INTERPRETER_PORT = 49999
+# The headers of a client's two tokens. The first opens a port.
+TRAFFIC_TOKEN_HEADER = "e2b-traffic-access-token"
+SANDBOX_TOKEN_HEADER = "x-access-token"
 # As 1 to 65535 are written, and a few that the controller refuses.
 _ANY_PORT = "[1-9][0-9]{0,4}"
 

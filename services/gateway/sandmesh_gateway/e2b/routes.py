@@ -8,7 +8,12 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from sandmesh.v1.sandboxes_pb2 import State
-from sandmesh_common.e2b_hosts import AGENT_PORT, INTERPRETER_PORT
+from sandmesh_common.e2b_hosts import (
+    AGENT_PORT,
+    INTERPRETER_PORT,
+    SANDBOX_TOKEN_HEADER,
+    TRAFFIC_TOKEN_HEADER,
+)
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import from_dns_label
 from sandmesh_common.settings.gateway import GatewaySettings
@@ -111,7 +116,7 @@ class E2bRoutes:
         incoming = ClientRequest(self._proxy, self._methods, exchange.headers)
         headers, request_line = exchange.headers, f"{exchange.verb} {exchange.path}"
         sandbox_id, port = self._target_of(headers)
-        token = headers.get("x-access-token", "")
+        token = headers.get(SANDBOX_TOKEN_HEADER, "")
         if port == str(INTERPRETER_PORT):
             return await self._handle_interpreter(incoming, exchange, sandbox_id, token)
         if port != str(AGENT_PORT):
@@ -142,7 +147,7 @@ class E2bRoutes:
         self, incoming: ClientRequest, exchange: Exchange, sandbox_id: str, token: str
     ) -> Reply | None:
         credentials, request_line = self._credentials, f"{exchange.verb} {exchange.path}"
-        traffic_token = exchange.headers.get("e2b-traffic-access-token", "")
+        traffic_token = exchange.headers.get(TRAFFIC_TOKEN_HEADER, "")
         is_for_contexts = exchange.path.startswith("/contexts")
         # For these routes, current clients send no other.
         if is_for_contexts and traffic_token and not token:

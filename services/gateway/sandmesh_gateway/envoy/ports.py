@@ -5,6 +5,7 @@ request -> check -> cluster `ports` -> internal listener -> CONNECT -> `tunnels.
 
 from pathlib import Path
 
+from sandmesh_common.e2b_hosts import SANDBOX_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.previews import OPEN_PATH
 from sandmesh_gateway.envoy import parts
@@ -127,8 +128,8 @@ def filters() -> list[Config]:
             ADDRESS_HEADER,
             authorize.TOKEN_HEADER,
             authorize.COOKIE_HEADER,
-            authorize.TRAFFIC_TOKEN_HEADER,
-            authorize.SANDBOX_TOKEN_HEADER,
+            TRAFFIC_TOKEN_HEADER,
+            SANDBOX_TOKEN_HEADER,
             "origin",
             "sec-fetch-site",
         ),

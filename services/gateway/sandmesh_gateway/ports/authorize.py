@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from urllib.parse import parse_qsl
 
 from sandmesh.v1.permissions_pb2 import SESSION_KIND_PORT, Permission
+from sandmesh_common.e2b_hosts import SANDBOX_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.internal.v1.previews_pb2 import SandboxPort
@@ -31,9 +32,6 @@ OPEN_PREFIX = f"{PORT_PREFIX}open"
 TOKEN_HEADER = "sandmesh-authorization"
 # Envoy moves the preview cookies here from `Cookie`, so that the guest gets only its own.
 COOKIE_HEADER = "sandmesh-preview-cookies"
-# E2B clients' two tokens. The first opens a port.
-TRAFFIC_TOKEN_HEADER = "e2b-traffic-access-token"
-SANDBOX_TOKEN_HEADER = "x-access-token"
 # Headers of our answer to a check. Envoy reads them, and does not forward them.
 TUNNEL_HEADER = "sandmesh-tunnel"
 EXPOSURE_HEADER = "sandmesh-exposure"
