@@ -21,11 +21,13 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1 import worker_pb2, worker_pb2_grpc
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.settings import Settings
-from sandmesh_controller.db.models import Event, IdleAction, Operation, Sandbox, SandboxLabel, State
+from sandmesh_controller.db.enums import IdleAction, State
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.runner import open_db
+from sandmesh_controller.db.sandbox_models import Event, Sandbox, SandboxLabel
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
-from sandmesh_controller.sandboxes.lifecycle import settle
+from sandmesh_controller.sandboxes.settling import settle
 from sandmesh_controller.scheduling import quotas
 from tests.controller.fake_worker import FakeMachine, FakeWorker
 from tests.controller.world import Caller

@@ -4,7 +4,8 @@ import pytest
 import sqlalchemy as sa
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.db.models import Base, Sandbox
+from sandmesh_controller.db.base import Base
+from sandmesh_controller.db.sandbox_models import Sandbox
 from tests.controller.world import refusal, until
 
 VALUE = "sk-inline-7c1e"

@@ -15,7 +15,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from sandmesh.v1 import sandboxes_pb2 as pb
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import Project, Sandbox, Snapshot, State
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.project_models import Project
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.scheduling.capacity import load_capacities
 from tests.controller.fleets import share_a_store
 from tests.controller.world import World, metadata, until

@@ -11,7 +11,7 @@ import pytest
 
 from sandmesh_common.database import schema_differences
 from sandmesh_common.errors import Reason, StartupError
-from sandmesh_controller.db.models import Base
+from sandmesh_controller.db.base import Base
 from tests.controller.world import World, refusal
 from tests.support.databases import SQLITE, on_both, on_sqlite
 

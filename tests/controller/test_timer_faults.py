@@ -5,7 +5,7 @@ import pytest
 from sandmesh_common.errors import Reason
 from sandmesh_controller import limits
 from sandmesh_controller.resources.views import timestamp
-from sandmesh_controller.sandboxes import lifecycle
+from sandmesh_controller.sandboxes import transitions
 from sandmesh_controller.scheduling import drains
 from tests.controller.world import refusal, until
 
@@ -72,14 +72,14 @@ async def test_a_sandbox_whose_timer_fails_holds_up_no_other_and_is_tried_again(
 ):
     monkeypatch.setattr(limits, "TIMER_BATCH", 2)
     *broken, sound = [await expiring(world, seconds) for seconds in (100, 101, 102, 103)]
-    delete = lifecycle.delete
+    delete = transitions.delete
 
     def faulty_delete(tx, sandbox, origin):
         assert sandbox.id not in broken
         return delete(tx, sandbox, origin)
 
     with monkeypatch.context() as patch:
-        patch.setattr(lifecycle, "delete", faulty_delete)
+        patch.setattr(transitions, "delete", faulty_delete)
         world.skew += 200
         await until(lambda: worker.deleted)
         assert worker.deleted == {sound}

@@ -6,7 +6,7 @@ from alembic.config import Config
 
 from sandmesh.v1.sandboxes_pb2 import RateLimits
 from sandmesh_common.database import schema_differences, stored_bytes
-from sandmesh_controller.db.models import Base
+from sandmesh_controller.db.base import Base
 from sandmesh_controller.db.runner import MIGRATIONS
 from tests.controller.fleets import NEW, OLD_VMM, RELEASED, run_on, snapshot_of
 from tests.controller.world import World

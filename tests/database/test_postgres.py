@@ -11,7 +11,7 @@ from sandmesh_common.database import connections, open_database, postgres
 from sandmesh_common.errors import Reason, StartupError
 from sandmesh_common.settings import Settings, load_settings
 from sandmesh_controller.db.runner import open_db
-from sandmesh_controller.sandboxes.lifecycle import settle
+from sandmesh_controller.sandboxes.settling import settle
 from sandmesh_tokens.db import schema
 from sandmesh_tokens.signing import revocations
 from tests.support.postgres import PASSWORD

@@ -13,7 +13,7 @@ from sandmesh_common.ids import first_id_at
 from sandmesh_common.settings import Settings
 from sandmesh_controller import limits
 from sandmesh_controller.builds.upload_storage import storage_for
-from sandmesh_controller.db.models import Base
+from sandmesh_controller.db.base import Base
 from sandmesh_controller.db.template_models import UploadPiece
 from sandmesh_tokens.db import audit_log, schema
 from tests.controller.world import World, refusal, until

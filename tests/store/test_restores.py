@@ -11,7 +11,7 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.rpc import Service
 from sandmesh_common.stored_names import name_of
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import KnownId
+from sandmesh_controller.db.project_models import KnownId
 from sandmesh_worker.documents import digest_of
 from sandmesh_worker.housekeeping import Housekeeping
 from sandmesh_worker.reporter import Reporter

@@ -7,7 +7,9 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import Metric
 
 from sandmesh_common.telemetry.metrics import SECONDS_BUCKETS, gauges
-from sandmesh_controller.db.models import Operation, Sandbox, State
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
 from sandmesh_controller.scheduling.capacity import fleet_use

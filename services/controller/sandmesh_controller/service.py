@@ -59,7 +59,7 @@ from sandmesh_controller.clients import Clients
 from sandmesh_controller.db.runner import TransactionRunner, open_db
 from sandmesh_controller.gc.worker_gc import WorkerCollector
 from sandmesh_controller.metrics import count_ended, read_fleet
-from sandmesh_controller.sandboxes.lifecycle import settle
+from sandmesh_controller.sandboxes.settling import settle
 from sandmesh_controller.timers import Timers
 from sandmesh_controller.workers.reconciler import Reconciler
 

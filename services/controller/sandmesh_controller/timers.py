@@ -13,18 +13,13 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients
 from sandmesh_controller.db import known_ids, report_retention, shared_results
-from sandmesh_controller.db.models import (
-    Event,
-    Operation,
-    Request,
-    Sandbox,
-    Snapshot,
-    State,
-    Worker,
-)
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.operation_models import Operation, Request
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Event, Sandbox, Snapshot
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.sandboxes import attachments
 from sandmesh_controller.scheduling import drains
 from sandmesh_controller.workers import observations

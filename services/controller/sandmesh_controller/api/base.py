@@ -19,8 +19,9 @@ from sandmesh_controller import limits
 from sandmesh_controller.api import waiting
 from sandmesh_controller.api.idempotency import begin_operation
 from sandmesh_controller.clients import Clients, with_retries
-from sandmesh_controller.db.models import Operation, Sandbox
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access
 from sandmesh_controller.sandboxes import attachments

@@ -13,10 +13,11 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
-from sandmesh_controller.db.models import Event, Project
+from sandmesh_controller.db.project_models import Project
+from sandmesh_controller.db.sandbox_models import Event
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, views
-from sandmesh_controller.sandboxes.lifecycle import events_signal
+from sandmesh_controller.sandboxes.transitions import events_signal
 
 _LAST = sa.select(Project.event_sequence).where(Project.id == sa.bindparam("project_id"))
 _FIRST = sa.select(sa.func.min(Event.sequence)).where(

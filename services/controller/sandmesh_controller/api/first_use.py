@@ -14,7 +14,7 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller.api import idempotency
 from sandmesh_controller.builds import queue
-from sandmesh_controller.db.models import Operation
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.template_models import Build
 from sandmesh_controller.db.transaction import Transaction

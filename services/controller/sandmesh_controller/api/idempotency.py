@@ -10,11 +10,11 @@ from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller.db import project_limit
-from sandmesh_controller.db.models import Operation, Request
+from sandmesh_controller.db.operation_models import Operation, Request
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
-from sandmesh_controller.sandboxes.lifecycle import settle
+from sandmesh_controller.sandboxes.settling import settle
 
 M = TypeVar("M", bound=Message)
 

@@ -12,8 +12,10 @@ from sandmesh_common.rpc.names import split_worker_address
 from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import Operation, Sandbox, State
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.gc.worker_gc import WorkerCollector

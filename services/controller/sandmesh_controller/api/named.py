@@ -8,7 +8,10 @@ import sqlalchemy as sa
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
-from sandmesh_controller.db.models import Operation, Policy, Sandbox, Secret, Verb
+from sandmesh_controller.db.enums import Verb
+from sandmesh_controller.db.network_models import Policy, Secret
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access
 from sandmesh_controller.sandboxes import network_policy, state_machine

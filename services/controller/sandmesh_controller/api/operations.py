@@ -11,7 +11,7 @@ from sandmesh_common.rpc import Context
 from sandmesh_controller import limits
 from sandmesh_controller.api import waiting
 from sandmesh_controller.api.base import Api, read_page
-from sandmesh_controller.db.models import Operation
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, views
 

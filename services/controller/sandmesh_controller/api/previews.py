@@ -25,7 +25,8 @@ from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api, read_page
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.clients import with_retries
-from sandmesh_controller.db.models import Sandbox, State
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, views

@@ -8,7 +8,7 @@ from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.clients import with_retries
-from sandmesh_controller.db.models import Project
+from sandmesh_controller.db.project_models import Project
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access
 from sandmesh_controller.scheduling import quotas

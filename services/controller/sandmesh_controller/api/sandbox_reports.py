@@ -13,8 +13,8 @@ from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.db import project_limit, report_retention
-from sandmesh_controller.db.models import Sandbox
 from sandmesh_controller.db.report_models import SandboxReport
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.resources import access

@@ -23,18 +23,20 @@ from sandmesh_controller.api.first_use import building_first
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db import label_index, project_limit
-from sandmesh_controller.db.models import Operation, Sandbox, State, Verb
+from sandmesh_controller.db.enums import State, Verb
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, sizes, views
 from sandmesh_controller.sandboxes import (
     annotations,
     attachments,
     creation,
-    lifecycle,
     network_policy,
     rollback,
     sessions,
     specs,
+    transitions,
 )
 
 _CHANGEABLE = ("alias", "labels", *specs.LIFECYCLE_PATHS)
@@ -136,7 +138,7 @@ class SandboxApi(Api, SandboxServiceServicer):
         def work(tx: Transaction) -> Operation:
             sandbox = access.find_sandbox(tx, caller, request.sandbox_id)
             access.check_etag(views.sandbox_etag(sandbox), request.etag)
-            return lifecycle.delete(tx, sandbox, caller)
+            return transitions.delete(tx, sandbox, caller)
 
         return await self._operate(caller, request, work, allow_on_full_disk=True)
 
@@ -381,6 +383,6 @@ def _purge(tx: Transaction, caller: Principal, request: pb.PurgeSandboxesRequest
     # Children first: deleting a parent would also delete those that await its snapshot.
     for sandbox in sorted(found, key=lambda sandbox: not sandbox.awaits_snapshot):
         if sandbox.state is not State.DELETED:
-            lifecycle.delete(tx, sandbox, purge)
+            transitions.delete(tx, sandbox, purge)
     operations.finish_if_parts_ended(tx, purge)
     return purge

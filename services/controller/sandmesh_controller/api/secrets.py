@@ -17,7 +17,10 @@ from sandmesh_controller import limits
 from sandmesh_controller.api import named
 from sandmesh_controller.api.base import Api, read_page
 from sandmesh_controller.api.idempotency import mutate
-from sandmesh_controller.db.models import Operation, Sandbox, Secret, SecretUse, Verb
+from sandmesh_controller.db.enums import Verb
+from sandmesh_controller.db.network_models import Secret, SecretUse
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, views
 from sandmesh_controller.sandboxes import network_policy

@@ -12,7 +12,9 @@ from sandmesh_common.paging import Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api, read_page
 from sandmesh_controller.api.idempotency import mutate
-from sandmesh_controller.db.models import Operation, Snapshot, Verb
+from sandmesh_controller.db.enums import Verb
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Snapshot
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, views
 from sandmesh_controller.sandboxes import creation, specs

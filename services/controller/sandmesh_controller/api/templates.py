@@ -24,7 +24,7 @@ from sandmesh_controller.builds import keyed_uploads, lifecycle, records, specs,
 from sandmesh_controller.builds.upload_storage import lock_key_for, storage_for
 from sandmesh_controller.clients import with_retries
 from sandmesh_controller.db import project_limit
-from sandmesh_controller.db.models import Operation
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.template_models import Restriction, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker

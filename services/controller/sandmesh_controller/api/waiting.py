@@ -15,7 +15,8 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Attachment, Principal
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients
-from sandmesh_controller.db.models import Operation, Verb
+from sandmesh_controller.db.enums import Verb
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, views

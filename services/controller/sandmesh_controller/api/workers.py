@@ -14,7 +14,8 @@ from sandmesh_controller import limits
 from sandmesh_controller.api.base import Api
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.clients import answer_of
-from sandmesh_controller.db.models import Operation, Sandbox
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
 from sandmesh_controller.resources import access

@@ -16,11 +16,11 @@ from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest, SendInputReq
 from sandmesh_controller.builds import lifecycle, queue, uploads
 from sandmesh_controller.builds.upload_storage import storage_for
 from sandmesh_controller.clients import Clients, answer_of
-from sandmesh_controller.db.models import Worker
 from sandmesh_controller.db.runner import TransactionRunner
 from sandmesh_controller.db.template_models import RUNNING, Build, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.limits import LEASE_SECONDS, ORDER_SECONDS, RETRY_SECONDS
 from sandmesh_controller.templates import catalog, limits
 from sandmesh_controller.workers.uptime import Uptime

@@ -13,7 +13,8 @@ from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_controller.builds import keyed_uploads, records, specs, uploads
 from sandmesh_controller.db import known_ids
-from sandmesh_controller.db.models import Operation, Verb
+from sandmesh_controller.db.enums import Verb
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.template_models import Build, Upload
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, operations, sizes, views

@@ -13,7 +13,7 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.builds_pb2 import RunBuildRequest
 from sandmesh_controller.builds import lifecycle
-from sandmesh_controller.db.models import Operation
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.template_models import QUEUED, RUNNING, Build
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import sizes, views

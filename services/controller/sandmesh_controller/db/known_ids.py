@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 from sandmesh_controller import limits
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import KnownId, Sandbox, Snapshot
+from sandmesh_controller.db.project_models import KnownId
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.template_models import BuiltTemplate
 from sandmesh_controller.db.transaction import Transaction
 

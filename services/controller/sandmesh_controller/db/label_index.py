@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 import sqlalchemy as sa
 
-from sandmesh_controller.db.models import Labels, Sandbox, SandboxLabel
+from sandmesh_controller.db.base import Labels
+from sandmesh_controller.db.sandbox_models import Sandbox, SandboxLabel
 from sandmesh_controller.db.transaction import Transaction
 
 _FORGET = sa.delete(SandboxLabel).where(SandboxLabel.sandbox_id == sa.bindparam("sandbox"))

@@ -7,7 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 from sandmesh.v1.sandboxes_pb2 import RateLimits
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_common.internal.v1.worker_pb2 import SAVING_UNSPECIFIED, Saving
-from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.worker_info import WorkerInfo
 
 

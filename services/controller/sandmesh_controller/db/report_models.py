@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column
 
-from sandmesh_controller.db.models import Base, Labels
+from sandmesh_controller.db.base import Base, Labels
 
 # What `stored_bytes` counts for a row of each table, besides its large columns.
 REPORT_ROW_BYTES, CONTENT_ROW_BYTES = 600, 150

@@ -15,7 +15,7 @@ from sqlalchemy import orm
 from sandmesh_common import encrypted_columns
 from sandmesh_common.database import Database, open_database
 from sandmesh_common.settings.services import ControllerServiceSettings
-from sandmesh_controller.db.models import Base
+from sandmesh_controller.db.base import Base
 from sandmesh_controller.db.signals import Signals
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault

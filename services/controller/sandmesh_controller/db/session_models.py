@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column
 
-from sandmesh_controller.db.models import Base, Labels
+from sandmesh_controller.db.base import Base, Labels
 
 
 class Session(Base, kw_only=True):

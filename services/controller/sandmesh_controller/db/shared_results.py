@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from sandmesh.v1.sandboxes_pb2 import Sandbox
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import Operation, SharedResult
+from sandmesh_controller.db.operation_models import Operation, SharedResult
 from sandmesh_controller.db.transaction import Transaction
 
 _LARGE_FIELDS = ("env", "annotations", "network_policy", "secrets")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from sandmesh_controller.db.models import Operation
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.limits import BACKSTOP_SECONDS
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from sandmesh_common.internal.v1.worker_pb2 import StoredSnapshot
-from sandmesh_controller.db.models import Sandbox, Snapshot, State
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
 from sandmesh_controller.db.worker_info import WorkerInfo

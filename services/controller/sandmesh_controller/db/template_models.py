@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column
 
-from sandmesh_controller.db.models import Base
+from sandmesh_controller.db.base import Base
 
 
 class BuiltTemplate(Base, kw_only=True):

@@ -8,7 +8,9 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from sandmesh_common.settings.services import ControllerServiceSettings
-from sandmesh_controller.db.models import Operation, Project, Sandbox
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.project_models import Project
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.vault import Vault
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import Self
 import sqlalchemy as sa
 
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
-from sandmesh_controller.db.models import Worker
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_models import Worker
 
 _WORKER = sa.select(Worker.report, Worker.lease_expire_time).where(Worker.id == sa.bindparam("id"))
 

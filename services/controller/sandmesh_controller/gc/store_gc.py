@@ -16,8 +16,8 @@ from sandmesh_common.internal.v1 import worker_pb2 as pb
 from sandmesh_common.stored_names import name_of
 from sandmesh_controller.clients import Clients, answer_of
 from sandmesh_controller.db import known_ids, stored_snapshots
-from sandmesh_controller.db.models import Sandbox, Snapshot
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.template_models import Build, BuiltTemplate
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo

@@ -12,7 +12,9 @@ from sandmesh_common.fields import invalid, quoted
 from sandmesh_common.ids import from_dns_label, is_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.labels import LABEL_KEY
-from sandmesh_controller.db.models import Labels, Sandbox, Snapshot, State
+from sandmesh_controller.db.base import Labels
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.transaction import Transaction
 
 _SANDBOX_BY_ID, _SANDBOX_BY_ALIAS = (

@@ -9,7 +9,9 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
 from sandmesh_controller.db import shared_results
-from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, Verb
+from sandmesh_controller.db.enums import Cause, Verb
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
 

@@ -4,7 +4,7 @@ from sandmesh.v1.sandboxes_pb2 import RateLimits
 from sandmesh_common import fields
 from sandmesh_common.settings import PREFIX
 from sandmesh_common.settings.rates import RateLimitSettings
-from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.limits import LEAST_RATES
 
 

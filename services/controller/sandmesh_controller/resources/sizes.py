@@ -4,7 +4,7 @@ from sandmesh.v1.sandboxes_pb2 import Resources
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common import fields
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import Sandbox, Snapshot
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 
 # Amounts by their names in `Resources`. `inherited | given` completes a partial one.
 Size = dict[str, int]

@@ -9,15 +9,9 @@ from sandmesh.v1 import events_pb2, network_pb2, sandboxes_pb2, snapshots_pb2
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.errors import ServiceError
-from sandmesh_controller.db.models import (
-    Cause,
-    Event,
-    IdleAction,
-    Operation,
-    Sandbox,
-    Snapshot,
-    State,
-)
+from sandmesh_controller.db.enums import Cause, IdleAction, State
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Event, Sandbox, Snapshot
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.vault import Vault
 from sandmesh_controller.resources import rate_limits, sizes

@@ -17,8 +17,9 @@ from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_common.paging import MAX_PAGE_SIZE
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients, answer_of, with_retries
-from sandmesh_controller.db.models import Sandbox, State
+from sandmesh_controller.db.enums import State
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker_and_lease
 from sandmesh_controller.sandbox_reports import storing

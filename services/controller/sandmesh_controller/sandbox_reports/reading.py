@@ -18,8 +18,9 @@ from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_common.paging import Page
 from sandmesh_controller import limits
 from sandmesh_controller.db import label_index, report_retention
-from sandmesh_controller.db.models import Sandbox, State
+from sandmesh_controller.db.enums import State
 from sandmesh_controller.db.report_models import SandboxReport
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import access, views
 from sandmesh_controller.sandbox_reports import fetching, joining, storing

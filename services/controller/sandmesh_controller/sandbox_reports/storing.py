@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_controller import limits
 from sandmesh_controller.db import project_limit, report_retention
-from sandmesh_controller.db.models import Order, Sandbox, State
+from sandmesh_controller.db.enums import Order, State
 from sandmesh_controller.db.report_models import CONTENT_ROW_BYTES, ReportContent, SandboxReport
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.sandbox_reports import joining
 

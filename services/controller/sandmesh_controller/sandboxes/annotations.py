@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from sandmesh_common import fields
 from sandmesh_controller import limits
 from sandmesh_controller.db import label_index
-from sandmesh_controller.db.models import Labels
+from sandmesh_controller.db.base import Labels
 
 
 def checked(annotations: Mapping[str, str], labels: Labels, field: str) -> dict[str, str]:

@@ -14,8 +14,8 @@ from sandmesh_common.internal.v1.authority_pb2 import (
 )
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients, answer_of, with_retries
-from sandmesh_controller.db.models import Sandbox
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.session_models import Session
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker

@@ -13,18 +13,21 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
 from sandmesh_controller.db import label_index, project_limit, stored_snapshots
-from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, State, Verb
+from sandmesh_controller.db.enums import Cause, State, Verb
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import access, operations, rate_limits, sizes
 from sandmesh_controller.sandboxes import (
     annotations,
     inline_secrets,
-    lifecycle,
+    issuing,
     network_policy,
     sessions,
     specs,
     state_machine,
+    transitions,
 )
 from sandmesh_controller.scheduling import cordons, quotas, restores
 from sandmesh_controller.scheduling.capacity import WorkerCapacity
@@ -177,7 +180,7 @@ def _admit(
 ) -> Operation:
     catalog.check_allowed(tx, sandbox)
     try:
-        lifecycle.reserve(tx, sandbox)
+        issuing.reserve(tx, sandbox)
     except ServiceError as error:
         if error.retry_after is None or not capacity_seconds:
             raise
@@ -185,7 +188,7 @@ def _admit(
     label_index.add(tx, sandbox)
     if SCOPE_EXEC in caller.scopes:
         sessions.add_shared(tx, caller, sandbox)
-    lifecycle.record_event(tx, sandbox, None, Cause.REQUESTED)
+    transitions.record_event(tx, sandbox, None, Cause.REQUESTED)
     return operations.enqueue(tx, Verb.CREATE, sandbox, origin, capacity_seconds=capacity_seconds)
 
 

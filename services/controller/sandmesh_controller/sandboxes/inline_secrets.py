@@ -12,7 +12,7 @@ from sandmesh.v1.network_pb2 import SECRET_FORMAT_BEARER, InlineSecret, SecretAt
 from sandmesh.v1.sandboxes_pb2 import Sandbox as SandboxMessage
 from sandmesh.v1.secrets_pb2 import Secret
 from sandmesh_common import fields
-from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import views
 

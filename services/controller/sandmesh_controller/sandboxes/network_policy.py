@@ -14,7 +14,10 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.egress_pb2 import EgressConfig
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import Operation, Policy, Sandbox, Secret, SecretUse, Verb
+from sandmesh_controller.db.enums import Verb
+from sandmesh_controller.db.network_models import Policy, Secret, SecretUse
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import access, operations

@@ -7,7 +7,8 @@ may be repeated and carries a fence.
 import sqlalchemy as sa
 
 from sandmesh_common.database import Database
-from sandmesh_controller.db.models import Order, Sandbox
+from sandmesh_controller.db.enums import Order
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import TIMER_BATCH
 from sandmesh_controller.sandboxes.state_machine import needs_egress

@@ -7,8 +7,10 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
 from sandmesh_controller.db import project_limit
-from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Verb
+from sandmesh_controller.db.enums import Cause, Order, State, Verb
+from sandmesh_controller.db.operation_models import Operation
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
 from sandmesh_controller.resources import access, operations, views

@@ -6,7 +6,7 @@ counted. The sandbox then ends with one size or the other, and neither needs mor
 
 from sandmesh_common import fields
 from sandmesh_common.internal.v1.worker_pb2 import Observation
-from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.resources import sizes
 from sandmesh_controller.resources.sizes import Size

@@ -10,9 +10,12 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_common.internal.v1.worker_pb2 import Observation, StoredSnapshot
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import Operation, Sandbox, Snapshot, State, Verb, Worker
+from sandmesh_controller.db.enums import State, Verb
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.resources import access, operations, rate_limits, sizes
 from sandmesh_controller.scheduling import capacity
 from sandmesh_controller.templates import catalog

@@ -8,7 +8,7 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
 from sandmesh_controller.db import project_limit
-from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.session_models import Preview, Session
 from sandmesh_controller.db.transaction import Transaction
 

@@ -12,11 +12,13 @@ import sqlalchemy as sa
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import controller_pb2 as pb
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import Cause, Operation, Sandbox, State, Verb
+from sandmesh_controller.db.enums import Cause, State, Verb
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
 from sandmesh_controller.resources import operations, views
-from sandmesh_controller.sandboxes import lifecycle
+from sandmesh_controller.sandboxes import transitions
 from sandmesh_controller.scheduling import placement, restores
 from sandmesh_controller.scheduling.capacity import load_capacities
 
@@ -33,7 +35,7 @@ def suspend_all(tx: Transaction) -> list[str]:
         if not sandbox.reserved:
             # The last `up` is still waiting for capacity. The next must not find that wait used up.
             for operation in _startup_operations(tx, sandbox):
-                lifecycle.abandon(tx, sandbox, operation, aborted)
+                transitions.abandon(tx, sandbox, operation, aborted)
                 tx.touch(sandbox)
     suspends = []
     for sandbox in tx.sql.scalars(_RESERVED).all():

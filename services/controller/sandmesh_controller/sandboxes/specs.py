@@ -7,7 +7,9 @@ from sandmesh.v1 import sandboxes_pb2
 from sandmesh_common import fields
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import IdleAction, Labels, Sandbox, State
+from sandmesh_controller.db.base import Labels
+from sandmesh_controller.db.enums import IdleAction, State
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.resources import access, views
 
 LIFECYCLE_PATHS = tuple(

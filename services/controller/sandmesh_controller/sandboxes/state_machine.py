@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Verb
+from sandmesh_controller.db.enums import Cause, Order, State, Verb
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.resources.views import stored_error
 
 TARGETS = {

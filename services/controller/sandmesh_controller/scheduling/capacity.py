@@ -13,10 +13,12 @@ import sqlalchemy as sa
 from sandmesh.v1.workers_pb2 import Capacity
 from sandmesh_common.compatibility import Compatibility
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
-from sandmesh_controller.db.models import RetiredVmm, Sandbox, State, Worker
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.template_models import RUNNING, Build
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
+from sandmesh_controller.db.worker_models import RetiredVmm, Worker
 
 AMOUNTS = ("sandboxes", "vcpus", "memory_mib", "disk_mib")
 

@@ -5,9 +5,10 @@ import sqlalchemy as sa
 from sandmesh.v1 import workers_pb2
 from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.db.models import Sandbox, Snapshot, Worker
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.template_models import Build, BuiltTemplate
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.resources import access, views
 from sandmesh_controller.scheduling.capacity import WorkerCapacity, load_capacities
 

@@ -10,9 +10,12 @@ from sandmesh.v1 import workers_pb2
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import Cause, Operation, Sandbox, Snapshot, State, Verb, Worker
+from sandmesh_controller.db.enums import Cause, State, Verb
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.template_models import Build, BuiltTemplate
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.resources import operations, views
 from sandmesh_controller.scheduling import cordons, placement
 from sandmesh_controller.scheduling.capacity import WorkerCapacity, load_capacities

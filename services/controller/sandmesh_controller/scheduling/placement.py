@@ -10,9 +10,11 @@ from sandmesh_common.disk_errors import disk_advice, held_for_disk
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import Sandbox, Snapshot, State, Worker
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.limits import START_DISK_MIB, STARTS_FOR_ONE_DOWNLOAD
 from sandmesh_controller.scheduling import restores
 from sandmesh_controller.scheduling.capacity import WorkerCapacity, load_capacities, note_load

@@ -7,7 +7,9 @@ import sqlalchemy as sa
 from sandmesh.v1.quotas_pb2 import QuotaAmounts
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import Project, Sandbox, Snapshot, State
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.project_models import Project
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.template_models import (
     QUEUED,
     RUNNING,

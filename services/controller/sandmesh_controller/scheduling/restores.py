@@ -2,7 +2,7 @@
 
 from sandmesh_common.compatibility import obstacle_to_restore
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_controller.db.models import Sandbox
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.scheduling.capacity import WorkerCapacity, vmm_of
 
 COLD_START = "create the sandbox with cold=True (--cold), which boots the disk without the memory"

@@ -11,9 +11,9 @@ import sqlalchemy as sa
 
 from sandmesh.v1.templates_pb2 import Template
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
-from sandmesh_controller.db.models import Worker
 from sandmesh_controller.db.template_models import BuiltTemplate, TemplateName
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.resources.sizes import with_size
 
 # The `project_id` of a built-in template's rows, and of its build's.

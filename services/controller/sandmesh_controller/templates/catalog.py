@@ -12,7 +12,7 @@ from sandmesh_common.dockerfile.references import DIGEST, parse_reference
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
-from sandmesh_controller.db.models import Sandbox, Snapshot, Worker
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.template_models import (
     Build,
     BuildRecord,
@@ -22,6 +22,7 @@ from sandmesh_controller.db.template_models import (
 )
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.limits import DEFAULT_TEMPLATE
 from sandmesh_controller.resources import views
 from sandmesh_controller.resources.sizes import with_size

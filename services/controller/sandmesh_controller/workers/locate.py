@@ -10,11 +10,13 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_controller import limits
 from sandmesh_controller.clients import Clients
-from sandmesh_controller.db.models import Sandbox, State, Worker
+from sandmesh_controller.db.enums import State
 from sandmesh_controller.db.prepared_call import PreparedCall
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import WorkerInfo, load_worker
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.resources import access
 from sandmesh_controller.sandboxes import readiness, state_machine
 from sandmesh_controller.scheduling import placement

@@ -7,10 +7,13 @@ from sandmesh_common.internal.v1.stays_pb2 import Stay
 from sandmesh_common.internal.v1.worker_pb2 import Observation, StoredSnapshot
 from sandmesh_controller import limits
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import Cause, Operation, Order, Sandbox, State, Worker
+from sandmesh_controller.db.enums import Cause, Order, State
+from sandmesh_controller.db.operation_models import Operation
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.resources import views
-from sandmesh_controller.sandboxes import lifecycle, resizing, rollback, sessions
+from sandmesh_controller.sandboxes import resizing, rollback, sessions, transitions
 from sandmesh_controller.sandboxes.ownership import order_key
 from sandmesh_controller.scheduling import restores
 
@@ -48,7 +51,7 @@ def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:
     if order is Order.DELETE:
         return
     if order is Order.DELETE_IF_IDLE and answer.error is None:
-        lifecycle.delete(tx, sandbox, Cause.IDLE)
+        transitions.delete(tx, sandbox, Cause.IDLE)
         return
     if answer.error is not None and answer.error.reason is Reason.IN_USE:
         # The idle action was refused, and did not fail: it is due again after a whole idle time.
@@ -61,7 +64,7 @@ def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:
     restored = order is Order.START and sandbox.snapshot_id and not sandbox.boots_cold
     if answer.snapshot is not None:
         if operation is not None:
-            lifecycle.use_snapshot(tx, sandbox, operation, answer.snapshot)
+            transitions.use_snapshot(tx, sandbox, operation, answer.snapshot)
     elif (seen := answer.observation) and seen.generation >= sandbox.observed_generation:
         cause = operation.cause if operation else Cause.REQUESTED
         _apply(tx, sandbox, seen, cause, stopped=order is Order.STOP and error is None)
@@ -70,7 +73,7 @@ def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:
         error = error or _unmet(sandbox, order, seen)
     elif sandbox.has_vm:
         lost = f"worker {sandbox.worker_id} no longer has this sandbox's VM, as after a power cut"
-        lifecycle.fail(tx, sandbox, ServiceError(Reason.WORKER_LOST, lost))
+        transitions.fail(tx, sandbox, ServiceError(Reason.WORKER_LOST, lost))
     if order in (Order.SUSPEND, Order.SNAPSHOT):
         sandbox.new_snapshot_id = None
     if order in (Order.ROLLBACK, Order.STOP):
@@ -82,11 +85,11 @@ def record_answer(tx: Transaction, asked: Sandbox, answer: Answer) -> None:
     if error is not None and restored:
         error = restores.with_remedy(error, sandbox)
     if error is not None and sandbox.state is State.PENDING:
-        lifecycle.fail(tx, sandbox, error)
+        transitions.fail(tx, sandbox, error)
     if not sandbox.has_vm and sandbox.order is None:
-        lifecycle.release(tx, sandbox)
+        transitions.release(tx, sandbox)
     if error is not None and operation is not None and order not in _HOUSEKEEPING:
-        lifecycle.abandon(tx, sandbox, operation, error)
+        transitions.abandon(tx, sandbox, operation, error)
 
 
 def _record_probe(tx: Transaction, sandbox: Sandbox, *, answered: bool) -> None:
@@ -94,7 +97,7 @@ def _record_probe(tx: Transaction, sandbox: Sandbox, *, answered: bool) -> None:
     if answered:
         return
     tx.sql.get_one(Worker, sandbox.worker_id).reachable = False
-    lifecycle.release(tx, sandbox)
+    transitions.release(tx, sandbox)
     # It was admitted, so with no other worker it waits: this one may only be restarting.
     sandbox.awaits_capacity = True
     operation = tx.operation_queue(sandbox)[0]
@@ -175,8 +178,8 @@ def _apply(
         if held or sandbox.held:
             cause = Cause.DISK_FULL if held else Cause.DISK_FREED
         if rolled_back and sandbox.state is state:
-            lifecycle.record_event(tx, sandbox, state, Cause.ROLLBACK)
-        lifecycle.set_state(tx, sandbox, state, Cause.ROLLBACK if rolled_back else cause)
+            transitions.record_event(tx, sandbox, state, Cause.ROLLBACK)
+        transitions.set_state(tx, sandbox, state, Cause.ROLLBACK if rolled_back else cause)
         sandbox.held = held
         sandbox.ready = seen.ready and state is State.RUNNING
     elif state is State.SUSPENDED:
@@ -188,17 +191,17 @@ def _apply(
             return
         stored_snapshots.assign_to_sandbox(sandbox, seen.snapshot)
         sandbox.new_snapshot_id = None
-        lifecycle.set_state(tx, sandbox, state, cause)
-        lifecycle.release(tx, sandbox)
+        transitions.set_state(tx, sandbox, state, cause)
+        transitions.release(tx, sandbox)
     elif state is State.FAILED:
         if sandbox.state is State.SUSPENDED and not seen.has_run:
             # A wake failed before the guest ran, so the snapshot is still the whole truth.
-            lifecycle.release(tx, sandbox)
+            transitions.release(tx, sandbox)
             if seen.generation == sandbox.arrival_generation:
                 # It may not have got as far as the output logs.
                 sandbox.arrival_generation += 1
         elif not must_stop:
-            lifecycle.fail(tx, sandbox, _failure(seen))
+            transitions.fail(tx, sandbox, _failure(seen))
 
 
 def mark_lost(tx: Transaction, sandbox: Sandbox) -> None:
@@ -219,6 +222,6 @@ def mark_lost(tx: Transaction, sandbox: Sandbox) -> None:
     sandbox.has_run = True
     error = ServiceError(Reason.WORKER_LOST, f"worker {sandbox.worker_id} stopped reporting")
     operation = _operation_of_order(tx, sandbox)
-    lifecycle.fail(tx, sandbox, error)
+    transitions.fail(tx, sandbox, error)
     if operation is not None:
-        lifecycle.abandon(tx, sandbox, operation, error)
+        transitions.abandon(tx, sandbox, operation, error)

@@ -10,8 +10,9 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1 import worker_pb2
 from sandmesh_controller.clients import Clients, answer_of
 from sandmesh_controller.db import stored_snapshots
-from sandmesh_controller.db.models import Cause, IdleAction, Order, Sandbox
+from sandmesh_controller.db.enums import Cause, IdleAction, Order
 from sandmesh_controller.db.prepared_call import PreparedCall
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.db.worker_info import load_worker_and_lease
 from sandmesh_controller.limits import (

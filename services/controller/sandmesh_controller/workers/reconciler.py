@@ -14,9 +14,10 @@ import structlog
 from sandmesh._backoff import Backoff
 from sandmesh_common.errors import ServiceError
 from sandmesh_controller.clients import Clients
-from sandmesh_controller.db.models import Order, Sandbox
+from sandmesh_controller.db.enums import Order
 from sandmesh_controller.db.prepared_call import PreparedCall
 from sandmesh_controller.db.runner import TransactionRunner
+from sandmesh_controller.db.sandbox_models import Sandbox
 from sandmesh_controller.db.transaction import Transaction
 from sandmesh_controller.limits import RETRY_SECONDS
 from sandmesh_controller.sandbox_reports import fetching, storing

@@ -11,21 +11,14 @@ from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_common.internal.v1.worker_pb2 import Observation
 from sandmesh_controller import limits
 from sandmesh_controller.db import known_ids, stored_snapshots
-from sandmesh_controller.db.models import (
-    Cause,
-    IdleAction,
-    Order,
-    Sandbox,
-    Snapshot,
-    State,
-    Verb,
-    Worker,
-)
+from sandmesh_controller.db.enums import Cause, IdleAction, Order, State, Verb
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.template_models import Build, BuiltTemplate
 from sandmesh_controller.db.transaction import Transaction
+from sandmesh_controller.db.worker_models import Worker
 from sandmesh_controller.resources import operations, views
 from sandmesh_controller.sandbox_reports import storing
-from sandmesh_controller.sandboxes import lifecycle
+from sandmesh_controller.sandboxes import timeouts
 from sandmesh_controller.workers import observations
 
 _SUMMARIES = sa.select(
@@ -263,4 +256,4 @@ def _act_if_idle(tx: Transaction, sandbox: Sandbox) -> None:
     elif sandbox.idle_action is IdleAction.PAUSE:
         operations.enqueue(tx, Verb.PAUSE, sandbox, Cause.IDLE)
     else:
-        lifecycle.park(tx, sandbox, Cause.IDLE)
+        timeouts.park(tx, sandbox, Cause.IDLE)

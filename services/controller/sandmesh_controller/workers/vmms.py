@@ -13,9 +13,11 @@ from sandmesh_common import fields
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.internal.v1.controller_pb2 import ReportRequest
 from sandmesh_controller import limits
-from sandmesh_controller.db.models import RetiredVmm, Sandbox, Snapshot, State, Worker
+from sandmesh_controller.db.enums import State
+from sandmesh_controller.db.sandbox_models import Sandbox, Snapshot
 from sandmesh_controller.db.transaction import Transaction
-from sandmesh_controller.sandboxes import lifecycle
+from sandmesh_controller.db.worker_models import RetiredVmm, Worker
+from sandmesh_controller.sandboxes import transitions
 from sandmesh_controller.scheduling.capacity import load_capacities, vmm_of
 
 _HAS_VM = Sandbox.state.in_([State.RUNNING, State.PAUSED])
@@ -131,7 +133,7 @@ def _place_again(tx: Transaction, names: Collection[str]) -> None:
     for sandbox in tx.sql.scalars(_PLACED_AND_NOT_STARTED).all():
         waits = sandbox.awaits_snapshot or sandbox.needs_probe
         if waits and vmm_of(sandbox.snapshot_compatibility) in names:
-            lifecycle.release(tx, sandbox)
+            transitions.release(tx, sandbox)
             tx.touch(sandbox)
 
 
