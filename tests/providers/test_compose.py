@@ -79,6 +79,37 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
     assert loaded(tmp_path, {}).services["a"] == expected
 
 
+WITH_ENV_FILE = {"compose.yaml": "services: {a: {image: x, env_file: a.env}}"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("# note\n\n export A = one two # note\nB=x#y", {"A": "one two", "B": "x#y"}),
+        ("A: 1\nB:http://b", {"A": "1", "B": "http://b"}),
+        ("A=1\nB=$A\nA=${A}2", {"A": "12", "B": "1"}),
+        ("A=1\nB='$A'\nC=$A", {"A": "1", "B": "$A", "C": "1"}),
+        (r"A='it\'s $5 in c:\\d' # note", {"A": r"it's $5 in c:\\d"}),
+        (r'A="pa\$word\t\"\0101\" \d\\"', {"A": 'pa$word\t"A" \\d\\'}),
+        ('A="one\n# two"\nB=\nUNSET', {"A": "one\n# two", "B": ""}),
+    ],
+)
+def test_an_env_file_is_read_as_compose_reads_it(tmp_path, text, expected):
+    project = loaded(tmp_path, WITH_ENV_FILE | {"a.env": text})
+    assert project.services["a"]["environment"] == expected
+
+
+@pytest.mark.parametrize(
+    "line", ['B="secret', "B='se'cret", "set B=secret", "[secret] B", "=secret"]
+)
+def test_a_bad_line_of_an_env_file_is_named_and_not_shown(tmp_path, line):
+    with pytest.raises(
+        InvalidArgumentError, match=r"a\.env: line 3: it is not NAME=VALUE"
+    ) as raised:
+        loaded(tmp_path, WITH_ENV_FILE | {"a.env": f"A=1\n\n{line}\nC=3"})
+    assert "cret" not in str(raised.value)
+
+
 def test_a_later_file_is_merged_over_an_earlier_one(tmp_path):
     files = {
         "one.yaml": """

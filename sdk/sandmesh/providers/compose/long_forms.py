@@ -1,16 +1,12 @@
 """Rewrites a service's short forms as long ones, with absolute paths, so that files can merge."""
 
-import io
 import os
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dotenv import dotenv_values
-
-from sandmesh._text import decode_saved
-from sandmesh.providers.compose.interpolation import interpolate
+from sandmesh.providers.compose.env_files import read_variables
 from sandmesh.providers.compose.syntax import Override, as_text, is_true
 
 T = TypeVar("T")
@@ -30,19 +26,6 @@ def expect(value: object, kind: type[T], where: str) -> T:
 def absolute(path: object, folder: Path) -> str:
     """Resolves a path of the harness's machine, as written in a file in `folder`."""
     return os.path.normpath(folder / os.path.expanduser(as_text(path)))
-
-
-def read_variables(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
-    """Reads a `.env` file, whose values may refer to `variables` and to its earlier lines."""
-    text, found = decode_saved(path.read_bytes()), dict[str, str]()
-    for name, value in dotenv_values(stream=io.StringIO(text), interpolate=False).items():
-        if value is None:
-            found |= {name: variables[name]} if name in variables else {}
-        elif "$" not in value or f"'{value}'" in text:
-            found[name] = value
-        else:
-            found[name] = interpolate(value, {**found, **variables})
-    return found
 
 
 def long_service(service: Table, folder: Path, variables: Mapping[str, str], where: str) -> Table:

@@ -10,14 +10,9 @@ from typing import Any
 from sandmesh._text import decode_saved
 from sandmesh.errors import InvalidArgumentError
 from sandmesh.providers import limits
+from sandmesh.providers.compose.env_files import read_variables
 from sandmesh.providers.compose.interpolation import interpolate
-from sandmesh.providers.compose.long_forms import (
-    Table,
-    absolute,
-    expect,
-    long_service,
-    read_variables,
-)
+from sandmesh.providers.compose.long_forms import Table, absolute, expect, long_service
 from sandmesh.providers.compose.syntax import Override, as_text, parse
 
 SECTIONS = ("services", "networks", "volumes", "secrets", "configs")
