@@ -70,6 +70,11 @@ def test_an_allowlist_narrows_a_network_and_never_opens_one(plan):
         plan({"network_mode": "none"}, top=own)
 
 
+def test_a_list_of_rules_that_is_left_blank_allows_nothing(plan):
+    blank = plan(top={"x-sandmesh": {"allow": None, "build_allow": None}})
+    assert (blank.policy, blank.build_policy) == (NO_NETWORK, NO_NETWORK)
+
+
 def test_an_included_files_rules_hold(plan, tmp_path):
     write_files(tmp_path, {"rules.yaml": "x-sandmesh: {allow: []}"})
     assert plan(top={"include": ["rules.yaml"], "x-sandmesh": {"vcpus": 2}}).policy == NO_NETWORK

@@ -23,6 +23,7 @@ CONFIG_FILES = (
 )
 _METADATA = "SAMPLE_METADATA_"
 _SOURCES = {"file", "image", "template"}
+_RULES = ("allow", "build_allow")
 
 
 class SandmeshConfig(Options):
@@ -73,6 +74,8 @@ def plan_for(config: SandmeshConfig | Table, metadata: Mapping[str, object]) -> 
     project = load([layer], folder, variables)
     with naming(project.name):
         settings = dict(section(project.document, "x-sandmesh"))
+        # A list whose last rule was removed allows nothing, where no list would allow any host.
+        settings |= {key: () for key in _RULES if settings.get(key, ()) is None}
         if not isinstance(config, dict):
             settings |= config.model_dump(exclude_none=True, exclude=_SOURCES)
         if by_sample:
