@@ -1,6 +1,6 @@
 """Makes a container trust the deployment's CA while it runs. The wrapper of runc calls it.
 
-    python -m sandmesh_guest.runc create|exec|delete RUNC_ARGUMENTS
+    python -m sandmesh_guest.runc create|delete RUNC_ARGUMENTS
 
 The CA is written into the container's own files, since a mount over a bundle would fail the
 container's `update-ca-certificates`. It is taken out again at the end, so that a built image has
@@ -17,7 +17,7 @@ from typing import Any
 
 from sandmesh_guest.descriptors import PUBLIC_ROOTS
 from sandmesh_guest.runc_link import CONTAINER_RECORDS
-from sandmesh_guest.system_files import read_file, write_file
+from sandmesh_guest.system_files import read_file
 from sandmesh_guest.trust import edits, locations
 from sandmesh_guest.trust.stores import Stores
 
@@ -26,12 +26,8 @@ def main(step: str, arguments: Sequence[str]) -> None:
     record = f"{CONTAINER_RECORDS}/{os.path.basename(arguments[-1])}"
     if step == "create":
         _create(_option(arguments, "--bundle", "-b") or ".", record)
-    elif step == "delete":
+    else:
         _delete(record)
-    elif path := _option(arguments, "--process", "-p"):
-        process = json.loads(read_file(path))
-        _add_variables(process)
-        write_file(path, json.dumps(process).encode())
 
 
 def _create(bundle: str, record: str) -> None:

@@ -26,9 +26,10 @@ def inspect(tmp_path, native_variables, online_client):
     online_client.purge(labels=OURS)
 
 
-def failures_of_self_check(inspect, *config, timeout=280):
-    inspect.run("python", PROGRAMS / "self_check.py", *config, timeout=timeout)
-    errors = json.loads((inspect.home / "errors.json").read_text())
+def failures_of_self_check(inspect, samples, *config, timeout=280):
+    inspect.run("python", PROGRAMS / "self_check.py", samples, *config, timeout=timeout)
+    lines = (inspect.home / "checks.jsonl").read_text().splitlines()
+    errors = {each["name"]: each["error"] for each in map(json.loads, lines)}
     assert len(errors) == CHECKS
     return {name: error for name, error in errors.items() if error}
 
@@ -51,7 +52,7 @@ def wait_for_two_commands(client, harness):
 
 
 def test_the_self_check_passes_whole(inspect, online_client):
-    assert failures_of_self_check(inspect) == {}
+    assert failures_of_self_check(inspect, 1) == {}
     assert online_client.list(labels=OURS) == []
 
 
@@ -79,7 +80,8 @@ def test_the_self_check_passes_whole_in_a_container(inspect, busybox_registry, o
         """,
     }
     compose = write_files(inspect.home / "project", files) / "compose.yaml"
-    assert failures_of_self_check(inspect, compose, timeout=1400) == {}
+    # Two samples share the checks, whose 160 calls each start runc in an emulated guest.
+    assert failures_of_self_check(inspect, 2, compose, timeout=1400) == {}
     assert online_client.list(labels=OURS) == []
 
 

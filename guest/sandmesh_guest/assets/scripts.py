@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sandmesh_guest import runc_link
 from sandmesh_guest.descriptors import AGENT_PATH
+from sandmesh_guest.trust.locations import ENVIRONMENT
 
 _RUN = """
 # run PROGRAM [ARGUMENT...]: runs a program of this disk, with this disk's libraries.
@@ -17,27 +18,36 @@ _MODPROBE = """
 # The kernel runs it for a module that it lacks.
 exec $disk/run modprobe --dirname $disk "$@"
 """
+_TRUST = "".join(f'"{name}={value}",' for name, value in ENVIRONMENT.items())
 _RUNC = f"""
 # Runs the sandbox's own runc, and has the containers of containerd and BuildKit trust the CA.
 for folder in {" ".join(runc_link.FOLDERS)}; do
     [ ! -x $folder/runc ] || break
 done
-verb= engine=
+verb= engine= process= previous=
 for word; do
     case $verb$word in create | run | exec | delete) verb=$word ;; esac
     case $word in */buildkit/* | */io.containerd.*) engine=1 ;; esac
+    [ "$previous" != --process ] || process=$word
+    previous=$word
 done
 edit() {{ $disk/run python3 -I -S -B -X utf8 -m sandmesh_guest.runc "$@" < /dev/null; }}
-if_edited() {{ [ ! -s "{runc_link.CONTAINER_RECORDS}/$word" ] || edit "$@"; }}
+is_edited() {{ [ -s "{runc_link.CONTAINER_RECORDS}/$word" ]; }}
 case $verb:$engine in
 create:1) edit create "$@" ;;
-exec:* | delete:*) if_edited $verb "$@" ;;
+delete:*) ! is_edited || edit delete "$@" ;;
+exec:*)
+    # Not with Python, whose start would slow every `docker exec` and health check by a third.
+    # The process's own variables come later, so they win.
+    if [ "$process" ] && is_edited; then
+        $disk/busybox sed -i 's|"env":\\["|"env":[{_TRUST}"|' "$process"
+    fi ;;
 run:1)
     # BuildKit takes the step's layer as soon as this ends.
     edit create "$@"
     $folder/runc "$@"
     status=$?
-    if_edited delete "$@"
+    ! is_edited || edit delete "$@"
     exit $status
 esac
 exec $folder/runc "$@"

@@ -5,16 +5,18 @@ Everything goes through Docker, so that a container's limits hold, and its links
 
 import contextlib
 import errno
+import json
 import posixpath
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, replace
+from importlib import resources
 from pathlib import Path
 
 from sandmesh._async import runtime
 from sandmesh._async.sandbox import AsyncSandbox
 from sandmesh.errors import SandmeshError, StateError
-from sandmesh.providers import limits
+from sandmesh.providers import docker_exec, limits
 from sandmesh.providers.services import (
     CANNOT_RUN,
     LOGIN_SHELL,
@@ -31,22 +33,14 @@ from sandmesh.providers.services import (
     scratch_path,
 )
 
-# `docker exec` leaves its command running when it is killed. This variable marks the command's
-# processes, and their sessions have those that cleared their variables.
-_MARK = "SANDMESH_COMMAND"
-_KILL = """
-for round in 1 2 3 4 5; do
-    marked=$(grep -lszxF "$1" /proc/[0-9]*/environ | cut -d/ -f3 | paste -sd,)
-    [ -n "$marked" ] || break
-    pkill -KILL -s "$(ps -o sid= -p "$marked" | tr -d ' ' | paste -sd,)"
-done
-"""
+_PROGRAM = "/srv/docker_exec.py"
+_DOCKER_EXEC = ("/usr/bin/python3", "-I", "-S", "-X", "utf8", _PROGRAM)
 # Not the image's PATH, on which its user could put a program for root to run.
 _PRELUDE = "export LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin; "
 _READ = """
 [ -d "$1" ] && { echo Is a directory >&2; exit 1; }
 [ -e "$1" ] && [ ! -f "$1" ] && { echo It is not a regular file >&2; exit 1; }
-exec head -c "$2" -- "$1"
+exec cat -- "$1"
 """
 _WRITE = 'mkdir -p -- "$2" && exec tee -- "$1" > /dev/null'
 
@@ -58,15 +52,18 @@ async def run_as_root(
     return await run_in(box, Command(argv, cwd="/", user=ROOT, timeout=timeout))
 
 
-def through_docker(start: str, option: str, command: Command) -> Command:
-    """Has root run the shell's words `start`, `option` for each variable, and then the argv.
+def as_values(prefix: str, env: Mapping[str, str]) -> dict[str, str]:
+    """Makes each `NAME=value` the value of a numbered variable, for a program that passes it on.
 
-    The values travel as variables of other names, since arguments are kept in a sandbox's report.
+    It then has no effect on that program, and is not kept in the sandbox's report as arguments are.
     """
-    env = {f"V{index}": "=".join(pair) for index, pair in enumerate(command.env.items())}
-    options = "".join(f' {option} "${name}"' for name in env)
-    argv = ["/bin/sh", "-c", f'exec {start}{options} "$@"', "sh", *command.argv]
-    return replace(command, argv=argv, cwd="/", env=env, user=ROOT)
+    return {f"{prefix}{index}": "=".join(pair) for index, pair in enumerate(env.items())}
+
+
+async def install_docker_exec(box: AsyncSandbox) -> None:
+    """Copies the program that a `Container` runs its commands with into the VM."""
+    source = resources.files(__package__).joinpath("docker_exec.py").read_bytes()
+    await box.files.write(_PROGRAM, source, user=ROOT)
 
 
 @dataclass(frozen=True)
@@ -76,20 +73,13 @@ class Container(Service):
     id: str
 
     async def run(self, command: Command) -> Finished:
-        return await self._exec(command, "")
+        return await self._exec(command)
 
     async def read(self, path: str, user: str | None, most: int) -> bytes:
         # Through a file, since a command's output is kept only up to a limit.
         async with self._staging() as staged:
-            command = _script(_READ, user, self.resolve(path), str(most))
-            finished = await self._exec(command, f"> {staged}")
-            if finished.status in (CANNOT_RUN, NOT_FOUND):
-                # Docker gave its reason as the command's output.
-                said = await self.box.files.read(staged, length=limits.ERROR_TAIL_BYTES, user=ROOT)
-                finished = _as_a_shell_would(
-                    replace(finished, stdout=said.decode(errors="replace"))
-                )
-            _check(finished, path)
+            command = _script(_READ, user, self.resolve(path))
+            _check(await self._exec(command, stdout=staged, most=most), path)
             return await self.box.files.read(staged, length=most, max_bytes=most, user=ROOT)
 
     async def write(self, path: str, data: bytes | str, user: str | None) -> None:
@@ -122,17 +112,30 @@ class Container(Service):
         inner = ["docker", "exec", "-it", *(["--user", user] if user else []), self.id]
         return ["sandmesh", "exec", "-it", self.box.id, "--", *inner, *LOGIN_SHELL]
 
-    async def _exec(self, command: Command, redirection: str) -> Finished:
-        mark = f"{_MARK}={secrets.token_hex(12)}"
-        argv = ["--env", mark, "--workdir", self.resolve(command.cwd)]
-        argv += ["--user", command.user] if command.user else []
-        argv += ["--interactive"] if command.stdin is not None else []
-        inner = replace(command, argv=[*argv, self.id, *command.argv])
-        outer = through_docker(f"{redirection} docker exec", "--env", inner)
+    async def _exec(self, command: Command, **output: object) -> Finished:
+        name, timeout = secrets.token_hex(12), command.timeout
+        options = {
+            "name": name,
+            "container": self.id,
+            "cwd": self.resolve(command.cwd),
+            "user": command.user,
+            "stdin": command.stdin is not None,
+            "timeout": timeout,
+            **output,
+        }
+        outer = replace(
+            command,
+            argv=[*_DOCKER_EXEC, "run", json.dumps(options), *command.argv],
+            cwd="/",
+            env=as_values(docker_exec.VARIABLE_PREFIX, command.env),
+            user=ROOT,
+            timeout=timeout and timeout + limits.DOCKER_EXEC_SECONDS,
+        )
 
         async def kill() -> None:
             with contextlib.suppress(SandmeshError):
-                await run_as_root(self.box, "/bin/sh", "-c", _KILL, "sh", mark)
+                killing = (*_DOCKER_EXEC, "kill", name)
+                await run_as_root(self.box, *killing, timeout=limits.DOCKER_EXEC_SECONDS)
 
         try:
             finished = await run_in(self.box, outer)
@@ -141,16 +144,17 @@ class Container(Service):
         except BaseException:
             await runtime.run_shielded(kill)
             raise
-        if finished.timed_out:
+        match finished.signal:
+            case docker_exec.TIMED_OUT:
+                return replace(finished, timed_out=True)
+            case docker_exec.NOT_STARTED:
+                return _as_a_shell_would(finished.stderr)
+            case docker_exec.UNAVAILABLE:
+                reason = finished.stderr.strip().rpartition("\n")[2]
+                raise StateError(f"cannot reach a container of sandbox {self.box.id}: {reason!a}")
+        if finished.signal or finished.timed_out:
             await runtime.run_shielded(kill)
-        elif finished.status == 1 and finished.stderr.startswith("Error response from daemon"):
-            await self._require_running()
-        return _as_a_shell_would(finished)
-
-    async def _require_running(self) -> None:
-        state = await run_as_root(self.box, "docker", "inspect", "-f", "{{.State.Status}}", self.id)
-        if state.stdout.strip() != "running":
-            raise StateError(f"the container {self.id} of sandbox {self.box.id} has stopped")
+        return finished
 
     @contextlib.asynccontextmanager
     async def _staging(self) -> AsyncIterator[str]:
@@ -158,8 +162,9 @@ class Container(Service):
         path = scratch_path()
         try:
             yield path
-        except OSError:
-            await self.box.files.remove(path, recursive=True, missing_ok=True, user=ROOT)
+        except Exception:
+            with contextlib.suppress(SandmeshError):
+                await self.box.files.remove(path, recursive=True, missing_ok=True, user=ROOT)
             raise
         await self.box.files.remove(path, recursive=True, missing_ok=True, user=ROOT)
 
@@ -169,18 +174,11 @@ def _script(text: str, user: str | None, *arguments: str) -> Command:
     return Command(argv, cwd="/", user=user, timeout=limits.STEP_SECONDS)
 
 
-def _as_a_shell_would(finished: Finished) -> Finished:
-    """Moves Docker's reason why a command did not start from its output to its errors."""
-    said = finished.stdout.strip()
-    if finished.status not in (CANNOT_RUN, NOT_FOUND) or "\n" in said:
-        return finished
-    if not said.startswith(("OCI runtime exec failed", "unable to find user")):
-        return finished
+def _as_a_shell_would(said: str) -> Finished:
+    """Turns Docker's reason why a command did not start into a failed command."""
     code = code_in(said.rpartition('":')[2]) if 'exec: "' in said else None
     missing = code == errno.ENOENT or "executable file not found" in said
-    return Finished(
-        NOT_FOUND if missing else CANNOT_RUN, "", f"{said}\n", denied=code == errno.EACCES
-    )
+    return Finished(NOT_FOUND if missing else CANNOT_RUN, "", said, denied=code == errno.EACCES)
 
 
 def _check(finished: Finished, path: str) -> None:

@@ -21,7 +21,7 @@ from sandmesh.providers import limits
 from sandmesh.providers.compose.long_forms import Table
 from sandmesh.providers.compose.project import SECTIONS
 from sandmesh.providers.compose.support import is_the_guests
-from sandmesh.providers.containers import Container, run_as_root, through_docker
+from sandmesh.providers.containers import Container, as_values, install_docker_exec, run_as_root
 from sandmesh.providers.contexts import open_context
 from sandmesh.providers.leases import Lease
 from sandmesh.providers.plans import Plan, images_to_pull
@@ -99,7 +99,9 @@ async def _build(box: AsyncSandbox, plan: Plan, name: str, image: str) -> None:
         await box.files.write(f"{dockerfile}.dockerignore", build.ignore_rules, user=ROOT)
     argv = ["--progress=plain", f"--tag={image}", f"--file={dockerfile}", f"{_BUILDS}/context"]
     argv += [f"--target={build.target}"] if build.target else []
-    command = through_docker("docker build", "--build-arg", Command(argv, env=build.args))
+    env = as_values("ARGUMENT_", build.args)
+    script = " ".join(["exec docker build", *(f'--build-arg "${each}"' for each in env), '"$@"'])
+    command = Command(["/bin/sh", "-c", script, "sh", *argv], cwd="/", env=env, user=ROOT)
     await _fetching_step(box, f"building the service {name}", command)
     await box.files.remove(_BUILDS, recursive=True, user=ROOT)
 
@@ -159,6 +161,7 @@ async def start(box: AsyncSandbox, plan: Plan) -> dict[str, Service]:
     text = json.dumps(_escaped(layout.document), ensure_ascii=False)
     for path, content in (layout.texts | {file: text}).items():
         await box.files.write(path, content, parents=True, user=ROOT)
+    await install_docker_exec(box)
     for local, path in layout.copies.items():
         # Docker makes a folder for a source that is missing.
         if Path(local).exists():

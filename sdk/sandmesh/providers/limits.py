@@ -31,6 +31,8 @@ START_SECONDS = 1800
 HEALTH_POLL_SECONDS = 1
 # For a step that only moves a file, or asks Docker something.
 STEP_SECONDS = 600
+# What Docker may take to start and end a command, beyond that command's own timeout.
+DOCKER_EXEC_SECONDS = 60
 # Enough of a failed step's output to show its cause.
 ERROR_TAIL_BYTES = 4000
 

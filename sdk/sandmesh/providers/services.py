@@ -73,6 +73,8 @@ class Finished:
     timed_out: bool = False
     denied: bool = False
     """Whether the user may not run the program."""
+    signal: int | None = None
+    """What killed the VM's own process."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,7 @@ async def run_in(box: AsyncSandbox, command: Command) -> Finished:
         result.text,
         result.stderr.decode(errors="replace"),
         timed_out=result.outcome == "timed_out",
+        signal=result.signal,
     )
 
 

@@ -1,28 +1,45 @@
 """Runs Inspect's conformance checks on the provider that its entry point registers.
 
-The argument is a configuration, or nothing. `errors.json` gets each check's error, or null.
+The arguments are the number of samples that share the checks, and a configuration or nothing.
+As each check ends, `checks.jsonl` and the output get its name, its seconds and its error.
 """
 
 import json
 import sys
-from pathlib import Path
+import time
 
 import anyio
 from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 
+# A check that hangs fails by name, and the others still run.
+CHECK_SECONDS = 300
 
-async def main(config=None):
-    provider, errors = registry_find_sandboxenv("sandmesh"), {}
+
+async def run_checks(provider, config, names):
+    environment, *_ = (await provider.sample_init("self_check", config, {})).values()
+    for name in names:
+        began, error = time.monotonic(), None
+        try:
+            with anyio.fail_after(CHECK_SECONDS):
+                await getattr(self_check, name)(environment)
+        except Exception as raised:
+            error = repr(raised)[:1000]
+        line = json.dumps(
+            {"name": name, "seconds": round(time.monotonic() - began), "error": error}
+        )
+        print(line, flush=True)
+        with open("checks.jsonl", "a") as file:
+            print(line, file=file)
+
+
+async def main(samples, config=None):
+    provider, names = registry_find_sandboxenv("sandmesh"), iter(self_check.__all__)
     await provider.task_init("self_check", config)
     try:
-        environments = await provider.sample_init("self_check", config, {})
-        for name in self_check.__all__:
-            try:
-                errors[name] = await getattr(self_check, name)(next(iter(environments.values())))
-            except Exception as error:
-                errors[name] = repr(error)[:1000]
-            Path("errors.json").write_text(json.dumps(errors))
+        async with anyio.create_task_group() as group:
+            for _ in range(int(samples)):
+                group.start_soon(run_checks, provider, config, names)
     finally:
         await provider.task_cleanup("self_check", config, True)
 
