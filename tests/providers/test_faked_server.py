@@ -7,6 +7,7 @@ import pytest
 
 from sandmesh import NotFoundError
 from sandmesh.providers import launcher
+from sandmesh.providers.containers import Container
 from sandmesh.providers.inspect_config import SandmeshConfig, plan_for
 from tests.providers.files import write_files
 
@@ -47,3 +48,12 @@ async def test_a_sample_that_ends_unreleased_is_suspended_and_can_be_kept(fake_c
     assert len(await run.close(keep=True)) == 1
     fake_client.sandbox().update.assert_awaited_once_with(ttl=None, idle_action="suspend")
     fake_client.sandbox().delete.assert_not_awaited()
+
+
+async def test_a_containers_file_that_has_become_a_link_is_not_downloaded(tmp_path):
+    box = AsyncMock()
+    box.run.return_value = Mock(outcome="exited", exit_code=0, stderr=b"", text="")
+    box.files.stat.return_value.link_target = "/etc/shadow"
+    with pytest.raises(OSError, match="symbolic links"):
+        await Container(box, "/", "id").download("answer", tmp_path / "answer")
+    box.files.download.assert_not_awaited()

@@ -103,7 +103,10 @@ class Container(Service):
         async with self._staging() as staged:
             source = f"{self.id}:{self.resolve(path)}"
             _check(await run_as_root(self.box, "docker", "cp", "-L", source, staged), path)
-            await self._fetch(staged, local, follow_symlinks=False)
+            # The file became a link while Docker copied it. That would lead out of the container.
+            if (await self.box.files.stat(staged, follow_symlinks=False, user=ROOT)).link_target:
+                raise os_error(errno.ELOOP, path)
+            await self._fetch(staged, local)
 
     async def stop(self) -> None:
         require(await run_as_root(self.box, "docker", "stop", self.id), "stopping a container")

@@ -30,6 +30,7 @@ from sandmesh.providers.compose.project import load
 from sandmesh.providers.compose.support import reaches_out
 from sandmesh.providers.compose.syntax import Override
 from sandmesh.providers.launcher import Launcher, Running
+from sandmesh.providers.links import remove_links_out_of
 from sandmesh.providers.options import Options
 from sandmesh.providers.plans import NO_NETWORK, PUBLIC, Plan, make_plan
 from sandmesh.providers.services import ROOT, Command, Service, require
@@ -162,7 +163,7 @@ class SandmeshEnvironment(BaseEnvironment):
         try:
             await self._service(service).download(source_path, target)
         finally:
-            for link in _remove_links_out_of(target):
+            for link in remove_links_out_of(target):
                 self.logger.warning("Left out %a, a link that leads out of its folder", str(link))
 
     async def service_download_dir(
@@ -246,16 +247,6 @@ class SandmeshEnvironment(BaseEnvironment):
             guest_folders=sorted(set(logs.values())),
             rebuild=force_build,
         )
-
-
-def _remove_links_out_of(folder: Path) -> list[Path]:
-    """Harbor reads and writes in what it has downloaded, so no link may lead it elsewhere."""
-    root = os.path.realpath(folder)
-    links = (path for path in folder.rglob("*") if path.is_symlink())
-    leaving = [link for link in links if not Path(os.path.realpath(link)).is_relative_to(root)]
-    for link in leaving:
-        link.unlink()
-    return leaving
 
 
 def _for_main(service: Table) -> Path | Table:

@@ -88,12 +88,11 @@ class Service(ABC):
         """Makes a path absolute. A relative one starts in the working directory."""
         return posixpath.join(self.cwd, path) if path else self.cwd
 
-    async def _fetch(self, path: str, local: Path, *, follow_symlinks: bool) -> None:
+    async def _fetch(self, path: str, local: Path) -> None:
         """Downloads at most the size of the VM's disk, since a sparse file can be of any size."""
         most = self.box.info.resources.disk_mib << 20
-        await self.box.files.download(
-            path, local, follow_symlinks=follow_symlinks, user=ROOT, max_bytes=most
-        )
+        # Links are followed in the VM, so `local` never becomes one that the guest has chosen.
+        await self.box.files.download(path, local, user=ROOT, max_bytes=most)
 
     @abstractmethod
     async def run(self, command: Command) -> Finished:
@@ -153,7 +152,7 @@ class Machine(Service):
 
     async def download(self, path: str, local: Path) -> None:
         with _as_os_errors(path):
-            await self._fetch(self.resolve(path), local, follow_symlinks=True)
+            await self._fetch(self.resolve(path), local)
 
     async def stop(self) -> None:
         # Also those that have ended, whose children may not have.
