@@ -80,6 +80,20 @@ def test_an_included_files_rules_hold(plan, tmp_path):
     assert plan(top={"include": ["rules.yaml"], "x-sandmesh": {"vcpus": 2}}).policy == NO_NETWORK
 
 
+@pytest.mark.parametrize(
+    ("own", "included"),
+    [
+        ({"x-sandmesh": {"allow": []}}, "x-sandmesh: {allow: [b.example]}"),
+        ({"x-sandmesh": {"build_allow": []}}, "x-sandmesh: {build_allow: [b.example]}"),
+        ({"x-inspect_k8s_sandbox": {"allow_domains": []}}, "x-sandmesh: {allow: [b.example]}"),
+    ],
+)
+def test_an_included_file_cannot_widen_a_tasks_rules(plan, tmp_path, own, included):
+    write_files(tmp_path, {"rules.yaml": included})
+    with pytest.raises(InvalidArgumentError, match=r"an included file has x-sandmesh\..*one file"):
+        plan(top={"include": ["rules.yaml"], **own})
+
+
 def test_a_config_wins_over_its_file_and_a_document_has_variables(plan, monkeypatch):
     assert plan(top={"x-sandmesh": {"fork": False}}, fork=True).options.fork is True
     monkeypatch.setenv("TAG", "3")

@@ -17,6 +17,11 @@ from sandmesh.providers.compose.syntax import Override, as_text, parse
 
 SECTIONS = ("services", "networks", "volumes", "secrets", "configs")
 _REPLACED = ("command", "entrypoint", "test")
+# The extensions that hold network rules, by what those are for.
+_RULES = {
+    "samples": (("x-sandmesh", "allow"), ("x-inspect_k8s_sandbox", "allow_domains")),
+    "builds": (("x-sandmesh", "build_allow"),),
+}
 
 
 @dataclass(frozen=True)
@@ -109,10 +114,30 @@ def _merged(
                 for name, value in included[section].items():
                     if document[section].setdefault(name, value) != value:
                         raise ValueError(f"{section}.{name} is also in an included file")
+            for other in (result, document):
+                _require_one_set_of_rules(other, included)
             # Extensions hold network rules, which must not get lost on the way.
             result = _merge(result, {k: v for k, v in included.items() if k.startswith("x-")})
         result = _merge(result, document)
     return result
+
+
+def _require_one_set_of_rules(including: Table, included: Table) -> None:
+    """Refuses to merge two files' rules, since each file means that nothing else is allowed."""
+    for purpose, places in _RULES.items():
+        first, second = (
+            {
+                f"{name}.{key}": table[key]
+                for name, key in places
+                if isinstance(table := each.get(name), dict) and key in table
+            }
+            for each in (including, included)
+        )
+        if first and second and first != second:
+            raise ValueError(
+                f"an included file has {min(second)}, and another file has other network rules"
+                f" for {purpose}; keep them in one file"
+            )
 
 
 def _read(layer: Path | Table, folder: Path, variables: Mapping[str, str], depth: int) -> Table:
