@@ -48,6 +48,21 @@ def test_samples_are_forks_of_one_started_service_and_go_with_their_event_loop(c
 
 
 @pytest.mark.slow
+async def test_a_parent_that_is_gone_is_started_again_once_for_all_samples(client):
+    launcher = Launcher.current("test")
+
+    async def drawn():
+        running = await launcher.launch(plan(SERVER), "task", "a")
+        return await running.services["default"].read("boot", None, 99)
+
+    first = await drawn()
+    assert len(client.purge(labels=OURS)) == 2
+    second, third = await asyncio.gather(drawn(), drawn())
+    assert first != second == third
+    await launcher.close()
+
+
+@pytest.mark.slow
 async def test_a_launch_that_is_cancelled_or_fails_leaves_no_sandbox(client):
     launcher = Launcher.current("test")
     never = plan({"healthcheck": {"test": "false"}})

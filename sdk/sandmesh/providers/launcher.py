@@ -14,7 +14,8 @@ from typing import ClassVar, Self
 
 from sandmesh._async import runtime
 from sandmesh._async.client import AsyncClient
-from sandmesh.errors import SandmeshError
+from sandmesh._async.sandbox import AsyncSandbox
+from sandmesh.errors import SandmeshError, StateError
 from sandmesh.providers import docker, limits, machines
 from sandmesh.providers.compose.project import naming
 from sandmesh.providers.contexts import content_name
@@ -43,6 +44,10 @@ class _Parent:
     turns: asyncio.Semaphore = field(
         default_factory=lambda: asyncio.Semaphore(limits.FORKS_AT_ONCE)
     )
+
+
+class _ParentLostError(StateError):
+    """A parent can no longer be forked, so the next launch starts another."""
 
 
 class Launcher:
@@ -79,6 +84,12 @@ class Launcher:
 
     async def launch(self, plan: Plan, task: str, sample: str) -> Running:
         """Returns a new sandbox whose services are ready. If this is interrupted, none is left."""
+        try:
+            return await self._launch(plan, task, sample)
+        except _ParentLostError:
+            return await self._launch(plan, task, sample)
+
+    async def _launch(self, plan: Plan, task: str, sample: str) -> Running:
         lease = self._lease(plan, {TASK: task, SAMPLE: sample})
         async with lease.released_on_error():
             parent = None
@@ -86,8 +97,7 @@ class Launcher:
                 self._children.setdefault(plan.key, set()).add(lease)
                 parent = await self._starts.get(plan.key, partial(self._start_parent, plan, task))
             if parent:
-                async with parent.turns:
-                    box = await lease.fork(parent.running.lease.box)
+                box = await self._fork(plan, parent, lease)
                 originals = parent.running.services.items()
                 running = Running(lease, {name: replace(each, box=box) for name, each in originals})
             else:
@@ -166,6 +176,20 @@ class Launcher:
             box = await lease.create(plan.policy, snapshot=await self._snapshot(plan))
         services = await docker.start(box, plan)
         return Running(lease, {plan.main: services[plan.main]} | services)
+
+    async def _fork(self, plan: Plan, parent: _Parent, lease: Lease) -> AsyncSandbox:
+        """Forks a parent. One that has expired, been deleted or lost its worker is forgotten."""
+        try:
+            async with parent.turns:
+                return await lease.fork(parent.running.lease.box)
+        except SandmeshError as error:
+            if error.reason not in ("NOT_FOUND", "WRONG_STATE", "SNAPSHOT_INCOMPATIBLE"):
+                raise
+            if self._parents.get(plan.key) is parent:
+                del self._parents[plan.key]
+            self._starts.forget(plan.key, parent)
+            await parent.running.lease.release()
+            raise _ParentLostError(f"the task's started services were lost: {error}") from error
 
     async def _start_parent(self, plan: Plan, task: str) -> _Parent | None:
         """Starts the services to be forked, or returns `None` if copies of them would not work."""
