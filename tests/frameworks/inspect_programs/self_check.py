@@ -34,7 +34,8 @@ async def run_checks(provider, config, names):
 
 
 async def main(samples, config=None):
-    provider, names = registry_find_sandboxenv("sandmesh"), iter(self_check.__all__)
+    # The longest are last by name. If they go first, the samples end at about the same time.
+    provider, names = registry_find_sandboxenv("sandmesh"), reversed(self_check.__all__)
     await provider.task_init("self_check", config)
     try:
         async with anyio.create_task_group() as group:
