@@ -69,6 +69,7 @@ class FakeWorker:
         self.problem = ""
         self.templates = [templates_pb2.Template(name="base", digest=BASE_DIGEST)]
         self.unbuilt_templates = []
+        self.unbooted_templates = []
         self.recipes = {}
         self.machines = {}
         self.snapshots = set()
@@ -138,6 +139,7 @@ class FakeWorker:
             problem=self.problem,
             templates=self.templates,
             unbuilt_templates=self.unbuilt_templates,
+            unbooted_templates=self.unbooted_templates,
             recipes=self.recipes,
             observations=[machine.seen for machine in self.machines.values()],
             snapshot_ids=sorted(self.snapshots),

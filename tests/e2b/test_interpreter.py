@@ -14,8 +14,14 @@ def test_the_python_package_runs_cells_and_manages_contexts(stack):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_npm_package_gets_tables_and_charts_from_the_default_template(stack):
+    assert stack.cli("template", "prepare", "code-interpreter-v1", timeout=280).returncode == 0
+    boots = stack.log("worker").count("booting a template")
+
     run_program(e2b_variables(stack, urls=False), "notebook.cjs")
+
+    assert stack.log("worker").count("booting a template") == boots > 0
 
 
 def test_a_result_is_one_line_whatever_the_guest_put_in_it():

@@ -30,9 +30,7 @@ def test_that(stack, tmp_path, scenario):
 @pytest.mark.timeout(600)
 def test_an_exposed_port_answers_anyone_once_the_operator_consents(tmp_path):
     with start_stack({"SANDMESH_E2B_PUBLIC_PORTS": "true"}) as stack:
-        assert (
-            stack.cli("run", "--template=code-interpreter-v1", "true", timeout=280).returncode == 0
-        )
+        assert stack.cli("template", "prepare", "code-interpreter-v1", timeout=280).returncode == 0
         environment = Environment("openai-agents", tmp_path, e2b_variables(stack, urls=False))
         for sandbox_type in ("e2b", "e2b_code_interpreter"):
             environment.run("python", STEPS, "an_exposed_port_answers", sandbox_type)

@@ -32,7 +32,8 @@ async def test_tasks_in_different_folders_share_the_build_of_equal_content(fake_
 
 
 async def test_a_sample_that_ends_unreleased_is_suspended_and_can_be_kept(fake_client):
-    template = fake_client.templates.prepare.return_value
+    fake_client.templates.get.side_effect = None
+    template = fake_client.templates.get.return_value
     template.health_check, template.entrypoint, template.cwd = None, (), "/"
     run, suspended = launcher.Launcher.current("test"), asyncio.Event()
     fake_client.create.return_value.suspend.side_effect = suspended.set

@@ -280,6 +280,50 @@ async def test_a_built_in_that_waits_for_one_worker_holds_up_no_other_create(wor
     assert await api.create(template="docker") in second.vms()
 
 
+async def cache_docker(world):
+    """As on a node image: every worker has the disk, and none has booted it."""
+    await offer_docker(world)
+    for worker in world.workers:
+        worker.unbooted_templates = ["docker"]
+        await finish_docker(world, worker)
+
+
+async def test_prepare_waits_for_a_boot_on_each_worker_that_lacks_one(world, api):
+    for _ in range(3):
+        await world.add_worker()
+    first, second, booted, cordoned = world.workers
+    await cache_docker(world)
+    booted.unbooted_templates = []
+    await world.report()
+    await api.CordonWorker(worker_id=cordoned.id)
+    world.builds.may_finish.clear()
+
+    await building(api.PrepareTemplate(name="docker", request_id="same"))
+    await until(lambda: len(world.builds.orders) == 2)
+    await building(api.PrepareTemplate(name="docker"))
+    world.builds.may_finish.set()
+    assert (await api.PrepareTemplate(name="docker", request_id="same", wait=WAIT)).digest == DOCKER
+
+    first.unbooted_templates = second.unbooted_templates = []
+    await world.report()
+    assert (await api.PrepareTemplate(name="docker")).digest == DOCKER
+    asked = sorted((order.only_worker_id, order.built_in) for order in world.builds.orders)
+    assert asked == sorted([(first.id, True), (second.id, True)])
+
+
+async def test_prepare_fails_for_lack_of_room_only_if_no_worker_has_any(world, api):
+    await world.add_worker()
+    first, second = world.workers
+    first.available_disk_mib = second.available_disk_mib = 1
+    await cache_docker(world)
+    assert (await refusal(api.PrepareTemplate(name="docker"))).reason is Reason.DISK_FULL
+
+    second.available_disk_mib = 1 << 20
+    await world.report()
+    await api.PrepareTemplate(name="docker", wait=WAIT)
+    assert [order.only_worker_id for order in world.builds.orders] == [second.id]
+
+
 async def test_pages_have_each_name_then_each_unnamed_digest_once(world, api):
     for name, image in (("a", "1"), ("a", "2"), ("a", "3"), ("c", "3"), ("z", "4")):
         await api.result(api.BuildTemplate(name=name, image=image))

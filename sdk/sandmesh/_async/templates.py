@@ -153,6 +153,7 @@ class AsyncTemplates(ResourceClient):
     ) -> records.Template:
         """Returns the template that a create would use, and builds it if this is its first use.
 
+        A built-in template is also booted, so that the first create of its default size is quick.
         Give a template's `name`, such as `docker`, or an `image`. The other arguments are as for
         `Client.create`.
         """

@@ -171,7 +171,7 @@ def prepare_template(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Do not show the log.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Build now what a first use would, and print its digest."""
+    """Build and boot now what a first use would, and print its digest."""
     if (name is None) == (not image):
         raise BadParameter("give a template's name or --image")
     with connect() as client:
@@ -281,10 +281,11 @@ def restrict_templates(
         raise BadParameter("give templates or --off, not both")
     with connect_as_user() if names or off else connect() as client:
         templates = client.templates
-        digests = [
-            name if name.startswith("sha256:") else templates.prepare(name, on_log=show_log).digest
-            for name in names or ()
-        ]
+
+        def digest_of(name: str) -> str:
+            return templates.get(name).digest or templates.prepare(name, on_log=show_log).digest
+
+        digests = [name if name.startswith("sha256:") else digest_of(name) for name in names or ()]
         found = templates.restrict(digests or None) if names or off else templates.restriction()
     allowed = found.digests or ["no template is allowed"]
     show(found, as_json, *(allowed if found.enforced else ["any template is allowed"]))

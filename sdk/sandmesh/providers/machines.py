@@ -37,7 +37,9 @@ async def prepare_template(client: AsyncClient, plan: Plan, name: str) -> Templa
     """Returns the service's template, and builds it as `name` unless an earlier run has."""
     service = plan.project.services[plan.main]
     if is_template(service):
-        return await client.templates.prepare(service["image"])
+        # Preparing one that is built would boot it, and in a size that the task may not have.
+        template = await client.templates.get(service["image"])
+        return template if template.digest else await client.templates.prepare(service["image"])
     if (build := plan.builds.get(plan.main)) is None:
         return await client.templates.prepare(image=service["image"], refresh=plan.rebuild)
     if not plan.rebuild:

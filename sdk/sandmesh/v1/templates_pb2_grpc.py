@@ -157,6 +157,7 @@ class TemplateServiceServicer:
 
     def PrepareTemplate(self, request, context):
         """Returns the template that a create would use, and builds it first if this is its first use.
+        A built-in template is also booted, on each worker that has its disk and room for it.
         If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

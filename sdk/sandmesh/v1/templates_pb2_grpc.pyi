@@ -45,6 +45,7 @@ class TemplateServiceStub:
     """
     PrepareTemplate: _grpc.UnaryUnaryMultiCallable[_templates_pb2.PrepareTemplateRequest, _templates_pb2.Template]
     """Returns the template that a create would use, and builds it first if this is its first use.
+    A built-in template is also booted, on each worker that has its disk and room for it.
     If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
     """
     CheckDockerfile: _grpc.UnaryUnaryMultiCallable[_templates_pb2.CheckDockerfileRequest, _empty_pb2.Empty]
@@ -97,6 +98,7 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     """
     PrepareTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.PrepareTemplateRequest, _templates_pb2.Template]  # type: ignore[assignment]
     """Returns the template that a create would use, and builds it first if this is its first use.
+    A built-in template is also booted, on each worker that has its disk and room for it.
     If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
     """
     CheckDockerfile: _aio.UnaryUnaryMultiCallable[_templates_pb2.CheckDockerfileRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -170,6 +172,7 @@ class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_templates_pb2.Template, _abc.Awaitable[_templates_pb2.Template]]:
         """Returns the template that a create would use, and builds it first if this is its first use.
+        A built-in template is also booted, on each worker that has its disk and room for it.
         If that outlasts `wait`, the error is `TEMPLATE_BUILDING`. Then repeat the call.
         """
 

@@ -161,6 +161,7 @@ class Reporter:
             disk_use=self._worker.capacity.disk.use,
             templates=self._built_in_templates(),
             unbuilt_templates=self._unbuilt_templates(),
+            unbooted_templates=self._unbooted_templates(),
             observations=(sandbox.status.observe() for sandbox in self._registry),
             ended_stay_ids=self._registry.ended_stays,
             stays=self._sample_usage(),
@@ -190,6 +191,13 @@ class Reporter:
                 described = view_of(template_of(recipe), 0)
                 described.name, described.digest = name, ""
                 yield described
+
+    def _unbooted_templates(self) -> Iterator[str]:
+        worker = self._worker
+        for name, found in worker.built_in.available.items():
+            boot_spec = found.boot_spec(worker.platform)
+            if not worker.images.boot_snapshots.peek(boot_spec, worker.launcher.driver.boot_key):
+                yield name
 
     def _built_in_templates(self) -> Iterator[templates_pb2.Template]:
         assets, built_in = self._worker.launcher.assets, self._worker.built_in

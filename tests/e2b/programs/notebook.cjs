@@ -3,7 +3,7 @@ const assert = require("assert");
 const { Sandbox } = require("@e2b/code-interpreter");
 
 async function main() {
-  const box = await Sandbox.create({ requestTimeoutMs: 240_000 });
+  const box = await Sandbox.create();
   try {
     const rows = Array.from({ length: 50_000 }, (_, i) => `${"abc"[i % 3]},${i % 7}`);
     await box.files.write("/data/sales.csv", `shop,sold\n${rows.join("\n")}\n`);

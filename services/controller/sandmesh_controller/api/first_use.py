@@ -34,7 +34,7 @@ async def building_first(
 ) -> T:
     """Calls `attempt`, with the names that were built for it, until it lacks no template."""
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + fields.seconds(request.wait, 0, MAX_WAIT_SECONDS, "wait")
+    deadline = deadline_of(request)
     built: set[str] = set()
     while True:
         try:
@@ -43,16 +43,23 @@ async def building_first(
             if wanted.name in built:
                 raise _gone(wanted) from None
             request.ClearField("wait")
-            await _build(db, caller, request, wanted, deadline)
+            await build_and_wait(db, caller, request, wanted, deadline)
             built.add(wanted.name)
         request.wait.CopyFrom(views.duration(max(0.0, deadline - loop.time())))
 
 
-async def _build(
+def deadline_of(request: Any) -> float:
+    """When the request's `wait` ends, by the event loop's clock."""
+    seconds = fields.seconds(request.wait, 0, MAX_WAIT_SECONDS, "wait")
+    return asyncio.get_running_loop().time() + seconds
+
+
+async def build_and_wait(
     db: TransactionRunner, caller: Principal, request: Any, wanted: UnbuiltError, deadline: float
 ) -> None:
+    """Starts or joins a build. The request must have no `wait`, which differs in a repeat."""
     body = request.SerializeToString(deterministic=True)
-    key = db.vault.fingerprint(f"{wanted.name}\0".encode() + body).hex()
+    key = db.vault.fingerprint(f"{wanted.name}{wanted.worker_id}\0".encode() + body).hex()
     memo = PrepareTemplateRequest(request_id=f"build-{key}")
 
     def join(tx: Transaction) -> Build:

@@ -18,6 +18,7 @@ from sandmesh_common.internal.v1.builds_pb2 import FetchLogRequest
 from sandmesh_common.paging import DEFAULT_PAGE_SIZE, Page
 from sandmesh_common.rpc import Context
 from sandmesh_controller.api.base import Api
+from sandmesh_controller.api.first_boot import boot_on_workers
 from sandmesh_controller.api.first_use import building_first
 from sandmesh_controller.api.idempotency import mutate
 from sandmesh_controller.builds import keyed_uploads, lifecycle, records, specs, uploads
@@ -94,9 +95,11 @@ class TemplateApi(Api, TemplateServiceServicer):
                 raise first_use.UnbuiltError(found.template.name, image, request.pull)
             return found.template
 
-        return await building_first(
+        template = await building_first(
             self._db, caller, request, lambda built: self._db.read(lambda tx: find(tx, built))
         )
+        await boot_on_workers(self._db, caller, request, template.digest)
+        return template
 
     async def CheckDockerfile(self, request: pb.CheckDockerfileRequest, context: Context) -> Empty:
         access.caller_of(context)

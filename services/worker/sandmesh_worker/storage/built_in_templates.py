@@ -16,7 +16,7 @@ from sandmesh_guest.assets.cache import part_name
 from sandmesh_worker.blocking import in_thread
 from sandmesh_worker.documents import DamagedError, Document, NewerFormatError
 from sandmesh_worker.storage import sparse
-from sandmesh_worker.storage.assets import AssetLibrary, Template, shape_of
+from sandmesh_worker.storage.assets import AssetLibrary, BootSpec, Platform, Template, shape_of
 
 
 class _Disks(Document):
@@ -33,6 +33,10 @@ class Available:
     disk: Path
     size_bytes: int
     create_time: float
+
+    def boot_spec(self, platform: Platform) -> BootSpec:
+        """What a create of the default size restores."""
+        return BootSpec(platform=platform, template=self.template.digest, shape=self.template.shape)
 
 
 def template_of(recipe: Recipe, disk: str = "") -> Template:

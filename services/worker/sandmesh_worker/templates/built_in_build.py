@@ -8,7 +8,6 @@ from pathlib import Path
 
 from sandmesh.v1 import templates_pb2
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_worker.storage.assets import BootSpec
 from sandmesh_worker.templates import limits
 from sandmesh_worker.templates.build import describe
 from sandmesh_worker.templates.build_env import BuildEnv
@@ -36,9 +35,8 @@ async def build_built_in(build: BuildEnv) -> templates_pb2.Template:
     digest = found.template.digest
     await build.fetch(digest)
     build.log.say("==> booting it")
-    await worker.images.boot_snapshot(
-        BootSpec(platform=worker.platform, template=digest, shape=found.template.shape)
-    )
+    await worker.images.boot_snapshot(found.boot_spec(worker.platform))
+    worker.report_now.set()
     if worker.archive.shared:
         await worker.archive.publish_template(build.request.build_id, digest)
     return describe(build.assets, digest)

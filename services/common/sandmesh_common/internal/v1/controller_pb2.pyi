@@ -94,6 +94,7 @@ class ReportRequest(_message.Message):
     DISK_USE_FIELD_NUMBER: _builtins.int
     UNBUILT_TEMPLATES_FIELD_NUMBER: _builtins.int
     RECIPES_FIELD_NUMBER: _builtins.int
+    UNBOOTED_TEMPLATES_FIELD_NUMBER: _builtins.int
     ENDED_STAY_IDS_FIELD_NUMBER: _builtins.int
     STAYS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
@@ -174,6 +175,10 @@ class ReportRequest(_message.Message):
         """By the name of each built-in template that it can build, `NAME-HASH` of its recipe."""
 
     @_builtins.property
+    def unbooted_templates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names among `templates` that a create of the default size would first have to boot."""
+
+    @_builtins.property
     def ended_stay_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The deleted sandboxes whose stays it still keeps."""
 
@@ -210,12 +215,13 @@ class ReportRequest(_message.Message):
         disk_use: _builtins.str = ...,
         unbuilt_templates: _abc.Iterable[_templates_pb2.Template] | None = ...,
         recipes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        unbooted_templates: _abc.Iterable[_builtins.str] | None = ...,
         ended_stay_ids: _abc.Iterable[_builtins.str] | None = ...,
         stays: _abc.Iterable[_stays_pb2.Stay] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "overcommit", b"overcommit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_disk_mib", b"available_disk_mib", "built_templates", b"built_templates", "cached_snapshot_ids", b"cached_snapshot_ids", "cached_template_digests", b"cached_template_digests", "capacity", b"capacity", "compatibility", b"compatibility", "control_address", b"control_address", "data_address", b"data_address", "disk_use", b"disk_use", "driver", b"driver", "driver_reason", b"driver_reason", "driver_version", b"driver_version", "ended_stay_ids", b"ended_stay_ids", "host", b"host", "isolation", b"isolation", "kept_vmms", b"kept_vmms", "observations", b"observations", "overcommit", b"overcommit", "problem", b"problem", "protocol", b"protocol", "recipes", b"recipes", "snapshot_ids", b"snapshot_ids", "stays", b"stays", "store_id", b"store_id", "store_shared", b"store_shared", "templates", b"templates", "unbuilt_templates", b"unbuilt_templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_disk_mib", b"available_disk_mib", "built_templates", b"built_templates", "cached_snapshot_ids", b"cached_snapshot_ids", "cached_template_digests", b"cached_template_digests", "capacity", b"capacity", "compatibility", b"compatibility", "control_address", b"control_address", "data_address", b"data_address", "disk_use", b"disk_use", "driver", b"driver", "driver_reason", b"driver_reason", "driver_version", b"driver_version", "ended_stay_ids", b"ended_stay_ids", "host", b"host", "isolation", b"isolation", "kept_vmms", b"kept_vmms", "observations", b"observations", "overcommit", b"overcommit", "problem", b"problem", "protocol", b"protocol", "recipes", b"recipes", "snapshot_ids", b"snapshot_ids", "stays", b"stays", "store_id", b"store_id", "store_shared", b"store_shared", "templates", b"templates", "unbooted_templates", b"unbooted_templates", "unbuilt_templates", b"unbuilt_templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -170,14 +170,15 @@ def _image_of(source: Source) -> Reference | None:
 async def _template(native: NativeClient, reference: str) -> pb.Template:
     """Finds a template, and waits if it is a built-in one that has yet to be built."""
     name = await names.resolve(native, reference)
-    while True:
+    # Not prepared if it is built, since that would wait for a boot that the build may not use.
+    template: pb.Template = await native.call("GetTemplate", name=name)
+    while not template.digest:
         try:
-            template: pb.Template = await native.call("PrepareTemplate", name=name)
+            template = await native.call("PrepareTemplate", name=name)
         except ServiceError as error:
             if error.reason is not Reason.TEMPLATE_BUILDING:
                 raise
-        else:
-            return template
+    return template
 
 
 def _fields(request: pb.BuildTemplateRequest) -> dict[str, object]:
