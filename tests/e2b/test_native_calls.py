@@ -1,16 +1,14 @@
-"""The native calls that one E2B request makes. The controller is a fake, to record or be old."""
+"""The native calls that one E2B request makes. The controller is a fake, to record them."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
 from sandmesh.policy import compile_policy
 from sandmesh.v1.network_pb2 import NetworkPolicy
 from sandmesh.v1.sandboxes_pb2 import Sandbox
-from sandmesh.v1.snapshots_pb2 import Snapshot
 from sandmesh_common.errors import ServiceError
-from sandmesh_gateway.e2b import header_rules, network, network_updates, sandboxes, snapshots
+from sandmesh_gateway.e2b import header_rules, network, network_updates
 from sandmesh_gateway.e2b.bodies import parse
 
 
@@ -67,30 +65,3 @@ async def test_neither_a_rotation_nor_a_bad_rule_leaves_a_sandbox_without_its_he
     with pytest.raises(ServiceError, match="port"):
         await fake.update("a.test:0")
     assert fake.states == []
-
-
-@pytest.mark.parametrize(
-    "fields", [{"annotations": {"a b": ""}}, {"lifecycle": {"disk_only_on_run_timeout": True}}]
-)
-def test_a_create_fails_if_an_older_controller_ignored_a_field(fields):
-    sandboxes.check_obeyed(Sandbox(**fields), Sandbox(**fields))
-    with pytest.raises(ServiceError, match="controller is too old"):
-        sandboxes.check_obeyed(Sandbox(**fields), Sandbox())
-
-
-async def test_a_snapshot_in_which_an_older_controller_kept_the_memory_is_deleted():
-    calls = {}
-
-    async def call(name, **fields):
-        calls[name] = fields
-
-    async def wait_for(operation, into):
-        return Snapshot(id="snp")
-
-    async def body():
-        return b'{"memory": false}'
-
-    account = SimpleNamespace(native=SimpleNamespace(call=call, wait_for=wait_for))
-    with pytest.raises(ServiceError, match="controller is too old"):
-        await snapshots.create(account, SimpleNamespace(body=body), "sbx")
-    assert calls["DeleteSnapshot"] == {"snapshot_id": "snp"}

@@ -30,6 +30,8 @@ class FakeService(grpc.GenericRpcHandler):
         self.address = address
         self.calls: list[Call] = []
         self.scripts = {}
+        # As a service before 0.7.0, which finds no method whose path has an API level.
+        self.is_old = False
         self._threads = ThreadPoolExecutor(64)
         self._server = grpc.server(self._threads, handlers=[self])
         self._server.add_insecure_port(address)
@@ -47,6 +49,8 @@ class FakeService(grpc.GenericRpcHandler):
         self.scripts[name] = lambda call: steps
 
     def service(self, details):
+        if self.is_old and not details.method.startswith("/sandmesh."):
+            return None
         return grpc.unary_stream_rpc_method_handler(
             lambda request, context: self._run(details.method.rpartition("/")[2], request, context)
         )

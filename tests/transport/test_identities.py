@@ -12,6 +12,7 @@ from sandmesh_common import certificates, pki, rpc
 from sandmesh_common.certificates import Signer, chain_pem, key_pem
 from sandmesh_common.errors import StartupError
 from sandmesh_common.rpc import Service
+from sandmesh_common.rpc.api_levels import API_LEVEL, with_level
 from sandmesh_common.settings import load_settings
 from sandmesh_common.tls_folder import Material, read_material
 from tests.transport.fleet import environment
@@ -55,6 +56,17 @@ async def test_each_caller_is_offered_only_its_own_calls(wires):
                 await stream.done_writing()
             assert await refusal(stream.read()) == expected, (caller, name)
         assert await refusal(ask(channel, "Other")) == "UNSUPPORTED"
+
+
+async def test_a_call_is_served_up_to_the_services_api_level_and_only_for_its_own_caller(wires):
+    address = await wires.serve(Service.TOKENS, {Service.GATEWAY: rpc.at_any_level(offer("Test"))})
+    for caller, level, expected in (
+        (Service.GATEWAY, API_LEVEL, ""),
+        (Service.GATEWAY, API_LEVEL + 1, "UNSUPPORTED"),
+        (Service.NODE, API_LEVEL, "PERMISSION_DENIED"),
+    ):
+        channel = wires.dial(caller, Service.TOKENS, address)
+        assert await refusal(ask(channel, with_level("/Test", level)[1:])) == expected
 
 
 async def test_a_caller_needs_a_current_certificate_with_one_name_from_the_right_ca(wires):

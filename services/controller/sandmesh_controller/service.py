@@ -95,7 +95,9 @@ async def run_controller(
 
         reports, stack = ReportApi(db, collector), StackApi(db, clients)
         callers: dict[rpc.Service, rpc.Register] = {
-            rpc.Service.GATEWAY: lambda server: _serve_gateway(server, db, clients),
+            rpc.Service.GATEWAY: rpc.at_any_level(
+                lambda server: _serve_gateway(server, db, clients)
+            ),
             rpc.Service.WORKER: lambda server: _serve_worker(server, reports, enrolment),
             rpc.Service.LOCAL: lambda server: (
                 controller_pb2_grpc.add_StackServiceServicer_to_server(stack, server)

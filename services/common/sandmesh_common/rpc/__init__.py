@@ -18,6 +18,7 @@ from sandmesh_common.rpc.calls import (
     read_metadata,
 )
 from sandmesh_common.rpc.channels import Dialer, connect
+from sandmesh_common.rpc.handlers import at_any_level
 from sandmesh_common.rpc.names import Service, address, socket_path
 from sandmesh_common.rpc.pool import ChannelPool
 from sandmesh_common.rpc.servers import serve, serve_callers, serve_handlers, serve_socket
@@ -36,6 +37,7 @@ __all__ = [
     "abort",
     "address",
     "as_service_error",
+    "at_any_level",
     "connect",
     "read_metadata",
     "serve",

@@ -9,6 +9,7 @@ import structlog
 from google.protobuf.message import Message
 
 from sandmesh_common.errors import STATUS_DETAILS_KEY, Reason, ServiceError
+from sandmesh_common.rpc.api_levels import without_level
 from sandmesh_common.telemetry import calls
 
 log = structlog.get_logger()
@@ -74,7 +75,7 @@ class ErrorInterceptor(grpc.aio.ServerInterceptor):
         handler = await continuation(handler_call_details)
         if handler is None:
             return None
-        method = handler_call_details.method
+        method = without_level(handler_call_details.method)
 
         observing: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if self._observed:

@@ -5,8 +5,8 @@ Each caller gets the methods that its own Unix socket would offer.
 
 import functools
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import Any
 
 import grpc
 from cryptography import x509
@@ -14,6 +14,7 @@ from cryptography import x509
 from sandmesh_common import certificates
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.rpc.calls import Context, Register
+from sandmesh_common.rpc.handlers import HandlerRecorder
 from sandmesh_common.rpc.names import Peer, Service
 
 _MAX_CACHED_CERTIFICATES = 4096
@@ -40,29 +41,12 @@ def _read_certificate(pem: bytes) -> tuple[Peer | None, float]:
     return peer, certificate.not_valid_after_utc.timestamp()
 
 
-class _HandlerRecorder:
-    """Stands in for a server, to learn what a caller's function registers."""
-
-    def __init__(self, register: Register) -> None:
-        self._handlers: list[grpc.GenericRpcHandler] = []
-        register(cast(grpc.aio.Server, self))
-
-    def add_generic_rpc_handlers(self, handlers: Iterable[grpc.GenericRpcHandler]) -> None:
-        self._handlers.extend(handlers)
-
-    def add_registered_method_handlers(self, service: str, handlers: object) -> None:
-        """Generated code registers every method both ways."""
-
-    def find(self, details: grpc.HandlerCallDetails) -> Any:
-        return next(filter(None, (each.service(details) for each in self._handlers)), None)
-
-
 class Guard(grpc.GenericRpcHandler):
     """Routes each call to the handler that was registered for its caller, or refuses it."""
 
     def __init__(self, callers: Mapping[Service, Register]) -> None:
         self._recorders = {
-            caller: _HandlerRecorder(register) for caller, register in callers.items()
+            caller: HandlerRecorder(register) for caller, register in callers.items()
         }
         self._guarded: dict[str, Any] = {}
 

@@ -28,10 +28,6 @@ def unsupported_feature(name: str) -> ServiceError:
     return unsupported(*FEATURES[name])
 
 
-def controller_too_old(what: str) -> ServiceError:
-    return ServiceError(Reason.UNSUPPORTED, f"the controller is too old for {what}; upgrade it")
-
-
 def invalid(message: str) -> ServiceError:
     return ServiceError(Reason.INVALID_FIELD, message)
 

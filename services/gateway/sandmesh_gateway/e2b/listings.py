@@ -61,10 +61,7 @@ async def sandboxes(account: Account, exchange: Exchange, _: str) -> Reply:
             page_size=filters.limit,
             page_token=token,
         )
-        for sandbox in filter(filters.accepts, listed.sandboxes):
-            # During an upgrade, an older controller ignores annotations and would list everything.
-            if wanted.items() <= metadata.of_sandbox(sandbox).items():
-                found.append(views.detail(sandbox))
+        found += map(views.detail, filter(filters.accepts, listed.sandboxes))
         token = listed.next_page_token
         # A page may be short, but callers take an empty one for the end.
         if found or not token:

@@ -117,14 +117,6 @@ def spec_of(new: NewSandbox, *, may_write_policy: bool) -> pb.Sandbox:
     return spec
 
 
-def check_obeyed(spec: pb.Sandbox, made: pb.Sandbox) -> None:
-    """Raises if a controller from before 0.7.0 has ignored a field, during an upgrade."""
-    if spec.annotations and not made.annotations:
-        raise errors.controller_too_old("metadata that is not a valid label")
-    if spec.lifecycle.disk_only_on_run_timeout and not made.lifecycle.disk_only_on_run_timeout:
-        raise errors.controller_too_old("a pause without memory")
-
-
 async def create(account: Account, exchange: Exchange, _: str) -> Reply:
     native, new = account.native, parse(NewSandbox, await exchange.body())
     spec = spec_of(new, may_write_policy=account.has_scope(SCOPE_POLICY))
@@ -161,7 +153,6 @@ async def create(account: Account, exchange: Exchange, _: str) -> Reply:
             raise error from None
     try:
         sandbox = await native.wait_for(operation, pb.Sandbox())
-        check_obeyed(spec, sandbox)
         return json_reply(201, await _summary_with_token(account, sandbox, public_ports))
     except ServiceError as error:
         if key and error.retry_after is not None:

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from sandmesh.v1.snapshots_pb2 import Snapshot
 from sandmesh_common.errors import Reason, ServiceError
-from sandmesh_gateway.e2b import errors, views
+from sandmesh_gateway.e2b import views
 from sandmesh_gateway.e2b.bodies import Body, parse, parse_query
 from sandmesh_gateway.e2b.credentials import Account
 from sandmesh_gateway.e2b.listings import Paged, page
@@ -27,9 +27,6 @@ async def create(account: Account, exchange: Exchange, sandbox_id: str) -> Reply
     native, new = account.native, parse(_New, await exchange.body())
     spec = Snapshot(sandbox_id=sandbox_id, alias=new.name or "", disk_only=not new.memory)
     made = await native.wait_for(await native.call("CreateSnapshot", snapshot=spec), Snapshot())
-    if spec.disk_only and not made.disk_only:
-        await native.call("DeleteSnapshot", snapshot_id=made.id)
-        raise errors.controller_too_old("a snapshot without memory")
     return json_reply(201, views.snapshot(made))
 
 

@@ -18,13 +18,14 @@ from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.authority_pb2 import Attachment
 from sandmesh_common.rpc import ACCEPTED_KEY, Service, as_service_error
+from sandmesh_common.rpc.api_levels import with_level
 from sandmesh_common.telemetry import calls
 from sandmesh_gateway.audit.calls import AuditedCall
 from sandmesh_gateway.auth import budgets
 from sandmesh_gateway.auth.open_calls import OpenCall, OpenCalls
 from sandmesh_gateway.auth.verifier import Verifier
 from sandmesh_gateway.methods import Method
-from sandmesh_gateway.rpc import last_events, strict_binary
+from sandmesh_gateway.rpc import last_events, new_fields, strict_binary
 from sandmesh_gateway.rpc.admission import ADDRESS_HEADER, Admission, run_check
 from sandmesh_gateway.rpc.backends import Attempt, Backends
 from sandmesh_gateway.rpc.client_urls import ClientUrls
@@ -47,6 +48,7 @@ class _Admitted:
     audit: AuditedCall
     # It reads the output so far, which a worker gives even for a parked sandbox.
     reads_without_following: bool
+    new_field: new_fields.NewField
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Proxy:
             request = _with_request_id(method, admitted, request)
 
             def attempt(channel: grpc.aio.Channel) -> Awaitable[bytes]:
-                answer: Awaitable[bytes] = _stub(channel, method)(
+                answer: Awaitable[bytes] = _stub(channel, method, admitted)(
                     request, metadata=admitted.metadata
                 )
                 return answer
@@ -159,9 +161,19 @@ class Proxy:
             )
         finally:
             self._charge(audit, budgets.size_cost(method, size=0, values=values.spent))
+        new_field = new_fields.NewField()
+        if method.backend is Service.CONTROLLER:
+            new_field = await run_check(len(request), lambda: new_fields.newest_in(message))
         origin = ("sandmesh-client-address", address)
         if caller is None:
-            return _Admitted((origin,), None, OpenCall(), audit, reads_without_following=False)
+            return _Admitted(
+                (origin,),
+                None,
+                OpenCall(),
+                audit,
+                reads_without_following=False,
+                new_field=new_field,
+            )
         attachment = caller.identity if isinstance(caller.identity, Attachment) else None
         if attachment is not None and getattr(message, "session_id", "") != attachment.session_id:
             raise ServiceError(
@@ -172,7 +184,12 @@ class Proxy:
         reads_without_following = isinstance(message, ReadOutputRequest) and message.no_follow
         open_call = undo.enter_context(self.open_calls.track(caller))
         return _Admitted(
-            (caller.metadata, origin), attachment, open_call, audit, reads_without_following
+            (caller.metadata, origin),
+            attachment,
+            open_call,
+            audit,
+            reads_without_following,
+            new_field,
         )
 
     async def _open(
@@ -192,7 +209,7 @@ class Proxy:
 
         async def attempt(channel: grpc.aio.Channel) -> tuple[Any, Any]:
             requests = () if method.streams_requests else (request,)
-            call = _stub(channel, method)(*requests, metadata=admitted.metadata)
+            call = _stub(channel, method, admitted)(*requests, metadata=admitted.metadata)
             undo.callback(call.cancel)
             if method.streams_requests:
                 with contextlib.suppress(*_WRITE_AFTER_END):
@@ -218,6 +235,8 @@ class Proxy:
             try:
                 answer = await self.backends.call_service(method.backend, attempt)
             except ServiceError as error:
+                if admitted.new_field.level and error.reason is Reason.UNSUPPORTED:
+                    raise admitted.new_field.refusal() from None
                 if method.handling.issues_token:
                     await self.admission.refuse(error, f"{method.path}/{admitted.audit.address}")
                 raise
@@ -253,11 +272,12 @@ def _with_request_id(method: Method, admitted: _Admitted, request: bytes) -> byt
     return request + method.request_type(**addition).SerializeToString()
 
 
-def _stub(channel: grpc.aio.Channel, method: Method) -> Any:
+def _stub(channel: grpc.aio.Channel, method: Method, admitted: _Admitted) -> Any:
     """gRPC's callable for a method on a channel."""
+    path = with_level(method.path, admitted.new_field.level)
     if method.streams_requests:
-        return channel.stream_stream(method.path)
-    return channel.unary_stream(method.path) if method.streams else channel.unary_unary(method.path)
+        return channel.stream_stream(path)
+    return channel.unary_stream(path) if method.streams else channel.unary_unary(path)
 
 
 async def _relay_requests(
