@@ -2,16 +2,21 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import structlog
 
 from sandmesh_checks.harness.isolation import isolate_network
+from tests.support.leaked_sandboxes import live_sandboxes
 from tests.support.programs import ROOT
 
 # At import, before any thread starts.
 isolate_network()
 os.environ["PATH"] += f":{ROOT}/.tools/bin"
+
+# The shared stack's home, once a test has asked for that stack.
+SHARED_HOME = pytest.StashKey[Path]()
 
 
 def pytest_configure(config):
@@ -41,7 +46,7 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(scope="session")
-def stack():
+def stack(pytestconfig):
     """One real `sandmesh up`. A test that breaks or stops it must leave it healthy again."""
     from sandmesh_checks.harness.stack import start_stack
     from tests.templates.registry import ADDRESS
@@ -51,7 +56,22 @@ def stack():
         "SANDMESH_METRICS_LISTEN": "127.0.0.1:19090",
     }
     with start_stack(settings) as running:
+        pytestconfig.stash[SHARED_HOME] = running.home
         yield running
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _leaves_no_sandbox(pytestconfig):
+    """Fails a module that leaks on the shared stack. It ends after the module's own fixtures."""
+
+    def live():
+        home = pytestconfig.stash.get(SHARED_HOME, None)
+        return live_sandboxes(home) if home else {}
+
+    before = live()
+    yield
+    left = [text for sandbox_id, text in live().items() if sandbox_id not in before]
+    assert not left, f"this module left sandboxes on the shared stack: {left}"
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@ import pytest
 from tests.sdk.conftest import bare_environment, cli, on_stack  # noqa: F401
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def box(client):
     with client.create(env={"GREETING": "hello"}) as created:
         yield created

@@ -40,9 +40,6 @@ FETCH = "wget -qO- http://127.0.0.1:8080/"
 
 @pytest.fixture(scope="module", autouse=True)
 def _leaves_nothing(stack, client):
-    # One that an earlier module has left would be suspended when idle, and so gain a snapshot.
-    for box in client.list():
-        box.delete()
     before = holdings(stack)
     yield
     for template in client.templates.list():
