@@ -4,6 +4,7 @@ import json
 import random
 import socket
 import subprocess
+from itertools import chain
 
 import pytest
 
@@ -141,6 +142,29 @@ def test_variables_reach_steps_the_start_command_and_later_builds_but_no_sandbox
     assert isinstance(inheriting, Run)
     assert wanted.items() <= inheriting.env.items()
     assert inheriting.cwd == "/srv"
+
+
+@pytest.mark.parametrize(
+    ("values", "printed"),
+    [
+        (["${OWN#<(touch ran)}"], "image\n"),
+        (["${OWN/i/<(>ran)}"], "<(>ran)mage\n"),
+        (["${OWN#'}", "'<(touch ran)}"], "image\n'<(touch ran)}\n"),
+        (["${UNSET:-it's (so)}"], "it's (so)\n"),
+    ],
+)
+def test_a_start_command_gets_a_value_as_the_steps_did_and_runs_none_of_it(
+    tmp_path, values, printed
+):
+    names = [f"V{index}" for index in range(len(values))]
+    assigning = step("ENV", *chain(*zip(names, values, strict=True)))
+    request = translate(assigning, step("RUN", "x"), startCmd=f"printenv {' '.join(names)}")
+
+    env = {"OWN": "image", "HOME": str(tmp_path)}
+    ran = subprocess.run(request.start.argv, env=env, cwd=tmp_path, capture_output=True, text=True)
+
+    assert (ran.stdout, list(tmp_path.iterdir())) == (printed, [])
+    assert [planned(request)[0]["2"][0].env[name] for name in names] == printed.splitlines()
 
 
 def test_waiting_for_a_port_or_a_process_needs_neither_ss_nor_pgrep():

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from sandmesh_checks.harness.waiting import wait_until
+from sandmesh_gateway.e2b.templates import scripts
 from sandmesh_gateway.methods import Plane
 from tests.e2b.leftovers import delete_uploads, deleting_what_is_built
 from tests.e2b.sdk_process import VERSIONS, e2b_variables, run_program
@@ -150,6 +151,15 @@ def test_a_user_whose_home_is_elsewhere_builds_and_starts_there(key, client):
     with client.get(key.create(templateID="homes").id) as box:
         assert box.run("pwd -P; cat ~/b").text == "/srv/db\ncopied"
         box.delete()
+
+
+@pytest.mark.slow
+def test_the_home_of_an_images_own_user_is_linked_to_and_keeps_its_owner(client):
+    move_home = "sed -i s,/home/user,/srv, /etc/passwd; rm -r /home/user"
+    with client.create() as box:
+        for script in (move_home, scripts.SET_UP, scripts.FINISH):
+            assert box.run(["/bin/sh", "-c", script], user="root", cwd="/").exit_code == 0
+        assert box.run("readlink /home/user; stat -c %U /srv", cwd="/").text == "/srv\nroot\n"
 
 
 @pytest.mark.slow

@@ -1,14 +1,20 @@
 """E2B's commands through the real gateway, with a fake controller and a fake worker."""
 
 import base64
+import signal
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import pytest
 
 from sandmesh.v1 import processes_pb2 as pb
+from sandmesh.v1.cells_pb2 import CellEvent
 from sandmesh.v1.sessions_pb2 import Session
+from sandmesh_checks.harness.waiting import wait_until
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.sandbox_tokens_pb2 import RedeemSandboxTokenResponse
+from sandmesh_gateway.methods import Plane
 from tests.e2b.wire import Box, next_message
 from tests.gateway.deployment import deploy
 from tests.gateway.fake_service import chunk, fake_controller_and_worker
@@ -89,6 +95,25 @@ def test_a_stream_that_is_cut_goes_on_from_its_offset_and_starts_nothing(box, wo
     assert len(worker.received("RunProcess")) == 1
     reads = [pb.ReadOutputRequest.FromString(c.request) for c in worker.received("ReadOutput")]
     assert [(read.process_id, read.offset) for read in reads] == [("proc_1", n) for n in (2, 2, 3)]
+
+
+def test_a_cell_whose_client_hangs_up_while_it_starts_is_interrupted(box, worker):
+    connection = HTTPConnection(urlsplit(box.api.urls[Plane.DATA]).netloc)
+
+    def start_after_the_hang_up(call):
+        connection.close()
+        # Nothing shows that the gateway has seen it, unless it wrongly ends this call.
+        call.ended.wait(0.2)
+        yield CellEvent(started=PROCESS)
+        call.ended.wait()
+
+    worker.scripts["RunCode"] = start_after_the_hang_up
+    headers = box.headers | {"e2b-sandbox-port": "49999"}
+    connection.request("POST", "/execute", b'{"code": "while True: pass"}', headers)
+
+    [sent] = wait_until(lambda: worker.received("SignalProcess"), "the interrupt")
+    request = pb.SignalProcessRequest.FromString(sent.request)
+    assert (request.process_id, request.signal) == (PROCESS.id, signal.SIGINT)
 
 
 def test_a_lost_command_is_not_run_again(box, worker):

@@ -1,5 +1,6 @@
 """The routes of `e2b-code-interpreter`: cells, and their contexts."""
 
+import asyncio
 import contextlib
 import re
 import signal
@@ -15,7 +16,7 @@ from sandmesh.v1.sandboxes_pb2 import STATE_RUNNING
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.fields import quoted
 from sandmesh_common.ids import new_id
-from sandmesh_gateway.e2b import cell_output
+from sandmesh_gateway.e2b import cell_output, limits
 from sandmesh_gateway.e2b.bodies import Body, parse
 from sandmesh_gateway.e2b.credentials import SandboxAccess
 from sandmesh_gateway.e2b.errors import invalid, unsupported
@@ -60,29 +61,46 @@ class _Execution:
         self._access = access
         self._exchange = exchange
         self._reattacher = Reattacher(access)
-        self._process_id = ""
+        self._process_id: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     async def run(self, **request: object) -> None:
         request["request_id"] = new_id("req")
+        following = asyncio.create_task(
+            self._reattacher.follow(lambda: ("RunCode", request), self._forward)
+        )
         try:
-            await self._reattacher.follow(lambda: ("RunCode", request), self._forward)
+            await asyncio.shield(following)
         except ServiceError as error:
-            if not self._process_id:
+            if not self._process_id.done():
                 raise
             await self._require_running()
             await self._exchange.write(cell_output.failure(error.reason.name, error.message))
         finally:
             # A client's timeout is only its hanging up, and the next cell must not wait for this.
-            if self._process_id and not self._reattacher.ended:
-                with contextlib.suppress(ServiceError):
-                    await (await self._access.session()).call(
-                        "SignalProcess", process_id=self._process_id, signal=signal.SIGINT
-                    )
+            await self._stop(following)
+
+    async def _stop(self, following: asyncio.Task[None]) -> None:
+        """Interrupts the cell unless it has ended. One that is being started has no id yet."""
+        try:
+            await asyncio.wait(
+                (following, self._process_id),
+                timeout=limits.ABANDONED_CELL_SECONDS,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+        finally:
+            following.cancel()
+            await asyncio.gather(following, return_exceptions=True)
+        if self._process_id.done() and not self._reattacher.ended:
+            with contextlib.suppress(ServiceError):
+                await (await self._access.session()).call(
+                    "SignalProcess", process_id=self._process_id.result(), signal=signal.SIGINT
+                )
 
     async def _forward(self, event: pb.CellEvent) -> None:
         self._reattacher.offset = event.offset
         if event.HasField("started"):
-            self._process_id = event.started.id
+            if not self._process_id.done():
+                self._process_id.set_result(event.started.id)
             if not self._exchange.response.prepared:
                 await self._exchange.begin(200, [("content-type", "application/x-ndjson")])
             return

@@ -17,6 +17,8 @@ ABANDONED_SEARCH_SECONDS = 1.0
 # that is restarting. E2B clients would not repeat them.
 RETRY_SECONDS = 20.0
 BACKOFF_SECONDS = (0.01, 1.0)
+# A cell whose client has hung up is interrupted if it starts within this time, as after a wake.
+ABANDONED_CELL_SECONDS = 60.0
 # Each mutation waits this long for its operation, which mostly saves a second call.
 OPERATION_WAIT_SECONDS = 10
 # The time between the two measurements from which CPU use is reckoned.

@@ -206,7 +206,7 @@ class Translation:
         self._lines += [run] if user == self._user else [f"USER {user}", run, f"USER {self._user}"]
 
     def _go_home(self) -> None:
-        """Where the image has a user's home elsewhere, `scripts.add_user` has linked to it."""
+        """Where the image has a user's home elsewhere, a script has linked to it."""
         if self._home_of != self._user:
             self._home_of, name = self._user, self._user.partition(":")[0]
             self._lines.append(f"WORKDIR {'/root' if name in ('root', '0') else f'/home/{name}'}")

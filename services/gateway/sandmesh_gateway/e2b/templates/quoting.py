@@ -1,21 +1,26 @@
 """Quotes a step's text for a Dockerfile or a shell. A mistake is a `ValueError`.
 
-E2B substitutes `$NAME` and `${NAME}` in values and paths, and takes everything else as it is.
+E2B substitutes variables in values and paths, with a shell's operators, and runs nothing in them.
 """
 
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 
 from sandmesh_common.dockerfile.words import Variables
 
 # A Dockerfile's word cannot hold these, so they arrive as build arguments.
 LINE_BREAKS = {"\n": "E2B_LINE_FEED", "\r": "E2B_CARRIAGE_RETURN"}
+# Within `${NAME#...}` bash obeys these even inside double quotes, and so would run `<(command)`.
+_SHELL_SYNTAX = {"(": "E2B_PARENTHESIS", "'": "E2B_APOSTROPHE"}
+# What a script must begin with to use `in_shell`.
+SHELL_PRELUDE = "".join(f'{name}="{character}"\n' for character, name in _SHELL_SYNTAX.items())
 
 _NO_VARIABLE = r"\$(?![A-Za-z_{])"
 _IN_WORD = re.compile(rf"[\s'\"\\]|{_NO_VARIABLE}")
 _IN_LITERAL = re.compile(r"[\s'\"\\$]")
-_IN_QUOTES = re.compile(rf"[\"\\`]|{_NO_VARIABLE}")
+_IN_QUOTES = re.compile(rf"[\"\\`(']|{_NO_VARIABLE}")
 
 
 class _AllSet(Variables):
@@ -46,7 +51,7 @@ def json_list(*items: str) -> str:
 
 def in_shell(text: str) -> str:
     """One word of a shell, in which only variables are substituted."""
-    return '"' + _IN_QUOTES.sub(r"\\\g<0>", text) + '"'
+    return '"' + _IN_QUOTES.sub(partial(_escape, variables=_SHELL_SYNTAX), text) + '"'
 
 
 def substitute(text: str, values: Mapping[str, str]) -> str:
@@ -55,5 +60,5 @@ def substitute(text: str, values: Mapping[str, str]) -> str:
     return re.sub(pattern, lambda use: values.get(use[1] or use[2], use[0]), text)
 
 
-def _escape(found: re.Match[str]) -> str:
-    return f"${{{LINE_BREAKS[found[0]]}}}" if found[0] in LINE_BREAKS else f"\\{found[0]}"
+def _escape(found: re.Match[str], variables: Mapping[str, str] = LINE_BREAKS) -> str:
+    return f"${{{variables[found[0]]}}}" if found[0] in variables else f"\\{found[0]}"

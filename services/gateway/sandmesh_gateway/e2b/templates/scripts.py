@@ -25,11 +25,19 @@ _ADD_USER = """add_user() {
     mkdir -p "/home/$1"
     chown "$number:$number" "/home/$1"
 }"""
+# A `WORKDIR` cannot look up a home, so `/home/NAME` becomes a link to one that is elsewhere.
+_LINK_HOME = """link_home() {
+    while IFS=: read -r login _ number _ _ home _; do
+        if [ "$1" != "$login" ] && [ "$1" != "$number" ]; then continue; fi
+        if [ -d "$home" ] && [ ! -e "/home/$1" ]; then mkdir -p /home; ln -sf "$home" "/home/$1"; fi
+    done < /etc/passwd
+}"""
 
 # Only bash is required, so that an image builds without a network.
 SET_UP = f"""# Setting up `user`, sudo and the usual tools
 {_BEGIN}
 {_ADD_USER}
+{_LINK_HOME}
 ss=iproute2 pgrep=procps
 if has dnf || has microdnf || has yum; then ss=iproute pgrep=procps-ng; fi
 if has pacman; then pgrep=procps-ng; fi
@@ -58,8 +66,9 @@ if [ $# != 0 ] && ! install_packages ca-certificates "$@"; then
     echo "Going on without $*, which could not be installed; skip_cache tries again"
 fi
 add_user user
+link_home user
 mkdir -p {HOME} /etc/sudoers.d /etc/profile.d
-chown user {HOME}
+chown -h user {HOME}
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
 cat > {_KEEP_PATH} <<'END'
@@ -86,7 +95,7 @@ fi"""
 
 
 def add_user(name: str) -> str:
-    """Also links `/home/NAME` to a home that is elsewhere, which a `WORKDIR` cannot look up.
+    """Adds a user, or links `/home/NAME` to the home of one that exists.
 
     `name` has been checked to hold only a name's characters and variables.
     """
@@ -94,8 +103,7 @@ def add_user(name: str) -> str:
 name="{name}"; name=${{name%%:*}}
 {_BEGIN}
 {_ADD_USER}
+{_LINK_HOME}
 case $name in *[!0-9]*) add_user "$name" ;; esac
-while IFS=: read -r login _ number _ _ home _; do
-    if [ "$name" != "$login" ] && [ "$name" != "$number" ]; then continue; fi
-    if [ -d "$home" ] && [ ! -e "/home/$name" ]; then ln -sf "$home" "/home/$name"; fi
-done < /etc/passwd"""
+link_home "$name"
+"""

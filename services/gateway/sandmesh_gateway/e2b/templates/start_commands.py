@@ -7,7 +7,7 @@ from sandmesh.v1.templates_pb2 import StartCommand
 from sandmesh_gateway.e2b import limits
 from sandmesh_gateway.e2b.errors import unsupported
 from sandmesh_gateway.e2b.templates.dockerfile import Assignments
-from sandmesh_gateway.e2b.templates.quoting import in_shell
+from sandmesh_gateway.e2b.templates.quoting import SHELL_PRELUDE, in_shell
 
 # What the SDKs' `wait_for_port`, `wait_for_process` and `wait_for_timeout` send.
 _PORT = re.compile(r'\[ -n "\$\(ss -Htuln sport = :(\d{1,5})\)" \]|ss -tuln \| grep :(\d{1,5})')
@@ -48,7 +48,7 @@ def _argv(command: str, variables: Assignments) -> list[str]:
     login = ["/bin/bash", "-l", "-c"]
     if not variables:
         return [*login, command]
-    script = ""
+    script = SHELL_PRELUDE
     for name, value in variables:
         # A shell cannot itself export a name such as `a.b`.
         script += "export " if name.isidentifier() else 'set -- "$@" '
