@@ -11,6 +11,9 @@ from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.builds_pb2 import FetchLogRequest, RunBuildRequest
 from sandmesh_guest.assets import BUILT_IN, Recipe, ensure_template
 from sandmesh_worker.gc import collect
+from sandmesh_worker.housekeeping import Housekeeping
+from sandmesh_worker.reporter import Reporter
+from sandmesh_worker.storage.boot_snapshots import DEVICES, DISK, MEMORY
 from sandmesh_worker.storage.built_in_templates import BuiltInTemplates
 from sandmesh_worker.templates import built_in_build
 from sandmesh_worker.templates.builder import Builder
@@ -102,6 +105,26 @@ async def test_a_first_use_builds_the_disk_with_progress_and_boots_it(host, monk
     assert {answer.template.digest} == built_in.digests, log
     assert "Building the tools template" in log
     assert booted == [(answer.template.digest, 64)]
+
+
+async def test_a_cached_disk_is_reported_as_unbooted_until_its_build_has_run(host, monkeypatch):
+    async def fake_boot(boot_spec, draft, device_bytes):
+        for name in (DEVICES, MEMORY, DISK):
+            (draft / name).write_text(name)
+
+    monkeypatch.setattr(host.worker.images, "_boot_and_save", fake_boot)
+    ensure_template(host.settings.cache, TOOLS, print)
+    start_with(host, TOOLS)
+    host.driver.hardware_isolation = False
+    parts = host.settings, host.worker, host.registry
+    parts += (Builder(host.settings, host.home, host.worker, host.registry),)
+    reporter = Reporter(*parts, Housekeeping(*parts, host.default), host.default, "wrk", "")
+    assert reporter._report().unbooted_templates == ["tools"]
+
+    answer, log = await build(host, "tools")
+
+    assert answer.template.digest, log
+    assert reporter._report().unbooted_templates == []
 
 
 async def test_a_worker_that_cannot_build_says_why_and_what_to_do(host):
