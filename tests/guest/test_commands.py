@@ -194,8 +194,9 @@ async def test_a_terminal_gives_end_of_file_and_all_of_its_output(box):
 
 
 async def test_a_repeated_signal_is_sent_once(box):
-    script = "trap 'echo one' USR1; trap exit USR2; echo ready; while :; do read _; done"
-    process = await box.start(script, stdin=True)
+    # It spins, since the shell misses a signal that comes just before it blocks in `read`.
+    script = "trap 'echo one' USR1; trap exit USR2; echo ready; while :; do :; done"
+    process = await box.start(script)
     await box.expect(process, b"ready")
     await box.guest.signal(process, signal.SIGUSR1, request_id="same")
     await box.expect(process, b"one")

@@ -100,7 +100,7 @@ def test_shell_follows_the_terminal_and_restores_it(box):
 
 
 def test_a_detached_command_can_be_listed_read_signalled_and_killed(cli, box):
-    script = "trap 'echo noted' USR1; echo up; while :; do read line; done"
+    script = "trap 'echo noted' USR1; echo up; while :; do :; done"
     process = cli.ok("exec", "-di", box, "sh", "-c", script)
     wait_until(lambda: cli.ok("logs", box) == "up")
     assert process in cli.ok("ps", box)
