@@ -46,7 +46,7 @@ def _chart(axes: Any) -> dict[str, Any]:
     if bars := [each for each in axes.containers if isinstance(each, BarContainer)]:
         return _bar_chart(axes, bars)
     if wedges := [patch for patch in axes.patches if isinstance(patch, Wedge)]:
-        return {"type": "pie", "elements": list(map(_slice, wedges))}
+        return {"type": "pie", "elements": [_slice(axes, wedge) for wedge in wedges]}
     for lying in (False, True):
         if boxes := _boxes(axes, lines, lying):
             return {"type": "box_and_whisker", **_labels(axes, lying), "elements": boxes}
@@ -81,7 +81,9 @@ def _name(axes: Any, artists: list[Any], default: str) -> str:
             return str(label)
     legend, colour = axes.get_legend(), _colour(artists[-1])
     entries = zip(getattr(legend, "legend_handles", ()), legend.get_texts() if legend else ())
+    taken = {each.get_label() for each in (*axes.get_children(), *axes.containers)}
     alike = [text.get_text() for handle, text in entries if _colour(handle) == colour]
+    alike = [text for text in alike if text not in taken]
     return alike[0] if colour and len(alike) == 1 else default
 
 
@@ -153,6 +155,8 @@ def _categories(axis: Any, positions: list[float]) -> list[Any]:
     midpoints = [(ticks[i][0] + ticks[i + 1][0]) / 2 for i in range(len(ticks) - 1)]
     nearest = [ticks[bisect.bisect(midpoints, position)] for position in positions]
     is_one_each = len(set(nearest)) == len(nearest)
+    # A tick that was given no label shows its own position, which names nothing beside it.
+    is_one_each &= type(axis.get_major_formatter()).__name__ != "ScalarFormatter"
     return [
         text if is_one_each or abs(tick - position) < 1e-9 else name
         for (tick, text), position, name in zip(nearest, positions, own)
@@ -170,10 +174,10 @@ def _bar_chart(axes: Any, groups: list[Any]) -> dict[str, Any]:
     return {"type": "bar", **_labels(axes, lying), "elements": elements}
 
 
-def _slice(wedge: Any) -> dict[str, Any]:
+def _slice(axes: Any, wedge: Any) -> dict[str, Any]:
     # Matplotlib may have worked in single precision.
     angle = round(abs(float(wedge.theta2) - float(wedge.theta1)), 3)
-    return {"label": wedge.get_label(), "angle": angle, "radius": wedge.r}
+    return {"label": _name(axes, [wedge], wedge.get_label()), "angle": angle, "radius": wedge.r}
 
 
 def _boxes(axes: Any, lines: list[Any], lying: bool) -> list[dict[str, Any]]:
