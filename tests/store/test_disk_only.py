@@ -7,6 +7,7 @@ from sandmesh_common.compatibility import DISK_ONLY
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import new_id
 from sandmesh_common.internal.v1.worker_pb2 import SAVING_DISK_ONLY, SAVING_DISK_ONLY_IF_FLUSHED
+from sandmesh_worker import limits
 from tests.controller.world import refusal
 from tests.store.hosts import KEY, THOUGHT, wake
 from tests.worker.fake_host import FakeAgentClient
@@ -45,6 +46,15 @@ async def test_a_guest_that_does_not_flush_keeps_its_memory(first, monkeypatch):
     assert stored.compatibility != DISK_ONLY
     await wake(first, stored.id)
     assert first.vm.thought == THOUGHT
+
+
+@pytest.mark.parametrize("saving", [SAVING_DISK_ONLY, SAVING_DISK_ONLY_IF_FLUSHED])
+async def test_a_guest_that_is_stopped_after_its_freeze_keeps_running(first, monkeypatch, saving):
+    with monkeypatch.context() as late:
+        late.setattr(limits, "TRUSTED_FREEZE_SECONDS", 0)
+        assert (await refusal(suspend(first, saving))).reason is Reason.UNAVAILABLE
+    assert (first.state, first.vm.paused, first.vm.thought) == ("running", False, THOUGHT)
+    assert (await suspend(first, saving)).compatibility == DISK_ONLY
 
 
 @pytest.mark.parametrize("flushes", [False, True])

@@ -47,6 +47,6 @@ WATCHED_FOLDERS = 16
 # How often a disk that is being written is trimmed. Each check wakes an idle guest.
 TRIM_SECONDS = 10
 # The longest that writes wait for a worker to stop the vCPUs, after a flush that freezes.
-FREEZE_SECONDS = 5
+FREEZE_SECONDS = 10
 # A shorter run of free blocks stays with the host: each hole is one more extent to clone.
 MIN_DISCARD_BYTES = 256 << 10

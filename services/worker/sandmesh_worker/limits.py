@@ -10,6 +10,8 @@ EGRESS_CALL_SECONDS = 20.0
 # A guest must not put off a pause, a snapshot or a restart by refusing to flush its disk.
 # What it has not flushed is still in its memory.
 FLUSH_SECONDS = 30.0
+# Half of how long an agent keeps a disk frozen, since its answer may have been slow to arrive.
+TRUSTED_FREEZE_SECONDS = 5.0
 # A rollback's old VM is paused for as long as the restored guest takes to answer.
 ROLLBACK_ANSWER_SECONDS = 60.0
 # For a template's daemons, such as Docker's, to answer.

@@ -37,7 +37,7 @@ async def snapshot(
     sandbox.worker.capacity.require_disk("take a snapshot")
     async with _drafting(sandbox, snapshot_id, saving) as (draft, network):
         async with sandbox.vcpus_stopped(machine):
-            await archive.capture(draft, sandbox.processes, sandbox.disk, network)
+            await _capture(sandbox, draft, network)
         return await archive.commit(draft, key)
 
 
@@ -66,23 +66,39 @@ async def _drafting(
     """Does all that can be done while the guest runs, and yields a draft and the egress state."""
     (machine, vm_info), archive = sandbox.require_vm(), sandbox.worker.archive
     await archive.prepare(snapshot_id, vm_info, machine.vm)
+    export_state = sandbox.worker.launcher.network.export_state
+    # What it wrote between the flush and the stop of its vCPUs would go with its memory.
+    freeze = saving != SAVING_UNSPECIFIED
+    # As late as can be, to have the latest pins. But egress may take longer than a freeze lasts.
+    network = await export_state(sandbox.id) if freeze else None
     if sandbox.record.state is State.RUNNING:
-        # What it wrote between the flush and the stop of its vCPUs would go with its memory.
-        await machine.flush(freeze=saving != SAVING_UNSPECIFIED)
+        await machine.flush(freeze=freeze)
     if saving == SAVING_DISK_ONLY and machine.flush_failed:
         raise ServiceError(
             Reason.GUEST_FAILED,
             "the guest has not flushed its disk, so dropping its memory could lose writes; "
             "try again while it runs, or keep the memory",
         )
-    if disk_only := saving != SAVING_UNSPECIFIED and not machine.flush_failed:
+    if disk_only := freeze and not machine.flush_failed:
         # Only memory refers to a boot snapshot.
         vm_info = vm_info.model_copy(update={"boot_snapshot_id": None})
-    network = await sandbox.worker.launcher.network.export_state(sandbox.id)
+    if network is None or not disk_only:
+        network = await export_state(sandbox.id)
     async with archive.drafting(
         snapshot_id, sandbox.id, vm_info, machine.vm, disk_only=disk_only
     ) as draft:
         yield draft, network
+
+
+async def _capture(sandbox: Sandbox, draft: Draft, network: bytes) -> None:
+    """Saves the sandbox into a draft. Its vCPUs have just been stopped."""
+    machine, _ = sandbox.require_vm()
+    if draft.disk_only and machine.may_have_thawed:
+        raise ServiceError(
+            Reason.UNAVAILABLE,
+            "the guest was stopped too long after its flush, and may have written since; try again",
+        )
+    await sandbox.worker.archive.capture(draft, sandbox.processes, sandbox.disk, network)
 
 
 @contextmanager
@@ -112,7 +128,7 @@ async def _commit_suspension(
         _drafting(sandbox, snapshot_id, saving) as (draft, network),
         sandbox.vcpus_stopped(machine),
     ):
-        await archive.capture(draft, sandbox.processes, sandbox.disk, network)
+        await _capture(sandbox, draft, network)
         stored = await archive.commit(draft, key)
         record = sandbox.status.with_changes(
             state=State.SUSPENDED,

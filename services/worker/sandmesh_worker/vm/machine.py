@@ -1,6 +1,8 @@
 """A VM in its network slot, with the channel to its agent."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -45,6 +47,7 @@ class Machine:
         # Whether this worker has told the guest which sandbox it is.
         self.identified = False
         self.flush_failed = False
+        self._freeze_deadline = math.inf
         self.shape = launcher.occupancy.shape_in(slot.index)
         self.run_state = RunState(vm, self.agent, self.shape.memory_mib << 20, self._hold_changed)
         # Set by a sandbox, and called when a hold begins or ends.
@@ -79,7 +82,7 @@ class Machine:
 
     async def flush(self, *, freeze: bool = False) -> None:
         """Asks the guest to put all that it has written on its disk, and does not insist."""
-        self.flush_failed = True
+        self.flush_failed, self._freeze_deadline = True, math.inf
         with suppress(ServiceError, TimeoutError):
             async with (
                 asyncio.timeout(limits.FLUSH_SECONDS),
@@ -87,6 +90,13 @@ class Machine:
             ):
                 await agent.flush(freeze=freeze)
             self.flush_failed = False
+            if freeze:
+                self._freeze_deadline = time.monotonic() + limits.TRUSTED_FREEZE_SECONDS
+
+    @property
+    def may_have_thawed(self) -> bool:
+        """Whether the last flush froze the disk so long ago that the guest may be writing again."""
+        return time.monotonic() >= self._freeze_deadline
 
     @asynccontextmanager
     async def calling(self, *, until_held: bool = False) -> AsyncIterator[AgentClient]:
