@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sandmesh.v1.processes_pb2 import STREAM_STDERR, STREAM_STDOUT, Outcome, Process
 from sandmesh_common.ids import new_id
-from sandmesh_worker.guest import AgentClient, Processes
+from sandmesh_worker.guest import AgentClient, GuestFault, Processes
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,22 @@ class Result:
 
 @asynccontextmanager
 async def attach(vm, where: Path | Processes) -> AsyncIterator[tuple[AgentClient, Processes]]:
-    """Runs an `AgentClient` on a running VM. A `GuestFault` is raised on the way out."""
+    """Runs an `AgentClient` on a running VM.
+
+    After a `GuestFault` its processes are lost, as in a worker, so that no reader waits for ever.
+    The fault is raised on the way out.
+    """
     processes = where if isinstance(where, Processes) else Processes(where, new_id("sbx"))
     guest = AgentClient(vm.connect, processes)
-    task = asyncio.create_task(guest.run())
+
+    async def run_client() -> None:
+        try:
+            await guest.run()
+        except GuestFault as fault:
+            processes.lose_running(str(fault))
+            raise
+
+    task = asyncio.create_task(run_client())
     try:
         yield guest, processes
     finally:

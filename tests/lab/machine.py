@@ -53,6 +53,8 @@ class Result:
 
 
 class ThisHost:
+    slow_motion = 1
+
     def run(self, argv: Sequence[str | Path], timeout: int = COMMAND_SECONDS) -> Result:
         """Runs a command from the checkout, with SANDMESH_DRIVER=firecracker."""
         done = subprocess.run(
@@ -67,6 +69,8 @@ class ThisHost:
 
 
 class EmulatedHost:
+    slow_motion = SLOW_MOTION
+
     def __init__(self, channel: socket.socket, console: Path) -> None:
         self._channel = channel
         self._console = console

@@ -31,18 +31,19 @@ LAST_OUTPUT_CHARACTERS = 6000
 def mirror(
     *paths: str,
     timeout: int = COMMAND_SECONDS,
-    slow: tuple[str, ...] = (),
+    quick: tuple[str, ...] = (),
     folders: Callable[[], list[Path]] = list,
 ):
     """`paths` are folders, files or test ids, from the top of the checkout.
 
-    Tests whose ids start with one of `slow` are marked so. The lab also gets `folders`.
+    Tests are marked slow unless their ids start with one of `quick`.
+    The lab also gets `folders`.
     """
     runs: list[tuple[int, str] | BaseException] = []
 
     def case(test: str):
         name = test.partition("::")[2]
-        return pytest.param(test, id=name, marks=[pytest.mark.slow] * test.startswith(slow))
+        return pytest.param(test, id=name, marks=() if test.startswith(quick) else pytest.mark.slow)
 
     @pytest.mark.timeout(timeout + 3 * BOOT_SECONDS)
     @pytest.mark.parametrize("test", list(map(case, _collect(paths))))
@@ -98,6 +99,8 @@ def _collect(paths: tuple[str, ...]) -> list[str]:
 
 def _run(tests: list[str], timeout: int, folders: list[Path]) -> tuple[int, str]:
     with open_lab(folders) as lab:
-        options = ["-p", "tests.lab.reporting", "--tb=short", f"--timeout={timeout}"]
+        # By the lab's clock, and before the whole run is killed, so that a hang shows where it is.
+        seconds = 0.8 * timeout / lab.slow_motion
+        options = ["-p", "tests.lab.reporting", "--tb=short", f"--timeout={seconds}"]
         result = lab.run([*PYTEST, *options, *tests], timeout)
     return result.status, result.output

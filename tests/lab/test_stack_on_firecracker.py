@@ -3,13 +3,11 @@
 from tests.lab.mirror import mirror
 from tests.upgrade.releases import RELEASES, asset_folders, environment_of
 
-test_in_the_lab = mirror("tests/lab/whole_stack.py", timeout=3000, slow=("tests",))
+test_in_the_lab = mirror("tests/lab/whole_stack.py", timeout=3000)
 
 
 def releases():
     return [path for each in RELEASES for path in (environment_of(each), *asset_folders(each))]
 
 
-test_an_upgrade_in_the_lab = mirror(
-    "tests/upgrade", timeout=4000, slow=("tests",), folders=releases
-)
+test_an_upgrade_in_the_lab = mirror("tests/upgrade", timeout=4000, folders=releases)

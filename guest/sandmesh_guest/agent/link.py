@@ -22,6 +22,9 @@ _PORT_WAIT_SECONDS = 30
 _READ = select.EPOLLIN | select.EPOLLET
 # A serial port gives one page for each buffer of a read, however large that is.
 _PAGE_BYTES = 4096
+# From about 32 KiB, the kernel spreads a vsock packet over several buffers. Firecracker before 1.14
+# sends the first of those twice if its socket fills between them.
+_WRITE_BYTES = 31 << 10
 
 
 class Link:
@@ -73,7 +76,7 @@ class Link:
             return
         try:
             while self._outgoing:
-                del self._outgoing[: os.write(self._descriptor, self._outgoing)]
+                del self._outgoing[: os.write(self._descriptor, self._outgoing[:_WRITE_BYTES])]
         except BlockingIOError:
             pass
         except OSError:

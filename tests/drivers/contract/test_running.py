@@ -8,6 +8,7 @@ import socket
 import stat
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,20 @@ async def test_output_streams_whole_and_before_the_command_ends(host, saved):
         await shell.run(": > /tmp/gate")
         output = await shell.finish(process)
     assert output == "\n".join(["early", *map(str, range(1, 200001))])
+
+
+async def test_output_is_whole_although_the_worker_is_too_busy_to_read_it(host, saved):
+    machine = await host.restore(saved)
+    async with open_shell(machine.vm) as shell:
+        await shell.run("seq 200000 > /dev/shm/numbers")
+        process = await shell.start("cd /dev/shm; cat" + " numbers" * 4)
+        finishing = asyncio.create_task(shell.finish(process))
+        while not finishing.done():
+            # The whole loop stands still, so that the VMM's socket fills again and again.
+            time.sleep(0.05)
+            await asyncio.sleep(0.001)
+        output = finishing.result()
+    assert output.split() == [*map(str, range(1, 200001))] * 4
 
 
 async def test_a_vmm_counts_its_guests_writes_and_goes_on_after_being_frozen(host, saved):
