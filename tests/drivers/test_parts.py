@@ -114,6 +114,13 @@ def test_an_agent_that_gives_up_its_boot_is_quoted_in_place_of_the_panic():
     assert "kill init" in explain_end(0, False, f"sandmesh: a warning\nmore\n{panic}", "")
 
 
+def test_a_panic_after_an_oops_says_where_the_kernel_failed():
+    oops, place = "Oops: int3: 0000 [#1] PREEMPT SMP NOPTI", "RIP: 0010:schedule+0x5/0xd0"
+    lines = [oops, place, "RIP: 0033:0x4011", place, "Kernel panic - not syncing: Fatal exception"]
+    reason = explain_end(0, False, "".join(f"[    9.000000] {line}\n" for line in lines), "")
+    assert reason == f"the guest kernel panicked: Fatal exception; {oops}; {place}"
+
+
 def test_only_a_line_like_the_kernels_is_a_halt():
     assert has_halted(b"[   12.000001] reboot: Power off not available: System halted instead\r\n")
     assert not has_halted(b"$ grep 'reboot: System halted' log\r\n")

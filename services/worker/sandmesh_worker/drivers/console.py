@@ -21,6 +21,8 @@ _HALTED = re.compile(
     _STAMP + r"reboot: (Power down|(Power off not available: )?System halted)", re.MULTILINE
 )
 _PANIC = re.compile(_STAMP + r"Kernel panic - not syncing: (.*)", re.MULTILINE)
+# After an oops the panic says only "Fatal exception". These lines have its kind and its function.
+_OOPS = re.compile(_STAMP + r"(Oops: .*|RIP: 0010:.*)", re.MULTILINE)
 # The agent's last words when it gives up a boot. The kernel then panics, for want of process 1.
 _GAVE_UP = re.compile(r"^sandmesh: (.*)\n\[ *\d+\.\d+\] Kernel panic - ", re.MULTILINE)
 # QEMU's last words when a signal ends it, after which its exit status is 0.
@@ -64,7 +66,8 @@ def explain_end(returncode: int | None, out_of_memory: bool, console: str, log: 
     if gave_up := _GAVE_UP.search(console):
         return one_line(f"the guest gave up its boot: {gave_up[1]}")
     if panics := _PANIC.findall(console):
-        return one_line(f"the guest kernel panicked: {panics[-1]}")
+        causes = dict.fromkeys([panics[-1], *_OOPS.findall(console)])
+        return one_line(f"the guest kernel panicked: {'; '.join(causes)}")
     if _REBOOTED.search(console):
         return "the guest rebooted"
     return "the guest reset its machine" if returncode == 0 else "the VMM ended"
