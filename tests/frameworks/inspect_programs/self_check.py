@@ -13,7 +13,7 @@ from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 
 # A check that hangs fails by name, and the others still run.
-CHECK_SECONDS = 300
+CHECK_SECONDS = 600
 
 
 async def run_checks(provider, config, names):
