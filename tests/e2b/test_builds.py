@@ -16,8 +16,10 @@ from tests.e2b.sdk_process import VERSIONS, e2b_variables, run_program
 from tests.e2b.wire import Key, send
 from tests.frameworks.environment import Environment
 from tests.gateway.api import Api, Tenant
+from tests.support.debian_images import SLIM
 from tests.support.programs import ROOT
-from tests.templates.images import entry, link, tar_of
+from tests.templates.images import Image, entry, link, tar_of
+from tests.templates.registry import LOGIN, serve_registry
 
 
 @pytest.fixture(scope="module")
@@ -175,3 +177,11 @@ def test_older_python_builders_and_npms_build_too(variables, tmp_path):
     older = {"PYTHONPATH": str(ROOT / ".tools" / "e2b" / VERSIONS[0])}
     run_program(variables | older, "building.py", *small)
     run_program(variables, "building.cjs", str(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_private_image_is_pulled_only_with_its_login(variables, tmp_path):
+    own = tar_of([entry("etc/apt/sources.list"), entry("private", "mine")])
+    with serve_registry(tmp_path) as registry:
+        image = registry.push("debian", "slim", Image([SLIM.layer().read_bytes(), own]))
+        run_program(variables, "building.py", "with_a_login", str(tmp_path), image, *LOGIN)

@@ -92,7 +92,41 @@ def a_real_size():
     assert not Template.delete("site")
 
 
+def with_packages(package):
+    sources = "/etc/apt/sources.list"
+    template = (
+        Template()
+        .from_base_image()
+        .set_envs({"PIP_INDEX_URL": "https://pypi.test/simple"})
+        .set_envs({"NPM_CONFIG_REGISTRY": "https://npm.test", "NPM_CONFIG_AUDIT": "false"})
+        .run_cmd(f"rm -f {sources}.d/*", user="root")
+        .run_cmd(f"echo 'deb [trusted=yes] https://apt.test/ ./' > {sources}", user="root")
+        .apt_install(package)
+        .pip_install(package)
+        .npm_install(package)
+    )
+    build(template, "packages")
+    with Sandbox.create("packages") as box:
+        shown = box.commands.run(f"{package}; python -m {package}; node -r {package} -e ''")
+        assert shown.stdout == "hello from apt\nhello from pip\nhello from npm\n", shown
+    assert Template.delete("packages")
+
+
+def with_a_login(image, username, password):
+    shown = "it was built"
+    try:
+        build(Template().from_image(image, username, "wrong"), "private")
+    except e2b.BuildException as error:
+        shown = str(error)
+    assert "authentication required" in shown, shown
+    _, log = build(Template().from_image(image, username, password), "private")
+    assert password not in "".join(log)
+    with Sandbox.create("private") as box:
+        assert box.commands.run("whoami; cat /private").stdout == "user\nmine"
+
+
 if __name__ == "__main__":
     os.chdir(sys.argv[2])
-    {each.__name__: each for each in (a_small_build, a_real_size)}[sys.argv[1]]()
+    builds = (a_small_build, a_real_size, with_packages, with_a_login)
+    {each.__name__: each for each in builds}[sys.argv[1]](*sys.argv[3:])
     print("passed")
