@@ -85,6 +85,8 @@ def test_a_series_in_time_gives_dates_and_leaves_out_a_marked_level(chart):
         ("plt.errorbar([1, 2, 3], [1, 2, 3], 1, capsize=2)", ["Line 0"]),
         ("plt.plot([1], 'r', [2], 'b'); plt.legend(plt.plot([], 'b', [], 'r'), 'BR')", ["R", "B"]),
         ("plt.plot([1], 'k', label='fit'); plt.plot([2], 'k--'); plt.legend()", ["fit", "Line 1"]),
+        ("plt.plot([1], 'r'); plt.plot([], 'r', label='R'); plt.legend()", ["R"]),
+        ("plt.bar(6.8, 1, 0.4); plt.bar(7.2, 1, 0.4); plt.xticks([7])", ["7", "7"]),
         ("plt.bar([1, 4, 9], 1); plt.xticks([0, 5, 10])", ["1", "4", "9"]),
         ("pd.DataFrame({'p': [3, 3], 'q': [1, 2]}).plot.bar()", ["0", "1", "0", "1"]),
         ("plt.pie([1, 2]); plt.legend([*'pq'])", ["p", "q"]),

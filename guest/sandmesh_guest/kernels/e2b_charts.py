@@ -46,7 +46,8 @@ def _chart(axes: Any) -> dict[str, Any]:
     if bars := [each for each in axes.containers if isinstance(each, BarContainer)]:
         return _bar_chart(axes, bars)
     if wedges := [patch for patch in axes.patches if isinstance(patch, Wedge)]:
-        return {"type": "pie", "elements": [_slice(axes, wedge) for wedge in wedges]}
+        names = _legend_names(axes)
+        return {"type": "pie", "elements": [_slice(names, wedge) for wedge in wedges]}
     for lying in (False, True):
         if boxes := _boxes(axes, lines, lying):
             return {"type": "box_and_whisker", **_labels(axes, lying), "elements": boxes}
@@ -73,18 +74,33 @@ def _labels(axes: Any, lying: bool = False) -> dict[str, Any]:
     return described
 
 
-def _name(axes: Any, artists: list[Any], default: str) -> str:
-    """Names a series by its own label, or else by the legend's only entry in its colour."""
+def _legend_names(axes: Any) -> dict[object, str]:
+    """By colour, each entry of the legend that is alone in it and is no drawn artist's label."""
+    legend = axes.get_legend()
+    handles = getattr(legend, "legend_handles", ())
+    if not handles:
+        return {}
+    # Seaborn labels empty lines and bars, in place of those that have the data.
+    drawn = [line for line in axes.lines if len(line.get_xydata())]
+    drawn += [each for each in axes.patches if _label(each) and each.get_extents().size.any()]
+    taken = set(map(_label, (*drawn, *axes.containers, *axes.collections)))
+    names = defaultdict(list)
+    for handle, text in zip(handles, legend.get_texts()):
+        if text.get_text() not in taken:
+            names[_colour(handle)].append(text.get_text())
+    return {colour: texts[0] for colour, texts in names.items() if colour and len(texts) == 1}
+
+
+def _label(artist: Any) -> str:
     # Matplotlib's own names for what has none begin with an underscore.
-    for label in (artist.get_label() or "_" for artist in artists):
-        if not label.startswith("_"):
-            return str(label)
-    legend, colour = axes.get_legend(), _colour(artists[-1])
-    entries = zip(getattr(legend, "legend_handles", ()), legend.get_texts() if legend else ())
-    taken = {each.get_label() for each in (*axes.get_children(), *axes.containers)}
-    alike = [text.get_text() for handle, text in entries if _colour(handle) == colour]
-    alike = [text for text in alike if text not in taken]
-    return alike[0] if colour and len(alike) == 1 else default
+    label = str(artist.get_label() or "")
+    return "" if label.startswith("_") else label
+
+
+def _name(legend_names: dict[object, str], artists: list[Any], default: str) -> str:
+    """Names a series by its own label, or else by the legend's entry in its colour."""
+    own = next(filter(None, map(_label, artists)), "")
+    return own or legend_names.get(_colour(artists[-1]), default)
 
 
 def _colour(artist: Any) -> object:
@@ -129,9 +145,10 @@ def _point_chart(kind: str, axes: Any, series: list[Any]) -> dict[str, Any]:
         chart[f"{name}_scale"] = _scale(axis)
         chart[f"{name}_ticks"] = _values(axis, map(float, axis.get_ticklocs()))
         chart[f"{name}_tick_labels"] = _tick_labels(axis)
+    names = _legend_names(axes)
     chart["elements"] = [
         {
-            "label": _name(axes, [artist], f"{kind.title()} {index}"),
+            "label": _name(names, [artist], f"{kind.title()} {index}"),
             "points": list(zip(_values(axes.xaxis, x), _values(axes.yaxis, y))),
         }
         for index, (artist, x, y) in enumerate(series)
@@ -144,7 +161,7 @@ def _tick_labels(axis: Any) -> list[str]:
     return list(axis.get_major_formatter().format_ticks(axis.get_ticklocs()))
 
 
-def _categories(axis: Any, positions: list[float]) -> list[Any]:
+def _categories(axis: Any, positions: list[float], *, grouped: bool = False) -> list[Any]:
     """Names each position by its nearest tick, if that was placed for it alone, or by itself."""
     is_dates = _scale(axis) == "datetime"
     own = _values(axis, positions) if is_dates else [f"{each:.10g}" for each in positions]
@@ -155,8 +172,8 @@ def _categories(axis: Any, positions: list[float]) -> list[Any]:
     midpoints = [(ticks[i][0] + ticks[i + 1][0]) / 2 for i in range(len(ticks) - 1)]
     nearest = [ticks[bisect.bisect(midpoints, position)] for position in positions]
     is_one_each = len(set(nearest)) == len(nearest)
-    # A tick that was given no label shows its own position, which names nothing beside it.
-    is_one_each &= type(axis.get_major_formatter()).__name__ != "ScalarFormatter"
+    # A tick that was given no label shows its own position. Only a group is placed around that.
+    is_one_each &= grouped or type(axis.get_major_formatter()).__name__ != "ScalarFormatter"
     return [
         text if is_one_each or abs(tick - position) < 1e-9 else name
         for (tick, text), position, name in zip(nearest, positions, own)
@@ -165,19 +182,20 @@ def _categories(axis: Any, positions: list[float]) -> list[Any]:
 
 def _bar_chart(axes: Any, groups: list[Any]) -> dict[str, Any]:
     lying, elements = groups[0].orientation == "horizontal", []
+    axis, names = axes.yaxis if lying else axes.xaxis, _legend_names(axes)
     for index, group in enumerate(filter(len, groups)):
-        name = _name(axes, [group, group[0]], f"Group {index}")
+        name = _name(names, [group, group[0]], f"Group {index}")
         middles = [bar.get_bbox().get_points()[:, int(lying)].mean() for bar in group]
-        for label, bar in zip(_categories(axes.yaxis if lying else axes.xaxis, middles), group):
+        for label, bar in zip(_categories(axis, middles, grouped=len(groups) > 1), group):
             value = bar.get_width() if lying else bar.get_height()
             elements.append({"label": label, "group": name, "value": value})
     return {"type": "bar", **_labels(axes, lying), "elements": elements}
 
 
-def _slice(axes: Any, wedge: Any) -> dict[str, Any]:
+def _slice(names: dict[object, str], wedge: Any) -> dict[str, Any]:
     # Matplotlib may have worked in single precision.
     angle = round(abs(float(wedge.theta2) - float(wedge.theta1)), 3)
-    return {"label": _name(axes, [wedge], wedge.get_label()), "angle": angle, "radius": wedge.r}
+    return {"label": _name(names, [wedge], wedge.get_label()), "angle": angle, "radius": wedge.r}
 
 
 def _boxes(axes: Any, lines: list[Any], lying: bool) -> list[dict[str, Any]]:

@@ -22,6 +22,11 @@ totals`,
     assert.ok(png.startsWith("iVBOR"));
     assert.deepEqual(data.shop, ["a", "b", "c"]);
     assert.deepEqual(chart.elements.map(({ label, value }) => [label, value]), data.shop.map((shop, i) => [shop, data.sold[i]]));
+    for (const [kind, key] of [["barplot", "group"], ["lineplot", "label"]]) {
+      const code = `seaborn.${kind}(x=[1, 2, 1, 2], y=[1, 2, 3, 4], hue=[*"ppqq"], errorbar=None);`;
+      const [{ chart }] = (await box.runCode(code, { timeoutMs: 120_000 })).results;
+      assert.deepEqual([...new Set(chart.elements.map((each) => each[key]))], ["p", "q"]);
+    }
 
     const context = await box.createCodeContext({ language: "ts", cwd: "/root" });
     await box.runCode("import { sep } from 'path'; enum E { A = 2 }; const n: number = await E.A", { context });
