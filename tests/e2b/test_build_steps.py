@@ -150,6 +150,7 @@ def test_variables_reach_steps_the_start_command_and_later_builds_but_no_sandbox
         (["${OWN#<(touch ran)}"], "image\n"),
         (["${OWN/i/<(>ran)}"], "<(>ran)mage\n"),
         (["${OWN#'}", "'<(touch ran)}"], "image\n'<(touch ran)}\n"),
+        (["${OWN/i/&}", "${OWN/i/~}"], "&mage\n~mage\n"),
         (["${UNSET:-it's (so)}"], "it's (so)\n"),
     ],
 )

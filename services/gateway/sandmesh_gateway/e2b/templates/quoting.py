@@ -13,14 +13,16 @@ from sandmesh_common.dockerfile.words import Variables
 # A Dockerfile's word cannot hold these, so they arrive as build arguments.
 LINE_BREAKS = {"\n": "E2B_LINE_FEED", "\r": "E2B_CARRIAGE_RETURN"}
 # Within `${NAME#...}` bash obeys these even inside double quotes, and so would run `<(command)`.
-_SHELL_SYNTAX = {"(": "E2B_PARENTHESIS", "'": "E2B_APOSTROPHE"}
+_SHELL_SYNTAX = {"(": "E2B_PARENTHESIS", "'": "E2B_APOSTROPHE", "~": "E2B_TILDE"}
 # What a script must begin with to use `in_shell`.
 SHELL_PRELUDE = "".join(f'{name}="{character}"\n' for character, name in _SHELL_SYNTAX.items())
+# From bash 5.2, an `&` in a replacement would stand for what it replaces.
+SHELL_PRELUDE += "shopt -u patsub_replacement 2>/dev/null || :\n"
 
 _NO_VARIABLE = r"\$(?![A-Za-z_{])"
 _IN_WORD = re.compile(rf"[\s'\"\\]|{_NO_VARIABLE}")
 _IN_LITERAL = re.compile(r"[\s'\"\\$]")
-_IN_QUOTES = re.compile(rf"[\"\\`(']|{_NO_VARIABLE}")
+_IN_QUOTES = re.compile(rf"[\"\\`('~]|{_NO_VARIABLE}")
 
 
 class _AllSet(Variables):
