@@ -423,7 +423,10 @@ def test_ctrl_c_that_leaves_a_lock_of_grpc_held_stops_no_later_call(gateway, mon
 
     def enter_and_be_interrupted(condition):
         enter(condition)
-        is_grpcs = sys._getframe(1).f_globals["__name__"] == "grpc._channel"
+        frame = sys._getframe(1)
+        # Not a finalizer, which the collector may run here for an earlier test's channel.
+        is_finalizer = frame.f_code.co_name == "__del__"
+        is_grpcs = frame.f_globals["__name__"] == "grpc._channel" and not is_finalizer
         if is_grpcs and threading.get_ident() == caller.ident:
             taken.append(condition)
             if len(taken) == position + 1:
