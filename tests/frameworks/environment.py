@@ -34,7 +34,8 @@ class Environment:
 
     def start(self, program: str, *arguments: object) -> subprocess.Popen[str]:
         return subprocess.Popen(
-            [self.programs / program, *map(str, arguments)],
+            # A test run that a script put in the background ignores Ctrl-C, and so would this.
+            ["env", "--default-signal=INT", self.programs / program, *map(str, arguments)],
             cwd=self.home,
             env=self.variables,
             stdin=subprocess.DEVNULL,
