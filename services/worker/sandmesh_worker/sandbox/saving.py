@@ -69,8 +69,8 @@ async def _drafting(
     export_state = sandbox.worker.launcher.network.export_state
     # What it wrote between the flush and the stop of its vCPUs would go with its memory.
     freeze = saving != SAVING_UNSPECIFIED
-    # As late as can be, to have the latest pins. But egress may take longer than a freeze lasts.
-    network = await export_state(sandbox.id) if freeze else None
+    # Before the freeze, since egress may take longer than that lasts.
+    network = await export_state(sandbox.id) if freeze else b""
     if sandbox.record.state is State.RUNNING:
         await machine.flush(freeze=freeze)
     if saving == SAVING_DISK_ONLY and machine.flush_failed:
@@ -82,7 +82,8 @@ async def _drafting(
     if disk_only := freeze and not machine.flush_failed:
         # Only memory refers to a boot snapshot.
         vm_info = vm_info.model_copy(update={"boot_snapshot_id": None})
-    if network is None or not disk_only:
+    else:
+        # As late as can be, since the guest's memory may hold the latest pinned addresses.
         network = await export_state(sandbox.id)
     async with archive.drafting(
         snapshot_id, sandbox.id, vm_info, machine.vm, disk_only=disk_only
