@@ -59,6 +59,9 @@ def build(tag: str, options: list[str], *, firecracker: bool) -> None:
         raise StartupError("buildah is missing; install it with: apt-get install buildah")
     settings = load_settings()
     os.umask(0o022)
+    # Here and not in a stage, as the guest's assets are, so that no image needs Node.js.
+    if subprocess.run([CHECKOUT / "scripts/build-console"]).returncode:
+        raise StartupError("the images carry the console, which could not be built")
     with tempfile.TemporaryDirectory(prefix=".node-files-", dir=settings.cache) as folder:
         templates, files = Path(folder, "templates"), Path(folder, "files")
         digest = gather_templates(settings, templates)

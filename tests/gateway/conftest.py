@@ -3,12 +3,15 @@ import pytest
 from tests.gateway.deployment import deploy
 from tests.gateway.fake_service import fake_controller_and_worker, route_to
 
+ALLOWED_ORIGIN = "https://app.example.com"
+
 
 @pytest.fixture(scope="session")
 def deployment():
     # One project sends every test's requests, and some are as large as a request may be.
     # One address sends all their bad tokens.
-    with deploy(cost_per_second=100_000, bad_tokens_per_second=100_000) as running:
+    budgets = {"cost_per_second": 100_000, "bad_tokens_per_second": 100_000}
+    with deploy(**budgets, browser_origins=ALLOWED_ORIGIN) as running:
         yield running
 
 

@@ -19,7 +19,14 @@ from tests.gateway.api import ALL_SCOPES, METHODS
 from tests.gateway.deployment import claims_of
 
 # Written out, so that opening one more method to everyone takes a change here too.
-ANONYMOUS = {"ExchangeApiKey", "Login", "GetJwks", "GetOidcProvider", "LoginWithOidc"}
+ANONYMOUS = {
+    "ExchangeApiKey",
+    "Login",
+    "GetJwks",
+    "GetOidcProvider",
+    "LoginWithOidc",
+    "LoginWithTicket",
+}
 FOR_OPERATORS = {
     "RotateSigningKey",
     "GetProjectQuota",

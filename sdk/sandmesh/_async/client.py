@@ -306,6 +306,15 @@ class AsyncClient(ExplainsAttributes):
         reply = await self._connection.management.call(request, tokens_pb2.AccessToken, None)
         return to_record(records.AccessToken, reply)
 
+    async def console_link(self) -> str:
+        """Returns a link that logs a browser in to the console, once and within 10 minutes.
+
+        The browser shares this client's login or API key, and its access ends with that.
+        """
+        request = tokens_pb2.CreateLoginTicketRequest(api_key=self._connection.config.api_key)
+        reply = await self._connection.call(request, tokens_pb2.LoginTicket)
+        return f"{self.url}/console/#ticket={reply.ticket}"
+
     async def logout(self) -> None:
         """Revokes this client's `access_token`."""
         await self._connection.call(tokens_pb2.LogoutRequest(), Empty)

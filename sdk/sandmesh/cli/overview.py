@@ -23,6 +23,7 @@ SECTIONS = {
     },
     "Manage sandboxes": {
         "create": ("launching", "Create a sandbox and print its id."),
+        "console": ("console", "Print a one-use link that logs in to the web console."),
         "ls": ("sandboxes", "List sandboxes."),
         "inspect": ("sandboxes", "Print all that is known of a sandbox, as JSON."),
         "pause": ("sandboxes", "Stop sandboxes, keeping their memory resident."),

@@ -41,7 +41,7 @@ def preview_command(
             preview = box.preview(port, public=public, path=path, ttl=ttl)
             show(preview, as_json, preview.url)
             if open_it:
-                _open_in_browser(preview.url)
+                open_in_browser(preview.url)
             return
         previews = box.previews()
         if revoke:
@@ -66,7 +66,7 @@ def preview_command(
     )
 
 
-def _open_in_browser(url: str) -> None:
+def open_in_browser(url: str) -> None:
     import webbrowser
 
     if not (url.startswith(("http://", "https://")) and webbrowser.open(url)):

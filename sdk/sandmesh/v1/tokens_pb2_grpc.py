@@ -56,6 +56,16 @@ class TokenServiceStub:
                 request_serializer=sandmesh_dot_v1_dot_tokens__pb2.LoginWithOidcRequest.SerializeToString,
                 response_deserializer=sandmesh_dot_v1_dot_tokens__pb2.AccessToken.FromString,
                 _registered_method=True)
+        self.CreateLoginTicket = channel.unary_unary(
+                '/sandmesh.v1.TokenService/CreateLoginTicket',
+                request_serializer=sandmesh_dot_v1_dot_tokens__pb2.CreateLoginTicketRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_tokens__pb2.LoginTicket.FromString,
+                _registered_method=True)
+        self.LoginWithTicket = channel.unary_unary(
+                '/sandmesh.v1.TokenService/LoginWithTicket',
+                request_serializer=sandmesh_dot_v1_dot_tokens__pb2.LoginWithTicketRequest.SerializeToString,
+                response_deserializer=sandmesh_dot_v1_dot_tokens__pb2.AccessToken.FromString,
+                _registered_method=True)
         self.Logout = channel.unary_unary(
                 '/sandmesh.v1.TokenService/Logout',
                 request_serializer=sandmesh_dot_v1_dot_tokens__pb2.LogoutRequest.SerializeToString,
@@ -110,6 +120,22 @@ class TokenServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateLoginTicket(self, request, context):
+        """Gives a ticket that hands the caller's authority to a browser, once and within 10 minutes. The
+        console takes it as `/console/#ticket=TICKET`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoginWithTicket(self, request, context):
+        """Uses up a ticket. The token is of the same login or API key as the ticket's maker, and ends
+        with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Logout(self, request, context):
         """Revokes the caller's login, with the attachment tokens and streams that came from it.
         """
@@ -159,6 +185,16 @@ def add_TokenServiceServicer_to_server(servicer, server):
             'LoginWithOidc': grpc.unary_unary_rpc_method_handler(
                     servicer.LoginWithOidc,
                     request_deserializer=sandmesh_dot_v1_dot_tokens__pb2.LoginWithOidcRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_tokens__pb2.AccessToken.SerializeToString,
+            ),
+            'CreateLoginTicket': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateLoginTicket,
+                    request_deserializer=sandmesh_dot_v1_dot_tokens__pb2.CreateLoginTicketRequest.FromString,
+                    response_serializer=sandmesh_dot_v1_dot_tokens__pb2.LoginTicket.SerializeToString,
+            ),
+            'LoginWithTicket': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoginWithTicket,
+                    request_deserializer=sandmesh_dot_v1_dot_tokens__pb2.LoginWithTicketRequest.FromString,
                     response_serializer=sandmesh_dot_v1_dot_tokens__pb2.AccessToken.SerializeToString,
             ),
             'Logout': grpc.unary_unary_rpc_method_handler(
@@ -290,6 +326,60 @@ class TokenService:
             target,
             '/sandmesh.v1.TokenService/LoginWithOidc',
             sandmesh_dot_v1_dot_tokens__pb2.LoginWithOidcRequest.SerializeToString,
+            sandmesh_dot_v1_dot_tokens__pb2.AccessToken.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateLoginTicket(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TokenService/CreateLoginTicket',
+            sandmesh_dot_v1_dot_tokens__pb2.CreateLoginTicketRequest.SerializeToString,
+            sandmesh_dot_v1_dot_tokens__pb2.LoginTicket.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoginWithTicket(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandmesh.v1.TokenService/LoginWithTicket',
+            sandmesh_dot_v1_dot_tokens__pb2.LoginWithTicketRequest.SerializeToString,
             sandmesh_dot_v1_dot_tokens__pb2.AccessToken.FromString,
             options,
             channel_credentials,

@@ -42,6 +42,14 @@ class TokenServiceStub:
     """Says where to send a browser for `LoginWithOidc`."""
     LoginWithOidc: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.LoginWithOidcRequest, _tokens_pb2.AccessToken]
     """Gives a user-session token for the OIDC provider's authorization code."""
+    CreateLoginTicket: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.CreateLoginTicketRequest, _tokens_pb2.LoginTicket]
+    """Gives a ticket that hands the caller's authority to a browser, once and within 10 minutes. The
+    console takes it as `/console/#ticket=TICKET`.
+    """
+    LoginWithTicket: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.LoginWithTicketRequest, _tokens_pb2.AccessToken]
+    """Uses up a ticket. The token is of the same login or API key as the ticket's maker, and ends
+    with it.
+    """
     Logout: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.LogoutRequest, _empty_pb2.Empty]
     """Revokes the caller's login, with the attachment tokens and streams that came from it."""
     GetIdentity: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.GetIdentityRequest, _tokens_pb2.Identity]
@@ -64,6 +72,14 @@ class TokenServiceAsyncStub(TokenServiceStub):
     """Says where to send a browser for `LoginWithOidc`."""
     LoginWithOidc: _aio.UnaryUnaryMultiCallable[_tokens_pb2.LoginWithOidcRequest, _tokens_pb2.AccessToken]  # type: ignore[assignment]
     """Gives a user-session token for the OIDC provider's authorization code."""
+    CreateLoginTicket: _aio.UnaryUnaryMultiCallable[_tokens_pb2.CreateLoginTicketRequest, _tokens_pb2.LoginTicket]  # type: ignore[assignment]
+    """Gives a ticket that hands the caller's authority to a browser, once and within 10 minutes. The
+    console takes it as `/console/#ticket=TICKET`.
+    """
+    LoginWithTicket: _aio.UnaryUnaryMultiCallable[_tokens_pb2.LoginWithTicketRequest, _tokens_pb2.AccessToken]  # type: ignore[assignment]
+    """Uses up a ticket. The token is of the same login or API key as the ticket's maker, and ends
+    with it.
+    """
     Logout: _aio.UnaryUnaryMultiCallable[_tokens_pb2.LogoutRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Revokes the caller's login, with the attachment tokens and streams that came from it."""
     GetIdentity: _aio.UnaryUnaryMultiCallable[_tokens_pb2.GetIdentityRequest, _tokens_pb2.Identity]  # type: ignore[assignment]
@@ -107,6 +123,26 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokens_pb2.AccessToken, _abc.Awaitable[_tokens_pb2.AccessToken]]:
         """Gives a user-session token for the OIDC provider's authorization code."""
+
+    @_abc_1.abstractmethod
+    def CreateLoginTicket(
+        self,
+        request: _tokens_pb2.CreateLoginTicketRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokens_pb2.LoginTicket, _abc.Awaitable[_tokens_pb2.LoginTicket]]:
+        """Gives a ticket that hands the caller's authority to a browser, once and within 10 minutes. The
+        console takes it as `/console/#ticket=TICKET`.
+        """
+
+    @_abc_1.abstractmethod
+    def LoginWithTicket(
+        self,
+        request: _tokens_pb2.LoginWithTicketRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokens_pb2.AccessToken, _abc.Awaitable[_tokens_pb2.AccessToken]]:
+        """Uses up a ticket. The token is of the same login or API key as the ticket's maker, and ends
+        with it.
+        """
 
     @_abc_1.abstractmethod
     def Logout(

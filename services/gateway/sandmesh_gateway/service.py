@@ -19,6 +19,7 @@ from sandmesh_gateway.auth.freshness import Freshness
 from sandmesh_gateway.auth.open_calls import OpenCalls
 from sandmesh_gateway.auth.rate_limits import RateLimiter
 from sandmesh_gateway.auth.verifier import Verifier
+from sandmesh_gateway.console.pages import ConsolePages
 from sandmesh_gateway.e2b.routes import E2bRoutes
 from sandmesh_gateway.envoy import config
 from sandmesh_gateway.envoy.ports import tunnel_socket
@@ -87,7 +88,7 @@ async def main(settings: GatewayServiceSettings) -> None:
     )
     router = Router(methods)
     file_routes = FileRoutes(router, proxy)
-    web = WebRoutes(router, admission, verifier, port_authorizer)
+    web = WebRoutes(router, admission, verifier, port_authorizer, ConsolePages(settings))
     e2b = E2bRoutes(settings, proxy, methods, rate_limiter)
     discoveries = {plane: Discovery(files, service_names(methods, plane)) for plane in Plane}
 

@@ -1,4 +1,4 @@
-"""Answers Envoy's checks of JSON and port requests, `/healthz` and `/openapi.json`."""
+"""Answers Envoy's checks of JSON and port requests, `/healthz`, `/openapi.json` and `/console`."""
 
 import functools
 import secrets
@@ -6,6 +6,7 @@ from importlib import resources
 
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_gateway.auth.verifier import Verifier
+from sandmesh_gateway.console import pages
 from sandmesh_gateway.http import strict_json
 from sandmesh_gateway.http.exchange import Exchange
 from sandmesh_gateway.http.replies import Reply
@@ -30,7 +31,9 @@ class WebRoutes:
         admission: Admission,
         verifier: Verifier,
         port_authorizer: PortAuthorizer,
+        console: pages.ConsolePages,
     ) -> None:
+        self._console = console
         self._router = router
         self._admission = admission
         self._verifier = verifier
@@ -46,6 +49,8 @@ class WebRoutes:
             if not self._verifier.fresh:
                 raise ServiceError(Reason.UNAVAILABLE, "the token service is unreachable")
             return Reply(200, b'{"status": "SERVING"}\n', (("sandmesh-instance", self.instance),))
+        if path.startswith(pages.PREFIX):
+            return await self._console.handle(exchange)
         if path.startswith(PORT_PREFIX):
             return await self._port_authorizer.handle(
                 exchange.verb, exchange.target, exchange.headers

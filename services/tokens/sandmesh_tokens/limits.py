@@ -30,6 +30,8 @@ MAX_KEY_LABEL_BYTES = 1024
 # Every key in use is sent to every gateway each second.
 MAX_SIGNING_KEYS = 32
 
+# Long enough to carry a link from a terminal to a browser, and no longer: terminals keep logs.
+TICKET_SECONDS = 600
 REQUEST_RETENTION_SECONDS = 24 * 3600
 REVOKED_KEY_RETENTION_SECONDS = 30 * 24 * 3600
 # Longer than an attachment token's life plus the longest that a gateway may serve with no update,

@@ -15,6 +15,7 @@ from sandmesh_common.settings.base import StackSettings
 _DOMAIN = re.compile(
     r"(?=.{1,200}$)(?:[a-z0-9][a-z0-9-]{0,62}\.)*[a-z][a-z0-9-]{0,62}(?::([0-9]{1,5}))?"
 )
+_ORIGIN = re.compile(r"(https?)://(?:[a-z0-9_.-]+|\[[0-9a-f:]+\])(?::[0-9]{1,5})?")
 
 
 def split_listen(listen: str) -> tuple[str, int]:
@@ -40,6 +41,14 @@ def _clean_domain(domain: str, examples: str) -> str:
     if domain and not (found and 1 <= int(found[1] or 443) <= 65535):
         raise ValueError(f"must be a domain, such as {examples}")
     return domain
+
+
+def _clean_origin(origin: str) -> str:
+    """An origin as a browser sends it: in lower case, and without its scheme's usual port."""
+    found = _ORIGIN.fullmatch(origin.lower().removesuffix("/"))
+    if not found:
+        raise ValueError("must be origins such as https://app.example.com, with no path or `*`")
+    return found[0].removesuffix(":443" if found[1] == "https" else ":80")
 
 
 def _url_of(listen: str, scheme: str) -> str:
@@ -186,6 +195,11 @@ class GatewaySettings(ListenerSettings):
         description="How long it goes on serving while the token services say that their database "
         "is unreachable. By default five times `revocation_stale_seconds`.",
     )
+    browser_origins: str = Field(
+        "",
+        description="The origins whose web pages may call the management listener, with commas, "
+        "such as `https://app.example.com`. The console needs none.",
+    )
     e2b_domain: str = Field(
         "",
         description="The `E2B_DOMAIN`, as `domain[:port]`. The data listener then serves the E2B "
@@ -197,6 +211,11 @@ class GatewaySettings(ListenerSettings):
         description="Lets the ports of sandboxes that are made through the E2B API be public, "
         "which they then are by default. Anyone who has such a sandbox's id can reach them.",
     )
+
+    @field_validator("browser_origins")
+    @classmethod
+    def _origins(cls, origins: str) -> str:
+        return ",".join(map(_clean_origin, origins.replace(",", " ").split()))
 
     @field_validator("e2b_domain")
     @classmethod

@@ -130,6 +130,7 @@ def _identity(kind: Kind, claims: Mapping[str, Any]) -> Principal | Attachment:
         )
     # A newer token service may grant a scope that no method here asks for.
     scopes = [name for name in claims["scopes"] if name in Scope.DESCRIPTOR.values_by_name]
+    common["expire_time"] = claims["exp"]
     if kind is Kind.SERVICE:
         return Principal(**common, scopes=scopes, sandbox_labels=claims["sandbox_labels"])
     return Principal(**common, scopes=scopes, admin=claims["admin"], operator=claims["operator"])

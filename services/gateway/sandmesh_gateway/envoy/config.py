@@ -8,7 +8,7 @@ from sandmesh_common.settings.gateway import split_listen
 from sandmesh_common.telemetry.calls import REQUEST_ID_HEADER
 from sandmesh_gateway import limits, web
 from sandmesh_gateway.e2b import endpoints
-from sandmesh_gateway.envoy import e2b, parts, ports, replies, shedding
+from sandmesh_gateway.envoy import browsers, e2b, parts, ports, replies, shedding
 from sandmesh_gateway.envoy.parts import EXTENSIONS, Config
 from sandmesh_gateway.http.routes import routes_of
 from sandmesh_gateway.methods import Method, Plane, service_names
@@ -48,7 +48,11 @@ def descriptors_path(folder: Path) -> Path:
 
 
 def bootstrap(
-    folder: Path, listens: Mapping[Plane, str], methods: Sequence[Method], sites: Sites
+    folder: Path,
+    listens: Mapping[Plane, str],
+    methods: Sequence[Method],
+    sites: Sites,
+    origins: Sequence[str],
 ) -> Config:
     """Envoy's whole configuration, apart from what `EnvoyProcess` adds for TLS and draining."""
     connections = {
@@ -60,7 +64,8 @@ def bootstrap(
         },
     }
     listeners = [
-        _listener(folder, plane, listen, methods, sites) for plane, listen in listens.items()
+        _listener(folder, plane, listen, methods, sites, origins)
+        for plane, listen in listens.items()
     ]
     clusters = [cluster for plane in listens for cluster in _clusters(folder, plane)]
     return {
@@ -75,10 +80,15 @@ def bootstrap(
 
 
 def _listener(
-    folder: Path, plane: Plane, listen: str, methods: Sequence[Method], sites: Sites
+    folder: Path,
+    plane: Plane,
+    listen: str,
+    methods: Sequence[Method],
+    sites: Sites,
+    origins: Sequence[str],
 ) -> Config:
     host, port = split_listen(listen)
-    routes, mappers = _routes(plane, methods), replies.mappers()
+    routes, mappers = _routes(plane, methods, origins), replies.mappers()
     if plane is Plane.DATA:
         hosts = e2b.host_routes(sites.e2b) if sites.e2b else []
         routes, mappers = hosts + ports.routes(sites) + routes, ports.reply_mappers(sites) + mappers
@@ -167,6 +177,7 @@ def _filters(folder: Path, plane: Plane, services: Sequence[str]) -> list[Config
         },
     }
     optional = [
+        *browsers.filters(),
         parts.http_filter("grpc_errors", "lua.v3.Lua", parts.lua(replies.grpc_script())),
         parts.http_filter(
             "buffer", "buffer.v3.Buffer", {"max_request_bytes": limits.MAX_REQUEST_BYTES}
@@ -183,20 +194,25 @@ def _filters(folder: Path, plane: Plane, services: Sequence[str]) -> list[Config
     return [*(entry | {"disabled": True} for entry in optional), router]
 
 
-def _routes(plane: Plane, methods: Sequence[Method]) -> list[Config]:
+def _routes(plane: Plane, methods: Sequence[Method], origins: Sequence[str]) -> list[Config]:
     def route(match: Config, cluster: str, *filters: str) -> Config:
         return parts.route(match, f"{plane}-{cluster}", *filters)
+
+    def for_pages(match: Config, cluster: str, *filters: str) -> Config:
+        return browsers.with_cors(route(match, cluster, *filters), plane, origins)
 
     reading = [parts.header_matches(":method", "GET|HEAD")]
     with_bytes = routes_of(each for each in methods if each.plane is plane and each.carries_bytes)
     patterns = sorted({each.pattern.pattern for each in with_bytes})
     return [
         route({"prefix": "/", "grpc": {}}, "grpc", "grpc_errors", "shed"),
-        *(route({"safe_regex": {"regex": pattern}}, "files", "shed") for pattern in patterns),
+        for_pages(browsers.GRPC_WEB, "grpc", "grpc_web", "grpc_errors", "shed"),
+        *(for_pages({"safe_regex": {"regex": pattern}}, "files", "shed") for pattern in patterns),
         *(route(match, "e2b", "shed") for match in e2b.matches(plane)),
         route({"path": web.HEALTH_PATH, "headers": reading}, "web"),
         route({"path": web.OPENAPI_PATH, "headers": reading}, "web"),
-        route({"prefix": "/"}, "grpc", "buffer", "shed", "clean_body", "check", "transcoder"),
+        *(browsers.console_routes() if plane is Plane.MANAGEMENT else []),
+        for_pages({"prefix": "/"}, "grpc", "buffer", "shed", "clean_body", "check", "transcoder"),
     ]
 
 

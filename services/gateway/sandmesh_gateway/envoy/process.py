@@ -44,6 +44,7 @@ class EnvoyProcess:
         self._uid = None if os.geteuid() else settings.gateway_uid
         self._listens = {Plane.MANAGEMENT: settings.listen, Plane.DATA: settings.data_listen}
         self._sites = Sites.of(settings)
+        self._origins = [origin for origin in settings.browser_origins.split(",") if origin]
         self._exited = False
         self.folder = settings.make_run_dir("gateway", mode=0o710)
         self._share_with_envoy(self.folder, 0o710)
@@ -66,7 +67,9 @@ class EnvoyProcess:
     async def run(self, files: Sequence[Descriptor], methods: Sequence[Method]) -> None:
         """Configures Envoy and keeps it running. The gateway's own sockets must exist first."""
         bootstrap = self.folder / "envoy.json"
-        config = envoy_config.bootstrap(self.folder, self._listens, methods, self._sites)
+        config = envoy_config.bootstrap(
+            self.folder, self._listens, methods, self._sites, self._origins
+        )
         self._configure_public_listeners(config)
         for path, content in (
             (envoy_config.descriptors_path(self.folder), descriptor_set(files).SerializeToString()),

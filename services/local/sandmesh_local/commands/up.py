@@ -145,6 +145,7 @@ def finish_start(settings: Settings, *, profile: bool = True) -> None:
     wake_seconds = WAKE_SECONDS if worker is None or worker.healthy else 0
     show(" ".join(["Sandmesh is up.", *wait_for_wakes(settings, waking, wake_seconds)]))
     show(f"  API      {ours.url}")
+    show(f"  Console  {ours.url}/console/")
     show(f"  Data     {settings.data_plane_url}")
     if profile_path:
         show(f"  Profile  {profile_path}")

@@ -40,7 +40,7 @@ def credentials_path(settings: Settings) -> Path:
 def bootstrap(settings: Settings) -> Credentials:
     """The stored credentials, or new ones if there are none that the token service knows."""
     path = credentials_path(settings)
-    stored = _read(path)
+    stored = read_credentials(path)
     request = authority_pb2.BootstrapRequest(stored_project_id=stored.project_id if stored else "")
     with channel_to(settings, Service.TOKENS) as channel:
         try:
@@ -62,7 +62,7 @@ def bootstrap(settings: Settings) -> Credentials:
     return made
 
 
-def _read(path: Path) -> Credentials | None:
+def read_credentials(path: Path) -> Credentials | None:
     try:
         return Credentials.model_validate_json(path.read_bytes())
     except FileNotFoundError:

@@ -14,17 +14,19 @@ from sandmesh_tokens.accounts import api_keys, logins, projects, users
 from sandmesh_tokens.accounts.oidc import Provider
 from sandmesh_tokens.api.base import ROTATED, Components, principal_of
 from sandmesh_tokens.api.idempotency import IdempotencyKey
+from sandmesh_tokens.api.tickets import Tickets
 from sandmesh_tokens.db.schema import Row
 from sandmesh_tokens.signing import signing_keys
 
 
 class TokenService(tokens_pb2_grpc.TokenServiceServicer):
-    """Exchanges an API key, a password or an OIDC code for a token."""
+    """Exchanges an API key, a password, an OIDC code or a ticket for a token."""
 
     def __init__(self, components: Components, provider: Provider) -> None:
         self._provider = provider
         self._components = components
         self._database = components.database
+        self._tickets = Tickets(components)
 
     async def ExchangeApiKey(
         self, request: tokens_pb2.ExchangeApiKeyRequest, context: Context
@@ -97,6 +99,23 @@ class TokenService(tokens_pb2_grpc.TokenServiceServicer):
         token = await self._database.write(begin, allow_on_full_disk=True)
         await self._components.feed.announce()
         return token
+
+    async def CreateLoginTicket(
+        self, request: tokens_pb2.CreateLoginTicketRequest, context: Context
+    ) -> tokens_pb2.LoginTicket:
+        maker = principal_of(context)
+        return await self._database.write(
+            lambda sql: self._tickets.create(sql, maker, request), allow_on_full_disk=maker.admin
+        )
+
+    async def LoginWithTicket(
+        self, request: tokens_pb2.LoginWithTicketRequest, context: Context
+    ) -> AccessToken:
+        if not request.ticket:
+            raise ServiceError(Reason.INVALID_FIELD, "ticket is required", field="ticket")
+        return await self._database.write(
+            lambda sql: self._tickets.redeem(sql, request), allow_on_full_disk=True
+        )
 
     def _log_in(
         self, sql: sa.Connection, user: Row, idempotency: IdempotencyKey[AccessToken]

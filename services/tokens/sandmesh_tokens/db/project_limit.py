@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from sandmesh.v1.users_pb2 import ROLE_ADMIN
 from sandmesh_common.database import stored_bytes
+from sandmesh_common.internal.v1.authority_pb2 import Principal
 from sandmesh_tokens.db.schema import Row
 
 # Past the limit, this many times as much is left for cleaning up: for revoking, and for logging in
@@ -19,11 +20,13 @@ class ProjectLimit:
 
     limit_bytes: int
 
-    def has_room(self, sql: sa.Connection, user: Row, *, cleans_up: bool = False) -> bool:
+    def has_room(
+        self, sql: sa.Connection, user: Row | Principal, *, cleans_up: bool = False
+    ) -> bool:
         most = self.limit_bytes * (_CLEAN_UP_FACTOR if cleans_up else 1)
         return user.operator or stored_bytes.of_project(sql, user.project_id) < most
 
-    def admit(self, sql: sa.Connection, user: Row, *, cleans_up: bool = False) -> None:
+    def admit(self, sql: sa.Connection, user: Row | Principal, *, cleans_up: bool = False) -> None:
         if not self.has_room(sql, user, cleans_up=cleans_up):
             advice = "wait for ended logins and request ids (a day) or revoked keys (30) to expire"
             raise stored_bytes.limit_reached(self.limit_bytes, advice)

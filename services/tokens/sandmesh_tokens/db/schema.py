@@ -86,6 +86,7 @@ revocations = sa.Table(
     sqlite_autoincrement=True,
 )
 
+# The answers to request ids, and login tickets.
 requests = sa.Table(
     "requests",
     metadata,

@@ -46,7 +46,11 @@ class Issuer:
                 await feed.announce()
                 self._use(key)
 
-    def user_token(self, user: Row, login_id: str) -> AccessToken:
+    @property
+    def login_seconds(self) -> int:
+        return self._settings.user_token_seconds
+
+    def user_token(self, user: Row, login_id: str, *, seconds: float | None = None) -> AccessToken:
         claims = {
             "kind": "user",
             "sub": user.id,
@@ -56,9 +60,11 @@ class Issuer:
             "admin": user.role == ROLE_ADMIN,
             "operator": user.operator,
         }
-        return self._access_token(claims, self._settings.user_token_seconds)
+        return self._access_token(claims, self.login_seconds if seconds is None else seconds)
 
-    def service_token(self, key: Row, *, at_most: Collection[str] | None = None) -> AccessToken:
+    def service_token(
+        self, key: Row, *, at_most: Collection[str] | None = None, seconds: float | None = None
+    ) -> AccessToken:
         """Signs a token for an API key, with only those of its scopes that are in `at_most`."""
         claims = {
             "kind": "service",
@@ -69,7 +75,8 @@ class Issuer:
             "sandbox_labels": key.sandbox_labels,
         }
         key_seconds = key.expire_time - time.time() if key.expire_time else math.inf
-        return self._access_token(claims, min(self._settings.service_token_seconds, key_seconds))
+        wanted = self._settings.service_token_seconds if seconds is None else seconds
+        return self._access_token(claims, min(wanted, key_seconds))
 
     def attachment_token(self, attachment: Attachment) -> MintAttachmentTokenResponse:
         claims = {

@@ -54,6 +54,7 @@ class Principal(_message.Message):
     SANDBOX_LABELS_FIELD_NUMBER: _builtins.int
     ADMIN_FIELD_NUMBER: _builtins.int
     OPERATOR_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     project_id: _builtins.str
     subject: _builtins.str
     """A user's id or an API key's."""
@@ -62,6 +63,8 @@ class Principal(_message.Message):
     admin: _builtins.bool
     operator: _builtins.bool
     """An admin who also manages projects and signing keys."""
+    expire_time: _builtins.float
+    """When the caller's token expires (Unix time)."""
     @_builtins.property
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_permissions_pb2.Scope.ValueType]: ...
     @_builtins.property
@@ -78,10 +81,11 @@ class Principal(_message.Message):
         sandbox_labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         admin: _builtins.bool = ...,
         operator: _builtins.bool = ...,
+        expire_time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin", b"admin", "credential_id", b"credential_id", "operator", b"operator", "project_id", b"project_id", "sandbox_labels", b"sandbox_labels", "scopes", b"scopes", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin", b"admin", "credential_id", b"credential_id", "expire_time", b"expire_time", "operator", b"operator", "project_id", b"project_id", "sandbox_labels", b"sandbox_labels", "scopes", b"scopes", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

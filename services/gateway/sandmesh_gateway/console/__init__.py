@@ -1,0 +1,1 @@
+"""Serves the web console, which is built from `console/` in the repository."""
