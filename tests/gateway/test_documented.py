@@ -1,13 +1,16 @@
 """The examples in the docs, run as written against a real stack, and their table of errors."""
 
+import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from sandmesh_common.errors import CODES
 from sandmesh_gateway.http.errors import HTTP_STATUSES
+from scripts.generate_stubs import copy_google_protos
 from tests.gateway.api import TIMEOUT_SECONDS
 from tests.support.programs import ROOT, program
 
@@ -57,6 +60,31 @@ def test_a_node_program_runs_a_command_with_only_the_protos(stack, client):
 
     assert (result.returncode, result.stdout, result.stderr) == (3, "Linux\n", "to the other\n")
     assert list(client.list(labels={"example": "node"})) == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_go_program_runs_a_command_with_only_the_protos(stack, client, tmp_path):
+    source = shutil.copytree(ROOT / "examples/go", tmp_path / "examples/go")
+    shutil.copytree(ROOT / "protos", tmp_path / "protos")
+    copy_google_protos(tmp_path / "googleapis")
+    tools = {
+        "GOOGLEAPIS": str(tmp_path / "googleapis"),
+        "PROTOC": f"{sys.executable} -m grpc_tools.protoc",
+        "GOPROXY": "off",
+    }
+    build = './generate && go vet . && test -z "$(gofmt -l main.go)" && go build -o run .'
+    subprocess.run(build, shell=True, cwd=source, env=os.environ | tools, check=True)
+
+    def go_run(*command, key=stack.api_key):
+        variables = {"SANDMESH_URL": stack.url, "SANDMESH_API_KEY": key}
+        done = subprocess.run([source / "run", *command], env=variables, capture_output=True)
+        return done.returncode, done.stdout, done.stderr
+
+    assert go_run("sh", "-c", "uname; echo other >&2; exit 3") == (3, b"Linux\n", b"other\n")
+    for failed, cause in ((go_run("missing"), b"missing"), (go_run("true", key="x"), b"API key")):
+        assert (failed[0], failed[1], cause in failed[2]) == (125, b"", True)
+    assert list(client.list(labels={"example": "go"})) == []
 
 
 def test_a_key_is_made_as_the_docs_show(deployment, api, tmp_path):
