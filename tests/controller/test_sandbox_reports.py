@@ -212,6 +212,10 @@ async def test_lists_and_totals_cover_live_and_deleted_sandboxes(world, api, wor
     assert await listed(api, deleted_only=True) == [red, plain]
     token = (await api.ListSandboxReports(page_size=2)).next_page_token
     assert await listed(api, page_token=token) == [plain]
+    assert (await refusal(listed(api, page_token=token, newest_first=True))).field == "page_token"
+    newest = await api.ListSandboxReports(page_size=1, newest_first=True)
+    assert newest.reports[0].sandbox_id == plain
+    assert await listed(api, page_token=newest.next_page_token, newest_first=True) == [blue, red]
     assert (await refusal(api.ListUsageTotals(group_by='a"b'))).field == "group_by"
 
 

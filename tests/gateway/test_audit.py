@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation
 
 from sandmesh.cli.access import Login, save_login
-from sandmesh.v1.audit_pb2 import AuditEntry
+from sandmesh.v1.audit_pb2 import AuditEntry, ListAuditEntriesRequest
 from sandmesh.v1.operations_pb2 import OperationMetadata
 from sandmesh.v1.tokens_pb2 import AccessToken
 from sandmesh_checks.harness.waiting import wait_until
@@ -162,6 +162,28 @@ def test_an_admin_reads_one_project_in_pages_and_ranges(deployment, api, tenant)
     before = entries(api, tenant.admin, endTime=middle)
     assert found[2] not in before
     assert (before + entries(api, tenant.admin, startTime=middle))[: len(found)] == found
+
+
+def test_changes_are_found_newest_first_behind_any_number_of_reads(monkeypatch):
+    monkeypatch.setattr(audit_log.limits, "AUDIT_ENTRIES_PER_SEARCH", 4)
+    calls = [("DeleteSandbox", "OK")] * 3 + [("GetSandbox", "OK"), ("ListFiles", "OK")] * 5
+    calls += [("GetSandbox", "NOT_FOUND"), ("GetSandbox", "OK")]
+    ids = sorted(new_id("aud") for _ in calls)
+    written = [
+        AuditEntry(id=entry_id, project_id="p", method=f"a.Service/{method}", outcome=outcome)
+        for entry_id, (method, outcome) in zip(ids, calls, strict=True)
+    ]
+    request = ListAuditEntriesRequest(page_size=2, newest_first=True, hide_reads=True)
+    pages = []
+    with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as sql:
+        schema.metadata.create_all(sql)
+        audit_log.append(sql, written, 1 << 20)
+        while not pages or request.page_token:
+            page = audit_log.list_page(sql, Principal(project_id="p"), request)
+            pages.append([ids.index(entry.id) for entry in page.audit_entries])
+            request.page_token = page.next_page_token
+
+    assert pages == [[13], [], [], [2, 1], [0]]
 
 
 def test_entries_wait_out_the_token_service_and_a_gateway_that_stops_sends_them():

@@ -215,7 +215,8 @@ def test_no_method_declares_less_than_its_kind_of_work_needs():
             assert scope == "SCOPE_POLICY", name
         elif changes and service in ("ProcessService", "SessionService"):
             assert scope == "SCOPE_EXEC", name
-        elif changes:
+        # A ticket gives only what its maker has, whoever that is.
+        elif changes and name != "CreateLoginTicket":
             assert kind != "authenticated", name
             assert scope != "SCOPE_READ", name
 
@@ -279,6 +280,7 @@ def test_a_client_cannot_say_who_it_is(api, controller, tenant):
             credential_id=key["id"],
             scopes=["SCOPE_READ"],
             sandbox_labels={"team": "a"},
+            expire_time=claims_of(token)["exp"],
         )
 
 

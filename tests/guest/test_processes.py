@@ -108,10 +108,11 @@ def test_ended_processes_make_way_and_running_ones_are_limited(processes, monkey
     assert reason_of(begin, processes) is Reason.QUOTA_EXCEEDED
 
 
-def test_pages_cover_every_process_once(processes):
-    ids = sorted(begin(processes).id for _ in range(5))
-    first = processes.list(3)
-    second = processes.list(3, first.next_page_token)
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_pages_cover_every_process_once(processes, newest_first):
+    ids = sorted((begin(processes).id for _ in range(5)), reverse=newest_first)
+    first = processes.list(3, newest_first=newest_first)
+    second = processes.list(3, first.next_page_token, newest_first=newest_first)
     assert [process.id for process in (*first.processes, *second.processes)] == ids
     assert not second.next_page_token
 

@@ -1,9 +1,12 @@
 """Sandmesh as users install it, away from the checkout. Packages come from setup's cache."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import urllib.request
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from sandmesh_checks.harness.stack import start_stack
 
 CHECKOUT = Path(__file__).parents[2]
 VENV = CHECKOUT / ".venv"
+CONSOLE = "sandmesh_gateway/console/static/"
 
 
 def run(*command, cwd=None) -> str:
@@ -69,6 +73,8 @@ def test_a_wheel_and_then_a_git_url_run_a_second_stack(stack, client, wheel, rep
             assert command.startswith(f"{folder}/bin/")
             result = second.cli("run", "--", "sh", "-c", "echo hello; exit 7")
             assert (result.returncode, result.stdout) == (7, "hello\n"), result.stderr
+            with urllib.request.urlopen(f"{second.url}/console/") as page:
+                assert b"/console/assets/" in page.read()
 
         check_that_it_runs_from(tmp_path / "wheel")
         assert second.api_key != stack.api_key
@@ -78,6 +84,37 @@ def test_a_wheel_and_then_a_git_url_run_a_second_stack(stack, client, wheel, rep
         second.env |= from_git
         second.up()
         check_that_it_runs_from(tmp_path / "git")
+
+
+def console_files(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if name.startswith(CONSOLE)]
+        return {name.removeprefix(CONSOLE): archive.read(name) for name in names}
+
+
+def test_the_wheel_of_a_fresh_clone_carries_the_console(wheel):
+    files = console_files(wheel)
+    linked = re.findall(r'"/console/assets/([^"]+)"', files["index.html"].decode())
+
+    assert any(name.endswith(".js") for name in linked)
+    assert all(files[name] for name in linked)
+
+
+def test_without_node_a_wheel_is_still_built(repository, tmp_path):
+    run("git", "clone", repository, tmp_path / "clone")
+    for name in ("bash", "dirname"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    result = subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "--target", "wheel"],
+        cwd=tmp_path / "clone",
+        env={"PATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+
+    assert (result.returncode, "needs Node.js" in result.stderr) == (0, True), result.stderr
+    [built] = tmp_path.glob("clone/dist/*.whl")
+    assert console_files(built) == {}
 
 
 def test_the_plain_install_is_a_client_without_the_server(stack, wheel, tmp_path):

@@ -28,7 +28,7 @@ from sandmesh.v1 import handling_pb2 as sandmesh_dot_v1_dot_handling__pb2
 from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandmesh/v1/audit.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xb1\x02\n\nAuditEntry\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nproject_id\x18\x03 \x01(\t\x12\x0f\n\x07subject\x18\x04 \x01(\t\x12\x15\n\rcredential_id\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x0e\n\x06method\x18\x07 \x01(\t\x12\x0f\n\x07outcome\x18\x08 \x01(\t\x12\x39\n\tresources\x18\t \x03(\x0b\x32&.sandmesh.v1.AuditEntry.ResourcesEntry\x12\x12\n\nrequest_id\x18\n \x01(\t\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd9\x01\n\x17ListAuditEntriesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12.\n\nstart_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsandbox_id\x18\x05 \x01(\t\x12\x0f\n\x07subject\x18\x06 \x01(\t\x12\x14\n\x0c\x61ll_projects\x18\x07 \x01(\x08\"c\n\x18ListAuditEntriesResponse\x12.\n\raudit_entries\x18\x01 \x03(\x0b\x32\x17.sandmesh.v1.AuditEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x9c\x01\n\x0c\x41uditService\x12\x85\x01\n\x10ListAuditEntries\x12$.sandmesh.v1.ListAuditEntriesRequest\x1a%.sandmesh.v1.ListAuditEntriesResponse\"$\xf2\xee\x1b\x02 \x01\xfa\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x12\x12\x10/v1/auditEntries\x1a\x04\x80\xef\x1b\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandmesh/v1/audit.proto\x12\x0bsandmesh.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1asandmesh/v1/handling.proto\x1a\x1dsandmesh/v1/permissions.proto\"\xb1\x02\n\nAuditEntry\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nproject_id\x18\x03 \x01(\t\x12\x0f\n\x07subject\x18\x04 \x01(\t\x12\x15\n\rcredential_id\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x0e\n\x06method\x18\x07 \x01(\t\x12\x0f\n\x07outcome\x18\x08 \x01(\t\x12\x39\n\tresources\x18\t \x03(\x0b\x32&.sandmesh.v1.AuditEntry.ResourcesEntry\x12\x12\n\nrequest_id\x18\n \x01(\t\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x83\x02\n\x17ListAuditEntriesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12.\n\nstart_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsandbox_id\x18\x05 \x01(\t\x12\x0f\n\x07subject\x18\x06 \x01(\t\x12\x14\n\x0c\x61ll_projects\x18\x07 \x01(\x08\x12\x14\n\x0cnewest_first\x18\x08 \x01(\x08\x12\x12\n\nhide_reads\x18\t \x01(\x08\"c\n\x18ListAuditEntriesResponse\x12.\n\raudit_entries\x18\x01 \x03(\x0b\x32\x17.sandmesh.v1.AuditEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x9c\x01\n\x0c\x41uditService\x12\x85\x01\n\x10ListAuditEntries\x12$.sandmesh.v1.ListAuditEntriesRequest\x1a%.sandmesh.v1.ListAuditEntriesResponse\"$\xf2\xee\x1b\x02 \x01\xfa\xee\x1b\x02 \x01\x82\xd3\xe4\x93\x02\x12\x12\x10/v1/auditEntries\x1a\x04\x80\xef\x1b\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,9 +46,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AUDITENTRY_RESOURCESENTRY']._serialized_start=420
   _globals['_AUDITENTRY_RESOURCESENTRY']._serialized_end=468
   _globals['_LISTAUDITENTRIESREQUEST']._serialized_start=471
-  _globals['_LISTAUDITENTRIESREQUEST']._serialized_end=688
-  _globals['_LISTAUDITENTRIESRESPONSE']._serialized_start=690
-  _globals['_LISTAUDITENTRIESRESPONSE']._serialized_end=789
-  _globals['_AUDITSERVICE']._serialized_start=792
-  _globals['_AUDITSERVICE']._serialized_end=948
+  _globals['_LISTAUDITENTRIESREQUEST']._serialized_end=730
+  _globals['_LISTAUDITENTRIESRESPONSE']._serialized_start=732
+  _globals['_LISTAUDITENTRIESRESPONSE']._serialized_end=831
+  _globals['_AUDITSERVICE']._serialized_start=834
+  _globals['_AUDITSERVICE']._serialized_end=990
 # @@protoc_insertion_point(module_scope)

@@ -111,6 +111,8 @@ class ListAuditEntriesRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     SUBJECT_FIELD_NUMBER: _builtins.int
     ALL_PROJECTS_FIELD_NUMBER: _builtins.int
+    NEWEST_FIRST_FIELD_NUMBER: _builtins.int
+    HIDE_READS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     page_token: _builtins.str
     sandbox_id: _builtins.str
@@ -118,6 +120,11 @@ class ListAuditEntriesRequest(_message.Message):
     subject: _builtins.str
     all_projects: _builtins.bool
     """For operators: every project's entries, and those of none."""
+    newest_first: _builtins.bool
+    hide_reads: _builtins.bool
+    """Leaves out the `Get` and `List` calls that succeeded. A page may then be short, or even empty,
+    and still not be the last.
+    """
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
         """At or after this time."""
@@ -136,10 +143,12 @@ class ListAuditEntriesRequest(_message.Message):
         sandbox_id: _builtins.str = ...,
         subject: _builtins.str = ...,
         all_projects: _builtins.bool = ...,
+        newest_first: _builtins.bool = ...,
+        hide_reads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_projects", b"all_projects", "end_time", b"end_time", "page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id", "start_time", b"start_time", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_projects", b"all_projects", "end_time", b"end_time", "hide_reads", b"hide_reads", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id", "start_time", b"start_time", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

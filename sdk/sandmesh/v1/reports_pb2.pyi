@@ -271,9 +271,11 @@ class ListSandboxReportsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
     DELETED_ONLY_FIELD_NUMBER: _builtins.int
+    NEWEST_FIRST_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     page_token: _builtins.str
     deleted_only: _builtins.bool
+    newest_first: _builtins.bool
     @_builtins.property
     def label(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each is `key=value`, or `key` for any value. All must match."""
@@ -285,10 +287,11 @@ class ListSandboxReportsRequest(_message.Message):
         page_token: _builtins.str = ...,
         label: _abc.Iterable[_builtins.str] | None = ...,
         deleted_only: _builtins.bool = ...,
+        newest_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted_only", b"deleted_only", "label", b"label", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted_only", b"deleted_only", "label", b"label", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

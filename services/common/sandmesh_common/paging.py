@@ -9,7 +9,7 @@ import base64
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sandmesh_common.errors import Reason, ServiceError
 
@@ -31,9 +31,12 @@ class Page:
     # The last key of the page before; empty for the first page.
     after: str
     _prefix: str
+    descending: bool = False
 
     @classmethod
-    def of(cls, page_size: int, page_token: str, *query: object) -> "Page":
+    def of(
+        cls, page_size: int, page_token: str, *query: object, descending: bool = False
+    ) -> "Page":
         """Parses a request's page size and token.
 
         `query` is the list's name and filters. A token works only with the same ones.
@@ -43,14 +46,22 @@ class Page:
                 Reason.INVALID_FIELD, "page_size must not be negative", field="page_size"
             )
         digest = hashlib.sha256(repr(query).encode()).hexdigest()[:12]
-        prefix = f"{_TOKEN_VERSION}.{digest}."
+        prefix = f"{_TOKEN_VERSION}.{digest}{'-' * descending}."
         after = _decode(page_token, prefix) if page_token else ""
-        return cls(min(page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE), after, prefix)
+        return cls(min(page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE), after, prefix, descending)
 
     @property
     def fetch(self) -> int:
         """How many rows to ask for: one more shows whether another page follows."""
         return self.size + 1
+
+    def follows(self, key: Any) -> Any:
+        """Whether a key, or in SQL a column, comes after the page before."""
+        return key < self.after if self.descending and self.after else key > self.after
+
+    def order(self, column: Any) -> Any:
+        """The SQL that sorts by `column` in this page's direction."""
+        return column.desc() if self.descending else column
 
     def token_after(self, key: str) -> str:
         return base64.urlsafe_b64encode((self._prefix + key).encode()).decode().rstrip("=")

@@ -50,6 +50,8 @@ SWEEP_SECONDS = 1.0
 PRUNE_SECONDS = 600.0
 # One transaction's share, so that a day's worth of old entries holds up no login.
 AUDIT_ENTRIES_PER_PRUNE = 2000
+# No index knows a read from a change, so a page without reads is taken from this many entries.
+AUDIT_ENTRIES_PER_SEARCH = 5000
 
 # Anyone can make us call the OIDC provider, and each call holds a thread.
 MAX_OIDC_CALLS = 4

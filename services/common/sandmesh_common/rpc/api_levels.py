@@ -6,8 +6,8 @@ later one takes it out again. To an older one the method is unknown, so nothing 
 
 import re
 
-# Raise it in each release that adds a field to a request. 1 is 0.7.0.
-API_LEVEL = 1
+# Raise it in each release that adds a field to a request. 1 is 0.7.0, and 2 is 0.9.0.
+API_LEVEL = 2
 
 _PATH_WITH_LEVEL = re.compile(r"/level(\d{1,6})\.(.+)")
 

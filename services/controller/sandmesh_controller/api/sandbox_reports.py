@@ -57,7 +57,9 @@ class SandboxReportApi(Api, SandboxReportServiceServicer):
         caller = access.caller_of(context)
         filters, deleted_only = fields.label_filters(request.label), request.deleted_only
         query = ("reports", caller.project_id, filters, deleted_only)
-        page = Page.of(request.page_size, request.page_token, *query)
+        page = Page.of(
+            request.page_size, request.page_token, *query, descending=request.newest_first
+        )
         if not (page.after or deleted_only):
             await fetching.refresh_usage(self._db, self._clients, *reading.live_of(caller, filters))
         return await self._db.read(

@@ -119,16 +119,17 @@ def read_page(
 ) -> pb.ListSandboxReportsResponse:
     """Reads a page of each of the live and the deleted sandboxes, and keeps the first of both."""
     deleted = sa.select(SandboxReport).where(
-        SandboxReport.sandbox_id > page.after, *deleted_of(tx, caller, filters)
+        page.follows(SandboxReport.sandbox_id), *deleted_of(tx, caller, filters)
     )
-    rows = tx.sql.scalars(deleted.order_by(SandboxReport.sandbox_id).limit(page.fetch))
+    rows = tx.sql.scalars(deleted.order_by(page.order(SandboxReport.sandbox_id)).limit(page.fetch))
     found = {report.sandbox_id: view(tx, report, None) for report in rows}
     if not deleted_only:
         live_worker = cache(partial(fetching.live_worker, tx))
         live = sa.select(SandboxReport, Sandbox).select_from(Sandbox)
         live = live.outerjoin(SandboxReport, _OWN_REPORT)
-        live = live.where(Sandbox.id > page.after, *live_of(caller, filters))
-        for report, sandbox in tx.sql.execute(live.order_by(Sandbox.id).limit(page.fetch)).all():
+        live = live.where(page.follows(Sandbox.id), *live_of(caller, filters))
+        live = live.order_by(page.order(Sandbox.id)).limit(page.fetch)
+        for report, sandbox in tx.sql.execute(live).all():
             shown = _of_live(tx, report, sandbox)
             if sandbox.has_run and not sandbox.report_is_stored:
                 if (worker := live_worker(sandbox.worker_id)) is None:
@@ -137,7 +138,7 @@ def read_page(
                     joining.join_gaps(shown, Stay(gaps=[stays.EARLIER_RELEASE]))
             found[sandbox.id] = view(tx, shown, sandbox)
     listed, size = pb.ListSandboxReportsResponse(), 0
-    for _, item in sorted(found.items()):
+    for _, item in sorted(found.items(), reverse=page.descending):
         size += item.ByteSize()
         if len(listed.reports) == page.size or size > limits.MAX_PAGE_BYTES:
             listed.next_page_token = page.token_after(listed.reports[-1].sandbox_id)

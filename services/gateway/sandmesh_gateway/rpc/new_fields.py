@@ -1,4 +1,4 @@
-"""Finds the fields of a request that an older controller would ignore, during an upgrade."""
+"""Finds the fields of a request that an older service would ignore, during an upgrade."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +18,9 @@ LEVELS = {
     "sandmesh.v1.CreateUploadRequest.key": 1,
     "sandmesh.v1.Lifecycle.disk_only_on_run_timeout": 1,
     "sandmesh.v1.Lifecycle.wake_on_use_run_timeout": 1,
+    "sandmesh.v1.ListAuditEntriesRequest.hide_reads": 2,
+    "sandmesh.v1.ListAuditEntriesRequest.newest_first": 2,
+    "sandmesh.v1.ListSandboxReportsRequest.newest_first": 2,
     "sandmesh.v1.ListSandboxesRequest.annotation": 1,
     "sandmesh.v1.ListTemplatesRequest.name": 1,
     "sandmesh.v1.NetworkRule.every_port": 1,
@@ -39,8 +42,8 @@ class NewField(NamedTuple):
     name: str = ""
 
     def refusal(self) -> ServiceError:
-        """Retryable, since the next attempt may reach a controller that has been upgraded."""
-        message = f"a controller is too old for `{self.name}`; try again once it is upgraded"
+        """Retryable, since the next attempt may reach a replica that has been upgraded."""
+        message = f"a service is too old for `{self.name}`; try again once it is upgraded"
         return ServiceError(Reason.UNAVAILABLE, message)
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 
 import sqlalchemy as sa
 import structlog
@@ -93,17 +95,25 @@ def list_page(
         "sandbox_id": request.sandbox_id,
         "subject": request.subject,
     }
-    page = Page.of(request.page_size, request.page_token, "audit", wanted, start, end)
+    filters = ("audit", wanted, start, end)
+    page = Page.of(request.page_size, request.page_token, *filters, descending=request.newest_first)
     query = sa.select(_ID, audit_entries.c.entry).where(
-        page.after < _ID,
+        page.follows(_ID),
         start <= _ID,
         end > _ID if end else sa.true(),
         *(audit_entries.c[name] == value for name, value in wanted.items() if value),
     )
-    found = sql.execute(query.order_by(_ID).limit(page.fetch)).all()
-    rows, token = page.cut(found, key=lambda row: row.id)
-    entries = [AuditEntry.FromString(row.entry) for row in rows]
-    return ListAuditEntriesResponse(audit_entries=entries, next_page_token=token)
+    searched = replace(page, size=limits.AUDIT_ENTRIES_PER_SEARCH) if request.hide_reads else page
+    found = sql.execute(query.order_by(page.order(_ID)).limit(searched.fetch)).all()
+    rows, search_token = searched.cut(found, key=lambda row: row.id)
+    parsed = (AuditEntry.FromString(row.entry) for row in rows)
+    shown = (entry for entry in parsed if not (request.hide_reads and _is_read(entry)))
+    entries, token = page.cut(list(islice(shown, page.fetch)), key=lambda entry: entry.id)
+    return ListAuditEntriesResponse(audit_entries=entries, next_page_token=token or search_token)
+
+
+def _is_read(entry: AuditEntry) -> bool:
+    return entry.outcome == "OK" and entry.method.partition("/")[2].startswith(("Get", "List"))
 
 
 def _bound(request: ListAuditEntriesRequest, name: str) -> str:

@@ -231,7 +231,10 @@ class MachineServicer(worker_pb2_grpc.MachineServiceServicer):
         if not sandbox.has_processes:
             return processes_pb2.ListProcessesResponse()
         return sandbox.processes.list(
-            request.page_size, request.page_token, running_only=request.running_only
+            request.page_size,
+            request.page_token,
+            running_only=request.running_only,
+            newest_first=request.newest_first,
         )
 
     async def _read_stay(self, sandbox_id: str) -> Stay:

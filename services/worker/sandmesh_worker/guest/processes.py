@@ -96,13 +96,21 @@ class Processes:
         return record
 
     def list(
-        self, page_size: int = 0, page_token: str = "", *, running_only: bool = False
+        self,
+        page_size: int = 0,
+        page_token: str = "",
+        *,
+        running_only: bool = False,
+        newest_first: bool = False,
     ) -> ListProcessesResponse:
-        page = Page.of(page_size, page_token, "processes", self._sandbox_id, running_only)
+        query = ("processes", self._sandbox_id, running_only)
+        page = Page.of(page_size, page_token, *query, descending=newest_first)
         response = ListProcessesResponse()
         bytes_left = limits.MAX_PAGE_BYTES
-        for process_id, record in sorted(self._records.items()):
-            if process_id <= page.after or not record.confirmed or (running_only and record.ended):
+        for process_id, record in sorted(self._records.items(), reverse=newest_first):
+            if not (page.follows(process_id) and record.confirmed) or (
+                running_only and record.ended
+            ):
                 continue
             bytes_left -= record.file_bytes
             if len(response.processes) == page.size or (response.processes and bytes_left < 0):
