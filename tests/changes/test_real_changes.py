@@ -84,8 +84,10 @@ def test_an_untouched_sandbox_has_no_changes_in_any_state(box):
     assert box.changes() == []
     point = box.snapshot()
     (child,) = box.fork()
-    with child:
+    try:
         assert child.changes() == child.changes(point) == []
+    finally:
+        child.delete()
     box.pause()
     assert (box.changes(), box.refresh().state) == ([], "paused")
     box.suspend()
