@@ -1,0 +1,3 @@
+from tests.internet.fixtures import internet, sealed_internet
+
+__all__ = ["internet", "sealed_internet"]
