@@ -1,5 +1,6 @@
 import js from "@eslint/js";
 import { defineConfig, globalIgnores } from "eslint/config";
+import reactHooks from "eslint-plugin-react-hooks";
 import globals from "globals";
 import typescript from "typescript-eslint";
 
@@ -30,5 +31,10 @@ export default defineConfig(
       // Without it, `return promise` in a `try` leaves the block before the promise settles.
       "@typescript-eslint/return-await": ["error", "error-handling-correctness-only"],
     },
+  },
+  {
+    files: ["console/**/*.{ts,tsx}"],
+    plugins: { "react-hooks": reactHooks },
+    rules: { "react-hooks/rules-of-hooks": "error", "react-hooks/exhaustive-deps": "error" },
   },
 );
