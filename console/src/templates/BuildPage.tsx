@@ -1,0 +1,132 @@
+import { Plus, Square } from "lucide-react";
+import { useEffect, useState } from "react";
+import type { Build, Client } from "sandmesh";
+
+import { DialogButton, FormDialog } from "../components/Dialog";
+import { Card, Page } from "../components/layout";
+import { Loaded } from "../components/Loaded";
+import { Notice, messageOf } from "../components/Notice";
+import { Store } from "../components/store";
+import { Ago, Badge, Code } from "../components/values";
+import type { Log } from "../output/follow";
+import { DownloadLog, LiveOutput } from "../output/LiveOutput";
+import { CreateSandbox } from "../sandboxes/CreateSandbox";
+import { pace } from "../server/attention";
+import { useChange, useRead, useServer } from "../server/context";
+import { Needs, useRefusal } from "../server/permissions";
+import { duration } from "../text/format";
+import { visible } from "../text/visible";
+
+const POLL_MS = 3000;
+const STATES = {
+  reserved: ["plain", "Reserved"],
+  running: ["info", "Building"],
+  succeeded: ["good", "Succeeded"],
+  failed: ["bad", "Failed"],
+} as const;
+
+export function BuildBadge({ build: { state } }: { build: Build }) {
+  const [tone, name] = STATES[state];
+  return (
+    <Badge tone={tone} busy={state === "running"}>
+      {name}
+    </Badge>
+  );
+}
+
+export function buildTime({ createTime, endTime }: Build): string {
+  return createTime && endTime ? duration((endTime.getTime() - createTime.getTime()) / 1000) : "";
+}
+
+function logOf(client: Client, buildId: string, isComplete: () => boolean): Log {
+  return {
+    async *read(offset, follow, signal) {
+      for await (const data of client.templates.logs(buildId, { offset, follow, signal })) {
+        yield { data, offset, stream: "stdout" };
+        offset += data.length;
+      }
+    },
+    isComplete,
+    pollMs: () => pace(POLL_MS),
+  };
+}
+
+export function BuildPage({ id }: { id: string }) {
+  const { client } = useServer();
+  const change = useChange("builds");
+  const [ended] = useState(() => new Store(false));
+  const query = useRead(["builds", id], (_, signal) => client.templates.getBuild(id, { signal }), {
+    enabled: !useRefusal("templates"),
+    pollMs: (build) => !build?.endTime && POLL_MS,
+  });
+  const build = query.data;
+  useEffect(() => ended.set(!!build?.endTime), [ended, build]);
+  const log = logOf(client, id, ended.get);
+
+  const cancellation = (
+    <FormDialog
+      title="Cancel this build?"
+      action="Cancel build"
+      destroys
+      onSubmit={() => change(client.templates.cancel(id))}
+    >
+      <p>Its name stays on the template that has it now.</p>
+    </FormDialog>
+  );
+  const refusal = useRefusal("write");
+  const actions =
+    build?.state === "running" ? (
+      <DialogButton look="danger" icon={Square} dialog={cancellation}>
+        Cancel build
+      </DialogButton>
+    ) : (
+      build?.state === "succeeded" && (
+        <DialogButton
+          look="primary"
+          icon={Plus}
+          refusal={refusal}
+          dialog={<CreateSandbox template={build.names[0] ?? build.digest} />}
+        >
+          New sandbox
+        </DialogButton>
+      )
+    );
+  return (
+    <Page
+      title={`Build of ${visible(build?.names.join(", ") ?? "a template")}`}
+      back={{ href: "/templates", name: "Templates" }}
+      badge={build && <BuildBadge build={build} />}
+      about={
+        build && (
+          <>
+            <Code>{id}</Code> · began <Ago time={build.createTime} />
+            {build.endTime && ` · took ${buildTime(build)}`}
+          </>
+        )
+      }
+      actions={actions}
+    >
+      <Needs need="templates">
+        <Loaded query={query}>
+          {({ failure }) => (
+            <>
+              {failure && (
+                <Notice tone="bad" title={`The build failed: ${failure.reason}`}>
+                  {messageOf(failure)}
+                </Notice>
+              )}
+              <Card title="Log" actions={<DownloadLog name={`${id}.log`} log={log} />}>
+                <LiveOutput
+                  label="Build log"
+                  log={log}
+                  lease="build-log"
+                  onEnd={() => void query.refetch()}
+                />
+              </Card>
+            </>
+          )}
+        </Loaded>
+      </Needs>
+    </Page>
+  );
+}
