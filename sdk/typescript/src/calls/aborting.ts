@@ -32,13 +32,14 @@ const CLOSED = new Error("the work has ended");
 export class Scope {
   readonly #controller = new AbortController();
   readonly signal = this.#controller.signal;
-  readonly #unlink: (() => void)[];
+  readonly #unlink: (() => void)[] = [];
   #timer: ReturnType<typeof setTimeout> | undefined;
 
   constructor(...parents: Signal[]) {
-    this.#unlink = parents.map((parent) =>
-      onAbort(parent, () => this.#controller.abort(parent?.reason)),
-    );
+    for (const parent of parents) {
+      if (this.signal.aborted) break;
+      this.#unlink.push(onAbort(parent, () => this.close(parent?.reason)));
+    }
   }
 
   /** Sets the one timer. `Infinity` only stops it. */

@@ -4,7 +4,46 @@
 import { Scope, type Signal } from "./aborting.js";
 
 /** Ends the call of a stream that was dropped. A browser has only six connections to a host. */
-const dropped = new FinalizationRegistry<Scope>((scope) => scope.close());
+const dropped = new FinalizationRegistry<Reading<unknown>>((reading) => void reading.end());
+
+type Items<T> = (signal: AbortSignal) => AsyncGenerator<T, unknown>;
+
+/** A stream's state. It is apart from the `Stream`, which a stack trace would keep alive. */
+class Reading<T> {
+  readonly #open: () => [Scope, AsyncGenerator<T, unknown>];
+  #opened: [Scope, AsyncGenerator<T, unknown>] | undefined;
+  #hasEnded = false;
+
+  constructor(signal: Signal, items: Items<T>, timeoutMs: number) {
+    this.#open = () => {
+      const scope = new Scope(signal).abortAfter(timeoutMs);
+      return [scope, items(scope.signal)];
+    };
+  }
+
+  async next(): Promise<IteratorResult<T, undefined>> {
+    if (this.#hasEnded) return this.end();
+    const [scope, items] = (this.#opened ??= this.#open());
+    try {
+      scope.signal.throwIfAborted();
+      const step = await items.next();
+      if (!step.done) return step;
+    } catch (error) {
+      if (!this.#hasEnded) {
+        await this.end();
+        throw error;
+      }
+    }
+    return this.end();
+  }
+
+  async end(): Promise<IteratorReturnResult<undefined>> {
+    this.#hasEnded = true;
+    this.#opened?.[0].close();
+    await this.#opened?.[1].return(undefined);
+    return { done: true, value: undefined };
+  }
+}
 
 /**
  * Items that arrive over time, for `for await`. The call begins with the first read.
@@ -13,47 +52,21 @@ const dropped = new FinalizationRegistry<Scope>((scope) => scope.close());
  * wait for a pending read, which on a quiet stream is for ever.
  */
 export class Stream<T> implements AsyncIterableIterator<T>, AsyncDisposable {
-  readonly #open: () => [Scope, AsyncGenerator<T, unknown>];
-  #opened: [Scope, AsyncGenerator<T, unknown>] | undefined;
-  #ended = false;
+  readonly #reading: Reading<T>;
 
   /** @internal */
-  constructor(
-    signal: Signal,
-    items: (signal: AbortSignal) => AsyncGenerator<T, unknown>,
-    timeoutMs = Infinity,
-  ) {
-    this.#open = () => {
-      const scope = new Scope(signal).abortAfter(timeoutMs);
-      return [scope, items(scope.signal)];
-    };
+  constructor(signal: Signal, items: Items<T>, timeoutMs = Infinity) {
+    this.#reading = new Reading(signal, items, timeoutMs);
+    dropped.register(this, this.#reading);
   }
 
-  async next(): Promise<IteratorResult<T, undefined>> {
-    if (this.#ended) return this.return();
-    if (!this.#opened) {
-      this.#opened = this.#open();
-      dropped.register(this, this.#opened[0]);
-    }
-    const [scope, items] = this.#opened;
-    try {
-      scope.signal.throwIfAborted();
-      const step = await items.next();
-      if (!step.done) return step;
-    } catch (error) {
-      if (!this.#ended) {
-        await this.return();
-        throw error;
-      }
-    }
-    return this.return();
+  next(): Promise<IteratorResult<T, undefined>> {
+    // The callback holds the stream, so that it does not count as dropped during a read.
+    return this.#reading.next().finally(() => void this.#reading);
   }
 
-  async return(): Promise<IteratorReturnResult<undefined>> {
-    this.#ended = true;
-    this.#opened?.[0].close();
-    await this.#opened?.[1].return(undefined);
-    return { done: true, value: undefined };
+  return(): Promise<IteratorReturnResult<undefined>> {
+    return this.#reading.end();
   }
 
   [Symbol.asyncIterator](): this {

@@ -75,6 +75,8 @@ export function contentOf(field: string, data: Data): Content {
   }
   if (typeof data === "object" && data !== null && !ArrayBuffer.isView(data)) {
     if ("getReader" in data) return { pieces: of(() => read(data)), canRepeat: false };
+    // A Node stream that fails before its first read would end the program. That read throws it.
+    (data as { on?: (event: string, listener: () => void) => void }).on?.("error", () => undefined);
     if (Symbol.asyncIterator in data || Symbol.iterator in data) {
       return { pieces: of(() => data), canRepeat: Array.isArray(data) };
     }

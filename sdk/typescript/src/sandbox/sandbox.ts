@@ -172,10 +172,13 @@ export class Sandbox extends NetworkedSandbox implements AsyncDisposable {
       etag: "string",
     } as const;
     const { alias, labels, etag, signal, ...timers } = checked(options, shape);
-    // Both set one deadline, which the API removes by the name of its time.
-    if (timers.ttlMs === null)
-      [timers.ttlMs, timers.expireTime] = [undefined, timers.expireTime ?? null];
-    else if (timers.ttlMs !== undefined) timers.expireTime ??= undefined;
+    if (timers.ttlMs === null) {
+      // Both set one deadline, which the API removes by the name of its time.
+      timers.ttlMs = undefined;
+      timers.expireTime ??= null;
+    } else if (timers.ttlMs !== undefined) {
+      timers.expireTime ??= undefined;
+    }
     const paths = [...maskPaths({ alias, labels }), ...maskPaths(timers, "lifecycle.")];
     if (!paths.length) return this.refresh({ signal });
     const sandbox = { alias, labels, lifecycle: pick(timers, TIMERS) };

@@ -1,0 +1,1 @@
+"""The TypeScript SDK against the Python one. It runs only in a checkout."""
