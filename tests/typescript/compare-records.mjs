@@ -13,7 +13,11 @@ const modules = await Promise.all(stubs.map((name) => import(`${dist}/gen/sandme
 const registry = createRegistry(...modules.flatMap(Object.values).filter((d) => d.kind === "file"));
 
 const source = `${dist}/messages/to-record.d.ts`;
-const program = ts.createProgram([source], { strict: true, module: "node16", types: [] });
+const program = ts.createProgram([source], {
+  strict: true,
+  module: ts.ModuleKind.Node16,
+  types: [],
+});
 const checker = program.getTypeChecker();
 const declared = program.getSourceFile(source).statements.find((s) => s.name?.text === "Records");
 const differences = [];

@@ -22,7 +22,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def play(project):
-    """Runs one file of scenarios, and fails unless it has some, all pass and Node ends by itself."""
+    """Runs one file of scenarios. It must have some, all must pass, and Node must end."""
 
     def play(name, env, node=None):
         arguments = ("--throw-deprecation", "--expose-gc", "--test-reporter=tap", f"{name}.js")

@@ -23,7 +23,7 @@ test("an image is built on first use, and templates are built on it", async (t) 
   const context = scratch(t);
   const saved = (text: string) => Buffer.from(`\ufeff${text.replaceAll("\n", "\r\n")}`, "utf16le");
   const steps =
-    "COPY . /app\nRUN --mount=type=secret,id=s echo $(find /app -type f | sort) $(wc -c < /run/secrets/s)";
+    "COPY . /app\nRUN --mount=type=secret,id=s,mode=0444 echo $(find /app -type f | sort) $(wc -c < /run/secrets/s)";
   fs.writeFileSync(`${context}/Dockerfile`, saved(`FROM ${base.name}\n${steps}\n`));
   fs.writeFileSync(`${context}/.dockerignore`, saved("*\n!logs/keep\n!large\n"));
   fs.mkdirSync(`${context}/logs`);

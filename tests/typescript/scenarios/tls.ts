@@ -28,7 +28,7 @@ test("elsewhere it takes a CA file and the right name, also through a proxy", as
   await once(proxy.listen(0, "127.0.0.1"), "listening");
   const before = process.env;
   const https_proxy = `http://127.0.0.1:${(proxy.address() as AddressInfo).port}`;
-  process.env = { SANDMESH_HOME: scratch(t), https_proxy };
+  process.env = { ...before, SANDMESH_HOME: scratch(t), https_proxy };
   t.after(() => void ((process.env = before), proxy.close()));
   async function identify(host: string, caFile?: string) {
     const url = `https://${host}:${port}`;

@@ -69,7 +69,7 @@ export class Lister<T, F extends CallOptions = CallOptions> {
   }
 
   async page(options = {} as F & PageOptions): Promise<Page<T>> {
-    return this.#fetch(checked(options, { ...this.#shape, ...PAGE } as Shape<F & PageOptions>));
+    return this.#fetch(checked(options, { ...this.#shape, ...PAGE }));
   }
 
   async *each(options = {} as F): AsyncGenerator<T, void> {
