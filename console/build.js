@@ -34,13 +34,18 @@ const xtermWithoutInlineStyles = {
 
 /** Gathers the licence of each package that has code in the bundle. */
 async function licenses(inputs) {
-  const packageOf = /^.*node_modules\/(@[^/]+\/)?[^/]+/;
-  const folders = new Set(inputs.flatMap((input) => packageOf.exec(input)?.[0] ?? []));
+  const packageOf = (input) => /^.*node_modules\/(@[^/]+\/)?[^/]+/.exec(input)?.[0];
+  const read = (...path) => readFile(join(HERE, ...path), "utf8");
   const notices = [];
-  for (const folder of [...folders].sort().map((relative) => join(HERE, relative))) {
-    const about = JSON.parse(await readFile(join(folder, "package.json"), "utf8"));
-    const files = (await readdir(folder)).filter((name) => /^(licen[cs]e|notice)/i.test(name));
-    const texts = await Promise.all(files.map((name) => readFile(join(folder, name), "utf8")));
+  for (const folder of [...new Set(inputs.map(packageOf))].filter(Boolean).sort()) {
+    const about = JSON.parse(await read(folder, "package.json"));
+    const names = await readdir(join(HERE, folder));
+    const files = names.filter((name) => /^(licen[cs]e|notice)/i.test(name));
+    const texts = new Set(await Promise.all(files.map((name) => read(folder, name))));
+    // Some packages have their notices only at the top of each source file.
+    for (const input of files.length ? [] : inputs.filter((each) => packageOf(each) === folder)) {
+      texts.add(/^\/\/ Copyright.*\n(\/\/.*\n)*/.exec(await read(input))?.[0] ?? "");
+    }
     notices.push([`${about.name} ${about.version} (${about.license})`, ...texts].join("\n\n"));
   }
   return notices.join(`\n\n${"=".repeat(80)}\n\n`);

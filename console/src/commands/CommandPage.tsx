@@ -1,4 +1,4 @@
-import { Square, SquareTerminal } from "lucide-react";
+import { CircleStop, SquareTerminal } from "lucide-react";
 import type { Process } from "sandmesh";
 import { Link } from "wouter";
 
@@ -100,7 +100,7 @@ export function CommandPage({ processId, ...props }: SandboxProps & { processId:
               {!outcome && (
                 <DialogButton
                   look="danger"
-                  icon={Square}
+                  icon={CircleStop}
                   dialog={
                     <Kill process={process} action="Kill" isParked={info.state !== "running"} />
                   }

@@ -1,6 +1,12 @@
 /** The login that all of this browser's tabs share. */
 
-import { type AccessToken, AuthenticationError, type Role, type Scope } from "sandmesh";
+import {
+  type AccessToken,
+  AuthenticationError,
+  ConfigurationError,
+  type Role,
+  type Scope,
+} from "sandmesh";
 
 import { Store } from "../components/store";
 import { pause } from "../server/attention";
@@ -88,7 +94,9 @@ export async function tokenOf(accountId: string, wasRefused: boolean): Promise<s
   if (wasRefused) await check();
   for (;;) {
     const current = login.get();
-    if (current?.account.id !== accountId) throw new AuthenticationError("you have logged out");
+    if (current?.account.id !== accountId) {
+      throw new ConfigurationError("you have logged out", { reason: "CLIENT_CLOSED" });
+    }
     if (current.token) return current.token;
     await pause(Infinity, NEVER, login);
   }

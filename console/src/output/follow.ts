@@ -1,6 +1,13 @@
 /** Reads a growing log: by a stream while this tab holds the lease, and otherwise by polling. */
 
-import { CapacityError, type Chunk, type Process, StateError, UnavailableError } from "sandmesh";
+import {
+  AuthenticationError,
+  CapacityError,
+  type Chunk,
+  type Process,
+  StateError,
+  UnavailableError,
+} from "sandmesh";
 
 import { pause, shown } from "../server/attention";
 import type { Lease } from "../server/lease";
@@ -39,11 +46,10 @@ export function outputOf(process: Process): Log {
   };
 }
 
+/** Whether to try again. After a refused token, the next try waits for a new login. */
 export function isPassing(error: unknown): boolean {
-  return (
-    error instanceof UnavailableError ||
-    (error instanceof CapacityError && error.reason === "RATE_LIMITED")
-  );
+  if (error instanceof CapacityError) return error.reason === "RATE_LIMITED";
+  return error instanceof UnavailableError || error instanceof AuthenticationError;
 }
 
 /** Resolves at the log's end, or when the signal aborts. It reads nothing in a hidden tab. */

@@ -1,4 +1,4 @@
-import type { QueryClient } from "@tanstack/react-query";
+import type { Query, QueryClient } from "@tanstack/react-query";
 import type { Client } from "sandmesh";
 
 import { pace, pause, shown } from "./attention";
@@ -6,6 +6,8 @@ import { Lease } from "./lease";
 
 // A busy project has many events a second. They share one refresh.
 const REFRESH_MS = 1000;
+// A read from a worker that is lost must not hold up the others.
+const SLOW_READ_MS = 5000;
 const RETRY_MS = 2000;
 // In place of a sandbox's id: events may have been missed.
 const ANY = "";
@@ -24,11 +26,15 @@ export async function followEvents(client: Client, queries: QueryClient, signal:
     while (changed.size && !signal.aborted) {
       const ids = new Set(changed);
       changed.clear();
-      await queries.invalidateQueries({
-        predicate: ({ queryKey: [kind, id] }) =>
-          kind === "sandboxes" || (kind === "sandbox" && (ids.has(ANY) || ids.has(id as string))),
-        refetchType: shown.get() ? "active" : "none",
-      });
+      const predicate = ({ queryKey: [kind, id] }: Query) =>
+        kind === "sandboxes" || (kind === "sandbox" && (ids.has(ANY) || ids.has(id as string)));
+      // A first read that is under way is not begun again, and may be from before the event.
+      if (queries.isFetching({ predicate: (query) => predicate(query) && !query.state.data })) {
+        for (const id of ids) changed.add(id);
+      }
+      const refetchType = shown.get() ? "active" : "none";
+      const reading = queries.invalidateQueries({ predicate, refetchType });
+      await Promise.race([reading, pause(SLOW_READ_MS, signal)]);
       await pause(pace(REFRESH_MS), signal);
     }
     isResting = false;

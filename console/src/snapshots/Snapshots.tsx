@@ -1,4 +1,4 @@
-import { Camera, FileDiff, Plus, Trash2, Undo2 } from "lucide-react";
+import { Camera, Trash2, Undo2 } from "lucide-react";
 import type { Snapshot } from "sandmesh";
 import { Link } from "wouter";
 
@@ -51,21 +51,12 @@ function Actions({ box, info, snapshot }: SandboxProps & { snapshot: Snapshot })
       <DialogButton icon={Undo2} refusal={refusal ?? noRollback} dialog={rollback}>
         Roll back
       </DialogButton>
-      <Link
-        className="button quiet icon"
-        href={`/sandboxes/${box.id}/changes?since=${snapshot.id}`}
-        aria-label={`Changes since ${name}`}
-        title={`Changes since ${name}`}
-      >
-        <FileDiff />
+      <Link className="button" href={`/sandboxes/${box.id}/changes?since=${snapshot.id}`}>
+        Changes since
       </Link>
-      <DialogButton
-        look="quiet"
-        icon={Plus}
-        label={`New sandbox from ${name}`}
-        refusal={refusal}
-        dialog={<CreateSandbox snapshot={snapshot} />}
-      />
+      <DialogButton refusal={refusal} dialog={<CreateSandbox snapshot={snapshot} />}>
+        New sandbox
+      </DialogButton>
       <DialogButton
         look="quiet"
         icon={Trash2}
@@ -98,7 +89,7 @@ export function Snapshots(props: SandboxProps) {
   );
   const columns: Column<Snapshot>[] = [
     { name: "Snapshot", kind: "main", cell: ({ alias, id }) => <NameCell alias={alias} id={id} /> },
-    { name: "Holds", plain: true, cell: ({ diskOnly }) => (diskOnly ? "Disk" : "Disk and memory") },
+    { name: "Holds", plain: true, cell: ({ diskOnly }) => (diskOnly ? "Disk" : "Disk, memory") },
     { name: "Size", kind: "number", plain: true, cell: ({ sizeBytes }) => bytes(sizeBytes) },
     { name: "Taken", cell: ({ createTime }) => <Ago time={createTime} /> },
     {

@@ -1,12 +1,11 @@
-import { Plus, Square } from "lucide-react";
-import { useEffect, useState } from "react";
+import { useQueryClient } from "@tanstack/react-query";
+import { Plus, CircleStop } from "lucide-react";
 import type { Build, Client } from "sandmesh";
 
 import { DialogButton, FormDialog } from "../components/Dialog";
 import { Card, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
 import { Notice, messageOf } from "../components/Notice";
-import { Store } from "../components/store";
 import { Ago, Badge, Code } from "../components/values";
 import type { Log } from "../output/follow";
 import { DownloadLog, LiveOutput } from "../output/LiveOutput";
@@ -17,7 +16,8 @@ import { Needs, useRefusal } from "../server/permissions";
 import { duration } from "../text/format";
 import { visible } from "../text/visible";
 
-const POLL_MS = 3000;
+// For a tab that does not hold the stream, whose end brings the result.
+const POLL_MS = 10_000;
 const STATES = {
   reserved: ["plain", "Reserved"],
   running: ["info", "Building"],
@@ -54,14 +54,14 @@ function logOf(client: Client, buildId: string, isComplete: () => boolean): Log 
 export function BuildPage({ id }: { id: string }) {
   const { client } = useServer();
   const change = useChange("builds");
-  const [ended] = useState(() => new Store(false));
-  const query = useRead(["builds", id], (_, signal) => client.templates.getBuild(id, { signal }), {
+  const cache = useQueryClient();
+  const key = ["builds", id];
+  const query = useRead(key, (_, signal) => client.templates.getBuild(id, { signal }), {
     enabled: !useRefusal("templates"),
     pollMs: (build) => !build?.endTime && POLL_MS,
   });
   const build = query.data;
-  useEffect(() => ended.set(!!build?.endTime), [ended, build]);
-  const log = logOf(client, id, ended.get);
+  const log = logOf(client, id, () => !!cache.getQueryData<Build>(key)?.endTime);
 
   const cancellation = (
     <FormDialog
@@ -76,7 +76,7 @@ export function BuildPage({ id }: { id: string }) {
   const refusal = useRefusal("write");
   const actions =
     build?.state === "running" ? (
-      <DialogButton look="danger" icon={Square} dialog={cancellation}>
+      <DialogButton look="danger" icon={CircleStop} dialog={cancellation}>
         Cancel build
       </DialogButton>
     ) : (

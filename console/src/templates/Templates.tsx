@@ -152,7 +152,7 @@ export function Templates() {
       <Card>
         <Loaded query={query}>
           {(templates) => (
-            <Paged rows={templates}>
+            <Paged rows={templates.filter(({ name, provenance }) => name || provenance)}>
               {(page) => (
                 <Table
                   label="Templates"

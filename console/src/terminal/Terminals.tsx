@@ -1,4 +1,4 @@
-import { Plus, Square, SquareTerminal } from "lucide-react";
+import { Plus, CircleStop, SquareTerminal } from "lucide-react";
 import { type ReactNode, Suspense, lazy, useRef, useState } from "react";
 import { Link } from "wouter";
 
@@ -48,7 +48,7 @@ function Open({ processId, isNew, another, ...props }: OpenProps) {
             {!outcome && (
               <DialogButton
                 look="danger"
-                icon={Square}
+                icon={CircleStop}
                 dialog={<Kill process={process} action="End" isParked={isParked} />}
               >
                 End

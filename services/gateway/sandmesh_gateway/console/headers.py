@@ -12,6 +12,8 @@ _POLICY = (
     "form-action 'none'",
     "frame-ancestors 'none'",
     "require-trusted-types-for 'script'",
+    # No policy can be made either, so no string ever becomes markup.
+    "trusted-types 'none'",
 )
 _ISOLATION = (
     # A preview that the console opens gets no handle on its window.
