@@ -21,21 +21,14 @@ import { enumDesc, extDesc, fileDesc, messageDesc } from "@bufbuild/protobuf/cod
 import type { LaunchStage } from "./launch_stage_pb.js";
 import { file_google_api_launch_stage } from "./launch_stage_pb.js";
 import type { Duration, MethodOptions, ServiceOptions } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_descriptor,
-  file_google_protobuf_duration,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_descriptor, file_google_protobuf_duration } from "@bufbuild/protobuf/wkt";
 import type { Message } from "@bufbuild/protobuf";
 
 /**
  * Describes the file google/api/client.proto.
  */
-export const file_google_api_client: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "Chdnb29nbGUvYXBpL2NsaWVudC5wcm90bxIKZ29vZ2xlLmFwaSK+AQoWQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxIeChJyZWZlcmVuY2VfZG9jc191cmkYASABKAlCAhgBEjoKDGRlc3RpbmF0aW9ucxgCIAMoDjIkLmdvb2dsZS5hcGkuQ2xpZW50TGlicmFyeURlc3RpbmF0aW9uEkgKGnNlbGVjdGl2ZV9nYXBpY19nZW5lcmF0aW9uGAMgASgLMiQuZ29vZ2xlLmFwaS5TZWxlY3RpdmVHYXBpY0dlbmVyYXRpb24i+wMKFUNsaWVudExpYnJhcnlTZXR0aW5ncxIPCgd2ZXJzaW9uGAEgASgJEi0KDGxhdW5jaF9zdGFnZRgCIAEoDjIXLmdvb2dsZS5hcGkuTGF1bmNoU3RhZ2USGgoScmVzdF9udW1lcmljX2VudW1zGAMgASgIEi8KDWphdmFfc2V0dGluZ3MYFSABKAsyGC5nb29nbGUuYXBpLkphdmFTZXR0aW5ncxItCgxjcHBfc2V0dGluZ3MYFiABKAsyFy5nb29nbGUuYXBpLkNwcFNldHRpbmdzEi0KDHBocF9zZXR0aW5ncxgXIAEoCzIXLmdvb2dsZS5hcGkuUGhwU2V0dGluZ3MSMwoPcHl0aG9uX3NldHRpbmdzGBggASgLMhouZ29vZ2xlLmFwaS5QeXRob25TZXR0aW5ncxIvCg1ub2RlX3NldHRpbmdzGBkgASgLMhguZ29vZ2xlLmFwaS5Ob2RlU2V0dGluZ3MSMwoPZG90bmV0X3NldHRpbmdzGBogASgLMhouZ29vZ2xlLmFwaS5Eb3RuZXRTZXR0aW5ncxIvCg1ydWJ5X3NldHRpbmdzGBsgASgLMhguZ29vZ2xlLmFwaS5SdWJ5U2V0dGluZ3MSKwoLZ29fc2V0dGluZ3MYHCABKAsyFi5nb29nbGUuYXBpLkdvU2V0dGluZ3MiqAMKClB1Ymxpc2hpbmcSMwoPbWV0aG9kX3NldHRpbmdzGAIgAygLMhouZ29vZ2xlLmFwaS5NZXRob2RTZXR0aW5ncxIVCg1uZXdfaXNzdWVfdXJpGGUgASgJEhkKEWRvY3VtZW50YXRpb25fdXJpGGYgASgJEhYKDmFwaV9zaG9ydF9uYW1lGGcgASgJEhQKDGdpdGh1Yl9sYWJlbBhoIAEoCRIeChZjb2Rlb3duZXJfZ2l0aHViX3RlYW1zGGkgAygJEhYKDmRvY190YWdfcHJlZml4GGogASgJEjsKDG9yZ2FuaXphdGlvbhhrIAEoDjIlLmdvb2dsZS5hcGkuQ2xpZW50TGlicmFyeU9yZ2FuaXphdGlvbhI7ChBsaWJyYXJ5X3NldHRpbmdzGG0gAygLMiEuZ29vZ2xlLmFwaS5DbGllbnRMaWJyYXJ5U2V0dGluZ3MSKQohcHJvdG9fcmVmZXJlbmNlX2RvY3VtZW50YXRpb25fdXJpGG4gASgJEigKIHJlc3RfcmVmZXJlbmNlX2RvY3VtZW50YXRpb25fdXJpGG8gASgJIuMBCgxKYXZhU2V0dGluZ3MSFwoPbGlicmFyeV9wYWNrYWdlGAEgASgJEkwKE3NlcnZpY2VfY2xhc3NfbmFtZXMYAiADKAsyLy5nb29nbGUuYXBpLkphdmFTZXR0aW5ncy5TZXJ2aWNlQ2xhc3NOYW1lc0VudHJ5EjIKBmNvbW1vbhgDIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxo4ChZTZXJ2aWNlQ2xhc3NOYW1lc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiQQoLQ3BwU2V0dGluZ3MSMgoGY29tbW9uGAEgASgLMiIuZ29vZ2xlLmFwaS5Db21tb25MYW5ndWFnZVNldHRpbmdzIloKC1BocFNldHRpbmdzEjIKBmNvbW1vbhgBIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxIXCg9saWJyYXJ5X3BhY2thZ2UYAiABKAkimwIKDlB5dGhvblNldHRpbmdzEjIKBmNvbW1vbhgBIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxJOChVleHBlcmltZW50YWxfZmVhdHVyZXMYAiABKAsyLy5nb29nbGUuYXBpLlB5dGhvblNldHRpbmdzLkV4cGVyaW1lbnRhbEZlYXR1cmVzGoQBChRFeHBlcmltZW50YWxGZWF0dXJlcxIdChVyZXN0X2FzeW5jX2lvX2VuYWJsZWQYASABKAgSJwofcHJvdG9idWZfcHl0aG9uaWNfdHlwZXNfZW5hYmxlZBgCIAEoCBIkChx1bnZlcnNpb25lZF9wYWNrYWdlX2Rpc2FibGVkGAMgASgIIkIKDE5vZGVTZXR0aW5ncxIyCgZjb21tb24YASABKAsyIi5nb29nbGUuYXBpLkNvbW1vbkxhbmd1YWdlU2V0dGluZ3MiqgMKDkRvdG5ldFNldHRpbmdzEjIKBmNvbW1vbhgBIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxJJChByZW5hbWVkX3NlcnZpY2VzGAIgAygLMi8uZ29vZ2xlLmFwaS5Eb3RuZXRTZXR0aW5ncy5SZW5hbWVkU2VydmljZXNFbnRyeRJLChFyZW5hbWVkX3Jlc291cmNlcxgDIAMoCzIwLmdvb2dsZS5hcGkuRG90bmV0U2V0dGluZ3MuUmVuYW1lZFJlc291cmNlc0VudHJ5EhkKEWlnbm9yZWRfcmVzb3VyY2VzGAQgAygJEiAKGGZvcmNlZF9uYW1lc3BhY2VfYWxpYXNlcxgFIAMoCRIeChZoYW5kd3JpdHRlbl9zaWduYXR1cmVzGAYgAygJGjYKFFJlbmFtZWRTZXJ2aWNlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaNwoVUmVuYW1lZFJlc291cmNlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiQgoMUnVieVNldHRpbmdzEjIKBmNvbW1vbhgBIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncyK/AQoKR29TZXR0aW5ncxIyCgZjb21tb24YASABKAsyIi5nb29nbGUuYXBpLkNvbW1vbkxhbmd1YWdlU2V0dGluZ3MSRQoQcmVuYW1lZF9zZXJ2aWNlcxgCIAMoCzIrLmdvb2dsZS5hcGkuR29TZXR0aW5ncy5SZW5hbWVkU2VydmljZXNFbnRyeRo2ChRSZW5hbWVkU2VydmljZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIoIDCg5NZXRob2RTZXR0aW5ncxIQCghzZWxlY3RvchgBIAEoCRI8Cgxsb25nX3J1bm5pbmcYAiABKAsyJi5nb29nbGUuYXBpLk1ldGhvZFNldHRpbmdzLkxvbmdSdW5uaW5nEh0KFWF1dG9fcG9wdWxhdGVkX2ZpZWxkcxgDIAMoCRIxCghiYXRjaGluZxgEIAEoCzIfLmdvb2dsZS5hcGkuQmF0Y2hpbmdDb25maWdQcm90bxrNAQoLTG9uZ1J1bm5pbmcSNQoSaW5pdGlhbF9wb2xsX2RlbGF5GAEgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEh0KFXBvbGxfZGVsYXlfbXVsdGlwbGllchgCIAEoAhIxCg5tYXhfcG9sbF9kZWxheRgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI1ChJ0b3RhbF9wb2xsX3RpbWVvdXQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iUQoYU2VsZWN0aXZlR2FwaWNHZW5lcmF0aW9uEg8KB21ldGhvZHMYASADKAkSJAocZ2VuZXJhdGVfb21pdHRlZF9hc19pbnRlcm5hbBgCIAEoCCKLAQoTQmF0Y2hpbmdDb25maWdQcm90bxI1Cgp0aHJlc2hvbGRzGAEgASgLMiEuZ29vZ2xlLmFwaS5CYXRjaGluZ1NldHRpbmdzUHJvdG8SPQoQYmF0Y2hfZGVzY3JpcHRvchgCIAEoCzIjLmdvb2dsZS5hcGkuQmF0Y2hpbmdEZXNjcmlwdG9yUHJvdG8i6wIKFUJhdGNoaW5nU2V0dGluZ3NQcm90bxIfChdlbGVtZW50X2NvdW50X3RocmVzaG9sZBgBIAEoBRIeChZyZXF1ZXN0X2J5dGVfdGhyZXNob2xkGAIgASgDEjIKD2RlbGF5X3RocmVzaG9sZBgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIbChNlbGVtZW50X2NvdW50X2xpbWl0GAQgASgFEhoKEnJlcXVlc3RfYnl0ZV9saW1pdBgFIAEoBRIiChpmbG93X2NvbnRyb2xfZWxlbWVudF9saW1pdBgGIAEoBRIfChdmbG93X2NvbnRyb2xfYnl0ZV9saW1pdBgHIAEoBRJfCiRmbG93X2NvbnRyb2xfbGltaXRfZXhjZWVkZWRfYmVoYXZpb3IYCCABKA4yMS5nb29nbGUuYXBpLkZsb3dDb250cm9sTGltaXRFeGNlZWRlZEJlaGF2aW9yUHJvdG8iaQoXQmF0Y2hpbmdEZXNjcmlwdG9yUHJvdG8SFQoNYmF0Y2hlZF9maWVsZBgBIAEoCRIcChRkaXNjcmltaW5hdG9yX2ZpZWxkcxgCIAMoCRIZChFzdWJyZXNwb25zZV9maWVsZBgDIAEoCSqjAQoZQ2xpZW50TGlicmFyeU9yZ2FuaXphdGlvbhIrCidDTElFTlRfTElCUkFSWV9PUkdBTklaQVRJT05fVU5TUEVDSUZJRUQQABIJCgVDTE9VRBABEgcKA0FEUxACEgoKBlBIT1RPUxADEg8KC1NUUkVFVF9WSUVXEAQSDAoIU0hPUFBJTkcQBRIHCgNHRU8QBhIRCg1HRU5FUkFUSVZFX0FJEAcqZwoYQ2xpZW50TGlicmFyeURlc3RpbmF0aW9uEioKJkNMSUVOVF9MSUJSQVJZX0RFU1RJTkFUSU9OX1VOU1BFQ0lGSUVEEAASCgoGR0lUSFVCEAoSEwoPUEFDS0FHRV9NQU5BR0VSEBQqZwolRmxvd0NvbnRyb2xMaW1pdEV4Y2VlZGVkQmVoYXZpb3JQcm90bxISCg5VTlNFVF9CRUhBVklPUhAAEhMKD1RIUk9XX0VYQ0VQVElPThABEgkKBUJMT0NLEAISCgoGSUdOT1JFEAM6SgoQbWV0aG9kX3NpZ25hdHVyZRIeLmdvb2dsZS5wcm90b2J1Zi5NZXRob2RPcHRpb25zGJsIIAMoCVIPbWV0aG9kU2lnbmF0dXJlOkMKDGRlZmF1bHRfaG9zdBIfLmdvb2dsZS5wcm90b2J1Zi5TZXJ2aWNlT3B0aW9ucxiZCCABKAlSC2RlZmF1bHRIb3N0OkMKDG9hdXRoX3Njb3BlcxIfLmdvb2dsZS5wcm90b2J1Zi5TZXJ2aWNlT3B0aW9ucxiaCCABKAlSC29hdXRoU2NvcGVzOkQKC2FwaV92ZXJzaW9uEh8uZ29vZ2xlLnByb3RvYnVmLlNlcnZpY2VPcHRpb25zGMG6q/oBIAEoCVIKYXBpVmVyc2lvbkJpCg5jb20uZ29vZ2xlLmFwaUILQ2xpZW50UHJvdG9QAVpBZ29vZ2xlLmdvbGFuZy5vcmcvZ2VucHJvdG8vZ29vZ2xlYXBpcy9hcGkvYW5ub3RhdGlvbnM7YW5ub3RhdGlvbnOiAgRHQVBJYgZwcm90bzM",
-    [file_google_api_launch_stage, file_google_protobuf_descriptor, file_google_protobuf_duration],
-  );
+export const file_google_api_client: GenFile = /*@__PURE__*/
+  fileDesc("Chdnb29nbGUvYXBpL2NsaWVudC5wcm90bxIKZ29vZ2xlLmFwaSK+AQoWQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxIeChJyZWZlcmVuY2VfZG9jc191cmkYASABKAlCAhgBEjoKDGRlc3RpbmF0aW9ucxgCIAMoDjIkLmdvb2dsZS5hcGkuQ2xpZW50TGlicmFyeURlc3RpbmF0aW9uEkgKGnNlbGVjdGl2ZV9nYXBpY19nZW5lcmF0aW9uGAMgASgLMiQuZ29vZ2xlLmFwaS5TZWxlY3RpdmVHYXBpY0dlbmVyYXRpb24i+wMKFUNsaWVudExpYnJhcnlTZXR0aW5ncxIPCgd2ZXJzaW9uGAEgASgJEi0KDGxhdW5jaF9zdGFnZRgCIAEoDjIXLmdvb2dsZS5hcGkuTGF1bmNoU3RhZ2USGgoScmVzdF9udW1lcmljX2VudW1zGAMgASgIEi8KDWphdmFfc2V0dGluZ3MYFSABKAsyGC5nb29nbGUuYXBpLkphdmFTZXR0aW5ncxItCgxjcHBfc2V0dGluZ3MYFiABKAsyFy5nb29nbGUuYXBpLkNwcFNldHRpbmdzEi0KDHBocF9zZXR0aW5ncxgXIAEoCzIXLmdvb2dsZS5hcGkuUGhwU2V0dGluZ3MSMwoPcHl0aG9uX3NldHRpbmdzGBggASgLMhouZ29vZ2xlLmFwaS5QeXRob25TZXR0aW5ncxIvCg1ub2RlX3NldHRpbmdzGBkgASgLMhguZ29vZ2xlLmFwaS5Ob2RlU2V0dGluZ3MSMwoPZG90bmV0X3NldHRpbmdzGBogASgLMhouZ29vZ2xlLmFwaS5Eb3RuZXRTZXR0aW5ncxIvCg1ydWJ5X3NldHRpbmdzGBsgASgLMhguZ29vZ2xlLmFwaS5SdWJ5U2V0dGluZ3MSKwoLZ29fc2V0dGluZ3MYHCABKAsyFi5nb29nbGUuYXBpLkdvU2V0dGluZ3MiqAMKClB1Ymxpc2hpbmcSMwoPbWV0aG9kX3NldHRpbmdzGAIgAygLMhouZ29vZ2xlLmFwaS5NZXRob2RTZXR0aW5ncxIVCg1uZXdfaXNzdWVfdXJpGGUgASgJEhkKEWRvY3VtZW50YXRpb25fdXJpGGYgASgJEhYKDmFwaV9zaG9ydF9uYW1lGGcgASgJEhQKDGdpdGh1Yl9sYWJlbBhoIAEoCRIeChZjb2Rlb3duZXJfZ2l0aHViX3RlYW1zGGkgAygJEhYKDmRvY190YWdfcHJlZml4GGogASgJEjsKDG9yZ2FuaXphdGlvbhhrIAEoDjIlLmdvb2dsZS5hcGkuQ2xpZW50TGlicmFyeU9yZ2FuaXphdGlvbhI7ChBsaWJyYXJ5X3NldHRpbmdzGG0gAygLMiEuZ29vZ2xlLmFwaS5DbGllbnRMaWJyYXJ5U2V0dGluZ3MSKQohcHJvdG9fcmVmZXJlbmNlX2RvY3VtZW50YXRpb25fdXJpGG4gASgJEigKIHJlc3RfcmVmZXJlbmNlX2RvY3VtZW50YXRpb25fdXJpGG8gASgJIuMBCgxKYXZhU2V0dGluZ3MSFwoPbGlicmFyeV9wYWNrYWdlGAEgASgJEkwKE3NlcnZpY2VfY2xhc3NfbmFtZXMYAiADKAsyLy5nb29nbGUuYXBpLkphdmFTZXR0aW5ncy5TZXJ2aWNlQ2xhc3NOYW1lc0VudHJ5EjIKBmNvbW1vbhgDIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxo4ChZTZXJ2aWNlQ2xhc3NOYW1lc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiQQoLQ3BwU2V0dGluZ3MSMgoGY29tbW9uGAEgASgLMiIuZ29vZ2xlLmFwaS5Db21tb25MYW5ndWFnZVNldHRpbmdzIloKC1BocFNldHRpbmdzEjIKBmNvbW1vbhgBIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxIXCg9saWJyYXJ5X3BhY2thZ2UYAiABKAkimwIKDlB5dGhvblNldHRpbmdzEjIKBmNvbW1vbhgBIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxJOChVleHBlcmltZW50YWxfZmVhdHVyZXMYAiABKAsyLy5nb29nbGUuYXBpLlB5dGhvblNldHRpbmdzLkV4cGVyaW1lbnRhbEZlYXR1cmVzGoQBChRFeHBlcmltZW50YWxGZWF0dXJlcxIdChVyZXN0X2FzeW5jX2lvX2VuYWJsZWQYASABKAgSJwofcHJvdG9idWZfcHl0aG9uaWNfdHlwZXNfZW5hYmxlZBgCIAEoCBIkChx1bnZlcnNpb25lZF9wYWNrYWdlX2Rpc2FibGVkGAMgASgIIkIKDE5vZGVTZXR0aW5ncxIyCgZjb21tb24YASABKAsyIi5nb29nbGUuYXBpLkNvbW1vbkxhbmd1YWdlU2V0dGluZ3MiqgMKDkRvdG5ldFNldHRpbmdzEjIKBmNvbW1vbhgBIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncxJJChByZW5hbWVkX3NlcnZpY2VzGAIgAygLMi8uZ29vZ2xlLmFwaS5Eb3RuZXRTZXR0aW5ncy5SZW5hbWVkU2VydmljZXNFbnRyeRJLChFyZW5hbWVkX3Jlc291cmNlcxgDIAMoCzIwLmdvb2dsZS5hcGkuRG90bmV0U2V0dGluZ3MuUmVuYW1lZFJlc291cmNlc0VudHJ5EhkKEWlnbm9yZWRfcmVzb3VyY2VzGAQgAygJEiAKGGZvcmNlZF9uYW1lc3BhY2VfYWxpYXNlcxgFIAMoCRIeChZoYW5kd3JpdHRlbl9zaWduYXR1cmVzGAYgAygJGjYKFFJlbmFtZWRTZXJ2aWNlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaNwoVUmVuYW1lZFJlc291cmNlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiQgoMUnVieVNldHRpbmdzEjIKBmNvbW1vbhgBIAEoCzIiLmdvb2dsZS5hcGkuQ29tbW9uTGFuZ3VhZ2VTZXR0aW5ncyK/AQoKR29TZXR0aW5ncxIyCgZjb21tb24YASABKAsyIi5nb29nbGUuYXBpLkNvbW1vbkxhbmd1YWdlU2V0dGluZ3MSRQoQcmVuYW1lZF9zZXJ2aWNlcxgCIAMoCzIrLmdvb2dsZS5hcGkuR29TZXR0aW5ncy5SZW5hbWVkU2VydmljZXNFbnRyeRo2ChRSZW5hbWVkU2VydmljZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIoIDCg5NZXRob2RTZXR0aW5ncxIQCghzZWxlY3RvchgBIAEoCRI8Cgxsb25nX3J1bm5pbmcYAiABKAsyJi5nb29nbGUuYXBpLk1ldGhvZFNldHRpbmdzLkxvbmdSdW5uaW5nEh0KFWF1dG9fcG9wdWxhdGVkX2ZpZWxkcxgDIAMoCRIxCghiYXRjaGluZxgEIAEoCzIfLmdvb2dsZS5hcGkuQmF0Y2hpbmdDb25maWdQcm90bxrNAQoLTG9uZ1J1bm5pbmcSNQoSaW5pdGlhbF9wb2xsX2RlbGF5GAEgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEh0KFXBvbGxfZGVsYXlfbXVsdGlwbGllchgCIAEoAhIxCg5tYXhfcG9sbF9kZWxheRgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI1ChJ0b3RhbF9wb2xsX3RpbWVvdXQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iUQoYU2VsZWN0aXZlR2FwaWNHZW5lcmF0aW9uEg8KB21ldGhvZHMYASADKAkSJAocZ2VuZXJhdGVfb21pdHRlZF9hc19pbnRlcm5hbBgCIAEoCCKLAQoTQmF0Y2hpbmdDb25maWdQcm90bxI1Cgp0aHJlc2hvbGRzGAEgASgLMiEuZ29vZ2xlLmFwaS5CYXRjaGluZ1NldHRpbmdzUHJvdG8SPQoQYmF0Y2hfZGVzY3JpcHRvchgCIAEoCzIjLmdvb2dsZS5hcGkuQmF0Y2hpbmdEZXNjcmlwdG9yUHJvdG8i6wIKFUJhdGNoaW5nU2V0dGluZ3NQcm90bxIfChdlbGVtZW50X2NvdW50X3RocmVzaG9sZBgBIAEoBRIeChZyZXF1ZXN0X2J5dGVfdGhyZXNob2xkGAIgASgDEjIKD2RlbGF5X3RocmVzaG9sZBgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIbChNlbGVtZW50X2NvdW50X2xpbWl0GAQgASgFEhoKEnJlcXVlc3RfYnl0ZV9saW1pdBgFIAEoBRIiChpmbG93X2NvbnRyb2xfZWxlbWVudF9saW1pdBgGIAEoBRIfChdmbG93X2NvbnRyb2xfYnl0ZV9saW1pdBgHIAEoBRJfCiRmbG93X2NvbnRyb2xfbGltaXRfZXhjZWVkZWRfYmVoYXZpb3IYCCABKA4yMS5nb29nbGUuYXBpLkZsb3dDb250cm9sTGltaXRFeGNlZWRlZEJlaGF2aW9yUHJvdG8iaQoXQmF0Y2hpbmdEZXNjcmlwdG9yUHJvdG8SFQoNYmF0Y2hlZF9maWVsZBgBIAEoCRIcChRkaXNjcmltaW5hdG9yX2ZpZWxkcxgCIAMoCRIZChFzdWJyZXNwb25zZV9maWVsZBgDIAEoCSqjAQoZQ2xpZW50TGlicmFyeU9yZ2FuaXphdGlvbhIrCidDTElFTlRfTElCUkFSWV9PUkdBTklaQVRJT05fVU5TUEVDSUZJRUQQABIJCgVDTE9VRBABEgcKA0FEUxACEgoKBlBIT1RPUxADEg8KC1NUUkVFVF9WSUVXEAQSDAoIU0hPUFBJTkcQBRIHCgNHRU8QBhIRCg1HRU5FUkFUSVZFX0FJEAcqZwoYQ2xpZW50TGlicmFyeURlc3RpbmF0aW9uEioKJkNMSUVOVF9MSUJSQVJZX0RFU1RJTkFUSU9OX1VOU1BFQ0lGSUVEEAASCgoGR0lUSFVCEAoSEwoPUEFDS0FHRV9NQU5BR0VSEBQqZwolRmxvd0NvbnRyb2xMaW1pdEV4Y2VlZGVkQmVoYXZpb3JQcm90bxISCg5VTlNFVF9CRUhBVklPUhAAEhMKD1RIUk9XX0VYQ0VQVElPThABEgkKBUJMT0NLEAISCgoGSUdOT1JFEAM6SgoQbWV0aG9kX3NpZ25hdHVyZRIeLmdvb2dsZS5wcm90b2J1Zi5NZXRob2RPcHRpb25zGJsIIAMoCVIPbWV0aG9kU2lnbmF0dXJlOkMKDGRlZmF1bHRfaG9zdBIfLmdvb2dsZS5wcm90b2J1Zi5TZXJ2aWNlT3B0aW9ucxiZCCABKAlSC2RlZmF1bHRIb3N0OkMKDG9hdXRoX3Njb3BlcxIfLmdvb2dsZS5wcm90b2J1Zi5TZXJ2aWNlT3B0aW9ucxiaCCABKAlSC29hdXRoU2NvcGVzOkQKC2FwaV92ZXJzaW9uEh8uZ29vZ2xlLnByb3RvYnVmLlNlcnZpY2VPcHRpb25zGMG6q/oBIAEoCVIKYXBpVmVyc2lvbkJpCg5jb20uZ29vZ2xlLmFwaUILQ2xpZW50UHJvdG9QAVpBZ29vZ2xlLmdvbGFuZy5vcmcvZ2VucHJvdG8vZ29vZ2xlYXBpcy9hcGkvYW5ub3RhdGlvbnM7YW5ub3RhdGlvbnOiAgRHQVBJYgZwcm90bzM", [file_google_api_launch_stage, file_google_protobuf_descriptor, file_google_protobuf_duration]);
 
 /**
  * Required information for every language.
@@ -73,8 +66,7 @@ export type CommonLanguageSettings = Message<"google.api.CommonLanguageSettings"
  * Describes the message google.api.CommonLanguageSettings.
  * Use `create(CommonLanguageSettingsSchema)` to create a new message.
  */
-export const CommonLanguageSettingsSchema: GenMessage<CommonLanguageSettings> =
-  /*@__PURE__*/
+export const CommonLanguageSettingsSchema: GenMessage<CommonLanguageSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 0);
 
 /**
@@ -168,8 +160,7 @@ export type ClientLibrarySettings = Message<"google.api.ClientLibrarySettings"> 
  * Describes the message google.api.ClientLibrarySettings.
  * Use `create(ClientLibrarySettingsSchema)` to create a new message.
  */
-export const ClientLibrarySettingsSchema: GenMessage<ClientLibrarySettings> =
-  /*@__PURE__*/
+export const ClientLibrarySettingsSchema: GenMessage<ClientLibrarySettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 1);
 
 /**
@@ -273,8 +264,7 @@ export type Publishing = Message<"google.api.Publishing"> & {
  * Describes the message google.api.Publishing.
  * Use `create(PublishingSchema)` to create a new message.
  */
-export const PublishingSchema: GenMessage<Publishing> =
-  /*@__PURE__*/
+export const PublishingSchema: GenMessage<Publishing> = /*@__PURE__*/
   messageDesc(file_google_api_client, 2);
 
 /**
@@ -333,8 +323,7 @@ export type JavaSettings = Message<"google.api.JavaSettings"> & {
  * Describes the message google.api.JavaSettings.
  * Use `create(JavaSettingsSchema)` to create a new message.
  */
-export const JavaSettingsSchema: GenMessage<JavaSettings> =
-  /*@__PURE__*/
+export const JavaSettingsSchema: GenMessage<JavaSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 3);
 
 /**
@@ -355,8 +344,7 @@ export type CppSettings = Message<"google.api.CppSettings"> & {
  * Describes the message google.api.CppSettings.
  * Use `create(CppSettingsSchema)` to create a new message.
  */
-export const CppSettingsSchema: GenMessage<CppSettings> =
-  /*@__PURE__*/
+export const CppSettingsSchema: GenMessage<CppSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 4);
 
 /**
@@ -395,8 +383,7 @@ export type PhpSettings = Message<"google.api.PhpSettings"> & {
  * Describes the message google.api.PhpSettings.
  * Use `create(PhpSettingsSchema)` to create a new message.
  */
-export const PhpSettingsSchema: GenMessage<PhpSettings> =
-  /*@__PURE__*/
+export const PhpSettingsSchema: GenMessage<PhpSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 5);
 
 /**
@@ -424,8 +411,7 @@ export type PythonSettings = Message<"google.api.PythonSettings"> & {
  * Describes the message google.api.PythonSettings.
  * Use `create(PythonSettingsSchema)` to create a new message.
  */
-export const PythonSettingsSchema: GenMessage<PythonSettings> =
-  /*@__PURE__*/
+export const PythonSettingsSchema: GenMessage<PythonSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 6);
 
 /**
@@ -435,45 +421,43 @@ export const PythonSettingsSchema: GenMessage<PythonSettings> =
  *
  * @generated from message google.api.PythonSettings.ExperimentalFeatures
  */
-export type PythonSettings_ExperimentalFeatures =
-  Message<"google.api.PythonSettings.ExperimentalFeatures"> & {
-    /**
-     * Enables generation of asynchronous REST clients if `rest` transport is
-     * enabled. By default, asynchronous REST clients will not be generated.
-     * This feature will be enabled by default 1 month after launching the
-     * feature in preview packages.
-     *
-     * @generated from field: bool rest_async_io_enabled = 1;
-     */
-    restAsyncIoEnabled: boolean;
+export type PythonSettings_ExperimentalFeatures = Message<"google.api.PythonSettings.ExperimentalFeatures"> & {
+  /**
+   * Enables generation of asynchronous REST clients if `rest` transport is
+   * enabled. By default, asynchronous REST clients will not be generated.
+   * This feature will be enabled by default 1 month after launching the
+   * feature in preview packages.
+   *
+   * @generated from field: bool rest_async_io_enabled = 1;
+   */
+  restAsyncIoEnabled: boolean;
 
-    /**
-     * Enables generation of protobuf code using new types that are more
-     * Pythonic which are included in `protobuf>=5.29.x`. This feature will be
-     * enabled by default 1 month after launching the feature in preview
-     * packages.
-     *
-     * @generated from field: bool protobuf_pythonic_types_enabled = 2;
-     */
-    protobufPythonicTypesEnabled: boolean;
+  /**
+   * Enables generation of protobuf code using new types that are more
+   * Pythonic which are included in `protobuf>=5.29.x`. This feature will be
+   * enabled by default 1 month after launching the feature in preview
+   * packages.
+   *
+   * @generated from field: bool protobuf_pythonic_types_enabled = 2;
+   */
+  protobufPythonicTypesEnabled: boolean;
 
-    /**
-     * Disables generation of an unversioned Python package for this client
-     * library. This means that the module names will need to be versioned in
-     * import statements. For example `import google.cloud.library_v2` instead
-     * of `import google.cloud.library`.
-     *
-     * @generated from field: bool unversioned_package_disabled = 3;
-     */
-    unversionedPackageDisabled: boolean;
-  };
+  /**
+   * Disables generation of an unversioned Python package for this client
+   * library. This means that the module names will need to be versioned in
+   * import statements. For example `import google.cloud.library_v2` instead
+   * of `import google.cloud.library`.
+   *
+   * @generated from field: bool unversioned_package_disabled = 3;
+   */
+  unversionedPackageDisabled: boolean;
+};
 
 /**
  * Describes the message google.api.PythonSettings.ExperimentalFeatures.
  * Use `create(PythonSettings_ExperimentalFeaturesSchema)` to create a new message.
  */
-export const PythonSettings_ExperimentalFeaturesSchema: GenMessage<PythonSettings_ExperimentalFeatures> =
-  /*@__PURE__*/
+export const PythonSettings_ExperimentalFeaturesSchema: GenMessage<PythonSettings_ExperimentalFeatures> = /*@__PURE__*/
   messageDesc(file_google_api_client, 6, 0);
 
 /**
@@ -494,8 +478,7 @@ export type NodeSettings = Message<"google.api.NodeSettings"> & {
  * Describes the message google.api.NodeSettings.
  * Use `create(NodeSettingsSchema)` to create a new message.
  */
-export const NodeSettingsSchema: GenMessage<NodeSettings> =
-  /*@__PURE__*/
+export const NodeSettingsSchema: GenMessage<NodeSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 7);
 
 /**
@@ -566,8 +549,7 @@ export type DotnetSettings = Message<"google.api.DotnetSettings"> & {
  * Describes the message google.api.DotnetSettings.
  * Use `create(DotnetSettingsSchema)` to create a new message.
  */
-export const DotnetSettingsSchema: GenMessage<DotnetSettings> =
-  /*@__PURE__*/
+export const DotnetSettingsSchema: GenMessage<DotnetSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 8);
 
 /**
@@ -588,8 +570,7 @@ export type RubySettings = Message<"google.api.RubySettings"> & {
  * Describes the message google.api.RubySettings.
  * Use `create(RubySettingsSchema)` to create a new message.
  */
-export const RubySettingsSchema: GenMessage<RubySettings> =
-  /*@__PURE__*/
+export const RubySettingsSchema: GenMessage<RubySettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 9);
 
 /**
@@ -626,8 +607,7 @@ export type GoSettings = Message<"google.api.GoSettings"> & {
  * Describes the message google.api.GoSettings.
  * Use `create(GoSettingsSchema)` to create a new message.
  */
-export const GoSettingsSchema: GenMessage<GoSettings> =
-  /*@__PURE__*/
+export const GoSettingsSchema: GenMessage<GoSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 10);
 
 /**
@@ -710,8 +690,7 @@ export type MethodSettings = Message<"google.api.MethodSettings"> & {
  * Describes the message google.api.MethodSettings.
  * Use `create(MethodSettingsSchema)` to create a new message.
  */
-export const MethodSettingsSchema: GenMessage<MethodSettings> =
-  /*@__PURE__*/
+export const MethodSettingsSchema: GenMessage<MethodSettings> = /*@__PURE__*/
   messageDesc(file_google_api_client, 11);
 
 /**
@@ -762,8 +741,7 @@ export type MethodSettings_LongRunning = Message<"google.api.MethodSettings.Long
  * Describes the message google.api.MethodSettings.LongRunning.
  * Use `create(MethodSettings_LongRunningSchema)` to create a new message.
  */
-export const MethodSettings_LongRunningSchema: GenMessage<MethodSettings_LongRunning> =
-  /*@__PURE__*/
+export const MethodSettings_LongRunningSchema: GenMessage<MethodSettings_LongRunning> = /*@__PURE__*/
   messageDesc(file_google_api_client, 11, 0);
 
 /**
@@ -800,8 +778,7 @@ export type SelectiveGapicGeneration = Message<"google.api.SelectiveGapicGenerat
  * Describes the message google.api.SelectiveGapicGeneration.
  * Use `create(SelectiveGapicGenerationSchema)` to create a new message.
  */
-export const SelectiveGapicGenerationSchema: GenMessage<SelectiveGapicGeneration> =
-  /*@__PURE__*/
+export const SelectiveGapicGenerationSchema: GenMessage<SelectiveGapicGeneration> = /*@__PURE__*/
   messageDesc(file_google_api_client, 12);
 
 /**
@@ -829,8 +806,7 @@ export type BatchingConfigProto = Message<"google.api.BatchingConfigProto"> & {
  * Describes the message google.api.BatchingConfigProto.
  * Use `create(BatchingConfigProtoSchema)` to create a new message.
  */
-export const BatchingConfigProtoSchema: GenMessage<BatchingConfigProto> =
-  /*@__PURE__*/
+export const BatchingConfigProtoSchema: GenMessage<BatchingConfigProto> = /*@__PURE__*/
   messageDesc(file_google_api_client, 13);
 
 /**
@@ -907,8 +883,7 @@ export type BatchingSettingsProto = Message<"google.api.BatchingSettingsProto"> 
  * Describes the message google.api.BatchingSettingsProto.
  * Use `create(BatchingSettingsProtoSchema)` to create a new message.
  */
-export const BatchingSettingsProtoSchema: GenMessage<BatchingSettingsProto> =
-  /*@__PURE__*/
+export const BatchingSettingsProtoSchema: GenMessage<BatchingSettingsProto> = /*@__PURE__*/
   messageDesc(file_google_api_client, 14);
 
 /**
@@ -950,8 +925,7 @@ export type BatchingDescriptorProto = Message<"google.api.BatchingDescriptorProt
  * Describes the message google.api.BatchingDescriptorProto.
  * Use `create(BatchingDescriptorProtoSchema)` to create a new message.
  */
-export const BatchingDescriptorProtoSchema: GenMessage<BatchingDescriptorProto> =
-  /*@__PURE__*/
+export const BatchingDescriptorProtoSchema: GenMessage<BatchingDescriptorProto> = /*@__PURE__*/
   messageDesc(file_google_api_client, 15);
 
 /**
@@ -1021,8 +995,7 @@ export enum ClientLibraryOrganization {
 /**
  * Describes the enum google.api.ClientLibraryOrganization.
  */
-export const ClientLibraryOrganizationSchema: GenEnum<ClientLibraryOrganization> =
-  /*@__PURE__*/
+export const ClientLibraryOrganizationSchema: GenEnum<ClientLibraryOrganization> = /*@__PURE__*/
   enumDesc(file_google_api_client, 0);
 
 /**
@@ -1058,8 +1031,7 @@ export enum ClientLibraryDestination {
 /**
  * Describes the enum google.api.ClientLibraryDestination.
  */
-export const ClientLibraryDestinationSchema: GenEnum<ClientLibraryDestination> =
-  /*@__PURE__*/
+export const ClientLibraryDestinationSchema: GenEnum<ClientLibraryDestination> = /*@__PURE__*/
   enumDesc(file_google_api_client, 1);
 
 /**
@@ -1100,8 +1072,7 @@ export enum FlowControlLimitExceededBehaviorProto {
 /**
  * Describes the enum google.api.FlowControlLimitExceededBehaviorProto.
  */
-export const FlowControlLimitExceededBehaviorProtoSchema: GenEnum<FlowControlLimitExceededBehaviorProto> =
-  /*@__PURE__*/
+export const FlowControlLimitExceededBehaviorProtoSchema: GenEnum<FlowControlLimitExceededBehaviorProto> = /*@__PURE__*/
   enumDesc(file_google_api_client, 2);
 
 /**
@@ -1143,8 +1114,7 @@ export const FlowControlLimitExceededBehaviorProtoSchema: GenEnum<FlowControlLim
  *
  * @generated from extension: repeated string method_signature = 1051;
  */
-export const method_signature: GenExtension<MethodOptions, string[]> =
-  /*@__PURE__*/
+export const method_signature: GenExtension<MethodOptions, string[]> = /*@__PURE__*/
   extDesc(file_google_api_client, 0);
 
 /**
@@ -1160,8 +1130,7 @@ export const method_signature: GenExtension<MethodOptions, string[]> =
  *
  * @generated from extension: string default_host = 1049;
  */
-export const default_host: GenExtension<ServiceOptions, string> =
-  /*@__PURE__*/
+export const default_host: GenExtension<ServiceOptions, string> = /*@__PURE__*/
   extDesc(file_google_api_client, 1);
 
 /**
@@ -1188,8 +1157,7 @@ export const default_host: GenExtension<ServiceOptions, string> =
  *
  * @generated from extension: string oauth_scopes = 1050;
  */
-export const oauth_scopes: GenExtension<ServiceOptions, string> =
-  /*@__PURE__*/
+export const oauth_scopes: GenExtension<ServiceOptions, string> = /*@__PURE__*/
   extDesc(file_google_api_client, 2);
 
 /**
@@ -1210,6 +1178,6 @@ export const oauth_scopes: GenExtension<ServiceOptions, string> =
  *
  * @generated from extension: string api_version = 525000001;
  */
-export const api_version: GenExtension<ServiceOptions, string> =
-  /*@__PURE__*/
+export const api_version: GenExtension<ServiceOptions, string> = /*@__PURE__*/
   extDesc(file_google_api_client, 3);
+

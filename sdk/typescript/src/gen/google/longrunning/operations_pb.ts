@@ -22,12 +22,7 @@ import { file_google_api_annotations } from "../api/annotations_pb.js";
 import { file_google_api_client } from "../api/client_pb.js";
 import { file_google_api_field_behavior } from "../api/field_behavior_pb.js";
 import type { Any, Duration, EmptySchema, MethodOptions } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_any,
-  file_google_protobuf_descriptor,
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_any, file_google_protobuf_descriptor, file_google_protobuf_duration, file_google_protobuf_empty } from "@bufbuild/protobuf/wkt";
 import type { Status } from "../rpc/status_pb.js";
 import { file_google_rpc_status } from "../rpc/status_pb.js";
 import type { Message } from "@bufbuild/protobuf";
@@ -35,21 +30,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file google/longrunning/operations.proto.
  */
-export const file_google_longrunning_operations: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "CiNnb29nbGUvbG9uZ3J1bm5pbmcvb3BlcmF0aW9ucy5wcm90bxISZ29vZ2xlLmxvbmdydW5uaW5nIqgBCglPcGVyYXRpb24SDAoEbmFtZRgBIAEoCRImCghtZXRhZGF0YRgCIAEoCzIULmdvb2dsZS5wcm90b2J1Zi5BbnkSDAoEZG9uZRgDIAEoCBIjCgVlcnJvchgEIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSAASKAoIcmVzcG9uc2UYBSABKAsyFC5nb29nbGUucHJvdG9idWYuQW55SABCCAoGcmVzdWx0IiMKE0dldE9wZXJhdGlvblJlcXVlc3QSDAoEbmFtZRgBIAEoCSJ8ChVMaXN0T3BlcmF0aW9uc1JlcXVlc3QSDAoEbmFtZRgEIAEoCRIOCgZmaWx0ZXIYASABKAkSEQoJcGFnZV9zaXplGAIgASgFEhIKCnBhZ2VfdG9rZW4YAyABKAkSHgoWcmV0dXJuX3BhcnRpYWxfc3VjY2VzcxgFIAEoCCJ/ChZMaXN0T3BlcmF0aW9uc1Jlc3BvbnNlEjEKCm9wZXJhdGlvbnMYASADKAsyHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIZCgt1bnJlYWNoYWJsZRgDIAMoCUIE4kEBBiImChZDYW5jZWxPcGVyYXRpb25SZXF1ZXN0EgwKBG5hbWUYASABKAkiJgoWRGVsZXRlT3BlcmF0aW9uUmVxdWVzdBIMCgRuYW1lGAEgASgJIlAKFFdhaXRPcGVyYXRpb25SZXF1ZXN0EgwKBG5hbWUYASABKAkSKgoHdGltZW91dBgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiI9Cg1PcGVyYXRpb25JbmZvEhUKDXJlc3BvbnNlX3R5cGUYASABKAkSFQoNbWV0YWRhdGFfdHlwZRgCIAEoCTKqBQoKT3BlcmF0aW9ucxKUAQoOTGlzdE9wZXJhdGlvbnMSKS5nb29nbGUubG9uZ3J1bm5pbmcuTGlzdE9wZXJhdGlvbnNSZXF1ZXN0GiouZ29vZ2xlLmxvbmdydW5uaW5nLkxpc3RPcGVyYXRpb25zUmVzcG9uc2UiK9pBC25hbWUsZmlsdGVygtPkkwIXEhUvdjEve25hbWU9b3BlcmF0aW9uc30SfwoMR2V0T3BlcmF0aW9uEicuZ29vZ2xlLmxvbmdydW5uaW5nLkdldE9wZXJhdGlvblJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIifaQQRuYW1lgtPkkwIaEhgvdjEve25hbWU9b3BlcmF0aW9ucy8qKn0SfgoPRGVsZXRlT3BlcmF0aW9uEiouZ29vZ2xlLmxvbmdydW5uaW5nLkRlbGV0ZU9wZXJhdGlvblJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiJ9pBBG5hbWWC0+STAhoqGC92MS97bmFtZT1vcGVyYXRpb25zLyoqfRKIAQoPQ2FuY2VsT3BlcmF0aW9uEiouZ29vZ2xlLmxvbmdydW5uaW5nLkNhbmNlbE9wZXJhdGlvblJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiMdpBBG5hbWWC0+STAiQiHy92MS97bmFtZT1vcGVyYXRpb25zLyoqfTpjYW5jZWw6ASoSWgoNV2FpdE9wZXJhdGlvbhIoLmdvb2dsZS5sb25ncnVubmluZy5XYWl0T3BlcmF0aW9uUmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iABodykEabG9uZ3J1bm5pbmcuZ29vZ2xlYXBpcy5jb206aQoOb3BlcmF0aW9uX2luZm8SHi5nb29nbGUucHJvdG9idWYuTWV0aG9kT3B0aW9ucxiZCCABKAsyIS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uSW5mb1INb3BlcmF0aW9uSW5mb0KiAQoWY29tLmdvb2dsZS5sb25ncnVubmluZ0IPT3BlcmF0aW9uc1Byb3RvUAFaQ2Nsb3VkLmdvb2dsZS5jb20vZ28vbG9uZ3J1bm5pbmcvYXV0b2dlbi9sb25ncnVubmluZ3BiO2xvbmdydW5uaW5ncGKiAgVHTFJVTqoCEkdvb2dsZS5Mb25nUnVubmluZ8oCEkdvb2dsZVxMb25nUnVubmluZ2IGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_api_client,
-      file_google_api_field_behavior,
-      file_google_protobuf_any,
-      file_google_protobuf_descriptor,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_rpc_status,
-    ],
-  );
+export const file_google_longrunning_operations: GenFile = /*@__PURE__*/
+  fileDesc("CiNnb29nbGUvbG9uZ3J1bm5pbmcvb3BlcmF0aW9ucy5wcm90bxISZ29vZ2xlLmxvbmdydW5uaW5nIqgBCglPcGVyYXRpb24SDAoEbmFtZRgBIAEoCRImCghtZXRhZGF0YRgCIAEoCzIULmdvb2dsZS5wcm90b2J1Zi5BbnkSDAoEZG9uZRgDIAEoCBIjCgVlcnJvchgEIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSAASKAoIcmVzcG9uc2UYBSABKAsyFC5nb29nbGUucHJvdG9idWYuQW55SABCCAoGcmVzdWx0IiMKE0dldE9wZXJhdGlvblJlcXVlc3QSDAoEbmFtZRgBIAEoCSJ8ChVMaXN0T3BlcmF0aW9uc1JlcXVlc3QSDAoEbmFtZRgEIAEoCRIOCgZmaWx0ZXIYASABKAkSEQoJcGFnZV9zaXplGAIgASgFEhIKCnBhZ2VfdG9rZW4YAyABKAkSHgoWcmV0dXJuX3BhcnRpYWxfc3VjY2VzcxgFIAEoCCJ/ChZMaXN0T3BlcmF0aW9uc1Jlc3BvbnNlEjEKCm9wZXJhdGlvbnMYASADKAsyHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIZCgt1bnJlYWNoYWJsZRgDIAMoCUIE4kEBBiImChZDYW5jZWxPcGVyYXRpb25SZXF1ZXN0EgwKBG5hbWUYASABKAkiJgoWRGVsZXRlT3BlcmF0aW9uUmVxdWVzdBIMCgRuYW1lGAEgASgJIlAKFFdhaXRPcGVyYXRpb25SZXF1ZXN0EgwKBG5hbWUYASABKAkSKgoHdGltZW91dBgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiI9Cg1PcGVyYXRpb25JbmZvEhUKDXJlc3BvbnNlX3R5cGUYASABKAkSFQoNbWV0YWRhdGFfdHlwZRgCIAEoCTKqBQoKT3BlcmF0aW9ucxKUAQoOTGlzdE9wZXJhdGlvbnMSKS5nb29nbGUubG9uZ3J1bm5pbmcuTGlzdE9wZXJhdGlvbnNSZXF1ZXN0GiouZ29vZ2xlLmxvbmdydW5uaW5nLkxpc3RPcGVyYXRpb25zUmVzcG9uc2UiK9pBC25hbWUsZmlsdGVygtPkkwIXEhUvdjEve25hbWU9b3BlcmF0aW9uc30SfwoMR2V0T3BlcmF0aW9uEicuZ29vZ2xlLmxvbmdydW5uaW5nLkdldE9wZXJhdGlvblJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIifaQQRuYW1lgtPkkwIaEhgvdjEve25hbWU9b3BlcmF0aW9ucy8qKn0SfgoPRGVsZXRlT3BlcmF0aW9uEiouZ29vZ2xlLmxvbmdydW5uaW5nLkRlbGV0ZU9wZXJhdGlvblJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiJ9pBBG5hbWWC0+STAhoqGC92MS97bmFtZT1vcGVyYXRpb25zLyoqfRKIAQoPQ2FuY2VsT3BlcmF0aW9uEiouZ29vZ2xlLmxvbmdydW5uaW5nLkNhbmNlbE9wZXJhdGlvblJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiMdpBBG5hbWWC0+STAiQiHy92MS97bmFtZT1vcGVyYXRpb25zLyoqfTpjYW5jZWw6ASoSWgoNV2FpdE9wZXJhdGlvbhIoLmdvb2dsZS5sb25ncnVubmluZy5XYWl0T3BlcmF0aW9uUmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iABodykEabG9uZ3J1bm5pbmcuZ29vZ2xlYXBpcy5jb206aQoOb3BlcmF0aW9uX2luZm8SHi5nb29nbGUucHJvdG9idWYuTWV0aG9kT3B0aW9ucxiZCCABKAsyIS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uSW5mb1INb3BlcmF0aW9uSW5mb0KiAQoWY29tLmdvb2dsZS5sb25ncnVubmluZ0IPT3BlcmF0aW9uc1Byb3RvUAFaQ2Nsb3VkLmdvb2dsZS5jb20vZ28vbG9uZ3J1bm5pbmcvYXV0b2dlbi9sb25ncnVubmluZ3BiO2xvbmdydW5uaW5ncGKiAgVHTFJVTqoCEkdvb2dsZS5Mb25nUnVubmluZ8oCEkdvb2dsZVxMb25nUnVubmluZ2IGcHJvdG8z", [file_google_api_annotations, file_google_api_client, file_google_api_field_behavior, file_google_protobuf_any, file_google_protobuf_descriptor, file_google_protobuf_duration, file_google_protobuf_empty, file_google_rpc_status]);
 
 /**
  * This resource represents a long-running operation that is the result of a
@@ -94,41 +76,37 @@ export type Operation = Message<"google.longrunning.Operation"> & {
    *
    * @generated from oneof google.longrunning.Operation.result
    */
-  result:
-    | {
-        /**
-         * The error result of the operation in case of failure or cancellation.
-         *
-         * @generated from field: google.rpc.Status error = 4;
-         */
-        value: Status;
-        case: "error";
-      }
-    | {
-        /**
-         * The normal, successful response of the operation.  If the original
-         * method returns no data on success, such as `Delete`, the response is
-         * `google.protobuf.Empty`.  If the original method is standard
-         * `Get`/`Create`/`Update`, the response should be the resource.  For other
-         * methods, the response should have the type `XxxResponse`, where `Xxx`
-         * is the original method name.  For example, if the original method name
-         * is `TakeSnapshot()`, the inferred response type is
-         * `TakeSnapshotResponse`.
-         *
-         * @generated from field: google.protobuf.Any response = 5;
-         */
-        value: Any;
-        case: "response";
-      }
-    | { case: undefined; value?: undefined };
+  result: {
+    /**
+     * The error result of the operation in case of failure or cancellation.
+     *
+     * @generated from field: google.rpc.Status error = 4;
+     */
+    value: Status;
+    case: "error";
+  } | {
+    /**
+     * The normal, successful response of the operation.  If the original
+     * method returns no data on success, such as `Delete`, the response is
+     * `google.protobuf.Empty`.  If the original method is standard
+     * `Get`/`Create`/`Update`, the response should be the resource.  For other
+     * methods, the response should have the type `XxxResponse`, where `Xxx`
+     * is the original method name.  For example, if the original method name
+     * is `TakeSnapshot()`, the inferred response type is
+     * `TakeSnapshotResponse`.
+     *
+     * @generated from field: google.protobuf.Any response = 5;
+     */
+    value: Any;
+    case: "response";
+  } | { case: undefined; value?: undefined };
 };
 
 /**
  * Describes the message google.longrunning.Operation.
  * Use `create(OperationSchema)` to create a new message.
  */
-export const OperationSchema: GenMessage<Operation> =
-  /*@__PURE__*/
+export const OperationSchema: GenMessage<Operation> = /*@__PURE__*/
   messageDesc(file_google_longrunning_operations, 0);
 
 /**
@@ -150,8 +128,7 @@ export type GetOperationRequest = Message<"google.longrunning.GetOperationReques
  * Describes the message google.longrunning.GetOperationRequest.
  * Use `create(GetOperationRequestSchema)` to create a new message.
  */
-export const GetOperationRequestSchema: GenMessage<GetOperationRequest> =
-  /*@__PURE__*/
+export const GetOperationRequestSchema: GenMessage<GetOperationRequest> = /*@__PURE__*/
   messageDesc(file_google_longrunning_operations, 1);
 
 /**
@@ -210,8 +187,7 @@ export type ListOperationsRequest = Message<"google.longrunning.ListOperationsRe
  * Describes the message google.longrunning.ListOperationsRequest.
  * Use `create(ListOperationsRequestSchema)` to create a new message.
  */
-export const ListOperationsRequestSchema: GenMessage<ListOperationsRequest> =
-  /*@__PURE__*/
+export const ListOperationsRequestSchema: GenMessage<ListOperationsRequest> = /*@__PURE__*/
   messageDesc(file_google_longrunning_operations, 2);
 
 /**
@@ -250,8 +226,7 @@ export type ListOperationsResponse = Message<"google.longrunning.ListOperationsR
  * Describes the message google.longrunning.ListOperationsResponse.
  * Use `create(ListOperationsResponseSchema)` to create a new message.
  */
-export const ListOperationsResponseSchema: GenMessage<ListOperationsResponse> =
-  /*@__PURE__*/
+export const ListOperationsResponseSchema: GenMessage<ListOperationsResponse> = /*@__PURE__*/
   messageDesc(file_google_longrunning_operations, 3);
 
 /**
@@ -273,8 +248,7 @@ export type CancelOperationRequest = Message<"google.longrunning.CancelOperation
  * Describes the message google.longrunning.CancelOperationRequest.
  * Use `create(CancelOperationRequestSchema)` to create a new message.
  */
-export const CancelOperationRequestSchema: GenMessage<CancelOperationRequest> =
-  /*@__PURE__*/
+export const CancelOperationRequestSchema: GenMessage<CancelOperationRequest> = /*@__PURE__*/
   messageDesc(file_google_longrunning_operations, 4);
 
 /**
@@ -296,8 +270,7 @@ export type DeleteOperationRequest = Message<"google.longrunning.DeleteOperation
  * Describes the message google.longrunning.DeleteOperationRequest.
  * Use `create(DeleteOperationRequestSchema)` to create a new message.
  */
-export const DeleteOperationRequestSchema: GenMessage<DeleteOperationRequest> =
-  /*@__PURE__*/
+export const DeleteOperationRequestSchema: GenMessage<DeleteOperationRequest> = /*@__PURE__*/
   messageDesc(file_google_longrunning_operations, 5);
 
 /**
@@ -328,8 +301,7 @@ export type WaitOperationRequest = Message<"google.longrunning.WaitOperationRequ
  * Describes the message google.longrunning.WaitOperationRequest.
  * Use `create(WaitOperationRequestSchema)` to create a new message.
  */
-export const WaitOperationRequestSchema: GenMessage<WaitOperationRequest> =
-  /*@__PURE__*/
+export const WaitOperationRequestSchema: GenMessage<WaitOperationRequest> = /*@__PURE__*/
   messageDesc(file_google_longrunning_operations, 6);
 
 /**
@@ -379,8 +351,7 @@ export type OperationInfo = Message<"google.longrunning.OperationInfo"> & {
  * Describes the message google.longrunning.OperationInfo.
  * Use `create(OperationInfoSchema)` to create a new message.
  */
-export const OperationInfoSchema: GenMessage<OperationInfo> =
-  /*@__PURE__*/
+export const OperationInfoSchema: GenMessage<OperationInfo> = /*@__PURE__*/
   messageDesc(file_google_longrunning_operations, 7);
 
 /**
@@ -407,7 +378,7 @@ export const Operations: GenService<{
     methodKind: "unary";
     input: typeof ListOperationsRequestSchema;
     output: typeof ListOperationsResponseSchema;
-  };
+  },
   /**
    * Gets the latest state of a long-running operation.  Clients can use this
    * method to poll the operation result at intervals as recommended by the API
@@ -419,7 +390,7 @@ export const Operations: GenService<{
     methodKind: "unary";
     input: typeof GetOperationRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Deletes a long-running operation. This method indicates that the client is
    * no longer interested in the operation result. It does not cancel the
@@ -432,7 +403,7 @@ export const Operations: GenService<{
     methodKind: "unary";
     input: typeof DeleteOperationRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Starts asynchronous cancellation on a long-running operation.  The server
    * makes a best effort to cancel the operation, but success is not
@@ -452,7 +423,7 @@ export const Operations: GenService<{
     methodKind: "unary";
     input: typeof CancelOperationRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Waits until the specified long-running operation is done or reaches at most
    * a specified timeout, returning the latest state.  If the operation is
@@ -470,8 +441,9 @@ export const Operations: GenService<{
     methodKind: "unary";
     input: typeof WaitOperationRequestSchema;
     output: typeof OperationSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_google_longrunning_operations, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_google_longrunning_operations, 0);
 
 /**
  * Additional information regarding long-running operations.
@@ -483,6 +455,6 @@ export const Operations: GenService<{
  *
  * @generated from extension: google.longrunning.OperationInfo operation_info = 1049;
  */
-export const operation_info: GenExtension<MethodOptions, OperationInfo> =
-  /*@__PURE__*/
+export const operation_info: GenExtension<MethodOptions, OperationInfo> = /*@__PURE__*/
   extDesc(file_google_longrunning_operations, 0);
+

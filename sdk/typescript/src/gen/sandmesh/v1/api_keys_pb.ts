@@ -7,10 +7,7 @@ import { fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2
 import { file_google_api_annotations } from "../../google/api/annotations_pb.js";
 import { file_google_api_field_behavior } from "../../google/api/field_behavior_pb.js";
 import type { Duration, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
 import type { Scope } from "./permissions_pb.js";
 import { file_sandmesh_v1_permissions } from "./permissions_pb.js";
@@ -19,19 +16,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/api_keys.proto.
  */
-export const file_sandmesh_v1_api_keys: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChpzYW5kbWVzaC92MS9hcGlfa2V5cy5wcm90bxILc2FuZG1lc2gudjEi3wMKBkFwaUtleRIQCgJpZBgBIAEoCUIE4kEBAxIUCgxkaXNwbGF5X25hbWUYAiABKAkSKAoGc2NvcGVzGAMgAygOMhIuc2FuZG1lc2gudjEuU2NvcGVCBOJBAQISPgoOc2FuZGJveF9sYWJlbHMYBCADKAsyJi5zYW5kbWVzaC52MS5BcGlLZXkuU2FuZGJveExhYmVsc0VudHJ5EjEKC2V4cGlyZV90aW1lGAUgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEgAEi4KA3R0bBgGIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbkIE4kEBBEgAEhQKBnNlY3JldBgHIAEoCUIE4kEBAxIYCgpjcmVhdG9yX2lkGAggASgJQgTiQQEDEjUKC2NyZWF0ZV90aW1lGAkgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1CgtyZXZva2VfdGltZRgKIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMaNAoSU2FuZGJveExhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCDAoKZXhwaXJhdGlvbiJPChNDcmVhdGVBcGlLZXlSZXF1ZXN0EiQKB2FwaV9rZXkYASABKAsyEy5zYW5kbWVzaC52MS5BcGlLZXkSEgoKcmVxdWVzdF9pZBgPIAEoCSImChBHZXRBcGlLZXlSZXF1ZXN0EhIKCmFwaV9rZXlfaWQYASABKAkiUQoSTGlzdEFwaUtleXNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEhQKDHNob3dfcmV2b2tlZBgDIAEoCCJVChNMaXN0QXBpS2V5c1Jlc3BvbnNlEiUKCGFwaV9rZXlzGAEgAygLMhMuc2FuZG1lc2gudjEuQXBpS2V5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSI9ChNSZXZva2VBcGlLZXlSZXF1ZXN0EhIKCmFwaV9rZXlfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCTLbAwoNQXBpS2V5U2VydmljZRJpCgxDcmVhdGVBcGlLZXkSIC5zYW5kbWVzaC52MS5DcmVhdGVBcGlLZXlSZXF1ZXN0GhMuc2FuZG1lc2gudjEuQXBpS2V5IiLy7hsCIAGC0+STAhYiCy92MS9hcGlLZXlzOgdhcGlfa2V5EmcKCUdldEFwaUtleRIdLnNhbmRtZXNoLnYxLkdldEFwaUtleVJlcXVlc3QaEy5zYW5kbWVzaC52MS5BcGlLZXkiJvLuGwIgAYLT5JMCGhIYL3YxL2FwaUtleXMve2FwaV9rZXlfaWR9EnEKC0xpc3RBcGlLZXlzEh8uc2FuZG1lc2gudjEuTGlzdEFwaUtleXNSZXF1ZXN0GiAuc2FuZG1lc2gudjEuTGlzdEFwaUtleXNSZXNwb25zZSIf8u4bAiAB+u4bAhABgtPkkwINEgsvdjEvYXBpS2V5cxJ9CgxSZXZva2VBcGlLZXkSIC5zYW5kbWVzaC52MS5SZXZva2VBcGlLZXlSZXF1ZXN0GhMuc2FuZG1lc2gudjEuQXBpS2V5Ijby7hsCIAH67hsCEAGC0+STAiQiHy92MS9hcGlLZXlzL3thcGlfa2V5X2lkfTpyZXZva2U6ASoaBIDvGwFiBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_protobuf_duration,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_api_keys: GenFile = /*@__PURE__*/
+  fileDesc("ChpzYW5kbWVzaC92MS9hcGlfa2V5cy5wcm90bxILc2FuZG1lc2gudjEi3wMKBkFwaUtleRIQCgJpZBgBIAEoCUIE4kEBAxIUCgxkaXNwbGF5X25hbWUYAiABKAkSKAoGc2NvcGVzGAMgAygOMhIuc2FuZG1lc2gudjEuU2NvcGVCBOJBAQISPgoOc2FuZGJveF9sYWJlbHMYBCADKAsyJi5zYW5kbWVzaC52MS5BcGlLZXkuU2FuZGJveExhYmVsc0VudHJ5EjEKC2V4cGlyZV90aW1lGAUgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEgAEi4KA3R0bBgGIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbkIE4kEBBEgAEhQKBnNlY3JldBgHIAEoCUIE4kEBAxIYCgpjcmVhdG9yX2lkGAggASgJQgTiQQEDEjUKC2NyZWF0ZV90aW1lGAkgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1CgtyZXZva2VfdGltZRgKIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMaNAoSU2FuZGJveExhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCDAoKZXhwaXJhdGlvbiJPChNDcmVhdGVBcGlLZXlSZXF1ZXN0EiQKB2FwaV9rZXkYASABKAsyEy5zYW5kbWVzaC52MS5BcGlLZXkSEgoKcmVxdWVzdF9pZBgPIAEoCSImChBHZXRBcGlLZXlSZXF1ZXN0EhIKCmFwaV9rZXlfaWQYASABKAkiUQoSTGlzdEFwaUtleXNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEhQKDHNob3dfcmV2b2tlZBgDIAEoCCJVChNMaXN0QXBpS2V5c1Jlc3BvbnNlEiUKCGFwaV9rZXlzGAEgAygLMhMuc2FuZG1lc2gudjEuQXBpS2V5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSI9ChNSZXZva2VBcGlLZXlSZXF1ZXN0EhIKCmFwaV9rZXlfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCTLbAwoNQXBpS2V5U2VydmljZRJpCgxDcmVhdGVBcGlLZXkSIC5zYW5kbWVzaC52MS5DcmVhdGVBcGlLZXlSZXF1ZXN0GhMuc2FuZG1lc2gudjEuQXBpS2V5IiLy7hsCIAGC0+STAhYiCy92MS9hcGlLZXlzOgdhcGlfa2V5EmcKCUdldEFwaUtleRIdLnNhbmRtZXNoLnYxLkdldEFwaUtleVJlcXVlc3QaEy5zYW5kbWVzaC52MS5BcGlLZXkiJvLuGwIgAYLT5JMCGhIYL3YxL2FwaUtleXMve2FwaV9rZXlfaWR9EnEKC0xpc3RBcGlLZXlzEh8uc2FuZG1lc2gudjEuTGlzdEFwaUtleXNSZXF1ZXN0GiAuc2FuZG1lc2gudjEuTGlzdEFwaUtleXNSZXNwb25zZSIf8u4bAiAB+u4bAhABgtPkkwINEgsvdjEvYXBpS2V5cxJ9CgxSZXZva2VBcGlLZXkSIC5zYW5kbWVzaC52MS5SZXZva2VBcGlLZXlSZXF1ZXN0GhMuc2FuZG1lc2gudjEuQXBpS2V5Ijby7hsCIAH67hsCEAGC0+STAiQiHy92MS9hcGlLZXlzL3thcGlfa2V5X2lkfTpyZXZva2U6ASoaBIDvGwFiBnByb3RvMw", [file_google_api_annotations, file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions]);
 
 /**
  * What an application exchanges for service tokens. It belongs to the project, not to its creator.
@@ -70,22 +56,19 @@ export type ApiKey = Message<"sandmesh.v1.ApiKey"> & {
    *
    * @generated from oneof sandmesh.v1.ApiKey.expiration
    */
-  expiration:
-    | {
-        /**
-         * @generated from field: google.protobuf.Timestamp expire_time = 5;
-         */
-        value: Timestamp;
-        case: "expireTime";
-      }
-    | {
-        /**
-         * @generated from field: google.protobuf.Duration ttl = 6;
-         */
-        value: Duration;
-        case: "ttl";
-      }
-    | { case: undefined; value?: undefined };
+  expiration: {
+    /**
+     * @generated from field: google.protobuf.Timestamp expire_time = 5;
+     */
+    value: Timestamp;
+    case: "expireTime";
+  } | {
+    /**
+     * @generated from field: google.protobuf.Duration ttl = 6;
+     */
+    value: Duration;
+    case: "ttl";
+  } | { case: undefined; value?: undefined };
 
   /**
    * The key itself, `smk_...`.
@@ -118,8 +101,7 @@ export type ApiKey = Message<"sandmesh.v1.ApiKey"> & {
  * Describes the message sandmesh.v1.ApiKey.
  * Use `create(ApiKeySchema)` to create a new message.
  */
-export const ApiKeySchema: GenMessage<ApiKey> =
-  /*@__PURE__*/
+export const ApiKeySchema: GenMessage<ApiKey> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_api_keys, 0);
 
 /**
@@ -141,8 +123,7 @@ export type CreateApiKeyRequest = Message<"sandmesh.v1.CreateApiKeyRequest"> & {
  * Describes the message sandmesh.v1.CreateApiKeyRequest.
  * Use `create(CreateApiKeyRequestSchema)` to create a new message.
  */
-export const CreateApiKeyRequestSchema: GenMessage<CreateApiKeyRequest> =
-  /*@__PURE__*/
+export const CreateApiKeyRequestSchema: GenMessage<CreateApiKeyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_api_keys, 1);
 
 /**
@@ -159,8 +140,7 @@ export type GetApiKeyRequest = Message<"sandmesh.v1.GetApiKeyRequest"> & {
  * Describes the message sandmesh.v1.GetApiKeyRequest.
  * Use `create(GetApiKeyRequestSchema)` to create a new message.
  */
-export const GetApiKeyRequestSchema: GenMessage<GetApiKeyRequest> =
-  /*@__PURE__*/
+export const GetApiKeyRequestSchema: GenMessage<GetApiKeyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_api_keys, 2);
 
 /**
@@ -189,8 +169,7 @@ export type ListApiKeysRequest = Message<"sandmesh.v1.ListApiKeysRequest"> & {
  * Describes the message sandmesh.v1.ListApiKeysRequest.
  * Use `create(ListApiKeysRequestSchema)` to create a new message.
  */
-export const ListApiKeysRequestSchema: GenMessage<ListApiKeysRequest> =
-  /*@__PURE__*/
+export const ListApiKeysRequestSchema: GenMessage<ListApiKeysRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_api_keys, 3);
 
 /**
@@ -212,8 +191,7 @@ export type ListApiKeysResponse = Message<"sandmesh.v1.ListApiKeysResponse"> & {
  * Describes the message sandmesh.v1.ListApiKeysResponse.
  * Use `create(ListApiKeysResponseSchema)` to create a new message.
  */
-export const ListApiKeysResponseSchema: GenMessage<ListApiKeysResponse> =
-  /*@__PURE__*/
+export const ListApiKeysResponseSchema: GenMessage<ListApiKeysResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_api_keys, 4);
 
 /**
@@ -235,8 +213,7 @@ export type RevokeApiKeyRequest = Message<"sandmesh.v1.RevokeApiKeyRequest"> & {
  * Describes the message sandmesh.v1.RevokeApiKeyRequest.
  * Use `create(RevokeApiKeyRequestSchema)` to create a new message.
  */
-export const RevokeApiKeyRequestSchema: GenMessage<RevokeApiKeyRequest> =
-  /*@__PURE__*/
+export const RevokeApiKeyRequestSchema: GenMessage<RevokeApiKeyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_api_keys, 5);
 
 /**
@@ -254,7 +231,7 @@ export const ApiKeyService: GenService<{
     methodKind: "unary";
     input: typeof CreateApiKeyRequestSchema;
     output: typeof ApiKeySchema;
-  };
+  },
   /**
    * Reads a key, without its secret.
    *
@@ -264,7 +241,7 @@ export const ApiKeyService: GenService<{
     methodKind: "unary";
     input: typeof GetApiKeyRequestSchema;
     output: typeof ApiKeySchema;
-  };
+  },
   /**
    * Lists keys, oldest first, without their secrets.
    *
@@ -274,7 +251,7 @@ export const ApiKeyService: GenService<{
     methodKind: "unary";
     input: typeof ListApiKeysRequestSchema;
     output: typeof ListApiKeysResponseSchema;
-  };
+  },
   /**
    * Ends a key, with the tokens and open streams that came from it.
    *
@@ -284,5 +261,7 @@ export const ApiKeyService: GenService<{
     methodKind: "unary";
     input: typeof RevokeApiKeyRequestSchema;
     output: typeof ApiKeySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_api_keys, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_api_keys, 0);
+

@@ -14,17 +14,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/audit.proto.
  */
-export const file_sandmesh_v1_audit: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChdzYW5kbWVzaC92MS9hdWRpdC5wcm90bxILc2FuZG1lc2gudjEisQIKCkF1ZGl0RW50cnkSCgoCaWQYASABKAkSKAoEdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEgoKcHJvamVjdF9pZBgDIAEoCRIPCgdzdWJqZWN0GAQgASgJEhUKDWNyZWRlbnRpYWxfaWQYBSABKAkSDwoHYWRkcmVzcxgGIAEoCRIOCgZtZXRob2QYByABKAkSDwoHb3V0Y29tZRgIIAEoCRI5CglyZXNvdXJjZXMYCSADKAsyJi5zYW5kbWVzaC52MS5BdWRpdEVudHJ5LlJlc291cmNlc0VudHJ5EhIKCnJlcXVlc3RfaWQYCiABKAkaMAoOUmVzb3VyY2VzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASKDAgoXTGlzdEF1ZGl0RW50cmllc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSLgoKc3RhcnRfdGltZRgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIZW5kX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhIKCnNhbmRib3hfaWQYBSABKAkSDwoHc3ViamVjdBgGIAEoCRIUCgxhbGxfcHJvamVjdHMYByABKAgSFAoMbmV3ZXN0X2ZpcnN0GAggASgIEhIKCmhpZGVfcmVhZHMYCSABKAgiYwoYTGlzdEF1ZGl0RW50cmllc1Jlc3BvbnNlEi4KDWF1ZGl0X2VudHJpZXMYASADKAsyFy5zYW5kbWVzaC52MS5BdWRpdEVudHJ5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCTKcAQoMQXVkaXRTZXJ2aWNlEoUBChBMaXN0QXVkaXRFbnRyaWVzEiQuc2FuZG1lc2gudjEuTGlzdEF1ZGl0RW50cmllc1JlcXVlc3QaJS5zYW5kbWVzaC52MS5MaXN0QXVkaXRFbnRyaWVzUmVzcG9uc2UiJPLuGwIgAfruGwIgAYLT5JMCEhIQL3YxL2F1ZGl0RW50cmllcxoEgO8bAWIGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_audit: GenFile = /*@__PURE__*/
+  fileDesc("ChdzYW5kbWVzaC92MS9hdWRpdC5wcm90bxILc2FuZG1lc2gudjEisQIKCkF1ZGl0RW50cnkSCgoCaWQYASABKAkSKAoEdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEgoKcHJvamVjdF9pZBgDIAEoCRIPCgdzdWJqZWN0GAQgASgJEhUKDWNyZWRlbnRpYWxfaWQYBSABKAkSDwoHYWRkcmVzcxgGIAEoCRIOCgZtZXRob2QYByABKAkSDwoHb3V0Y29tZRgIIAEoCRI5CglyZXNvdXJjZXMYCSADKAsyJi5zYW5kbWVzaC52MS5BdWRpdEVudHJ5LlJlc291cmNlc0VudHJ5EhIKCnJlcXVlc3RfaWQYCiABKAkaMAoOUmVzb3VyY2VzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASKDAgoXTGlzdEF1ZGl0RW50cmllc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSLgoKc3RhcnRfdGltZRgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIZW5kX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhIKCnNhbmRib3hfaWQYBSABKAkSDwoHc3ViamVjdBgGIAEoCRIUCgxhbGxfcHJvamVjdHMYByABKAgSFAoMbmV3ZXN0X2ZpcnN0GAggASgIEhIKCmhpZGVfcmVhZHMYCSABKAgiYwoYTGlzdEF1ZGl0RW50cmllc1Jlc3BvbnNlEi4KDWF1ZGl0X2VudHJpZXMYASADKAsyFy5zYW5kbWVzaC52MS5BdWRpdEVudHJ5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCTKcAQoMQXVkaXRTZXJ2aWNlEoUBChBMaXN0QXVkaXRFbnRyaWVzEiQuc2FuZG1lc2gudjEuTGlzdEF1ZGl0RW50cmllc1JlcXVlc3QaJS5zYW5kbWVzaC52MS5MaXN0QXVkaXRFbnRyaWVzUmVzcG9uc2UiJPLuGwIgAfruGwIgAYLT5JMCEhIQL3YxL2F1ZGl0RW50cmllcxoEgO8bAWIGcHJvdG8z", [file_google_api_annotations, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions]);
 
 /**
  * One management call, or one attach to a session. It holds nothing of a request but ids and names.
@@ -104,8 +95,7 @@ export type AuditEntry = Message<"sandmesh.v1.AuditEntry"> & {
  * Describes the message sandmesh.v1.AuditEntry.
  * Use `create(AuditEntrySchema)` to create a new message.
  */
-export const AuditEntrySchema: GenMessage<AuditEntry> =
-  /*@__PURE__*/
+export const AuditEntrySchema: GenMessage<AuditEntry> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_audit, 0);
 
 /**
@@ -173,8 +163,7 @@ export type ListAuditEntriesRequest = Message<"sandmesh.v1.ListAuditEntriesReque
  * Describes the message sandmesh.v1.ListAuditEntriesRequest.
  * Use `create(ListAuditEntriesRequestSchema)` to create a new message.
  */
-export const ListAuditEntriesRequestSchema: GenMessage<ListAuditEntriesRequest> =
-  /*@__PURE__*/
+export const ListAuditEntriesRequestSchema: GenMessage<ListAuditEntriesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_audit, 1);
 
 /**
@@ -196,8 +185,7 @@ export type ListAuditEntriesResponse = Message<"sandmesh.v1.ListAuditEntriesResp
  * Describes the message sandmesh.v1.ListAuditEntriesResponse.
  * Use `create(ListAuditEntriesResponseSchema)` to create a new message.
  */
-export const ListAuditEntriesResponseSchema: GenMessage<ListAuditEntriesResponse> =
-  /*@__PURE__*/
+export const ListAuditEntriesResponseSchema: GenMessage<ListAuditEntriesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_audit, 2);
 
 /**
@@ -215,5 +203,7 @@ export const AuditService: GenService<{
     methodKind: "unary";
     input: typeof ListAuditEntriesRequestSchema;
     output: typeof ListAuditEntriesResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_audit, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_audit, 0);
+

@@ -19,21 +19,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/cells.proto.
  */
-export const file_sandmesh_v1_cells: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChdzYW5kbWVzaC92MS9jZWxscy5wcm90bxILc2FuZG1lc2gudjEiXgoHQ29udGV4dBISCgRuYW1lGAEgASgJQgTiQQECEhAKCGxhbmd1YWdlGAIgASgJEgwKBHVzZXIYAyABKAkSCwoDY3dkGAQgASgJEhIKBGJ1c3kYBSABKAhCBOJBAQMiuwIKCUNlbGxFdmVudBInCgdzdGFydGVkGAEgASgLMhQuc2FuZG1lc2gudjEuUHJvY2Vzc0gAEhAKBnN0ZG91dBgCIAEoCUgAEhAKBnN0ZGVychgDIAEoCUgAEioKB2Rpc3BsYXkYBCABKAsyFy5zYW5kbWVzaC52MS5DZWxsUmVzdWx0SAASJQoDZ2FwGAUgASgLMhYuc2FuZG1lc2gudjEuT3V0cHV0R2FwSAASKwoJaGVhcnRiZWF0GAYgASgLMhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5SAASIwoDZW5kGAcgASgLMhQuc2FuZG1lc2gudjEuQ2VsbEVuZEgAEiMKBWVycm9yGAggASgLMhIuZ29vZ2xlLnJwYy5TdGF0dXNIABIOCgZvZmZzZXQYCSABKANCBwoFZXZlbnQi7gEKCkNlbGxSZXN1bHQSLwoEdGV4dBgBIAMoCzIhLnNhbmRtZXNoLnYxLkNlbGxSZXN1bHQuVGV4dEVudHJ5EjMKBmJpbmFyeRgCIAMoCzIjLnNhbmRtZXNoLnYxLkNlbGxSZXN1bHQuQmluYXJ5RW50cnkSEAoIaXNfdmFsdWUYAyABKAgSDAoEbm90ZRgEIAEoCRorCglUZXh0RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARotCgtCaW5hcnlFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAw6AjgBInAKB0NlbGxFbmQSJQoHb3V0Y29tZRgBIAEoCzIULnNhbmRtZXNoLnYxLk91dGNvbWUSJQoFZXJyb3IYAiABKAsyFi5zYW5kbWVzaC52MS5DZWxsRXJyb3ISFwoPZXhlY3V0aW9uX2NvdW50GAMgASgFIjsKCUNlbGxFcnJvchIMCgRuYW1lGAEgASgJEg0KBXZhbHVlGAIgASgJEhEKCXRyYWNlYmFjaxgDIAEoCSKaAgoOUnVuQ29kZVJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIMCgRjb2RlGAIgASgJEg8KB2NvbnRleHQYAyABKAkSEAoIbGFuZ3VhZ2UYBCABKAkSKgoHdGltZW91dBgFIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI3CgNlbnYYBiADKAsyJC5zYW5kbWVzaC52MS5SdW5Db2RlUmVxdWVzdC5FbnZFbnRyeUIE4kEBBBIOCgZvZmZzZXQYByABKAMSDgoGZGV0YWNoGAggASgIEhIKCnJlcXVlc3RfaWQYDyABKAkaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJJCg9SZWFkQ2VsbFJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpwcm9jZXNzX2lkGAIgASgJEg4KBm9mZnNldBgDIAEoAyJrChRDcmVhdGVDb250ZXh0UmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEisKB2NvbnRleHQYAiABKAsyFC5zYW5kbWVzaC52MS5Db250ZXh0QgTiQQECEhIKCnJlcXVlc3RfaWQYDyABKAkiKQoTTGlzdENvbnRleHRzUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJIj4KFExpc3RDb250ZXh0c1Jlc3BvbnNlEiYKCGNvbnRleHRzGAEgAygLMhQuc2FuZG1lc2gudjEuQ29udGV4dCJPChdJbnRlcnJ1cHRDb250ZXh0UmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBG5hbWUYAiABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSJNChVSZXN0YXJ0Q29udGV4dFJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIMCgRuYW1lGAIgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiTAoURGVsZXRlQ29udGV4dFJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIMCgRuYW1lGAIgASgJEhIKCnJlcXVlc3RfaWQYDyABKAky4wcKC0NlbGxTZXJ2aWNlEnwKB1J1bkNvZGUSGy5zYW5kbWVzaC52MS5SdW5Db2RlUmVxdWVzdBoWLnNhbmRtZXNoLnYxLkNlbGxFdmVudCI68u4bAigE+u4bBAgBMAKC0+STAiYiIS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH06cnVuQ29kZToBKjABEn4KCFJlYWRDZWxsEhwuc2FuZG1lc2gudjEuUmVhZENlbGxSZXF1ZXN0GhYuc2FuZG1lc2gudjEuQ2VsbEV2ZW50Ijry7hsCKASC0+STAi4SLC92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vY2VsbHMve3Byb2Nlc3NfaWR9MAESiQEKDUNyZWF0ZUNvbnRleHQSIS5zYW5kbWVzaC52MS5DcmVhdGVDb250ZXh0UmVxdWVzdBoULnNhbmRtZXNoLnYxLkNvbnRleHQiP/LuGwIoBPruGwIwAoLT5JMCLSIiL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9jb250ZXh0czoHY29udGV4dBKFAQoMTGlzdENvbnRleHRzEiAuc2FuZG1lc2gudjEuTGlzdENvbnRleHRzUmVxdWVzdBohLnNhbmRtZXNoLnYxLkxpc3RDb250ZXh0c1Jlc3BvbnNlIjDy7hsCKASC0+STAiQSIi92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vY29udGV4dHMSnAEKEEludGVycnVwdENvbnRleHQSJC5zYW5kbWVzaC52MS5JbnRlcnJ1cHRDb250ZXh0UmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSJK8u4bAigE+u4bAhABgtPkkwI4IjMvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2NvbnRleHRzL3tuYW1lfTppbnRlcnJ1cHQ6ASoSlgEKDlJlc3RhcnRDb250ZXh0EiIuc2FuZG1lc2gudjEuUmVzdGFydENvbnRleHRSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ikjy7hsCKAT67hsCMAKC0+STAjYiMS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vY29udGV4dHMve25hbWV9OnJlc3RhcnQ6ASoSiQEKDURlbGV0ZUNvbnRleHQSIS5zYW5kbWVzaC52MS5EZWxldGVDb250ZXh0UmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSI98u4bAigE+u4bAhABgtPkkwIrKikvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2NvbnRleHRzL3tuYW1lfWIGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_rpc_status,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_processes,
-    ],
-  );
+export const file_sandmesh_v1_cells: GenFile = /*@__PURE__*/
+  fileDesc("ChdzYW5kbWVzaC92MS9jZWxscy5wcm90bxILc2FuZG1lc2gudjEiXgoHQ29udGV4dBISCgRuYW1lGAEgASgJQgTiQQECEhAKCGxhbmd1YWdlGAIgASgJEgwKBHVzZXIYAyABKAkSCwoDY3dkGAQgASgJEhIKBGJ1c3kYBSABKAhCBOJBAQMiuwIKCUNlbGxFdmVudBInCgdzdGFydGVkGAEgASgLMhQuc2FuZG1lc2gudjEuUHJvY2Vzc0gAEhAKBnN0ZG91dBgCIAEoCUgAEhAKBnN0ZGVychgDIAEoCUgAEioKB2Rpc3BsYXkYBCABKAsyFy5zYW5kbWVzaC52MS5DZWxsUmVzdWx0SAASJQoDZ2FwGAUgASgLMhYuc2FuZG1lc2gudjEuT3V0cHV0R2FwSAASKwoJaGVhcnRiZWF0GAYgASgLMhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5SAASIwoDZW5kGAcgASgLMhQuc2FuZG1lc2gudjEuQ2VsbEVuZEgAEiMKBWVycm9yGAggASgLMhIuZ29vZ2xlLnJwYy5TdGF0dXNIABIOCgZvZmZzZXQYCSABKANCBwoFZXZlbnQi7gEKCkNlbGxSZXN1bHQSLwoEdGV4dBgBIAMoCzIhLnNhbmRtZXNoLnYxLkNlbGxSZXN1bHQuVGV4dEVudHJ5EjMKBmJpbmFyeRgCIAMoCzIjLnNhbmRtZXNoLnYxLkNlbGxSZXN1bHQuQmluYXJ5RW50cnkSEAoIaXNfdmFsdWUYAyABKAgSDAoEbm90ZRgEIAEoCRorCglUZXh0RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARotCgtCaW5hcnlFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAw6AjgBInAKB0NlbGxFbmQSJQoHb3V0Y29tZRgBIAEoCzIULnNhbmRtZXNoLnYxLk91dGNvbWUSJQoFZXJyb3IYAiABKAsyFi5zYW5kbWVzaC52MS5DZWxsRXJyb3ISFwoPZXhlY3V0aW9uX2NvdW50GAMgASgFIjsKCUNlbGxFcnJvchIMCgRuYW1lGAEgASgJEg0KBXZhbHVlGAIgASgJEhEKCXRyYWNlYmFjaxgDIAEoCSKaAgoOUnVuQ29kZVJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIMCgRjb2RlGAIgASgJEg8KB2NvbnRleHQYAyABKAkSEAoIbGFuZ3VhZ2UYBCABKAkSKgoHdGltZW91dBgFIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI3CgNlbnYYBiADKAsyJC5zYW5kbWVzaC52MS5SdW5Db2RlUmVxdWVzdC5FbnZFbnRyeUIE4kEBBBIOCgZvZmZzZXQYByABKAMSDgoGZGV0YWNoGAggASgIEhIKCnJlcXVlc3RfaWQYDyABKAkaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJJCg9SZWFkQ2VsbFJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpwcm9jZXNzX2lkGAIgASgJEg4KBm9mZnNldBgDIAEoAyJrChRDcmVhdGVDb250ZXh0UmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEisKB2NvbnRleHQYAiABKAsyFC5zYW5kbWVzaC52MS5Db250ZXh0QgTiQQECEhIKCnJlcXVlc3RfaWQYDyABKAkiKQoTTGlzdENvbnRleHRzUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJIj4KFExpc3RDb250ZXh0c1Jlc3BvbnNlEiYKCGNvbnRleHRzGAEgAygLMhQuc2FuZG1lc2gudjEuQ29udGV4dCJPChdJbnRlcnJ1cHRDb250ZXh0UmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBG5hbWUYAiABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSJNChVSZXN0YXJ0Q29udGV4dFJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIMCgRuYW1lGAIgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiTAoURGVsZXRlQ29udGV4dFJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIMCgRuYW1lGAIgASgJEhIKCnJlcXVlc3RfaWQYDyABKAky4wcKC0NlbGxTZXJ2aWNlEnwKB1J1bkNvZGUSGy5zYW5kbWVzaC52MS5SdW5Db2RlUmVxdWVzdBoWLnNhbmRtZXNoLnYxLkNlbGxFdmVudCI68u4bAigE+u4bBAgBMAKC0+STAiYiIS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH06cnVuQ29kZToBKjABEn4KCFJlYWRDZWxsEhwuc2FuZG1lc2gudjEuUmVhZENlbGxSZXF1ZXN0GhYuc2FuZG1lc2gudjEuQ2VsbEV2ZW50Ijry7hsCKASC0+STAi4SLC92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vY2VsbHMve3Byb2Nlc3NfaWR9MAESiQEKDUNyZWF0ZUNvbnRleHQSIS5zYW5kbWVzaC52MS5DcmVhdGVDb250ZXh0UmVxdWVzdBoULnNhbmRtZXNoLnYxLkNvbnRleHQiP/LuGwIoBPruGwIwAoLT5JMCLSIiL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9jb250ZXh0czoHY29udGV4dBKFAQoMTGlzdENvbnRleHRzEiAuc2FuZG1lc2gudjEuTGlzdENvbnRleHRzUmVxdWVzdBohLnNhbmRtZXNoLnYxLkxpc3RDb250ZXh0c1Jlc3BvbnNlIjDy7hsCKASC0+STAiQSIi92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vY29udGV4dHMSnAEKEEludGVycnVwdENvbnRleHQSJC5zYW5kbWVzaC52MS5JbnRlcnJ1cHRDb250ZXh0UmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSJK8u4bAigE+u4bAhABgtPkkwI4IjMvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2NvbnRleHRzL3tuYW1lfTppbnRlcnJ1cHQ6ASoSlgEKDlJlc3RhcnRDb250ZXh0EiIuc2FuZG1lc2gudjEuUmVzdGFydENvbnRleHRSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ikjy7hsCKAT67hsCMAKC0+STAjYiMS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vY29udGV4dHMve25hbWV9OnJlc3RhcnQ6ASoSiQEKDURlbGV0ZUNvbnRleHQSIS5zYW5kbWVzaC52MS5EZWxldGVDb250ZXh0UmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSI98u4bAigE+u4bAhABgtPkkwIrKikvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2NvbnRleHRzL3tuYW1lfWIGcHJvdG8z", [file_google_api_annotations, file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_empty, file_google_rpc_status, file_sandmesh_v1_handling, file_sandmesh_v1_permissions, file_sandmesh_v1_processes]);
 
 /**
  * A named kernel, with the state that its cells have made.
@@ -78,8 +65,7 @@ export type Context = Message<"sandmesh.v1.Context"> & {
  * Describes the message sandmesh.v1.Context.
  * Use `create(ContextSchema)` to create a new message.
  */
-export const ContextSchema: GenMessage<Context> =
-  /*@__PURE__*/
+export const ContextSchema: GenMessage<Context> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 0);
 
 /**
@@ -91,74 +77,65 @@ export type CellEvent = Message<"sandmesh.v1.CellEvent"> & {
   /**
    * @generated from oneof sandmesh.v1.CellEvent.event
    */
-  event:
-    | {
-        /**
-         * First, from `RunCode` only.
-         *
-         * @generated from field: sandmesh.v1.Process started = 1;
-         */
-        value: Process;
-        case: "started";
-      }
-    | {
-        /**
-         * Text as it is printed, with U+FFFD for bytes that are not UTF-8.
-         *
-         * @generated from field: string stdout = 2;
-         */
-        value: string;
-        case: "stdout";
-      }
-    | {
-        /**
-         * @generated from field: string stderr = 3;
-         */
-        value: string;
-        case: "stderr";
-      }
-    | {
-        /**
-         * @generated from field: sandmesh.v1.CellResult display = 4;
-         */
-        value: CellResult;
-        case: "display";
-      }
-    | {
-        /**
-         * @generated from field: sandmesh.v1.OutputGap gap = 5;
-         */
-        value: OutputGap;
-        case: "gap";
-      }
-    | {
-        /**
-         * Sent while nothing else is, so that a dead connection is noticed.
-         *
-         * @generated from field: google.protobuf.Empty heartbeat = 6;
-         */
-        value: Empty;
-        case: "heartbeat";
-      }
-    | {
-        /**
-         * Last.
-         *
-         * @generated from field: sandmesh.v1.CellEnd end = 7;
-         */
-        value: CellEnd;
-        case: "end";
-      }
-    | {
-        /**
-         * Last, when the stream ends early. An error in the code is not this, but part of `end`.
-         *
-         * @generated from field: google.rpc.Status error = 8;
-         */
-        value: Status;
-        case: "error";
-      }
-    | { case: undefined; value?: undefined };
+  event: {
+    /**
+     * First, from `RunCode` only.
+     *
+     * @generated from field: sandmesh.v1.Process started = 1;
+     */
+    value: Process;
+    case: "started";
+  } | {
+    /**
+     * Text as it is printed, with U+FFFD for bytes that are not UTF-8.
+     *
+     * @generated from field: string stdout = 2;
+     */
+    value: string;
+    case: "stdout";
+  } | {
+    /**
+     * @generated from field: string stderr = 3;
+     */
+    value: string;
+    case: "stderr";
+  } | {
+    /**
+     * @generated from field: sandmesh.v1.CellResult display = 4;
+     */
+    value: CellResult;
+    case: "display";
+  } | {
+    /**
+     * @generated from field: sandmesh.v1.OutputGap gap = 5;
+     */
+    value: OutputGap;
+    case: "gap";
+  } | {
+    /**
+     * Sent while nothing else is, so that a dead connection is noticed.
+     *
+     * @generated from field: google.protobuf.Empty heartbeat = 6;
+     */
+    value: Empty;
+    case: "heartbeat";
+  } | {
+    /**
+     * Last.
+     *
+     * @generated from field: sandmesh.v1.CellEnd end = 7;
+     */
+    value: CellEnd;
+    case: "end";
+  } | {
+    /**
+     * Last, when the stream ends early. An error in the code is not this, but part of `end`.
+     *
+     * @generated from field: google.rpc.Status error = 8;
+     */
+    value: Status;
+    case: "error";
+  } | { case: undefined; value?: undefined };
 
   /**
    * Where to attach for the events after this one.
@@ -172,8 +149,7 @@ export type CellEvent = Message<"sandmesh.v1.CellEvent"> & {
  * Describes the message sandmesh.v1.CellEvent.
  * Use `create(CellEventSchema)` to create a new message.
  */
-export const CellEventSchema: GenMessage<CellEvent> =
-  /*@__PURE__*/
+export const CellEventSchema: GenMessage<CellEvent> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 1);
 
 /**
@@ -215,8 +191,7 @@ export type CellResult = Message<"sandmesh.v1.CellResult"> & {
  * Describes the message sandmesh.v1.CellResult.
  * Use `create(CellResultSchema)` to create a new message.
  */
-export const CellResultSchema: GenMessage<CellResult> =
-  /*@__PURE__*/
+export const CellResultSchema: GenMessage<CellResult> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 2);
 
 /**
@@ -251,8 +226,7 @@ export type CellEnd = Message<"sandmesh.v1.CellEnd"> & {
  * Describes the message sandmesh.v1.CellEnd.
  * Use `create(CellEndSchema)` to create a new message.
  */
-export const CellEndSchema: GenMessage<CellEnd> =
-  /*@__PURE__*/
+export const CellEndSchema: GenMessage<CellEnd> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 3);
 
 /**
@@ -284,8 +258,7 @@ export type CellError = Message<"sandmesh.v1.CellError"> & {
  * Describes the message sandmesh.v1.CellError.
  * Use `create(CellErrorSchema)` to create a new message.
  */
-export const CellErrorSchema: GenMessage<CellError> =
-  /*@__PURE__*/
+export const CellErrorSchema: GenMessage<CellError> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 4);
 
 /**
@@ -356,8 +329,7 @@ export type RunCodeRequest = Message<"sandmesh.v1.RunCodeRequest"> & {
  * Describes the message sandmesh.v1.RunCodeRequest.
  * Use `create(RunCodeRequestSchema)` to create a new message.
  */
-export const RunCodeRequestSchema: GenMessage<RunCodeRequest> =
-  /*@__PURE__*/
+export const RunCodeRequestSchema: GenMessage<RunCodeRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 5);
 
 /**
@@ -384,8 +356,7 @@ export type ReadCellRequest = Message<"sandmesh.v1.ReadCellRequest"> & {
  * Describes the message sandmesh.v1.ReadCellRequest.
  * Use `create(ReadCellRequestSchema)` to create a new message.
  */
-export const ReadCellRequestSchema: GenMessage<ReadCellRequest> =
-  /*@__PURE__*/
+export const ReadCellRequestSchema: GenMessage<ReadCellRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 6);
 
 /**
@@ -412,8 +383,7 @@ export type CreateContextRequest = Message<"sandmesh.v1.CreateContextRequest"> &
  * Describes the message sandmesh.v1.CreateContextRequest.
  * Use `create(CreateContextRequestSchema)` to create a new message.
  */
-export const CreateContextRequestSchema: GenMessage<CreateContextRequest> =
-  /*@__PURE__*/
+export const CreateContextRequestSchema: GenMessage<CreateContextRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 7);
 
 /**
@@ -430,8 +400,7 @@ export type ListContextsRequest = Message<"sandmesh.v1.ListContextsRequest"> & {
  * Describes the message sandmesh.v1.ListContextsRequest.
  * Use `create(ListContextsRequestSchema)` to create a new message.
  */
-export const ListContextsRequestSchema: GenMessage<ListContextsRequest> =
-  /*@__PURE__*/
+export const ListContextsRequestSchema: GenMessage<ListContextsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 8);
 
 /**
@@ -448,8 +417,7 @@ export type ListContextsResponse = Message<"sandmesh.v1.ListContextsResponse"> &
  * Describes the message sandmesh.v1.ListContextsResponse.
  * Use `create(ListContextsResponseSchema)` to create a new message.
  */
-export const ListContextsResponseSchema: GenMessage<ListContextsResponse> =
-  /*@__PURE__*/
+export const ListContextsResponseSchema: GenMessage<ListContextsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 9);
 
 /**
@@ -476,8 +444,7 @@ export type InterruptContextRequest = Message<"sandmesh.v1.InterruptContextReque
  * Describes the message sandmesh.v1.InterruptContextRequest.
  * Use `create(InterruptContextRequestSchema)` to create a new message.
  */
-export const InterruptContextRequestSchema: GenMessage<InterruptContextRequest> =
-  /*@__PURE__*/
+export const InterruptContextRequestSchema: GenMessage<InterruptContextRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 10);
 
 /**
@@ -504,8 +471,7 @@ export type RestartContextRequest = Message<"sandmesh.v1.RestartContextRequest">
  * Describes the message sandmesh.v1.RestartContextRequest.
  * Use `create(RestartContextRequestSchema)` to create a new message.
  */
-export const RestartContextRequestSchema: GenMessage<RestartContextRequest> =
-  /*@__PURE__*/
+export const RestartContextRequestSchema: GenMessage<RestartContextRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 11);
 
 /**
@@ -532,8 +498,7 @@ export type DeleteContextRequest = Message<"sandmesh.v1.DeleteContextRequest"> &
  * Describes the message sandmesh.v1.DeleteContextRequest.
  * Use `create(DeleteContextRequestSchema)` to create a new message.
  */
-export const DeleteContextRequestSchema: GenMessage<DeleteContextRequest> =
-  /*@__PURE__*/
+export const DeleteContextRequestSchema: GenMessage<DeleteContextRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_cells, 12);
 
 /**
@@ -553,7 +518,7 @@ export const CellService: GenService<{
     methodKind: "server_streaming";
     input: typeof RunCodeRequestSchema;
     output: typeof CellEventSchema;
-  };
+  },
   /**
    * Streams a cell's events from an offset. It also reads one that has ended.
    *
@@ -563,7 +528,7 @@ export const CellService: GenService<{
     methodKind: "server_streaming";
     input: typeof ReadCellRequestSchema;
     output: typeof CellEventSchema;
-  };
+  },
   /**
    * Makes a context, and begins to start its kernel. One that exists and is alike is no error.
    *
@@ -573,7 +538,7 @@ export const CellService: GenService<{
     methodKind: "unary";
     input: typeof CreateContextRequestSchema;
     output: typeof ContextSchema;
-  };
+  },
   /**
    * Lists a sandbox's contexts, oldest first.
    *
@@ -583,7 +548,7 @@ export const CellService: GenService<{
     methodKind: "unary";
     input: typeof ListContextsRequestSchema;
     output: typeof ListContextsResponseSchema;
-  };
+  },
   /**
    * Interrupts the cell that is running, as Ctrl-C would, and keeps the state.
    *
@@ -593,7 +558,7 @@ export const CellService: GenService<{
     methodKind: "unary";
     input: typeof InterruptContextRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Ends the context's cells and all that they started, and gives it a new kernel.
    *
@@ -603,7 +568,7 @@ export const CellService: GenService<{
     methodKind: "unary";
     input: typeof RestartContextRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Ends a context, its cells and all that they started. One that does not exist is no error.
    *
@@ -613,5 +578,7 @@ export const CellService: GenService<{
     methodKind: "unary";
     input: typeof DeleteContextRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_cells, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_cells, 0);
+

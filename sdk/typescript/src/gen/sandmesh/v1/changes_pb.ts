@@ -13,12 +13,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/changes.proto.
  */
-export const file_sandmesh_v1_changes: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChlzYW5kbWVzaC92MS9jaGFuZ2VzLnByb3RvEgtzYW5kbWVzaC52MSJ0ChJMaXN0Q2hhbmdlc1JlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRINCgVzaW5jZRgCIAEoCRIMCgRkaWZmGAMgASgIEg0KBXBhdGhzGAQgAygJEg8KB2V4Y2x1ZGUYBSADKAkSDQoFbGltaXQYBiABKAUiYQoTTGlzdENoYW5nZXNSZXNwb25zZRIkCgdjaGFuZ2VzGAEgAygLMhMuc2FuZG1lc2gudjEuQ2hhbmdlEhEKCXRydW5jYXRlZBgCIAEoCBIRCgl1bmZsdXNoZWQYAyABKAgipQMKBkNoYW5nZRIMCgRwYXRoGAEgASgJEiYKBGtpbmQYAiABKA4yGC5zYW5kbWVzaC52MS5DaGFuZ2UuS2luZBIoCgR0eXBlGAMgASgOMhouc2FuZG1lc2gudjEuRmlsZUluZm8uVHlwZRIMCgRzaXplGAQgASgDEisKB2FzcGVjdHMYBSADKA4yGi5zYW5kbWVzaC52MS5DaGFuZ2UuQXNwZWN0EgwKBGRpZmYYBiABKAkSDAoEbm90ZRgHIAEoCRIUCgxlc2NhcGVkX3BhdGgYCCABKAkiUQoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASDgoKS0lORF9BRERFRBABEhEKDUtJTkRfTU9ESUZJRUQQAhIQCgxLSU5EX0RFTEVURUQQAyJ7CgZBc3BlY3QSFgoSQVNQRUNUX1VOU1BFQ0lGSUVEEAASDwoLQVNQRUNUX1RZUEUQARISCg5BU1BFQ1RfQ09OVEVOVBACEg8KC0FTUEVDVF9NT0RFEAMSEAoMQVNQRUNUX09XTkVSEAQSEQoNQVNQRUNUX1hBVFRSUxAFMpQBCg1DaGFuZ2VTZXJ2aWNlEoIBCgtMaXN0Q2hhbmdlcxIfLnNhbmRtZXNoLnYxLkxpc3RDaGFuZ2VzUmVxdWVzdBogLnNhbmRtZXNoLnYxLkxpc3RDaGFuZ2VzUmVzcG9uc2UiMPLuGwIYA4LT5JMCJBIiL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0vY2hhbmdlc2IGcHJvdG8z",
-    [file_google_api_annotations, file_sandmesh_v1_files, file_sandmesh_v1_permissions],
-  );
+export const file_sandmesh_v1_changes: GenFile = /*@__PURE__*/
+  fileDesc("ChlzYW5kbWVzaC92MS9jaGFuZ2VzLnByb3RvEgtzYW5kbWVzaC52MSJ0ChJMaXN0Q2hhbmdlc1JlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRINCgVzaW5jZRgCIAEoCRIMCgRkaWZmGAMgASgIEg0KBXBhdGhzGAQgAygJEg8KB2V4Y2x1ZGUYBSADKAkSDQoFbGltaXQYBiABKAUiYQoTTGlzdENoYW5nZXNSZXNwb25zZRIkCgdjaGFuZ2VzGAEgAygLMhMuc2FuZG1lc2gudjEuQ2hhbmdlEhEKCXRydW5jYXRlZBgCIAEoCBIRCgl1bmZsdXNoZWQYAyABKAgipQMKBkNoYW5nZRIMCgRwYXRoGAEgASgJEiYKBGtpbmQYAiABKA4yGC5zYW5kbWVzaC52MS5DaGFuZ2UuS2luZBIoCgR0eXBlGAMgASgOMhouc2FuZG1lc2gudjEuRmlsZUluZm8uVHlwZRIMCgRzaXplGAQgASgDEisKB2FzcGVjdHMYBSADKA4yGi5zYW5kbWVzaC52MS5DaGFuZ2UuQXNwZWN0EgwKBGRpZmYYBiABKAkSDAoEbm90ZRgHIAEoCRIUCgxlc2NhcGVkX3BhdGgYCCABKAkiUQoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASDgoKS0lORF9BRERFRBABEhEKDUtJTkRfTU9ESUZJRUQQAhIQCgxLSU5EX0RFTEVURUQQAyJ7CgZBc3BlY3QSFgoSQVNQRUNUX1VOU1BFQ0lGSUVEEAASDwoLQVNQRUNUX1RZUEUQARISCg5BU1BFQ1RfQ09OVEVOVBACEg8KC0FTUEVDVF9NT0RFEAMSEAoMQVNQRUNUX09XTkVSEAQSEQoNQVNQRUNUX1hBVFRSUxAFMpQBCg1DaGFuZ2VTZXJ2aWNlEoIBCgtMaXN0Q2hhbmdlcxIfLnNhbmRtZXNoLnYxLkxpc3RDaGFuZ2VzUmVxdWVzdBogLnNhbmRtZXNoLnYxLkxpc3RDaGFuZ2VzUmVzcG9uc2UiMPLuGwIYA4LT5JMCJBIiL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0vY2hhbmdlc2IGcHJvdG8z", [file_google_api_annotations, file_sandmesh_v1_files, file_sandmesh_v1_permissions]);
 
 /**
  * @generated from message sandmesh.v1.ListChangesRequest
@@ -70,8 +66,7 @@ export type ListChangesRequest = Message<"sandmesh.v1.ListChangesRequest"> & {
  * Describes the message sandmesh.v1.ListChangesRequest.
  * Use `create(ListChangesRequestSchema)` to create a new message.
  */
-export const ListChangesRequestSchema: GenMessage<ListChangesRequest> =
-  /*@__PURE__*/
+export const ListChangesRequestSchema: GenMessage<ListChangesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_changes, 0);
 
 /**
@@ -104,8 +99,7 @@ export type ListChangesResponse = Message<"sandmesh.v1.ListChangesResponse"> & {
  * Describes the message sandmesh.v1.ListChangesResponse.
  * Use `create(ListChangesResponseSchema)` to create a new message.
  */
-export const ListChangesResponseSchema: GenMessage<ListChangesResponse> =
-  /*@__PURE__*/
+export const ListChangesResponseSchema: GenMessage<ListChangesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_changes, 1);
 
 /**
@@ -173,8 +167,7 @@ export type Change = Message<"sandmesh.v1.Change"> & {
  * Describes the message sandmesh.v1.Change.
  * Use `create(ChangeSchema)` to create a new message.
  */
-export const ChangeSchema: GenMessage<Change> =
-  /*@__PURE__*/
+export const ChangeSchema: GenMessage<Change> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_changes, 2);
 
 /**
@@ -205,8 +198,7 @@ export enum Change_Kind {
 /**
  * Describes the enum sandmesh.v1.Change.Kind.
  */
-export const Change_KindSchema: GenEnum<Change_Kind> =
-  /*@__PURE__*/
+export const Change_KindSchema: GenEnum<Change_Kind> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_changes, 2, 0);
 
 /**
@@ -253,8 +245,7 @@ export enum Change_Aspect {
 /**
  * Describes the enum sandmesh.v1.Change.Aspect.
  */
-export const Change_AspectSchema: GenEnum<Change_Aspect> =
-  /*@__PURE__*/
+export const Change_AspectSchema: GenEnum<Change_Aspect> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_changes, 2, 1);
 
 /**
@@ -273,5 +264,7 @@ export const ChangeService: GenService<{
     methodKind: "unary";
     input: typeof ListChangesRequestSchema;
     output: typeof ListChangesResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_changes, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_changes, 0);
+

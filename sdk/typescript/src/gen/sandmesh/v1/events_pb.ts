@@ -17,19 +17,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/events.proto.
  */
-export const file_sandmesh_v1_events: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChhzYW5kbWVzaC92MS9ldmVudHMucHJvdG8SC3NhbmRtZXNoLnYxIpQCCgVFdmVudBIQCghzZXF1ZW5jZRgBIAEoAxIoCgR0aW1lGAIgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBISCgpzYW5kYm94X2lkGAMgASgJEiEKBXN0YXRlGAQgASgOMhIuc2FuZG1lc2gudjEuU3RhdGUSKgoOcHJldmlvdXNfc3RhdGUYBSABKA4yEi5zYW5kbWVzaC52MS5TdGF0ZRINCgVjYXVzZRgGIAEoCRIuCgZsYWJlbHMYByADKAsyHi5zYW5kbWVzaC52MS5FdmVudC5MYWJlbHNFbnRyeRotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBImcKEldhdGNoRXZlbnRzUmVxdWVzdBIbCg5hZnRlcl9zZXF1ZW5jZRgBIAEoA0gAiAEBEhIKCnNhbmRib3hfaWQYAiABKAkSDQoFbGFiZWwYAyADKAlCEQoPX2FmdGVyX3NlcXVlbmNlIqYBChNXYXRjaEV2ZW50c1Jlc3BvbnNlEiMKBWV2ZW50GAEgASgLMhIuc2FuZG1lc2gudjEuRXZlbnRIABIrCgloZWFydGJlYXQYAiABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIjCgVlcnJvchgDIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSAASEAoIc2VxdWVuY2UYBCABKANCBgoEaXRlbTKCAQoMRXZlbnRTZXJ2aWNlEnIKC1dhdGNoRXZlbnRzEh8uc2FuZG1lc2gudjEuV2F0Y2hFdmVudHNSZXF1ZXN0GiAuc2FuZG1lc2gudjEuV2F0Y2hFdmVudHNSZXNwb25zZSIe8u4bAhgBgtPkkwISEhAvdjEvZXZlbnRzOndhdGNoMAFiBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_google_rpc_status,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_sandboxes,
-    ],
-  );
+export const file_sandmesh_v1_events: GenFile = /*@__PURE__*/
+  fileDesc("ChhzYW5kbWVzaC92MS9ldmVudHMucHJvdG8SC3NhbmRtZXNoLnYxIpQCCgVFdmVudBIQCghzZXF1ZW5jZRgBIAEoAxIoCgR0aW1lGAIgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBISCgpzYW5kYm94X2lkGAMgASgJEiEKBXN0YXRlGAQgASgOMhIuc2FuZG1lc2gudjEuU3RhdGUSKgoOcHJldmlvdXNfc3RhdGUYBSABKA4yEi5zYW5kbWVzaC52MS5TdGF0ZRINCgVjYXVzZRgGIAEoCRIuCgZsYWJlbHMYByADKAsyHi5zYW5kbWVzaC52MS5FdmVudC5MYWJlbHNFbnRyeRotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBImcKEldhdGNoRXZlbnRzUmVxdWVzdBIbCg5hZnRlcl9zZXF1ZW5jZRgBIAEoA0gAiAEBEhIKCnNhbmRib3hfaWQYAiABKAkSDQoFbGFiZWwYAyADKAlCEQoPX2FmdGVyX3NlcXVlbmNlIqYBChNXYXRjaEV2ZW50c1Jlc3BvbnNlEiMKBWV2ZW50GAEgASgLMhIuc2FuZG1lc2gudjEuRXZlbnRIABIrCgloZWFydGJlYXQYAiABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIjCgVlcnJvchgDIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSAASEAoIc2VxdWVuY2UYBCABKANCBgoEaXRlbTKCAQoMRXZlbnRTZXJ2aWNlEnIKC1dhdGNoRXZlbnRzEh8uc2FuZG1lc2gudjEuV2F0Y2hFdmVudHNSZXF1ZXN0GiAuc2FuZG1lc2gudjEuV2F0Y2hFdmVudHNSZXNwb25zZSIe8u4bAhgBgtPkkwISEhAvdjEvZXZlbnRzOndhdGNoMAFiBnByb3RvMw", [file_google_api_annotations, file_google_protobuf_empty, file_google_protobuf_timestamp, file_google_rpc_status, file_sandmesh_v1_permissions, file_sandmesh_v1_sandboxes]);
 
 /**
  * A sandbox entered a state, or was rolled back.
@@ -84,7 +73,8 @@ export type Event = Message<"sandmesh.v1.Event"> & {
  * Describes the message sandmesh.v1.Event.
  * Use `create(EventSchema)` to create a new message.
  */
-export const EventSchema: GenMessage<Event> = /*@__PURE__*/ messageDesc(file_sandmesh_v1_events, 0);
+export const EventSchema: GenMessage<Event> = /*@__PURE__*/
+  messageDesc(file_sandmesh_v1_events, 0);
 
 /**
  * @generated from message sandmesh.v1.WatchEventsRequest
@@ -114,8 +104,7 @@ export type WatchEventsRequest = Message<"sandmesh.v1.WatchEventsRequest"> & {
  * Describes the message sandmesh.v1.WatchEventsRequest.
  * Use `create(WatchEventsRequestSchema)` to create a new message.
  */
-export const WatchEventsRequestSchema: GenMessage<WatchEventsRequest> =
-  /*@__PURE__*/
+export const WatchEventsRequestSchema: GenMessage<WatchEventsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_events, 1);
 
 /**
@@ -125,33 +114,29 @@ export type WatchEventsResponse = Message<"sandmesh.v1.WatchEventsResponse"> & {
   /**
    * @generated from oneof sandmesh.v1.WatchEventsResponse.item
    */
-  item:
-    | {
-        /**
-         * @generated from field: sandmesh.v1.Event event = 1;
-         */
-        value: Event;
-        case: "event";
-      }
-    | {
-        /**
-         * Sent first, and then while nothing else is.
-         *
-         * @generated from field: google.protobuf.Empty heartbeat = 2;
-         */
-        value: Empty;
-        case: "heartbeat";
-      }
-    | {
-        /**
-         * Last, when the stream ends early.
-         *
-         * @generated from field: google.rpc.Status error = 3;
-         */
-        value: Status;
-        case: "error";
-      }
-    | { case: undefined; value?: undefined };
+  item: {
+    /**
+     * @generated from field: sandmesh.v1.Event event = 1;
+     */
+    value: Event;
+    case: "event";
+  } | {
+    /**
+     * Sent first, and then while nothing else is.
+     *
+     * @generated from field: google.protobuf.Empty heartbeat = 2;
+     */
+    value: Empty;
+    case: "heartbeat";
+  } | {
+    /**
+     * Last, when the stream ends early.
+     *
+     * @generated from field: google.rpc.Status error = 3;
+     */
+    value: Status;
+    case: "error";
+  } | { case: undefined; value?: undefined };
 
   /**
    * Pass this as `after_sequence` to continue from here.
@@ -165,8 +150,7 @@ export type WatchEventsResponse = Message<"sandmesh.v1.WatchEventsResponse"> & {
  * Describes the message sandmesh.v1.WatchEventsResponse.
  * Use `create(WatchEventsResponseSchema)` to create a new message.
  */
-export const WatchEventsResponseSchema: GenMessage<WatchEventsResponse> =
-  /*@__PURE__*/
+export const WatchEventsResponseSchema: GenMessage<WatchEventsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_events, 2);
 
 /**
@@ -184,5 +168,7 @@ export const EventService: GenService<{
     methodKind: "server_streaming";
     input: typeof WatchEventsRequestSchema;
     output: typeof WatchEventsResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_events, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_events, 0);
+

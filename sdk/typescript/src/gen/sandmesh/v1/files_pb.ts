@@ -19,21 +19,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/files.proto.
  */
-export const file_sandmesh_v1_files: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChdzYW5kbWVzaC92MS9maWxlcy5wcm90bxILc2FuZG1lc2gudjEijgQKCEZpbGVJbmZvEgwKBG5hbWUYASABKAkSDAoEcGF0aBgCIAEoCRIoCgR0eXBlGAMgASgOMhouc2FuZG1lc2gudjEuRmlsZUluZm8uVHlwZRIMCgRzaXplGAQgASgDEgwKBG1vZGUYBSABKAkSLwoLbW9kaWZ5X3RpbWUYBiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEgsKA3VpZBgHIAEoDRILCgNnaWQYCCABKA0SDQoFb3duZXIYCSABKAkSDQoFZ3JvdXAYCiABKAkSEwoLbGlua190YXJnZXQYCyABKAkSDAoEZXRhZxgMIAEoCRIOCgZzaGEyNTYYDSABKAkSEQoJcmVhbF9wYXRoGFAgASgJEjkKCmF0dHJpYnV0ZXMYUSADKAsyJS5zYW5kbWVzaC52MS5GaWxlSW5mby5BdHRyaWJ1dGVzRW50cnkaMQoPQXR0cmlidXRlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiggEKBFR5cGUSFAoQVFlQRV9VTlNQRUNJRklFRBAAEg0KCVRZUEVfRklMRRABEhIKDlRZUEVfRElSRUNUT1JZEAISEAoMVFlQRV9TWU1MSU5LEAMSDQoJVFlQRV9GSUZPEAQSDwoLVFlQRV9TT0NLRVQQBRIPCgtUWVBFX0RFVklDRRAGIpkBCg9SZWFkRmlsZVJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgRwYXRoGAIgASgJQgTiQQECEgwKBHVzZXIYAyABKAkSDgoGb2Zmc2V0GAQgASgDEhMKBmxlbmd0aBgFIAEoA0gAiAEBEgwKBGV0YWcYBiABKAkSEgoKcHJpdmlsZWdlZBhQIAEoCEIJCgdfbGVuZ3RoImIKElJlYWRBcmNoaXZlUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRISCgVhZnRlchgEIAEoDEgAiAEBQggKBl9hZnRlciL6AQoJUmVhZEV2ZW50EicKBXN0YXJ0GAEgASgLMhYuc2FuZG1lc2gudjEuUmVhZFN0YXJ0SAASJAoEYm9keRgCIAEoCzIULmdvb2dsZS5hcGkuSHR0cEJvZHlIABIrCgloZWFydGJlYXQYAyABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIlCgNlbmQYBCABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIjCgVlcnJvchgFIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSAASDAoEc2l6ZRgGIAEoAxIOCgZzaGEyNTYYByABKAlCBwoFZXZlbnQiXAoJUmVhZFN0YXJ0EiMKBGZpbGUYASABKAsyFS5zYW5kbWVzaC52MS5GaWxlSW5mbxIOCgZvZmZzZXQYAiABKAMSEQoEc2l6ZRgDIAEoA0gAiAEBQgcKBV9zaXplIrwDChBXcml0ZUZpbGVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoEcGF0aBgCIAEoCUIE4kEBAhIMCgR1c2VyGAMgASgJEg8KB3BhcmVudHMYBCABKAgSDAoEbW9kZRgFIAEoCRIRCglleGNsdXNpdmUYBiABKAgSLwoLbW9kaWZ5X3RpbWUYByABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiIKBGJvZHkYCiABKAsyFC5nb29nbGUuYXBpLkh0dHBCb2R5EhEKBHNpemUYCyABKANIAIgBARIOCgZzaGEyNTYYDCABKAkSDgoGZmluaXNoGA0gASgIEhIKCnJlcXVlc3RfaWQYDyABKAkSEgoKcHJpdmlsZWdlZBhQIAEoCBJBCgphdHRyaWJ1dGVzGFEgAygLMi0uc2FuZG1lc2gudjEuV3JpdGVGaWxlUmVxdWVzdC5BdHRyaWJ1dGVzRW50cnkSEQoJcmVzdW1hYmxlGBAgASgIGjEKD0F0dHJpYnV0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgcKBV9zaXplIt0BChNXcml0ZUFyY2hpdmVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEg8KB3BhcmVudHMYBCABKAgSIgoEYm9keRgKIAEoCzIULmdvb2dsZS5hcGkuSHR0cEJvZHkSEQoEc2l6ZRgLIAEoA0gAiAEBEg4KBnNoYTI1NhgMIAEoCRIOCgZmaW5pc2gYDSABKAgSEgoKcmVxdWVzdF9pZBgPIAEoCRIRCglyZXN1bWFibGUYECABKAhCBwoFX3NpemUiSAoSQ2FuY2VsV3JpdGVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSHgoQd3JpdGVfcmVxdWVzdF9pZBgCIAEoCUIE4kEBAiLjAQoKV3JpdGVFdmVudBIqCghhY2NlcHRlZBgBIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEisKCWhlYXJ0YmVhdBgCIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEioKBnJlc3VsdBgDIAEoCzIYLnNhbmRtZXNoLnYxLldyaXRlUmVzdWx0SAASIwoFZXJyb3IYBCABKAsyEi5nb29nbGUucnBjLlN0YXR1c0gAEhUKCHJlY2VpdmVkGAUgASgDSAGIAQFCBwoFZXZlbnRCCwoJX3JlY2VpdmVkImEKC1dyaXRlUmVzdWx0EiMKBGZpbGUYASABKAsyFS5zYW5kbWVzaC52MS5GaWxlSW5mbxIMCgRzaXplGAIgASgDEg4KBnNoYTI1NhgDIAEoCRIPCgdza2lwcGVkGAQgASgFInoKD1N0YXRGaWxlUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIRCglub19mb2xsb3cYBCABKAgSEAoIY2hlY2tzdW0YBSABKAgSEgoKcHJpdmlsZWdlZBhQIAEoCCJ9ChBMaXN0RmlsZXNSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEhEKCXBhZ2Vfc2l6ZRgEIAEoBRISCgpwYWdlX3Rva2VuGAUgASgJEhIKCnByaXZpbGVnZWQYUCABKAgiUgoRTGlzdEZpbGVzUmVzcG9uc2USJAoFZmlsZXMYASADKAsyFS5zYW5kbWVzaC52MS5GaWxlSW5mbxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkikwEKFE1ha2VEaXJlY3RvcnlSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoEcGF0aBgCIAEoCUIE4kEBAhIMCgR1c2VyGAMgASgJEg8KB3BhcmVudHMYBCABKAgSDAoEbW9kZRgFIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJEhIKCnByaXZpbGVnZWQYUCABKAgirgEKD01vdmVGaWxlUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhIKBHBhdGgYAiABKAlCBOJBAQISDAoEdXNlchgDIAEoCRIZCgtkZXN0aW5hdGlvbhgEIAEoCUIE4kEBAhIRCglvdmVyd3JpdGUYBSABKAgSDwoHcGFyZW50cxgGIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJEhIKCnByaXZpbGVnZWQYUCABKAgimAEKEVJlbW92ZUZpbGVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoEcGF0aBgCIAEoCUIE4kEBAhIMCgR1c2VyGAMgASgJEhEKCXJlY3Vyc2l2ZRgEIAEoCBISCgptaXNzaW5nX29rGAUgASgIEhIKCnJlcXVlc3RfaWQYDyABKAkSEgoKcHJpdmlsZWdlZBhQIAEoCCJqChFXYXRjaEZpbGVzUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIRCglyZWN1cnNpdmUYBCABKAgSEgoKcHJpdmlsZWdlZBhQIAEoCCJ1CgVXYXRjaBIKCgJpZBgBIAEoCRInCgh3YXRjaGluZxgCIAEoCzIVLnNhbmRtZXNoLnYxLkZpbGVJbmZvEigKB2NoYW5nZXMYAyADKAsyFy5zYW5kbWVzaC52MS5GaWxlQ2hhbmdlEg0KBWVuZGVkGAQgASgIImsKEkNyZWF0ZVdhdGNoUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIRCglyZWN1cnNpdmUYBCABKAgSEgoKcHJpdmlsZWdlZBhQIAEoCCJKChBSZWFkV2F0Y2hSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEAoId2F0Y2hfaWQYAiABKAkSEAoIY2F0Y2hfdXAYUCABKAgiOgoSRGVsZXRlV2F0Y2hSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEAoId2F0Y2hfaWQYAiABKAki6QEKD1dhdGNoRmlsZXNFdmVudBIpCgh3YXRjaGluZxgBIAEoCzIVLnNhbmRtZXNoLnYxLkZpbGVJbmZvSAASKQoGY2hhbmdlGAIgASgLMhcuc2FuZG1lc2gudjEuRmlsZUNoYW5nZUgAEisKCWhlYXJ0YmVhdBgDIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEiUKA2VuZBgEIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEiMKBWVycm9yGAUgASgLMhIuZ29vZ2xlLnJwYy5TdGF0dXNIAEIHCgVldmVudCL4AQoKRmlsZUNoYW5nZRIqCgRraW5kGAEgASgOMhwuc2FuZG1lc2gudjEuRmlsZUNoYW5nZS5LaW5kEgwKBHBhdGgYAiABKAkSEAoIb2xkX3BhdGgYAyABKAkSEQoJZGlyZWN0b3J5GAQgASgIEhUKDW1ldGFkYXRhX29ubHkYUCABKAgidAoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASEAoMS0lORF9DUkVBVEVEEAESEQoNS0lORF9NT0RJRklFRBACEhAKDEtJTkRfUkVNT1ZFRBADEg4KCktJTkRfTU9WRUQQBBIPCgtLSU5EX01JU1NFRBAFMrUOCgtGaWxlU2VydmljZRJ/CghSZWFkRmlsZRIcLnNhbmRtZXNoLnYxLlJlYWRGaWxlUmVxdWVzdBoWLnNhbmRtZXNoLnYxLlJlYWRFdmVudCI78u4bAigCgtPkkwIvEicvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2ZpbGVzL2NvbnRlbnRiBGJvZHkwARKEAQoJV3JpdGVGaWxlEh0uc2FuZG1lc2gudjEuV3JpdGVGaWxlUmVxdWVzdBoXLnNhbmRtZXNoLnYxLldyaXRlRXZlbnQiO/LuGwIoAoLT5JMCLxonL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9maWxlcy9jb250ZW50OgRib2R5KAEwARKFAQoLUmVhZEFyY2hpdmUSHy5zYW5kbWVzaC52MS5SZWFkQXJjaGl2ZVJlcXVlc3QaFi5zYW5kbWVzaC52MS5SZWFkRXZlbnQiO/LuGwIoAoLT5JMCLxInL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9maWxlcy9hcmNoaXZlYgRib2R5MAESigEKDFdyaXRlQXJjaGl2ZRIgLnNhbmRtZXNoLnYxLldyaXRlQXJjaGl2ZVJlcXVlc3QaFy5zYW5kbWVzaC52MS5Xcml0ZUV2ZW50Ijvy7hsCKAKC0+STAi8aJy92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXMvYXJjaGl2ZToEYm9keSgBMAESigEKC0NhbmNlbFdyaXRlEh8uc2FuZG1lc2gudjEuQ2FuY2VsV3JpdGVSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5IkLy7hsCKAL67hsCEAGC0+STAjAiKy92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXM6Y2FuY2VsV3JpdGU6ASoScwoIU3RhdEZpbGUSHC5zYW5kbWVzaC52MS5TdGF0RmlsZVJlcXVlc3QaFS5zYW5kbWVzaC52MS5GaWxlSW5mbyIy8u4bAigCgtPkkwImEiQvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2ZpbGVzOnN0YXQSeQoJTGlzdEZpbGVzEh0uc2FuZG1lc2gudjEuTGlzdEZpbGVzUmVxdWVzdBoeLnNhbmRtZXNoLnYxLkxpc3RGaWxlc1Jlc3BvbnNlIi3y7hsCKAKC0+STAiESHy92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXMSgQEKDU1ha2VEaXJlY3RvcnkSIS5zYW5kbWVzaC52MS5NYWtlRGlyZWN0b3J5UmVxdWVzdBoVLnNhbmRtZXNoLnYxLkZpbGVJbmZvIjby7hsCKAKC0+STAioiJS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXM6bWtkaXI6ASoSdgoITW92ZUZpbGUSHC5zYW5kbWVzaC52MS5Nb3ZlRmlsZVJlcXVlc3QaFS5zYW5kbWVzaC52MS5GaWxlSW5mbyI18u4bAigCgtPkkwIpIiQvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2ZpbGVzOm1vdmU6ASoSgwEKClJlbW92ZUZpbGUSHi5zYW5kbWVzaC52MS5SZW1vdmVGaWxlUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSI98u4bAigC+u4bAhABgtPkkwIrIiYvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2ZpbGVzOnJlbW92ZToBKhKBAQoKV2F0Y2hGaWxlcxIeLnNhbmRtZXNoLnYxLldhdGNoRmlsZXNSZXF1ZXN0Ghwuc2FuZG1lc2gudjEuV2F0Y2hGaWxlc0V2ZW50IjPy7hsCKAKC0+STAicSJS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXM6d2F0Y2gwARJ2CgtDcmVhdGVXYXRjaBIfLnNhbmRtZXNoLnYxLkNyZWF0ZVdhdGNoUmVxdWVzdBoSLnNhbmRtZXNoLnYxLldhdGNoIjLy7hsCKAKC0+STAiYiIS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vd2F0Y2hlczoBKhKCAQoJUmVhZFdhdGNoEh0uc2FuZG1lc2gudjEuUmVhZFdhdGNoUmVxdWVzdBoSLnNhbmRtZXNoLnYxLldhdGNoIkLy7hsCKAKC0+STAjYiMS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vd2F0Y2hlcy97d2F0Y2hfaWR9OnJlYWQ6ASoSiAEKC0RlbGV0ZVdhdGNoEh8uc2FuZG1lc2gudjEuRGVsZXRlV2F0Y2hSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5IkDy7hsCKAL67hsCEAGC0+STAi4qLC92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vd2F0Y2hlcy97d2F0Y2hfaWR9YgZwcm90bzM",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_api_httpbody,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_google_rpc_status,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_files: GenFile = /*@__PURE__*/
+  fileDesc("ChdzYW5kbWVzaC92MS9maWxlcy5wcm90bxILc2FuZG1lc2gudjEijgQKCEZpbGVJbmZvEgwKBG5hbWUYASABKAkSDAoEcGF0aBgCIAEoCRIoCgR0eXBlGAMgASgOMhouc2FuZG1lc2gudjEuRmlsZUluZm8uVHlwZRIMCgRzaXplGAQgASgDEgwKBG1vZGUYBSABKAkSLwoLbW9kaWZ5X3RpbWUYBiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEgsKA3VpZBgHIAEoDRILCgNnaWQYCCABKA0SDQoFb3duZXIYCSABKAkSDQoFZ3JvdXAYCiABKAkSEwoLbGlua190YXJnZXQYCyABKAkSDAoEZXRhZxgMIAEoCRIOCgZzaGEyNTYYDSABKAkSEQoJcmVhbF9wYXRoGFAgASgJEjkKCmF0dHJpYnV0ZXMYUSADKAsyJS5zYW5kbWVzaC52MS5GaWxlSW5mby5BdHRyaWJ1dGVzRW50cnkaMQoPQXR0cmlidXRlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiggEKBFR5cGUSFAoQVFlQRV9VTlNQRUNJRklFRBAAEg0KCVRZUEVfRklMRRABEhIKDlRZUEVfRElSRUNUT1JZEAISEAoMVFlQRV9TWU1MSU5LEAMSDQoJVFlQRV9GSUZPEAQSDwoLVFlQRV9TT0NLRVQQBRIPCgtUWVBFX0RFVklDRRAGIpkBCg9SZWFkRmlsZVJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgRwYXRoGAIgASgJQgTiQQECEgwKBHVzZXIYAyABKAkSDgoGb2Zmc2V0GAQgASgDEhMKBmxlbmd0aBgFIAEoA0gAiAEBEgwKBGV0YWcYBiABKAkSEgoKcHJpdmlsZWdlZBhQIAEoCEIJCgdfbGVuZ3RoImIKElJlYWRBcmNoaXZlUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRISCgVhZnRlchgEIAEoDEgAiAEBQggKBl9hZnRlciL6AQoJUmVhZEV2ZW50EicKBXN0YXJ0GAEgASgLMhYuc2FuZG1lc2gudjEuUmVhZFN0YXJ0SAASJAoEYm9keRgCIAEoCzIULmdvb2dsZS5hcGkuSHR0cEJvZHlIABIrCgloZWFydGJlYXQYAyABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIlCgNlbmQYBCABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIjCgVlcnJvchgFIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSAASDAoEc2l6ZRgGIAEoAxIOCgZzaGEyNTYYByABKAlCBwoFZXZlbnQiXAoJUmVhZFN0YXJ0EiMKBGZpbGUYASABKAsyFS5zYW5kbWVzaC52MS5GaWxlSW5mbxIOCgZvZmZzZXQYAiABKAMSEQoEc2l6ZRgDIAEoA0gAiAEBQgcKBV9zaXplIrwDChBXcml0ZUZpbGVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoEcGF0aBgCIAEoCUIE4kEBAhIMCgR1c2VyGAMgASgJEg8KB3BhcmVudHMYBCABKAgSDAoEbW9kZRgFIAEoCRIRCglleGNsdXNpdmUYBiABKAgSLwoLbW9kaWZ5X3RpbWUYByABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiIKBGJvZHkYCiABKAsyFC5nb29nbGUuYXBpLkh0dHBCb2R5EhEKBHNpemUYCyABKANIAIgBARIOCgZzaGEyNTYYDCABKAkSDgoGZmluaXNoGA0gASgIEhIKCnJlcXVlc3RfaWQYDyABKAkSEgoKcHJpdmlsZWdlZBhQIAEoCBJBCgphdHRyaWJ1dGVzGFEgAygLMi0uc2FuZG1lc2gudjEuV3JpdGVGaWxlUmVxdWVzdC5BdHRyaWJ1dGVzRW50cnkSEQoJcmVzdW1hYmxlGBAgASgIGjEKD0F0dHJpYnV0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgcKBV9zaXplIt0BChNXcml0ZUFyY2hpdmVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEg8KB3BhcmVudHMYBCABKAgSIgoEYm9keRgKIAEoCzIULmdvb2dsZS5hcGkuSHR0cEJvZHkSEQoEc2l6ZRgLIAEoA0gAiAEBEg4KBnNoYTI1NhgMIAEoCRIOCgZmaW5pc2gYDSABKAgSEgoKcmVxdWVzdF9pZBgPIAEoCRIRCglyZXN1bWFibGUYECABKAhCBwoFX3NpemUiSAoSQ2FuY2VsV3JpdGVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSHgoQd3JpdGVfcmVxdWVzdF9pZBgCIAEoCUIE4kEBAiLjAQoKV3JpdGVFdmVudBIqCghhY2NlcHRlZBgBIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEisKCWhlYXJ0YmVhdBgCIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEioKBnJlc3VsdBgDIAEoCzIYLnNhbmRtZXNoLnYxLldyaXRlUmVzdWx0SAASIwoFZXJyb3IYBCABKAsyEi5nb29nbGUucnBjLlN0YXR1c0gAEhUKCHJlY2VpdmVkGAUgASgDSAGIAQFCBwoFZXZlbnRCCwoJX3JlY2VpdmVkImEKC1dyaXRlUmVzdWx0EiMKBGZpbGUYASABKAsyFS5zYW5kbWVzaC52MS5GaWxlSW5mbxIMCgRzaXplGAIgASgDEg4KBnNoYTI1NhgDIAEoCRIPCgdza2lwcGVkGAQgASgFInoKD1N0YXRGaWxlUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIRCglub19mb2xsb3cYBCABKAgSEAoIY2hlY2tzdW0YBSABKAgSEgoKcHJpdmlsZWdlZBhQIAEoCCJ9ChBMaXN0RmlsZXNSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEhEKCXBhZ2Vfc2l6ZRgEIAEoBRISCgpwYWdlX3Rva2VuGAUgASgJEhIKCnByaXZpbGVnZWQYUCABKAgiUgoRTGlzdEZpbGVzUmVzcG9uc2USJAoFZmlsZXMYASADKAsyFS5zYW5kbWVzaC52MS5GaWxlSW5mbxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkikwEKFE1ha2VEaXJlY3RvcnlSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoEcGF0aBgCIAEoCUIE4kEBAhIMCgR1c2VyGAMgASgJEg8KB3BhcmVudHMYBCABKAgSDAoEbW9kZRgFIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJEhIKCnByaXZpbGVnZWQYUCABKAgirgEKD01vdmVGaWxlUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhIKBHBhdGgYAiABKAlCBOJBAQISDAoEdXNlchgDIAEoCRIZCgtkZXN0aW5hdGlvbhgEIAEoCUIE4kEBAhIRCglvdmVyd3JpdGUYBSABKAgSDwoHcGFyZW50cxgGIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJEhIKCnByaXZpbGVnZWQYUCABKAgimAEKEVJlbW92ZUZpbGVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoEcGF0aBgCIAEoCUIE4kEBAhIMCgR1c2VyGAMgASgJEhEKCXJlY3Vyc2l2ZRgEIAEoCBISCgptaXNzaW5nX29rGAUgASgIEhIKCnJlcXVlc3RfaWQYDyABKAkSEgoKcHJpdmlsZWdlZBhQIAEoCCJqChFXYXRjaEZpbGVzUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIRCglyZWN1cnNpdmUYBCABKAgSEgoKcHJpdmlsZWdlZBhQIAEoCCJ1CgVXYXRjaBIKCgJpZBgBIAEoCRInCgh3YXRjaGluZxgCIAEoCzIVLnNhbmRtZXNoLnYxLkZpbGVJbmZvEigKB2NoYW5nZXMYAyADKAsyFy5zYW5kbWVzaC52MS5GaWxlQ2hhbmdlEg0KBWVuZGVkGAQgASgIImsKEkNyZWF0ZVdhdGNoUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIRCglyZWN1cnNpdmUYBCABKAgSEgoKcHJpdmlsZWdlZBhQIAEoCCJKChBSZWFkV2F0Y2hSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEAoId2F0Y2hfaWQYAiABKAkSEAoIY2F0Y2hfdXAYUCABKAgiOgoSRGVsZXRlV2F0Y2hSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEAoId2F0Y2hfaWQYAiABKAki6QEKD1dhdGNoRmlsZXNFdmVudBIpCgh3YXRjaGluZxgBIAEoCzIVLnNhbmRtZXNoLnYxLkZpbGVJbmZvSAASKQoGY2hhbmdlGAIgASgLMhcuc2FuZG1lc2gudjEuRmlsZUNoYW5nZUgAEisKCWhlYXJ0YmVhdBgDIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEiUKA2VuZBgEIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEiMKBWVycm9yGAUgASgLMhIuZ29vZ2xlLnJwYy5TdGF0dXNIAEIHCgVldmVudCL4AQoKRmlsZUNoYW5nZRIqCgRraW5kGAEgASgOMhwuc2FuZG1lc2gudjEuRmlsZUNoYW5nZS5LaW5kEgwKBHBhdGgYAiABKAkSEAoIb2xkX3BhdGgYAyABKAkSEQoJZGlyZWN0b3J5GAQgASgIEhUKDW1ldGFkYXRhX29ubHkYUCABKAgidAoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASEAoMS0lORF9DUkVBVEVEEAESEQoNS0lORF9NT0RJRklFRBACEhAKDEtJTkRfUkVNT1ZFRBADEg4KCktJTkRfTU9WRUQQBBIPCgtLSU5EX01JU1NFRBAFMrUOCgtGaWxlU2VydmljZRJ/CghSZWFkRmlsZRIcLnNhbmRtZXNoLnYxLlJlYWRGaWxlUmVxdWVzdBoWLnNhbmRtZXNoLnYxLlJlYWRFdmVudCI78u4bAigCgtPkkwIvEicvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2ZpbGVzL2NvbnRlbnRiBGJvZHkwARKEAQoJV3JpdGVGaWxlEh0uc2FuZG1lc2gudjEuV3JpdGVGaWxlUmVxdWVzdBoXLnNhbmRtZXNoLnYxLldyaXRlRXZlbnQiO/LuGwIoAoLT5JMCLxonL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9maWxlcy9jb250ZW50OgRib2R5KAEwARKFAQoLUmVhZEFyY2hpdmUSHy5zYW5kbWVzaC52MS5SZWFkQXJjaGl2ZVJlcXVlc3QaFi5zYW5kbWVzaC52MS5SZWFkRXZlbnQiO/LuGwIoAoLT5JMCLxInL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9maWxlcy9hcmNoaXZlYgRib2R5MAESigEKDFdyaXRlQXJjaGl2ZRIgLnNhbmRtZXNoLnYxLldyaXRlQXJjaGl2ZVJlcXVlc3QaFy5zYW5kbWVzaC52MS5Xcml0ZUV2ZW50Ijvy7hsCKAKC0+STAi8aJy92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXMvYXJjaGl2ZToEYm9keSgBMAESigEKC0NhbmNlbFdyaXRlEh8uc2FuZG1lc2gudjEuQ2FuY2VsV3JpdGVSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5IkLy7hsCKAL67hsCEAGC0+STAjAiKy92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXM6Y2FuY2VsV3JpdGU6ASoScwoIU3RhdEZpbGUSHC5zYW5kbWVzaC52MS5TdGF0RmlsZVJlcXVlc3QaFS5zYW5kbWVzaC52MS5GaWxlSW5mbyIy8u4bAigCgtPkkwImEiQvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2ZpbGVzOnN0YXQSeQoJTGlzdEZpbGVzEh0uc2FuZG1lc2gudjEuTGlzdEZpbGVzUmVxdWVzdBoeLnNhbmRtZXNoLnYxLkxpc3RGaWxlc1Jlc3BvbnNlIi3y7hsCKAKC0+STAiESHy92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXMSgQEKDU1ha2VEaXJlY3RvcnkSIS5zYW5kbWVzaC52MS5NYWtlRGlyZWN0b3J5UmVxdWVzdBoVLnNhbmRtZXNoLnYxLkZpbGVJbmZvIjby7hsCKAKC0+STAioiJS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXM6bWtkaXI6ASoSdgoITW92ZUZpbGUSHC5zYW5kbWVzaC52MS5Nb3ZlRmlsZVJlcXVlc3QaFS5zYW5kbWVzaC52MS5GaWxlSW5mbyI18u4bAigCgtPkkwIpIiQvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2ZpbGVzOm1vdmU6ASoSgwEKClJlbW92ZUZpbGUSHi5zYW5kbWVzaC52MS5SZW1vdmVGaWxlUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSI98u4bAigC+u4bAhABgtPkkwIrIiYvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L2ZpbGVzOnJlbW92ZToBKhKBAQoKV2F0Y2hGaWxlcxIeLnNhbmRtZXNoLnYxLldhdGNoRmlsZXNSZXF1ZXN0Ghwuc2FuZG1lc2gudjEuV2F0Y2hGaWxlc0V2ZW50IjPy7hsCKAKC0+STAicSJS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vZmlsZXM6d2F0Y2gwARJ2CgtDcmVhdGVXYXRjaBIfLnNhbmRtZXNoLnYxLkNyZWF0ZVdhdGNoUmVxdWVzdBoSLnNhbmRtZXNoLnYxLldhdGNoIjLy7hsCKAKC0+STAiYiIS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vd2F0Y2hlczoBKhKCAQoJUmVhZFdhdGNoEh0uc2FuZG1lc2gudjEuUmVhZFdhdGNoUmVxdWVzdBoSLnNhbmRtZXNoLnYxLldhdGNoIkLy7hsCKAKC0+STAjYiMS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vd2F0Y2hlcy97d2F0Y2hfaWR9OnJlYWQ6ASoSiAEKC0RlbGV0ZVdhdGNoEh8uc2FuZG1lc2gudjEuRGVsZXRlV2F0Y2hSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5IkDy7hsCKAL67hsCEAGC0+STAi4qLC92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vd2F0Y2hlcy97d2F0Y2hfaWR9YgZwcm90bzM", [file_google_api_annotations, file_google_api_field_behavior, file_google_api_httpbody, file_google_protobuf_empty, file_google_protobuf_timestamp, file_google_rpc_status, file_sandmesh_v1_handling, file_sandmesh_v1_permissions]);
 
 /**
  * A file of any type. Bytes of a name that are not UTF-8 appear as U+FFFD.
@@ -139,8 +126,7 @@ export type FileInfo = Message<"sandmesh.v1.FileInfo"> & {
  * Describes the message sandmesh.v1.FileInfo.
  * Use `create(FileInfoSchema)` to create a new message.
  */
-export const FileInfoSchema: GenMessage<FileInfo> =
-  /*@__PURE__*/
+export const FileInfoSchema: GenMessage<FileInfo> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 0);
 
 /**
@@ -186,8 +172,7 @@ export enum FileInfo_Type {
 /**
  * Describes the enum sandmesh.v1.FileInfo.Type.
  */
-export const FileInfo_TypeSchema: GenEnum<FileInfo_Type> =
-  /*@__PURE__*/
+export const FileInfo_TypeSchema: GenEnum<FileInfo_Type> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_files, 0, 0);
 
 /**
@@ -242,8 +227,7 @@ export type ReadFileRequest = Message<"sandmesh.v1.ReadFileRequest"> & {
  * Describes the message sandmesh.v1.ReadFileRequest.
  * Use `create(ReadFileRequestSchema)` to create a new message.
  */
-export const ReadFileRequestSchema: GenMessage<ReadFileRequest> =
-  /*@__PURE__*/
+export const ReadFileRequestSchema: GenMessage<ReadFileRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 1);
 
 /**
@@ -277,8 +261,7 @@ export type ReadArchiveRequest = Message<"sandmesh.v1.ReadArchiveRequest"> & {
  * Describes the message sandmesh.v1.ReadArchiveRequest.
  * Use `create(ReadArchiveRequestSchema)` to create a new message.
  */
-export const ReadArchiveRequestSchema: GenMessage<ReadArchiveRequest> =
-  /*@__PURE__*/
+export const ReadArchiveRequestSchema: GenMessage<ReadArchiveRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 2);
 
 /**
@@ -290,51 +273,45 @@ export type ReadEvent = Message<"sandmesh.v1.ReadEvent"> & {
   /**
    * @generated from oneof sandmesh.v1.ReadEvent.event
    */
-  event:
-    | {
-        /**
-         * First.
-         *
-         * @generated from field: sandmesh.v1.ReadStart start = 1;
-         */
-        value: ReadStart;
-        case: "start";
-      }
-    | {
-        /**
-         * @generated from field: google.api.HttpBody body = 2;
-         */
-        value: HttpBody;
-        case: "body";
-      }
-    | {
-        /**
-         * Sent while nothing else is, so that a dead connection is noticed.
-         *
-         * @generated from field: google.protobuf.Empty heartbeat = 3;
-         */
-        value: Empty;
-        case: "heartbeat";
-      }
-    | {
-        /**
-         * Last.
-         *
-         * @generated from field: google.protobuf.Empty end = 4;
-         */
-        value: Empty;
-        case: "end";
-      }
-    | {
-        /**
-         * Last, when the stream ends early.
-         *
-         * @generated from field: google.rpc.Status error = 5;
-         */
-        value: Status;
-        case: "error";
-      }
-    | { case: undefined; value?: undefined };
+  event: {
+    /**
+     * First.
+     *
+     * @generated from field: sandmesh.v1.ReadStart start = 1;
+     */
+    value: ReadStart;
+    case: "start";
+  } | {
+    /**
+     * @generated from field: google.api.HttpBody body = 2;
+     */
+    value: HttpBody;
+    case: "body";
+  } | {
+    /**
+     * Sent while nothing else is, so that a dead connection is noticed.
+     *
+     * @generated from field: google.protobuf.Empty heartbeat = 3;
+     */
+    value: Empty;
+    case: "heartbeat";
+  } | {
+    /**
+     * Last.
+     *
+     * @generated from field: google.protobuf.Empty end = 4;
+     */
+    value: Empty;
+    case: "end";
+  } | {
+    /**
+     * Last, when the stream ends early.
+     *
+     * @generated from field: google.rpc.Status error = 5;
+     */
+    value: Status;
+    case: "error";
+  } | { case: undefined; value?: undefined };
 
   /**
    * With `body` and `end`: how many bytes this call has sent so far.
@@ -355,8 +332,7 @@ export type ReadEvent = Message<"sandmesh.v1.ReadEvent"> & {
  * Describes the message sandmesh.v1.ReadEvent.
  * Use `create(ReadEventSchema)` to create a new message.
  */
-export const ReadEventSchema: GenMessage<ReadEvent> =
-  /*@__PURE__*/
+export const ReadEventSchema: GenMessage<ReadEvent> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 3);
 
 /**
@@ -385,8 +361,7 @@ export type ReadStart = Message<"sandmesh.v1.ReadStart"> & {
  * Describes the message sandmesh.v1.ReadStart.
  * Use `create(ReadStartSchema)` to create a new message.
  */
-export const ReadStartSchema: GenMessage<ReadStart> =
-  /*@__PURE__*/
+export const ReadStartSchema: GenMessage<ReadStart> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 4);
 
 /**
@@ -501,8 +476,7 @@ export type WriteFileRequest = Message<"sandmesh.v1.WriteFileRequest"> & {
  * Describes the message sandmesh.v1.WriteFileRequest.
  * Use `create(WriteFileRequestSchema)` to create a new message.
  */
-export const WriteFileRequestSchema: GenMessage<WriteFileRequest> =
-  /*@__PURE__*/
+export const WriteFileRequestSchema: GenMessage<WriteFileRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 5);
 
 /**
@@ -574,8 +548,7 @@ export type WriteArchiveRequest = Message<"sandmesh.v1.WriteArchiveRequest"> & {
  * Describes the message sandmesh.v1.WriteArchiveRequest.
  * Use `create(WriteArchiveRequestSchema)` to create a new message.
  */
-export const WriteArchiveRequestSchema: GenMessage<WriteArchiveRequest> =
-  /*@__PURE__*/
+export const WriteArchiveRequestSchema: GenMessage<WriteArchiveRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 6);
 
 /**
@@ -599,8 +572,7 @@ export type CancelWriteRequest = Message<"sandmesh.v1.CancelWriteRequest"> & {
  * Describes the message sandmesh.v1.CancelWriteRequest.
  * Use `create(CancelWriteRequestSchema)` to create a new message.
  */
-export const CancelWriteRequestSchema: GenMessage<CancelWriteRequest> =
-  /*@__PURE__*/
+export const CancelWriteRequestSchema: GenMessage<CancelWriteRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 7);
 
 /**
@@ -612,42 +584,37 @@ export type WriteEvent = Message<"sandmesh.v1.WriteEvent"> & {
   /**
    * @generated from oneof sandmesh.v1.WriteEvent.event
    */
-  event:
-    | {
-        /**
-         * First: the sandbox is awake, and the path can be written.
-         *
-         * @generated from field: google.protobuf.Empty accepted = 1;
-         */
-        value: Empty;
-        case: "accepted";
-      }
-    | {
-        /**
-         * @generated from field: google.protobuf.Empty heartbeat = 2;
-         */
-        value: Empty;
-        case: "heartbeat";
-      }
-    | {
-        /**
-         * Last.
-         *
-         * @generated from field: sandmesh.v1.WriteResult result = 3;
-         */
-        value: WriteResult;
-        case: "result";
-      }
-    | {
-        /**
-         * Last, when the upload fails after it was accepted.
-         *
-         * @generated from field: google.rpc.Status error = 4;
-         */
-        value: Status;
-        case: "error";
-      }
-    | { case: undefined; value?: undefined };
+  event: {
+    /**
+     * First: the sandbox is awake, and the path can be written.
+     *
+     * @generated from field: google.protobuf.Empty accepted = 1;
+     */
+    value: Empty;
+    case: "accepted";
+  } | {
+    /**
+     * @generated from field: google.protobuf.Empty heartbeat = 2;
+     */
+    value: Empty;
+    case: "heartbeat";
+  } | {
+    /**
+     * Last.
+     *
+     * @generated from field: sandmesh.v1.WriteResult result = 3;
+     */
+    value: WriteResult;
+    case: "result";
+  } | {
+    /**
+     * Last, when the upload fails after it was accepted.
+     *
+     * @generated from field: google.rpc.Status error = 4;
+     */
+    value: Status;
+    case: "error";
+  } | { case: undefined; value?: undefined };
 
   /**
    * With `accepted` and `heartbeat` of a `resumable` upload: how many bytes the worker has taken.
@@ -662,8 +629,7 @@ export type WriteEvent = Message<"sandmesh.v1.WriteEvent"> & {
  * Describes the message sandmesh.v1.WriteEvent.
  * Use `create(WriteEventSchema)` to create a new message.
  */
-export const WriteEventSchema: GenMessage<WriteEvent> =
-  /*@__PURE__*/
+export const WriteEventSchema: GenMessage<WriteEvent> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 8);
 
 /**
@@ -701,8 +667,7 @@ export type WriteResult = Message<"sandmesh.v1.WriteResult"> & {
  * Describes the message sandmesh.v1.WriteResult.
  * Use `create(WriteResultSchema)` to create a new message.
  */
-export const WriteResultSchema: GenMessage<WriteResult> =
-  /*@__PURE__*/
+export const WriteResultSchema: GenMessage<WriteResult> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 9);
 
 /**
@@ -750,8 +715,7 @@ export type StatFileRequest = Message<"sandmesh.v1.StatFileRequest"> & {
  * Describes the message sandmesh.v1.StatFileRequest.
  * Use `create(StatFileRequestSchema)` to create a new message.
  */
-export const StatFileRequestSchema: GenMessage<StatFileRequest> =
-  /*@__PURE__*/
+export const StatFileRequestSchema: GenMessage<StatFileRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 10);
 
 /**
@@ -795,8 +759,7 @@ export type ListFilesRequest = Message<"sandmesh.v1.ListFilesRequest"> & {
  * Describes the message sandmesh.v1.ListFilesRequest.
  * Use `create(ListFilesRequestSchema)` to create a new message.
  */
-export const ListFilesRequestSchema: GenMessage<ListFilesRequest> =
-  /*@__PURE__*/
+export const ListFilesRequestSchema: GenMessage<ListFilesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 11);
 
 /**
@@ -818,8 +781,7 @@ export type ListFilesResponse = Message<"sandmesh.v1.ListFilesResponse"> & {
  * Describes the message sandmesh.v1.ListFilesResponse.
  * Use `create(ListFilesResponseSchema)` to create a new message.
  */
-export const ListFilesResponseSchema: GenMessage<ListFilesResponse> =
-  /*@__PURE__*/
+export const ListFilesResponseSchema: GenMessage<ListFilesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 12);
 
 /**
@@ -872,8 +834,7 @@ export type MakeDirectoryRequest = Message<"sandmesh.v1.MakeDirectoryRequest"> &
  * Describes the message sandmesh.v1.MakeDirectoryRequest.
  * Use `create(MakeDirectoryRequestSchema)` to create a new message.
  */
-export const MakeDirectoryRequestSchema: GenMessage<MakeDirectoryRequest> =
-  /*@__PURE__*/
+export const MakeDirectoryRequestSchema: GenMessage<MakeDirectoryRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 13);
 
 /**
@@ -933,8 +894,7 @@ export type MoveFileRequest = Message<"sandmesh.v1.MoveFileRequest"> & {
  * Describes the message sandmesh.v1.MoveFileRequest.
  * Use `create(MoveFileRequestSchema)` to create a new message.
  */
-export const MoveFileRequestSchema: GenMessage<MoveFileRequest> =
-  /*@__PURE__*/
+export const MoveFileRequestSchema: GenMessage<MoveFileRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 14);
 
 /**
@@ -987,8 +947,7 @@ export type RemoveFileRequest = Message<"sandmesh.v1.RemoveFileRequest"> & {
  * Describes the message sandmesh.v1.RemoveFileRequest.
  * Use `create(RemoveFileRequestSchema)` to create a new message.
  */
-export const RemoveFileRequestSchema: GenMessage<RemoveFileRequest> =
-  /*@__PURE__*/
+export const RemoveFileRequestSchema: GenMessage<RemoveFileRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 15);
 
 /**
@@ -1029,8 +988,7 @@ export type WatchFilesRequest = Message<"sandmesh.v1.WatchFilesRequest"> & {
  * Describes the message sandmesh.v1.WatchFilesRequest.
  * Use `create(WatchFilesRequestSchema)` to create a new message.
  */
-export const WatchFilesRequestSchema: GenMessage<WatchFilesRequest> =
-  /*@__PURE__*/
+export const WatchFilesRequestSchema: GenMessage<WatchFilesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 16);
 
 /**
@@ -1068,7 +1026,8 @@ export type Watch = Message<"sandmesh.v1.Watch"> & {
  * Describes the message sandmesh.v1.Watch.
  * Use `create(WatchSchema)` to create a new message.
  */
-export const WatchSchema: GenMessage<Watch> = /*@__PURE__*/ messageDesc(file_sandmesh_v1_files, 17);
+export const WatchSchema: GenMessage<Watch> = /*@__PURE__*/
+  messageDesc(file_sandmesh_v1_files, 17);
 
 /**
  * @generated from message sandmesh.v1.CreateWatchRequest
@@ -1108,8 +1067,7 @@ export type CreateWatchRequest = Message<"sandmesh.v1.CreateWatchRequest"> & {
  * Describes the message sandmesh.v1.CreateWatchRequest.
  * Use `create(CreateWatchRequestSchema)` to create a new message.
  */
-export const CreateWatchRequestSchema: GenMessage<CreateWatchRequest> =
-  /*@__PURE__*/
+export const CreateWatchRequestSchema: GenMessage<CreateWatchRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 18);
 
 /**
@@ -1138,8 +1096,7 @@ export type ReadWatchRequest = Message<"sandmesh.v1.ReadWatchRequest"> & {
  * Describes the message sandmesh.v1.ReadWatchRequest.
  * Use `create(ReadWatchRequestSchema)` to create a new message.
  */
-export const ReadWatchRequestSchema: GenMessage<ReadWatchRequest> =
-  /*@__PURE__*/
+export const ReadWatchRequestSchema: GenMessage<ReadWatchRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 19);
 
 /**
@@ -1161,8 +1118,7 @@ export type DeleteWatchRequest = Message<"sandmesh.v1.DeleteWatchRequest"> & {
  * Describes the message sandmesh.v1.DeleteWatchRequest.
  * Use `create(DeleteWatchRequestSchema)` to create a new message.
  */
-export const DeleteWatchRequestSchema: GenMessage<DeleteWatchRequest> =
-  /*@__PURE__*/
+export const DeleteWatchRequestSchema: GenMessage<DeleteWatchRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 20);
 
 /**
@@ -1174,57 +1130,50 @@ export type WatchFilesEvent = Message<"sandmesh.v1.WatchFilesEvent"> & {
   /**
    * @generated from oneof sandmesh.v1.WatchFilesEvent.event
    */
-  event:
-    | {
-        /**
-         * First: what is watched. Every change from now on is reported.
-         *
-         * @generated from field: sandmesh.v1.FileInfo watching = 1;
-         */
-        value: FileInfo;
-        case: "watching";
-      }
-    | {
-        /**
-         * @generated from field: sandmesh.v1.FileChange change = 2;
-         */
-        value: FileChange;
-        case: "change";
-      }
-    | {
-        /**
-         * @generated from field: google.protobuf.Empty heartbeat = 3;
-         */
-        value: Empty;
-        case: "heartbeat";
-      }
-    | {
-        /**
-         * Last, when the watched directory has been removed or moved.
-         *
-         * @generated from field: google.protobuf.Empty end = 4;
-         */
-        value: Empty;
-        case: "end";
-      }
-    | {
-        /**
-         * Last, when the stream ends early.
-         *
-         * @generated from field: google.rpc.Status error = 5;
-         */
-        value: Status;
-        case: "error";
-      }
-    | { case: undefined; value?: undefined };
+  event: {
+    /**
+     * First: what is watched. Every change from now on is reported.
+     *
+     * @generated from field: sandmesh.v1.FileInfo watching = 1;
+     */
+    value: FileInfo;
+    case: "watching";
+  } | {
+    /**
+     * @generated from field: sandmesh.v1.FileChange change = 2;
+     */
+    value: FileChange;
+    case: "change";
+  } | {
+    /**
+     * @generated from field: google.protobuf.Empty heartbeat = 3;
+     */
+    value: Empty;
+    case: "heartbeat";
+  } | {
+    /**
+     * Last, when the watched directory has been removed or moved.
+     *
+     * @generated from field: google.protobuf.Empty end = 4;
+     */
+    value: Empty;
+    case: "end";
+  } | {
+    /**
+     * Last, when the stream ends early.
+     *
+     * @generated from field: google.rpc.Status error = 5;
+     */
+    value: Status;
+    case: "error";
+  } | { case: undefined; value?: undefined };
 };
 
 /**
  * Describes the message sandmesh.v1.WatchFilesEvent.
  * Use `create(WatchFilesEventSchema)` to create a new message.
  */
-export const WatchFilesEventSchema: GenMessage<WatchFilesEvent> =
-  /*@__PURE__*/
+export const WatchFilesEventSchema: GenMessage<WatchFilesEvent> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 21);
 
 /**
@@ -1267,8 +1216,7 @@ export type FileChange = Message<"sandmesh.v1.FileChange"> & {
  * Describes the message sandmesh.v1.FileChange.
  * Use `create(FileChangeSchema)` to create a new message.
  */
-export const FileChangeSchema: GenMessage<FileChange> =
-  /*@__PURE__*/
+export const FileChangeSchema: GenMessage<FileChange> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_files, 22);
 
 /**
@@ -1313,8 +1261,7 @@ export enum FileChange_Kind {
 /**
  * Describes the enum sandmesh.v1.FileChange.Kind.
  */
-export const FileChange_KindSchema: GenEnum<FileChange_Kind> =
-  /*@__PURE__*/
+export const FileChange_KindSchema: GenEnum<FileChange_Kind> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_files, 22, 0);
 
 /**
@@ -1338,7 +1285,7 @@ export const FileService: GenService<{
     methodKind: "server_streaming";
     input: typeof ReadFileRequestSchema;
     output: typeof ReadEventSchema;
-  };
+  },
   /**
    * Creates or replaces a file, all at once or not at all. Over HTTP the body is its bytes.
    *
@@ -1348,7 +1295,7 @@ export const FileService: GenService<{
     methodKind: "bidi_streaming";
     input: typeof WriteFileRequestSchema;
     output: typeof WriteEventSchema;
-  };
+  },
   /**
    * Streams a directory's content as a tar archive, in the order of its names.
    *
@@ -1358,7 +1305,7 @@ export const FileService: GenService<{
     methodKind: "server_streaming";
     input: typeof ReadArchiveRequestSchema;
     output: typeof ReadEventSchema;
-  };
+  },
   /**
    * Unpacks a tar archive, plain or compressed, into a directory. Each file is written atomically.
    *
@@ -1368,7 +1315,7 @@ export const FileService: GenService<{
     methodKind: "bidi_streaming";
     input: typeof WriteArchiveRequestSchema;
     output: typeof WriteEventSchema;
-  };
+  },
   /**
    * Gives up a `resumable` upload that was cut, and frees what it holds. Any other id is ignored.
    *
@@ -1378,7 +1325,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof CancelWriteRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Describes one file of any type.
    *
@@ -1388,7 +1335,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof StatFileRequestSchema;
     output: typeof FileInfoSchema;
-  };
+  },
   /**
    * Lists a directory, in the order of its names' bytes. Links in it are not followed.
    *
@@ -1398,7 +1345,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof ListFilesRequestSchema;
     output: typeof ListFilesResponseSchema;
-  };
+  },
   /**
    * Makes a directory.
    *
@@ -1408,7 +1355,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof MakeDirectoryRequestSchema;
     output: typeof FileInfoSchema;
-  };
+  },
   /**
    * Gives a file, link or directory another path.
    *
@@ -1418,7 +1365,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof MoveFileRequestSchema;
     output: typeof FileInfoSchema;
-  };
+  },
   /**
    * Removes a file, link or directory.
    *
@@ -1428,7 +1375,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof RemoveFileRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Streams the changes to a file, or in a directory. It lasts through a pause or a suspend.
    *
@@ -1438,7 +1385,7 @@ export const FileService: GenService<{
     methodKind: "server_streaming";
     input: typeof WatchFilesRequestSchema;
     output: typeof WatchFilesEventSchema;
-  };
+  },
   /**
    * Begins a watch that the worker keeps, for a caller that polls. Any session on the sandbox's
    * files can read it. It ends after an hour unread, or when the worker restarts.
@@ -1449,7 +1396,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof CreateWatchRequestSchema;
     output: typeof WatchSchema;
-  };
+  },
   /**
    * Takes a kept watch's changes since the last read, without waiting for any.
    *
@@ -1459,7 +1406,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof ReadWatchRequestSchema;
     output: typeof WatchSchema;
-  };
+  },
   /**
    * Ends a kept watch.
    *
@@ -1469,5 +1416,7 @@ export const FileService: GenService<{
     methodKind: "unary";
     input: typeof DeleteWatchRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_files, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_files, 0);
+

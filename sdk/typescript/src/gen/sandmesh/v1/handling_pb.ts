@@ -11,12 +11,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/handling.proto.
  */
-export const file_sandmesh_v1_handling: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChpzYW5kbWVzaC92MS9oYW5kbGluZy5wcm90bxILc2FuZG1lc2gudjEiowEKCEhhbmRsaW5nEhcKD2F1ZGl0X2VhY2hfY2FsbBgBIAEoCBIXCg9hbHdheXNfYWRtaXR0ZWQYAiABKAgSFAoMaXNzdWVzX3Rva2VuGAMgASgIEhcKD3JlYWRzX2F1ZGl0X2xvZxgEIAEoCBISCgpvbmx5X3JlYWRzGAUgASgIEgwKBGNvc3QYBiABKA0SFAoMY2Fycmllc19idWxrGAcgASgIKjYKB0JhY2tlbmQSFwoTQkFDS0VORF9VTlNQRUNJRklFRBAAEhIKDkJBQ0tFTkRfVE9LRU5TEAE6UwoIaGFuZGxpbmcSHi5nb29nbGUucHJvdG9idWYuTWV0aG9kT3B0aW9ucxjvvQMgASgLMhUuc2FuZG1lc2gudjEuSGFuZGxpbmdSCGhhbmRsaW5nOlEKB2JhY2tlbmQSHy5nb29nbGUucHJvdG9idWYuU2VydmljZU9wdGlvbnMY8L0DIAEoDjIULnNhbmRtZXNoLnYxLkJhY2tlbmRSB2JhY2tlbmRiBnByb3RvMw",
-    [file_google_protobuf_descriptor],
-  );
+export const file_sandmesh_v1_handling: GenFile = /*@__PURE__*/
+  fileDesc("ChpzYW5kbWVzaC92MS9oYW5kbGluZy5wcm90bxILc2FuZG1lc2gudjEiowEKCEhhbmRsaW5nEhcKD2F1ZGl0X2VhY2hfY2FsbBgBIAEoCBIXCg9hbHdheXNfYWRtaXR0ZWQYAiABKAgSFAoMaXNzdWVzX3Rva2VuGAMgASgIEhcKD3JlYWRzX2F1ZGl0X2xvZxgEIAEoCBISCgpvbmx5X3JlYWRzGAUgASgIEgwKBGNvc3QYBiABKA0SFAoMY2Fycmllc19idWxrGAcgASgIKjYKB0JhY2tlbmQSFwoTQkFDS0VORF9VTlNQRUNJRklFRBAAEhIKDkJBQ0tFTkRfVE9LRU5TEAE6UwoIaGFuZGxpbmcSHi5nb29nbGUucHJvdG9idWYuTWV0aG9kT3B0aW9ucxjvvQMgASgLMhUuc2FuZG1lc2gudjEuSGFuZGxpbmdSCGhhbmRsaW5nOlEKB2JhY2tlbmQSHy5nb29nbGUucHJvdG9idWYuU2VydmljZU9wdGlvbnMY8L0DIAEoDjIULnNhbmRtZXNoLnYxLkJhY2tlbmRSB2JhY2tlbmRiBnByb3RvMw", [file_google_protobuf_descriptor]);
 
 /**
  * What sets a method apart at the gateway, besides its permission.
@@ -80,8 +76,7 @@ export type Handling = Message<"sandmesh.v1.Handling"> & {
  * Describes the message sandmesh.v1.Handling.
  * Use `create(HandlingSchema)` to create a new message.
  */
-export const HandlingSchema: GenMessage<Handling> =
-  /*@__PURE__*/
+export const HandlingSchema: GenMessage<Handling> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_handling, 0);
 
 /**
@@ -106,15 +101,15 @@ export enum Backend {
 /**
  * Describes the enum sandmesh.v1.Backend.
  */
-export const BackendSchema: GenEnum<Backend> = /*@__PURE__*/ enumDesc(file_sandmesh_v1_handling, 0);
+export const BackendSchema: GenEnum<Backend> = /*@__PURE__*/
+  enumDesc(file_sandmesh_v1_handling, 0);
 
 /**
  * How the gateway treats the method. Clients need not read it.
  *
  * @generated from extension: sandmesh.v1.Handling handling = 57071;
  */
-export const handling: GenExtension<MethodOptions, Handling> =
-  /*@__PURE__*/
+export const handling: GenExtension<MethodOptions, Handling> = /*@__PURE__*/
   extDesc(file_sandmesh_v1_handling, 0);
 
 /**
@@ -122,6 +117,6 @@ export const handling: GenExtension<MethodOptions, Handling> =
  *
  * @generated from extension: sandmesh.v1.Backend backend = 57072;
  */
-export const backend: GenExtension<ServiceOptions, Backend> =
-  /*@__PURE__*/
+export const backend: GenExtension<ServiceOptions, Backend> = /*@__PURE__*/
   extDesc(file_sandmesh_v1_handling, 1);
+

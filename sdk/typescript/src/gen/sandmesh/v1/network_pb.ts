@@ -12,12 +12,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/network.proto.
  */
-export const file_sandmesh_v1_network: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChlzYW5kbWVzaC92MS9uZXR3b3JrLnByb3RvEgtzYW5kbWVzaC52MSKyAQoNTmV0d29ya1BvbGljeRIMCgRuYW1lGAEgASgJEg0KBWFsbG93GAIgAygJEgwKBGRlbnkYAyADKAkSJwoFcnVsZXMYBCADKAsyGC5zYW5kbWVzaC52MS5OZXR3b3JrUnVsZRIUCgxhbGxvd19wdWJsaWMYBSABKAgSNwoPZWZmZWN0aXZlX3J1bGVzGAYgAygLMhguc2FuZG1lc2gudjEuTmV0d29ya1J1bGVCBOJBAQMiwAQKC05ldHdvcmtSdWxlEi8KBmFjdGlvbhgBIAEoDjIfLnNhbmRtZXNoLnYxLk5ldHdvcmtSdWxlLkFjdGlvbhIOCgRob3N0GAIgASgJSAASDgoEY2lkchgDIAEoCUgAEg0KBXBvcnRzGAQgAygFEg8KB21ldGhvZHMYBSADKAkSEwoLcGF0aF9wcmVmaXgYBiABKAkSKwoEbW9kZRgHIAEoDjIdLnNhbmRtZXNoLnYxLk5ldHdvcmtSdWxlLk1vZGUSMwoIcHJvdG9jb2wYCCABKA4yIS5zYW5kbWVzaC52MS5OZXR3b3JrUnVsZS5Qcm90b2NvbBIvCglndWFyYW50ZWUYCSABKA4yFi5zYW5kbWVzaC52MS5HdWFyYW50ZWVCBOJBAQMSEgoEdGV4dBgKIAEoCUIE4kEBAxISCgpldmVyeV9wb3J0GFUgASgIIkMKBkFjdGlvbhIWChJBQ1RJT05fVU5TUEVDSUZJRUQQABIQCgxBQ1RJT05fQUxMT1cQARIPCgtBQ1RJT05fREVOWRACIlIKBE1vZGUSFAoQTU9ERV9VTlNQRUNJRklFRBAAEg0KCU1PREVfSFRUUBABEhQKEE1PREVfUEFTU1RIUk9VR0gQAhIPCgtNT0RFX0RJUkVDVBADIkgKCFByb3RvY29sEhgKFFBST1RPQ09MX1VOU1BFQ0lGSUVEEAASEAoMUFJPVE9DT0xfVENQEAESEAoMUFJPVE9DT0xfVURQEAJCDQoLZGVzdGluYXRpb24ijAEKEFNlY3JldEF0dGFjaG1lbnQSDgoGc2VjcmV0GAEgASgJEhcKD3BsYWNlaG9sZGVyX2VudhgCIAEoCRIPCgdtZXRob2RzGAMgAygJEhMKC3BhdGhfcHJlZml4GAQgASgJEikKBmlubGluZRhVIAEoCzIZLnNhbmRtZXNoLnYxLklubGluZVNlY3JldCKFAQoMSW5saW5lU2VjcmV0EhMKBXZhbHVlGAEgASgJQgTiQQEEEhMKBWhvc3RzGAIgAygJQgTiQQECEg4KBmhlYWRlchgDIAEoCRIpCgZmb3JtYXQYBCABKA4yGS5zYW5kbWVzaC52MS5TZWNyZXRGb3JtYXQSEAoIdXNlcm5hbWUYBSABKAkilgMKDkVncmVzc0xvZ0VudHJ5EhAKCHNlcXVlbmNlGAEgASgDEigKBHRpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi4KBGtpbmQYAyABKA4yIC5zYW5kbWVzaC52MS5FZ3Jlc3NMb2dFbnRyeS5LaW5kEg8KB2FsbG93ZWQYBCABKAgSDAoEaG9zdBgFIAEoCRIMCgRwb3J0GAYgASgFEg4KBm1ldGhvZBgHIAEoCRIMCgRwYXRoGAggASgJEgwKBHJ1bGUYCSABKAkSDgoGcmVhc29uGAogASgJEg0KBWNvdW50GAsgASgFEhMKC2V4cGxhbmF0aW9uGEEgASgJEhYKDnN1Z2dlc3RlZF9ydWxlGEIgASgJInMKBEtpbmQSFAoQS0lORF9VTlNQRUNJRklFRBAAEgwKCEtJTkRfRE5TEAESDQoJS0lORF9IVFRQEAISDAoIS0lORF9UTFMQAxIMCghLSU5EX1RDUBAEEgwKCEtJTkRfVURQEAUSDgoKS0lORF9PVEhFUhAGKnsKCUd1YXJhbnRlZRIZChVHVUFSQU5URUVfVU5TUEVDSUZJRUQQABIbChdHVUFSQU5URUVfRVZFUllfUkVRVUVTVBABEhYKEkdVQVJBTlRFRV9UTFNfTkFNRRACEh4KGkdVQVJBTlRFRV9BRERSRVNTX0FORF9QT1JUEAMqdwoMU2VjcmV0Rm9ybWF0Eh0KGVNFQ1JFVF9GT1JNQVRfVU5TUEVDSUZJRUQQABIYChRTRUNSRVRfRk9STUFUX0JFQVJFUhABEhcKE1NFQ1JFVF9GT1JNQVRfQkFTSUMQAhIVChFTRUNSRVRfRk9STUFUX1JBVxADYgZwcm90bzM",
-    [file_google_api_field_behavior, file_google_protobuf_timestamp],
-  );
+export const file_sandmesh_v1_network: GenFile = /*@__PURE__*/
+  fileDesc("ChlzYW5kbWVzaC92MS9uZXR3b3JrLnByb3RvEgtzYW5kbWVzaC52MSKyAQoNTmV0d29ya1BvbGljeRIMCgRuYW1lGAEgASgJEg0KBWFsbG93GAIgAygJEgwKBGRlbnkYAyADKAkSJwoFcnVsZXMYBCADKAsyGC5zYW5kbWVzaC52MS5OZXR3b3JrUnVsZRIUCgxhbGxvd19wdWJsaWMYBSABKAgSNwoPZWZmZWN0aXZlX3J1bGVzGAYgAygLMhguc2FuZG1lc2gudjEuTmV0d29ya1J1bGVCBOJBAQMiwAQKC05ldHdvcmtSdWxlEi8KBmFjdGlvbhgBIAEoDjIfLnNhbmRtZXNoLnYxLk5ldHdvcmtSdWxlLkFjdGlvbhIOCgRob3N0GAIgASgJSAASDgoEY2lkchgDIAEoCUgAEg0KBXBvcnRzGAQgAygFEg8KB21ldGhvZHMYBSADKAkSEwoLcGF0aF9wcmVmaXgYBiABKAkSKwoEbW9kZRgHIAEoDjIdLnNhbmRtZXNoLnYxLk5ldHdvcmtSdWxlLk1vZGUSMwoIcHJvdG9jb2wYCCABKA4yIS5zYW5kbWVzaC52MS5OZXR3b3JrUnVsZS5Qcm90b2NvbBIvCglndWFyYW50ZWUYCSABKA4yFi5zYW5kbWVzaC52MS5HdWFyYW50ZWVCBOJBAQMSEgoEdGV4dBgKIAEoCUIE4kEBAxISCgpldmVyeV9wb3J0GFUgASgIIkMKBkFjdGlvbhIWChJBQ1RJT05fVU5TUEVDSUZJRUQQABIQCgxBQ1RJT05fQUxMT1cQARIPCgtBQ1RJT05fREVOWRACIlIKBE1vZGUSFAoQTU9ERV9VTlNQRUNJRklFRBAAEg0KCU1PREVfSFRUUBABEhQKEE1PREVfUEFTU1RIUk9VR0gQAhIPCgtNT0RFX0RJUkVDVBADIkgKCFByb3RvY29sEhgKFFBST1RPQ09MX1VOU1BFQ0lGSUVEEAASEAoMUFJPVE9DT0xfVENQEAESEAoMUFJPVE9DT0xfVURQEAJCDQoLZGVzdGluYXRpb24ijAEKEFNlY3JldEF0dGFjaG1lbnQSDgoGc2VjcmV0GAEgASgJEhcKD3BsYWNlaG9sZGVyX2VudhgCIAEoCRIPCgdtZXRob2RzGAMgAygJEhMKC3BhdGhfcHJlZml4GAQgASgJEikKBmlubGluZRhVIAEoCzIZLnNhbmRtZXNoLnYxLklubGluZVNlY3JldCKFAQoMSW5saW5lU2VjcmV0EhMKBXZhbHVlGAEgASgJQgTiQQEEEhMKBWhvc3RzGAIgAygJQgTiQQECEg4KBmhlYWRlchgDIAEoCRIpCgZmb3JtYXQYBCABKA4yGS5zYW5kbWVzaC52MS5TZWNyZXRGb3JtYXQSEAoIdXNlcm5hbWUYBSABKAkilgMKDkVncmVzc0xvZ0VudHJ5EhAKCHNlcXVlbmNlGAEgASgDEigKBHRpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi4KBGtpbmQYAyABKA4yIC5zYW5kbWVzaC52MS5FZ3Jlc3NMb2dFbnRyeS5LaW5kEg8KB2FsbG93ZWQYBCABKAgSDAoEaG9zdBgFIAEoCRIMCgRwb3J0GAYgASgFEg4KBm1ldGhvZBgHIAEoCRIMCgRwYXRoGAggASgJEgwKBHJ1bGUYCSABKAkSDgoGcmVhc29uGAogASgJEg0KBWNvdW50GAsgASgFEhMKC2V4cGxhbmF0aW9uGEEgASgJEhYKDnN1Z2dlc3RlZF9ydWxlGEIgASgJInMKBEtpbmQSFAoQS0lORF9VTlNQRUNJRklFRBAAEgwKCEtJTkRfRE5TEAESDQoJS0lORF9IVFRQEAISDAoIS0lORF9UTFMQAxIMCghLSU5EX1RDUBAEEgwKCEtJTkRfVURQEAUSDgoKS0lORF9PVEhFUhAGKnsKCUd1YXJhbnRlZRIZChVHVUFSQU5URUVfVU5TUEVDSUZJRUQQABIbChdHVUFSQU5URUVfRVZFUllfUkVRVUVTVBABEhYKEkdVQVJBTlRFRV9UTFNfTkFNRRACEh4KGkdVQVJBTlRFRV9BRERSRVNTX0FORF9QT1JUEAMqdwoMU2VjcmV0Rm9ybWF0Eh0KGVNFQ1JFVF9GT1JNQVRfVU5TUEVDSUZJRUQQABIYChRTRUNSRVRfRk9STUFUX0JFQVJFUhABEhcKE1NFQ1JFVF9GT1JNQVRfQkFTSUMQAhIVChFTRUNSRVRfRk9STUFUX1JBVxADYgZwcm90bzM", [file_google_api_field_behavior, file_google_protobuf_timestamp]);
 
 /**
  * What a sandbox may reach. An empty policy denies everything, DNS included. Deny wins.
@@ -71,8 +67,7 @@ export type NetworkPolicy = Message<"sandmesh.v1.NetworkPolicy"> & {
  * Describes the message sandmesh.v1.NetworkPolicy.
  * Use `create(NetworkPolicySchema)` to create a new message.
  */
-export const NetworkPolicySchema: GenMessage<NetworkPolicy> =
-  /*@__PURE__*/
+export const NetworkPolicySchema: GenMessage<NetworkPolicy> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_network, 0);
 
 /**
@@ -87,26 +82,23 @@ export type NetworkRule = Message<"sandmesh.v1.NetworkRule"> & {
   /**
    * @generated from oneof sandmesh.v1.NetworkRule.destination
    */
-  destination:
-    | {
-        /**
-         * A name, or `*.name` for every name below it but not the name itself.
-         *
-         * @generated from field: string host = 2;
-         */
-        value: string;
-        case: "host";
-      }
-    | {
-        /**
-         * An address or range. To allow one, state its `ports`, or `every_port`.
-         *
-         * @generated from field: string cidr = 3;
-         */
-        value: string;
-        case: "cidr";
-      }
-    | { case: undefined; value?: undefined };
+  destination: {
+    /**
+     * A name, or `*.name` for every name below it but not the name itself.
+     *
+     * @generated from field: string host = 2;
+     */
+    value: string;
+    case: "host";
+  } | {
+    /**
+     * An address or range. To allow one, state its `ports`, or `every_port`.
+     *
+     * @generated from field: string cidr = 3;
+     */
+    value: string;
+    case: "cidr";
+  } | { case: undefined; value?: undefined };
 
   /**
    * To allow a name, 80 and 443 by default. To deny, every port by default.
@@ -163,8 +155,7 @@ export type NetworkRule = Message<"sandmesh.v1.NetworkRule"> & {
  * Describes the message sandmesh.v1.NetworkRule.
  * Use `create(NetworkRuleSchema)` to create a new message.
  */
-export const NetworkRuleSchema: GenMessage<NetworkRule> =
-  /*@__PURE__*/
+export const NetworkRuleSchema: GenMessage<NetworkRule> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_network, 1);
 
 /**
@@ -192,8 +183,7 @@ export enum NetworkRule_Action {
 /**
  * Describes the enum sandmesh.v1.NetworkRule.Action.
  */
-export const NetworkRule_ActionSchema: GenEnum<NetworkRule_Action> =
-  /*@__PURE__*/
+export const NetworkRule_ActionSchema: GenEnum<NetworkRule_Action> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_network, 1, 0);
 
 /**
@@ -234,8 +224,7 @@ export enum NetworkRule_Mode {
 /**
  * Describes the enum sandmesh.v1.NetworkRule.Mode.
  */
-export const NetworkRule_ModeSchema: GenEnum<NetworkRule_Mode> =
-  /*@__PURE__*/
+export const NetworkRule_ModeSchema: GenEnum<NetworkRule_Mode> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_network, 1, 1);
 
 /**
@@ -263,8 +252,7 @@ export enum NetworkRule_Protocol {
 /**
  * Describes the enum sandmesh.v1.NetworkRule.Protocol.
  */
-export const NetworkRule_ProtocolSchema: GenEnum<NetworkRule_Protocol> =
-  /*@__PURE__*/
+export const NetworkRule_ProtocolSchema: GenEnum<NetworkRule_Protocol> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_network, 1, 2);
 
 /**
@@ -311,8 +299,7 @@ export type SecretAttachment = Message<"sandmesh.v1.SecretAttachment"> & {
  * Describes the message sandmesh.v1.SecretAttachment.
  * Use `create(SecretAttachmentSchema)` to create a new message.
  */
-export const SecretAttachmentSchema: GenMessage<SecretAttachment> =
-  /*@__PURE__*/
+export const SecretAttachmentSchema: GenMessage<SecretAttachment> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_network, 2);
 
 /**
@@ -353,8 +340,7 @@ export type InlineSecret = Message<"sandmesh.v1.InlineSecret"> & {
  * Describes the message sandmesh.v1.InlineSecret.
  * Use `create(InlineSecretSchema)` to create a new message.
  */
-export const InlineSecretSchema: GenMessage<InlineSecret> =
-  /*@__PURE__*/
+export const InlineSecretSchema: GenMessage<InlineSecret> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_network, 3);
 
 /**
@@ -453,8 +439,7 @@ export type EgressLogEntry = Message<"sandmesh.v1.EgressLogEntry"> & {
  * Describes the message sandmesh.v1.EgressLogEntry.
  * Use `create(EgressLogEntrySchema)` to create a new message.
  */
-export const EgressLogEntrySchema: GenMessage<EgressLogEntry> =
-  /*@__PURE__*/
+export const EgressLogEntrySchema: GenMessage<EgressLogEntry> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_network, 4);
 
 /**
@@ -500,8 +485,7 @@ export enum EgressLogEntry_Kind {
 /**
  * Describes the enum sandmesh.v1.EgressLogEntry.Kind.
  */
-export const EgressLogEntry_KindSchema: GenEnum<EgressLogEntry_Kind> =
-  /*@__PURE__*/
+export const EgressLogEntry_KindSchema: GenEnum<EgressLogEntry_Kind> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_network, 4, 0);
 
 /**
@@ -540,8 +524,7 @@ export enum Guarantee {
 /**
  * Describes the enum sandmesh.v1.Guarantee.
  */
-export const GuaranteeSchema: GenEnum<Guarantee> =
-  /*@__PURE__*/
+export const GuaranteeSchema: GenEnum<Guarantee> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_network, 0);
 
 /**
@@ -582,6 +565,6 @@ export enum SecretFormat {
 /**
  * Describes the enum sandmesh.v1.SecretFormat.
  */
-export const SecretFormatSchema: GenEnum<SecretFormat> =
-  /*@__PURE__*/
+export const SecretFormatSchema: GenEnum<SecretFormat> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_network, 1);
+

@@ -8,10 +8,7 @@ import { file_google_api_annotations } from "../../google/api/annotations_pb.js"
 import type { Operation, OperationSchema } from "../../google/longrunning/operations_pb.js";
 import { file_google_longrunning_operations } from "../../google/longrunning/operations_pb.js";
 import type { Duration, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
 import { file_sandmesh_v1_permissions } from "./permissions_pb.js";
 import type { Message } from "@bufbuild/protobuf";
@@ -19,19 +16,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/operations.proto.
  */
-export const file_sandmesh_v1_operations: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChxzYW5kbWVzaC92MS9vcGVyYXRpb25zLnByb3RvEgtzYW5kbWVzaC52MSLsAQoRT3BlcmF0aW9uTWV0YWRhdGESEgoKc2FuZGJveF9pZBgBIAEoCRIMCgR2ZXJiGAIgASgJEi8KC2NyZWF0ZV90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIxCg1kZWFkbGluZV90aW1lGAQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEQoJY2hpbGRfaWRzGAYgAygJEhAKCGJ1aWxkX2lkGAcgASgJIiMKE0dldE9wZXJhdGlvblJlcXVlc3QSDAoEbmFtZRgBIAEoCSJQChRXYWl0T3BlcmF0aW9uUmVxdWVzdBIMCgRuYW1lGAEgASgJEioKB3RpbWVvdXQYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iZQoVTGlzdE9wZXJhdGlvbnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEhIKCnNhbmRib3hfaWQYAyABKAkSEQoJb3Blbl9vbmx5GAQgASgIImQKFkxpc3RPcGVyYXRpb25zUmVzcG9uc2USMQoKb3BlcmF0aW9ucxgBIAMoCzIdLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJMpYDChBPcGVyYXRpb25TZXJ2aWNlEn4KDEdldE9wZXJhdGlvbhIgLnNhbmRtZXNoLnYxLkdldE9wZXJhdGlvblJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIi3y7hsCEAH67hsEEAEoAYLT5JMCGRIXL3YxL3tuYW1lPW9wZXJhdGlvbnMvKn0SiAEKDVdhaXRPcGVyYXRpb24SIS5zYW5kbWVzaC52MS5XYWl0T3BlcmF0aW9uUmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iNfLuGwIQAfruGwQQASgBgtPkkwIhIhwvdjEve25hbWU9b3BlcmF0aW9ucy8qfTp3YWl0OgEqEncKDkxpc3RPcGVyYXRpb25zEiIuc2FuZG1lc2gudjEuTGlzdE9wZXJhdGlvbnNSZXF1ZXN0GiMuc2FuZG1lc2gudjEuTGlzdE9wZXJhdGlvbnNSZXNwb25zZSIc8u4bAhgBgtPkkwIQEg4vdjEvb3BlcmF0aW9uc2IGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_longrunning_operations,
-      file_google_protobuf_duration,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_operations: GenFile = /*@__PURE__*/
+  fileDesc("ChxzYW5kbWVzaC92MS9vcGVyYXRpb25zLnByb3RvEgtzYW5kbWVzaC52MSLsAQoRT3BlcmF0aW9uTWV0YWRhdGESEgoKc2FuZGJveF9pZBgBIAEoCRIMCgR2ZXJiGAIgASgJEi8KC2NyZWF0ZV90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIxCg1kZWFkbGluZV90aW1lGAQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEQoJY2hpbGRfaWRzGAYgAygJEhAKCGJ1aWxkX2lkGAcgASgJIiMKE0dldE9wZXJhdGlvblJlcXVlc3QSDAoEbmFtZRgBIAEoCSJQChRXYWl0T3BlcmF0aW9uUmVxdWVzdBIMCgRuYW1lGAEgASgJEioKB3RpbWVvdXQYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iZQoVTGlzdE9wZXJhdGlvbnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEhIKCnNhbmRib3hfaWQYAyABKAkSEQoJb3Blbl9vbmx5GAQgASgIImQKFkxpc3RPcGVyYXRpb25zUmVzcG9uc2USMQoKb3BlcmF0aW9ucxgBIAMoCzIdLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJMpYDChBPcGVyYXRpb25TZXJ2aWNlEn4KDEdldE9wZXJhdGlvbhIgLnNhbmRtZXNoLnYxLkdldE9wZXJhdGlvblJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIi3y7hsCEAH67hsEEAEoAYLT5JMCGRIXL3YxL3tuYW1lPW9wZXJhdGlvbnMvKn0SiAEKDVdhaXRPcGVyYXRpb24SIS5zYW5kbWVzaC52MS5XYWl0T3BlcmF0aW9uUmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iNfLuGwIQAfruGwQQASgBgtPkkwIhIhwvdjEve25hbWU9b3BlcmF0aW9ucy8qfTp3YWl0OgEqEncKDkxpc3RPcGVyYXRpb25zEiIuc2FuZG1lc2gudjEuTGlzdE9wZXJhdGlvbnNSZXF1ZXN0GiMuc2FuZG1lc2gudjEuTGlzdE9wZXJhdGlvbnNSZXNwb25zZSIc8u4bAhgBgtPkkwIQEg4vdjEvb3BlcmF0aW9uc2IGcHJvdG8z", [file_google_api_annotations, file_google_longrunning_operations, file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions]);
 
 /**
  * The `metadata` of every operation.
@@ -89,8 +75,7 @@ export type OperationMetadata = Message<"sandmesh.v1.OperationMetadata"> & {
  * Describes the message sandmesh.v1.OperationMetadata.
  * Use `create(OperationMetadataSchema)` to create a new message.
  */
-export const OperationMetadataSchema: GenMessage<OperationMetadata> =
-  /*@__PURE__*/
+export const OperationMetadataSchema: GenMessage<OperationMetadata> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_operations, 0);
 
 /**
@@ -109,8 +94,7 @@ export type GetOperationRequest = Message<"sandmesh.v1.GetOperationRequest"> & {
  * Describes the message sandmesh.v1.GetOperationRequest.
  * Use `create(GetOperationRequestSchema)` to create a new message.
  */
-export const GetOperationRequestSchema: GenMessage<GetOperationRequest> =
-  /*@__PURE__*/
+export const GetOperationRequestSchema: GenMessage<GetOperationRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_operations, 1);
 
 /**
@@ -136,8 +120,7 @@ export type WaitOperationRequest = Message<"sandmesh.v1.WaitOperationRequest"> &
  * Describes the message sandmesh.v1.WaitOperationRequest.
  * Use `create(WaitOperationRequestSchema)` to create a new message.
  */
-export const WaitOperationRequestSchema: GenMessage<WaitOperationRequest> =
-  /*@__PURE__*/
+export const WaitOperationRequestSchema: GenMessage<WaitOperationRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_operations, 2);
 
 /**
@@ -171,8 +154,7 @@ export type ListOperationsRequest = Message<"sandmesh.v1.ListOperationsRequest">
  * Describes the message sandmesh.v1.ListOperationsRequest.
  * Use `create(ListOperationsRequestSchema)` to create a new message.
  */
-export const ListOperationsRequestSchema: GenMessage<ListOperationsRequest> =
-  /*@__PURE__*/
+export const ListOperationsRequestSchema: GenMessage<ListOperationsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_operations, 3);
 
 /**
@@ -194,8 +176,7 @@ export type ListOperationsResponse = Message<"sandmesh.v1.ListOperationsResponse
  * Describes the message sandmesh.v1.ListOperationsResponse.
  * Use `create(ListOperationsResponseSchema)` to create a new message.
  */
-export const ListOperationsResponseSchema: GenMessage<ListOperationsResponse> =
-  /*@__PURE__*/
+export const ListOperationsResponseSchema: GenMessage<ListOperationsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_operations, 4);
 
 /**
@@ -214,7 +195,7 @@ export const OperationService: GenService<{
     methodKind: "unary";
     input: typeof GetOperationRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Returns as soon as the operation is done, or as it stands when `timeout` passes.
    *
@@ -224,7 +205,7 @@ export const OperationService: GenService<{
     methodKind: "unary";
     input: typeof WaitOperationRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Lists operations, oldest first.
    *
@@ -234,5 +215,7 @@ export const OperationService: GenService<{
     methodKind: "unary";
     input: typeof ListOperationsRequestSchema;
     output: typeof ListOperationsResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_operations, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_operations, 0);
+

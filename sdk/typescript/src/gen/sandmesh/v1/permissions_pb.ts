@@ -11,12 +11,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/permissions.proto.
  */
-export const file_sandmesh_v1_permissions: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "Ch1zYW5kbWVzaC92MS9wZXJtaXNzaW9ucy5wcm90bxILc2FuZG1lc2gudjEiyQEKClBlcm1pc3Npb24SEwoJYW5vbnltb3VzGAEgASgISAASFwoNYXV0aGVudGljYXRlZBgCIAEoCEgAEiMKBXNjb3BlGAMgASgOMhIuc2FuZG1lc2gudjEuU2NvcGVIABIPCgVhZG1pbhgEIAEoCEgAEisKB3Nlc3Npb24YBSABKA4yGC5zYW5kbWVzaC52MS5TZXNzaW9uS2luZEgAEg4KBHVzZXIYBiABKAhIABISCghvcGVyYXRvchgHIAEoCEgAQgYKBGtpbmQqdgoFU2NvcGUSFQoRU0NPUEVfVU5TUEVDSUZJRUQQABIOCgpTQ09QRV9SRUFEEAESDwoLU0NPUEVfV1JJVEUQAhIOCgpTQ09QRV9FWEVDEAMSEAoMU0NPUEVfUE9MSUNZEAQSEwoPU0NPUEVfVEVNUExBVEVTEAUqjgEKC1Nlc3Npb25LaW5kEhwKGFNFU1NJT05fS0lORF9VTlNQRUNJRklFRBAAEhgKFFNFU1NJT05fS0lORF9QUk9DRVNTEAESFgoSU0VTU0lPTl9LSU5EX0ZJTEVTEAISFQoRU0VTU0lPTl9LSU5EX1BPUlQQAxIYChRTRVNTSU9OX0tJTkRfU0FOREJPWBAEOlkKCnBlcm1pc3Npb24SHi5nb29nbGUucHJvdG9idWYuTWV0aG9kT3B0aW9ucxjuvQMgASgLMhcuc2FuZG1lc2gudjEuUGVybWlzc2lvblIKcGVybWlzc2lvbmIGcHJvdG8z",
-    [file_google_protobuf_descriptor],
-  );
+export const file_sandmesh_v1_permissions: GenFile = /*@__PURE__*/
+  fileDesc("Ch1zYW5kbWVzaC92MS9wZXJtaXNzaW9ucy5wcm90bxILc2FuZG1lc2gudjEiyQEKClBlcm1pc3Npb24SEwoJYW5vbnltb3VzGAEgASgISAASFwoNYXV0aGVudGljYXRlZBgCIAEoCEgAEiMKBXNjb3BlGAMgASgOMhIuc2FuZG1lc2gudjEuU2NvcGVIABIPCgVhZG1pbhgEIAEoCEgAEisKB3Nlc3Npb24YBSABKA4yGC5zYW5kbWVzaC52MS5TZXNzaW9uS2luZEgAEg4KBHVzZXIYBiABKAhIABISCghvcGVyYXRvchgHIAEoCEgAQgYKBGtpbmQqdgoFU2NvcGUSFQoRU0NPUEVfVU5TUEVDSUZJRUQQABIOCgpTQ09QRV9SRUFEEAESDwoLU0NPUEVfV1JJVEUQAhIOCgpTQ09QRV9FWEVDEAMSEAoMU0NPUEVfUE9MSUNZEAQSEwoPU0NPUEVfVEVNUExBVEVTEAUqjgEKC1Nlc3Npb25LaW5kEhwKGFNFU1NJT05fS0lORF9VTlNQRUNJRklFRBAAEhgKFFNFU1NJT05fS0lORF9QUk9DRVNTEAESFgoSU0VTU0lPTl9LSU5EX0ZJTEVTEAISFQoRU0VTU0lPTl9LSU5EX1BPUlQQAxIYChRTRVNTSU9OX0tJTkRfU0FOREJPWBAEOlkKCnBlcm1pc3Npb24SHi5nb29nbGUucHJvdG9idWYuTWV0aG9kT3B0aW9ucxjuvQMgASgLMhcuc2FuZG1lc2gudjEuUGVybWlzc2lvblIKcGVybWlzc2lvbmIGcHJvdG8z", [file_google_protobuf_descriptor]);
 
 /**
  * What a caller must present.
@@ -27,79 +23,70 @@ export type Permission = Message<"sandmesh.v1.Permission"> & {
   /**
    * @generated from oneof sandmesh.v1.Permission.kind
    */
-  kind:
-    | {
-        /**
-         * No token. The request carries its own credential, or the answer is public.
-         *
-         * @generated from field: bool anonymous = 1;
-         */
-        value: boolean;
-        case: "anonymous";
-      }
-    | {
-        /**
-         * Any management token.
-         *
-         * @generated from field: bool authenticated = 2;
-         */
-        value: boolean;
-        case: "authenticated";
-      }
-    | {
-        /**
-         * A management token with this scope.
-         *
-         * @generated from field: sandmesh.v1.Scope scope = 3;
-         */
-        value: Scope;
-        case: "scope";
-      }
-    | {
-        /**
-         * The user-session token of an admin. Never a service token.
-         *
-         * @generated from field: bool admin = 4;
-         */
-        value: boolean;
-        case: "admin";
-      }
-    | {
-        /**
-         * On the data plane: the attachment token of the request's `session_id`, of this kind.
-         *
-         * @generated from field: sandmesh.v1.SessionKind session = 5;
-         */
-        value: SessionKind;
-        case: "session";
-      }
-    | {
-        /**
-         * The user-session token of any user. Never a service token.
-         *
-         * @generated from field: bool user = 6;
-         */
-        value: boolean;
-        case: "user";
-      }
-    | {
-        /**
-         * The user-session token of an operator: an admin who also runs the deployment.
-         *
-         * @generated from field: bool operator = 7;
-         */
-        value: boolean;
-        case: "operator";
-      }
-    | { case: undefined; value?: undefined };
+  kind: {
+    /**
+     * No token. The request carries its own credential, or the answer is public.
+     *
+     * @generated from field: bool anonymous = 1;
+     */
+    value: boolean;
+    case: "anonymous";
+  } | {
+    /**
+     * Any management token.
+     *
+     * @generated from field: bool authenticated = 2;
+     */
+    value: boolean;
+    case: "authenticated";
+  } | {
+    /**
+     * A management token with this scope.
+     *
+     * @generated from field: sandmesh.v1.Scope scope = 3;
+     */
+    value: Scope;
+    case: "scope";
+  } | {
+    /**
+     * The user-session token of an admin. Never a service token.
+     *
+     * @generated from field: bool admin = 4;
+     */
+    value: boolean;
+    case: "admin";
+  } | {
+    /**
+     * On the data plane: the attachment token of the request's `session_id`, of this kind.
+     *
+     * @generated from field: sandmesh.v1.SessionKind session = 5;
+     */
+    value: SessionKind;
+    case: "session";
+  } | {
+    /**
+     * The user-session token of any user. Never a service token.
+     *
+     * @generated from field: bool user = 6;
+     */
+    value: boolean;
+    case: "user";
+  } | {
+    /**
+     * The user-session token of an operator: an admin who also runs the deployment.
+     *
+     * @generated from field: bool operator = 7;
+     */
+    value: boolean;
+    case: "operator";
+  } | { case: undefined; value?: undefined };
 };
 
 /**
  * Describes the message sandmesh.v1.Permission.
  * Use `create(PermissionSchema)` to create a new message.
  */
-export const PermissionSchema: GenMessage<Permission> =
-  /*@__PURE__*/
+export const PermissionSchema: GenMessage<Permission> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_permissions, 0);
 
 /**
@@ -152,7 +139,8 @@ export enum Scope {
 /**
  * Describes the enum sandmesh.v1.Scope.
  */
-export const ScopeSchema: GenEnum<Scope> = /*@__PURE__*/ enumDesc(file_sandmesh_v1_permissions, 0);
+export const ScopeSchema: GenEnum<Scope> = /*@__PURE__*/
+  enumDesc(file_sandmesh_v1_permissions, 0);
 
 /**
  * What a session attaches to.
@@ -196,8 +184,7 @@ export enum SessionKind {
 /**
  * Describes the enum sandmesh.v1.SessionKind.
  */
-export const SessionKindSchema: GenEnum<SessionKind> =
-  /*@__PURE__*/
+export const SessionKindSchema: GenEnum<SessionKind> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_permissions, 1);
 
 /**
@@ -205,6 +192,6 @@ export const SessionKindSchema: GenEnum<SessionKind> =
  *
  * @generated from extension: sandmesh.v1.Permission permission = 57070;
  */
-export const permission: GenExtension<MethodOptions, Permission> =
-  /*@__PURE__*/
+export const permission: GenExtension<MethodOptions, Permission> = /*@__PURE__*/
   extDesc(file_sandmesh_v1_permissions, 0);
+

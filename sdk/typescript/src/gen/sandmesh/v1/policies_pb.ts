@@ -9,12 +9,7 @@ import { file_google_api_field_behavior } from "../../google/api/field_behavior_
 import type { OperationSchema } from "../../google/longrunning/operations_pb.js";
 import { file_google_longrunning_operations } from "../../google/longrunning/operations_pb.js";
 import type { Duration, EmptySchema, FieldMask, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-  file_google_protobuf_field_mask,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_field_mask, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
 import type { NetworkPolicy } from "./network_pb.js";
 import { file_sandmesh_v1_network } from "./network_pb.js";
@@ -24,23 +19,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/policies.proto.
  */
-export const file_sandmesh_v1_policies: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChpzYW5kbWVzaC92MS9wb2xpY2llcy5wcm90bxILc2FuZG1lc2gudjEi4QEKBlBvbGljeRISCgRuYW1lGAEgASgJQgTiQQEFEhMKC2Rlc2NyaXB0aW9uGAIgASgJEjIKDm5ldHdvcmtfcG9saWN5GAMgASgLMhouc2FuZG1lc2gudjEuTmV0d29ya1BvbGljeRI1CgtjcmVhdGVfdGltZRgEIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSNQoLdXBkYXRlX3RpbWUYBSABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEgwKBGV0YWcYBiABKAkiTgoTQ3JlYXRlUG9saWN5UmVxdWVzdBIjCgZwb2xpY3kYASABKAsyEy5zYW5kbWVzaC52MS5Qb2xpY3kSEgoKcmVxdWVzdF9pZBgPIAEoCSIgChBHZXRQb2xpY3lSZXF1ZXN0EgwKBG5hbWUYASABKAkiPAoTTGlzdFBvbGljaWVzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCSJWChRMaXN0UG9saWNpZXNSZXNwb25zZRIlCghwb2xpY2llcxgBIAMoCzITLnNhbmRtZXNoLnYxLlBvbGljeRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkixAEKE1VwZGF0ZVBvbGljeVJlcXVlc3QSDAoEbmFtZRgBIAEoCRIjCgZwb2xpY3kYAiABKAsyEy5zYW5kbWVzaC52MS5Qb2xpY3kSLwoLdXBkYXRlX21hc2sYAyABKAsyGi5nb29nbGUucHJvdG9idWYuRmllbGRNYXNrEgwKBGV0YWcYBCABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIjcKE0RlbGV0ZVBvbGljeVJlcXVlc3QSDAoEbmFtZRgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMuMECg1Qb2xpY3lTZXJ2aWNlEmkKDENyZWF0ZVBvbGljeRIgLnNhbmRtZXNoLnYxLkNyZWF0ZVBvbGljeVJlcXVlc3QaEy5zYW5kbWVzaC52MS5Qb2xpY3kiIvLuGwIYBILT5JMCFiIML3YxL3BvbGljaWVzOgZwb2xpY3kSYgoJR2V0UG9saWN5Eh0uc2FuZG1lc2gudjEuR2V0UG9saWN5UmVxdWVzdBoTLnNhbmRtZXNoLnYxLlBvbGljeSIh8u4bAhgBgtPkkwIVEhMvdjEvcG9saWNpZXMve25hbWV9Em8KDExpc3RQb2xpY2llcxIgLnNhbmRtZXNoLnYxLkxpc3RQb2xpY2llc1JlcXVlc3QaIS5zYW5kbWVzaC52MS5MaXN0UG9saWNpZXNSZXNwb25zZSIa8u4bAhgBgtPkkwIOEgwvdjEvcG9saWNpZXMSngEKDFVwZGF0ZVBvbGljeRIgLnNhbmRtZXNoLnYxLlVwZGF0ZVBvbGljeVJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIk3KQRsKBlBvbGljeRIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAT67hsCMBmC0+STAh0yEy92MS9wb2xpY2llcy97bmFtZX06BnBvbGljeRJxCgxEZWxldGVQb2xpY3kSIC5zYW5kbWVzaC52MS5EZWxldGVQb2xpY3lSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Iify7hsCGAT67hsCEAGC0+STAhUqEy92MS9wb2xpY2llcy97bmFtZX1iBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_longrunning_operations,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_protobuf_field_mask,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_network,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_policies: GenFile = /*@__PURE__*/
+  fileDesc("ChpzYW5kbWVzaC92MS9wb2xpY2llcy5wcm90bxILc2FuZG1lc2gudjEi4QEKBlBvbGljeRISCgRuYW1lGAEgASgJQgTiQQEFEhMKC2Rlc2NyaXB0aW9uGAIgASgJEjIKDm5ldHdvcmtfcG9saWN5GAMgASgLMhouc2FuZG1lc2gudjEuTmV0d29ya1BvbGljeRI1CgtjcmVhdGVfdGltZRgEIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSNQoLdXBkYXRlX3RpbWUYBSABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEgwKBGV0YWcYBiABKAkiTgoTQ3JlYXRlUG9saWN5UmVxdWVzdBIjCgZwb2xpY3kYASABKAsyEy5zYW5kbWVzaC52MS5Qb2xpY3kSEgoKcmVxdWVzdF9pZBgPIAEoCSIgChBHZXRQb2xpY3lSZXF1ZXN0EgwKBG5hbWUYASABKAkiPAoTTGlzdFBvbGljaWVzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCSJWChRMaXN0UG9saWNpZXNSZXNwb25zZRIlCghwb2xpY2llcxgBIAMoCzITLnNhbmRtZXNoLnYxLlBvbGljeRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkixAEKE1VwZGF0ZVBvbGljeVJlcXVlc3QSDAoEbmFtZRgBIAEoCRIjCgZwb2xpY3kYAiABKAsyEy5zYW5kbWVzaC52MS5Qb2xpY3kSLwoLdXBkYXRlX21hc2sYAyABKAsyGi5nb29nbGUucHJvdG9idWYuRmllbGRNYXNrEgwKBGV0YWcYBCABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIjcKE0RlbGV0ZVBvbGljeVJlcXVlc3QSDAoEbmFtZRgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMuMECg1Qb2xpY3lTZXJ2aWNlEmkKDENyZWF0ZVBvbGljeRIgLnNhbmRtZXNoLnYxLkNyZWF0ZVBvbGljeVJlcXVlc3QaEy5zYW5kbWVzaC52MS5Qb2xpY3kiIvLuGwIYBILT5JMCFiIML3YxL3BvbGljaWVzOgZwb2xpY3kSYgoJR2V0UG9saWN5Eh0uc2FuZG1lc2gudjEuR2V0UG9saWN5UmVxdWVzdBoTLnNhbmRtZXNoLnYxLlBvbGljeSIh8u4bAhgBgtPkkwIVEhMvdjEvcG9saWNpZXMve25hbWV9Em8KDExpc3RQb2xpY2llcxIgLnNhbmRtZXNoLnYxLkxpc3RQb2xpY2llc1JlcXVlc3QaIS5zYW5kbWVzaC52MS5MaXN0UG9saWNpZXNSZXNwb25zZSIa8u4bAhgBgtPkkwIOEgwvdjEvcG9saWNpZXMSngEKDFVwZGF0ZVBvbGljeRIgLnNhbmRtZXNoLnYxLlVwZGF0ZVBvbGljeVJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIk3KQRsKBlBvbGljeRIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAT67hsCMBmC0+STAh0yEy92MS9wb2xpY2llcy97bmFtZX06BnBvbGljeRJxCgxEZWxldGVQb2xpY3kSIC5zYW5kbWVzaC52MS5EZWxldGVQb2xpY3lSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Iify7hsCGAT67hsCEAGC0+STAhUqEy92MS9wb2xpY2llcy97bmFtZX1iBnByb3RvMw", [file_google_api_annotations, file_google_api_field_behavior, file_google_longrunning_operations, file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_field_mask, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_network, file_sandmesh_v1_permissions]);
 
 /**
  * A network policy that any caller in the project may choose by name.
@@ -83,8 +63,7 @@ export type Policy = Message<"sandmesh.v1.Policy"> & {
  * Describes the message sandmesh.v1.Policy.
  * Use `create(PolicySchema)` to create a new message.
  */
-export const PolicySchema: GenMessage<Policy> =
-  /*@__PURE__*/
+export const PolicySchema: GenMessage<Policy> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_policies, 0);
 
 /**
@@ -106,8 +85,7 @@ export type CreatePolicyRequest = Message<"sandmesh.v1.CreatePolicyRequest"> & {
  * Describes the message sandmesh.v1.CreatePolicyRequest.
  * Use `create(CreatePolicyRequestSchema)` to create a new message.
  */
-export const CreatePolicyRequestSchema: GenMessage<CreatePolicyRequest> =
-  /*@__PURE__*/
+export const CreatePolicyRequestSchema: GenMessage<CreatePolicyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_policies, 1);
 
 /**
@@ -124,8 +102,7 @@ export type GetPolicyRequest = Message<"sandmesh.v1.GetPolicyRequest"> & {
  * Describes the message sandmesh.v1.GetPolicyRequest.
  * Use `create(GetPolicyRequestSchema)` to create a new message.
  */
-export const GetPolicyRequestSchema: GenMessage<GetPolicyRequest> =
-  /*@__PURE__*/
+export const GetPolicyRequestSchema: GenMessage<GetPolicyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_policies, 2);
 
 /**
@@ -147,8 +124,7 @@ export type ListPoliciesRequest = Message<"sandmesh.v1.ListPoliciesRequest"> & {
  * Describes the message sandmesh.v1.ListPoliciesRequest.
  * Use `create(ListPoliciesRequestSchema)` to create a new message.
  */
-export const ListPoliciesRequestSchema: GenMessage<ListPoliciesRequest> =
-  /*@__PURE__*/
+export const ListPoliciesRequestSchema: GenMessage<ListPoliciesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_policies, 3);
 
 /**
@@ -170,8 +146,7 @@ export type ListPoliciesResponse = Message<"sandmesh.v1.ListPoliciesResponse"> &
  * Describes the message sandmesh.v1.ListPoliciesResponse.
  * Use `create(ListPoliciesResponseSchema)` to create a new message.
  */
-export const ListPoliciesResponseSchema: GenMessage<ListPoliciesResponse> =
-  /*@__PURE__*/
+export const ListPoliciesResponseSchema: GenMessage<ListPoliciesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_policies, 4);
 
 /**
@@ -219,8 +194,7 @@ export type UpdatePolicyRequest = Message<"sandmesh.v1.UpdatePolicyRequest"> & {
  * Describes the message sandmesh.v1.UpdatePolicyRequest.
  * Use `create(UpdatePolicyRequestSchema)` to create a new message.
  */
-export const UpdatePolicyRequestSchema: GenMessage<UpdatePolicyRequest> =
-  /*@__PURE__*/
+export const UpdatePolicyRequestSchema: GenMessage<UpdatePolicyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_policies, 5);
 
 /**
@@ -242,8 +216,7 @@ export type DeletePolicyRequest = Message<"sandmesh.v1.DeletePolicyRequest"> & {
  * Describes the message sandmesh.v1.DeletePolicyRequest.
  * Use `create(DeletePolicyRequestSchema)` to create a new message.
  */
-export const DeletePolicyRequestSchema: GenMessage<DeletePolicyRequest> =
-  /*@__PURE__*/
+export const DeletePolicyRequestSchema: GenMessage<DeletePolicyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_policies, 6);
 
 /**
@@ -261,7 +234,7 @@ export const PolicyService: GenService<{
     methodKind: "unary";
     input: typeof CreatePolicyRequestSchema;
     output: typeof PolicySchema;
-  };
+  },
   /**
    * Reads a named policy.
    *
@@ -271,7 +244,7 @@ export const PolicyService: GenService<{
     methodKind: "unary";
     input: typeof GetPolicyRequestSchema;
     output: typeof PolicySchema;
-  };
+  },
   /**
    * Lists named policies.
    *
@@ -281,7 +254,7 @@ export const PolicyService: GenService<{
     methodKind: "unary";
     input: typeof ListPoliciesRequestSchema;
     output: typeof ListPoliciesResponseSchema;
-  };
+  },
   /**
    * Changes a named policy. The operation ends when every sandbox that uses it has the change.
    *
@@ -291,7 +264,7 @@ export const PolicyService: GenService<{
     methodKind: "unary";
     input: typeof UpdatePolicyRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Deletes a named policy that no sandbox uses.
    *
@@ -301,5 +274,7 @@ export const PolicyService: GenService<{
     methodKind: "unary";
     input: typeof DeletePolicyRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_policies, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_policies, 0);
+

@@ -6,11 +6,7 @@ import type { GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegen
 import { fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
 import { file_google_api_annotations } from "../../google/api/annotations_pb.js";
 import type { Duration, Empty, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import type { Status } from "../../google/rpc/status_pb.js";
 import { file_google_rpc_status } from "../../google/rpc/status_pb.js";
 import { file_sandmesh_v1_permissions } from "./permissions_pb.js";
@@ -19,19 +15,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/ports.proto.
  */
-export const file_sandmesh_v1_ports: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChdzYW5kbWVzaC92MS9wb3J0cy5wcm90bxILc2FuZG1lc2gudjEinQEKB1ByZXZpZXcSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpzYW5kYm94X2lkGAIgASgJEgwKBHBvcnQYAyABKAUSCwoDdXJsGAQgASgJEg4KBm9yaWdpbhgFIAEoCRIOCgZwdWJsaWMYBiABKAgSLwoLZXhwaXJlX3RpbWUYByABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIpIBChRDcmVhdGVQcmV2aWV3UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEgwKBHBvcnQYAiABKAUSDgoGcHVibGljGAMgASgIEgwKBHBhdGgYBCABKAkSJgoDdHRsGAUgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhIKCnJlcXVlc3RfaWQYDyABKAkiUAoTTGlzdFByZXZpZXdzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJIlcKFExpc3RQcmV2aWV3c1Jlc3BvbnNlEiYKCHByZXZpZXdzGAEgAygLMhQuc2FuZG1lc2gudjEuUHJldmlldxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkifgoSQ29ubmVjdFBvcnRSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSDAoEZGF0YRgCIAEoDBILCgNlb2YYAyABKAgSDwoHbGFzdGluZxgEIAEoCBIRCgljb250aW51ZXMYBSABKAgSFQoNY29ubmVjdGlvbl9pZBgGIAEoCSLhAQoJUG9ydEV2ZW50EisKCWNvbm5lY3RlZBgBIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEg4KBGRhdGEYAiABKAxIABIlCgNlb2YYAyABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIjCgVlcnJvchgEIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSAASKwoJaGVhcnRiZWF0GAUgASgLMhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5SAASFQoNY29ubmVjdGlvbl9pZBgGIAEoCUIHCgVldmVudDKZAgoOUHJldmlld1NlcnZpY2USfgoNQ3JlYXRlUHJldmlldxIhLnNhbmRtZXNoLnYxLkNyZWF0ZVByZXZpZXdSZXF1ZXN0GhQuc2FuZG1lc2gudjEuUHJldmlldyI08u4bAhgDgtPkkwIoIiMvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfS9wcmV2aWV3czoBKhKGAQoMTGlzdFByZXZpZXdzEiAuc2FuZG1lc2gudjEuTGlzdFByZXZpZXdzUmVxdWVzdBohLnNhbmRtZXNoLnYxLkxpc3RQcmV2aWV3c1Jlc3BvbnNlIjHy7hsCGAOC0+STAiUSIy92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9L3ByZXZpZXdzMmgKElBvcnRTZXNzaW9uU2VydmljZRJSCgtDb25uZWN0UG9ydBIfLnNhbmRtZXNoLnYxLkNvbm5lY3RQb3J0UmVxdWVzdBoWLnNhbmRtZXNoLnYxLlBvcnRFdmVudCIG8u4bAigDKAEwAWIGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_google_rpc_status,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_ports: GenFile = /*@__PURE__*/
+  fileDesc("ChdzYW5kbWVzaC92MS9wb3J0cy5wcm90bxILc2FuZG1lc2gudjEinQEKB1ByZXZpZXcSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpzYW5kYm94X2lkGAIgASgJEgwKBHBvcnQYAyABKAUSCwoDdXJsGAQgASgJEg4KBm9yaWdpbhgFIAEoCRIOCgZwdWJsaWMYBiABKAgSLwoLZXhwaXJlX3RpbWUYByABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIpIBChRDcmVhdGVQcmV2aWV3UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEgwKBHBvcnQYAiABKAUSDgoGcHVibGljGAMgASgIEgwKBHBhdGgYBCABKAkSJgoDdHRsGAUgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhIKCnJlcXVlc3RfaWQYDyABKAkiUAoTTGlzdFByZXZpZXdzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJIlcKFExpc3RQcmV2aWV3c1Jlc3BvbnNlEiYKCHByZXZpZXdzGAEgAygLMhQuc2FuZG1lc2gudjEuUHJldmlldxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkifgoSQ29ubmVjdFBvcnRSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSDAoEZGF0YRgCIAEoDBILCgNlb2YYAyABKAgSDwoHbGFzdGluZxgEIAEoCBIRCgljb250aW51ZXMYBSABKAgSFQoNY29ubmVjdGlvbl9pZBgGIAEoCSLhAQoJUG9ydEV2ZW50EisKCWNvbm5lY3RlZBgBIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEg4KBGRhdGEYAiABKAxIABIlCgNlb2YYAyABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIjCgVlcnJvchgEIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSAASKwoJaGVhcnRiZWF0GAUgASgLMhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5SAASFQoNY29ubmVjdGlvbl9pZBgGIAEoCUIHCgVldmVudDKZAgoOUHJldmlld1NlcnZpY2USfgoNQ3JlYXRlUHJldmlldxIhLnNhbmRtZXNoLnYxLkNyZWF0ZVByZXZpZXdSZXF1ZXN0GhQuc2FuZG1lc2gudjEuUHJldmlldyI08u4bAhgDgtPkkwIoIiMvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfS9wcmV2aWV3czoBKhKGAQoMTGlzdFByZXZpZXdzEiAuc2FuZG1lc2gudjEuTGlzdFByZXZpZXdzUmVxdWVzdBohLnNhbmRtZXNoLnYxLkxpc3RQcmV2aWV3c1Jlc3BvbnNlIjHy7hsCGAOC0+STAiUSIy92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9L3ByZXZpZXdzMmgKElBvcnRTZXNzaW9uU2VydmljZRJSCgtDb25uZWN0UG9ydBIfLnNhbmRtZXNoLnYxLkNvbm5lY3RQb3J0UmVxdWVzdBoWLnNhbmRtZXNoLnYxLlBvcnRFdmVudCIG8u4bAigDKAEwAWIGcHJvdG8z", [file_google_api_annotations, file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp, file_google_rpc_status, file_sandmesh_v1_permissions]);
 
 /**
  * @generated from message sandmesh.v1.Preview
@@ -84,8 +69,7 @@ export type Preview = Message<"sandmesh.v1.Preview"> & {
  * Describes the message sandmesh.v1.Preview.
  * Use `create(PreviewSchema)` to create a new message.
  */
-export const PreviewSchema: GenMessage<Preview> =
-  /*@__PURE__*/
+export const PreviewSchema: GenMessage<Preview> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_ports, 0);
 
 /**
@@ -135,8 +119,7 @@ export type CreatePreviewRequest = Message<"sandmesh.v1.CreatePreviewRequest"> &
  * Describes the message sandmesh.v1.CreatePreviewRequest.
  * Use `create(CreatePreviewRequestSchema)` to create a new message.
  */
-export const CreatePreviewRequestSchema: GenMessage<CreatePreviewRequest> =
-  /*@__PURE__*/
+export const CreatePreviewRequestSchema: GenMessage<CreatePreviewRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_ports, 1);
 
 /**
@@ -165,8 +148,7 @@ export type ListPreviewsRequest = Message<"sandmesh.v1.ListPreviewsRequest"> & {
  * Describes the message sandmesh.v1.ListPreviewsRequest.
  * Use `create(ListPreviewsRequestSchema)` to create a new message.
  */
-export const ListPreviewsRequestSchema: GenMessage<ListPreviewsRequest> =
-  /*@__PURE__*/
+export const ListPreviewsRequestSchema: GenMessage<ListPreviewsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_ports, 2);
 
 /**
@@ -188,8 +170,7 @@ export type ListPreviewsResponse = Message<"sandmesh.v1.ListPreviewsResponse"> &
  * Describes the message sandmesh.v1.ListPreviewsResponse.
  * Use `create(ListPreviewsResponseSchema)` to create a new message.
  */
-export const ListPreviewsResponseSchema: GenMessage<ListPreviewsResponse> =
-  /*@__PURE__*/
+export const ListPreviewsResponseSchema: GenMessage<ListPreviewsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_ports, 3);
 
 /**
@@ -243,8 +224,7 @@ export type ConnectPortRequest = Message<"sandmesh.v1.ConnectPortRequest"> & {
  * Describes the message sandmesh.v1.ConnectPortRequest.
  * Use `create(ConnectPortRequestSchema)` to create a new message.
  */
-export const ConnectPortRequestSchema: GenMessage<ConnectPortRequest> =
-  /*@__PURE__*/
+export const ConnectPortRequestSchema: GenMessage<ConnectPortRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_ports, 4);
 
 /**
@@ -256,51 +236,45 @@ export type PortEvent = Message<"sandmesh.v1.PortEvent"> & {
   /**
    * @generated from oneof sandmesh.v1.PortEvent.event
    */
-  event:
-    | {
-        /**
-         * Always first.
-         *
-         * @generated from field: google.protobuf.Empty connected = 1;
-         */
-        value: Empty;
-        case: "connected";
-      }
-    | {
-        /**
-         * @generated from field: bytes data = 2;
-         */
-        value: Uint8Array;
-        case: "data";
-      }
-    | {
-        /**
-         * The server sends no more, and may still read.
-         *
-         * @generated from field: google.protobuf.Empty eof = 3;
-         */
-        value: Empty;
-        case: "eof";
-      }
-    | {
-        /**
-         * The connection broke. Always last.
-         *
-         * @generated from field: google.rpc.Status error = 4;
-         */
-        value: Status;
-        case: "error";
-      }
-    | {
-        /**
-         * On a `lasting` connection, while nothing else is sent.
-         *
-         * @generated from field: google.protobuf.Empty heartbeat = 5;
-         */
-        value: Empty;
-        case: "heartbeat";
-      }
-    | { case: undefined; value?: undefined };
+  event: {
+    /**
+     * Always first.
+     *
+     * @generated from field: google.protobuf.Empty connected = 1;
+     */
+    value: Empty;
+    case: "connected";
+  } | {
+    /**
+     * @generated from field: bytes data = 2;
+     */
+    value: Uint8Array;
+    case: "data";
+  } | {
+    /**
+     * The server sends no more, and may still read.
+     *
+     * @generated from field: google.protobuf.Empty eof = 3;
+     */
+    value: Empty;
+    case: "eof";
+  } | {
+    /**
+     * The connection broke. Always last.
+     *
+     * @generated from field: google.rpc.Status error = 4;
+     */
+    value: Status;
+    case: "error";
+  } | {
+    /**
+     * On a `lasting` connection, while nothing else is sent.
+     *
+     * @generated from field: google.protobuf.Empty heartbeat = 5;
+     */
+    value: Empty;
+    case: "heartbeat";
+  } | { case: undefined; value?: undefined };
 
   /**
    * With `connected`, in each call of a `lasting` connection. A worker from before 0.8.0 never sets
@@ -315,8 +289,7 @@ export type PortEvent = Message<"sandmesh.v1.PortEvent"> & {
  * Describes the message sandmesh.v1.PortEvent.
  * Use `create(PortEventSchema)` to create a new message.
  */
-export const PortEventSchema: GenMessage<PortEvent> =
-  /*@__PURE__*/
+export const PortEventSchema: GenMessage<PortEvent> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_ports, 5);
 
 /**
@@ -334,7 +307,7 @@ export const PreviewService: GenService<{
     methodKind: "unary";
     input: typeof CreatePreviewRequestSchema;
     output: typeof PreviewSchema;
-  };
+  },
   /**
    * A sandbox's previews that have neither expired nor been deleted, oldest first.
    *
@@ -344,8 +317,9 @@ export const PreviewService: GenService<{
     methodKind: "unary";
     input: typeof ListPreviewsRequestSchema;
     output: typeof ListPreviewsResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_ports, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_ports, 0);
 
 /**
  * One port of one sandbox, on the data plane.
@@ -363,5 +337,7 @@ export const PortSessionService: GenService<{
     methodKind: "bidi_streaming";
     input: typeof ConnectPortRequestSchema;
     output: typeof PortEventSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_ports, 1);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_ports, 1);
+

@@ -7,11 +7,7 @@ import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf
 import { file_google_api_annotations } from "../../google/api/annotations_pb.js";
 import { file_google_api_field_behavior } from "../../google/api/field_behavior_pb.js";
 import type { Duration, Empty, EmptySchema, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import type { Status } from "../../google/rpc/status_pb.js";
 import { file_google_rpc_status } from "../../google/rpc/status_pb.js";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
@@ -25,23 +21,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/processes.proto.
  */
-export const file_sandmesh_v1_processes: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChtzYW5kbWVzaC92MS9wcm9jZXNzZXMucHJvdG8SC3NhbmRtZXNoLnYxIsUECgdQcm9jZXNzEhAKAmlkGAEgASgJQgTiQQEDEhgKCnNhbmRib3hfaWQYAiABKAlCBOJBAQMSEgoEYXJndhgDIAMoCUIE4kEBAhIwCgNlbnYYBCADKAsyHS5zYW5kbWVzaC52MS5Qcm9jZXNzLkVudkVudHJ5QgTiQQEEEgsKA2N3ZBgFIAEoCRIMCgR1c2VyGAYgASgJEioKB3RpbWVvdXQYByABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDQoFc3RkaW4YCCABKAgSJwoIdGVybWluYWwYCSABKAsyFS5zYW5kbWVzaC52MS5UZXJtaW5hbBIRCgNwaWQYCiABKAVCBOJBAQMSNAoKc3RhcnRfdGltZRgLIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSKwoHb3V0Y29tZRgMIAEoCzIULnNhbmRtZXNoLnYxLk91dGNvbWVCBOJBAQMSGQoLb3V0cHV0X3NpemUYDSABKANCBOJBAQMSEwoFc2hlbGwYDiABKAlCBOJBAQMSFQoHY29udGV4dBgPIAEoCUIE4kEBAxILCgN0YWcYUCABKAkSIgoadGltZW91dF9zcGFyZXNfZGVzY2VuZGFudHMYUSABKAgSLwoMb3V0cHV0X2dyYWNlGFIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiKQoIVGVybWluYWwSDAoEcm93cxgBIAEoBRIPCgdjb2x1bW5zGAIgASgFIq4DCgdPdXRjb21lEicKBGtpbmQYASABKA4yGS5zYW5kbWVzaC52MS5PdXRjb21lLktpbmQSFgoJZXhpdF9jb2RlGAIgASgFSACIAQESEwoGc2lnbmFsGAMgASgFSAGIAQESDwoHbWVzc2FnZRgEIAEoCRIsCghlbmRfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEgoKc3RhdGVfbG9zdBgyIAEoCBIsCgdkZW5pYWxzGEEgAygLMhsuc2FuZG1lc2gudjEuRWdyZXNzTG9nRW50cnkSHwoSZGVuaWFsc19pbmNvbXBsZXRlGEIgASgISAKIAQEiewoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASDwoLS0lORF9FWElURUQQARIRCg1LSU5EX1NJR05BTEVEEAISEgoOS0lORF9USU1FRF9PVVQQAxIWChJLSU5EX09VVF9PRl9NRU1PUlkQBBINCglLSU5EX0xPU1QQBUIMCgpfZXhpdF9jb2RlQgkKB19zaWduYWxCFQoTX2RlbmlhbHNfaW5jb21wbGV0ZSKMAgoLT3V0cHV0RXZlbnQSKQoFY2h1bmsYASABKAsyGC5zYW5kbWVzaC52MS5PdXRwdXRDaHVua0gAEisKCWhlYXJ0YmVhdBgCIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEiUKA2dhcBgDIAEoCzIWLnNhbmRtZXNoLnYxLk91dHB1dEdhcEgAEicKB291dGNvbWUYBCABKAsyFC5zYW5kbWVzaC52MS5PdXRjb21lSAASIwoFZXJyb3IYBSABKAsyEi5nb29nbGUucnBjLlN0YXR1c0gAEicKB3N0YXJ0ZWQYBiABKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzSABCBwoFZXZlbnQiUAoLT3V0cHV0Q2h1bmsSIwoGc3RyZWFtGAEgASgOMhMuc2FuZG1lc2gudjEuU3RyZWFtEg4KBm9mZnNldBgCIAEoAxIMCgRkYXRhGAMgASgMIikKCU91dHB1dEdhcBIOCgZvZmZzZXQYASABKAMSDAoEc2l6ZRgCIAEoAyJrChRDcmVhdGVQcm9jZXNzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEisKB3Byb2Nlc3MYAiABKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzQgTiQQECEhIKCnJlcXVlc3RfaWQYDyABKAkiZQoVQ3JlYXRlUHJvY2Vzc1Jlc3BvbnNlEiUKB3Byb2Nlc3MYASABKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzEiUKB3Nlc3Npb24YAiABKAsyFC5zYW5kbWVzaC52MS5TZXNzaW9uIogBChFSdW5Qcm9jZXNzUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEisKB3Byb2Nlc3MYAiABKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzQgTiQQECEg4KBm9mZnNldBgDIAEoAxIOCgZkZXRhY2gYBCABKAgSEgoKcmVxdWVzdF9pZBgPIAEoCSJzChJGaW5kUHJvY2Vzc1JlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRILCgNwaWQYAiABKAUSCwoDdGFnGFAgASgJEi8KDGVuZGVkX3dpdGhpbhhRIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiI7ChFHZXRQcm9jZXNzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnByb2Nlc3NfaWQYAiABKAkifQoUTGlzdFByb2Nlc3Nlc1JlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIRCglwYWdlX3NpemUYAiABKAUSEgoKcGFnZV90b2tlbhgDIAEoCRIUCgxydW5uaW5nX29ubHkYBCABKAgSFAoMbmV3ZXN0X2ZpcnN0GAUgASgIIlkKFUxpc3RQcm9jZXNzZXNSZXNwb25zZRInCglwcm9jZXNzZXMYASADKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJeChFSZWFkT3V0cHV0UmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhIKCnByb2Nlc3NfaWQYBCABKAkSDgoGb2Zmc2V0GAIgASgDEhEKCW5vX2ZvbGxvdxgDIAEoCCJsChFXcml0ZUlucHV0UmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhIKCnByb2Nlc3NfaWQYBCABKAkSDAoEZGF0YRgCIAEoDBINCgVjbG9zZRgDIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJIiQKEldyaXRlSW5wdXRSZXNwb25zZRIOCgZjbG9zZWQYASABKAgiUAoSS2lsbFByb2Nlc3NSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoKcHJvY2Vzc19pZBgCIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJImIKFFNpZ25hbFByb2Nlc3NSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoKcHJvY2Vzc19pZBgDIAEoCRIOCgZzaWduYWwYAiABKAUSEgoKcmVxdWVzdF9pZBgPIAEoCSJ8ChVSZXNpemVUZXJtaW5hbFJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpwcm9jZXNzX2lkGAMgASgJEicKCHRlcm1pbmFsGAIgASgLMhUuc2FuZG1lc2gudjEuVGVybWluYWwSEgoKcmVxdWVzdF9pZBgPIAEoCSpaCgZTdHJlYW0SFgoSU1RSRUFNX1VOU1BFQ0lGSUVEEAASEQoNU1RSRUFNX1NURE9VVBABEhEKDVNUUkVBTV9TVERFUlIQAhISCg5TVFJFQU1fUkVDT1JEUxADMr8DCg5Qcm9jZXNzU2VydmljZRKZAQoNQ3JlYXRlUHJvY2VzcxIhLnNhbmRtZXNoLnYxLkNyZWF0ZVByb2Nlc3NSZXF1ZXN0GiIuc2FuZG1lc2gudjEuQ3JlYXRlUHJvY2Vzc1Jlc3BvbnNlIkHy7hsCGAP67hsCMASC0+STAi8iJC92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9L3Byb2Nlc3NlczoHcHJvY2VzcxKDAQoKR2V0UHJvY2VzcxIeLnNhbmRtZXNoLnYxLkdldFByb2Nlc3NSZXF1ZXN0GhQuc2FuZG1lc2gudjEuUHJvY2VzcyI/8u4bAhgBgtPkkwIzEjEvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfS9wcm9jZXNzZXMve3Byb2Nlc3NfaWR9EooBCg1MaXN0UHJvY2Vzc2VzEiEuc2FuZG1lc2gudjEuTGlzdFByb2Nlc3Nlc1JlcXVlc3QaIi5zYW5kbWVzaC52MS5MaXN0UHJvY2Vzc2VzUmVzcG9uc2UiMvLuGwIYAYLT5JMCJhIkL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0vcHJvY2Vzc2VzMqAHChVQcm9jZXNzU2Vzc2lvblNlcnZpY2USgAEKClJ1blByb2Nlc3MSHi5zYW5kbWVzaC52MS5SdW5Qcm9jZXNzUmVxdWVzdBoYLnNhbmRtZXNoLnYxLk91dHB1dEV2ZW50Ijby7hsCKAT67hsECAEwAoLT5JMCIiIdL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfTpydW46ASowARKCAQoLRmluZFByb2Nlc3MSHy5zYW5kbWVzaC52MS5GaW5kUHJvY2Vzc1JlcXVlc3QaFC5zYW5kbWVzaC52MS5Qcm9jZXNzIjzy7hsCKAT67hsCEAGC0+STAioSKC92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vcHJvY2Vzc2VzOmZpbmQSeAoKUmVhZE91dHB1dBIeLnNhbmRtZXNoLnYxLlJlYWRPdXRwdXRSZXF1ZXN0Ghguc2FuZG1lc2gudjEuT3V0cHV0RXZlbnQiLvLuGwIoAYLT5JMCIhIgL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9vdXRwdXQwARJ/CgpXcml0ZUlucHV0Eh4uc2FuZG1lc2gudjEuV3JpdGVJbnB1dFJlcXVlc3QaHy5zYW5kbWVzaC52MS5Xcml0ZUlucHV0UmVzcG9uc2UiMPLuGwIoAYLT5JMCJCIfL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9pbnB1dDoBKhJ9CgtLaWxsUHJvY2VzcxIfLnNhbmRtZXNoLnYxLktpbGxQcm9jZXNzUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSI18u4bAigB+u4bAhABgtPkkwIjIh4vdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9OmtpbGw6ASoSgwEKDVNpZ25hbFByb2Nlc3MSIS5zYW5kbWVzaC52MS5TaWduYWxQcm9jZXNzUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSI38u4bAigB+u4bAhABgtPkkwIlIiAvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9OnNpZ25hbDoBKhJ/Cg5SZXNpemVUZXJtaW5hbBIiLnNhbmRtZXNoLnYxLlJlc2l6ZVRlcm1pbmFsUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSIx8u4bAigBgtPkkwIlIiAvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9OnJlc2l6ZToBKmIGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_google_rpc_status,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_network,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_sessions,
-    ],
-  );
+export const file_sandmesh_v1_processes: GenFile = /*@__PURE__*/
+  fileDesc("ChtzYW5kbWVzaC92MS9wcm9jZXNzZXMucHJvdG8SC3NhbmRtZXNoLnYxIsUECgdQcm9jZXNzEhAKAmlkGAEgASgJQgTiQQEDEhgKCnNhbmRib3hfaWQYAiABKAlCBOJBAQMSEgoEYXJndhgDIAMoCUIE4kEBAhIwCgNlbnYYBCADKAsyHS5zYW5kbWVzaC52MS5Qcm9jZXNzLkVudkVudHJ5QgTiQQEEEgsKA2N3ZBgFIAEoCRIMCgR1c2VyGAYgASgJEioKB3RpbWVvdXQYByABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDQoFc3RkaW4YCCABKAgSJwoIdGVybWluYWwYCSABKAsyFS5zYW5kbWVzaC52MS5UZXJtaW5hbBIRCgNwaWQYCiABKAVCBOJBAQMSNAoKc3RhcnRfdGltZRgLIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSKwoHb3V0Y29tZRgMIAEoCzIULnNhbmRtZXNoLnYxLk91dGNvbWVCBOJBAQMSGQoLb3V0cHV0X3NpemUYDSABKANCBOJBAQMSEwoFc2hlbGwYDiABKAlCBOJBAQMSFQoHY29udGV4dBgPIAEoCUIE4kEBAxILCgN0YWcYUCABKAkSIgoadGltZW91dF9zcGFyZXNfZGVzY2VuZGFudHMYUSABKAgSLwoMb3V0cHV0X2dyYWNlGFIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiKQoIVGVybWluYWwSDAoEcm93cxgBIAEoBRIPCgdjb2x1bW5zGAIgASgFIq4DCgdPdXRjb21lEicKBGtpbmQYASABKA4yGS5zYW5kbWVzaC52MS5PdXRjb21lLktpbmQSFgoJZXhpdF9jb2RlGAIgASgFSACIAQESEwoGc2lnbmFsGAMgASgFSAGIAQESDwoHbWVzc2FnZRgEIAEoCRIsCghlbmRfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEgoKc3RhdGVfbG9zdBgyIAEoCBIsCgdkZW5pYWxzGEEgAygLMhsuc2FuZG1lc2gudjEuRWdyZXNzTG9nRW50cnkSHwoSZGVuaWFsc19pbmNvbXBsZXRlGEIgASgISAKIAQEiewoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASDwoLS0lORF9FWElURUQQARIRCg1LSU5EX1NJR05BTEVEEAISEgoOS0lORF9USU1FRF9PVVQQAxIWChJLSU5EX09VVF9PRl9NRU1PUlkQBBINCglLSU5EX0xPU1QQBUIMCgpfZXhpdF9jb2RlQgkKB19zaWduYWxCFQoTX2RlbmlhbHNfaW5jb21wbGV0ZSKMAgoLT3V0cHV0RXZlbnQSKQoFY2h1bmsYASABKAsyGC5zYW5kbWVzaC52MS5PdXRwdXRDaHVua0gAEisKCWhlYXJ0YmVhdBgCIAEoCzIWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eUgAEiUKA2dhcBgDIAEoCzIWLnNhbmRtZXNoLnYxLk91dHB1dEdhcEgAEicKB291dGNvbWUYBCABKAsyFC5zYW5kbWVzaC52MS5PdXRjb21lSAASIwoFZXJyb3IYBSABKAsyEi5nb29nbGUucnBjLlN0YXR1c0gAEicKB3N0YXJ0ZWQYBiABKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzSABCBwoFZXZlbnQiUAoLT3V0cHV0Q2h1bmsSIwoGc3RyZWFtGAEgASgOMhMuc2FuZG1lc2gudjEuU3RyZWFtEg4KBm9mZnNldBgCIAEoAxIMCgRkYXRhGAMgASgMIikKCU91dHB1dEdhcBIOCgZvZmZzZXQYASABKAMSDAoEc2l6ZRgCIAEoAyJrChRDcmVhdGVQcm9jZXNzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEisKB3Byb2Nlc3MYAiABKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzQgTiQQECEhIKCnJlcXVlc3RfaWQYDyABKAkiZQoVQ3JlYXRlUHJvY2Vzc1Jlc3BvbnNlEiUKB3Byb2Nlc3MYASABKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzEiUKB3Nlc3Npb24YAiABKAsyFC5zYW5kbWVzaC52MS5TZXNzaW9uIogBChFSdW5Qcm9jZXNzUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEisKB3Byb2Nlc3MYAiABKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzQgTiQQECEg4KBm9mZnNldBgDIAEoAxIOCgZkZXRhY2gYBCABKAgSEgoKcmVxdWVzdF9pZBgPIAEoCSJzChJGaW5kUHJvY2Vzc1JlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRILCgNwaWQYAiABKAUSCwoDdGFnGFAgASgJEi8KDGVuZGVkX3dpdGhpbhhRIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiI7ChFHZXRQcm9jZXNzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnByb2Nlc3NfaWQYAiABKAkifQoUTGlzdFByb2Nlc3Nlc1JlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIRCglwYWdlX3NpemUYAiABKAUSEgoKcGFnZV90b2tlbhgDIAEoCRIUCgxydW5uaW5nX29ubHkYBCABKAgSFAoMbmV3ZXN0X2ZpcnN0GAUgASgIIlkKFUxpc3RQcm9jZXNzZXNSZXNwb25zZRInCglwcm9jZXNzZXMYASADKAsyFC5zYW5kbWVzaC52MS5Qcm9jZXNzEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJeChFSZWFkT3V0cHV0UmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhIKCnByb2Nlc3NfaWQYBCABKAkSDgoGb2Zmc2V0GAIgASgDEhEKCW5vX2ZvbGxvdxgDIAEoCCJsChFXcml0ZUlucHV0UmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhIKCnByb2Nlc3NfaWQYBCABKAkSDAoEZGF0YRgCIAEoDBINCgVjbG9zZRgDIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJIiQKEldyaXRlSW5wdXRSZXNwb25zZRIOCgZjbG9zZWQYASABKAgiUAoSS2lsbFByb2Nlc3NSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoKcHJvY2Vzc19pZBgCIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJImIKFFNpZ25hbFByb2Nlc3NSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoKcHJvY2Vzc19pZBgDIAEoCRIOCgZzaWduYWwYAiABKAUSEgoKcmVxdWVzdF9pZBgPIAEoCSJ8ChVSZXNpemVUZXJtaW5hbFJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpwcm9jZXNzX2lkGAMgASgJEicKCHRlcm1pbmFsGAIgASgLMhUuc2FuZG1lc2gudjEuVGVybWluYWwSEgoKcmVxdWVzdF9pZBgPIAEoCSpaCgZTdHJlYW0SFgoSU1RSRUFNX1VOU1BFQ0lGSUVEEAASEQoNU1RSRUFNX1NURE9VVBABEhEKDVNUUkVBTV9TVERFUlIQAhISCg5TVFJFQU1fUkVDT1JEUxADMr8DCg5Qcm9jZXNzU2VydmljZRKZAQoNQ3JlYXRlUHJvY2VzcxIhLnNhbmRtZXNoLnYxLkNyZWF0ZVByb2Nlc3NSZXF1ZXN0GiIuc2FuZG1lc2gudjEuQ3JlYXRlUHJvY2Vzc1Jlc3BvbnNlIkHy7hsCGAP67hsCMASC0+STAi8iJC92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9L3Byb2Nlc3NlczoHcHJvY2VzcxKDAQoKR2V0UHJvY2VzcxIeLnNhbmRtZXNoLnYxLkdldFByb2Nlc3NSZXF1ZXN0GhQuc2FuZG1lc2gudjEuUHJvY2VzcyI/8u4bAhgBgtPkkwIzEjEvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfS9wcm9jZXNzZXMve3Byb2Nlc3NfaWR9EooBCg1MaXN0UHJvY2Vzc2VzEiEuc2FuZG1lc2gudjEuTGlzdFByb2Nlc3Nlc1JlcXVlc3QaIi5zYW5kbWVzaC52MS5MaXN0UHJvY2Vzc2VzUmVzcG9uc2UiMvLuGwIYAYLT5JMCJhIkL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0vcHJvY2Vzc2VzMqAHChVQcm9jZXNzU2Vzc2lvblNlcnZpY2USgAEKClJ1blByb2Nlc3MSHi5zYW5kbWVzaC52MS5SdW5Qcm9jZXNzUmVxdWVzdBoYLnNhbmRtZXNoLnYxLk91dHB1dEV2ZW50Ijby7hsCKAT67hsECAEwAoLT5JMCIiIdL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfTpydW46ASowARKCAQoLRmluZFByb2Nlc3MSHy5zYW5kbWVzaC52MS5GaW5kUHJvY2Vzc1JlcXVlc3QaFC5zYW5kbWVzaC52MS5Qcm9jZXNzIjzy7hsCKAT67hsCEAGC0+STAioSKC92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH0vcHJvY2Vzc2VzOmZpbmQSeAoKUmVhZE91dHB1dBIeLnNhbmRtZXNoLnYxLlJlYWRPdXRwdXRSZXF1ZXN0Ghguc2FuZG1lc2gudjEuT3V0cHV0RXZlbnQiLvLuGwIoAYLT5JMCIhIgL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9vdXRwdXQwARJ/CgpXcml0ZUlucHV0Eh4uc2FuZG1lc2gudjEuV3JpdGVJbnB1dFJlcXVlc3QaHy5zYW5kbWVzaC52MS5Xcml0ZUlucHV0UmVzcG9uc2UiMPLuGwIoAYLT5JMCJCIfL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9pbnB1dDoBKhJ9CgtLaWxsUHJvY2VzcxIfLnNhbmRtZXNoLnYxLktpbGxQcm9jZXNzUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSI18u4bAigB+u4bAhABgtPkkwIjIh4vdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9OmtpbGw6ASoSgwEKDVNpZ25hbFByb2Nlc3MSIS5zYW5kbWVzaC52MS5TaWduYWxQcm9jZXNzUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSI38u4bAigB+u4bAhABgtPkkwIlIiAvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9OnNpZ25hbDoBKhJ/Cg5SZXNpemVUZXJtaW5hbBIiLnNhbmRtZXNoLnYxLlJlc2l6ZVRlcm1pbmFsUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSIx8u4bAigBgtPkkwIlIiAvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9OnJlc2l6ZToBKmIGcHJvdG8z", [file_google_api_annotations, file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp, file_google_rpc_status, file_sandmesh_v1_handling, file_sandmesh_v1_network, file_sandmesh_v1_permissions, file_sandmesh_v1_sessions]);
 
 /**
  * One command in a sandbox. Its end never ends the sandbox.
@@ -176,8 +157,7 @@ export type Process = Message<"sandmesh.v1.Process"> & {
  * Describes the message sandmesh.v1.Process.
  * Use `create(ProcessSchema)` to create a new message.
  */
-export const ProcessSchema: GenMessage<Process> =
-  /*@__PURE__*/
+export const ProcessSchema: GenMessage<Process> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 0);
 
 /**
@@ -201,8 +181,7 @@ export type Terminal = Message<"sandmesh.v1.Terminal"> & {
  * Describes the message sandmesh.v1.Terminal.
  * Use `create(TerminalSchema)` to create a new message.
  */
-export const TerminalSchema: GenMessage<Terminal> =
-  /*@__PURE__*/
+export const TerminalSchema: GenMessage<Terminal> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 1);
 
 /**
@@ -269,8 +248,7 @@ export type Outcome = Message<"sandmesh.v1.Outcome"> & {
  * Describes the message sandmesh.v1.Outcome.
  * Use `create(OutcomeSchema)` to create a new message.
  */
-export const OutcomeSchema: GenMessage<Outcome> =
-  /*@__PURE__*/
+export const OutcomeSchema: GenMessage<Outcome> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 2);
 
 /**
@@ -315,8 +293,7 @@ export enum Outcome_Kind {
 /**
  * Describes the enum sandmesh.v1.Outcome.Kind.
  */
-export const Outcome_KindSchema: GenEnum<Outcome_Kind> =
-  /*@__PURE__*/
+export const Outcome_KindSchema: GenEnum<Outcome_Kind> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_processes, 2, 0);
 
 /**
@@ -328,66 +305,58 @@ export type OutputEvent = Message<"sandmesh.v1.OutputEvent"> & {
   /**
    * @generated from oneof sandmesh.v1.OutputEvent.event
    */
-  event:
-    | {
-        /**
-         * @generated from field: sandmesh.v1.OutputChunk chunk = 1;
-         */
-        value: OutputChunk;
-        case: "chunk";
-      }
-    | {
-        /**
-         * Sent while nothing else is, so that a dead connection is noticed.
-         *
-         * @generated from field: google.protobuf.Empty heartbeat = 2;
-         */
-        value: Empty;
-        case: "heartbeat";
-      }
-    | {
-        /**
-         * @generated from field: sandmesh.v1.OutputGap gap = 3;
-         */
-        value: OutputGap;
-        case: "gap";
-      }
-    | {
-        /**
-         * Last, after every byte that the process wrote.
-         *
-         * @generated from field: sandmesh.v1.Outcome outcome = 4;
-         */
-        value: Outcome;
-        case: "outcome";
-      }
-    | {
-        /**
-         * Last, when the stream ends early. HTTP cannot change its status once a stream has begun.
-         *
-         * @generated from field: google.rpc.Status error = 5;
-         */
-        value: Status;
-        case: "error";
-      }
-    | {
-        /**
-         * First, from `RunProcess` only.
-         *
-         * @generated from field: sandmesh.v1.Process started = 6;
-         */
-        value: Process;
-        case: "started";
-      }
-    | { case: undefined; value?: undefined };
+  event: {
+    /**
+     * @generated from field: sandmesh.v1.OutputChunk chunk = 1;
+     */
+    value: OutputChunk;
+    case: "chunk";
+  } | {
+    /**
+     * Sent while nothing else is, so that a dead connection is noticed.
+     *
+     * @generated from field: google.protobuf.Empty heartbeat = 2;
+     */
+    value: Empty;
+    case: "heartbeat";
+  } | {
+    /**
+     * @generated from field: sandmesh.v1.OutputGap gap = 3;
+     */
+    value: OutputGap;
+    case: "gap";
+  } | {
+    /**
+     * Last, after every byte that the process wrote.
+     *
+     * @generated from field: sandmesh.v1.Outcome outcome = 4;
+     */
+    value: Outcome;
+    case: "outcome";
+  } | {
+    /**
+     * Last, when the stream ends early. HTTP cannot change its status once a stream has begun.
+     *
+     * @generated from field: google.rpc.Status error = 5;
+     */
+    value: Status;
+    case: "error";
+  } | {
+    /**
+     * First, from `RunProcess` only.
+     *
+     * @generated from field: sandmesh.v1.Process started = 6;
+     */
+    value: Process;
+    case: "started";
+  } | { case: undefined; value?: undefined };
 };
 
 /**
  * Describes the message sandmesh.v1.OutputEvent.
  * Use `create(OutputEventSchema)` to create a new message.
  */
-export const OutputEventSchema: GenMessage<OutputEvent> =
-  /*@__PURE__*/
+export const OutputEventSchema: GenMessage<OutputEvent> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 3);
 
 /**
@@ -416,8 +385,7 @@ export type OutputChunk = Message<"sandmesh.v1.OutputChunk"> & {
  * Describes the message sandmesh.v1.OutputChunk.
  * Use `create(OutputChunkSchema)` to create a new message.
  */
-export const OutputChunkSchema: GenMessage<OutputChunk> =
-  /*@__PURE__*/
+export const OutputChunkSchema: GenMessage<OutputChunk> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 4);
 
 /**
@@ -441,8 +409,7 @@ export type OutputGap = Message<"sandmesh.v1.OutputGap"> & {
  * Describes the message sandmesh.v1.OutputGap.
  * Use `create(OutputGapSchema)` to create a new message.
  */
-export const OutputGapSchema: GenMessage<OutputGap> =
-  /*@__PURE__*/
+export const OutputGapSchema: GenMessage<OutputGap> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 5);
 
 /**
@@ -473,8 +440,7 @@ export type CreateProcessRequest = Message<"sandmesh.v1.CreateProcessRequest"> &
  * Describes the message sandmesh.v1.CreateProcessRequest.
  * Use `create(CreateProcessRequestSchema)` to create a new message.
  */
-export const CreateProcessRequestSchema: GenMessage<CreateProcessRequest> =
-  /*@__PURE__*/
+export const CreateProcessRequestSchema: GenMessage<CreateProcessRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 6);
 
 /**
@@ -496,8 +462,7 @@ export type CreateProcessResponse = Message<"sandmesh.v1.CreateProcessResponse">
  * Describes the message sandmesh.v1.CreateProcessResponse.
  * Use `create(CreateProcessResponseSchema)` to create a new message.
  */
-export const CreateProcessResponseSchema: GenMessage<CreateProcessResponse> =
-  /*@__PURE__*/
+export const CreateProcessResponseSchema: GenMessage<CreateProcessResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 7);
 
 /**
@@ -540,8 +505,7 @@ export type RunProcessRequest = Message<"sandmesh.v1.RunProcessRequest"> & {
  * Describes the message sandmesh.v1.RunProcessRequest.
  * Use `create(RunProcessRequestSchema)` to create a new message.
  */
-export const RunProcessRequestSchema: GenMessage<RunProcessRequest> =
-  /*@__PURE__*/
+export const RunProcessRequestSchema: GenMessage<RunProcessRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 8);
 
 /**
@@ -577,8 +541,7 @@ export type FindProcessRequest = Message<"sandmesh.v1.FindProcessRequest"> & {
  * Describes the message sandmesh.v1.FindProcessRequest.
  * Use `create(FindProcessRequestSchema)` to create a new message.
  */
-export const FindProcessRequestSchema: GenMessage<FindProcessRequest> =
-  /*@__PURE__*/
+export const FindProcessRequestSchema: GenMessage<FindProcessRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 9);
 
 /**
@@ -600,8 +563,7 @@ export type GetProcessRequest = Message<"sandmesh.v1.GetProcessRequest"> & {
  * Describes the message sandmesh.v1.GetProcessRequest.
  * Use `create(GetProcessRequestSchema)` to create a new message.
  */
-export const GetProcessRequestSchema: GenMessage<GetProcessRequest> =
-  /*@__PURE__*/
+export const GetProcessRequestSchema: GenMessage<GetProcessRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 10);
 
 /**
@@ -642,8 +604,7 @@ export type ListProcessesRequest = Message<"sandmesh.v1.ListProcessesRequest"> &
  * Describes the message sandmesh.v1.ListProcessesRequest.
  * Use `create(ListProcessesRequestSchema)` to create a new message.
  */
-export const ListProcessesRequestSchema: GenMessage<ListProcessesRequest> =
-  /*@__PURE__*/
+export const ListProcessesRequestSchema: GenMessage<ListProcessesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 11);
 
 /**
@@ -665,8 +626,7 @@ export type ListProcessesResponse = Message<"sandmesh.v1.ListProcessesResponse">
  * Describes the message sandmesh.v1.ListProcessesResponse.
  * Use `create(ListProcessesResponseSchema)` to create a new message.
  */
-export const ListProcessesResponseSchema: GenMessage<ListProcessesResponse> =
-  /*@__PURE__*/
+export const ListProcessesResponseSchema: GenMessage<ListProcessesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 12);
 
 /**
@@ -702,8 +662,7 @@ export type ReadOutputRequest = Message<"sandmesh.v1.ReadOutputRequest"> & {
  * Describes the message sandmesh.v1.ReadOutputRequest.
  * Use `create(ReadOutputRequestSchema)` to create a new message.
  */
-export const ReadOutputRequestSchema: GenMessage<ReadOutputRequest> =
-  /*@__PURE__*/
+export const ReadOutputRequestSchema: GenMessage<ReadOutputRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 13);
 
 /**
@@ -746,8 +705,7 @@ export type WriteInputRequest = Message<"sandmesh.v1.WriteInputRequest"> & {
  * Describes the message sandmesh.v1.WriteInputRequest.
  * Use `create(WriteInputRequestSchema)` to create a new message.
  */
-export const WriteInputRequestSchema: GenMessage<WriteInputRequest> =
-  /*@__PURE__*/
+export const WriteInputRequestSchema: GenMessage<WriteInputRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 14);
 
 /**
@@ -766,8 +724,7 @@ export type WriteInputResponse = Message<"sandmesh.v1.WriteInputResponse"> & {
  * Describes the message sandmesh.v1.WriteInputResponse.
  * Use `create(WriteInputResponseSchema)` to create a new message.
  */
-export const WriteInputResponseSchema: GenMessage<WriteInputResponse> =
-  /*@__PURE__*/
+export const WriteInputResponseSchema: GenMessage<WriteInputResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 15);
 
 /**
@@ -796,8 +753,7 @@ export type KillProcessRequest = Message<"sandmesh.v1.KillProcessRequest"> & {
  * Describes the message sandmesh.v1.KillProcessRequest.
  * Use `create(KillProcessRequestSchema)` to create a new message.
  */
-export const KillProcessRequestSchema: GenMessage<KillProcessRequest> =
-  /*@__PURE__*/
+export const KillProcessRequestSchema: GenMessage<KillProcessRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 16);
 
 /**
@@ -835,8 +791,7 @@ export type SignalProcessRequest = Message<"sandmesh.v1.SignalProcessRequest"> &
  * Describes the message sandmesh.v1.SignalProcessRequest.
  * Use `create(SignalProcessRequestSchema)` to create a new message.
  */
-export const SignalProcessRequestSchema: GenMessage<SignalProcessRequest> =
-  /*@__PURE__*/
+export const SignalProcessRequestSchema: GenMessage<SignalProcessRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 17);
 
 /**
@@ -870,8 +825,7 @@ export type ResizeTerminalRequest = Message<"sandmesh.v1.ResizeTerminalRequest">
  * Describes the message sandmesh.v1.ResizeTerminalRequest.
  * Use `create(ResizeTerminalRequestSchema)` to create a new message.
  */
-export const ResizeTerminalRequestSchema: GenMessage<ResizeTerminalRequest> =
-  /*@__PURE__*/
+export const ResizeTerminalRequestSchema: GenMessage<ResizeTerminalRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_processes, 18);
 
 /**
@@ -904,7 +858,8 @@ export enum Stream {
 /**
  * Describes the enum sandmesh.v1.Stream.
  */
-export const StreamSchema: GenEnum<Stream> = /*@__PURE__*/ enumDesc(file_sandmesh_v1_processes, 0);
+export const StreamSchema: GenEnum<Stream> = /*@__PURE__*/
+  enumDesc(file_sandmesh_v1_processes, 0);
 
 /**
  * Starts and lists commands, on the management plane.
@@ -922,7 +877,7 @@ export const ProcessService: GenService<{
     methodKind: "unary";
     input: typeof CreateProcessRequestSchema;
     output: typeof CreateProcessResponseSchema;
-  };
+  },
   /**
    * Reads a process's state and outcome.
    *
@@ -932,7 +887,7 @@ export const ProcessService: GenService<{
     methodKind: "unary";
     input: typeof GetProcessRequestSchema;
     output: typeof ProcessSchema;
-  };
+  },
   /**
    * Lists a sandbox's processes, oldest first.
    *
@@ -942,8 +897,9 @@ export const ProcessService: GenService<{
     methodKind: "unary";
     input: typeof ListProcessesRequestSchema;
     output: typeof ListProcessesResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_processes, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_processes, 0);
 
 /**
  * Runs commands and attaches to them, on the data plane.
@@ -961,7 +917,7 @@ export const ProcessSessionService: GenService<{
     methodKind: "server_streaming";
     input: typeof RunProcessRequestSchema;
     output: typeof OutputEventSchema;
-  };
+  },
   /**
    * Finds the running command that has a `pid` in the guest, or a `tag`.
    *
@@ -971,7 +927,7 @@ export const ProcessSessionService: GenService<{
     methodKind: "unary";
     input: typeof FindProcessRequestSchema;
     output: typeof ProcessSchema;
-  };
+  },
   /**
    * Streams the output log from an offset, then the outcome.
    *
@@ -981,7 +937,7 @@ export const ProcessSessionService: GenService<{
     methodKind: "server_streaming";
     input: typeof ReadOutputRequestSchema;
     output: typeof OutputEventSchema;
-  };
+  },
   /**
    * Writes to standard input, or to the terminal. Waits while the process is not reading.
    *
@@ -991,7 +947,7 @@ export const ProcessSessionService: GenService<{
     methodKind: "unary";
     input: typeof WriteInputRequestSchema;
     output: typeof WriteInputResponseSchema;
-  };
+  },
   /**
    * Ends the process and all of its descendants, even after it has itself exited.
    *
@@ -1001,7 +957,7 @@ export const ProcessSessionService: GenService<{
     methodKind: "unary";
     input: typeof KillProcessRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Sends a signal to the process's group.
    *
@@ -1011,7 +967,7 @@ export const ProcessSessionService: GenService<{
     methodKind: "unary";
     input: typeof SignalProcessRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Changes the size of the process's terminal.
    *
@@ -1021,5 +977,7 @@ export const ProcessSessionService: GenService<{
     methodKind: "unary";
     input: typeof ResizeTerminalRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_processes, 1);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_processes, 1);
+

@@ -15,18 +15,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/projects.proto.
  */
-export const file_sandmesh_v1_projects: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChpzYW5kbWVzaC92MS9wcm9qZWN0cy5wcm90bxILc2FuZG1lc2gudjEifgoHUHJvamVjdBIQCgJpZBgBIAEoCUIE4kEBAxISCgRuYW1lGAIgASgJQgTiQQEFEhYKCGRpc2FibGVkGAMgASgIQgTiQQEDEjUKC2NyZWF0ZV90aW1lGAQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAyJ0ChRDcmVhdGVQcm9qZWN0UmVxdWVzdBISCgRuYW1lGAEgASgJQgTiQQECEhYKDmFkbWluX3VzZXJuYW1lGAIgASgJEhwKDmFkbWluX3Bhc3N3b3JkGAMgASgJQgTiQQECEhIKCnJlcXVlc3RfaWQYDyABKAkiJwoRR2V0UHJvamVjdFJlcXVlc3QSEgoKcHJvamVjdF9pZBgBIAEoCSI8ChNMaXN0UHJvamVjdHNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJIlcKFExpc3RQcm9qZWN0c1Jlc3BvbnNlEiYKCHByb2plY3RzGAEgAygLMhQuc2FuZG1lc2gudjEuUHJvamVjdBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiPwoVRGlzYWJsZVByb2plY3RSZXF1ZXN0EhIKCnByb2plY3RfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSI+ChRFbmFibGVQcm9qZWN0UmVxdWVzdBISCgpwcm9qZWN0X2lkGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAky4QQKDlByb2plY3RTZXJ2aWNlEmcKDUNyZWF0ZVByb2plY3QSIS5zYW5kbWVzaC52MS5DcmVhdGVQcm9qZWN0UmVxdWVzdBoULnNhbmRtZXNoLnYxLlByb2plY3QiHfLuGwI4AYLT5JMCESIML3YxL3Byb2plY3RzOgEqEmsKCkdldFByb2plY3QSHi5zYW5kbWVzaC52MS5HZXRQcm9qZWN0UmVxdWVzdBoULnNhbmRtZXNoLnYxLlByb2plY3QiJ/LuGwI4AYLT5JMCGxIZL3YxL3Byb2plY3RzL3twcm9qZWN0X2lkfRJvCgxMaXN0UHJvamVjdHMSIC5zYW5kbWVzaC52MS5MaXN0UHJvamVjdHNSZXF1ZXN0GiEuc2FuZG1lc2gudjEuTGlzdFByb2plY3RzUmVzcG9uc2UiGvLuGwI4AYLT5JMCDhIML3YxL3Byb2plY3RzEoQBCg5EaXNhYmxlUHJvamVjdBIiLnNhbmRtZXNoLnYxLkRpc2FibGVQcm9qZWN0UmVxdWVzdBoULnNhbmRtZXNoLnYxLlByb2plY3QiOPLuGwI4AfruGwIQAYLT5JMCJiIhL3YxL3Byb2plY3RzL3twcm9qZWN0X2lkfTpkaXNhYmxlOgEqEnsKDUVuYWJsZVByb2plY3QSIS5zYW5kbWVzaC52MS5FbmFibGVQcm9qZWN0UmVxdWVzdBoULnNhbmRtZXNoLnYxLlByb2plY3QiMfLuGwI4AYLT5JMCJSIgL3YxL3Byb2plY3RzL3twcm9qZWN0X2lkfTplbmFibGU6ASoaBIDvGwFiBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_projects: GenFile = /*@__PURE__*/
+  fileDesc("ChpzYW5kbWVzaC92MS9wcm9qZWN0cy5wcm90bxILc2FuZG1lc2gudjEifgoHUHJvamVjdBIQCgJpZBgBIAEoCUIE4kEBAxISCgRuYW1lGAIgASgJQgTiQQEFEhYKCGRpc2FibGVkGAMgASgIQgTiQQEDEjUKC2NyZWF0ZV90aW1lGAQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAyJ0ChRDcmVhdGVQcm9qZWN0UmVxdWVzdBISCgRuYW1lGAEgASgJQgTiQQECEhYKDmFkbWluX3VzZXJuYW1lGAIgASgJEhwKDmFkbWluX3Bhc3N3b3JkGAMgASgJQgTiQQECEhIKCnJlcXVlc3RfaWQYDyABKAkiJwoRR2V0UHJvamVjdFJlcXVlc3QSEgoKcHJvamVjdF9pZBgBIAEoCSI8ChNMaXN0UHJvamVjdHNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJIlcKFExpc3RQcm9qZWN0c1Jlc3BvbnNlEiYKCHByb2plY3RzGAEgAygLMhQuc2FuZG1lc2gudjEuUHJvamVjdBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiPwoVRGlzYWJsZVByb2plY3RSZXF1ZXN0EhIKCnByb2plY3RfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSI+ChRFbmFibGVQcm9qZWN0UmVxdWVzdBISCgpwcm9qZWN0X2lkGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAky4QQKDlByb2plY3RTZXJ2aWNlEmcKDUNyZWF0ZVByb2plY3QSIS5zYW5kbWVzaC52MS5DcmVhdGVQcm9qZWN0UmVxdWVzdBoULnNhbmRtZXNoLnYxLlByb2plY3QiHfLuGwI4AYLT5JMCESIML3YxL3Byb2plY3RzOgEqEmsKCkdldFByb2plY3QSHi5zYW5kbWVzaC52MS5HZXRQcm9qZWN0UmVxdWVzdBoULnNhbmRtZXNoLnYxLlByb2plY3QiJ/LuGwI4AYLT5JMCGxIZL3YxL3Byb2plY3RzL3twcm9qZWN0X2lkfRJvCgxMaXN0UHJvamVjdHMSIC5zYW5kbWVzaC52MS5MaXN0UHJvamVjdHNSZXF1ZXN0GiEuc2FuZG1lc2gudjEuTGlzdFByb2plY3RzUmVzcG9uc2UiGvLuGwI4AYLT5JMCDhIML3YxL3Byb2plY3RzEoQBCg5EaXNhYmxlUHJvamVjdBIiLnNhbmRtZXNoLnYxLkRpc2FibGVQcm9qZWN0UmVxdWVzdBoULnNhbmRtZXNoLnYxLlByb2plY3QiOPLuGwI4AfruGwIQAYLT5JMCJiIhL3YxL3Byb2plY3RzL3twcm9qZWN0X2lkfTpkaXNhYmxlOgEqEnsKDUVuYWJsZVByb2plY3QSIS5zYW5kbWVzaC52MS5FbmFibGVQcm9qZWN0UmVxdWVzdBoULnNhbmRtZXNoLnYxLlByb2plY3QiMfLuGwI4AYLT5JMCJSIgL3YxL3Byb2plY3RzL3twcm9qZWN0X2lkfTplbmFibGU6ASoaBIDvGwFiBnByb3RvMw", [file_google_api_annotations, file_google_api_field_behavior, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions]);
 
 /**
  * A tenant. Every resource, user and API key belongs to one.
@@ -59,8 +49,7 @@ export type Project = Message<"sandmesh.v1.Project"> & {
  * Describes the message sandmesh.v1.Project.
  * Use `create(ProjectSchema)` to create a new message.
  */
-export const ProjectSchema: GenMessage<Project> =
-  /*@__PURE__*/
+export const ProjectSchema: GenMessage<Project> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_projects, 0);
 
 /**
@@ -96,8 +85,7 @@ export type CreateProjectRequest = Message<"sandmesh.v1.CreateProjectRequest"> &
  * Describes the message sandmesh.v1.CreateProjectRequest.
  * Use `create(CreateProjectRequestSchema)` to create a new message.
  */
-export const CreateProjectRequestSchema: GenMessage<CreateProjectRequest> =
-  /*@__PURE__*/
+export const CreateProjectRequestSchema: GenMessage<CreateProjectRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_projects, 1);
 
 /**
@@ -114,8 +102,7 @@ export type GetProjectRequest = Message<"sandmesh.v1.GetProjectRequest"> & {
  * Describes the message sandmesh.v1.GetProjectRequest.
  * Use `create(GetProjectRequestSchema)` to create a new message.
  */
-export const GetProjectRequestSchema: GenMessage<GetProjectRequest> =
-  /*@__PURE__*/
+export const GetProjectRequestSchema: GenMessage<GetProjectRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_projects, 2);
 
 /**
@@ -137,8 +124,7 @@ export type ListProjectsRequest = Message<"sandmesh.v1.ListProjectsRequest"> & {
  * Describes the message sandmesh.v1.ListProjectsRequest.
  * Use `create(ListProjectsRequestSchema)` to create a new message.
  */
-export const ListProjectsRequestSchema: GenMessage<ListProjectsRequest> =
-  /*@__PURE__*/
+export const ListProjectsRequestSchema: GenMessage<ListProjectsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_projects, 3);
 
 /**
@@ -160,8 +146,7 @@ export type ListProjectsResponse = Message<"sandmesh.v1.ListProjectsResponse"> &
  * Describes the message sandmesh.v1.ListProjectsResponse.
  * Use `create(ListProjectsResponseSchema)` to create a new message.
  */
-export const ListProjectsResponseSchema: GenMessage<ListProjectsResponse> =
-  /*@__PURE__*/
+export const ListProjectsResponseSchema: GenMessage<ListProjectsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_projects, 4);
 
 /**
@@ -183,8 +168,7 @@ export type DisableProjectRequest = Message<"sandmesh.v1.DisableProjectRequest">
  * Describes the message sandmesh.v1.DisableProjectRequest.
  * Use `create(DisableProjectRequestSchema)` to create a new message.
  */
-export const DisableProjectRequestSchema: GenMessage<DisableProjectRequest> =
-  /*@__PURE__*/
+export const DisableProjectRequestSchema: GenMessage<DisableProjectRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_projects, 5);
 
 /**
@@ -206,8 +190,7 @@ export type EnableProjectRequest = Message<"sandmesh.v1.EnableProjectRequest"> &
  * Describes the message sandmesh.v1.EnableProjectRequest.
  * Use `create(EnableProjectRequestSchema)` to create a new message.
  */
-export const EnableProjectRequestSchema: GenMessage<EnableProjectRequest> =
-  /*@__PURE__*/
+export const EnableProjectRequestSchema: GenMessage<EnableProjectRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_projects, 6);
 
 /**
@@ -226,7 +209,7 @@ export const ProjectService: GenService<{
     methodKind: "unary";
     input: typeof CreateProjectRequestSchema;
     output: typeof ProjectSchema;
-  };
+  },
   /**
    * Reads a project.
    *
@@ -236,7 +219,7 @@ export const ProjectService: GenService<{
     methodKind: "unary";
     input: typeof GetProjectRequestSchema;
     output: typeof ProjectSchema;
-  };
+  },
   /**
    * Lists projects, oldest first.
    *
@@ -246,7 +229,7 @@ export const ProjectService: GenService<{
     methodKind: "unary";
     input: typeof ListProjectsRequestSchema;
     output: typeof ListProjectsResponseSchema;
-  };
+  },
   /**
    * Revokes the project's logins and API keys, and refuses new logins. Its sandboxes are kept.
    *
@@ -256,7 +239,7 @@ export const ProjectService: GenService<{
     methodKind: "unary";
     input: typeof DisableProjectRequestSchema;
     output: typeof ProjectSchema;
-  };
+  },
   /**
    * Lets the project's users log in again. Revoked keys stay revoked.
    *
@@ -266,5 +249,7 @@ export const ProjectService: GenService<{
     methodKind: "unary";
     input: typeof EnableProjectRequestSchema;
     output: typeof ProjectSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_projects, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_projects, 0);
+

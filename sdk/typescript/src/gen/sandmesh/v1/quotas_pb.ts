@@ -13,12 +13,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/quotas.proto.
  */
-export const file_sandmesh_v1_quotas: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChhzYW5kbWVzaC92MS9xdW90YXMucHJvdG8SC3NhbmRtZXNoLnYxImkKBVF1b3RhEikKBmxpbWl0cxgBIAEoCzIZLnNhbmRtZXNoLnYxLlF1b3RhQW1vdW50cxInCgR1c2VkGAIgASgLMhkuc2FuZG1lc2gudjEuUXVvdGFBbW91bnRzEgwKBGV0YWcYAyABKAkikAMKDFF1b3RhQW1vdW50cxIWCglzYW5kYm94ZXMYASABKANIAIgBARIdChBhY3RpdmVfc2FuZGJveGVzGAIgASgDSAGIAQESEgoFdmNwdXMYAyABKANIAogBARIXCgptZW1vcnlfbWliGAQgASgDSAOIAQESFQoIZGlza19taWIYBSABKANIBIgBARIWCglzbmFwc2hvdHMYBiABKANIBYgBARIWCgl0ZW1wbGF0ZXMYFCABKANIBogBARIbCg50ZW1wbGF0ZV9uYW1lcxgVIAEoA0gHiAEBEhMKBmJ1aWxkcxgWIAEoA0gIiAEBEhQKB3VwbG9hZHMYFyABKANICYgBAUIMCgpfc2FuZGJveGVzQhMKEV9hY3RpdmVfc2FuZGJveGVzQggKBl92Y3B1c0INCgtfbWVtb3J5X21pYkILCglfZGlza19taWJCDAoKX3NuYXBzaG90c0IMCgpfdGVtcGxhdGVzQhEKD190ZW1wbGF0ZV9uYW1lc0IJCgdfYnVpbGRzQgoKCF91cGxvYWRzIhEKD0dldFF1b3RhUmVxdWVzdCIsChZHZXRQcm9qZWN0UXVvdGFSZXF1ZXN0EhIKCnByb2plY3RfaWQYASABKAkingEKElVwZGF0ZVF1b3RhUmVxdWVzdBIhCgVxdW90YRgBIAEoCzISLnNhbmRtZXNoLnYxLlF1b3RhEi8KC3VwZGF0ZV9tYXNrGAIgASgLMhouZ29vZ2xlLnByb3RvYnVmLkZpZWxkTWFzaxIMCgRldGFnGAMgASgJEhIKCnByb2plY3RfaWQYBCABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCTLaAgoMUXVvdGFTZXJ2aWNlElUKCEdldFF1b3RhEhwuc2FuZG1lc2gudjEuR2V0UXVvdGFSZXF1ZXN0GhIuc2FuZG1lc2gudjEuUXVvdGEiF/LuGwIYAYLT5JMCCxIJL3YxL3F1b3RhEnkKD0dldFByb2plY3RRdW90YRIjLnNhbmRtZXNoLnYxLkdldFByb2plY3RRdW90YVJlcXVlc3QaEi5zYW5kbWVzaC52MS5RdW90YSIt8u4bAjgBgtPkkwIhEh8vdjEvcHJvamVjdHMve3Byb2plY3RfaWR9L3F1b3RhEngKC1VwZGF0ZVF1b3RhEh8uc2FuZG1lc2gudjEuVXBkYXRlUXVvdGFSZXF1ZXN0GhIuc2FuZG1lc2gudjEuUXVvdGEiNPLuGwI4AYLT5JMCKDIfL3YxL3Byb2plY3RzL3twcm9qZWN0X2lkfS9xdW90YToFcXVvdGFiBnByb3RvMw",
-    [file_google_api_annotations, file_google_protobuf_field_mask, file_sandmesh_v1_permissions],
-  );
+export const file_sandmesh_v1_quotas: GenFile = /*@__PURE__*/
+  fileDesc("ChhzYW5kbWVzaC92MS9xdW90YXMucHJvdG8SC3NhbmRtZXNoLnYxImkKBVF1b3RhEikKBmxpbWl0cxgBIAEoCzIZLnNhbmRtZXNoLnYxLlF1b3RhQW1vdW50cxInCgR1c2VkGAIgASgLMhkuc2FuZG1lc2gudjEuUXVvdGFBbW91bnRzEgwKBGV0YWcYAyABKAkikAMKDFF1b3RhQW1vdW50cxIWCglzYW5kYm94ZXMYASABKANIAIgBARIdChBhY3RpdmVfc2FuZGJveGVzGAIgASgDSAGIAQESEgoFdmNwdXMYAyABKANIAogBARIXCgptZW1vcnlfbWliGAQgASgDSAOIAQESFQoIZGlza19taWIYBSABKANIBIgBARIWCglzbmFwc2hvdHMYBiABKANIBYgBARIWCgl0ZW1wbGF0ZXMYFCABKANIBogBARIbCg50ZW1wbGF0ZV9uYW1lcxgVIAEoA0gHiAEBEhMKBmJ1aWxkcxgWIAEoA0gIiAEBEhQKB3VwbG9hZHMYFyABKANICYgBAUIMCgpfc2FuZGJveGVzQhMKEV9hY3RpdmVfc2FuZGJveGVzQggKBl92Y3B1c0INCgtfbWVtb3J5X21pYkILCglfZGlza19taWJCDAoKX3NuYXBzaG90c0IMCgpfdGVtcGxhdGVzQhEKD190ZW1wbGF0ZV9uYW1lc0IJCgdfYnVpbGRzQgoKCF91cGxvYWRzIhEKD0dldFF1b3RhUmVxdWVzdCIsChZHZXRQcm9qZWN0UXVvdGFSZXF1ZXN0EhIKCnByb2plY3RfaWQYASABKAkingEKElVwZGF0ZVF1b3RhUmVxdWVzdBIhCgVxdW90YRgBIAEoCzISLnNhbmRtZXNoLnYxLlF1b3RhEi8KC3VwZGF0ZV9tYXNrGAIgASgLMhouZ29vZ2xlLnByb3RvYnVmLkZpZWxkTWFzaxIMCgRldGFnGAMgASgJEhIKCnByb2plY3RfaWQYBCABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCTLaAgoMUXVvdGFTZXJ2aWNlElUKCEdldFF1b3RhEhwuc2FuZG1lc2gudjEuR2V0UXVvdGFSZXF1ZXN0GhIuc2FuZG1lc2gudjEuUXVvdGEiF/LuGwIYAYLT5JMCCxIJL3YxL3F1b3RhEnkKD0dldFByb2plY3RRdW90YRIjLnNhbmRtZXNoLnYxLkdldFByb2plY3RRdW90YVJlcXVlc3QaEi5zYW5kbWVzaC52MS5RdW90YSIt8u4bAjgBgtPkkwIhEh8vdjEvcHJvamVjdHMve3Byb2plY3RfaWR9L3F1b3RhEngKC1VwZGF0ZVF1b3RhEh8uc2FuZG1lc2gudjEuVXBkYXRlUXVvdGFSZXF1ZXN0GhIuc2FuZG1lc2gudjEuUXVvdGEiNPLuGwI4AYLT5JMCKDIfL3YxL3Byb2plY3RzL3twcm9qZWN0X2lkfS9xdW90YToFcXVvdGFiBnByb3RvMw", [file_google_api_annotations, file_google_protobuf_field_mask, file_sandmesh_v1_permissions]);
 
 /**
  * @generated from message sandmesh.v1.Quota
@@ -47,7 +43,8 @@ export type Quota = Message<"sandmesh.v1.Quota"> & {
  * Describes the message sandmesh.v1.Quota.
  * Use `create(QuotaSchema)` to create a new message.
  */
-export const QuotaSchema: GenMessage<Quota> = /*@__PURE__*/ messageDesc(file_sandmesh_v1_quotas, 0);
+export const QuotaSchema: GenMessage<Quota> = /*@__PURE__*/
+  messageDesc(file_sandmesh_v1_quotas, 0);
 
 /**
  * @generated from message sandmesh.v1.QuotaAmounts
@@ -122,21 +119,20 @@ export type QuotaAmounts = Message<"sandmesh.v1.QuotaAmounts"> & {
  * Describes the message sandmesh.v1.QuotaAmounts.
  * Use `create(QuotaAmountsSchema)` to create a new message.
  */
-export const QuotaAmountsSchema: GenMessage<QuotaAmounts> =
-  /*@__PURE__*/
+export const QuotaAmountsSchema: GenMessage<QuotaAmounts> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_quotas, 1);
 
 /**
  * @generated from message sandmesh.v1.GetQuotaRequest
  */
-export type GetQuotaRequest = Message<"sandmesh.v1.GetQuotaRequest"> & {};
+export type GetQuotaRequest = Message<"sandmesh.v1.GetQuotaRequest"> & {
+};
 
 /**
  * Describes the message sandmesh.v1.GetQuotaRequest.
  * Use `create(GetQuotaRequestSchema)` to create a new message.
  */
-export const GetQuotaRequestSchema: GenMessage<GetQuotaRequest> =
-  /*@__PURE__*/
+export const GetQuotaRequestSchema: GenMessage<GetQuotaRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_quotas, 2);
 
 /**
@@ -155,8 +151,7 @@ export type GetProjectQuotaRequest = Message<"sandmesh.v1.GetProjectQuotaRequest
  * Describes the message sandmesh.v1.GetProjectQuotaRequest.
  * Use `create(GetProjectQuotaRequestSchema)` to create a new message.
  */
-export const GetProjectQuotaRequestSchema: GenMessage<GetProjectQuotaRequest> =
-  /*@__PURE__*/
+export const GetProjectQuotaRequestSchema: GenMessage<GetProjectQuotaRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_quotas, 3);
 
 /**
@@ -199,8 +194,7 @@ export type UpdateQuotaRequest = Message<"sandmesh.v1.UpdateQuotaRequest"> & {
  * Describes the message sandmesh.v1.UpdateQuotaRequest.
  * Use `create(UpdateQuotaRequestSchema)` to create a new message.
  */
-export const UpdateQuotaRequestSchema: GenMessage<UpdateQuotaRequest> =
-  /*@__PURE__*/
+export const UpdateQuotaRequestSchema: GenMessage<UpdateQuotaRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_quotas, 4);
 
 /**
@@ -218,7 +212,7 @@ export const QuotaService: GenService<{
     methodKind: "unary";
     input: typeof GetQuotaRequestSchema;
     output: typeof QuotaSchema;
-  };
+  },
   /**
    * Reads any project's limits, and what counts against them.
    *
@@ -228,7 +222,7 @@ export const QuotaService: GenService<{
     methodKind: "unary";
     input: typeof GetProjectQuotaRequestSchema;
     output: typeof QuotaSchema;
-  };
+  },
   /**
    * Changes a project's limits. What already exists is left alone.
    *
@@ -238,5 +232,7 @@ export const QuotaService: GenService<{
     methodKind: "unary";
     input: typeof UpdateQuotaRequestSchema;
     output: typeof QuotaSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_quotas, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_quotas, 0);
+

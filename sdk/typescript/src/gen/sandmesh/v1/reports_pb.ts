@@ -6,11 +6,7 @@ import type { GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegen
 import { fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
 import { file_google_api_annotations } from "../../google/api/annotations_pb.js";
 import type { Duration, EmptySchema, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
 import type { EgressLogEntry } from "./network_pb.js";
 import { file_sandmesh_v1_network } from "./network_pb.js";
@@ -24,22 +20,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/reports.proto.
  */
-export const file_sandmesh_v1_reports: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChlzYW5kbWVzaC92MS9yZXBvcnRzLnByb3RvEgtzYW5kbWVzaC52MSKtBAoNU2FuZGJveFJlcG9ydBISCgpzYW5kYm94X2lkGAEgASgJEg0KBWFsaWFzGAIgASgJEjYKBmxhYmVscxgDIAMoCzImLnNhbmRtZXNoLnYxLlNhbmRib3hSZXBvcnQuTGFiZWxzRW50cnkSEAoIdGVtcGxhdGUYBCABKAkSIQoFc3RhdGUYBSABKA4yEi5zYW5kbWVzaC52MS5TdGF0ZRIvCgtjcmVhdGVfdGltZRgGIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLwoLZGVsZXRlX3RpbWUYByABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi8KC2V4cGlyZV90aW1lGAggASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIrCgV1c2FnZRgJIAEoCzIcLnNhbmRtZXNoLnYxLkN1bXVsYXRpdmVVc2FnZRIuCghjb21tYW5kcxgKIAMoCzIcLnNhbmRtZXNoLnYxLlJlcG9ydGVkQ29tbWFuZBIYChBjb21tYW5kc19kcm9wcGVkGAsgASgDEiwKB25ldHdvcmsYDCADKAsyGy5zYW5kbWVzaC52MS5FZ3Jlc3NMb2dFbnRyeRIXCg9uZXR3b3JrX2Ryb3BwZWQYDSABKAMSDAoEZ2FwcxgOIAMoCRotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBItUBCg9SZXBvcnRlZENvbW1hbmQSCgoCaWQYASABKAkSDAoEYXJndhgCIAMoCRIWCg5hcmd2X3RydW5jYXRlZBgDIAEoCBILCgNjd2QYBCABKAkSDAoEdXNlchgFIAEoCRINCgVzaGVsbBgGIAEoCRIPCgdjb250ZXh0GAcgASgJEi4KCnN0YXJ0X3RpbWUYCCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiUKB291dGNvbWUYCSABKAsyFC5zYW5kbWVzaC52MS5PdXRjb21lIokBCg9DdW11bGF0aXZlVXNhZ2USEwoLY3B1X3NlY29uZHMYASABKAESFwoPcnVubmluZ19zZWNvbmRzGAIgASgBEhkKEXBlYWtfbWVtb3J5X2J5dGVzGAMgASgDEhsKE21lbW9yeV9ieXRlX3NlY29uZHMYBCABKAESEAoIY29tbWFuZHMYBSABKAMiWwoKVXNhZ2VUb3RhbBINCgVncm91cBgBIAEoCRIRCglzYW5kYm94ZXMYAiABKAMSKwoFdXNhZ2UYAyABKAsyHC5zYW5kbWVzaC52MS5DdW11bGF0aXZlVXNhZ2UiLQoXR2V0U2FuZGJveFJlcG9ydFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCSJ9ChlMaXN0U2FuZGJveFJlcG9ydHNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEg0KBWxhYmVsGAMgAygJEhQKDGRlbGV0ZWRfb25seRgEIAEoCBIUCgxuZXdlc3RfZmlyc3QYBSABKAgiYgoaTGlzdFNhbmRib3hSZXBvcnRzUmVzcG9uc2USKwoHcmVwb3J0cxgBIAMoCzIaLnNhbmRtZXNoLnYxLlNhbmRib3hSZXBvcnQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIkQKGkRlbGV0ZVNhbmRib3hSZXBvcnRSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSLTAQoaUHVyZ2VTYW5kYm94UmVwb3J0c1JlcXVlc3QSQwoGbGFiZWxzGAEgAygLMjMuc2FuZG1lc2gudjEuUHVyZ2VTYW5kYm94UmVwb3J0c1JlcXVlc3QuTGFiZWxzRW50cnkSLQoKb2xkZXJfdGhhbhgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhISCgpyZXF1ZXN0X2lkGA8gASgJGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiOwobUHVyZ2VTYW5kYm94UmVwb3J0c1Jlc3BvbnNlEg4KBnB1cmdlZBgBIAEoBRIMCgRtb3JlGAIgASgIImAKFkxpc3RVc2FnZVRvdGFsc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDQoFbGFiZWwYAyADKAkSEAoIZ3JvdXBfYnkYBCABKAkiRgodTGlzdFByb2plY3RVc2FnZVRvdGFsc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkiWwoXTGlzdFVzYWdlVG90YWxzUmVzcG9uc2USJwoGdG90YWxzGAEgAygLMhcuc2FuZG1lc2gudjEuVXNhZ2VUb3RhbBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAky1wYKFFNhbmRib3hSZXBvcnRTZXJ2aWNlEoIBChBHZXRTYW5kYm94UmVwb3J0EiQuc2FuZG1lc2gudjEuR2V0U2FuZGJveFJlcG9ydFJlcXVlc3QaGi5zYW5kbWVzaC52MS5TYW5kYm94UmVwb3J0Iizy7hsCGAH67hsCMAqC0+STAhoSGC92MS9yZXBvcnRzL3tzYW5kYm94X2lkfRKGAQoSTGlzdFNhbmRib3hSZXBvcnRzEiYuc2FuZG1lc2gudjEuTGlzdFNhbmRib3hSZXBvcnRzUmVxdWVzdBonLnNhbmRtZXNoLnYxLkxpc3RTYW5kYm94UmVwb3J0c1Jlc3BvbnNlIh/y7hsCGAH67hsCMBmC0+STAg0SCy92MS9yZXBvcnRzEoQBChNEZWxldGVTYW5kYm94UmVwb3J0Eicuc2FuZG1lc2gudjEuRGVsZXRlU2FuZGJveFJlcG9ydFJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiLPLuGwIYAvruGwIQAYLT5JMCGioYL3YxL3JlcG9ydHMve3NhbmRib3hfaWR9EpQBChNQdXJnZVNhbmRib3hSZXBvcnRzEicuc2FuZG1lc2gudjEuUHVyZ2VTYW5kYm94UmVwb3J0c1JlcXVlc3QaKC5zYW5kbWVzaC52MS5QdXJnZVNhbmRib3hSZXBvcnRzUmVzcG9uc2UiKvLuGwIYAvruGwQQATAZgtPkkwIWIhEvdjEvcmVwb3J0czpwdXJnZToBKhJ7Cg9MaXN0VXNhZ2VUb3RhbHMSIy5zYW5kbWVzaC52MS5MaXN0VXNhZ2VUb3RhbHNSZXF1ZXN0GiQuc2FuZG1lc2gudjEuTGlzdFVzYWdlVG90YWxzUmVzcG9uc2UiHfLuGwIYAfruGwIwGYLT5JMCCxIJL3YxL3VzYWdlEpUBChZMaXN0UHJvamVjdFVzYWdlVG90YWxzEiouc2FuZG1lc2gudjEuTGlzdFByb2plY3RVc2FnZVRvdGFsc1JlcXVlc3QaJC5zYW5kbWVzaC52MS5MaXN0VXNhZ2VUb3RhbHNSZXNwb25zZSIp8u4bAjgB+u4bBCgBMBmC0+STAhUSEy92MS91c2FnZTpieVByb2plY3RiBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_network,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_processes,
-      file_sandmesh_v1_sandboxes,
-    ],
-  );
+export const file_sandmesh_v1_reports: GenFile = /*@__PURE__*/
+  fileDesc("ChlzYW5kbWVzaC92MS9yZXBvcnRzLnByb3RvEgtzYW5kbWVzaC52MSKtBAoNU2FuZGJveFJlcG9ydBISCgpzYW5kYm94X2lkGAEgASgJEg0KBWFsaWFzGAIgASgJEjYKBmxhYmVscxgDIAMoCzImLnNhbmRtZXNoLnYxLlNhbmRib3hSZXBvcnQuTGFiZWxzRW50cnkSEAoIdGVtcGxhdGUYBCABKAkSIQoFc3RhdGUYBSABKA4yEi5zYW5kbWVzaC52MS5TdGF0ZRIvCgtjcmVhdGVfdGltZRgGIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLwoLZGVsZXRlX3RpbWUYByABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi8KC2V4cGlyZV90aW1lGAggASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIrCgV1c2FnZRgJIAEoCzIcLnNhbmRtZXNoLnYxLkN1bXVsYXRpdmVVc2FnZRIuCghjb21tYW5kcxgKIAMoCzIcLnNhbmRtZXNoLnYxLlJlcG9ydGVkQ29tbWFuZBIYChBjb21tYW5kc19kcm9wcGVkGAsgASgDEiwKB25ldHdvcmsYDCADKAsyGy5zYW5kbWVzaC52MS5FZ3Jlc3NMb2dFbnRyeRIXCg9uZXR3b3JrX2Ryb3BwZWQYDSABKAMSDAoEZ2FwcxgOIAMoCRotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBItUBCg9SZXBvcnRlZENvbW1hbmQSCgoCaWQYASABKAkSDAoEYXJndhgCIAMoCRIWCg5hcmd2X3RydW5jYXRlZBgDIAEoCBILCgNjd2QYBCABKAkSDAoEdXNlchgFIAEoCRINCgVzaGVsbBgGIAEoCRIPCgdjb250ZXh0GAcgASgJEi4KCnN0YXJ0X3RpbWUYCCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiUKB291dGNvbWUYCSABKAsyFC5zYW5kbWVzaC52MS5PdXRjb21lIokBCg9DdW11bGF0aXZlVXNhZ2USEwoLY3B1X3NlY29uZHMYASABKAESFwoPcnVubmluZ19zZWNvbmRzGAIgASgBEhkKEXBlYWtfbWVtb3J5X2J5dGVzGAMgASgDEhsKE21lbW9yeV9ieXRlX3NlY29uZHMYBCABKAESEAoIY29tbWFuZHMYBSABKAMiWwoKVXNhZ2VUb3RhbBINCgVncm91cBgBIAEoCRIRCglzYW5kYm94ZXMYAiABKAMSKwoFdXNhZ2UYAyABKAsyHC5zYW5kbWVzaC52MS5DdW11bGF0aXZlVXNhZ2UiLQoXR2V0U2FuZGJveFJlcG9ydFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCSJ9ChlMaXN0U2FuZGJveFJlcG9ydHNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEg0KBWxhYmVsGAMgAygJEhQKDGRlbGV0ZWRfb25seRgEIAEoCBIUCgxuZXdlc3RfZmlyc3QYBSABKAgiYgoaTGlzdFNhbmRib3hSZXBvcnRzUmVzcG9uc2USKwoHcmVwb3J0cxgBIAMoCzIaLnNhbmRtZXNoLnYxLlNhbmRib3hSZXBvcnQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIkQKGkRlbGV0ZVNhbmRib3hSZXBvcnRSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSLTAQoaUHVyZ2VTYW5kYm94UmVwb3J0c1JlcXVlc3QSQwoGbGFiZWxzGAEgAygLMjMuc2FuZG1lc2gudjEuUHVyZ2VTYW5kYm94UmVwb3J0c1JlcXVlc3QuTGFiZWxzRW50cnkSLQoKb2xkZXJfdGhhbhgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhISCgpyZXF1ZXN0X2lkGA8gASgJGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiOwobUHVyZ2VTYW5kYm94UmVwb3J0c1Jlc3BvbnNlEg4KBnB1cmdlZBgBIAEoBRIMCgRtb3JlGAIgASgIImAKFkxpc3RVc2FnZVRvdGFsc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDQoFbGFiZWwYAyADKAkSEAoIZ3JvdXBfYnkYBCABKAkiRgodTGlzdFByb2plY3RVc2FnZVRvdGFsc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkiWwoXTGlzdFVzYWdlVG90YWxzUmVzcG9uc2USJwoGdG90YWxzGAEgAygLMhcuc2FuZG1lc2gudjEuVXNhZ2VUb3RhbBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAky1wYKFFNhbmRib3hSZXBvcnRTZXJ2aWNlEoIBChBHZXRTYW5kYm94UmVwb3J0EiQuc2FuZG1lc2gudjEuR2V0U2FuZGJveFJlcG9ydFJlcXVlc3QaGi5zYW5kbWVzaC52MS5TYW5kYm94UmVwb3J0Iizy7hsCGAH67hsCMAqC0+STAhoSGC92MS9yZXBvcnRzL3tzYW5kYm94X2lkfRKGAQoSTGlzdFNhbmRib3hSZXBvcnRzEiYuc2FuZG1lc2gudjEuTGlzdFNhbmRib3hSZXBvcnRzUmVxdWVzdBonLnNhbmRtZXNoLnYxLkxpc3RTYW5kYm94UmVwb3J0c1Jlc3BvbnNlIh/y7hsCGAH67hsCMBmC0+STAg0SCy92MS9yZXBvcnRzEoQBChNEZWxldGVTYW5kYm94UmVwb3J0Eicuc2FuZG1lc2gudjEuRGVsZXRlU2FuZGJveFJlcG9ydFJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiLPLuGwIYAvruGwIQAYLT5JMCGioYL3YxL3JlcG9ydHMve3NhbmRib3hfaWR9EpQBChNQdXJnZVNhbmRib3hSZXBvcnRzEicuc2FuZG1lc2gudjEuUHVyZ2VTYW5kYm94UmVwb3J0c1JlcXVlc3QaKC5zYW5kbWVzaC52MS5QdXJnZVNhbmRib3hSZXBvcnRzUmVzcG9uc2UiKvLuGwIYAvruGwQQATAZgtPkkwIWIhEvdjEvcmVwb3J0czpwdXJnZToBKhJ7Cg9MaXN0VXNhZ2VUb3RhbHMSIy5zYW5kbWVzaC52MS5MaXN0VXNhZ2VUb3RhbHNSZXF1ZXN0GiQuc2FuZG1lc2gudjEuTGlzdFVzYWdlVG90YWxzUmVzcG9uc2UiHfLuGwIYAfruGwIwGYLT5JMCCxIJL3YxL3VzYWdlEpUBChZMaXN0UHJvamVjdFVzYWdlVG90YWxzEiouc2FuZG1lc2gudjEuTGlzdFByb2plY3RVc2FnZVRvdGFsc1JlcXVlc3QaJC5zYW5kbWVzaC52MS5MaXN0VXNhZ2VUb3RhbHNSZXNwb25zZSIp8u4bAjgB+u4bBCgBMBmC0+STAhUSEy92MS91c2FnZTpieVByb2plY3RiBnByb3RvMw", [file_google_api_annotations, file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_network, file_sandmesh_v1_permissions, file_sandmesh_v1_processes, file_sandmesh_v1_sandboxes]);
 
 /**
  * One sandbox's whole life. It holds no output, environment or secret.
@@ -134,8 +116,7 @@ export type SandboxReport = Message<"sandmesh.v1.SandboxReport"> & {
  * Describes the message sandmesh.v1.SandboxReport.
  * Use `create(SandboxReportSchema)` to create a new message.
  */
-export const SandboxReportSchema: GenMessage<SandboxReport> =
-  /*@__PURE__*/
+export const SandboxReportSchema: GenMessage<SandboxReport> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 0);
 
 /**
@@ -206,8 +187,7 @@ export type ReportedCommand = Message<"sandmesh.v1.ReportedCommand"> & {
  * Describes the message sandmesh.v1.ReportedCommand.
  * Use `create(ReportedCommandSchema)` to create a new message.
  */
-export const ReportedCommandSchema: GenMessage<ReportedCommand> =
-  /*@__PURE__*/
+export const ReportedCommandSchema: GenMessage<ReportedCommand> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 1);
 
 /**
@@ -254,8 +234,7 @@ export type CumulativeUsage = Message<"sandmesh.v1.CumulativeUsage"> & {
  * Describes the message sandmesh.v1.CumulativeUsage.
  * Use `create(CumulativeUsageSchema)` to create a new message.
  */
-export const CumulativeUsageSchema: GenMessage<CumulativeUsage> =
-  /*@__PURE__*/
+export const CumulativeUsageSchema: GenMessage<CumulativeUsage> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 2);
 
 /**
@@ -286,8 +265,7 @@ export type UsageTotal = Message<"sandmesh.v1.UsageTotal"> & {
  * Describes the message sandmesh.v1.UsageTotal.
  * Use `create(UsageTotalSchema)` to create a new message.
  */
-export const UsageTotalSchema: GenMessage<UsageTotal> =
-  /*@__PURE__*/
+export const UsageTotalSchema: GenMessage<UsageTotal> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 3);
 
 /**
@@ -306,8 +284,7 @@ export type GetSandboxReportRequest = Message<"sandmesh.v1.GetSandboxReportReque
  * Describes the message sandmesh.v1.GetSandboxReportRequest.
  * Use `create(GetSandboxReportRequestSchema)` to create a new message.
  */
-export const GetSandboxReportRequestSchema: GenMessage<GetSandboxReportRequest> =
-  /*@__PURE__*/
+export const GetSandboxReportRequestSchema: GenMessage<GetSandboxReportRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 4);
 
 /**
@@ -346,8 +323,7 @@ export type ListSandboxReportsRequest = Message<"sandmesh.v1.ListSandboxReportsR
  * Describes the message sandmesh.v1.ListSandboxReportsRequest.
  * Use `create(ListSandboxReportsRequestSchema)` to create a new message.
  */
-export const ListSandboxReportsRequestSchema: GenMessage<ListSandboxReportsRequest> =
-  /*@__PURE__*/
+export const ListSandboxReportsRequestSchema: GenMessage<ListSandboxReportsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 5);
 
 /**
@@ -369,8 +345,7 @@ export type ListSandboxReportsResponse = Message<"sandmesh.v1.ListSandboxReports
  * Describes the message sandmesh.v1.ListSandboxReportsResponse.
  * Use `create(ListSandboxReportsResponseSchema)` to create a new message.
  */
-export const ListSandboxReportsResponseSchema: GenMessage<ListSandboxReportsResponse> =
-  /*@__PURE__*/
+export const ListSandboxReportsResponseSchema: GenMessage<ListSandboxReportsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 6);
 
 /**
@@ -394,8 +369,7 @@ export type DeleteSandboxReportRequest = Message<"sandmesh.v1.DeleteSandboxRepor
  * Describes the message sandmesh.v1.DeleteSandboxReportRequest.
  * Use `create(DeleteSandboxReportRequestSchema)` to create a new message.
  */
-export const DeleteSandboxReportRequestSchema: GenMessage<DeleteSandboxReportRequest> =
-  /*@__PURE__*/
+export const DeleteSandboxReportRequestSchema: GenMessage<DeleteSandboxReportRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 7);
 
 /**
@@ -426,8 +400,7 @@ export type PurgeSandboxReportsRequest = Message<"sandmesh.v1.PurgeSandboxReport
  * Describes the message sandmesh.v1.PurgeSandboxReportsRequest.
  * Use `create(PurgeSandboxReportsRequestSchema)` to create a new message.
  */
-export const PurgeSandboxReportsRequestSchema: GenMessage<PurgeSandboxReportsRequest> =
-  /*@__PURE__*/
+export const PurgeSandboxReportsRequestSchema: GenMessage<PurgeSandboxReportsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 8);
 
 /**
@@ -451,8 +424,7 @@ export type PurgeSandboxReportsResponse = Message<"sandmesh.v1.PurgeSandboxRepor
  * Describes the message sandmesh.v1.PurgeSandboxReportsResponse.
  * Use `create(PurgeSandboxReportsResponseSchema)` to create a new message.
  */
-export const PurgeSandboxReportsResponseSchema: GenMessage<PurgeSandboxReportsResponse> =
-  /*@__PURE__*/
+export const PurgeSandboxReportsResponseSchema: GenMessage<PurgeSandboxReportsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 9);
 
 /**
@@ -488,8 +460,7 @@ export type ListUsageTotalsRequest = Message<"sandmesh.v1.ListUsageTotalsRequest
  * Describes the message sandmesh.v1.ListUsageTotalsRequest.
  * Use `create(ListUsageTotalsRequestSchema)` to create a new message.
  */
-export const ListUsageTotalsRequestSchema: GenMessage<ListUsageTotalsRequest> =
-  /*@__PURE__*/
+export const ListUsageTotalsRequestSchema: GenMessage<ListUsageTotalsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 10);
 
 /**
@@ -511,8 +482,7 @@ export type ListProjectUsageTotalsRequest = Message<"sandmesh.v1.ListProjectUsag
  * Describes the message sandmesh.v1.ListProjectUsageTotalsRequest.
  * Use `create(ListProjectUsageTotalsRequestSchema)` to create a new message.
  */
-export const ListProjectUsageTotalsRequestSchema: GenMessage<ListProjectUsageTotalsRequest> =
-  /*@__PURE__*/
+export const ListProjectUsageTotalsRequestSchema: GenMessage<ListProjectUsageTotalsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 11);
 
 /**
@@ -534,8 +504,7 @@ export type ListUsageTotalsResponse = Message<"sandmesh.v1.ListUsageTotalsRespon
  * Describes the message sandmesh.v1.ListUsageTotalsResponse.
  * Use `create(ListUsageTotalsResponseSchema)` to create a new message.
  */
-export const ListUsageTotalsResponseSchema: GenMessage<ListUsageTotalsResponse> =
-  /*@__PURE__*/
+export const ListUsageTotalsResponseSchema: GenMessage<ListUsageTotalsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_reports, 12);
 
 /**
@@ -553,7 +522,7 @@ export const SandboxReportService: GenService<{
     methodKind: "unary";
     input: typeof GetSandboxReportRequestSchema;
     output: typeof SandboxReportSchema;
-  };
+  },
   /**
    * Lists reports without their commands and network decisions, oldest sandbox first.
    *
@@ -563,7 +532,7 @@ export const SandboxReportService: GenService<{
     methodKind: "unary";
     input: typeof ListSandboxReportsRequestSchema;
     output: typeof ListSandboxReportsResponseSchema;
-  };
+  },
   /**
    * Deletes the report of a deleted sandbox. Its usage leaves the totals.
    *
@@ -573,7 +542,7 @@ export const SandboxReportService: GenService<{
     methodKind: "unary";
     input: typeof DeleteSandboxReportRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Deletes the reports of deleted sandboxes, by label and by age. Their usage leaves the totals.
    *
@@ -583,7 +552,7 @@ export const SandboxReportService: GenService<{
     methodKind: "unary";
     input: typeof PurgeSandboxReportsRequestSchema;
     output: typeof PurgeSandboxReportsResponseSchema;
-  };
+  },
   /**
    * Totals the usage in the project's reports, of live and of deleted sandboxes.
    *
@@ -593,7 +562,7 @@ export const SandboxReportService: GenService<{
     methodKind: "unary";
     input: typeof ListUsageTotalsRequestSchema;
     output: typeof ListUsageTotalsResponseSchema;
-  };
+  },
   /**
    * Totals the usage of every project, one total for each.
    *
@@ -603,5 +572,7 @@ export const SandboxReportService: GenService<{
     methodKind: "unary";
     input: typeof ListProjectUsageTotalsRequestSchema;
     output: typeof ListUsageTotalsResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_reports, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_reports, 0);
+

@@ -9,11 +9,7 @@ import { file_google_api_field_behavior } from "../../google/api/field_behavior_
 import type { OperationSchema } from "../../google/longrunning/operations_pb.js";
 import { file_google_longrunning_operations } from "../../google/longrunning/operations_pb.js";
 import type { Duration, FieldMask, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_field_mask,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_field_mask, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import type { Status } from "../../google/rpc/status_pb.js";
 import { file_google_rpc_status } from "../../google/rpc/status_pb.js";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
@@ -27,24 +23,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/sandboxes.proto.
  */
-export const file_sandmesh_v1_sandboxes: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChtzYW5kbWVzaC92MS9zYW5kYm94ZXMucHJvdG8SC3NhbmRtZXNoLnYxIpYKCgdTYW5kYm94EhAKAmlkGAEgASgJQgTiQQEDEg0KBWFsaWFzGAIgASgJEhYKCHRlbXBsYXRlGAMgASgJQgTiQQEFEhYKCHNuYXBzaG90GAQgASgJQgTiQQEFEikKCXJlc291cmNlcxgFIAEoCzIWLnNhbmRtZXNoLnYxLlJlc291cmNlcxIwCgNlbnYYBiADKAsyHS5zYW5kbWVzaC52MS5TYW5kYm94LkVudkVudHJ5QgTiQQEFEjAKBmxhYmVscxgHIAMoCzIgLnNhbmRtZXNoLnYxLlNhbmRib3guTGFiZWxzRW50cnkSQAoLYW5ub3RhdGlvbnMYVSADKAsyJS5zYW5kbWVzaC52MS5TYW5kYm94LkFubm90YXRpb25zRW50cnlCBOJBAQUSMgoObmV0d29ya19wb2xpY3kYCCABKAsyGi5zYW5kbWVzaC52MS5OZXR3b3JrUG9saWN5Ei4KB3NlY3JldHMYCSADKAsyHS5zYW5kbWVzaC52MS5TZWNyZXRBdHRhY2htZW50EikKCWxpZmVjeWNsZRgKIAEoCzIWLnNhbmRtZXNoLnYxLkxpZmVjeWNsZRIvCglpc29sYXRpb24YCyABKA4yFi5zYW5kbWVzaC52MS5Jc29sYXRpb25CBOJBAQUSEgoEY29sZBgMIAEoCEIE4kEBBRIaCgdvZmZsaW5lGA0gASgIQgTiQQEFSACIAQESMgoLcmF0ZV9saW1pdHMYDiABKAsyFy5zYW5kbWVzaC52MS5SYXRlTGltaXRzQgTiQQEFEhMKBWltYWdlGCggASgJQgTiQQEEEioKBHB1bGwYKSABKAsyFi5zYW5kbWVzaC52MS5JbWFnZVB1bGxCBOJBAQQSJwoFc3RhdGUYFCABKA4yEi5zYW5kbWVzaC52MS5TdGF0ZUIE4kEBAxIvCg1kZXNpcmVkX3N0YXRlGBUgASgOMhIuc2FuZG1lc2gudjEuU3RhdGVCBOJBAQMSEwoFcmVhZHkYFiABKAhCBOJBAQMSKQoHZmFpbHVyZRgXIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzQgTiQQEDEh0KD3RlbXBsYXRlX2RpZ2VzdBgYIAEoCUIE4kEBAxIXCglwYXJlbnRfaWQYGSABKAlCBOJBAQMSFwoJd29ya2VyX2lkGBogASgJQgTiQQEDEjUKC2NyZWF0ZV90aW1lGBsgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1Cgt1cGRhdGVfdGltZRgcIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSOgoQbGFzdF9hY3RpdmVfdGltZRgdIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSDAoEZXRhZxgeIAEoCRIrCgdzZXNzaW9uGB8gASgLMhQuc2FuZG1lc2gudjEuU2Vzc2lvbkIE4kEBAxIZCgtwYXVzZV9jYXVzZRggIAEoCUIE4kEBAxoqCghFbnZFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaMgoQQW5ub3RhdGlvbnNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgoKCF9vZmZsaW5lIkAKCUltYWdlUHVsbBIQCgh1c2VybmFtZRgBIAEoCRIQCghwYXNzd29yZBgCIAEoCRIPCgdyZWZyZXNoGAMgASgIInUKCVJlc291cmNlcxISCgV2Y3B1cxgBIAEoBUgAiAEBEhcKCm1lbW9yeV9taWIYAiABKAVIAYgBARIVCghkaXNrX21pYhgDIAEoBUgCiAEBQggKBl92Y3B1c0INCgtfbWVtb3J5X21pYkILCglfZGlza19taWIizgEKClJhdGVMaW1pdHMSIAoTZGlza19taWJfcGVyX3NlY29uZBgBIAEoBUgAiAEBEicKGmRpc2tfb3BlcmF0aW9uc19wZXJfc2Vjb25kGAIgASgFSAGIAQESIwoWbmV0d29ya19taWJfcGVyX3NlY29uZBgDIAEoBUgCiAEBQhYKFF9kaXNrX21pYl9wZXJfc2Vjb25kQh0KG19kaXNrX29wZXJhdGlvbnNfcGVyX3NlY29uZEIZChdfbmV0d29ya19taWJfcGVyX3NlY29uZCL+BAoJTGlmZWN5Y2xlEi8KDGlkbGVfdGltZW91dBgBIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI2CgtpZGxlX2FjdGlvbhgCIAEoDjIhLnNhbmRtZXNoLnYxLkxpZmVjeWNsZS5JZGxlQWN0aW9uEhgKC3dha2Vfb25fdXNlGAMgASgISAGIAQESMQoLZXhwaXJlX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wSAASLgoDdHRsGAUgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uQgTiQQEESAASLgoLcnVuX3RpbWVvdXQYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SHQoVZGVsZXRlX29uX3J1bl90aW1lb3V0GAcgASgIEjYKDHJ1bl9lbmRfdGltZRgIIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSIAoYZGlza19vbmx5X29uX3J1bl90aW1lb3V0GFUgASgIEjoKF3dha2Vfb25fdXNlX3J1bl90aW1lb3V0GFYgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIocBCgpJZGxlQWN0aW9uEhsKF0lETEVfQUNUSU9OX1VOU1BFQ0lGSUVEEAASFAoQSURMRV9BQ1RJT05fTk9ORRABEhUKEUlETEVfQUNUSU9OX1BBVVNFEAISFwoTSURMRV9BQ1RJT05fU1VTUEVORBADEhYKEklETEVfQUNUSU9OX0RFTEVURRAEQgwKCmV4cGlyYXRpb25CDgoMX3dha2Vfb25fdXNlIpABCgVVc2FnZRIrCghjcHVfdGltZRgBIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIUCgxtZW1vcnlfYnl0ZXMYAiABKAMSEgoKZGlza19ieXRlcxgDIAEoAxIwCgxtZWFzdXJlX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wItQBCgtVc2FnZVNhbXBsZRIuCgpzdGFydF90aW1lGAEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIrCghpbnRlcnZhbBgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhITCgtjcHVfcGVyY2VudBgDIAEoARIUCgxtZW1vcnlfYnl0ZXMYBCABKAMSEgoKZGlza19ieXRlcxgFIAEoAxIpCglyZXNvdXJjZXMYBiABKAsyFi5zYW5kbWVzaC52MS5SZXNvdXJjZXMiwgEKFENyZWF0ZVNhbmRib3hSZXF1ZXN0EiUKB3NhbmRib3gYASABKAsyFC5zYW5kbWVzaC52MS5TYW5kYm94EjMKEGNhcGFjaXR5X3RpbWVvdXQYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEQoJd29ya2VyX2lkGAMgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiInChFHZXRTYW5kYm94UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJIpkBChRMaXN0U2FuZGJveGVzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCRINCgVsYWJlbBgDIAMoCRIhCgVzdGF0ZRgEIAMoDjISLnNhbmRtZXNoLnYxLlN0YXRlEhQKDG5ld2VzdF9maXJzdBgFIAEoCBISCgphbm5vdGF0aW9uGFUgAygJIlkKFUxpc3RTYW5kYm94ZXNSZXNwb25zZRInCglzYW5kYm94ZXMYASADKAsyFC5zYW5kbWVzaC52MS5TYW5kYm94EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSKkAQoUVXBkYXRlU2FuZGJveFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIlCgdzYW5kYm94GAIgASgLMhQuc2FuZG1lc2gudjEuU2FuZGJveBIvCgt1cGRhdGVfbWFzaxgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5GaWVsZE1hc2sSDAoEZXRhZxgEIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJInUKFERlbGV0ZVNhbmRib3hSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEZXRhZxgCIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iyQEKFVB1cmdlU2FuZGJveGVzUmVxdWVzdBJECgZsYWJlbHMYASADKAsyLi5zYW5kbWVzaC52MS5QdXJnZVNhbmRib3hlc1JlcXVlc3QuTGFiZWxzRW50cnlCBOJBAQISEgoKcmVxdWVzdF9pZBgPIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiLQoWUHVyZ2VTYW5kYm94ZXNSZXNwb25zZRITCgtzYW5kYm94X2lkcxgBIAMoCSJmChNQYXVzZVNhbmRib3hSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uInsKFVN1c3BlbmRTYW5kYm94UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhEKCWRpc2tfb25seRhVIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24imgEKEldha2VTYW5kYm94UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEjMKEGNhcGFjaXR5X3RpbWVvdXQYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEgoKcmVxdWVzdF9pZBgPIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIsgBChVSZXN0YXJ0U2FuZGJveFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIzChBjYXBhY2l0eV90aW1lb3V0GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEikKCXJlc291cmNlcxgZIAEoCzIWLnNhbmRtZXNoLnYxLlJlc291cmNlcxISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iuQEKFlJvbGxiYWNrU2FuZGJveFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIZCgtzbmFwc2hvdF9pZBgCIAEoCUIE4kEBAhIzChBjYXBhY2l0eV90aW1lb3V0GAMgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiLKAwoSRm9ya1NhbmRib3hSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoFY291bnQYAiABKAVIAIgBARI1CgNlbnYYAyADKAsyKC5zYW5kbWVzaC52MS5Gb3JrU2FuZGJveFJlcXVlc3QuRW52RW50cnkSOwoGbGFiZWxzGAQgAygLMisuc2FuZG1lc2gudjEuRm9ya1NhbmRib3hSZXF1ZXN0LkxhYmVsc0VudHJ5EigKCGNoaWxkcmVuGAUgAygLMhYuc2FuZG1lc2gudjEuRm9ya0NoaWxkEhcKD2luaGVyaXRfc2VjcmV0cxgGIAEoCBIzChBjYXBhY2l0eV90aW1lb3V0GAcgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhoqCghFbnZFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCCAoGX2NvdW50ItcBCglGb3JrQ2hpbGQSDQoFYWxpYXMYASABKAkSLAoDZW52GAIgAygLMh8uc2FuZG1lc2gudjEuRm9ya0NoaWxkLkVudkVudHJ5EjIKBmxhYmVscxgDIAMoCzIiLnNhbmRtZXNoLnYxLkZvcmtDaGlsZC5MYWJlbHNFbnRyeRoqCghFbnZFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiPwoTRm9ya1NhbmRib3hSZXNwb25zZRIoCgdyZXN1bHRzGAEgAygLMhcuc2FuZG1lc2gudjEuRm9ya1Jlc3VsdCJkCgpGb3JrUmVzdWx0EicKB3NhbmRib3gYASABKAsyFC5zYW5kbWVzaC52MS5TYW5kYm94SAASIwoFZXJyb3IYAiABKAsyEi5nb29nbGUucnBjLlN0YXR1c0gAQggKBnJlc3VsdCKsAQoXU2V0TmV0d29ya1BvbGljeVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIyCg5uZXR3b3JrX3BvbGljeRgCIAEoCzIaLnNhbmRtZXNoLnYxLk5ldHdvcmtQb2xpY3kSDAoEZXRhZxgDIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iigEKGEVkaXROZXR3b3JrUG9saWN5UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEg0KBWFsbG93GAIgAygJEg4KBnJldm9rZRgDIAMoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iogEKEVNldFNlY3JldHNSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSLgoHc2VjcmV0cxgCIAMoCzIdLnNhbmRtZXNoLnYxLlNlY3JldEF0dGFjaG1lbnQSDAoEZXRhZxgDIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24ifgoUTGlzdEVncmVzc0xvZ1JlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIRCglwYWdlX3NpemUYAiABKAUSEgoKcGFnZV90b2tlbhgDIAEoCRITCgtkZW5pZWRfb25seRgEIAEoCBIWCg5hZnRlcl9zZXF1ZW5jZRgFIAEoAyJvChVMaXN0RWdyZXNzTG9nUmVzcG9uc2USLAoHZW50cmllcxgBIAMoCzIbLnNhbmRtZXNoLnYxLkVncmVzc0xvZ0VudHJ5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdkcm9wcGVkGAMgASgDIiUKD0dldFVzYWdlUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJIosBChdMaXN0VXNhZ2VTYW1wbGVzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEi4KCnN0YXJ0X3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcCJFChhMaXN0VXNhZ2VTYW1wbGVzUmVzcG9uc2USKQoHc2FtcGxlcxgBIAMoCzIYLnNhbmRtZXNoLnYxLlVzYWdlU2FtcGxlKpABCgVTdGF0ZRIVChFTVEFURV9VTlNQRUNJRklFRBAAEhEKDVNUQVRFX1BFTkRJTkcQARIRCg1TVEFURV9SVU5OSU5HEAISEAoMU1RBVEVfUEFVU0VEEAMSEwoPU1RBVEVfU1VTUEVOREVEEAQSEAoMU1RBVEVfRkFJTEVEEAUSEQoNU1RBVEVfREVMRVRFRBAGKlEKCUlzb2xhdGlvbhIZChVJU09MQVRJT05fVU5TUEVDSUZJRUQQABIRCg1JU09MQVRJT05fS1ZNEAESFgoSSVNPTEFUSU9OX0VNVUxBVEVEEAIyqxYKDlNhbmRib3hTZXJ2aWNlEpYBCg1DcmVhdGVTYW5kYm94EiEuc2FuZG1lc2gudjEuQ3JlYXRlU2FuZGJveFJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIkPKQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgCgtPkkwIYIg0vdjEvc2FuZGJveGVzOgdzYW5kYm94EnIKCkdldFNhbmRib3gSHi5zYW5kbWVzaC52MS5HZXRTYW5kYm94UmVxdWVzdBoULnNhbmRtZXNoLnYxLlNhbmRib3giLvLuGwIYAfruGwIQAYLT5JMCHBIaL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0SeQoNTGlzdFNhbmRib3hlcxIhLnNhbmRtZXNoLnYxLkxpc3RTYW5kYm94ZXNSZXF1ZXN0GiIuc2FuZG1lc2gudjEuTGlzdFNhbmRib3hlc1Jlc3BvbnNlIiHy7hsCGAH67hsCEAGC0+STAg8SDS92MS9zYW5kYm94ZXMSewoNVXBkYXRlU2FuZGJveBIhLnNhbmRtZXNoLnYxLlVwZGF0ZVNhbmRib3hSZXF1ZXN0GhQuc2FuZG1lc2gudjEuU2FuZGJveCIx8u4bAhgCgtPkkwIlMhovdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfToHc2FuZGJveBKuAQoNRGVsZXRlU2FuZGJveBIhLnNhbmRtZXNoLnYxLkRlbGV0ZVNhbmRib3hSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJbykEqChVnb29nbGUucHJvdG9idWYuRW1wdHkSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgC+u4bAhABgtPkkwIcKhovdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfRKtAQoOUHVyZ2VTYW5kYm94ZXMSIi5zYW5kbWVzaC52MS5QdXJnZVNhbmRib3hlc1JlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIljKQSsKFlB1cmdlU2FuZGJveGVzUmVzcG9uc2USEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgC+u4bAhABgtPkkwIYIhMvdjEvc2FuZGJveGVzOnB1cmdlOgEqEqcBCgxQYXVzZVNhbmRib3gSIC5zYW5kbWVzaC52MS5QYXVzZVNhbmRib3hSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJWykEcCgdTYW5kYm94EhFPcGVyYXRpb25NZXRhZGF0YfLuGwIYAvruGwIQAYLT5JMCJSIgL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH06cGF1c2U6ASoSrQEKDlN1c3BlbmRTYW5kYm94EiIuc2FuZG1lc2gudjEuU3VzcGVuZFNhbmRib3hSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJYykEcCgdTYW5kYm94EhFPcGVyYXRpb25NZXRhZGF0YfLuGwIYAvruGwIQAYLT5JMCJyIiL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH06c3VzcGVuZDoBKhKeAQoLV2FrZVNhbmRib3gSHy5zYW5kbWVzaC52MS5XYWtlU2FuZGJveFJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIk/KQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgCgtPkkwIkIh8vdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTp3YWtlOgEqEqcBCg5SZXN0YXJ0U2FuZGJveBIiLnNhbmRtZXNoLnYxLlJlc3RhcnRTYW5kYm94UmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iUspBHAoHU2FuZGJveBIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAKC0+STAiciIi92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9OnJlc3RhcnQ6ASoSqgEKD1JvbGxiYWNrU2FuZGJveBIjLnNhbmRtZXNoLnYxLlJvbGxiYWNrU2FuZGJveFJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIlPKQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgCgtPkkwIoIiMvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTpyb2xsYmFjazoBKhKwAQoLRm9ya1NhbmRib3gSHy5zYW5kbWVzaC52MS5Gb3JrU2FuZGJveFJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uImHKQSgKE0ZvcmtTYW5kYm94UmVzcG9uc2USEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgC+u4bAjAZgtPkkwIkIh8vdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTpmb3JrOgEqErQBChBTZXROZXR3b3JrUG9saWN5EiQuc2FuZG1lc2gudjEuU2V0TmV0d29ya1BvbGljeVJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIlvKQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgCgtPkkwIwIisvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTpzZXROZXR3b3JrUG9saWN5OgEqEr0BChFFZGl0TmV0d29ya1BvbGljeRIlLnNhbmRtZXNoLnYxLkVkaXROZXR3b3JrUG9saWN5UmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iYspBHAoHU2FuZGJveBIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAT67hsCMBmC0+STAjEiLC92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9OmVkaXROZXR3b3JrUG9saWN5OgEqEqIBCgpTZXRTZWNyZXRzEh4uc2FuZG1lc2gudjEuU2V0U2VjcmV0c1JlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIlXKQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgEgtPkkwIqIiUvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTpzZXRTZWNyZXRzOgEqEooBCg1MaXN0RWdyZXNzTG9nEiEuc2FuZG1lc2gudjEuTGlzdEVncmVzc0xvZ1JlcXVlc3QaIi5zYW5kbWVzaC52MS5MaXN0RWdyZXNzTG9nUmVzcG9uc2UiMvLuGwIYAYLT5JMCJhIkL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0vZWdyZXNzTG9nEmwKCEdldFVzYWdlEhwuc2FuZG1lc2gudjEuR2V0VXNhZ2VSZXF1ZXN0GhIuc2FuZG1lc2gudjEuVXNhZ2UiLvLuGwIYAYLT5JMCIhIgL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0vdXNhZ2USlgEKEExpc3RVc2FnZVNhbXBsZXMSJC5zYW5kbWVzaC52MS5MaXN0VXNhZ2VTYW1wbGVzUmVxdWVzdBolLnNhbmRtZXNoLnYxLkxpc3RVc2FnZVNhbXBsZXNSZXNwb25zZSI18u4bAhgBgtPkkwIpEicvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfS91c2FnZVNhbXBsZXNiBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_longrunning_operations,
-      file_google_protobuf_duration,
-      file_google_protobuf_field_mask,
-      file_google_protobuf_timestamp,
-      file_google_rpc_status,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_network,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_sessions,
-    ],
-  );
+export const file_sandmesh_v1_sandboxes: GenFile = /*@__PURE__*/
+  fileDesc("ChtzYW5kbWVzaC92MS9zYW5kYm94ZXMucHJvdG8SC3NhbmRtZXNoLnYxIpYKCgdTYW5kYm94EhAKAmlkGAEgASgJQgTiQQEDEg0KBWFsaWFzGAIgASgJEhYKCHRlbXBsYXRlGAMgASgJQgTiQQEFEhYKCHNuYXBzaG90GAQgASgJQgTiQQEFEikKCXJlc291cmNlcxgFIAEoCzIWLnNhbmRtZXNoLnYxLlJlc291cmNlcxIwCgNlbnYYBiADKAsyHS5zYW5kbWVzaC52MS5TYW5kYm94LkVudkVudHJ5QgTiQQEFEjAKBmxhYmVscxgHIAMoCzIgLnNhbmRtZXNoLnYxLlNhbmRib3guTGFiZWxzRW50cnkSQAoLYW5ub3RhdGlvbnMYVSADKAsyJS5zYW5kbWVzaC52MS5TYW5kYm94LkFubm90YXRpb25zRW50cnlCBOJBAQUSMgoObmV0d29ya19wb2xpY3kYCCABKAsyGi5zYW5kbWVzaC52MS5OZXR3b3JrUG9saWN5Ei4KB3NlY3JldHMYCSADKAsyHS5zYW5kbWVzaC52MS5TZWNyZXRBdHRhY2htZW50EikKCWxpZmVjeWNsZRgKIAEoCzIWLnNhbmRtZXNoLnYxLkxpZmVjeWNsZRIvCglpc29sYXRpb24YCyABKA4yFi5zYW5kbWVzaC52MS5Jc29sYXRpb25CBOJBAQUSEgoEY29sZBgMIAEoCEIE4kEBBRIaCgdvZmZsaW5lGA0gASgIQgTiQQEFSACIAQESMgoLcmF0ZV9saW1pdHMYDiABKAsyFy5zYW5kbWVzaC52MS5SYXRlTGltaXRzQgTiQQEFEhMKBWltYWdlGCggASgJQgTiQQEEEioKBHB1bGwYKSABKAsyFi5zYW5kbWVzaC52MS5JbWFnZVB1bGxCBOJBAQQSJwoFc3RhdGUYFCABKA4yEi5zYW5kbWVzaC52MS5TdGF0ZUIE4kEBAxIvCg1kZXNpcmVkX3N0YXRlGBUgASgOMhIuc2FuZG1lc2gudjEuU3RhdGVCBOJBAQMSEwoFcmVhZHkYFiABKAhCBOJBAQMSKQoHZmFpbHVyZRgXIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzQgTiQQEDEh0KD3RlbXBsYXRlX2RpZ2VzdBgYIAEoCUIE4kEBAxIXCglwYXJlbnRfaWQYGSABKAlCBOJBAQMSFwoJd29ya2VyX2lkGBogASgJQgTiQQEDEjUKC2NyZWF0ZV90aW1lGBsgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1Cgt1cGRhdGVfdGltZRgcIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSOgoQbGFzdF9hY3RpdmVfdGltZRgdIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSDAoEZXRhZxgeIAEoCRIrCgdzZXNzaW9uGB8gASgLMhQuc2FuZG1lc2gudjEuU2Vzc2lvbkIE4kEBAxIZCgtwYXVzZV9jYXVzZRggIAEoCUIE4kEBAxoqCghFbnZFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaMgoQQW5ub3RhdGlvbnNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgoKCF9vZmZsaW5lIkAKCUltYWdlUHVsbBIQCgh1c2VybmFtZRgBIAEoCRIQCghwYXNzd29yZBgCIAEoCRIPCgdyZWZyZXNoGAMgASgIInUKCVJlc291cmNlcxISCgV2Y3B1cxgBIAEoBUgAiAEBEhcKCm1lbW9yeV9taWIYAiABKAVIAYgBARIVCghkaXNrX21pYhgDIAEoBUgCiAEBQggKBl92Y3B1c0INCgtfbWVtb3J5X21pYkILCglfZGlza19taWIizgEKClJhdGVMaW1pdHMSIAoTZGlza19taWJfcGVyX3NlY29uZBgBIAEoBUgAiAEBEicKGmRpc2tfb3BlcmF0aW9uc19wZXJfc2Vjb25kGAIgASgFSAGIAQESIwoWbmV0d29ya19taWJfcGVyX3NlY29uZBgDIAEoBUgCiAEBQhYKFF9kaXNrX21pYl9wZXJfc2Vjb25kQh0KG19kaXNrX29wZXJhdGlvbnNfcGVyX3NlY29uZEIZChdfbmV0d29ya19taWJfcGVyX3NlY29uZCL+BAoJTGlmZWN5Y2xlEi8KDGlkbGVfdGltZW91dBgBIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI2CgtpZGxlX2FjdGlvbhgCIAEoDjIhLnNhbmRtZXNoLnYxLkxpZmVjeWNsZS5JZGxlQWN0aW9uEhgKC3dha2Vfb25fdXNlGAMgASgISAGIAQESMQoLZXhwaXJlX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wSAASLgoDdHRsGAUgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uQgTiQQEESAASLgoLcnVuX3RpbWVvdXQYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SHQoVZGVsZXRlX29uX3J1bl90aW1lb3V0GAcgASgIEjYKDHJ1bl9lbmRfdGltZRgIIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSIAoYZGlza19vbmx5X29uX3J1bl90aW1lb3V0GFUgASgIEjoKF3dha2Vfb25fdXNlX3J1bl90aW1lb3V0GFYgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIocBCgpJZGxlQWN0aW9uEhsKF0lETEVfQUNUSU9OX1VOU1BFQ0lGSUVEEAASFAoQSURMRV9BQ1RJT05fTk9ORRABEhUKEUlETEVfQUNUSU9OX1BBVVNFEAISFwoTSURMRV9BQ1RJT05fU1VTUEVORBADEhYKEklETEVfQUNUSU9OX0RFTEVURRAEQgwKCmV4cGlyYXRpb25CDgoMX3dha2Vfb25fdXNlIpABCgVVc2FnZRIrCghjcHVfdGltZRgBIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIUCgxtZW1vcnlfYnl0ZXMYAiABKAMSEgoKZGlza19ieXRlcxgDIAEoAxIwCgxtZWFzdXJlX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wItQBCgtVc2FnZVNhbXBsZRIuCgpzdGFydF90aW1lGAEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIrCghpbnRlcnZhbBgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhITCgtjcHVfcGVyY2VudBgDIAEoARIUCgxtZW1vcnlfYnl0ZXMYBCABKAMSEgoKZGlza19ieXRlcxgFIAEoAxIpCglyZXNvdXJjZXMYBiABKAsyFi5zYW5kbWVzaC52MS5SZXNvdXJjZXMiwgEKFENyZWF0ZVNhbmRib3hSZXF1ZXN0EiUKB3NhbmRib3gYASABKAsyFC5zYW5kbWVzaC52MS5TYW5kYm94EjMKEGNhcGFjaXR5X3RpbWVvdXQYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEQoJd29ya2VyX2lkGAMgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiInChFHZXRTYW5kYm94UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJIpkBChRMaXN0U2FuZGJveGVzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCRINCgVsYWJlbBgDIAMoCRIhCgVzdGF0ZRgEIAMoDjISLnNhbmRtZXNoLnYxLlN0YXRlEhQKDG5ld2VzdF9maXJzdBgFIAEoCBISCgphbm5vdGF0aW9uGFUgAygJIlkKFUxpc3RTYW5kYm94ZXNSZXNwb25zZRInCglzYW5kYm94ZXMYASADKAsyFC5zYW5kbWVzaC52MS5TYW5kYm94EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSKkAQoUVXBkYXRlU2FuZGJveFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIlCgdzYW5kYm94GAIgASgLMhQuc2FuZG1lc2gudjEuU2FuZGJveBIvCgt1cGRhdGVfbWFzaxgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5GaWVsZE1hc2sSDAoEZXRhZxgEIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJInUKFERlbGV0ZVNhbmRib3hSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEZXRhZxgCIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iyQEKFVB1cmdlU2FuZGJveGVzUmVxdWVzdBJECgZsYWJlbHMYASADKAsyLi5zYW5kbWVzaC52MS5QdXJnZVNhbmRib3hlc1JlcXVlc3QuTGFiZWxzRW50cnlCBOJBAQISEgoKcmVxdWVzdF9pZBgPIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiLQoWUHVyZ2VTYW5kYm94ZXNSZXNwb25zZRITCgtzYW5kYm94X2lkcxgBIAMoCSJmChNQYXVzZVNhbmRib3hSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uInsKFVN1c3BlbmRTYW5kYm94UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhEKCWRpc2tfb25seRhVIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24imgEKEldha2VTYW5kYm94UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEjMKEGNhcGFjaXR5X3RpbWVvdXQYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEgoKcmVxdWVzdF9pZBgPIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIsgBChVSZXN0YXJ0U2FuZGJveFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIzChBjYXBhY2l0eV90aW1lb3V0GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEikKCXJlc291cmNlcxgZIAEoCzIWLnNhbmRtZXNoLnYxLlJlc291cmNlcxISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iuQEKFlJvbGxiYWNrU2FuZGJveFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIZCgtzbmFwc2hvdF9pZBgCIAEoCUIE4kEBAhIzChBjYXBhY2l0eV90aW1lb3V0GAMgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiLKAwoSRm9ya1NhbmRib3hSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoFY291bnQYAiABKAVIAIgBARI1CgNlbnYYAyADKAsyKC5zYW5kbWVzaC52MS5Gb3JrU2FuZGJveFJlcXVlc3QuRW52RW50cnkSOwoGbGFiZWxzGAQgAygLMisuc2FuZG1lc2gudjEuRm9ya1NhbmRib3hSZXF1ZXN0LkxhYmVsc0VudHJ5EigKCGNoaWxkcmVuGAUgAygLMhYuc2FuZG1lc2gudjEuRm9ya0NoaWxkEhcKD2luaGVyaXRfc2VjcmV0cxgGIAEoCBIzChBjYXBhY2l0eV90aW1lb3V0GAcgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhoqCghFbnZFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCCAoGX2NvdW50ItcBCglGb3JrQ2hpbGQSDQoFYWxpYXMYASABKAkSLAoDZW52GAIgAygLMh8uc2FuZG1lc2gudjEuRm9ya0NoaWxkLkVudkVudHJ5EjIKBmxhYmVscxgDIAMoCzIiLnNhbmRtZXNoLnYxLkZvcmtDaGlsZC5MYWJlbHNFbnRyeRoqCghFbnZFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiPwoTRm9ya1NhbmRib3hSZXNwb25zZRIoCgdyZXN1bHRzGAEgAygLMhcuc2FuZG1lc2gudjEuRm9ya1Jlc3VsdCJkCgpGb3JrUmVzdWx0EicKB3NhbmRib3gYASABKAsyFC5zYW5kbWVzaC52MS5TYW5kYm94SAASIwoFZXJyb3IYAiABKAsyEi5nb29nbGUucnBjLlN0YXR1c0gAQggKBnJlc3VsdCKsAQoXU2V0TmV0d29ya1BvbGljeVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIyCg5uZXR3b3JrX3BvbGljeRgCIAEoCzIaLnNhbmRtZXNoLnYxLk5ldHdvcmtQb2xpY3kSDAoEZXRhZxgDIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iigEKGEVkaXROZXR3b3JrUG9saWN5UmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEg0KBWFsbG93GAIgAygJEg4KBnJldm9rZRgDIAMoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iogEKEVNldFNlY3JldHNSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSLgoHc2VjcmV0cxgCIAMoCzIdLnNhbmRtZXNoLnYxLlNlY3JldEF0dGFjaG1lbnQSDAoEZXRhZxgDIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24ifgoUTGlzdEVncmVzc0xvZ1JlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIRCglwYWdlX3NpemUYAiABKAUSEgoKcGFnZV90b2tlbhgDIAEoCRITCgtkZW5pZWRfb25seRgEIAEoCBIWCg5hZnRlcl9zZXF1ZW5jZRgFIAEoAyJvChVMaXN0RWdyZXNzTG9nUmVzcG9uc2USLAoHZW50cmllcxgBIAMoCzIbLnNhbmRtZXNoLnYxLkVncmVzc0xvZ0VudHJ5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdkcm9wcGVkGAMgASgDIiUKD0dldFVzYWdlUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJIosBChdMaXN0VXNhZ2VTYW1wbGVzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEi4KCnN0YXJ0X3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcCJFChhMaXN0VXNhZ2VTYW1wbGVzUmVzcG9uc2USKQoHc2FtcGxlcxgBIAMoCzIYLnNhbmRtZXNoLnYxLlVzYWdlU2FtcGxlKpABCgVTdGF0ZRIVChFTVEFURV9VTlNQRUNJRklFRBAAEhEKDVNUQVRFX1BFTkRJTkcQARIRCg1TVEFURV9SVU5OSU5HEAISEAoMU1RBVEVfUEFVU0VEEAMSEwoPU1RBVEVfU1VTUEVOREVEEAQSEAoMU1RBVEVfRkFJTEVEEAUSEQoNU1RBVEVfREVMRVRFRBAGKlEKCUlzb2xhdGlvbhIZChVJU09MQVRJT05fVU5TUEVDSUZJRUQQABIRCg1JU09MQVRJT05fS1ZNEAESFgoSSVNPTEFUSU9OX0VNVUxBVEVEEAIyqxYKDlNhbmRib3hTZXJ2aWNlEpYBCg1DcmVhdGVTYW5kYm94EiEuc2FuZG1lc2gudjEuQ3JlYXRlU2FuZGJveFJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIkPKQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgCgtPkkwIYIg0vdjEvc2FuZGJveGVzOgdzYW5kYm94EnIKCkdldFNhbmRib3gSHi5zYW5kbWVzaC52MS5HZXRTYW5kYm94UmVxdWVzdBoULnNhbmRtZXNoLnYxLlNhbmRib3giLvLuGwIYAfruGwIQAYLT5JMCHBIaL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0SeQoNTGlzdFNhbmRib3hlcxIhLnNhbmRtZXNoLnYxLkxpc3RTYW5kYm94ZXNSZXF1ZXN0GiIuc2FuZG1lc2gudjEuTGlzdFNhbmRib3hlc1Jlc3BvbnNlIiHy7hsCGAH67hsCEAGC0+STAg8SDS92MS9zYW5kYm94ZXMSewoNVXBkYXRlU2FuZGJveBIhLnNhbmRtZXNoLnYxLlVwZGF0ZVNhbmRib3hSZXF1ZXN0GhQuc2FuZG1lc2gudjEuU2FuZGJveCIx8u4bAhgCgtPkkwIlMhovdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfToHc2FuZGJveBKuAQoNRGVsZXRlU2FuZGJveBIhLnNhbmRtZXNoLnYxLkRlbGV0ZVNhbmRib3hSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJbykEqChVnb29nbGUucHJvdG9idWYuRW1wdHkSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgC+u4bAhABgtPkkwIcKhovdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfRKtAQoOUHVyZ2VTYW5kYm94ZXMSIi5zYW5kbWVzaC52MS5QdXJnZVNhbmRib3hlc1JlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIljKQSsKFlB1cmdlU2FuZGJveGVzUmVzcG9uc2USEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgC+u4bAhABgtPkkwIYIhMvdjEvc2FuZGJveGVzOnB1cmdlOgEqEqcBCgxQYXVzZVNhbmRib3gSIC5zYW5kbWVzaC52MS5QYXVzZVNhbmRib3hSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJWykEcCgdTYW5kYm94EhFPcGVyYXRpb25NZXRhZGF0YfLuGwIYAvruGwIQAYLT5JMCJSIgL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH06cGF1c2U6ASoSrQEKDlN1c3BlbmRTYW5kYm94EiIuc2FuZG1lc2gudjEuU3VzcGVuZFNhbmRib3hSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJYykEcCgdTYW5kYm94EhFPcGVyYXRpb25NZXRhZGF0YfLuGwIYAvruGwIQAYLT5JMCJyIiL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH06c3VzcGVuZDoBKhKeAQoLV2FrZVNhbmRib3gSHy5zYW5kbWVzaC52MS5XYWtlU2FuZGJveFJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIk/KQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgCgtPkkwIkIh8vdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTp3YWtlOgEqEqcBCg5SZXN0YXJ0U2FuZGJveBIiLnNhbmRtZXNoLnYxLlJlc3RhcnRTYW5kYm94UmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iUspBHAoHU2FuZGJveBIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAKC0+STAiciIi92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9OnJlc3RhcnQ6ASoSqgEKD1JvbGxiYWNrU2FuZGJveBIjLnNhbmRtZXNoLnYxLlJvbGxiYWNrU2FuZGJveFJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIlPKQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgCgtPkkwIoIiMvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTpyb2xsYmFjazoBKhKwAQoLRm9ya1NhbmRib3gSHy5zYW5kbWVzaC52MS5Gb3JrU2FuZGJveFJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uImHKQSgKE0ZvcmtTYW5kYm94UmVzcG9uc2USEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgC+u4bAjAZgtPkkwIkIh8vdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTpmb3JrOgEqErQBChBTZXROZXR3b3JrUG9saWN5EiQuc2FuZG1lc2gudjEuU2V0TmV0d29ya1BvbGljeVJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIlvKQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgCgtPkkwIwIisvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTpzZXROZXR3b3JrUG9saWN5OgEqEr0BChFFZGl0TmV0d29ya1BvbGljeRIlLnNhbmRtZXNoLnYxLkVkaXROZXR3b3JrUG9saWN5UmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iYspBHAoHU2FuZGJveBIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAT67hsCMBmC0+STAjEiLC92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9OmVkaXROZXR3b3JrUG9saWN5OgEqEqIBCgpTZXRTZWNyZXRzEh4uc2FuZG1lc2gudjEuU2V0U2VjcmV0c1JlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIlXKQRwKB1NhbmRib3gSEU9wZXJhdGlvbk1ldGFkYXRh8u4bAhgEgtPkkwIqIiUvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfTpzZXRTZWNyZXRzOgEqEooBCg1MaXN0RWdyZXNzTG9nEiEuc2FuZG1lc2gudjEuTGlzdEVncmVzc0xvZ1JlcXVlc3QaIi5zYW5kbWVzaC52MS5MaXN0RWdyZXNzTG9nUmVzcG9uc2UiMvLuGwIYAYLT5JMCJhIkL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0vZWdyZXNzTG9nEmwKCEdldFVzYWdlEhwuc2FuZG1lc2gudjEuR2V0VXNhZ2VSZXF1ZXN0GhIuc2FuZG1lc2gudjEuVXNhZ2UiLvLuGwIYAYLT5JMCIhIgL3YxL3NhbmRib3hlcy97c2FuZGJveF9pZH0vdXNhZ2USlgEKEExpc3RVc2FnZVNhbXBsZXMSJC5zYW5kbWVzaC52MS5MaXN0VXNhZ2VTYW1wbGVzUmVxdWVzdBolLnNhbmRtZXNoLnYxLkxpc3RVc2FnZVNhbXBsZXNSZXNwb25zZSI18u4bAhgBgtPkkwIpEicvdjEvc2FuZGJveGVzL3tzYW5kYm94X2lkfS91c2FnZVNhbXBsZXNiBnByb3RvMw", [file_google_api_annotations, file_google_api_field_behavior, file_google_longrunning_operations, file_google_protobuf_duration, file_google_protobuf_field_mask, file_google_protobuf_timestamp, file_google_rpc_status, file_sandmesh_v1_handling, file_sandmesh_v1_network, file_sandmesh_v1_permissions, file_sandmesh_v1_sessions]);
 
 /**
  * One microVM and its writable state.
@@ -255,8 +235,7 @@ export type Sandbox = Message<"sandmesh.v1.Sandbox"> & {
  * Describes the message sandmesh.v1.Sandbox.
  * Use `create(SandboxSchema)` to create a new message.
  */
-export const SandboxSchema: GenMessage<Sandbox> =
-  /*@__PURE__*/
+export const SandboxSchema: GenMessage<Sandbox> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 0);
 
 /**
@@ -289,8 +268,7 @@ export type ImagePull = Message<"sandmesh.v1.ImagePull"> & {
  * Describes the message sandmesh.v1.ImagePull.
  * Use `create(ImagePullSchema)` to create a new message.
  */
-export const ImagePullSchema: GenMessage<ImagePull> =
-  /*@__PURE__*/
+export const ImagePullSchema: GenMessage<ImagePull> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 1);
 
 /**
@@ -322,8 +300,7 @@ export type Resources = Message<"sandmesh.v1.Resources"> & {
  * Describes the message sandmesh.v1.Resources.
  * Use `create(ResourcesSchema)` to create a new message.
  */
-export const ResourcesSchema: GenMessage<Resources> =
-  /*@__PURE__*/
+export const ResourcesSchema: GenMessage<Resources> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 2);
 
 /**
@@ -357,8 +334,7 @@ export type RateLimits = Message<"sandmesh.v1.RateLimits"> & {
  * Describes the message sandmesh.v1.RateLimits.
  * Use `create(RateLimitsSchema)` to create a new message.
  */
-export const RateLimitsSchema: GenMessage<RateLimits> =
-  /*@__PURE__*/
+export const RateLimitsSchema: GenMessage<RateLimits> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 3);
 
 /**
@@ -391,22 +367,19 @@ export type Lifecycle = Message<"sandmesh.v1.Lifecycle"> & {
    *
    * @generated from oneof sandmesh.v1.Lifecycle.expiration
    */
-  expiration:
-    | {
-        /**
-         * @generated from field: google.protobuf.Timestamp expire_time = 4;
-         */
-        value: Timestamp;
-        case: "expireTime";
-      }
-    | {
-        /**
-         * @generated from field: google.protobuf.Duration ttl = 5;
-         */
-        value: Duration;
-        case: "ttl";
-      }
-    | { case: undefined; value?: undefined };
+  expiration: {
+    /**
+     * @generated from field: google.protobuf.Timestamp expire_time = 4;
+     */
+    value: Timestamp;
+    case: "expireTime";
+  } | {
+    /**
+     * @generated from field: google.protobuf.Duration ttl = 5;
+     */
+    value: Duration;
+    case: "ttl";
+  } | { case: undefined; value?: undefined };
 
   /**
    * Suspends the sandbox, however busy, this long after it starts or wakes from a suspend, or
@@ -449,8 +422,7 @@ export type Lifecycle = Message<"sandmesh.v1.Lifecycle"> & {
  * Describes the message sandmesh.v1.Lifecycle.
  * Use `create(LifecycleSchema)` to create a new message.
  */
-export const LifecycleSchema: GenMessage<Lifecycle> =
-  /*@__PURE__*/
+export const LifecycleSchema: GenMessage<Lifecycle> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 4);
 
 /**
@@ -488,8 +460,7 @@ export enum Lifecycle_IdleAction {
 /**
  * Describes the enum sandmesh.v1.Lifecycle.IdleAction.
  */
-export const Lifecycle_IdleActionSchema: GenEnum<Lifecycle_IdleAction> =
-  /*@__PURE__*/
+export const Lifecycle_IdleActionSchema: GenEnum<Lifecycle_IdleAction> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_sandboxes, 4, 0);
 
 /**
@@ -527,8 +498,7 @@ export type Usage = Message<"sandmesh.v1.Usage"> & {
  * Describes the message sandmesh.v1.Usage.
  * Use `create(UsageSchema)` to create a new message.
  */
-export const UsageSchema: GenMessage<Usage> =
-  /*@__PURE__*/
+export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 5);
 
 /**
@@ -580,8 +550,7 @@ export type UsageSample = Message<"sandmesh.v1.UsageSample"> & {
  * Describes the message sandmesh.v1.UsageSample.
  * Use `create(UsageSampleSchema)` to create a new message.
  */
-export const UsageSampleSchema: GenMessage<UsageSample> =
-  /*@__PURE__*/
+export const UsageSampleSchema: GenMessage<UsageSample> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 6);
 
 /**
@@ -626,8 +595,7 @@ export type CreateSandboxRequest = Message<"sandmesh.v1.CreateSandboxRequest"> &
  * Describes the message sandmesh.v1.CreateSandboxRequest.
  * Use `create(CreateSandboxRequestSchema)` to create a new message.
  */
-export const CreateSandboxRequestSchema: GenMessage<CreateSandboxRequest> =
-  /*@__PURE__*/
+export const CreateSandboxRequestSchema: GenMessage<CreateSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 7);
 
 /**
@@ -644,8 +612,7 @@ export type GetSandboxRequest = Message<"sandmesh.v1.GetSandboxRequest"> & {
  * Describes the message sandmesh.v1.GetSandboxRequest.
  * Use `create(GetSandboxRequestSchema)` to create a new message.
  */
-export const GetSandboxRequestSchema: GenMessage<GetSandboxRequest> =
-  /*@__PURE__*/
+export const GetSandboxRequestSchema: GenMessage<GetSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 8);
 
 /**
@@ -693,8 +660,7 @@ export type ListSandboxesRequest = Message<"sandmesh.v1.ListSandboxesRequest"> &
  * Describes the message sandmesh.v1.ListSandboxesRequest.
  * Use `create(ListSandboxesRequestSchema)` to create a new message.
  */
-export const ListSandboxesRequestSchema: GenMessage<ListSandboxesRequest> =
-  /*@__PURE__*/
+export const ListSandboxesRequestSchema: GenMessage<ListSandboxesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 9);
 
 /**
@@ -716,8 +682,7 @@ export type ListSandboxesResponse = Message<"sandmesh.v1.ListSandboxesResponse">
  * Describes the message sandmesh.v1.ListSandboxesResponse.
  * Use `create(ListSandboxesResponseSchema)` to create a new message.
  */
-export const ListSandboxesResponseSchema: GenMessage<ListSandboxesResponse> =
-  /*@__PURE__*/
+export const ListSandboxesResponseSchema: GenMessage<ListSandboxesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 10);
 
 /**
@@ -758,8 +723,7 @@ export type UpdateSandboxRequest = Message<"sandmesh.v1.UpdateSandboxRequest"> &
  * Describes the message sandmesh.v1.UpdateSandboxRequest.
  * Use `create(UpdateSandboxRequestSchema)` to create a new message.
  */
-export const UpdateSandboxRequestSchema: GenMessage<UpdateSandboxRequest> =
-  /*@__PURE__*/
+export const UpdateSandboxRequestSchema: GenMessage<UpdateSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 11);
 
 /**
@@ -793,8 +757,7 @@ export type DeleteSandboxRequest = Message<"sandmesh.v1.DeleteSandboxRequest"> &
  * Describes the message sandmesh.v1.DeleteSandboxRequest.
  * Use `create(DeleteSandboxRequestSchema)` to create a new message.
  */
-export const DeleteSandboxRequestSchema: GenMessage<DeleteSandboxRequest> =
-  /*@__PURE__*/
+export const DeleteSandboxRequestSchema: GenMessage<DeleteSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 12);
 
 /**
@@ -825,8 +788,7 @@ export type PurgeSandboxesRequest = Message<"sandmesh.v1.PurgeSandboxesRequest">
  * Describes the message sandmesh.v1.PurgeSandboxesRequest.
  * Use `create(PurgeSandboxesRequestSchema)` to create a new message.
  */
-export const PurgeSandboxesRequestSchema: GenMessage<PurgeSandboxesRequest> =
-  /*@__PURE__*/
+export const PurgeSandboxesRequestSchema: GenMessage<PurgeSandboxesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 13);
 
 /**
@@ -843,8 +805,7 @@ export type PurgeSandboxesResponse = Message<"sandmesh.v1.PurgeSandboxesResponse
  * Describes the message sandmesh.v1.PurgeSandboxesResponse.
  * Use `create(PurgeSandboxesResponseSchema)` to create a new message.
  */
-export const PurgeSandboxesResponseSchema: GenMessage<PurgeSandboxesResponse> =
-  /*@__PURE__*/
+export const PurgeSandboxesResponseSchema: GenMessage<PurgeSandboxesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 14);
 
 /**
@@ -873,8 +834,7 @@ export type PauseSandboxRequest = Message<"sandmesh.v1.PauseSandboxRequest"> & {
  * Describes the message sandmesh.v1.PauseSandboxRequest.
  * Use `create(PauseSandboxRequestSchema)` to create a new message.
  */
-export const PauseSandboxRequestSchema: GenMessage<PauseSandboxRequest> =
-  /*@__PURE__*/
+export const PauseSandboxRequestSchema: GenMessage<PauseSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 15);
 
 /**
@@ -911,8 +871,7 @@ export type SuspendSandboxRequest = Message<"sandmesh.v1.SuspendSandboxRequest">
  * Describes the message sandmesh.v1.SuspendSandboxRequest.
  * Use `create(SuspendSandboxRequestSchema)` to create a new message.
  */
-export const SuspendSandboxRequestSchema: GenMessage<SuspendSandboxRequest> =
-  /*@__PURE__*/
+export const SuspendSandboxRequestSchema: GenMessage<SuspendSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 16);
 
 /**
@@ -948,8 +907,7 @@ export type WakeSandboxRequest = Message<"sandmesh.v1.WakeSandboxRequest"> & {
  * Describes the message sandmesh.v1.WakeSandboxRequest.
  * Use `create(WakeSandboxRequestSchema)` to create a new message.
  */
-export const WakeSandboxRequestSchema: GenMessage<WakeSandboxRequest> =
-  /*@__PURE__*/
+export const WakeSandboxRequestSchema: GenMessage<WakeSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 17);
 
 /**
@@ -990,8 +948,7 @@ export type RestartSandboxRequest = Message<"sandmesh.v1.RestartSandboxRequest">
  * Describes the message sandmesh.v1.RestartSandboxRequest.
  * Use `create(RestartSandboxRequestSchema)` to create a new message.
  */
-export const RestartSandboxRequestSchema: GenMessage<RestartSandboxRequest> =
-  /*@__PURE__*/
+export const RestartSandboxRequestSchema: GenMessage<RestartSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 18);
 
 /**
@@ -1034,8 +991,7 @@ export type RollbackSandboxRequest = Message<"sandmesh.v1.RollbackSandboxRequest
  * Describes the message sandmesh.v1.RollbackSandboxRequest.
  * Use `create(RollbackSandboxRequestSchema)` to create a new message.
  */
-export const RollbackSandboxRequestSchema: GenMessage<RollbackSandboxRequest> =
-  /*@__PURE__*/
+export const RollbackSandboxRequestSchema: GenMessage<RollbackSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 19);
 
 /**
@@ -1102,8 +1058,7 @@ export type ForkSandboxRequest = Message<"sandmesh.v1.ForkSandboxRequest"> & {
  * Describes the message sandmesh.v1.ForkSandboxRequest.
  * Use `create(ForkSandboxRequestSchema)` to create a new message.
  */
-export const ForkSandboxRequestSchema: GenMessage<ForkSandboxRequest> =
-  /*@__PURE__*/
+export const ForkSandboxRequestSchema: GenMessage<ForkSandboxRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 20);
 
 /**
@@ -1130,8 +1085,7 @@ export type ForkChild = Message<"sandmesh.v1.ForkChild"> & {
  * Describes the message sandmesh.v1.ForkChild.
  * Use `create(ForkChildSchema)` to create a new message.
  */
-export const ForkChildSchema: GenMessage<ForkChild> =
-  /*@__PURE__*/
+export const ForkChildSchema: GenMessage<ForkChild> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 21);
 
 /**
@@ -1150,8 +1104,7 @@ export type ForkSandboxResponse = Message<"sandmesh.v1.ForkSandboxResponse"> & {
  * Describes the message sandmesh.v1.ForkSandboxResponse.
  * Use `create(ForkSandboxResponseSchema)` to create a new message.
  */
-export const ForkSandboxResponseSchema: GenMessage<ForkSandboxResponse> =
-  /*@__PURE__*/
+export const ForkSandboxResponseSchema: GenMessage<ForkSandboxResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 22);
 
 /**
@@ -1161,30 +1114,26 @@ export type ForkResult = Message<"sandmesh.v1.ForkResult"> & {
   /**
    * @generated from oneof sandmesh.v1.ForkResult.result
    */
-  result:
-    | {
-        /**
-         * @generated from field: sandmesh.v1.Sandbox sandbox = 1;
-         */
-        value: Sandbox;
-        case: "sandbox";
-      }
-    | {
-        /**
-         * @generated from field: google.rpc.Status error = 2;
-         */
-        value: Status;
-        case: "error";
-      }
-    | { case: undefined; value?: undefined };
+  result: {
+    /**
+     * @generated from field: sandmesh.v1.Sandbox sandbox = 1;
+     */
+    value: Sandbox;
+    case: "sandbox";
+  } | {
+    /**
+     * @generated from field: google.rpc.Status error = 2;
+     */
+    value: Status;
+    case: "error";
+  } | { case: undefined; value?: undefined };
 };
 
 /**
  * Describes the message sandmesh.v1.ForkResult.
  * Use `create(ForkResultSchema)` to create a new message.
  */
-export const ForkResultSchema: GenMessage<ForkResult> =
-  /*@__PURE__*/
+export const ForkResultSchema: GenMessage<ForkResult> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 23);
 
 /**
@@ -1223,8 +1172,7 @@ export type SetNetworkPolicyRequest = Message<"sandmesh.v1.SetNetworkPolicyReque
  * Describes the message sandmesh.v1.SetNetworkPolicyRequest.
  * Use `create(SetNetworkPolicyRequestSchema)` to create a new message.
  */
-export const SetNetworkPolicyRequestSchema: GenMessage<SetNetworkPolicyRequest> =
-  /*@__PURE__*/
+export const SetNetworkPolicyRequestSchema: GenMessage<SetNetworkPolicyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 24);
 
 /**
@@ -1267,8 +1215,7 @@ export type EditNetworkPolicyRequest = Message<"sandmesh.v1.EditNetworkPolicyReq
  * Describes the message sandmesh.v1.EditNetworkPolicyRequest.
  * Use `create(EditNetworkPolicyRequestSchema)` to create a new message.
  */
-export const EditNetworkPolicyRequestSchema: GenMessage<EditNetworkPolicyRequest> =
-  /*@__PURE__*/
+export const EditNetworkPolicyRequestSchema: GenMessage<EditNetworkPolicyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 25);
 
 /**
@@ -1307,8 +1254,7 @@ export type SetSecretsRequest = Message<"sandmesh.v1.SetSecretsRequest"> & {
  * Describes the message sandmesh.v1.SetSecretsRequest.
  * Use `create(SetSecretsRequestSchema)` to create a new message.
  */
-export const SetSecretsRequestSchema: GenMessage<SetSecretsRequest> =
-  /*@__PURE__*/
+export const SetSecretsRequestSchema: GenMessage<SetSecretsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 26);
 
 /**
@@ -1347,8 +1293,7 @@ export type ListEgressLogRequest = Message<"sandmesh.v1.ListEgressLogRequest"> &
  * Describes the message sandmesh.v1.ListEgressLogRequest.
  * Use `create(ListEgressLogRequestSchema)` to create a new message.
  */
-export const ListEgressLogRequestSchema: GenMessage<ListEgressLogRequest> =
-  /*@__PURE__*/
+export const ListEgressLogRequestSchema: GenMessage<ListEgressLogRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 27);
 
 /**
@@ -1377,8 +1322,7 @@ export type ListEgressLogResponse = Message<"sandmesh.v1.ListEgressLogResponse">
  * Describes the message sandmesh.v1.ListEgressLogResponse.
  * Use `create(ListEgressLogResponseSchema)` to create a new message.
  */
-export const ListEgressLogResponseSchema: GenMessage<ListEgressLogResponse> =
-  /*@__PURE__*/
+export const ListEgressLogResponseSchema: GenMessage<ListEgressLogResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 28);
 
 /**
@@ -1395,8 +1339,7 @@ export type GetUsageRequest = Message<"sandmesh.v1.GetUsageRequest"> & {
  * Describes the message sandmesh.v1.GetUsageRequest.
  * Use `create(GetUsageRequestSchema)` to create a new message.
  */
-export const GetUsageRequestSchema: GenMessage<GetUsageRequest> =
-  /*@__PURE__*/
+export const GetUsageRequestSchema: GenMessage<GetUsageRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 29);
 
 /**
@@ -1425,8 +1368,7 @@ export type ListUsageSamplesRequest = Message<"sandmesh.v1.ListUsageSamplesReque
  * Describes the message sandmesh.v1.ListUsageSamplesRequest.
  * Use `create(ListUsageSamplesRequestSchema)` to create a new message.
  */
-export const ListUsageSamplesRequestSchema: GenMessage<ListUsageSamplesRequest> =
-  /*@__PURE__*/
+export const ListUsageSamplesRequestSchema: GenMessage<ListUsageSamplesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 30);
 
 /**
@@ -1445,8 +1387,7 @@ export type ListUsageSamplesResponse = Message<"sandmesh.v1.ListUsageSamplesResp
  * Describes the message sandmesh.v1.ListUsageSamplesResponse.
  * Use `create(ListUsageSamplesResponseSchema)` to create a new message.
  */
-export const ListUsageSamplesResponseSchema: GenMessage<ListUsageSamplesResponse> =
-  /*@__PURE__*/
+export const ListUsageSamplesResponseSchema: GenMessage<ListUsageSamplesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sandboxes, 31);
 
 /**
@@ -1492,7 +1433,8 @@ export enum State {
 /**
  * Describes the enum sandmesh.v1.State.
  */
-export const StateSchema: GenEnum<State> = /*@__PURE__*/ enumDesc(file_sandmesh_v1_sandboxes, 0);
+export const StateSchema: GenEnum<State> = /*@__PURE__*/
+  enumDesc(file_sandmesh_v1_sandboxes, 0);
 
 /**
  * @generated from enum sandmesh.v1.Isolation
@@ -1521,8 +1463,7 @@ export enum Isolation {
 /**
  * Describes the enum sandmesh.v1.Isolation.
  */
-export const IsolationSchema: GenEnum<Isolation> =
-  /*@__PURE__*/
+export const IsolationSchema: GenEnum<Isolation> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_sandboxes, 1);
 
 /**
@@ -1541,7 +1482,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof CreateSandboxRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Reads a sandbox. Never wakes it.
    *
@@ -1551,7 +1492,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof GetSandboxRequestSchema;
     output: typeof SandboxSchema;
-  };
+  },
   /**
    * Lists sandboxes, oldest first.
    *
@@ -1561,7 +1502,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof ListSandboxesRequestSchema;
     output: typeof ListSandboxesResponseSchema;
-  };
+  },
   /**
    * Changes `alias`, `labels` or `lifecycle`.
    *
@@ -1571,7 +1512,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof UpdateSandboxRequestSchema;
     output: typeof SandboxSchema;
-  };
+  },
   /**
    * Deletes a sandbox in any state, without waking it. Its other operations end as `ABORTED`.
    *
@@ -1581,7 +1522,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof DeleteSandboxRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Deletes every sandbox that has all of the given labels.
    *
@@ -1591,7 +1532,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof PurgeSandboxesRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Stops execution and keeps memory resident.
    *
@@ -1601,7 +1542,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof PauseSandboxRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Stores memory, disk and output durably, then releases the VM.
    *
@@ -1611,7 +1552,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof SuspendSandboxRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Runs a paused or suspended sandbox again. The operation ends when it is ready.
    *
@@ -1621,7 +1562,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof WakeSandboxRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Cold-boots the kept disk on the current kernel. Memory and running processes are dropped.
    * It can change the sandbox's size. A size that is refused leaves the sandbox as it was.
@@ -1632,7 +1573,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof RestartSandboxRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Gives a sandbox in any state a snapshot's memory, running processes and disk, and runs it under
    * its current policy and secrets. It keeps its id. If this fails, the sandbox is as it was.
@@ -1643,7 +1584,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof RollbackSandboxRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Copies a sandbox, with its memory and running processes, into children that outlive it.
    *
@@ -1653,7 +1594,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof ForkSandboxRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Replaces the network policy. The operation ends when it is enforced and revoked flows are
    * dead. Naming a policy needs the `write` scope; giving rules also needs `policy`.
@@ -1664,7 +1605,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof SetNetworkPolicyRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Adds and removes single allow rules, in one step.
    *
@@ -1674,7 +1615,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof EditNetworkPolicyRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Replaces the secrets that are attached to a sandbox.
    *
@@ -1684,7 +1625,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof SetSecretsRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Lists what the sandbox was allowed and denied, oldest first.
    *
@@ -1694,7 +1635,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof ListEgressLogRequestSchema;
     output: typeof ListEgressLogResponseSchema;
-  };
+  },
   /**
    * Measures CPU, memory and disk use, from outside the guest.
    *
@@ -1704,7 +1645,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof GetUsageRequestSchema;
     output: typeof UsageSchema;
-  };
+  },
   /**
    * Lists its use over time, oldest first: by 5 seconds for its last hour, and by the minute for
    * its last day. Its worker keeps these, so they begin again when it moves. Never wakes it.
@@ -1715,5 +1656,7 @@ export const SandboxService: GenService<{
     methodKind: "unary";
     input: typeof ListUsageSamplesRequestSchema;
     output: typeof ListUsageSamplesResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_sandboxes, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_sandboxes, 0);
+

@@ -9,11 +9,7 @@ import { file_google_api_field_behavior } from "../../google/api/field_behavior_
 import type { OperationSchema } from "../../google/longrunning/operations_pb.js";
 import { file_google_longrunning_operations } from "../../google/longrunning/operations_pb.js";
 import type { Duration, EmptySchema, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
 import type { SecretFormat } from "./network_pb.js";
 import { file_sandmesh_v1_network } from "./network_pb.js";
@@ -23,22 +19,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/secrets.proto.
  */
-export const file_sandmesh_v1_secrets: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChlzYW5kbWVzaC92MS9zZWNyZXRzLnByb3RvEgtzYW5kbWVzaC52MSKYAgoGU2VjcmV0EhIKBG5hbWUYASABKAlCBOJBAQUSEwoFdmFsdWUYAiABKAlCBOJBAQQSEwoFaG9zdHMYAyADKAlCBOJBAQISDgoGaGVhZGVyGAQgASgJEikKBmZvcm1hdBgFIAEoDjIZLnNhbmRtZXNoLnYxLlNlY3JldEZvcm1hdBIQCgh1c2VybmFtZRgGIAEoCRIVCgd2ZXJzaW9uGAcgASgDQgTiQQEDEjUKC2NyZWF0ZV90aW1lGAggASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1Cgt1cGRhdGVfdGltZRgJIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMiTgoTQ3JlYXRlU2VjcmV0UmVxdWVzdBIjCgZzZWNyZXQYASABKAsyEy5zYW5kbWVzaC52MS5TZWNyZXQSEgoKcmVxdWVzdF9pZBgPIAEoCSIgChBHZXRTZWNyZXRSZXF1ZXN0EgwKBG5hbWUYASABKAkiOwoSTGlzdFNlY3JldHNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJIlQKE0xpc3RTZWNyZXRzUmVzcG9uc2USJAoHc2VjcmV0cxgBIAMoCzITLnNhbmRtZXNoLnYxLlNlY3JldBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkihAEKE1JvdGF0ZVNlY3JldFJlcXVlc3QSDAoEbmFtZRgBIAEoCRITCgV2YWx1ZRgCIAEoCUIE4kEBAhINCgVob3N0cxgDIAMoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iNwoTRGVsZXRlU2VjcmV0UmVxdWVzdBIMCgRuYW1lGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAky3QQKDVNlY3JldFNlcnZpY2USaAoMQ3JlYXRlU2VjcmV0EiAuc2FuZG1lc2gudjEuQ3JlYXRlU2VjcmV0UmVxdWVzdBoTLnNhbmRtZXNoLnYxLlNlY3JldCIh8u4bAhgEgtPkkwIVIgsvdjEvc2VjcmV0czoGc2VjcmV0EmEKCUdldFNlY3JldBIdLnNhbmRtZXNoLnYxLkdldFNlY3JldFJlcXVlc3QaEy5zYW5kbWVzaC52MS5TZWNyZXQiIPLuGwIYAYLT5JMCFBISL3YxL3NlY3JldHMve25hbWV9EmsKC0xpc3RTZWNyZXRzEh8uc2FuZG1lc2gudjEuTGlzdFNlY3JldHNSZXF1ZXN0GiAuc2FuZG1lc2gudjEuTGlzdFNlY3JldHNSZXNwb25zZSIZ8u4bAhgBgtPkkwINEgsvdjEvc2VjcmV0cxKfAQoMUm90YXRlU2VjcmV0EiAuc2FuZG1lc2gudjEuUm90YXRlU2VjcmV0UmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iTspBGwoGU2VjcmV0EhFPcGVyYXRpb25NZXRhZGF0YfLuGwIYBPruGwIQAYLT5JMCHiIZL3YxL3NlY3JldHMve25hbWV9OnJvdGF0ZToBKhJwCgxEZWxldGVTZWNyZXQSIC5zYW5kbWVzaC52MS5EZWxldGVTZWNyZXRSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Iiby7hsCGAT67hsCEAGC0+STAhQqEi92MS9zZWNyZXRzL3tuYW1lfWIGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_longrunning_operations,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_network,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_secrets: GenFile = /*@__PURE__*/
+  fileDesc("ChlzYW5kbWVzaC92MS9zZWNyZXRzLnByb3RvEgtzYW5kbWVzaC52MSKYAgoGU2VjcmV0EhIKBG5hbWUYASABKAlCBOJBAQUSEwoFdmFsdWUYAiABKAlCBOJBAQQSEwoFaG9zdHMYAyADKAlCBOJBAQISDgoGaGVhZGVyGAQgASgJEikKBmZvcm1hdBgFIAEoDjIZLnNhbmRtZXNoLnYxLlNlY3JldEZvcm1hdBIQCgh1c2VybmFtZRgGIAEoCRIVCgd2ZXJzaW9uGAcgASgDQgTiQQEDEjUKC2NyZWF0ZV90aW1lGAggASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1Cgt1cGRhdGVfdGltZRgJIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMiTgoTQ3JlYXRlU2VjcmV0UmVxdWVzdBIjCgZzZWNyZXQYASABKAsyEy5zYW5kbWVzaC52MS5TZWNyZXQSEgoKcmVxdWVzdF9pZBgPIAEoCSIgChBHZXRTZWNyZXRSZXF1ZXN0EgwKBG5hbWUYASABKAkiOwoSTGlzdFNlY3JldHNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJIlQKE0xpc3RTZWNyZXRzUmVzcG9uc2USJAoHc2VjcmV0cxgBIAMoCzITLnNhbmRtZXNoLnYxLlNlY3JldBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkihAEKE1JvdGF0ZVNlY3JldFJlcXVlc3QSDAoEbmFtZRgBIAEoCRITCgV2YWx1ZRgCIAEoCUIE4kEBAhINCgVob3N0cxgDIAMoCRISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iNwoTRGVsZXRlU2VjcmV0UmVxdWVzdBIMCgRuYW1lGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAky3QQKDVNlY3JldFNlcnZpY2USaAoMQ3JlYXRlU2VjcmV0EiAuc2FuZG1lc2gudjEuQ3JlYXRlU2VjcmV0UmVxdWVzdBoTLnNhbmRtZXNoLnYxLlNlY3JldCIh8u4bAhgEgtPkkwIVIgsvdjEvc2VjcmV0czoGc2VjcmV0EmEKCUdldFNlY3JldBIdLnNhbmRtZXNoLnYxLkdldFNlY3JldFJlcXVlc3QaEy5zYW5kbWVzaC52MS5TZWNyZXQiIPLuGwIYAYLT5JMCFBISL3YxL3NlY3JldHMve25hbWV9EmsKC0xpc3RTZWNyZXRzEh8uc2FuZG1lc2gudjEuTGlzdFNlY3JldHNSZXF1ZXN0GiAuc2FuZG1lc2gudjEuTGlzdFNlY3JldHNSZXNwb25zZSIZ8u4bAhgBgtPkkwINEgsvdjEvc2VjcmV0cxKfAQoMUm90YXRlU2VjcmV0EiAuc2FuZG1lc2gudjEuUm90YXRlU2VjcmV0UmVxdWVzdBodLmdvb2dsZS5sb25ncnVubmluZy5PcGVyYXRpb24iTspBGwoGU2VjcmV0EhFPcGVyYXRpb25NZXRhZGF0YfLuGwIYBPruGwIQAYLT5JMCHiIZL3YxL3NlY3JldHMve25hbWV9OnJvdGF0ZToBKhJwCgxEZWxldGVTZWNyZXQSIC5zYW5kbWVzaC52MS5EZWxldGVTZWNyZXRSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Iiby7hsCGAT67hsCEAGC0+STAhQqEi92MS9zZWNyZXRzL3tuYW1lfWIGcHJvdG8z", [file_google_api_annotations, file_google_api_field_behavior, file_google_longrunning_operations, file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_network, file_sandmesh_v1_permissions]);
 
 /**
  * @generated from message sandmesh.v1.Secret
@@ -103,8 +85,7 @@ export type Secret = Message<"sandmesh.v1.Secret"> & {
  * Describes the message sandmesh.v1.Secret.
  * Use `create(SecretSchema)` to create a new message.
  */
-export const SecretSchema: GenMessage<Secret> =
-  /*@__PURE__*/
+export const SecretSchema: GenMessage<Secret> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_secrets, 0);
 
 /**
@@ -126,8 +107,7 @@ export type CreateSecretRequest = Message<"sandmesh.v1.CreateSecretRequest"> & {
  * Describes the message sandmesh.v1.CreateSecretRequest.
  * Use `create(CreateSecretRequestSchema)` to create a new message.
  */
-export const CreateSecretRequestSchema: GenMessage<CreateSecretRequest> =
-  /*@__PURE__*/
+export const CreateSecretRequestSchema: GenMessage<CreateSecretRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_secrets, 1);
 
 /**
@@ -144,8 +124,7 @@ export type GetSecretRequest = Message<"sandmesh.v1.GetSecretRequest"> & {
  * Describes the message sandmesh.v1.GetSecretRequest.
  * Use `create(GetSecretRequestSchema)` to create a new message.
  */
-export const GetSecretRequestSchema: GenMessage<GetSecretRequest> =
-  /*@__PURE__*/
+export const GetSecretRequestSchema: GenMessage<GetSecretRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_secrets, 2);
 
 /**
@@ -167,8 +146,7 @@ export type ListSecretsRequest = Message<"sandmesh.v1.ListSecretsRequest"> & {
  * Describes the message sandmesh.v1.ListSecretsRequest.
  * Use `create(ListSecretsRequestSchema)` to create a new message.
  */
-export const ListSecretsRequestSchema: GenMessage<ListSecretsRequest> =
-  /*@__PURE__*/
+export const ListSecretsRequestSchema: GenMessage<ListSecretsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_secrets, 3);
 
 /**
@@ -190,8 +168,7 @@ export type ListSecretsResponse = Message<"sandmesh.v1.ListSecretsResponse"> & {
  * Describes the message sandmesh.v1.ListSecretsResponse.
  * Use `create(ListSecretsResponseSchema)` to create a new message.
  */
-export const ListSecretsResponseSchema: GenMessage<ListSecretsResponse> =
-  /*@__PURE__*/
+export const ListSecretsResponseSchema: GenMessage<ListSecretsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_secrets, 4);
 
 /**
@@ -232,8 +209,7 @@ export type RotateSecretRequest = Message<"sandmesh.v1.RotateSecretRequest"> & {
  * Describes the message sandmesh.v1.RotateSecretRequest.
  * Use `create(RotateSecretRequestSchema)` to create a new message.
  */
-export const RotateSecretRequestSchema: GenMessage<RotateSecretRequest> =
-  /*@__PURE__*/
+export const RotateSecretRequestSchema: GenMessage<RotateSecretRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_secrets, 5);
 
 /**
@@ -255,8 +231,7 @@ export type DeleteSecretRequest = Message<"sandmesh.v1.DeleteSecretRequest"> & {
  * Describes the message sandmesh.v1.DeleteSecretRequest.
  * Use `create(DeleteSecretRequestSchema)` to create a new message.
  */
-export const DeleteSecretRequestSchema: GenMessage<DeleteSecretRequest> =
-  /*@__PURE__*/
+export const DeleteSecretRequestSchema: GenMessage<DeleteSecretRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_secrets, 6);
 
 /**
@@ -274,7 +249,7 @@ export const SecretService: GenService<{
     methodKind: "unary";
     input: typeof CreateSecretRequestSchema;
     output: typeof SecretSchema;
-  };
+  },
   /**
    * Reads a secret, without its value.
    *
@@ -284,7 +259,7 @@ export const SecretService: GenService<{
     methodKind: "unary";
     input: typeof GetSecretRequestSchema;
     output: typeof SecretSchema;
-  };
+  },
   /**
    * Lists secrets, without their values.
    *
@@ -294,7 +269,7 @@ export const SecretService: GenService<{
     methodKind: "unary";
     input: typeof ListSecretsRequestSchema;
     output: typeof ListSecretsResponseSchema;
-  };
+  },
   /**
    * Replaces the value. The operation ends when no sandbox uses the old one.
    *
@@ -304,7 +279,7 @@ export const SecretService: GenService<{
     methodKind: "unary";
     input: typeof RotateSecretRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Deletes a secret that is attached to no sandbox.
    *
@@ -314,5 +289,7 @@ export const SecretService: GenService<{
     methodKind: "unary";
     input: typeof DeleteSecretRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_secrets, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_secrets, 0);
+

@@ -15,18 +15,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/sessions.proto.
  */
-export const file_sandmesh_v1_sessions: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChpzYW5kbWVzaC92MS9zZXNzaW9ucy5wcm90bxILc2FuZG1lc2gudjEiwAEKB1Nlc3Npb24SCgoCaWQYASABKAkSDQoFdG9rZW4YAiABKAkSCwoDdXJsGAMgASgJEi8KC2V4cGlyZV90aW1lGAQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBImCgRraW5kGAUgASgOMhguc2FuZG1lc2gudjEuU2Vzc2lvbktpbmQSEgoKc2FuZGJveF9pZBgGIAEoCRISCgpwcm9jZXNzX2lkGAcgASgJEgwKBHBvcnQYCCABKAUiogEKFENyZWF0ZVNlc3Npb25SZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSFAoKcHJvY2Vzc19pZBgCIAEoCUgAEg8KBWZpbGVzGAMgASgISAASDgoEcG9ydBgEIAEoBUgAEhEKB3NhbmRib3gYBSABKAhIABIOCgZzaGFyZWQYBiABKAgSEgoKcmVxdWVzdF9pZBgPIAEoCUIICgZ0YXJnZXQiPQoTUmVuZXdTZXNzaW9uUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiPgoURGVsZXRlU2Vzc2lvblJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMpcDCg5TZXNzaW9uU2VydmljZRKGAQoNQ3JlYXRlU2Vzc2lvbhIhLnNhbmRtZXNoLnYxLkNyZWF0ZVNlc3Npb25SZXF1ZXN0GhQuc2FuZG1lc2gudjEuU2Vzc2lvbiI88u4bAhgD+u4bBBABMASC0+STAigiIy92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9L3Nlc3Npb25zOgEqEoABCgxSZW5ld1Nlc3Npb24SIC5zYW5kbWVzaC52MS5SZW5ld1Nlc3Npb25SZXF1ZXN0GhQuc2FuZG1lc2gudjEuU2Vzc2lvbiI48u4bAhgD+u4bBBABMASC0+STAiQiHy92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH06cmVuZXc6ASoSeQoNRGVsZXRlU2Vzc2lvbhIhLnNhbmRtZXNoLnYxLkRlbGV0ZVNlc3Npb25SZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ii3y7hsCGAP67hsCEAGC0+STAhsqGS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH1iBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_sessions: GenFile = /*@__PURE__*/
+  fileDesc("ChpzYW5kbWVzaC92MS9zZXNzaW9ucy5wcm90bxILc2FuZG1lc2gudjEiwAEKB1Nlc3Npb24SCgoCaWQYASABKAkSDQoFdG9rZW4YAiABKAkSCwoDdXJsGAMgASgJEi8KC2V4cGlyZV90aW1lGAQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBImCgRraW5kGAUgASgOMhguc2FuZG1lc2gudjEuU2Vzc2lvbktpbmQSEgoKc2FuZGJveF9pZBgGIAEoCRISCgpwcm9jZXNzX2lkGAcgASgJEgwKBHBvcnQYCCABKAUiogEKFENyZWF0ZVNlc3Npb25SZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSFAoKcHJvY2Vzc19pZBgCIAEoCUgAEg8KBWZpbGVzGAMgASgISAASDgoEcG9ydBgEIAEoBUgAEhEKB3NhbmRib3gYBSABKAhIABIOCgZzaGFyZWQYBiABKAgSEgoKcmVxdWVzdF9pZBgPIAEoCUIICgZ0YXJnZXQiPQoTUmVuZXdTZXNzaW9uUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiPgoURGVsZXRlU2Vzc2lvblJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMpcDCg5TZXNzaW9uU2VydmljZRKGAQoNQ3JlYXRlU2Vzc2lvbhIhLnNhbmRtZXNoLnYxLkNyZWF0ZVNlc3Npb25SZXF1ZXN0GhQuc2FuZG1lc2gudjEuU2Vzc2lvbiI88u4bAhgD+u4bBBABMASC0+STAigiIy92MS9zYW5kYm94ZXMve3NhbmRib3hfaWR9L3Nlc3Npb25zOgEqEoABCgxSZW5ld1Nlc3Npb24SIC5zYW5kbWVzaC52MS5SZW5ld1Nlc3Npb25SZXF1ZXN0GhQuc2FuZG1lc2gudjEuU2Vzc2lvbiI48u4bAhgD+u4bBBABMASC0+STAiQiHy92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH06cmVuZXc6ASoSeQoNRGVsZXRlU2Vzc2lvbhIhLnNhbmRtZXNoLnYxLkRlbGV0ZVNlc3Npb25SZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ii3y7hsCGAP67hsCEAGC0+STAhsqGS92MS9zZXNzaW9ucy97c2Vzc2lvbl9pZH1iBnByb3RvMw", [file_google_api_annotations, file_google_protobuf_empty, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions]);
 
 /**
  * The right to attach to one thing.
@@ -89,8 +79,7 @@ export type Session = Message<"sandmesh.v1.Session"> & {
  * Describes the message sandmesh.v1.Session.
  * Use `create(SessionSchema)` to create a new message.
  */
-export const SessionSchema: GenMessage<Session> =
-  /*@__PURE__*/
+export const SessionSchema: GenMessage<Session> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sessions, 0);
 
 /**
@@ -107,42 +96,37 @@ export type CreateSessionRequest = Message<"sandmesh.v1.CreateSessionRequest"> &
   /**
    * @generated from oneof sandmesh.v1.CreateSessionRequest.target
    */
-  target:
-    | {
-        /**
-         * @generated from field: string process_id = 2;
-         */
-        value: string;
-        case: "processId";
-      }
-    | {
-        /**
-         * True for a session on the sandbox's files.
-         *
-         * @generated from field: bool files = 3;
-         */
-        value: boolean;
-        case: "files";
-      }
-    | {
-        /**
-         * A TCP port in the sandbox, 1 to 65535. Nothing need listen on it yet.
-         *
-         * @generated from field: int32 port = 4;
-         */
-        value: number;
-        case: "port";
-      }
-    | {
-        /**
-         * True for a session on the whole sandbox, which can start commands.
-         *
-         * @generated from field: bool sandbox = 5;
-         */
-        value: boolean;
-        case: "sandbox";
-      }
-    | { case: undefined; value?: undefined };
+  target: {
+    /**
+     * @generated from field: string process_id = 2;
+     */
+    value: string;
+    case: "processId";
+  } | {
+    /**
+     * True for a session on the sandbox's files.
+     *
+     * @generated from field: bool files = 3;
+     */
+    value: boolean;
+    case: "files";
+  } | {
+    /**
+     * A TCP port in the sandbox, 1 to 65535. Nothing need listen on it yet.
+     *
+     * @generated from field: int32 port = 4;
+     */
+    value: number;
+    case: "port";
+  } | {
+    /**
+     * True for a session on the whole sandbox, which can start commands.
+     *
+     * @generated from field: bool sandbox = 5;
+     */
+    value: boolean;
+    case: "sandbox";
+  } | { case: undefined; value?: undefined };
 
   /**
    * With `sandbox`: gives the one session that this API key or login shares among all that ask for
@@ -162,8 +146,7 @@ export type CreateSessionRequest = Message<"sandmesh.v1.CreateSessionRequest"> &
  * Describes the message sandmesh.v1.CreateSessionRequest.
  * Use `create(CreateSessionRequestSchema)` to create a new message.
  */
-export const CreateSessionRequestSchema: GenMessage<CreateSessionRequest> =
-  /*@__PURE__*/
+export const CreateSessionRequestSchema: GenMessage<CreateSessionRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sessions, 1);
 
 /**
@@ -185,8 +168,7 @@ export type RenewSessionRequest = Message<"sandmesh.v1.RenewSessionRequest"> & {
  * Describes the message sandmesh.v1.RenewSessionRequest.
  * Use `create(RenewSessionRequestSchema)` to create a new message.
  */
-export const RenewSessionRequestSchema: GenMessage<RenewSessionRequest> =
-  /*@__PURE__*/
+export const RenewSessionRequestSchema: GenMessage<RenewSessionRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sessions, 2);
 
 /**
@@ -208,8 +190,7 @@ export type DeleteSessionRequest = Message<"sandmesh.v1.DeleteSessionRequest"> &
  * Describes the message sandmesh.v1.DeleteSessionRequest.
  * Use `create(DeleteSessionRequestSchema)` to create a new message.
  */
-export const DeleteSessionRequestSchema: GenMessage<DeleteSessionRequest> =
-  /*@__PURE__*/
+export const DeleteSessionRequestSchema: GenMessage<DeleteSessionRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_sessions, 3);
 
 /**
@@ -227,7 +208,7 @@ export const SessionService: GenService<{
     methodKind: "unary";
     input: typeof CreateSessionRequestSchema;
     output: typeof SessionSchema;
-  };
+  },
   /**
    * Gives a session a fresh token.
    *
@@ -237,7 +218,7 @@ export const SessionService: GenService<{
     methodKind: "unary";
     input: typeof RenewSessionRequestSchema;
     output: typeof SessionSchema;
-  };
+  },
   /**
    * Revokes a session. Its open streams end within 5 seconds; its process goes on.
    *
@@ -247,5 +228,7 @@ export const SessionService: GenService<{
     methodKind: "unary";
     input: typeof DeleteSessionRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_sessions, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_sessions, 0);
+

@@ -17,20 +17,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/shells.proto.
  */
-export const file_sandmesh_v1_shells: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChhzYW5kbWVzaC92MS9zaGVsbHMucHJvdG8SC3NhbmRtZXNoLnYxIj4KBVNoZWxsEgwKBG5hbWUYASABKAkSDAoEdXNlchgCIAEoCRILCgNjd2QYAyABKAkSDAoEYnVzeRgEIAEoCCLFAQoPUnVuU2hlbGxSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSDAoEbmFtZRgCIAEoCRIVCgdjb21tYW5kGAMgASgJQgTiQQECEioKB3RpbWVvdXQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDAoEdXNlchgFIAEoCRILCgNjd2QYBiABKAkSDgoGb2Zmc2V0GAcgASgDEg4KBmRldGFjaBgIIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJIicKEUxpc3RTaGVsbHNSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkiOAoSTGlzdFNoZWxsc1Jlc3BvbnNlEiIKBnNoZWxscxgBIAMoCzISLnNhbmRtZXNoLnYxLlNoZWxsIkoKEkRlbGV0ZVNoZWxsUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBG5hbWUYAiABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCTKgAwoMU2hlbGxTZXJ2aWNlEooBCghSdW5TaGVsbBIcLnNhbmRtZXNoLnYxLlJ1blNoZWxsUmVxdWVzdBoYLnNhbmRtZXNoLnYxLk91dHB1dEV2ZW50IkTy7hsCKAT67hsECAEwAoLT5JMCMCIrL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9zaGVsbHMve25hbWV9OnJ1bjoBKjABEn0KCkxpc3RTaGVsbHMSHi5zYW5kbWVzaC52MS5MaXN0U2hlbGxzUmVxdWVzdBofLnNhbmRtZXNoLnYxLkxpc3RTaGVsbHNSZXNwb25zZSIu8u4bAigEgtPkkwIiEiAvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L3NoZWxscxKDAQoLRGVsZXRlU2hlbGwSHy5zYW5kbWVzaC52MS5EZWxldGVTaGVsbFJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiO/LuGwIoBPruGwIQAYLT5JMCKSonL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9zaGVsbHMve25hbWV9YgZwcm90bzM",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_processes,
-    ],
-  );
+export const file_sandmesh_v1_shells: GenFile = /*@__PURE__*/
+  fileDesc("ChhzYW5kbWVzaC92MS9zaGVsbHMucHJvdG8SC3NhbmRtZXNoLnYxIj4KBVNoZWxsEgwKBG5hbWUYASABKAkSDAoEdXNlchgCIAEoCRILCgNjd2QYAyABKAkSDAoEYnVzeRgEIAEoCCLFAQoPUnVuU2hlbGxSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSDAoEbmFtZRgCIAEoCRIVCgdjb21tYW5kGAMgASgJQgTiQQECEioKB3RpbWVvdXQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDAoEdXNlchgFIAEoCRILCgNjd2QYBiABKAkSDgoGb2Zmc2V0GAcgASgDEg4KBmRldGFjaBgIIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJIicKEUxpc3RTaGVsbHNSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkiOAoSTGlzdFNoZWxsc1Jlc3BvbnNlEiIKBnNoZWxscxgBIAMoCzISLnNhbmRtZXNoLnYxLlNoZWxsIkoKEkRlbGV0ZVNoZWxsUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEgwKBG5hbWUYAiABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCTKgAwoMU2hlbGxTZXJ2aWNlEooBCghSdW5TaGVsbBIcLnNhbmRtZXNoLnYxLlJ1blNoZWxsUmVxdWVzdBoYLnNhbmRtZXNoLnYxLk91dHB1dEV2ZW50IkTy7hsCKAT67hsECAEwAoLT5JMCMCIrL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9zaGVsbHMve25hbWV9OnJ1bjoBKjABEn0KCkxpc3RTaGVsbHMSHi5zYW5kbWVzaC52MS5MaXN0U2hlbGxzUmVxdWVzdBofLnNhbmRtZXNoLnYxLkxpc3RTaGVsbHNSZXNwb25zZSIu8u4bAigEgtPkkwIiEiAvdjEvc2Vzc2lvbnMve3Nlc3Npb25faWR9L3NoZWxscxKDAQoLRGVsZXRlU2hlbGwSHy5zYW5kbWVzaC52MS5EZWxldGVTaGVsbFJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiO/LuGwIoBPruGwIQAYLT5JMCKSonL3YxL3Nlc3Npb25zL3tzZXNzaW9uX2lkfS9zaGVsbHMve25hbWV9YgZwcm90bzM", [file_google_api_annotations, file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_empty, file_sandmesh_v1_handling, file_sandmesh_v1_permissions, file_sandmesh_v1_processes]);
 
 /**
  * A shell in a sandbox.
@@ -67,7 +55,8 @@ export type Shell = Message<"sandmesh.v1.Shell"> & {
  * Describes the message sandmesh.v1.Shell.
  * Use `create(ShellSchema)` to create a new message.
  */
-export const ShellSchema: GenMessage<Shell> = /*@__PURE__*/ messageDesc(file_sandmesh_v1_shells, 0);
+export const ShellSchema: GenMessage<Shell> = /*@__PURE__*/
+  messageDesc(file_sandmesh_v1_shells, 0);
 
 /**
  * @generated from message sandmesh.v1.RunShellRequest
@@ -131,8 +120,7 @@ export type RunShellRequest = Message<"sandmesh.v1.RunShellRequest"> & {
  * Describes the message sandmesh.v1.RunShellRequest.
  * Use `create(RunShellRequestSchema)` to create a new message.
  */
-export const RunShellRequestSchema: GenMessage<RunShellRequest> =
-  /*@__PURE__*/
+export const RunShellRequestSchema: GenMessage<RunShellRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_shells, 1);
 
 /**
@@ -149,8 +137,7 @@ export type ListShellsRequest = Message<"sandmesh.v1.ListShellsRequest"> & {
  * Describes the message sandmesh.v1.ListShellsRequest.
  * Use `create(ListShellsRequestSchema)` to create a new message.
  */
-export const ListShellsRequestSchema: GenMessage<ListShellsRequest> =
-  /*@__PURE__*/
+export const ListShellsRequestSchema: GenMessage<ListShellsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_shells, 2);
 
 /**
@@ -167,8 +154,7 @@ export type ListShellsResponse = Message<"sandmesh.v1.ListShellsResponse"> & {
  * Describes the message sandmesh.v1.ListShellsResponse.
  * Use `create(ListShellsResponseSchema)` to create a new message.
  */
-export const ListShellsResponseSchema: GenMessage<ListShellsResponse> =
-  /*@__PURE__*/
+export const ListShellsResponseSchema: GenMessage<ListShellsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_shells, 3);
 
 /**
@@ -195,8 +181,7 @@ export type DeleteShellRequest = Message<"sandmesh.v1.DeleteShellRequest"> & {
  * Describes the message sandmesh.v1.DeleteShellRequest.
  * Use `create(DeleteShellRequestSchema)` to create a new message.
  */
-export const DeleteShellRequestSchema: GenMessage<DeleteShellRequest> =
-  /*@__PURE__*/
+export const DeleteShellRequestSchema: GenMessage<DeleteShellRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_shells, 4);
 
 /**
@@ -215,7 +200,7 @@ export const ShellService: GenService<{
     methodKind: "server_streaming";
     input: typeof RunShellRequestSchema;
     output: typeof OutputEventSchema;
-  };
+  },
   /**
    * Lists a sandbox's shells, oldest first.
    *
@@ -225,7 +210,7 @@ export const ShellService: GenService<{
     methodKind: "unary";
     input: typeof ListShellsRequestSchema;
     output: typeof ListShellsResponseSchema;
-  };
+  },
   /**
    * Ends a shell, its calls and all that they started. One that does not exist is no error.
    *
@@ -235,5 +220,7 @@ export const ShellService: GenService<{
     methodKind: "unary";
     input: typeof DeleteShellRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_shells, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_shells, 0);
+

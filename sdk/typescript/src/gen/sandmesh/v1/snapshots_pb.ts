@@ -9,11 +9,7 @@ import { file_google_api_field_behavior } from "../../google/api/field_behavior_
 import type { OperationSchema } from "../../google/longrunning/operations_pb.js";
 import { file_google_longrunning_operations } from "../../google/longrunning/operations_pb.js";
 import type { Duration, EmptySchema, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
 import { file_sandmesh_v1_permissions } from "./permissions_pb.js";
 import type { Resources } from "./sandboxes_pb.js";
@@ -23,22 +19,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/snapshots.proto.
  */
-export const file_sandmesh_v1_snapshots: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChtzYW5kbWVzaC92MS9zbmFwc2hvdHMucHJvdG8SC3NhbmRtZXNoLnYxItcDCghTbmFwc2hvdBIQCgJpZBgBIAEoCUIE4kEBAxINCgVhbGlhcxgCIAEoCRIYCgpzYW5kYm94X2lkGAMgASgJQgTiQQECEjEKBmxhYmVscxgEIAMoCzIhLnNhbmRtZXNoLnYxLlNuYXBzaG90LkxhYmVsc0VudHJ5Eh0KD3RlbXBsYXRlX2RpZ2VzdBgFIAEoCUIE4kEBAxIvCglyZXNvdXJjZXMYBiABKAsyFi5zYW5kbWVzaC52MS5SZXNvdXJjZXNCBOJBAQMSGAoKc2l6ZV9ieXRlcxgHIAEoA0IE4kEBAxI1CgtjcmVhdGVfdGltZRgIIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSFQoHb2ZmbGluZRgJIAEoCEIE4kEBAxIsCgN0dGwYRiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb25CBOJBAQQSNQoLZXhwaXJlX3RpbWUYRyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEhEKCWRpc2tfb25seRhVIAEoCBotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIn0KFUNyZWF0ZVNuYXBzaG90UmVxdWVzdBInCghzbmFwc2hvdBgBIAEoCzIVLnNhbmRtZXNoLnYxLlNuYXBzaG90EhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiIpChJHZXRTbmFwc2hvdFJlcXVlc3QSEwoLc25hcHNob3RfaWQYASABKAkiYAoUTGlzdFNuYXBzaG90c1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDQoFbGFiZWwYAyADKAkSEgoKc2FuZGJveF9pZBgEIAEoCSJaChVMaXN0U25hcHNob3RzUmVzcG9uc2USKAoJc25hcHNob3RzGAEgAygLMhUuc2FuZG1lc2gudjEuU25hcHNob3QSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIkAKFURlbGV0ZVNuYXBzaG90UmVxdWVzdBITCgtzbmFwc2hvdF9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMpQECg9TbmFwc2hvdFNlcnZpY2USmgEKDkNyZWF0ZVNuYXBzaG90EiIuc2FuZG1lc2gudjEuQ3JlYXRlU25hcHNob3RSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJFykEdCghTbmFwc2hvdBIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAKC0+STAhkiDS92MS9zbmFwc2hvdHM6CHNuYXBzaG90EnAKC0dldFNuYXBzaG90Eh8uc2FuZG1lc2gudjEuR2V0U25hcHNob3RSZXF1ZXN0GhUuc2FuZG1lc2gudjEuU25hcHNob3QiKfLuGwIYAYLT5JMCHRIbL3YxL3NuYXBzaG90cy97c25hcHNob3RfaWR9EnMKDUxpc3RTbmFwc2hvdHMSIS5zYW5kbWVzaC52MS5MaXN0U25hcHNob3RzUmVxdWVzdBoiLnNhbmRtZXNoLnYxLkxpc3RTbmFwc2hvdHNSZXNwb25zZSIb8u4bAhgBgtPkkwIPEg0vdjEvc25hcHNob3RzEn0KDkRlbGV0ZVNuYXBzaG90EiIuc2FuZG1lc2gudjEuRGVsZXRlU25hcHNob3RSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ii/y7hsCGAL67hsCEAGC0+STAh0qGy92MS9zbmFwc2hvdHMve3NuYXBzaG90X2lkfWIGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_longrunning_operations,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_sandboxes,
-    ],
-  );
+export const file_sandmesh_v1_snapshots: GenFile = /*@__PURE__*/
+  fileDesc("ChtzYW5kbWVzaC92MS9zbmFwc2hvdHMucHJvdG8SC3NhbmRtZXNoLnYxItcDCghTbmFwc2hvdBIQCgJpZBgBIAEoCUIE4kEBAxINCgVhbGlhcxgCIAEoCRIYCgpzYW5kYm94X2lkGAMgASgJQgTiQQECEjEKBmxhYmVscxgEIAMoCzIhLnNhbmRtZXNoLnYxLlNuYXBzaG90LkxhYmVsc0VudHJ5Eh0KD3RlbXBsYXRlX2RpZ2VzdBgFIAEoCUIE4kEBAxIvCglyZXNvdXJjZXMYBiABKAsyFi5zYW5kbWVzaC52MS5SZXNvdXJjZXNCBOJBAQMSGAoKc2l6ZV9ieXRlcxgHIAEoA0IE4kEBAxI1CgtjcmVhdGVfdGltZRgIIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSFQoHb2ZmbGluZRgJIAEoCEIE4kEBAxIsCgN0dGwYRiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb25CBOJBAQQSNQoLZXhwaXJlX3RpbWUYRyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEhEKCWRpc2tfb25seRhVIAEoCBotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIn0KFUNyZWF0ZVNuYXBzaG90UmVxdWVzdBInCghzbmFwc2hvdBgBIAEoCzIVLnNhbmRtZXNoLnYxLlNuYXBzaG90EhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiIpChJHZXRTbmFwc2hvdFJlcXVlc3QSEwoLc25hcHNob3RfaWQYASABKAkiYAoUTGlzdFNuYXBzaG90c1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDQoFbGFiZWwYAyADKAkSEgoKc2FuZGJveF9pZBgEIAEoCSJaChVMaXN0U25hcHNob3RzUmVzcG9uc2USKAoJc25hcHNob3RzGAEgAygLMhUuc2FuZG1lc2gudjEuU25hcHNob3QSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIkAKFURlbGV0ZVNuYXBzaG90UmVxdWVzdBITCgtzbmFwc2hvdF9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMpQECg9TbmFwc2hvdFNlcnZpY2USmgEKDkNyZWF0ZVNuYXBzaG90EiIuc2FuZG1lc2gudjEuQ3JlYXRlU25hcHNob3RSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJFykEdCghTbmFwc2hvdBIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAKC0+STAhkiDS92MS9zbmFwc2hvdHM6CHNuYXBzaG90EnAKC0dldFNuYXBzaG90Eh8uc2FuZG1lc2gudjEuR2V0U25hcHNob3RSZXF1ZXN0GhUuc2FuZG1lc2gudjEuU25hcHNob3QiKfLuGwIYAYLT5JMCHRIbL3YxL3NuYXBzaG90cy97c25hcHNob3RfaWR9EnMKDUxpc3RTbmFwc2hvdHMSIS5zYW5kbWVzaC52MS5MaXN0U25hcHNob3RzUmVxdWVzdBoiLnNhbmRtZXNoLnYxLkxpc3RTbmFwc2hvdHNSZXNwb25zZSIb8u4bAhgBgtPkkwIPEg0vdjEvc25hcHNob3RzEn0KDkRlbGV0ZVNuYXBzaG90EiIuc2FuZG1lc2gudjEuRGVsZXRlU25hcHNob3RSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ii/y7hsCGAL67hsCEAGC0+STAh0qGy92MS9zbmFwc2hvdHMve3NuYXBzaG90X2lkfWIGcHJvdG8z", [file_google_api_annotations, file_google_api_field_behavior, file_google_longrunning_operations, file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions, file_sandmesh_v1_sandboxes]);
 
 /**
  * A sandbox's memory and disk at one instant. It outlives the sandbox.
@@ -125,8 +107,7 @@ export type Snapshot = Message<"sandmesh.v1.Snapshot"> & {
  * Describes the message sandmesh.v1.Snapshot.
  * Use `create(SnapshotSchema)` to create a new message.
  */
-export const SnapshotSchema: GenMessage<Snapshot> =
-  /*@__PURE__*/
+export const SnapshotSchema: GenMessage<Snapshot> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_snapshots, 0);
 
 /**
@@ -155,8 +136,7 @@ export type CreateSnapshotRequest = Message<"sandmesh.v1.CreateSnapshotRequest">
  * Describes the message sandmesh.v1.CreateSnapshotRequest.
  * Use `create(CreateSnapshotRequestSchema)` to create a new message.
  */
-export const CreateSnapshotRequestSchema: GenMessage<CreateSnapshotRequest> =
-  /*@__PURE__*/
+export const CreateSnapshotRequestSchema: GenMessage<CreateSnapshotRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_snapshots, 1);
 
 /**
@@ -173,8 +153,7 @@ export type GetSnapshotRequest = Message<"sandmesh.v1.GetSnapshotRequest"> & {
  * Describes the message sandmesh.v1.GetSnapshotRequest.
  * Use `create(GetSnapshotRequestSchema)` to create a new message.
  */
-export const GetSnapshotRequestSchema: GenMessage<GetSnapshotRequest> =
-  /*@__PURE__*/
+export const GetSnapshotRequestSchema: GenMessage<GetSnapshotRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_snapshots, 2);
 
 /**
@@ -208,8 +187,7 @@ export type ListSnapshotsRequest = Message<"sandmesh.v1.ListSnapshotsRequest"> &
  * Describes the message sandmesh.v1.ListSnapshotsRequest.
  * Use `create(ListSnapshotsRequestSchema)` to create a new message.
  */
-export const ListSnapshotsRequestSchema: GenMessage<ListSnapshotsRequest> =
-  /*@__PURE__*/
+export const ListSnapshotsRequestSchema: GenMessage<ListSnapshotsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_snapshots, 3);
 
 /**
@@ -231,8 +209,7 @@ export type ListSnapshotsResponse = Message<"sandmesh.v1.ListSnapshotsResponse">
  * Describes the message sandmesh.v1.ListSnapshotsResponse.
  * Use `create(ListSnapshotsResponseSchema)` to create a new message.
  */
-export const ListSnapshotsResponseSchema: GenMessage<ListSnapshotsResponse> =
-  /*@__PURE__*/
+export const ListSnapshotsResponseSchema: GenMessage<ListSnapshotsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_snapshots, 4);
 
 /**
@@ -254,8 +231,7 @@ export type DeleteSnapshotRequest = Message<"sandmesh.v1.DeleteSnapshotRequest">
  * Describes the message sandmesh.v1.DeleteSnapshotRequest.
  * Use `create(DeleteSnapshotRequestSchema)` to create a new message.
  */
-export const DeleteSnapshotRequestSchema: GenMessage<DeleteSnapshotRequest> =
-  /*@__PURE__*/
+export const DeleteSnapshotRequestSchema: GenMessage<DeleteSnapshotRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_snapshots, 5);
 
 /**
@@ -273,7 +249,7 @@ export const SnapshotService: GenService<{
     methodKind: "unary";
     input: typeof CreateSnapshotRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Reads a snapshot.
    *
@@ -283,7 +259,7 @@ export const SnapshotService: GenService<{
     methodKind: "unary";
     input: typeof GetSnapshotRequestSchema;
     output: typeof SnapshotSchema;
-  };
+  },
   /**
    * Lists snapshots, oldest first.
    *
@@ -293,7 +269,7 @@ export const SnapshotService: GenService<{
     methodKind: "unary";
     input: typeof ListSnapshotsRequestSchema;
     output: typeof ListSnapshotsResponseSchema;
-  };
+  },
   /**
    * Deletes a snapshot. Sandboxes that started from it are unaffected.
    *
@@ -303,5 +279,7 @@ export const SnapshotService: GenService<{
     methodKind: "unary";
     input: typeof DeleteSnapshotRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_snapshots, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_snapshots, 0);
+

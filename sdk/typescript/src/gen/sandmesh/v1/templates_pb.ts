@@ -8,11 +8,7 @@ import { file_google_api_annotations } from "../../google/api/annotations_pb.js"
 import type { OperationSchema } from "../../google/longrunning/operations_pb.js";
 import { file_google_longrunning_operations } from "../../google/longrunning/operations_pb.js";
 import type { Duration, Empty, EmptySchema, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import type { Status } from "../../google/rpc/status_pb.js";
 import { file_google_rpc_status } from "../../google/rpc/status_pb.js";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
@@ -26,23 +22,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/templates.proto.
  */
-export const file_sandmesh_v1_templates: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChtzYW5kbWVzaC92MS90ZW1wbGF0ZXMucHJvdG8SC3NhbmRtZXNoLnYxIvcECghUZW1wbGF0ZRIMCgRuYW1lGAEgASgJEg4KBmRpZ2VzdBgCIAEoCRIMCgR1c2VyGAMgASgJEgsKA2N3ZBgEIAEoCRIrCgNlbnYYBSADKAsyHi5zYW5kbWVzaC52MS5UZW1wbGF0ZS5FbnZFbnRyeRISCgpzaXplX2J5dGVzGAYgASgDEi8KC2NyZWF0ZV90aW1lGAcgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBISCgplbnRyeXBvaW50GAggAygJEgsKA2NtZBgJIAMoCRIxCgZsYWJlbHMYCiADKAsyIS5zYW5kbWVzaC52MS5UZW1wbGF0ZS5MYWJlbHNFbnRyeRIVCg1leHBvc2VkX3BvcnRzGAsgAygJEigKBXN0YXJ0GAwgASgLMhkuc2FuZG1lc2gudjEuU3RhcnRDb21tYW5kEisKCnByb3ZlbmFuY2UYDSABKAsyFy5zYW5kbWVzaC52MS5Qcm92ZW5hbmNlEikKCXJlc291cmNlcxgZIAEoCzIWLnNhbmRtZXNoLnYxLlJlc291cmNlcxIPCgd2b2x1bWVzGBAgAygJEi4KDGhlYWx0aF9jaGVjaxgRIAEoCzIYLnNhbmRtZXNoLnYxLkhlYWx0aENoZWNrEhMKC3N0b3Bfc2lnbmFsGBIgASgJEhAKCG9uX2J1aWxkGBMgAygJEhAKCGJ1aWxkX2lkGEsgASgJGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLQoLTGFiZWxzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASL4AgoFQnVpbGQSCgoCaWQYASABKAkSDQoFbmFtZXMYAiADKAkSJwoFc3RhdGUYAyABKA4yGC5zYW5kbWVzaC52MS5CdWlsZC5TdGF0ZRIpCglyZXNvdXJjZXMYBCABKAsyFi5zYW5kbWVzaC52MS5SZXNvdXJjZXMSDgoGZGlnZXN0GAUgASgJEiMKB2ZhaWx1cmUYBiABKAsyEi5nb29nbGUucnBjLlN0YXR1cxIvCgtjcmVhdGVfdGltZRgHIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIZW5kX3RpbWUYCCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wImwKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEgoOU1RBVEVfUkVTRVJWRUQQARIRCg1TVEFURV9SVU5OSU5HEAISEwoPU1RBVEVfU1VDQ0VFREVEEAMSEAoMU1RBVEVfRkFJTEVEEAQi6QEKC0hlYWx0aENoZWNrEgwKBHRlc3QYASADKAkSKwoIaW50ZXJ2YWwYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SKgoHdGltZW91dBgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIvCgxzdGFydF9wZXJpb2QYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SMQoOc3RhcnRfaW50ZXJ2YWwYBSABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDwoHcmV0cmllcxgGIAEoBSKKAQoMU3RhcnRDb21tYW5kEgwKBGFyZ3YYASADKAkSEgoKcmVhZHlfcG9ydBgCIAEoBRISCgpyZWFkeV9wYXRoGAMgASgJEhIKCnJlYWR5X2FyZ3YYBCADKAkSMAoNcmVhZHlfdGltZW91dBgFIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiKoAgoKUHJvdmVuYW5jZRIqCgRraW5kGAEgASgOMhwuc2FuZG1lc2gudjEuUHJvdmVuYW5jZS5LaW5kEg4KBnNvdXJjZRgCIAEoCRIVCg1zb3VyY2VfZGlnZXN0GAMgASgJEhYKDmNvbnRleHRfZGlnZXN0GAQgASgJEiUKBXN0ZXBzGAUgAygLMhYuc2FuZG1lc2gudjEuQnVpbGRTdGVwEg8KB2J1aWxkZXIYBiABKAkSEAoIYnVpbGRfaWQYByABKAkiZQoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASDgoKS0lORF9JTUFHRRABEhAKDEtJTkRfQVJDSElWRRACEhMKD0tJTkRfRE9DS0VSRklMRRADEhAKDEtJTkRfU0FOREJPWBAEIksKCUJ1aWxkU3RlcBITCgtpbnN0cnVjdGlvbhgBIAEoCRIMCgRsaW5lGAIgASgFEgsKA3JhbhgDIAEoCBIOCgZkaWdlc3QYBCABKAkiIgoSR2V0VGVtcGxhdGVSZXF1ZXN0EgwKBG5hbWUYASABKAkiSwoUTGlzdFRlbXBsYXRlc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDAoEbmFtZRhLIAEoCSJaChVMaXN0VGVtcGxhdGVzUmVzcG9uc2USKAoJdGVtcGxhdGVzGAEgAygLMhUuc2FuZG1lc2gudjEuVGVtcGxhdGUSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIpQGChRCdWlsZFRlbXBsYXRlUmVxdWVzdBIMCgRuYW1lGAEgASgJEg8KBWltYWdlGAIgASgJSAASGwoRYXJjaGl2ZV91cGxvYWRfaWQYAyABKAlIABIUCgpkb2NrZXJmaWxlGAQgASgJSAASFAoKc2FuZGJveF9pZBgFIAEoCUgAEhkKEWNvbnRleHRfdXBsb2FkX2lkGAYgASgJEkQKCmJ1aWxkX2FyZ3MYByADKAsyMC5zYW5kbWVzaC52MS5CdWlsZFRlbXBsYXRlUmVxdWVzdC5CdWlsZEFyZ3NFbnRyeRIOCgZ0YXJnZXQYCCABKAkSMwoPcmVnaXN0cnlfbG9naW5zGAkgAygLMhouc2FuZG1lc2gudjEuUmVnaXN0cnlMb2dpbhIyCg5uZXR3b3JrX3BvbGljeRgKIAEoCzIaLnNhbmRtZXNoLnYxLk5ldHdvcmtQb2xpY3kSKQoJcmVzb3VyY2VzGAsgASgLMhYuc2FuZG1lc2gudjEuUmVzb3VyY2VzEigKBXN0YXJ0GAwgASgLMhkuc2FuZG1lc2gudjEuU3RhcnRDb21tYW5kEhAKCG5vX2NhY2hlGA0gASgIEioKB3RpbWVvdXQYDiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEgoKcmVxdWVzdF9pZBgPIAEoCRIpCgdzZWNyZXRzGBAgAygLMhguc2FuZG1lc2gudjEuQnVpbGRTZWNyZXQSGQoMZG9ja2VyaWdub3JlGBEgASgJSAGIAQESEwoLZXh0cmFfbmFtZXMYSyADKAkSFAoMY29udGV4dF9rZXlzGEwgAygJEhoKEm5vX2NhY2hlX2Zyb21fbGluZRhNIAEoBRIQCghidWlsZF9pZBhOIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uGjAKDkJ1aWxkQXJnc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCCAoGc291cmNlQg8KDV9kb2NrZXJpZ25vcmUipgEKFlByZXBhcmVUZW1wbGF0ZVJlcXVlc3QSDgoEbmFtZRgBIAEoCUgAEg8KBWltYWdlGAIgASgJSAASJAoEcHVsbBgDIAEoCzIWLnNhbmRtZXNoLnYxLkltYWdlUHVsbBISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb25CCAoGc291cmNlIigKC0J1aWxkU2VjcmV0EgoKAmlkGAEgASgJEg0KBXZhbHVlGAIgASgMIsoBChZDaGVja0RvY2tlcmZpbGVSZXF1ZXN0EhIKCmRvY2tlcmZpbGUYASABKAkSRgoKYnVpbGRfYXJncxgCIAMoCzIyLnNhbmRtZXNoLnYxLkNoZWNrRG9ja2VyZmlsZVJlcXVlc3QuQnVpbGRBcmdzRW50cnkSDgoGdGFyZ2V0GAMgASgJEhIKCnNlY3JldF9pZHMYBCADKAkaMAoOQnVpbGRBcmdzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJFCg1SZWdpc3RyeUxvZ2luEhAKCHJlZ2lzdHJ5GAEgASgJEhAKCHVzZXJuYW1lGAIgASgJEhAKCHBhc3N3b3JkGAMgASgJIkkKElRhZ1RlbXBsYXRlUmVxdWVzdBIMCgRuYW1lGAEgASgJEhEKCW5ld19uYW1lcxgCIAMoCRISCgpyZXF1ZXN0X2lkGA8gASgJIncKE1Jlc2VydmVCdWlsZFJlcXVlc3QSDAoEbmFtZRgBIAEoCRITCgtleHRyYV9uYW1lcxgCIAMoCRIpCglyZXNvdXJjZXMYAyABKAsyFi5zYW5kbWVzaC52MS5SZXNvdXJjZXMSEgoKcmVxdWVzdF9pZBgPIAEoCSIjCg9HZXRCdWlsZFJlcXVlc3QSEAoIYnVpbGRfaWQYASABKAkiSAoRTGlzdEJ1aWxkc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDAoEbmFtZRgDIAEoCSJRChJMaXN0QnVpbGRzUmVzcG9uc2USIgoGYnVpbGRzGAEgAygLMhIuc2FuZG1lc2gudjEuQnVpbGQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIjkKFURlbGV0ZVRlbXBsYXRlUmVxdWVzdBIMCgRuYW1lGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiVwoTUmVhZEJ1aWxkTG9nUmVxdWVzdBIQCghidWlsZF9pZBgBIAEoCRIOCgZvZmZzZXQYAiABKAMSEwoGZm9sbG93GEsgASgISACIAQFCCQoHX2ZvbGxvdyK+AQoNQnVpbGRMb2dFdmVudBIrCgVjaHVuaxgBIAEoCzIaLnNhbmRtZXNoLnYxLkJ1aWxkTG9nQ2h1bmtIABIrCgloZWFydGJlYXQYAiABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIlCgNlbmQYAyABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIjCgVlcnJvchgEIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSABCBwoFZXZlbnQiLQoNQnVpbGRMb2dDaHVuaxIOCgZvZmZzZXQYASABKAMSDAoEZGF0YRgCIAEoDCI6ChJDYW5jZWxCdWlsZFJlcXVlc3QSEAoIYnVpbGRfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSJNCgZVcGxvYWQSCgoCaWQYASABKAkSEgoKc2l6ZV9ieXRlcxgCIAEoAxIWCg5yZWNlaXZlZF9ieXRlcxgDIAEoAxILCgNrZXkYSyABKAkiSgoTQ3JlYXRlVXBsb2FkUmVxdWVzdBISCgpzaXplX2J5dGVzGAEgASgDEgsKA2tleRhLIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIjQKEUZpbmRVcGxvYWRSZXF1ZXN0EgsKA2tleRgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIlkKEldyaXRlVXBsb2FkUmVxdWVzdBIRCgl1cGxvYWRfaWQYASABKAkSDgoGb2Zmc2V0GAIgASgDEgwKBGRhdGEYAyABKAwSEgoKcmVxdWVzdF9pZBgPIAEoCSI8ChNEZWxldGVVcGxvYWRSZXF1ZXN0EhEKCXVwbG9hZF9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIkYKE1RlbXBsYXRlUmVzdHJpY3Rpb24SEAoIZW5mb3JjZWQYASABKAgSDwoHZGlnZXN0cxgCIAMoCRIMCgRldGFnGAMgASgJIh8KHUdldFRlbXBsYXRlUmVzdHJpY3Rpb25SZXF1ZXN0ImQKHVNldFRlbXBsYXRlUmVzdHJpY3Rpb25SZXF1ZXN0EhAKCGVuZm9yY2VkGAEgASgIEg8KB2RpZ2VzdHMYAiADKAkSDAoEZXRhZxgDIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMvAQCg9UZW1wbGF0ZVNlcnZpY2USaQoLR2V0VGVtcGxhdGUSHy5zYW5kbWVzaC52MS5HZXRUZW1wbGF0ZVJlcXVlc3QaFS5zYW5kbWVzaC52MS5UZW1wbGF0ZSIi8u4bAhgBgtPkkwIWEhQvdjEvdGVtcGxhdGVzL3tuYW1lfRJzCg1MaXN0VGVtcGxhdGVzEiEuc2FuZG1lc2gudjEuTGlzdFRlbXBsYXRlc1JlcXVlc3QaIi5zYW5kbWVzaC52MS5MaXN0VGVtcGxhdGVzUmVzcG9uc2UiG/LuGwIYAYLT5JMCDxINL3YxL3RlbXBsYXRlcxKXAQoNQnVpbGRUZW1wbGF0ZRIhLnNhbmRtZXNoLnYxLkJ1aWxkVGVtcGxhdGVSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJEykEdCghUZW1wbGF0ZRIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAWC0+STAhgiEy92MS90ZW1wbGF0ZXM6YnVpbGQ6ASoSdQoPUHJlcGFyZVRlbXBsYXRlEiMuc2FuZG1lc2gudjEuUHJlcGFyZVRlbXBsYXRlUmVxdWVzdBoVLnNhbmRtZXNoLnYxLlRlbXBsYXRlIiby7hsCGAWC0+STAhoiFS92MS90ZW1wbGF0ZXM6cHJlcGFyZToBKhJ+Cg9DaGVja0RvY2tlcmZpbGUSIy5zYW5kbWVzaC52MS5DaGVja0RvY2tlcmZpbGVSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ii7y7hsCGAWC0+STAiIiHS92MS90ZW1wbGF0ZXM6Y2hlY2tEb2NrZXJmaWxlOgEqEmkKC1RhZ1RlbXBsYXRlEh8uc2FuZG1lc2gudjEuVGFnVGVtcGxhdGVSZXF1ZXN0GhUuc2FuZG1lc2gudjEuVGVtcGxhdGUiIvLuGwIYBYLT5JMCFiIRL3YxL3RlbXBsYXRlczp0YWc6ASoSdgoORGVsZXRlVGVtcGxhdGUSIi5zYW5kbWVzaC52MS5EZWxldGVUZW1wbGF0ZVJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiKPLuGwIYBfruGwIQAYLT5JMCFioUL3YxL3RlbXBsYXRlcy97bmFtZX0SYQoMUmVzZXJ2ZUJ1aWxkEiAuc2FuZG1lc2gudjEuUmVzZXJ2ZUJ1aWxkUmVxdWVzdBoSLnNhbmRtZXNoLnYxLkJ1aWxkIhvy7hsCGAWC0+STAg8iCi92MS9idWlsZHM6ASoSYQoIR2V0QnVpbGQSHC5zYW5kbWVzaC52MS5HZXRCdWlsZFJlcXVlc3QaEi5zYW5kbWVzaC52MS5CdWlsZCIj8u4bAhgFgtPkkwIXEhUvdjEvYnVpbGRzL3tidWlsZF9pZH0SZwoKTGlzdEJ1aWxkcxIeLnNhbmRtZXNoLnYxLkxpc3RCdWlsZHNSZXF1ZXN0Gh8uc2FuZG1lc2gudjEuTGlzdEJ1aWxkc1Jlc3BvbnNlIhjy7hsCGAWC0+STAgwSCi92MS9idWlsZHMSdwoMUmVhZEJ1aWxkTG9nEiAuc2FuZG1lc2gudjEuUmVhZEJ1aWxkTG9nUmVxdWVzdBoaLnNhbmRtZXNoLnYxLkJ1aWxkTG9nRXZlbnQiJ/LuGwIYBYLT5JMCGxIZL3YxL2J1aWxkcy97YnVpbGRfaWR9L2xvZzABEnsKC0NhbmNlbEJ1aWxkEh8uc2FuZG1lc2gudjEuQ2FuY2VsQnVpbGRSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5IjPy7hsCGAX67hsCEAGC0+STAiEiHC92MS9idWlsZHMve2J1aWxkX2lkfTpjYW5jZWw6ASoSYwoMQ3JlYXRlVXBsb2FkEiAuc2FuZG1lc2gudjEuQ3JlYXRlVXBsb2FkUmVxdWVzdBoTLnNhbmRtZXNoLnYxLlVwbG9hZCIc8u4bAhgFgtPkkwIQIgsvdjEvdXBsb2FkczoBKhJkCgpGaW5kVXBsb2FkEh4uc2FuZG1lc2gudjEuRmluZFVwbG9hZFJlcXVlc3QaEy5zYW5kbWVzaC52MS5VcGxvYWQiIfLuGwIYBYLT5JMCFSIQL3YxL3VwbG9hZHM6ZmluZDoBKhJ7CgtXcml0ZVVwbG9hZBIfLnNhbmRtZXNoLnYxLldyaXRlVXBsb2FkUmVxdWVzdBoTLnNhbmRtZXNoLnYxLlVwbG9hZCI28u4bAhgF+u4bBDACOAGC0+STAiIiHS92MS91cGxvYWRzL3t1cGxvYWRfaWR9OndyaXRlOgEqEnUKDERlbGV0ZVVwbG9hZBIgLnNhbmRtZXNoLnYxLkRlbGV0ZVVwbG9hZFJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiK/LuGwIYBfruGwIQAYLT5JMCGSoXL3YxL3VwbG9hZHMve3VwbG9hZF9pZH0SjQEKFkdldFRlbXBsYXRlUmVzdHJpY3Rpb24SKi5zYW5kbWVzaC52MS5HZXRUZW1wbGF0ZVJlc3RyaWN0aW9uUmVxdWVzdBogLnNhbmRtZXNoLnYxLlRlbXBsYXRlUmVzdHJpY3Rpb24iJfLuGwIYAYLT5JMCGRIXL3YxL3RlbXBsYXRlUmVzdHJpY3Rpb24SlAEKFlNldFRlbXBsYXRlUmVzdHJpY3Rpb24SKi5zYW5kbWVzaC52MS5TZXRUZW1wbGF0ZVJlc3RyaWN0aW9uUmVxdWVzdBogLnNhbmRtZXNoLnYxLlRlbXBsYXRlUmVzdHJpY3Rpb24iLPLuGwIgAYLT5JMCICIbL3YxL3RlbXBsYXRlUmVzdHJpY3Rpb246c2V0OgEqYgZwcm90bzM",
-    [
-      file_google_api_annotations,
-      file_google_longrunning_operations,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_google_rpc_status,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_network,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_sandboxes,
-    ],
-  );
+export const file_sandmesh_v1_templates: GenFile = /*@__PURE__*/
+  fileDesc("ChtzYW5kbWVzaC92MS90ZW1wbGF0ZXMucHJvdG8SC3NhbmRtZXNoLnYxIvcECghUZW1wbGF0ZRIMCgRuYW1lGAEgASgJEg4KBmRpZ2VzdBgCIAEoCRIMCgR1c2VyGAMgASgJEgsKA2N3ZBgEIAEoCRIrCgNlbnYYBSADKAsyHi5zYW5kbWVzaC52MS5UZW1wbGF0ZS5FbnZFbnRyeRISCgpzaXplX2J5dGVzGAYgASgDEi8KC2NyZWF0ZV90aW1lGAcgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBISCgplbnRyeXBvaW50GAggAygJEgsKA2NtZBgJIAMoCRIxCgZsYWJlbHMYCiADKAsyIS5zYW5kbWVzaC52MS5UZW1wbGF0ZS5MYWJlbHNFbnRyeRIVCg1leHBvc2VkX3BvcnRzGAsgAygJEigKBXN0YXJ0GAwgASgLMhkuc2FuZG1lc2gudjEuU3RhcnRDb21tYW5kEisKCnByb3ZlbmFuY2UYDSABKAsyFy5zYW5kbWVzaC52MS5Qcm92ZW5hbmNlEikKCXJlc291cmNlcxgZIAEoCzIWLnNhbmRtZXNoLnYxLlJlc291cmNlcxIPCgd2b2x1bWVzGBAgAygJEi4KDGhlYWx0aF9jaGVjaxgRIAEoCzIYLnNhbmRtZXNoLnYxLkhlYWx0aENoZWNrEhMKC3N0b3Bfc2lnbmFsGBIgASgJEhAKCG9uX2J1aWxkGBMgAygJEhAKCGJ1aWxkX2lkGEsgASgJGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLQoLTGFiZWxzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASL4AgoFQnVpbGQSCgoCaWQYASABKAkSDQoFbmFtZXMYAiADKAkSJwoFc3RhdGUYAyABKA4yGC5zYW5kbWVzaC52MS5CdWlsZC5TdGF0ZRIpCglyZXNvdXJjZXMYBCABKAsyFi5zYW5kbWVzaC52MS5SZXNvdXJjZXMSDgoGZGlnZXN0GAUgASgJEiMKB2ZhaWx1cmUYBiABKAsyEi5nb29nbGUucnBjLlN0YXR1cxIvCgtjcmVhdGVfdGltZRgHIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIZW5kX3RpbWUYCCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wImwKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEgoOU1RBVEVfUkVTRVJWRUQQARIRCg1TVEFURV9SVU5OSU5HEAISEwoPU1RBVEVfU1VDQ0VFREVEEAMSEAoMU1RBVEVfRkFJTEVEEAQi6QEKC0hlYWx0aENoZWNrEgwKBHRlc3QYASADKAkSKwoIaW50ZXJ2YWwYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SKgoHdGltZW91dBgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIvCgxzdGFydF9wZXJpb2QYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SMQoOc3RhcnRfaW50ZXJ2YWwYBSABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDwoHcmV0cmllcxgGIAEoBSKKAQoMU3RhcnRDb21tYW5kEgwKBGFyZ3YYASADKAkSEgoKcmVhZHlfcG9ydBgCIAEoBRISCgpyZWFkeV9wYXRoGAMgASgJEhIKCnJlYWR5X2FyZ3YYBCADKAkSMAoNcmVhZHlfdGltZW91dBgFIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiKoAgoKUHJvdmVuYW5jZRIqCgRraW5kGAEgASgOMhwuc2FuZG1lc2gudjEuUHJvdmVuYW5jZS5LaW5kEg4KBnNvdXJjZRgCIAEoCRIVCg1zb3VyY2VfZGlnZXN0GAMgASgJEhYKDmNvbnRleHRfZGlnZXN0GAQgASgJEiUKBXN0ZXBzGAUgAygLMhYuc2FuZG1lc2gudjEuQnVpbGRTdGVwEg8KB2J1aWxkZXIYBiABKAkSEAoIYnVpbGRfaWQYByABKAkiZQoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASDgoKS0lORF9JTUFHRRABEhAKDEtJTkRfQVJDSElWRRACEhMKD0tJTkRfRE9DS0VSRklMRRADEhAKDEtJTkRfU0FOREJPWBAEIksKCUJ1aWxkU3RlcBITCgtpbnN0cnVjdGlvbhgBIAEoCRIMCgRsaW5lGAIgASgFEgsKA3JhbhgDIAEoCBIOCgZkaWdlc3QYBCABKAkiIgoSR2V0VGVtcGxhdGVSZXF1ZXN0EgwKBG5hbWUYASABKAkiSwoUTGlzdFRlbXBsYXRlc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDAoEbmFtZRhLIAEoCSJaChVMaXN0VGVtcGxhdGVzUmVzcG9uc2USKAoJdGVtcGxhdGVzGAEgAygLMhUuc2FuZG1lc2gudjEuVGVtcGxhdGUSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIpQGChRCdWlsZFRlbXBsYXRlUmVxdWVzdBIMCgRuYW1lGAEgASgJEg8KBWltYWdlGAIgASgJSAASGwoRYXJjaGl2ZV91cGxvYWRfaWQYAyABKAlIABIUCgpkb2NrZXJmaWxlGAQgASgJSAASFAoKc2FuZGJveF9pZBgFIAEoCUgAEhkKEWNvbnRleHRfdXBsb2FkX2lkGAYgASgJEkQKCmJ1aWxkX2FyZ3MYByADKAsyMC5zYW5kbWVzaC52MS5CdWlsZFRlbXBsYXRlUmVxdWVzdC5CdWlsZEFyZ3NFbnRyeRIOCgZ0YXJnZXQYCCABKAkSMwoPcmVnaXN0cnlfbG9naW5zGAkgAygLMhouc2FuZG1lc2gudjEuUmVnaXN0cnlMb2dpbhIyCg5uZXR3b3JrX3BvbGljeRgKIAEoCzIaLnNhbmRtZXNoLnYxLk5ldHdvcmtQb2xpY3kSKQoJcmVzb3VyY2VzGAsgASgLMhYuc2FuZG1lc2gudjEuUmVzb3VyY2VzEigKBXN0YXJ0GAwgASgLMhkuc2FuZG1lc2gudjEuU3RhcnRDb21tYW5kEhAKCG5vX2NhY2hlGA0gASgIEioKB3RpbWVvdXQYDiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEgoKcmVxdWVzdF9pZBgPIAEoCRIpCgdzZWNyZXRzGBAgAygLMhguc2FuZG1lc2gudjEuQnVpbGRTZWNyZXQSGQoMZG9ja2VyaWdub3JlGBEgASgJSAGIAQESEwoLZXh0cmFfbmFtZXMYSyADKAkSFAoMY29udGV4dF9rZXlzGEwgAygJEhoKEm5vX2NhY2hlX2Zyb21fbGluZRhNIAEoBRIQCghidWlsZF9pZBhOIAEoCRInCgR3YWl0GB4gASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uGjAKDkJ1aWxkQXJnc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCCAoGc291cmNlQg8KDV9kb2NrZXJpZ25vcmUipgEKFlByZXBhcmVUZW1wbGF0ZVJlcXVlc3QSDgoEbmFtZRgBIAEoCUgAEg8KBWltYWdlGAIgASgJSAASJAoEcHVsbBgDIAEoCzIWLnNhbmRtZXNoLnYxLkltYWdlUHVsbBISCgpyZXF1ZXN0X2lkGA8gASgJEicKBHdhaXQYHiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb25CCAoGc291cmNlIigKC0J1aWxkU2VjcmV0EgoKAmlkGAEgASgJEg0KBXZhbHVlGAIgASgMIsoBChZDaGVja0RvY2tlcmZpbGVSZXF1ZXN0EhIKCmRvY2tlcmZpbGUYASABKAkSRgoKYnVpbGRfYXJncxgCIAMoCzIyLnNhbmRtZXNoLnYxLkNoZWNrRG9ja2VyZmlsZVJlcXVlc3QuQnVpbGRBcmdzRW50cnkSDgoGdGFyZ2V0GAMgASgJEhIKCnNlY3JldF9pZHMYBCADKAkaMAoOQnVpbGRBcmdzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJFCg1SZWdpc3RyeUxvZ2luEhAKCHJlZ2lzdHJ5GAEgASgJEhAKCHVzZXJuYW1lGAIgASgJEhAKCHBhc3N3b3JkGAMgASgJIkkKElRhZ1RlbXBsYXRlUmVxdWVzdBIMCgRuYW1lGAEgASgJEhEKCW5ld19uYW1lcxgCIAMoCRISCgpyZXF1ZXN0X2lkGA8gASgJIncKE1Jlc2VydmVCdWlsZFJlcXVlc3QSDAoEbmFtZRgBIAEoCRITCgtleHRyYV9uYW1lcxgCIAMoCRIpCglyZXNvdXJjZXMYAyABKAsyFi5zYW5kbWVzaC52MS5SZXNvdXJjZXMSEgoKcmVxdWVzdF9pZBgPIAEoCSIjCg9HZXRCdWlsZFJlcXVlc3QSEAoIYnVpbGRfaWQYASABKAkiSAoRTGlzdEJ1aWxkc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDAoEbmFtZRgDIAEoCSJRChJMaXN0QnVpbGRzUmVzcG9uc2USIgoGYnVpbGRzGAEgAygLMhIuc2FuZG1lc2gudjEuQnVpbGQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIjkKFURlbGV0ZVRlbXBsYXRlUmVxdWVzdBIMCgRuYW1lGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiVwoTUmVhZEJ1aWxkTG9nUmVxdWVzdBIQCghidWlsZF9pZBgBIAEoCRIOCgZvZmZzZXQYAiABKAMSEwoGZm9sbG93GEsgASgISACIAQFCCQoHX2ZvbGxvdyK+AQoNQnVpbGRMb2dFdmVudBIrCgVjaHVuaxgBIAEoCzIaLnNhbmRtZXNoLnYxLkJ1aWxkTG9nQ2h1bmtIABIrCgloZWFydGJlYXQYAiABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIlCgNlbmQYAyABKAsyFi5nb29nbGUucHJvdG9idWYuRW1wdHlIABIjCgVlcnJvchgEIAEoCzISLmdvb2dsZS5ycGMuU3RhdHVzSABCBwoFZXZlbnQiLQoNQnVpbGRMb2dDaHVuaxIOCgZvZmZzZXQYASABKAMSDAoEZGF0YRgCIAEoDCI6ChJDYW5jZWxCdWlsZFJlcXVlc3QSEAoIYnVpbGRfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSJNCgZVcGxvYWQSCgoCaWQYASABKAkSEgoKc2l6ZV9ieXRlcxgCIAEoAxIWCg5yZWNlaXZlZF9ieXRlcxgDIAEoAxILCgNrZXkYSyABKAkiSgoTQ3JlYXRlVXBsb2FkUmVxdWVzdBISCgpzaXplX2J5dGVzGAEgASgDEgsKA2tleRhLIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIjQKEUZpbmRVcGxvYWRSZXF1ZXN0EgsKA2tleRgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIlkKEldyaXRlVXBsb2FkUmVxdWVzdBIRCgl1cGxvYWRfaWQYASABKAkSDgoGb2Zmc2V0GAIgASgDEgwKBGRhdGEYAyABKAwSEgoKcmVxdWVzdF9pZBgPIAEoCSI8ChNEZWxldGVVcGxvYWRSZXF1ZXN0EhEKCXVwbG9hZF9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIkYKE1RlbXBsYXRlUmVzdHJpY3Rpb24SEAoIZW5mb3JjZWQYASABKAgSDwoHZGlnZXN0cxgCIAMoCRIMCgRldGFnGAMgASgJIh8KHUdldFRlbXBsYXRlUmVzdHJpY3Rpb25SZXF1ZXN0ImQKHVNldFRlbXBsYXRlUmVzdHJpY3Rpb25SZXF1ZXN0EhAKCGVuZm9yY2VkGAEgASgIEg8KB2RpZ2VzdHMYAiADKAkSDAoEZXRhZxgDIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMvAQCg9UZW1wbGF0ZVNlcnZpY2USaQoLR2V0VGVtcGxhdGUSHy5zYW5kbWVzaC52MS5HZXRUZW1wbGF0ZVJlcXVlc3QaFS5zYW5kbWVzaC52MS5UZW1wbGF0ZSIi8u4bAhgBgtPkkwIWEhQvdjEvdGVtcGxhdGVzL3tuYW1lfRJzCg1MaXN0VGVtcGxhdGVzEiEuc2FuZG1lc2gudjEuTGlzdFRlbXBsYXRlc1JlcXVlc3QaIi5zYW5kbWVzaC52MS5MaXN0VGVtcGxhdGVzUmVzcG9uc2UiG/LuGwIYAYLT5JMCDxINL3YxL3RlbXBsYXRlcxKXAQoNQnVpbGRUZW1wbGF0ZRIhLnNhbmRtZXNoLnYxLkJ1aWxkVGVtcGxhdGVSZXF1ZXN0Gh0uZ29vZ2xlLmxvbmdydW5uaW5nLk9wZXJhdGlvbiJEykEdCghUZW1wbGF0ZRIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCGAWC0+STAhgiEy92MS90ZW1wbGF0ZXM6YnVpbGQ6ASoSdQoPUHJlcGFyZVRlbXBsYXRlEiMuc2FuZG1lc2gudjEuUHJlcGFyZVRlbXBsYXRlUmVxdWVzdBoVLnNhbmRtZXNoLnYxLlRlbXBsYXRlIiby7hsCGAWC0+STAhoiFS92MS90ZW1wbGF0ZXM6cHJlcGFyZToBKhJ+Cg9DaGVja0RvY2tlcmZpbGUSIy5zYW5kbWVzaC52MS5DaGVja0RvY2tlcmZpbGVSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ii7y7hsCGAWC0+STAiIiHS92MS90ZW1wbGF0ZXM6Y2hlY2tEb2NrZXJmaWxlOgEqEmkKC1RhZ1RlbXBsYXRlEh8uc2FuZG1lc2gudjEuVGFnVGVtcGxhdGVSZXF1ZXN0GhUuc2FuZG1lc2gudjEuVGVtcGxhdGUiIvLuGwIYBYLT5JMCFiIRL3YxL3RlbXBsYXRlczp0YWc6ASoSdgoORGVsZXRlVGVtcGxhdGUSIi5zYW5kbWVzaC52MS5EZWxldGVUZW1wbGF0ZVJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiKPLuGwIYBfruGwIQAYLT5JMCFioUL3YxL3RlbXBsYXRlcy97bmFtZX0SYQoMUmVzZXJ2ZUJ1aWxkEiAuc2FuZG1lc2gudjEuUmVzZXJ2ZUJ1aWxkUmVxdWVzdBoSLnNhbmRtZXNoLnYxLkJ1aWxkIhvy7hsCGAWC0+STAg8iCi92MS9idWlsZHM6ASoSYQoIR2V0QnVpbGQSHC5zYW5kbWVzaC52MS5HZXRCdWlsZFJlcXVlc3QaEi5zYW5kbWVzaC52MS5CdWlsZCIj8u4bAhgFgtPkkwIXEhUvdjEvYnVpbGRzL3tidWlsZF9pZH0SZwoKTGlzdEJ1aWxkcxIeLnNhbmRtZXNoLnYxLkxpc3RCdWlsZHNSZXF1ZXN0Gh8uc2FuZG1lc2gudjEuTGlzdEJ1aWxkc1Jlc3BvbnNlIhjy7hsCGAWC0+STAgwSCi92MS9idWlsZHMSdwoMUmVhZEJ1aWxkTG9nEiAuc2FuZG1lc2gudjEuUmVhZEJ1aWxkTG9nUmVxdWVzdBoaLnNhbmRtZXNoLnYxLkJ1aWxkTG9nRXZlbnQiJ/LuGwIYBYLT5JMCGxIZL3YxL2J1aWxkcy97YnVpbGRfaWR9L2xvZzABEnsKC0NhbmNlbEJ1aWxkEh8uc2FuZG1lc2gudjEuQ2FuY2VsQnVpbGRSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5IjPy7hsCGAX67hsCEAGC0+STAiEiHC92MS9idWlsZHMve2J1aWxkX2lkfTpjYW5jZWw6ASoSYwoMQ3JlYXRlVXBsb2FkEiAuc2FuZG1lc2gudjEuQ3JlYXRlVXBsb2FkUmVxdWVzdBoTLnNhbmRtZXNoLnYxLlVwbG9hZCIc8u4bAhgFgtPkkwIQIgsvdjEvdXBsb2FkczoBKhJkCgpGaW5kVXBsb2FkEh4uc2FuZG1lc2gudjEuRmluZFVwbG9hZFJlcXVlc3QaEy5zYW5kbWVzaC52MS5VcGxvYWQiIfLuGwIYBYLT5JMCFSIQL3YxL3VwbG9hZHM6ZmluZDoBKhJ7CgtXcml0ZVVwbG9hZBIfLnNhbmRtZXNoLnYxLldyaXRlVXBsb2FkUmVxdWVzdBoTLnNhbmRtZXNoLnYxLlVwbG9hZCI28u4bAhgF+u4bBDACOAGC0+STAiIiHS92MS91cGxvYWRzL3t1cGxvYWRfaWR9OndyaXRlOgEqEnUKDERlbGV0ZVVwbG9hZBIgLnNhbmRtZXNoLnYxLkRlbGV0ZVVwbG9hZFJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiK/LuGwIYBfruGwIQAYLT5JMCGSoXL3YxL3VwbG9hZHMve3VwbG9hZF9pZH0SjQEKFkdldFRlbXBsYXRlUmVzdHJpY3Rpb24SKi5zYW5kbWVzaC52MS5HZXRUZW1wbGF0ZVJlc3RyaWN0aW9uUmVxdWVzdBogLnNhbmRtZXNoLnYxLlRlbXBsYXRlUmVzdHJpY3Rpb24iJfLuGwIYAYLT5JMCGRIXL3YxL3RlbXBsYXRlUmVzdHJpY3Rpb24SlAEKFlNldFRlbXBsYXRlUmVzdHJpY3Rpb24SKi5zYW5kbWVzaC52MS5TZXRUZW1wbGF0ZVJlc3RyaWN0aW9uUmVxdWVzdBogLnNhbmRtZXNoLnYxLlRlbXBsYXRlUmVzdHJpY3Rpb24iLPLuGwIgAYLT5JMCICIbL3YxL3RlbXBsYXRlUmVzdHJpY3Rpb246c2V0OgEqYgZwcm90bzM", [file_google_api_annotations, file_google_longrunning_operations, file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp, file_google_rpc_status, file_sandmesh_v1_handling, file_sandmesh_v1_network, file_sandmesh_v1_permissions, file_sandmesh_v1_sandboxes]);
 
 /**
  * An immutable root filesystem, and the defaults of commands that run on it.
@@ -170,8 +151,7 @@ export type Template = Message<"sandmesh.v1.Template"> & {
  * Describes the message sandmesh.v1.Template.
  * Use `create(TemplateSchema)` to create a new message.
  */
-export const TemplateSchema: GenMessage<Template> =
-  /*@__PURE__*/
+export const TemplateSchema: GenMessage<Template> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 0);
 
 /**
@@ -231,8 +211,7 @@ export type Build = Message<"sandmesh.v1.Build"> & {
  * Describes the message sandmesh.v1.Build.
  * Use `create(BuildSchema)` to create a new message.
  */
-export const BuildSchema: GenMessage<Build> =
-  /*@__PURE__*/
+export const BuildSchema: GenMessage<Build> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 1);
 
 /**
@@ -270,8 +249,7 @@ export enum Build_State {
 /**
  * Describes the enum sandmesh.v1.Build.State.
  */
-export const Build_StateSchema: GenEnum<Build_State> =
-  /*@__PURE__*/
+export const Build_StateSchema: GenEnum<Build_State> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_templates, 1, 0);
 
 /**
@@ -317,8 +295,7 @@ export type HealthCheck = Message<"sandmesh.v1.HealthCheck"> & {
  * Describes the message sandmesh.v1.HealthCheck.
  * Use `create(HealthCheckSchema)` to create a new message.
  */
-export const HealthCheckSchema: GenMessage<HealthCheck> =
-  /*@__PURE__*/
+export const HealthCheckSchema: GenMessage<HealthCheck> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 2);
 
 /**
@@ -367,8 +344,7 @@ export type StartCommand = Message<"sandmesh.v1.StartCommand"> & {
  * Describes the message sandmesh.v1.StartCommand.
  * Use `create(StartCommandSchema)` to create a new message.
  */
-export const StartCommandSchema: GenMessage<StartCommand> =
-  /*@__PURE__*/
+export const StartCommandSchema: GenMessage<StartCommand> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 3);
 
 /**
@@ -425,8 +401,7 @@ export type Provenance = Message<"sandmesh.v1.Provenance"> & {
  * Describes the message sandmesh.v1.Provenance.
  * Use `create(ProvenanceSchema)` to create a new message.
  */
-export const ProvenanceSchema: GenMessage<Provenance> =
-  /*@__PURE__*/
+export const ProvenanceSchema: GenMessage<Provenance> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 4);
 
 /**
@@ -462,8 +437,7 @@ export enum Provenance_Kind {
 /**
  * Describes the enum sandmesh.v1.Provenance.Kind.
  */
-export const Provenance_KindSchema: GenEnum<Provenance_Kind> =
-  /*@__PURE__*/
+export const Provenance_KindSchema: GenEnum<Provenance_Kind> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_templates, 4, 0);
 
 /**
@@ -503,8 +477,7 @@ export type BuildStep = Message<"sandmesh.v1.BuildStep"> & {
  * Describes the message sandmesh.v1.BuildStep.
  * Use `create(BuildStepSchema)` to create a new message.
  */
-export const BuildStepSchema: GenMessage<BuildStep> =
-  /*@__PURE__*/
+export const BuildStepSchema: GenMessage<BuildStep> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 5);
 
 /**
@@ -521,8 +494,7 @@ export type GetTemplateRequest = Message<"sandmesh.v1.GetTemplateRequest"> & {
  * Describes the message sandmesh.v1.GetTemplateRequest.
  * Use `create(GetTemplateRequestSchema)` to create a new message.
  */
-export const GetTemplateRequestSchema: GenMessage<GetTemplateRequest> =
-  /*@__PURE__*/
+export const GetTemplateRequestSchema: GenMessage<GetTemplateRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 6);
 
 /**
@@ -551,8 +523,7 @@ export type ListTemplatesRequest = Message<"sandmesh.v1.ListTemplatesRequest"> &
  * Describes the message sandmesh.v1.ListTemplatesRequest.
  * Use `create(ListTemplatesRequestSchema)` to create a new message.
  */
-export const ListTemplatesRequestSchema: GenMessage<ListTemplatesRequest> =
-  /*@__PURE__*/
+export const ListTemplatesRequestSchema: GenMessage<ListTemplatesRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 7);
 
 /**
@@ -574,8 +545,7 @@ export type ListTemplatesResponse = Message<"sandmesh.v1.ListTemplatesResponse">
  * Describes the message sandmesh.v1.ListTemplatesResponse.
  * Use `create(ListTemplatesResponseSchema)` to create a new message.
  */
-export const ListTemplatesResponseSchema: GenMessage<ListTemplatesResponse> =
-  /*@__PURE__*/
+export const ListTemplatesResponseSchema: GenMessage<ListTemplatesResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 8);
 
 /**
@@ -592,44 +562,39 @@ export type BuildTemplateRequest = Message<"sandmesh.v1.BuildTemplateRequest"> &
   /**
    * @generated from oneof sandmesh.v1.BuildTemplateRequest.source
    */
-  source:
-    | {
-        /**
-         * A reference to an image in a registry, such as `python:3.13-slim`.
-         *
-         * @generated from field: string image = 2;
-         */
-        value: string;
-        case: "image";
-      }
-    | {
-        /**
-         * An uploaded `docker save` archive, or a tar of an OCI layout.
-         *
-         * @generated from field: string archive_upload_id = 3;
-         */
-        value: string;
-        case: "archiveUploadId";
-      }
-    | {
-        /**
-         * The text of a Dockerfile.
-         *
-         * @generated from field: string dockerfile = 4;
-         */
-        value: string;
-        case: "dockerfile";
-      }
-    | {
-        /**
-         * A sandbox, whose files become the template. Needs the `exec` scope too.
-         *
-         * @generated from field: string sandbox_id = 5;
-         */
-        value: string;
-        case: "sandboxId";
-      }
-    | { case: undefined; value?: undefined };
+  source: {
+    /**
+     * A reference to an image in a registry, such as `python:3.13-slim`.
+     *
+     * @generated from field: string image = 2;
+     */
+    value: string;
+    case: "image";
+  } | {
+    /**
+     * An uploaded `docker save` archive, or a tar of an OCI layout.
+     *
+     * @generated from field: string archive_upload_id = 3;
+     */
+    value: string;
+    case: "archiveUploadId";
+  } | {
+    /**
+     * The text of a Dockerfile.
+     *
+     * @generated from field: string dockerfile = 4;
+     */
+    value: string;
+    case: "dockerfile";
+  } | {
+    /**
+     * A sandbox, whose files become the template. Needs the `exec` scope too.
+     *
+     * @generated from field: string sandbox_id = 5;
+     */
+    value: string;
+    case: "sandboxId";
+  } | { case: undefined; value?: undefined };
 
   /**
    * For a Dockerfile: an uploaded tar, plain or gzipped, of the files that it may copy.
@@ -751,8 +716,7 @@ export type BuildTemplateRequest = Message<"sandmesh.v1.BuildTemplateRequest"> &
  * Describes the message sandmesh.v1.BuildTemplateRequest.
  * Use `create(BuildTemplateRequestSchema)` to create a new message.
  */
-export const BuildTemplateRequestSchema: GenMessage<BuildTemplateRequest> =
-  /*@__PURE__*/
+export const BuildTemplateRequestSchema: GenMessage<BuildTemplateRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 9);
 
 /**
@@ -762,26 +726,23 @@ export type PrepareTemplateRequest = Message<"sandmesh.v1.PrepareTemplateRequest
   /**
    * @generated from oneof sandmesh.v1.PrepareTemplateRequest.source
    */
-  source:
-    | {
-        /**
-         * A template, such as the built-in `docker`.
-         *
-         * @generated from field: string name = 1;
-         */
-        value: string;
-        case: "name";
-      }
-    | {
-        /**
-         * A reference to an image in a registry.
-         *
-         * @generated from field: string image = 2;
-         */
-        value: string;
-        case: "image";
-      }
-    | { case: undefined; value?: undefined };
+  source: {
+    /**
+     * A template, such as the built-in `docker`.
+     *
+     * @generated from field: string name = 1;
+     */
+    value: string;
+    case: "name";
+  } | {
+    /**
+     * A reference to an image in a registry.
+     *
+     * @generated from field: string image = 2;
+     */
+    value: string;
+    case: "image";
+  } | { case: undefined; value?: undefined };
 
   /**
    * @generated from field: sandmesh.v1.ImagePull pull = 3;
@@ -805,8 +766,7 @@ export type PrepareTemplateRequest = Message<"sandmesh.v1.PrepareTemplateRequest
  * Describes the message sandmesh.v1.PrepareTemplateRequest.
  * Use `create(PrepareTemplateRequestSchema)` to create a new message.
  */
-export const PrepareTemplateRequestSchema: GenMessage<PrepareTemplateRequest> =
-  /*@__PURE__*/
+export const PrepareTemplateRequestSchema: GenMessage<PrepareTemplateRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 10);
 
 /**
@@ -828,8 +788,7 @@ export type BuildSecret = Message<"sandmesh.v1.BuildSecret"> & {
  * Describes the message sandmesh.v1.BuildSecret.
  * Use `create(BuildSecretSchema)` to create a new message.
  */
-export const BuildSecretSchema: GenMessage<BuildSecret> =
-  /*@__PURE__*/
+export const BuildSecretSchema: GenMessage<BuildSecret> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 11);
 
 /**
@@ -865,8 +824,7 @@ export type CheckDockerfileRequest = Message<"sandmesh.v1.CheckDockerfileRequest
  * Describes the message sandmesh.v1.CheckDockerfileRequest.
  * Use `create(CheckDockerfileRequestSchema)` to create a new message.
  */
-export const CheckDockerfileRequestSchema: GenMessage<CheckDockerfileRequest> =
-  /*@__PURE__*/
+export const CheckDockerfileRequestSchema: GenMessage<CheckDockerfileRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 12);
 
 /**
@@ -895,8 +853,7 @@ export type RegistryLogin = Message<"sandmesh.v1.RegistryLogin"> & {
  * Describes the message sandmesh.v1.RegistryLogin.
  * Use `create(RegistryLoginSchema)` to create a new message.
  */
-export const RegistryLoginSchema: GenMessage<RegistryLogin> =
-  /*@__PURE__*/
+export const RegistryLoginSchema: GenMessage<RegistryLogin> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 13);
 
 /**
@@ -927,8 +884,7 @@ export type TagTemplateRequest = Message<"sandmesh.v1.TagTemplateRequest"> & {
  * Describes the message sandmesh.v1.TagTemplateRequest.
  * Use `create(TagTemplateRequestSchema)` to create a new message.
  */
-export const TagTemplateRequestSchema: GenMessage<TagTemplateRequest> =
-  /*@__PURE__*/
+export const TagTemplateRequestSchema: GenMessage<TagTemplateRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 14);
 
 /**
@@ -962,8 +918,7 @@ export type ReserveBuildRequest = Message<"sandmesh.v1.ReserveBuildRequest"> & {
  * Describes the message sandmesh.v1.ReserveBuildRequest.
  * Use `create(ReserveBuildRequestSchema)` to create a new message.
  */
-export const ReserveBuildRequestSchema: GenMessage<ReserveBuildRequest> =
-  /*@__PURE__*/
+export const ReserveBuildRequestSchema: GenMessage<ReserveBuildRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 15);
 
 /**
@@ -980,8 +935,7 @@ export type GetBuildRequest = Message<"sandmesh.v1.GetBuildRequest"> & {
  * Describes the message sandmesh.v1.GetBuildRequest.
  * Use `create(GetBuildRequestSchema)` to create a new message.
  */
-export const GetBuildRequestSchema: GenMessage<GetBuildRequest> =
-  /*@__PURE__*/
+export const GetBuildRequestSchema: GenMessage<GetBuildRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 16);
 
 /**
@@ -1010,8 +964,7 @@ export type ListBuildsRequest = Message<"sandmesh.v1.ListBuildsRequest"> & {
  * Describes the message sandmesh.v1.ListBuildsRequest.
  * Use `create(ListBuildsRequestSchema)` to create a new message.
  */
-export const ListBuildsRequestSchema: GenMessage<ListBuildsRequest> =
-  /*@__PURE__*/
+export const ListBuildsRequestSchema: GenMessage<ListBuildsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 17);
 
 /**
@@ -1033,8 +986,7 @@ export type ListBuildsResponse = Message<"sandmesh.v1.ListBuildsResponse"> & {
  * Describes the message sandmesh.v1.ListBuildsResponse.
  * Use `create(ListBuildsResponseSchema)` to create a new message.
  */
-export const ListBuildsResponseSchema: GenMessage<ListBuildsResponse> =
-  /*@__PURE__*/
+export const ListBuildsResponseSchema: GenMessage<ListBuildsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 18);
 
 /**
@@ -1056,8 +1008,7 @@ export type DeleteTemplateRequest = Message<"sandmesh.v1.DeleteTemplateRequest">
  * Describes the message sandmesh.v1.DeleteTemplateRequest.
  * Use `create(DeleteTemplateRequestSchema)` to create a new message.
  */
-export const DeleteTemplateRequestSchema: GenMessage<DeleteTemplateRequest> =
-  /*@__PURE__*/
+export const DeleteTemplateRequestSchema: GenMessage<DeleteTemplateRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 19);
 
 /**
@@ -1086,8 +1037,7 @@ export type ReadBuildLogRequest = Message<"sandmesh.v1.ReadBuildLogRequest"> & {
  * Describes the message sandmesh.v1.ReadBuildLogRequest.
  * Use `create(ReadBuildLogRequestSchema)` to create a new message.
  */
-export const ReadBuildLogRequestSchema: GenMessage<ReadBuildLogRequest> =
-  /*@__PURE__*/
+export const ReadBuildLogRequestSchema: GenMessage<ReadBuildLogRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 20);
 
 /**
@@ -1097,48 +1047,42 @@ export type BuildLogEvent = Message<"sandmesh.v1.BuildLogEvent"> & {
   /**
    * @generated from oneof sandmesh.v1.BuildLogEvent.event
    */
-  event:
-    | {
-        /**
-         * @generated from field: sandmesh.v1.BuildLogChunk chunk = 1;
-         */
-        value: BuildLogChunk;
-        case: "chunk";
-      }
-    | {
-        /**
-         * @generated from field: google.protobuf.Empty heartbeat = 2;
-         */
-        value: Empty;
-        case: "heartbeat";
-      }
-    | {
-        /**
-         * The build has ended, and this was all of its log. Its operation has the result.
-         *
-         * @generated from field: google.protobuf.Empty end = 3;
-         */
-        value: Empty;
-        case: "end";
-      }
-    | {
-        /**
-         * The stream failed, not the build.
-         *
-         * @generated from field: google.rpc.Status error = 4;
-         */
-        value: Status;
-        case: "error";
-      }
-    | { case: undefined; value?: undefined };
+  event: {
+    /**
+     * @generated from field: sandmesh.v1.BuildLogChunk chunk = 1;
+     */
+    value: BuildLogChunk;
+    case: "chunk";
+  } | {
+    /**
+     * @generated from field: google.protobuf.Empty heartbeat = 2;
+     */
+    value: Empty;
+    case: "heartbeat";
+  } | {
+    /**
+     * The build has ended, and this was all of its log. Its operation has the result.
+     *
+     * @generated from field: google.protobuf.Empty end = 3;
+     */
+    value: Empty;
+    case: "end";
+  } | {
+    /**
+     * The stream failed, not the build.
+     *
+     * @generated from field: google.rpc.Status error = 4;
+     */
+    value: Status;
+    case: "error";
+  } | { case: undefined; value?: undefined };
 };
 
 /**
  * Describes the message sandmesh.v1.BuildLogEvent.
  * Use `create(BuildLogEventSchema)` to create a new message.
  */
-export const BuildLogEventSchema: GenMessage<BuildLogEvent> =
-  /*@__PURE__*/
+export const BuildLogEventSchema: GenMessage<BuildLogEvent> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 21);
 
 /**
@@ -1160,8 +1104,7 @@ export type BuildLogChunk = Message<"sandmesh.v1.BuildLogChunk"> & {
  * Describes the message sandmesh.v1.BuildLogChunk.
  * Use `create(BuildLogChunkSchema)` to create a new message.
  */
-export const BuildLogChunkSchema: GenMessage<BuildLogChunk> =
-  /*@__PURE__*/
+export const BuildLogChunkSchema: GenMessage<BuildLogChunk> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 22);
 
 /**
@@ -1183,8 +1126,7 @@ export type CancelBuildRequest = Message<"sandmesh.v1.CancelBuildRequest"> & {
  * Describes the message sandmesh.v1.CancelBuildRequest.
  * Use `create(CancelBuildRequestSchema)` to create a new message.
  */
-export const CancelBuildRequestSchema: GenMessage<CancelBuildRequest> =
-  /*@__PURE__*/
+export const CancelBuildRequestSchema: GenMessage<CancelBuildRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 23);
 
 /**
@@ -1216,8 +1158,7 @@ export type Upload = Message<"sandmesh.v1.Upload"> & {
  * Describes the message sandmesh.v1.Upload.
  * Use `create(UploadSchema)` to create a new message.
  */
-export const UploadSchema: GenMessage<Upload> =
-  /*@__PURE__*/
+export const UploadSchema: GenMessage<Upload> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 24);
 
 /**
@@ -1247,8 +1188,7 @@ export type CreateUploadRequest = Message<"sandmesh.v1.CreateUploadRequest"> & {
  * Describes the message sandmesh.v1.CreateUploadRequest.
  * Use `create(CreateUploadRequestSchema)` to create a new message.
  */
-export const CreateUploadRequestSchema: GenMessage<CreateUploadRequest> =
-  /*@__PURE__*/
+export const CreateUploadRequestSchema: GenMessage<CreateUploadRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 25);
 
 /**
@@ -1270,8 +1210,7 @@ export type FindUploadRequest = Message<"sandmesh.v1.FindUploadRequest"> & {
  * Describes the message sandmesh.v1.FindUploadRequest.
  * Use `create(FindUploadRequestSchema)` to create a new message.
  */
-export const FindUploadRequestSchema: GenMessage<FindUploadRequest> =
-  /*@__PURE__*/
+export const FindUploadRequestSchema: GenMessage<FindUploadRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 26);
 
 /**
@@ -1307,8 +1246,7 @@ export type WriteUploadRequest = Message<"sandmesh.v1.WriteUploadRequest"> & {
  * Describes the message sandmesh.v1.WriteUploadRequest.
  * Use `create(WriteUploadRequestSchema)` to create a new message.
  */
-export const WriteUploadRequestSchema: GenMessage<WriteUploadRequest> =
-  /*@__PURE__*/
+export const WriteUploadRequestSchema: GenMessage<WriteUploadRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 27);
 
 /**
@@ -1330,8 +1268,7 @@ export type DeleteUploadRequest = Message<"sandmesh.v1.DeleteUploadRequest"> & {
  * Describes the message sandmesh.v1.DeleteUploadRequest.
  * Use `create(DeleteUploadRequestSchema)` to create a new message.
  */
-export const DeleteUploadRequestSchema: GenMessage<DeleteUploadRequest> =
-  /*@__PURE__*/
+export const DeleteUploadRequestSchema: GenMessage<DeleteUploadRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 28);
 
 /**
@@ -1360,22 +1297,20 @@ export type TemplateRestriction = Message<"sandmesh.v1.TemplateRestriction"> & {
  * Describes the message sandmesh.v1.TemplateRestriction.
  * Use `create(TemplateRestrictionSchema)` to create a new message.
  */
-export const TemplateRestrictionSchema: GenMessage<TemplateRestriction> =
-  /*@__PURE__*/
+export const TemplateRestrictionSchema: GenMessage<TemplateRestriction> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 29);
 
 /**
  * @generated from message sandmesh.v1.GetTemplateRestrictionRequest
  */
-export type GetTemplateRestrictionRequest =
-  Message<"sandmesh.v1.GetTemplateRestrictionRequest"> & {};
+export type GetTemplateRestrictionRequest = Message<"sandmesh.v1.GetTemplateRestrictionRequest"> & {
+};
 
 /**
  * Describes the message sandmesh.v1.GetTemplateRestrictionRequest.
  * Use `create(GetTemplateRestrictionRequestSchema)` to create a new message.
  */
-export const GetTemplateRestrictionRequestSchema: GenMessage<GetTemplateRestrictionRequest> =
-  /*@__PURE__*/
+export const GetTemplateRestrictionRequestSchema: GenMessage<GetTemplateRestrictionRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 30);
 
 /**
@@ -1407,8 +1342,7 @@ export type SetTemplateRestrictionRequest = Message<"sandmesh.v1.SetTemplateRest
  * Describes the message sandmesh.v1.SetTemplateRestrictionRequest.
  * Use `create(SetTemplateRestrictionRequestSchema)` to create a new message.
  */
-export const SetTemplateRestrictionRequestSchema: GenMessage<SetTemplateRestrictionRequest> =
-  /*@__PURE__*/
+export const SetTemplateRestrictionRequestSchema: GenMessage<SetTemplateRestrictionRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_templates, 31);
 
 /**
@@ -1426,7 +1360,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof GetTemplateRequestSchema;
     output: typeof TemplateSchema;
-  };
+  },
   /**
    * Lists templates: the built-in ones and the project's own.
    *
@@ -1436,7 +1370,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof ListTemplatesRequestSchema;
     output: typeof ListTemplatesResponseSchema;
-  };
+  },
   /**
    * Builds a template, and then points its name at it. A failure leaves the name as it was.
    * The operation's `metadata` has `buildId`.
@@ -1447,7 +1381,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof BuildTemplateRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Returns the template that a create would use, and builds it first if this is its first use.
    * A built-in template is also booted, on each worker that has its disk and room for it.
@@ -1459,7 +1393,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof PrepareTemplateRequestSchema;
     output: typeof TemplateSchema;
-  };
+  },
   /**
    * Reports all of a Dockerfile's mistakes that need no image or context to be seen, as one
    * `INVALID_DOCKERFILE`. `BuildTemplate` makes the same checks.
@@ -1470,7 +1404,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof CheckDockerfileRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Points more names at a template of the project: all of them, or none.
    *
@@ -1480,7 +1414,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof TagTemplateRequestSchema;
     output: typeof TemplateSchema;
-  };
+  },
   /**
    * Deletes a name, or a digest with all its names. Sandboxes and snapshots are unaffected.
    *
@@ -1490,7 +1424,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof DeleteTemplateRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Gives a build its id before its source is known, and checks and records its names and size.
    * Nothing runs, and no capacity is held, until `BuildTemplate` is given that id.
@@ -1501,7 +1435,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof ReserveBuildRequestSchema;
     output: typeof BuildSchema;
-  };
+  },
   /**
    * Reads a build of the last 7 days.
    *
@@ -1511,7 +1445,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof GetBuildRequestSchema;
     output: typeof BuildSchema;
-  };
+  },
   /**
    * Lists the project's builds of the last 7 days, the newest first.
    *
@@ -1521,7 +1455,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof ListBuildsRequestSchema;
     output: typeof ListBuildsResponseSchema;
-  };
+  },
   /**
    * Streams a build's log from any offset, and follows it until the build ends.
    *
@@ -1531,7 +1465,7 @@ export const TemplateService: GenService<{
     methodKind: "server_streaming";
     input: typeof ReadBuildLogRequestSchema;
     output: typeof BuildLogEventSchema;
-  };
+  },
   /**
    * Ends a build's operation as `ABORTED`. Does nothing to a build that has ended.
    *
@@ -1541,7 +1475,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof CancelBuildRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Sets room aside for a build context or an image archive. It is kept for an hour after its
    * last write, or until the build that uses it ends.
@@ -1552,7 +1486,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof CreateUploadRequestSchema;
     output: typeof UploadSchema;
-  };
+  },
   /**
    * Finds the newest whole upload with a key, and keeps it for another hour.
    *
@@ -1562,7 +1496,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof FindUploadRequestSchema;
     output: typeof UploadSchema;
-  };
+  },
   /**
    * Adds a piece to an upload. Safe to repeat.
    *
@@ -1572,7 +1506,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof WriteUploadRequestSchema;
     output: typeof UploadSchema;
-  };
+  },
   /**
    * Gives up an upload that no build uses.
    *
@@ -1582,7 +1516,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof DeleteUploadRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Reads which digests the project's new sandboxes may have.
    *
@@ -1592,7 +1526,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof GetTemplateRestrictionRequestSchema;
     output: typeof TemplateRestrictionSchema;
-  };
+  },
   /**
    * Replaces the restriction. Existing sandboxes still run, wake and restart.
    *
@@ -1602,5 +1536,7 @@ export const TemplateService: GenService<{
     methodKind: "unary";
     input: typeof SetTemplateRestrictionRequestSchema;
     output: typeof TemplateRestrictionSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_templates, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_templates, 0);
+

@@ -20,21 +20,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/tokens.proto.
  */
-export const file_sandmesh_v1_tokens: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChhzYW5kbWVzaC92MS90b2tlbnMucHJvdG8SC3NhbmRtZXNoLnYxImYKC0FjY2Vzc1Rva2VuEhQKDGFjY2Vzc190b2tlbhgBIAEoCRIvCgtleHBpcmVfdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIZGF0YV91cmwYAyABKAkiggIKCElkZW50aXR5EiUKB3Byb2plY3QYASABKAsyFC5zYW5kbWVzaC52MS5Qcm9qZWN0Eh8KBHVzZXIYAiABKAsyES5zYW5kbWVzaC52MS5Vc2VyEhIKCmFwaV9rZXlfaWQYAyABKAkSIgoGc2NvcGVzGAQgAygOMhIuc2FuZG1lc2gudjEuU2NvcGUSQAoOc2FuZGJveF9sYWJlbHMYBSADKAsyKC5zYW5kbWVzaC52MS5JZGVudGl0eS5TYW5kYm94TGFiZWxzRW50cnkaNAoSU2FuZGJveExhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiNgoNSnNvbldlYktleVNldBIlCgRrZXlzGAEgAygLMhcuc2FuZG1lc2gudjEuSnNvbldlYktleSJYCgpKc29uV2ViS2V5EgsKA2t0eRgBIAEoCRILCgNjcnYYAiABKAkSCQoBeBgDIAEoCRILCgNraWQYBCABKAkSCwoDdXNlGAUgASgJEgsKA2FsZxgGIAEoCSIuChVFeGNoYW5nZUFwaUtleVJlcXVlc3QSFQoHYXBpX2tleRgBIAEoCUIE4kEBAiJjCgxMb2dpblJlcXVlc3QSDwoHcHJvamVjdBgBIAEoCRIWCgh1c2VybmFtZRgCIAEoCUIE4kEBAhIWCghwYXNzd29yZBgDIAEoCUIE4kEBAhISCgpyZXF1ZXN0X2lkGA8gASgJIhgKFkdldE9pZGNQcm92aWRlclJlcXVlc3QiXAoMT2lkY1Byb3ZpZGVyEg4KBmlzc3VlchgBIAEoCRIZChFhdXRob3JpemF0aW9uX3VybBgCIAEoCRIRCgljbGllbnRfaWQYAyABKAkSDgoGc2NvcGVzGAQgAygJIogBChRMb2dpbldpdGhPaWRjUmVxdWVzdBIPCgdwcm9qZWN0GAEgASgJEhIKBGNvZGUYAiABKAlCBOJBAQISGwoNY29kZV92ZXJpZmllchgDIAEoCUIE4kEBAhIaCgxyZWRpcmVjdF91cmkYBCABKAlCBOJBAQISEgoKcmVxdWVzdF9pZBgPIAEoCSI/ChhDcmVhdGVMb2dpblRpY2tldFJlcXVlc3QSDwoHYXBpX2tleRgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIk4KC0xvZ2luVGlja2V0Eg4KBnRpY2tldBgBIAEoCRIvCgtleHBpcmVfdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAiQgoWTG9naW5XaXRoVGlja2V0UmVxdWVzdBIUCgZ0aWNrZXQYASABKAlCBOJBAQISEgoKcmVxdWVzdF9pZBgPIAEoCSIjCg1Mb2dvdXRSZXF1ZXN0EhIKCnJlcXVlc3RfaWQYDyABKAkiFAoSR2V0SWRlbnRpdHlSZXF1ZXN0IhAKDkdldEp3a3NSZXF1ZXN0IkYKF1JvdGF0ZVNpZ25pbmdLZXlSZXF1ZXN0EhcKD3Jldm9rZV9wcmV2aW91cxgBIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJMscJCgxUb2tlblNlcnZpY2USfgoORXhjaGFuZ2VBcGlLZXkSIi5zYW5kbWVzaC52MS5FeGNoYW5nZUFwaUtleVJlcXVlc3QaGC5zYW5kbWVzaC52MS5BY2Nlc3NUb2tlbiIu8u4bAggB+u4bBhABGAEwAoLT5JMCGCITL3YxL3Rva2VuczpleGNoYW5nZToBKhJnCgVMb2dpbhIZLnNhbmRtZXNoLnYxLkxvZ2luUmVxdWVzdBoYLnNhbmRtZXNoLnYxLkFjY2Vzc1Rva2VuIiny7hsCCAH67hsEEAEYAYLT5JMCFSIQL3YxL3Rva2Vuczpsb2dpbjoBKhJ5Cg9HZXRPaWRjUHJvdmlkZXISIy5zYW5kbWVzaC52MS5HZXRPaWRjUHJvdmlkZXJSZXF1ZXN0Ghkuc2FuZG1lc2gudjEuT2lkY1Byb3ZpZGVyIiby7hsCCAH67hsEEAEwAoLT5JMCEhIQL3YxL29pZGNQcm92aWRlchJ/Cg1Mb2dpbldpdGhPaWRjEiEuc2FuZG1lc2gudjEuTG9naW5XaXRoT2lkY1JlcXVlc3QaGC5zYW5kbWVzaC52MS5BY2Nlc3NUb2tlbiIx8u4bAggB+u4bBBABGAGC0+STAh0iGC92MS90b2tlbnM6bG9naW5XaXRoT2lkYzoBKhJ9ChFDcmVhdGVMb2dpblRpY2tldBIlLnNhbmRtZXNoLnYxLkNyZWF0ZUxvZ2luVGlja2V0UmVxdWVzdBoYLnNhbmRtZXNoLnYxLkxvZ2luVGlja2V0Iify7hsCEAH67hsCEAGC0+STAhUiEC92MS9sb2dpblRpY2tldHM6ASoShQEKD0xvZ2luV2l0aFRpY2tldBIjLnNhbmRtZXNoLnYxLkxvZ2luV2l0aFRpY2tldFJlcXVlc3QaGC5zYW5kbWVzaC52MS5BY2Nlc3NUb2tlbiIz8u4bAggB+u4bBBABGAGC0+STAh8iGi92MS90b2tlbnM6bG9naW5XaXRoVGlja2V0OgEqEmYKBkxvZ291dBIaLnNhbmRtZXNoLnYxLkxvZ291dFJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiKPLuGwIwAfruGwIQAYLT5JMCFiIRL3YxL3Rva2Vuczpsb2dvdXQ6ASoSZwoLR2V0SWRlbnRpdHkSHy5zYW5kbWVzaC52MS5HZXRJZGVudGl0eVJlcXVlc3QaFS5zYW5kbWVzaC52MS5JZGVudGl0eSIg8u4bAhAB+u4bAjACgtPkkwIOEgwvdjEvaWRlbnRpdHkSbgoHR2V0SndrcxIbLnNhbmRtZXNoLnYxLkdldEp3a3NSZXF1ZXN0Ghouc2FuZG1lc2gudjEuSnNvbldlYktleVNldCIq8u4bAggB+u4bAjACgtPkkwIYEhYvLndlbGwta25vd24vandrcy5qc29uEoMBChBSb3RhdGVTaWduaW5nS2V5EiQuc2FuZG1lc2gudjEuUm90YXRlU2lnbmluZ0tleVJlcXVlc3QaGi5zYW5kbWVzaC52MS5Kc29uV2ViS2V5U2V0Ii3y7hsCOAH67hsCEAGC0+STAhsiFi92MS9zaWduaW5nS2V5czpyb3RhdGU6ASoaBIDvGwFiBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_projects,
-      file_sandmesh_v1_users,
-    ],
-  );
+export const file_sandmesh_v1_tokens: GenFile = /*@__PURE__*/
+  fileDesc("ChhzYW5kbWVzaC92MS90b2tlbnMucHJvdG8SC3NhbmRtZXNoLnYxImYKC0FjY2Vzc1Rva2VuEhQKDGFjY2Vzc190b2tlbhgBIAEoCRIvCgtleHBpcmVfdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIZGF0YV91cmwYAyABKAkiggIKCElkZW50aXR5EiUKB3Byb2plY3QYASABKAsyFC5zYW5kbWVzaC52MS5Qcm9qZWN0Eh8KBHVzZXIYAiABKAsyES5zYW5kbWVzaC52MS5Vc2VyEhIKCmFwaV9rZXlfaWQYAyABKAkSIgoGc2NvcGVzGAQgAygOMhIuc2FuZG1lc2gudjEuU2NvcGUSQAoOc2FuZGJveF9sYWJlbHMYBSADKAsyKC5zYW5kbWVzaC52MS5JZGVudGl0eS5TYW5kYm94TGFiZWxzRW50cnkaNAoSU2FuZGJveExhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiNgoNSnNvbldlYktleVNldBIlCgRrZXlzGAEgAygLMhcuc2FuZG1lc2gudjEuSnNvbldlYktleSJYCgpKc29uV2ViS2V5EgsKA2t0eRgBIAEoCRILCgNjcnYYAiABKAkSCQoBeBgDIAEoCRILCgNraWQYBCABKAkSCwoDdXNlGAUgASgJEgsKA2FsZxgGIAEoCSIuChVFeGNoYW5nZUFwaUtleVJlcXVlc3QSFQoHYXBpX2tleRgBIAEoCUIE4kEBAiJjCgxMb2dpblJlcXVlc3QSDwoHcHJvamVjdBgBIAEoCRIWCgh1c2VybmFtZRgCIAEoCUIE4kEBAhIWCghwYXNzd29yZBgDIAEoCUIE4kEBAhISCgpyZXF1ZXN0X2lkGA8gASgJIhgKFkdldE9pZGNQcm92aWRlclJlcXVlc3QiXAoMT2lkY1Byb3ZpZGVyEg4KBmlzc3VlchgBIAEoCRIZChFhdXRob3JpemF0aW9uX3VybBgCIAEoCRIRCgljbGllbnRfaWQYAyABKAkSDgoGc2NvcGVzGAQgAygJIogBChRMb2dpbldpdGhPaWRjUmVxdWVzdBIPCgdwcm9qZWN0GAEgASgJEhIKBGNvZGUYAiABKAlCBOJBAQISGwoNY29kZV92ZXJpZmllchgDIAEoCUIE4kEBAhIaCgxyZWRpcmVjdF91cmkYBCABKAlCBOJBAQISEgoKcmVxdWVzdF9pZBgPIAEoCSI/ChhDcmVhdGVMb2dpblRpY2tldFJlcXVlc3QSDwoHYXBpX2tleRgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIk4KC0xvZ2luVGlja2V0Eg4KBnRpY2tldBgBIAEoCRIvCgtleHBpcmVfdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAiQgoWTG9naW5XaXRoVGlja2V0UmVxdWVzdBIUCgZ0aWNrZXQYASABKAlCBOJBAQISEgoKcmVxdWVzdF9pZBgPIAEoCSIjCg1Mb2dvdXRSZXF1ZXN0EhIKCnJlcXVlc3RfaWQYDyABKAkiFAoSR2V0SWRlbnRpdHlSZXF1ZXN0IhAKDkdldEp3a3NSZXF1ZXN0IkYKF1JvdGF0ZVNpZ25pbmdLZXlSZXF1ZXN0EhcKD3Jldm9rZV9wcmV2aW91cxgBIAEoCBISCgpyZXF1ZXN0X2lkGA8gASgJMscJCgxUb2tlblNlcnZpY2USfgoORXhjaGFuZ2VBcGlLZXkSIi5zYW5kbWVzaC52MS5FeGNoYW5nZUFwaUtleVJlcXVlc3QaGC5zYW5kbWVzaC52MS5BY2Nlc3NUb2tlbiIu8u4bAggB+u4bBhABGAEwAoLT5JMCGCITL3YxL3Rva2VuczpleGNoYW5nZToBKhJnCgVMb2dpbhIZLnNhbmRtZXNoLnYxLkxvZ2luUmVxdWVzdBoYLnNhbmRtZXNoLnYxLkFjY2Vzc1Rva2VuIiny7hsCCAH67hsEEAEYAYLT5JMCFSIQL3YxL3Rva2Vuczpsb2dpbjoBKhJ5Cg9HZXRPaWRjUHJvdmlkZXISIy5zYW5kbWVzaC52MS5HZXRPaWRjUHJvdmlkZXJSZXF1ZXN0Ghkuc2FuZG1lc2gudjEuT2lkY1Byb3ZpZGVyIiby7hsCCAH67hsEEAEwAoLT5JMCEhIQL3YxL29pZGNQcm92aWRlchJ/Cg1Mb2dpbldpdGhPaWRjEiEuc2FuZG1lc2gudjEuTG9naW5XaXRoT2lkY1JlcXVlc3QaGC5zYW5kbWVzaC52MS5BY2Nlc3NUb2tlbiIx8u4bAggB+u4bBBABGAGC0+STAh0iGC92MS90b2tlbnM6bG9naW5XaXRoT2lkYzoBKhJ9ChFDcmVhdGVMb2dpblRpY2tldBIlLnNhbmRtZXNoLnYxLkNyZWF0ZUxvZ2luVGlja2V0UmVxdWVzdBoYLnNhbmRtZXNoLnYxLkxvZ2luVGlja2V0Iify7hsCEAH67hsCEAGC0+STAhUiEC92MS9sb2dpblRpY2tldHM6ASoShQEKD0xvZ2luV2l0aFRpY2tldBIjLnNhbmRtZXNoLnYxLkxvZ2luV2l0aFRpY2tldFJlcXVlc3QaGC5zYW5kbWVzaC52MS5BY2Nlc3NUb2tlbiIz8u4bAggB+u4bBBABGAGC0+STAh8iGi92MS90b2tlbnM6bG9naW5XaXRoVGlja2V0OgEqEmYKBkxvZ291dBIaLnNhbmRtZXNoLnYxLkxvZ291dFJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiKPLuGwIwAfruGwIQAYLT5JMCFiIRL3YxL3Rva2Vuczpsb2dvdXQ6ASoSZwoLR2V0SWRlbnRpdHkSHy5zYW5kbWVzaC52MS5HZXRJZGVudGl0eVJlcXVlc3QaFS5zYW5kbWVzaC52MS5JZGVudGl0eSIg8u4bAhAB+u4bAjACgtPkkwIOEgwvdjEvaWRlbnRpdHkSbgoHR2V0SndrcxIbLnNhbmRtZXNoLnYxLkdldEp3a3NSZXF1ZXN0Ghouc2FuZG1lc2gudjEuSnNvbldlYktleVNldCIq8u4bAggB+u4bAjACgtPkkwIYEhYvLndlbGwta25vd24vandrcy5qc29uEoMBChBSb3RhdGVTaWduaW5nS2V5EiQuc2FuZG1lc2gudjEuUm90YXRlU2lnbmluZ0tleVJlcXVlc3QaGi5zYW5kbWVzaC52MS5Kc29uV2ViS2V5U2V0Ii3y7hsCOAH67hsCEAGC0+STAhsiFi92MS9zaWduaW5nS2V5czpyb3RhdGU6ASoaBIDvGwFiBnByb3RvMw", [file_google_api_annotations, file_google_api_field_behavior, file_google_protobuf_empty, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions, file_sandmesh_v1_projects, file_sandmesh_v1_users]);
 
 /**
  * A management token.
@@ -64,8 +51,7 @@ export type AccessToken = Message<"sandmesh.v1.AccessToken"> & {
  * Describes the message sandmesh.v1.AccessToken.
  * Use `create(AccessTokenSchema)` to create a new message.
  */
-export const AccessTokenSchema: GenMessage<AccessToken> =
-  /*@__PURE__*/
+export const AccessTokenSchema: GenMessage<AccessToken> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 0);
 
 /**
@@ -110,8 +96,7 @@ export type Identity = Message<"sandmesh.v1.Identity"> & {
  * Describes the message sandmesh.v1.Identity.
  * Use `create(IdentitySchema)` to create a new message.
  */
-export const IdentitySchema: GenMessage<Identity> =
-  /*@__PURE__*/
+export const IdentitySchema: GenMessage<Identity> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 1);
 
 /**
@@ -130,8 +115,7 @@ export type JsonWebKeySet = Message<"sandmesh.v1.JsonWebKeySet"> & {
  * Describes the message sandmesh.v1.JsonWebKeySet.
  * Use `create(JsonWebKeySetSchema)` to create a new message.
  */
-export const JsonWebKeySetSchema: GenMessage<JsonWebKeySet> =
-  /*@__PURE__*/
+export const JsonWebKeySetSchema: GenMessage<JsonWebKeySet> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 2);
 
 /**
@@ -175,8 +159,7 @@ export type JsonWebKey = Message<"sandmesh.v1.JsonWebKey"> & {
  * Describes the message sandmesh.v1.JsonWebKey.
  * Use `create(JsonWebKeySchema)` to create a new message.
  */
-export const JsonWebKeySchema: GenMessage<JsonWebKey> =
-  /*@__PURE__*/
+export const JsonWebKeySchema: GenMessage<JsonWebKey> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 3);
 
 /**
@@ -193,8 +176,7 @@ export type ExchangeApiKeyRequest = Message<"sandmesh.v1.ExchangeApiKeyRequest">
  * Describes the message sandmesh.v1.ExchangeApiKeyRequest.
  * Use `create(ExchangeApiKeyRequestSchema)` to create a new message.
  */
-export const ExchangeApiKeyRequestSchema: GenMessage<ExchangeApiKeyRequest> =
-  /*@__PURE__*/
+export const ExchangeApiKeyRequestSchema: GenMessage<ExchangeApiKeyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 4);
 
 /**
@@ -228,21 +210,20 @@ export type LoginRequest = Message<"sandmesh.v1.LoginRequest"> & {
  * Describes the message sandmesh.v1.LoginRequest.
  * Use `create(LoginRequestSchema)` to create a new message.
  */
-export const LoginRequestSchema: GenMessage<LoginRequest> =
-  /*@__PURE__*/
+export const LoginRequestSchema: GenMessage<LoginRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 5);
 
 /**
  * @generated from message sandmesh.v1.GetOidcProviderRequest
  */
-export type GetOidcProviderRequest = Message<"sandmesh.v1.GetOidcProviderRequest"> & {};
+export type GetOidcProviderRequest = Message<"sandmesh.v1.GetOidcProviderRequest"> & {
+};
 
 /**
  * Describes the message sandmesh.v1.GetOidcProviderRequest.
  * Use `create(GetOidcProviderRequestSchema)` to create a new message.
  */
-export const GetOidcProviderRequestSchema: GenMessage<GetOidcProviderRequest> =
-  /*@__PURE__*/
+export const GetOidcProviderRequestSchema: GenMessage<GetOidcProviderRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 6);
 
 /**
@@ -276,8 +257,7 @@ export type OidcProvider = Message<"sandmesh.v1.OidcProvider"> & {
  * Describes the message sandmesh.v1.OidcProvider.
  * Use `create(OidcProviderSchema)` to create a new message.
  */
-export const OidcProviderSchema: GenMessage<OidcProvider> =
-  /*@__PURE__*/
+export const OidcProviderSchema: GenMessage<OidcProvider> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 7);
 
 /**
@@ -318,8 +298,7 @@ export type LoginWithOidcRequest = Message<"sandmesh.v1.LoginWithOidcRequest"> &
  * Describes the message sandmesh.v1.LoginWithOidcRequest.
  * Use `create(LoginWithOidcRequestSchema)` to create a new message.
  */
-export const LoginWithOidcRequestSchema: GenMessage<LoginWithOidcRequest> =
-  /*@__PURE__*/
+export const LoginWithOidcRequestSchema: GenMessage<LoginWithOidcRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 8);
 
 /**
@@ -344,8 +323,7 @@ export type CreateLoginTicketRequest = Message<"sandmesh.v1.CreateLoginTicketReq
  * Describes the message sandmesh.v1.CreateLoginTicketRequest.
  * Use `create(CreateLoginTicketRequestSchema)` to create a new message.
  */
-export const CreateLoginTicketRequestSchema: GenMessage<CreateLoginTicketRequest> =
-  /*@__PURE__*/
+export const CreateLoginTicketRequestSchema: GenMessage<CreateLoginTicketRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 9);
 
 /**
@@ -369,8 +347,7 @@ export type LoginTicket = Message<"sandmesh.v1.LoginTicket"> & {
  * Describes the message sandmesh.v1.LoginTicket.
  * Use `create(LoginTicketSchema)` to create a new message.
  */
-export const LoginTicketSchema: GenMessage<LoginTicket> =
-  /*@__PURE__*/
+export const LoginTicketSchema: GenMessage<LoginTicket> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 10);
 
 /**
@@ -392,8 +369,7 @@ export type LoginWithTicketRequest = Message<"sandmesh.v1.LoginWithTicketRequest
  * Describes the message sandmesh.v1.LoginWithTicketRequest.
  * Use `create(LoginWithTicketRequestSchema)` to create a new message.
  */
-export const LoginWithTicketRequestSchema: GenMessage<LoginWithTicketRequest> =
-  /*@__PURE__*/
+export const LoginWithTicketRequestSchema: GenMessage<LoginWithTicketRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 11);
 
 /**
@@ -410,34 +386,33 @@ export type LogoutRequest = Message<"sandmesh.v1.LogoutRequest"> & {
  * Describes the message sandmesh.v1.LogoutRequest.
  * Use `create(LogoutRequestSchema)` to create a new message.
  */
-export const LogoutRequestSchema: GenMessage<LogoutRequest> =
-  /*@__PURE__*/
+export const LogoutRequestSchema: GenMessage<LogoutRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 12);
 
 /**
  * @generated from message sandmesh.v1.GetIdentityRequest
  */
-export type GetIdentityRequest = Message<"sandmesh.v1.GetIdentityRequest"> & {};
+export type GetIdentityRequest = Message<"sandmesh.v1.GetIdentityRequest"> & {
+};
 
 /**
  * Describes the message sandmesh.v1.GetIdentityRequest.
  * Use `create(GetIdentityRequestSchema)` to create a new message.
  */
-export const GetIdentityRequestSchema: GenMessage<GetIdentityRequest> =
-  /*@__PURE__*/
+export const GetIdentityRequestSchema: GenMessage<GetIdentityRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 13);
 
 /**
  * @generated from message sandmesh.v1.GetJwksRequest
  */
-export type GetJwksRequest = Message<"sandmesh.v1.GetJwksRequest"> & {};
+export type GetJwksRequest = Message<"sandmesh.v1.GetJwksRequest"> & {
+};
 
 /**
  * Describes the message sandmesh.v1.GetJwksRequest.
  * Use `create(GetJwksRequestSchema)` to create a new message.
  */
-export const GetJwksRequestSchema: GenMessage<GetJwksRequest> =
-  /*@__PURE__*/
+export const GetJwksRequestSchema: GenMessage<GetJwksRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 14);
 
 /**
@@ -461,8 +436,7 @@ export type RotateSigningKeyRequest = Message<"sandmesh.v1.RotateSigningKeyReque
  * Describes the message sandmesh.v1.RotateSigningKeyRequest.
  * Use `create(RotateSigningKeyRequestSchema)` to create a new message.
  */
-export const RotateSigningKeyRequestSchema: GenMessage<RotateSigningKeyRequest> =
-  /*@__PURE__*/
+export const RotateSigningKeyRequestSchema: GenMessage<RotateSigningKeyRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_tokens, 15);
 
 /**
@@ -480,7 +454,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof ExchangeApiKeyRequestSchema;
     output: typeof AccessTokenSchema;
-  };
+  },
   /**
    * Gives a user-session token. Failed attempts are throttled.
    *
@@ -490,7 +464,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof LoginRequestSchema;
     output: typeof AccessTokenSchema;
-  };
+  },
   /**
    * Says where to send a browser for `LoginWithOidc`.
    *
@@ -500,7 +474,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof GetOidcProviderRequestSchema;
     output: typeof OidcProviderSchema;
-  };
+  },
   /**
    * Gives a user-session token for the OIDC provider's authorization code.
    *
@@ -510,7 +484,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof LoginWithOidcRequestSchema;
     output: typeof AccessTokenSchema;
-  };
+  },
   /**
    * Gives a ticket that hands the caller's authority to a browser, once and within 10 minutes. The
    * console takes it as `/console/#ticket=TICKET`.
@@ -521,7 +495,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof CreateLoginTicketRequestSchema;
     output: typeof LoginTicketSchema;
-  };
+  },
   /**
    * Uses up a ticket. The token is of the same login or API key as the ticket's maker, and ends
    * with it.
@@ -532,7 +506,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof LoginWithTicketRequestSchema;
     output: typeof AccessTokenSchema;
-  };
+  },
   /**
    * Revokes the caller's login, with the attachment tokens and streams that came from it.
    *
@@ -542,7 +516,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof LogoutRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Says who the caller is and what it may do.
    *
@@ -552,7 +526,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof GetIdentityRequestSchema;
     output: typeof IdentitySchema;
-  };
+  },
   /**
    * Gives the public keys that verify tokens, as in RFC 7517.
    *
@@ -562,7 +536,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof GetJwksRequestSchema;
     output: typeof JsonWebKeySetSchema;
-  };
+  },
   /**
    * Signs with a new key from now on. Earlier tokens stay valid until they expire.
    *
@@ -572,5 +546,7 @@ export const TokenService: GenService<{
     methodKind: "unary";
     input: typeof RotateSigningKeyRequestSchema;
     output: typeof JsonWebKeySetSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_tokens, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_tokens, 0);
+

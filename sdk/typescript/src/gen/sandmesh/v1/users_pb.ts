@@ -7,11 +7,7 @@ import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf
 import { file_google_api_annotations } from "../../google/api/annotations_pb.js";
 import { file_google_api_field_behavior } from "../../google/api/field_behavior_pb.js";
 import type { EmptySchema, FieldMask, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_empty,
-  file_google_protobuf_field_mask,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_empty, file_google_protobuf_field_mask, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
 import { file_sandmesh_v1_permissions } from "./permissions_pb.js";
 import type { Message } from "@bufbuild/protobuf";
@@ -19,20 +15,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/users.proto.
  */
-export const file_sandmesh_v1_users: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChdzYW5kbWVzaC92MS91c2Vycy5wcm90bxILc2FuZG1lc2gudjEi1AEKBFVzZXISEAoCaWQYASABKAlCBOJBAQMSFgoIdXNlcm5hbWUYAiABKAlCBOJBAQUSFgoIcGFzc3dvcmQYAyABKAlCBOJBAQQSHwoEcm9sZRgEIAEoDjIRLnNhbmRtZXNoLnYxLlJvbGUSEAoIb3BlcmF0b3IYBSABKAgSNQoLY3JlYXRlX3RpbWUYBiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEgwKBGV0YWcYByABKAkSEgoEb2lkYxgIIAEoCEIE4kEBBSJIChFDcmVhdGVVc2VyUmVxdWVzdBIfCgR1c2VyGAEgASgLMhEuc2FuZG1lc2gudjEuVXNlchISCgpyZXF1ZXN0X2lkGA8gASgJIiEKDkdldFVzZXJSZXF1ZXN0Eg8KB3VzZXJfaWQYASABKAkiOQoQTGlzdFVzZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCSJOChFMaXN0VXNlcnNSZXNwb25zZRIgCgV1c2VycxgBIAMoCzIRLnNhbmRtZXNoLnYxLlVzZXISFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIpgBChFVcGRhdGVVc2VyUmVxdWVzdBIPCgd1c2VyX2lkGAEgASgJEh8KBHVzZXIYAiABKAsyES5zYW5kbWVzaC52MS5Vc2VyEi8KC3VwZGF0ZV9tYXNrGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLkZpZWxkTWFzaxIMCgRldGFnGAQgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiRgoRRGVsZXRlVXNlclJlcXVlc3QSDwoHdXNlcl9pZBgBIAEoCRIMCgRldGFnGAIgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiZwoVQ2hhbmdlUGFzc3dvcmRSZXF1ZXN0Eh4KEGN1cnJlbnRfcGFzc3dvcmQYASABKAlCBOJBAQISGgoMbmV3X3Bhc3N3b3JkGAIgASgJQgTiQQECEhIKCnJlcXVlc3RfaWQYDyABKAkqTgoEUm9sZRIUChBST0xFX1VOU1BFQ0lGSUVEEAASDwoLUk9MRV9WSUVXRVIQARIPCgtST0xFX01FTUJFUhACEg4KClJPTEVfQURNSU4QAzKUBQoLVXNlclNlcnZpY2USXgoKQ3JlYXRlVXNlchIeLnNhbmRtZXNoLnYxLkNyZWF0ZVVzZXJSZXF1ZXN0GhEuc2FuZG1lc2gudjEuVXNlciId8u4bAiABgtPkkwIRIgkvdjEvdXNlcnM6BHVzZXISXAoHR2V0VXNlchIbLnNhbmRtZXNoLnYxLkdldFVzZXJSZXF1ZXN0GhEuc2FuZG1lc2gudjEuVXNlciIh8u4bAiABgtPkkwIVEhMvdjEvdXNlcnMve3VzZXJfaWR9EmMKCUxpc3RVc2VycxIdLnNhbmRtZXNoLnYxLkxpc3RVc2Vyc1JlcXVlc3QaHi5zYW5kbWVzaC52MS5MaXN0VXNlcnNSZXNwb25zZSIX8u4bAiABgtPkkwILEgkvdjEvdXNlcnMSbgoKVXBkYXRlVXNlchIeLnNhbmRtZXNoLnYxLlVwZGF0ZVVzZXJSZXF1ZXN0GhEuc2FuZG1lc2gudjEuVXNlciIt8u4bAiAB+u4bAhABgtPkkwIbMhMvdjEvdXNlcnMve3VzZXJfaWR9OgR1c2VyEm0KCkRlbGV0ZVVzZXISHi5zYW5kbWVzaC52MS5EZWxldGVVc2VyUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSIn8u4bAiAB+u4bAhABgtPkkwIVKhMvdjEvdXNlcnMve3VzZXJfaWR9En0KDkNoYW5nZVBhc3N3b3JkEiIuc2FuZG1lc2gudjEuQ2hhbmdlUGFzc3dvcmRSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ii/y7hsCMAH67hsCEAGC0+STAh0iGC92MS91c2VyczpjaGFuZ2VQYXNzd29yZDoBKhoEgO8bAWIGcHJvdG8z",
-    [
-      file_google_api_annotations,
-      file_google_api_field_behavior,
-      file_google_protobuf_empty,
-      file_google_protobuf_field_mask,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-    ],
-  );
+export const file_sandmesh_v1_users: GenFile = /*@__PURE__*/
+  fileDesc("ChdzYW5kbWVzaC92MS91c2Vycy5wcm90bxILc2FuZG1lc2gudjEi1AEKBFVzZXISEAoCaWQYASABKAlCBOJBAQMSFgoIdXNlcm5hbWUYAiABKAlCBOJBAQUSFgoIcGFzc3dvcmQYAyABKAlCBOJBAQQSHwoEcm9sZRgEIAEoDjIRLnNhbmRtZXNoLnYxLlJvbGUSEAoIb3BlcmF0b3IYBSABKAgSNQoLY3JlYXRlX3RpbWUYBiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEgwKBGV0YWcYByABKAkSEgoEb2lkYxgIIAEoCEIE4kEBBSJIChFDcmVhdGVVc2VyUmVxdWVzdBIfCgR1c2VyGAEgASgLMhEuc2FuZG1lc2gudjEuVXNlchISCgpyZXF1ZXN0X2lkGA8gASgJIiEKDkdldFVzZXJSZXF1ZXN0Eg8KB3VzZXJfaWQYASABKAkiOQoQTGlzdFVzZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCSJOChFMaXN0VXNlcnNSZXNwb25zZRIgCgV1c2VycxgBIAMoCzIRLnNhbmRtZXNoLnYxLlVzZXISFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIpgBChFVcGRhdGVVc2VyUmVxdWVzdBIPCgd1c2VyX2lkGAEgASgJEh8KBHVzZXIYAiABKAsyES5zYW5kbWVzaC52MS5Vc2VyEi8KC3VwZGF0ZV9tYXNrGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLkZpZWxkTWFzaxIMCgRldGFnGAQgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiRgoRRGVsZXRlVXNlclJlcXVlc3QSDwoHdXNlcl9pZBgBIAEoCRIMCgRldGFnGAIgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiZwoVQ2hhbmdlUGFzc3dvcmRSZXF1ZXN0Eh4KEGN1cnJlbnRfcGFzc3dvcmQYASABKAlCBOJBAQISGgoMbmV3X3Bhc3N3b3JkGAIgASgJQgTiQQECEhIKCnJlcXVlc3RfaWQYDyABKAkqTgoEUm9sZRIUChBST0xFX1VOU1BFQ0lGSUVEEAASDwoLUk9MRV9WSUVXRVIQARIPCgtST0xFX01FTUJFUhACEg4KClJPTEVfQURNSU4QAzKUBQoLVXNlclNlcnZpY2USXgoKQ3JlYXRlVXNlchIeLnNhbmRtZXNoLnYxLkNyZWF0ZVVzZXJSZXF1ZXN0GhEuc2FuZG1lc2gudjEuVXNlciId8u4bAiABgtPkkwIRIgkvdjEvdXNlcnM6BHVzZXISXAoHR2V0VXNlchIbLnNhbmRtZXNoLnYxLkdldFVzZXJSZXF1ZXN0GhEuc2FuZG1lc2gudjEuVXNlciIh8u4bAiABgtPkkwIVEhMvdjEvdXNlcnMve3VzZXJfaWR9EmMKCUxpc3RVc2VycxIdLnNhbmRtZXNoLnYxLkxpc3RVc2Vyc1JlcXVlc3QaHi5zYW5kbWVzaC52MS5MaXN0VXNlcnNSZXNwb25zZSIX8u4bAiABgtPkkwILEgkvdjEvdXNlcnMSbgoKVXBkYXRlVXNlchIeLnNhbmRtZXNoLnYxLlVwZGF0ZVVzZXJSZXF1ZXN0GhEuc2FuZG1lc2gudjEuVXNlciIt8u4bAiAB+u4bAhABgtPkkwIbMhMvdjEvdXNlcnMve3VzZXJfaWR9OgR1c2VyEm0KCkRlbGV0ZVVzZXISHi5zYW5kbWVzaC52MS5EZWxldGVVc2VyUmVxdWVzdBoWLmdvb2dsZS5wcm90b2J1Zi5FbXB0eSIn8u4bAiAB+u4bAhABgtPkkwIVKhMvdjEvdXNlcnMve3VzZXJfaWR9En0KDkNoYW5nZVBhc3N3b3JkEiIuc2FuZG1lc2gudjEuQ2hhbmdlUGFzc3dvcmRSZXF1ZXN0GhYuZ29vZ2xlLnByb3RvYnVmLkVtcHR5Ii/y7hsCMAH67hsCEAGC0+STAh0iGC92MS91c2VyczpjaGFuZ2VQYXNzd29yZDoBKhoEgO8bAWIGcHJvdG8z", [file_google_api_annotations, file_google_api_field_behavior, file_google_protobuf_empty, file_google_protobuf_field_mask, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions]);
 
 /**
  * A person who logs in to one project.
@@ -98,7 +82,8 @@ export type User = Message<"sandmesh.v1.User"> & {
  * Describes the message sandmesh.v1.User.
  * Use `create(UserSchema)` to create a new message.
  */
-export const UserSchema: GenMessage<User> = /*@__PURE__*/ messageDesc(file_sandmesh_v1_users, 0);
+export const UserSchema: GenMessage<User> = /*@__PURE__*/
+  messageDesc(file_sandmesh_v1_users, 0);
 
 /**
  * @generated from message sandmesh.v1.CreateUserRequest
@@ -119,8 +104,7 @@ export type CreateUserRequest = Message<"sandmesh.v1.CreateUserRequest"> & {
  * Describes the message sandmesh.v1.CreateUserRequest.
  * Use `create(CreateUserRequestSchema)` to create a new message.
  */
-export const CreateUserRequestSchema: GenMessage<CreateUserRequest> =
-  /*@__PURE__*/
+export const CreateUserRequestSchema: GenMessage<CreateUserRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_users, 1);
 
 /**
@@ -137,8 +121,7 @@ export type GetUserRequest = Message<"sandmesh.v1.GetUserRequest"> & {
  * Describes the message sandmesh.v1.GetUserRequest.
  * Use `create(GetUserRequestSchema)` to create a new message.
  */
-export const GetUserRequestSchema: GenMessage<GetUserRequest> =
-  /*@__PURE__*/
+export const GetUserRequestSchema: GenMessage<GetUserRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_users, 2);
 
 /**
@@ -160,8 +143,7 @@ export type ListUsersRequest = Message<"sandmesh.v1.ListUsersRequest"> & {
  * Describes the message sandmesh.v1.ListUsersRequest.
  * Use `create(ListUsersRequestSchema)` to create a new message.
  */
-export const ListUsersRequestSchema: GenMessage<ListUsersRequest> =
-  /*@__PURE__*/
+export const ListUsersRequestSchema: GenMessage<ListUsersRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_users, 3);
 
 /**
@@ -183,8 +165,7 @@ export type ListUsersResponse = Message<"sandmesh.v1.ListUsersResponse"> & {
  * Describes the message sandmesh.v1.ListUsersResponse.
  * Use `create(ListUsersResponseSchema)` to create a new message.
  */
-export const ListUsersResponseSchema: GenMessage<ListUsersResponse> =
-  /*@__PURE__*/
+export const ListUsersResponseSchema: GenMessage<ListUsersResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_users, 4);
 
 /**
@@ -225,8 +206,7 @@ export type UpdateUserRequest = Message<"sandmesh.v1.UpdateUserRequest"> & {
  * Describes the message sandmesh.v1.UpdateUserRequest.
  * Use `create(UpdateUserRequestSchema)` to create a new message.
  */
-export const UpdateUserRequestSchema: GenMessage<UpdateUserRequest> =
-  /*@__PURE__*/
+export const UpdateUserRequestSchema: GenMessage<UpdateUserRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_users, 5);
 
 /**
@@ -253,8 +233,7 @@ export type DeleteUserRequest = Message<"sandmesh.v1.DeleteUserRequest"> & {
  * Describes the message sandmesh.v1.DeleteUserRequest.
  * Use `create(DeleteUserRequestSchema)` to create a new message.
  */
-export const DeleteUserRequestSchema: GenMessage<DeleteUserRequest> =
-  /*@__PURE__*/
+export const DeleteUserRequestSchema: GenMessage<DeleteUserRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_users, 6);
 
 /**
@@ -281,8 +260,7 @@ export type ChangePasswordRequest = Message<"sandmesh.v1.ChangePasswordRequest">
  * Describes the message sandmesh.v1.ChangePasswordRequest.
  * Use `create(ChangePasswordRequestSchema)` to create a new message.
  */
-export const ChangePasswordRequestSchema: GenMessage<ChangePasswordRequest> =
-  /*@__PURE__*/
+export const ChangePasswordRequestSchema: GenMessage<ChangePasswordRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_users, 7);
 
 /**
@@ -319,7 +297,8 @@ export enum Role {
 /**
  * Describes the enum sandmesh.v1.Role.
  */
-export const RoleSchema: GenEnum<Role> = /*@__PURE__*/ enumDesc(file_sandmesh_v1_users, 0);
+export const RoleSchema: GenEnum<Role> = /*@__PURE__*/
+  enumDesc(file_sandmesh_v1_users, 0);
 
 /**
  * The people of the token's project. Every `user_id` may be a username.
@@ -336,7 +315,7 @@ export const UserService: GenService<{
     methodKind: "unary";
     input: typeof CreateUserRequestSchema;
     output: typeof UserSchema;
-  };
+  },
   /**
    * Reads a user.
    *
@@ -346,7 +325,7 @@ export const UserService: GenService<{
     methodKind: "unary";
     input: typeof GetUserRequestSchema;
     output: typeof UserSchema;
-  };
+  },
   /**
    * Lists users, oldest first.
    *
@@ -356,7 +335,7 @@ export const UserService: GenService<{
     methodKind: "unary";
     input: typeof ListUsersRequestSchema;
     output: typeof ListUsersResponseSchema;
-  };
+  },
   /**
    * Changes `role`, `operator` or `password`, and revokes the user's logins.
    *
@@ -366,7 +345,7 @@ export const UserService: GenService<{
     methodKind: "unary";
     input: typeof UpdateUserRequestSchema;
     output: typeof UserSchema;
-  };
+  },
   /**
    * Deletes a user and revokes their logins. The last admin or operator cannot go.
    *
@@ -376,7 +355,7 @@ export const UserService: GenService<{
     methodKind: "unary";
     input: typeof DeleteUserRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Changes the caller's own password, and revokes their other logins.
    *
@@ -386,5 +365,7 @@ export const UserService: GenService<{
     methodKind: "unary";
     input: typeof ChangePasswordRequestSchema;
     output: typeof EmptySchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_users, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_users, 0);
+

@@ -11,12 +11,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/vmms.proto.
  */
-export const file_sandmesh_v1_vmms: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChZzYW5kbWVzaC92MS92bW1zLnByb3RvEgtzYW5kbWVzaC52MSKDAQoDVm1tEgwKBG5hbWUYASABKAkSGQoRcnVubmluZ19zYW5kYm94ZXMYAiABKAUSGwoTc3VzcGVuZGVkX3NhbmRib3hlcxgDIAEoBRIRCglzbmFwc2hvdHMYBCABKAUSEgoKaXNfZGVmYXVsdBgFIAEoCBIPCgdyZXRpcmVkGAYgASgIIrMBCgxWbW1EZXBlbmRlbnQSCgoCaWQYASABKAkSEgoKcHJvamVjdF9pZBgCIAEoCRIsCgRraW5kGAMgASgOMh4uc2FuZG1lc2gudjEuVm1tRGVwZW5kZW50LktpbmQiVQoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASEAoMS0lORF9SVU5OSU5HEAESEgoOS0lORF9TVVNQRU5ERUQQAhIRCg1LSU5EX1NOQVBTSE9UEAMiOAoPTGlzdFZtbXNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJIksKEExpc3RWbW1zUmVzcG9uc2USHgoEdm1tcxgBIAMoCzIQLnNhbmRtZXNoLnYxLlZtbRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiSwoQUmV0aXJlVm1tUmVxdWVzdBIMCgRuYW1lGAEgASgJEhUKDXZhbGlkYXRlX29ubHkYAiABKAgSEgoKcmVxdWVzdF9pZBgPIAEoCSJiChFSZXRpcmVWbW1SZXNwb25zZRIeCgR2bW1zGAEgAygLMhAuc2FuZG1lc2gudjEuVm1tEi0KCmRlcGVuZGVudHMYAiADKAsyGS5zYW5kbWVzaC52MS5WbW1EZXBlbmRlbnQiNwoTUmVpbnN0YXRlVm1tUmVxdWVzdBIMCgRuYW1lGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiNgoUUmVpbnN0YXRlVm1tUmVzcG9uc2USHgoEdm1tcxgBIAMoCzIQLnNhbmRtZXNoLnYxLlZtbTLVAgoKVm1tU2VydmljZRJfCghMaXN0Vm1tcxIcLnNhbmRtZXNoLnYxLkxpc3RWbW1zUmVxdWVzdBodLnNhbmRtZXNoLnYxLkxpc3RWbW1zUmVzcG9uc2UiFvLuGwI4AYLT5JMCChIIL3YxL3ZtbXMSbAoJUmV0aXJlVm1tEh0uc2FuZG1lc2gudjEuUmV0aXJlVm1tUmVxdWVzdBoeLnNhbmRtZXNoLnYxLlJldGlyZVZtbVJlc3BvbnNlIiDy7hsCOAGC0+STAhQiDy92MS92bW1zOnJldGlyZToBKhJ4CgxSZWluc3RhdGVWbW0SIC5zYW5kbWVzaC52MS5SZWluc3RhdGVWbW1SZXF1ZXN0GiEuc2FuZG1lc2gudjEuUmVpbnN0YXRlVm1tUmVzcG9uc2UiI/LuGwI4AYLT5JMCFyISL3YxL3ZtbXM6cmVpbnN0YXRlOgEqYgZwcm90bzM",
-    [file_google_api_annotations, file_sandmesh_v1_permissions],
-  );
+export const file_sandmesh_v1_vmms: GenFile = /*@__PURE__*/
+  fileDesc("ChZzYW5kbWVzaC92MS92bW1zLnByb3RvEgtzYW5kbWVzaC52MSKDAQoDVm1tEgwKBG5hbWUYASABKAkSGQoRcnVubmluZ19zYW5kYm94ZXMYAiABKAUSGwoTc3VzcGVuZGVkX3NhbmRib3hlcxgDIAEoBRIRCglzbmFwc2hvdHMYBCABKAUSEgoKaXNfZGVmYXVsdBgFIAEoCBIPCgdyZXRpcmVkGAYgASgIIrMBCgxWbW1EZXBlbmRlbnQSCgoCaWQYASABKAkSEgoKcHJvamVjdF9pZBgCIAEoCRIsCgRraW5kGAMgASgOMh4uc2FuZG1lc2gudjEuVm1tRGVwZW5kZW50LktpbmQiVQoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASEAoMS0lORF9SVU5OSU5HEAESEgoOS0lORF9TVVNQRU5ERUQQAhIRCg1LSU5EX1NOQVBTSE9UEAMiOAoPTGlzdFZtbXNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJIksKEExpc3RWbW1zUmVzcG9uc2USHgoEdm1tcxgBIAMoCzIQLnNhbmRtZXNoLnYxLlZtbRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiSwoQUmV0aXJlVm1tUmVxdWVzdBIMCgRuYW1lGAEgASgJEhUKDXZhbGlkYXRlX29ubHkYAiABKAgSEgoKcmVxdWVzdF9pZBgPIAEoCSJiChFSZXRpcmVWbW1SZXNwb25zZRIeCgR2bW1zGAEgAygLMhAuc2FuZG1lc2gudjEuVm1tEi0KCmRlcGVuZGVudHMYAiADKAsyGS5zYW5kbWVzaC52MS5WbW1EZXBlbmRlbnQiNwoTUmVpbnN0YXRlVm1tUmVxdWVzdBIMCgRuYW1lGAEgASgJEhIKCnJlcXVlc3RfaWQYDyABKAkiNgoUUmVpbnN0YXRlVm1tUmVzcG9uc2USHgoEdm1tcxgBIAMoCzIQLnNhbmRtZXNoLnYxLlZtbTLVAgoKVm1tU2VydmljZRJfCghMaXN0Vm1tcxIcLnNhbmRtZXNoLnYxLkxpc3RWbW1zUmVxdWVzdBodLnNhbmRtZXNoLnYxLkxpc3RWbW1zUmVzcG9uc2UiFvLuGwI4AYLT5JMCChIIL3YxL3ZtbXMSbAoJUmV0aXJlVm1tEh0uc2FuZG1lc2gudjEuUmV0aXJlVm1tUmVxdWVzdBoeLnNhbmRtZXNoLnYxLlJldGlyZVZtbVJlc3BvbnNlIiDy7hsCOAGC0+STAhQiDy92MS92bW1zOnJldGlyZToBKhJ4CgxSZWluc3RhdGVWbW0SIC5zYW5kbWVzaC52MS5SZWluc3RhdGVWbW1SZXF1ZXN0GiEuc2FuZG1lc2gudjEuUmVpbnN0YXRlVm1tUmVzcG9uc2UiI/LuGwI4AYLT5JMCFyISL3YxL3ZtbXM6cmVpbnN0YXRlOgEqYgZwcm90bzM", [file_google_api_annotations, file_sandmesh_v1_permissions]);
 
 /**
  * One version of a VMM, with one definition of the machine.
@@ -67,7 +63,8 @@ export type Vmm = Message<"sandmesh.v1.Vmm"> & {
  * Describes the message sandmesh.v1.Vmm.
  * Use `create(VmmSchema)` to create a new message.
  */
-export const VmmSchema: GenMessage<Vmm> = /*@__PURE__*/ messageDesc(file_sandmesh_v1_vmms, 0);
+export const VmmSchema: GenMessage<Vmm> = /*@__PURE__*/
+  messageDesc(file_sandmesh_v1_vmms, 0);
 
 /**
  * A sandbox or a named snapshot whose memory needs a VMM.
@@ -95,8 +92,7 @@ export type VmmDependent = Message<"sandmesh.v1.VmmDependent"> & {
  * Describes the message sandmesh.v1.VmmDependent.
  * Use `create(VmmDependentSchema)` to create a new message.
  */
-export const VmmDependentSchema: GenMessage<VmmDependent> =
-  /*@__PURE__*/
+export const VmmDependentSchema: GenMessage<VmmDependent> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_vmms, 1);
 
 /**
@@ -129,8 +125,7 @@ export enum VmmDependent_Kind {
 /**
  * Describes the enum sandmesh.v1.VmmDependent.Kind.
  */
-export const VmmDependent_KindSchema: GenEnum<VmmDependent_Kind> =
-  /*@__PURE__*/
+export const VmmDependent_KindSchema: GenEnum<VmmDependent_Kind> = /*@__PURE__*/
   enumDesc(file_sandmesh_v1_vmms, 1, 0);
 
 /**
@@ -152,8 +147,7 @@ export type ListVmmsRequest = Message<"sandmesh.v1.ListVmmsRequest"> & {
  * Describes the message sandmesh.v1.ListVmmsRequest.
  * Use `create(ListVmmsRequestSchema)` to create a new message.
  */
-export const ListVmmsRequestSchema: GenMessage<ListVmmsRequest> =
-  /*@__PURE__*/
+export const ListVmmsRequestSchema: GenMessage<ListVmmsRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_vmms, 2);
 
 /**
@@ -175,8 +169,7 @@ export type ListVmmsResponse = Message<"sandmesh.v1.ListVmmsResponse"> & {
  * Describes the message sandmesh.v1.ListVmmsResponse.
  * Use `create(ListVmmsResponseSchema)` to create a new message.
  */
-export const ListVmmsResponseSchema: GenMessage<ListVmmsResponse> =
-  /*@__PURE__*/
+export const ListVmmsResponseSchema: GenMessage<ListVmmsResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_vmms, 3);
 
 /**
@@ -207,8 +200,7 @@ export type RetireVmmRequest = Message<"sandmesh.v1.RetireVmmRequest"> & {
  * Describes the message sandmesh.v1.RetireVmmRequest.
  * Use `create(RetireVmmRequestSchema)` to create a new message.
  */
-export const RetireVmmRequestSchema: GenMessage<RetireVmmRequest> =
-  /*@__PURE__*/
+export const RetireVmmRequestSchema: GenMessage<RetireVmmRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_vmms, 4);
 
 /**
@@ -234,8 +226,7 @@ export type RetireVmmResponse = Message<"sandmesh.v1.RetireVmmResponse"> & {
  * Describes the message sandmesh.v1.RetireVmmResponse.
  * Use `create(RetireVmmResponseSchema)` to create a new message.
  */
-export const RetireVmmResponseSchema: GenMessage<RetireVmmResponse> =
-  /*@__PURE__*/
+export const RetireVmmResponseSchema: GenMessage<RetireVmmResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_vmms, 5);
 
 /**
@@ -259,8 +250,7 @@ export type ReinstateVmmRequest = Message<"sandmesh.v1.ReinstateVmmRequest"> & {
  * Describes the message sandmesh.v1.ReinstateVmmRequest.
  * Use `create(ReinstateVmmRequestSchema)` to create a new message.
  */
-export const ReinstateVmmRequestSchema: GenMessage<ReinstateVmmRequest> =
-  /*@__PURE__*/
+export const ReinstateVmmRequestSchema: GenMessage<ReinstateVmmRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_vmms, 6);
 
 /**
@@ -277,8 +267,7 @@ export type ReinstateVmmResponse = Message<"sandmesh.v1.ReinstateVmmResponse"> &
  * Describes the message sandmesh.v1.ReinstateVmmResponse.
  * Use `create(ReinstateVmmResponseSchema)` to create a new message.
  */
-export const ReinstateVmmResponseSchema: GenMessage<ReinstateVmmResponse> =
-  /*@__PURE__*/
+export const ReinstateVmmResponseSchema: GenMessage<ReinstateVmmResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_vmms, 7);
 
 /**
@@ -297,7 +286,7 @@ export const VmmService: GenService<{
     methodKind: "unary";
     input: typeof ListVmmsRequestSchema;
     output: typeof ListVmmsResponseSchema;
-  };
+  },
   /**
    * Refuses from now on to restore memory that a VMM saved. Nothing is deleted or stopped, and a
    * restart or a cold start still boots the disk. Sandboxes that run on it go on, but cannot be
@@ -309,7 +298,7 @@ export const VmmService: GenService<{
     methodKind: "unary";
     input: typeof RetireVmmRequestSchema;
     output: typeof RetireVmmResponseSchema;
-  };
+  },
   /**
    * Undoes `RetireVmm`.
    *
@@ -319,5 +308,7 @@ export const VmmService: GenService<{
     methodKind: "unary";
     input: typeof ReinstateVmmRequestSchema;
     output: typeof ReinstateVmmResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_vmms, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_vmms, 0);
+

@@ -8,11 +8,7 @@ import { file_google_api_annotations } from "../../google/api/annotations_pb.js"
 import type { OperationSchema } from "../../google/longrunning/operations_pb.js";
 import { file_google_longrunning_operations } from "../../google/longrunning/operations_pb.js";
 import type { Duration, EmptySchema, Timestamp } from "@bufbuild/protobuf/wkt";
-import {
-  file_google_protobuf_duration,
-  file_google_protobuf_empty,
-  file_google_protobuf_timestamp,
-} from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import { file_sandmesh_v1_handling } from "./handling_pb.js";
 import { file_sandmesh_v1_permissions } from "./permissions_pb.js";
 import type { Isolation } from "./sandboxes_pb.js";
@@ -22,21 +18,8 @@ import type { Message } from "@bufbuild/protobuf";
 /**
  * Describes the file sandmesh/v1/workers.proto.
  */
-export const file_sandmesh_v1_workers: GenFile =
-  /*@__PURE__*/
-  fileDesc(
-    "ChlzYW5kbWVzaC92MS93b3JrZXJzLnByb3RvEgtzYW5kbWVzaC52MSLvAgoGV29ya2VyEgoKAmlkGAEgASgJEg8KB2hlYWx0aHkYAiABKAgSDwoHcHJvYmxlbRgDIAEoCRIpCglpc29sYXRpb24YBCABKA4yFi5zYW5kbWVzaC52MS5Jc29sYXRpb24SDgoGZHJpdmVyGAUgASgJEhYKDmRyaXZlcl92ZXJzaW9uGAYgASgJEhUKDWRyaXZlcl9yZWFzb24YByABKAkSJwoIY2FwYWNpdHkYCCABKAsyFS5zYW5kbWVzaC52MS5DYXBhY2l0eRIoCglhbGxvY2F0ZWQYCSABKAsyFS5zYW5kbWVzaC52MS5DYXBhY2l0eRIyCg5oZWFydGJlYXRfdGltZRgKIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIY29yZG9uZWQYCyABKAgSEAoIZHJhaW5pbmcYDCABKAgSFAoMc2hhcmVkX3N0b3JlGA0gASgIEgwKBGhvc3QYDiABKAkiUgoIQ2FwYWNpdHkSEQoJc2FuZGJveGVzGAEgASgFEg0KBXZjcHVzGAIgASgFEhIKCm1lbW9yeV9taWIYAyABKAMSEAoIZGlza19taWIYBCABKAMizgEKCldvcmtlckRpc2sSEQoJd29ya2VyX2lkGAEgASgJEg4KBnZvbHVtZRgCIAEoCRISCgpmcmVlX2J5dGVzGAMgASgDEhUKDXJlc2VydmVfYnl0ZXMYBCABKAMSIgoEdXNlcxgFIAMoCzIULnNhbmRtZXNoLnYxLkRpc2tVc2USNgoRbGFyZ2VzdF9zYW5kYm94ZXMYBiADKAsyGy5zYW5kbWVzaC52MS5TYW5kYm94RGlza1VzZRIWCg5oZWxkX3NhbmRib3hlcxgHIAEoBSIrCgdEaXNrVXNlEgwKBGtpbmQYASABKAkSEgoKc2l6ZV9ieXRlcxgCIAEoAyJRCg5TYW5kYm94RGlza1VzZRISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNpemVfYnl0ZXMYAiABKAMSFwoPZXhjbHVzaXZlX2J5dGVzGAMgASgDIikKFEdldFdvcmtlckRpc2tSZXF1ZXN0EhEKCXdvcmtlcl9pZBgBIAEoCSInChJQcnVuZVdvcmtlclJlcXVlc3QSEQoJd29ya2VyX2lkGAEgASgJIk0KE1BydW5lV29ya2VyUmVzcG9uc2USEQoJd29ya2VyX2lkGAEgASgJEiMKBWZyZWVkGAIgAygLMhQuc2FuZG1lc2gudjEuRGlza1VzZSI7ChJMaXN0V29ya2Vyc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkiVAoTTGlzdFdvcmtlcnNSZXNwb25zZRIkCgd3b3JrZXJzGAEgAygLMhMuc2FuZG1lc2gudjEuV29ya2VyEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSI8ChNDb3Jkb25Xb3JrZXJSZXF1ZXN0EhEKCXdvcmtlcl9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIj4KFVVuY29yZG9uV29ya2VyUmVxdWVzdBIRCgl3b3JrZXJfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSKZAQoSRHJhaW5Xb3JrZXJSZXF1ZXN0EhEKCXdvcmtlcl9pZBgBIAEoCRIzChBjYXBhY2l0eV90aW1lb3V0GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiI8ChNEZWxldGVXb3JrZXJSZXF1ZXN0EhEKCXdvcmtlcl9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMokHCg1Xb3JrZXJTZXJ2aWNlEmsKC0xpc3RXb3JrZXJzEh8uc2FuZG1lc2gudjEuTGlzdFdvcmtlcnNSZXF1ZXN0GiAuc2FuZG1lc2gudjEuTGlzdFdvcmtlcnNSZXNwb25zZSIZ8u4bAhgBgtPkkwINEgsvdjEvd29ya2VycxJ2CgxDb3Jkb25Xb3JrZXISIC5zYW5kbWVzaC52MS5Db3Jkb25Xb3JrZXJSZXF1ZXN0GhMuc2FuZG1lc2gudjEuV29ya2VyIi/y7hsCOAGC0+STAiMiHi92MS93b3JrZXJzL3t3b3JrZXJfaWR9OmNvcmRvbjoBKhJ8Cg5VbmNvcmRvbldvcmtlchIiLnNhbmRtZXNoLnYxLlVuY29yZG9uV29ya2VyUmVxdWVzdBoTLnNhbmRtZXNoLnYxLldvcmtlciIx8u4bAjgBgtPkkwIlIiAvdjEvd29ya2Vycy97d29ya2VyX2lkfTp1bmNvcmRvbjoBKhKbAQoLRHJhaW5Xb3JrZXISHy5zYW5kbWVzaC52MS5EcmFpbldvcmtlclJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIkzKQRsKBldvcmtlchIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCOAGC0+STAiIiHS92MS93b3JrZXJzL3t3b3JrZXJfaWR9OmRyYWluOgEqEnUKDERlbGV0ZVdvcmtlchIgLnNhbmRtZXNoLnYxLkRlbGV0ZVdvcmtlclJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiK/LuGwI4AfruGwIQAYLT5JMCGSoXL3YxL3dvcmtlcnMve3dvcmtlcl9pZH0SdwoNR2V0V29ya2VyRGlzaxIhLnNhbmRtZXNoLnYxLkdldFdvcmtlckRpc2tSZXF1ZXN0Ghcuc2FuZG1lc2gudjEuV29ya2VyRGlzayIq8u4bAjgBgtPkkwIeEhwvdjEvd29ya2Vycy97d29ya2VyX2lkfS9kaXNrEoYBCgtQcnVuZVdvcmtlchIfLnNhbmRtZXNoLnYxLlBydW5lV29ya2VyUmVxdWVzdBogLnNhbmRtZXNoLnYxLlBydW5lV29ya2VyUmVzcG9uc2UiNPLuGwI4AfruGwIQAYLT5JMCIiIdL3YxL3dvcmtlcnMve3dvcmtlcl9pZH06cHJ1bmU6ASpiBnByb3RvMw",
-    [
-      file_google_api_annotations,
-      file_google_longrunning_operations,
-      file_google_protobuf_duration,
-      file_google_protobuf_empty,
-      file_google_protobuf_timestamp,
-      file_sandmesh_v1_handling,
-      file_sandmesh_v1_permissions,
-      file_sandmesh_v1_sandboxes,
-    ],
-  );
+export const file_sandmesh_v1_workers: GenFile = /*@__PURE__*/
+  fileDesc("ChlzYW5kbWVzaC92MS93b3JrZXJzLnByb3RvEgtzYW5kbWVzaC52MSLvAgoGV29ya2VyEgoKAmlkGAEgASgJEg8KB2hlYWx0aHkYAiABKAgSDwoHcHJvYmxlbRgDIAEoCRIpCglpc29sYXRpb24YBCABKA4yFi5zYW5kbWVzaC52MS5Jc29sYXRpb24SDgoGZHJpdmVyGAUgASgJEhYKDmRyaXZlcl92ZXJzaW9uGAYgASgJEhUKDWRyaXZlcl9yZWFzb24YByABKAkSJwoIY2FwYWNpdHkYCCABKAsyFS5zYW5kbWVzaC52MS5DYXBhY2l0eRIoCglhbGxvY2F0ZWQYCSABKAsyFS5zYW5kbWVzaC52MS5DYXBhY2l0eRIyCg5oZWFydGJlYXRfdGltZRgKIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIY29yZG9uZWQYCyABKAgSEAoIZHJhaW5pbmcYDCABKAgSFAoMc2hhcmVkX3N0b3JlGA0gASgIEgwKBGhvc3QYDiABKAkiUgoIQ2FwYWNpdHkSEQoJc2FuZGJveGVzGAEgASgFEg0KBXZjcHVzGAIgASgFEhIKCm1lbW9yeV9taWIYAyABKAMSEAoIZGlza19taWIYBCABKAMizgEKCldvcmtlckRpc2sSEQoJd29ya2VyX2lkGAEgASgJEg4KBnZvbHVtZRgCIAEoCRISCgpmcmVlX2J5dGVzGAMgASgDEhUKDXJlc2VydmVfYnl0ZXMYBCABKAMSIgoEdXNlcxgFIAMoCzIULnNhbmRtZXNoLnYxLkRpc2tVc2USNgoRbGFyZ2VzdF9zYW5kYm94ZXMYBiADKAsyGy5zYW5kbWVzaC52MS5TYW5kYm94RGlza1VzZRIWCg5oZWxkX3NhbmRib3hlcxgHIAEoBSIrCgdEaXNrVXNlEgwKBGtpbmQYASABKAkSEgoKc2l6ZV9ieXRlcxgCIAEoAyJRCg5TYW5kYm94RGlza1VzZRISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNpemVfYnl0ZXMYAiABKAMSFwoPZXhjbHVzaXZlX2J5dGVzGAMgASgDIikKFEdldFdvcmtlckRpc2tSZXF1ZXN0EhEKCXdvcmtlcl9pZBgBIAEoCSInChJQcnVuZVdvcmtlclJlcXVlc3QSEQoJd29ya2VyX2lkGAEgASgJIk0KE1BydW5lV29ya2VyUmVzcG9uc2USEQoJd29ya2VyX2lkGAEgASgJEiMKBWZyZWVkGAIgAygLMhQuc2FuZG1lc2gudjEuRGlza1VzZSI7ChJMaXN0V29ya2Vyc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkiVAoTTGlzdFdvcmtlcnNSZXNwb25zZRIkCgd3b3JrZXJzGAEgAygLMhMuc2FuZG1lc2gudjEuV29ya2VyEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSI8ChNDb3Jkb25Xb3JrZXJSZXF1ZXN0EhEKCXdvcmtlcl9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJIj4KFVVuY29yZG9uV29ya2VyUmVxdWVzdBIRCgl3b3JrZXJfaWQYASABKAkSEgoKcmVxdWVzdF9pZBgPIAEoCSKZAQoSRHJhaW5Xb3JrZXJSZXF1ZXN0EhEKCXdvcmtlcl9pZBgBIAEoCRIzChBjYXBhY2l0eV90aW1lb3V0GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhIKCnJlcXVlc3RfaWQYDyABKAkSJwoEd2FpdBgeIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiI8ChNEZWxldGVXb3JrZXJSZXF1ZXN0EhEKCXdvcmtlcl9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGA8gASgJMokHCg1Xb3JrZXJTZXJ2aWNlEmsKC0xpc3RXb3JrZXJzEh8uc2FuZG1lc2gudjEuTGlzdFdvcmtlcnNSZXF1ZXN0GiAuc2FuZG1lc2gudjEuTGlzdFdvcmtlcnNSZXNwb25zZSIZ8u4bAhgBgtPkkwINEgsvdjEvd29ya2VycxJ2CgxDb3Jkb25Xb3JrZXISIC5zYW5kbWVzaC52MS5Db3Jkb25Xb3JrZXJSZXF1ZXN0GhMuc2FuZG1lc2gudjEuV29ya2VyIi/y7hsCOAGC0+STAiMiHi92MS93b3JrZXJzL3t3b3JrZXJfaWR9OmNvcmRvbjoBKhJ8Cg5VbmNvcmRvbldvcmtlchIiLnNhbmRtZXNoLnYxLlVuY29yZG9uV29ya2VyUmVxdWVzdBoTLnNhbmRtZXNoLnYxLldvcmtlciIx8u4bAjgBgtPkkwIlIiAvdjEvd29ya2Vycy97d29ya2VyX2lkfTp1bmNvcmRvbjoBKhKbAQoLRHJhaW5Xb3JrZXISHy5zYW5kbWVzaC52MS5EcmFpbldvcmtlclJlcXVlc3QaHS5nb29nbGUubG9uZ3J1bm5pbmcuT3BlcmF0aW9uIkzKQRsKBldvcmtlchIRT3BlcmF0aW9uTWV0YWRhdGHy7hsCOAGC0+STAiIiHS92MS93b3JrZXJzL3t3b3JrZXJfaWR9OmRyYWluOgEqEnUKDERlbGV0ZVdvcmtlchIgLnNhbmRtZXNoLnYxLkRlbGV0ZVdvcmtlclJlcXVlc3QaFi5nb29nbGUucHJvdG9idWYuRW1wdHkiK/LuGwI4AfruGwIQAYLT5JMCGSoXL3YxL3dvcmtlcnMve3dvcmtlcl9pZH0SdwoNR2V0V29ya2VyRGlzaxIhLnNhbmRtZXNoLnYxLkdldFdvcmtlckRpc2tSZXF1ZXN0Ghcuc2FuZG1lc2gudjEuV29ya2VyRGlzayIq8u4bAjgBgtPkkwIeEhwvdjEvd29ya2Vycy97d29ya2VyX2lkfS9kaXNrEoYBCgtQcnVuZVdvcmtlchIfLnNhbmRtZXNoLnYxLlBydW5lV29ya2VyUmVxdWVzdBogLnNhbmRtZXNoLnYxLlBydW5lV29ya2VyUmVzcG9uc2UiNPLuGwI4AfruGwIQAYLT5JMCIiIdL3YxL3dvcmtlcnMve3dvcmtlcl9pZH06cHJ1bmU6ASpiBnByb3RvMw", [file_google_api_annotations, file_google_longrunning_operations, file_google_protobuf_duration, file_google_protobuf_empty, file_google_protobuf_timestamp, file_sandmesh_v1_handling, file_sandmesh_v1_permissions, file_sandmesh_v1_sandboxes]);
 
 /**
  * @generated from message sandmesh.v1.Worker
@@ -131,8 +114,7 @@ export type Worker = Message<"sandmesh.v1.Worker"> & {
  * Describes the message sandmesh.v1.Worker.
  * Use `create(WorkerSchema)` to create a new message.
  */
-export const WorkerSchema: GenMessage<Worker> =
-  /*@__PURE__*/
+export const WorkerSchema: GenMessage<Worker> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 0);
 
 /**
@@ -166,8 +148,7 @@ export type Capacity = Message<"sandmesh.v1.Capacity"> & {
  * Describes the message sandmesh.v1.Capacity.
  * Use `create(CapacitySchema)` to create a new message.
  */
-export const CapacitySchema: GenMessage<Capacity> =
-  /*@__PURE__*/
+export const CapacitySchema: GenMessage<Capacity> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 1);
 
 /**
@@ -227,8 +208,7 @@ export type WorkerDisk = Message<"sandmesh.v1.WorkerDisk"> & {
  * Describes the message sandmesh.v1.WorkerDisk.
  * Use `create(WorkerDiskSchema)` to create a new message.
  */
-export const WorkerDiskSchema: GenMessage<WorkerDisk> =
-  /*@__PURE__*/
+export const WorkerDiskSchema: GenMessage<WorkerDisk> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 2);
 
 /**
@@ -253,8 +233,7 @@ export type DiskUse = Message<"sandmesh.v1.DiskUse"> & {
  * Describes the message sandmesh.v1.DiskUse.
  * Use `create(DiskUseSchema)` to create a new message.
  */
-export const DiskUseSchema: GenMessage<DiskUse> =
-  /*@__PURE__*/
+export const DiskUseSchema: GenMessage<DiskUse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 3);
 
 /**
@@ -285,8 +264,7 @@ export type SandboxDiskUse = Message<"sandmesh.v1.SandboxDiskUse"> & {
  * Describes the message sandmesh.v1.SandboxDiskUse.
  * Use `create(SandboxDiskUseSchema)` to create a new message.
  */
-export const SandboxDiskUseSchema: GenMessage<SandboxDiskUse> =
-  /*@__PURE__*/
+export const SandboxDiskUseSchema: GenMessage<SandboxDiskUse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 4);
 
 /**
@@ -305,8 +283,7 @@ export type GetWorkerDiskRequest = Message<"sandmesh.v1.GetWorkerDiskRequest"> &
  * Describes the message sandmesh.v1.GetWorkerDiskRequest.
  * Use `create(GetWorkerDiskRequestSchema)` to create a new message.
  */
-export const GetWorkerDiskRequestSchema: GenMessage<GetWorkerDiskRequest> =
-  /*@__PURE__*/
+export const GetWorkerDiskRequestSchema: GenMessage<GetWorkerDiskRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 5);
 
 /**
@@ -325,8 +302,7 @@ export type PruneWorkerRequest = Message<"sandmesh.v1.PruneWorkerRequest"> & {
  * Describes the message sandmesh.v1.PruneWorkerRequest.
  * Use `create(PruneWorkerRequestSchema)` to create a new message.
  */
-export const PruneWorkerRequestSchema: GenMessage<PruneWorkerRequest> =
-  /*@__PURE__*/
+export const PruneWorkerRequestSchema: GenMessage<PruneWorkerRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 6);
 
 /**
@@ -350,8 +326,7 @@ export type PruneWorkerResponse = Message<"sandmesh.v1.PruneWorkerResponse"> & {
  * Describes the message sandmesh.v1.PruneWorkerResponse.
  * Use `create(PruneWorkerResponseSchema)` to create a new message.
  */
-export const PruneWorkerResponseSchema: GenMessage<PruneWorkerResponse> =
-  /*@__PURE__*/
+export const PruneWorkerResponseSchema: GenMessage<PruneWorkerResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 7);
 
 /**
@@ -373,8 +348,7 @@ export type ListWorkersRequest = Message<"sandmesh.v1.ListWorkersRequest"> & {
  * Describes the message sandmesh.v1.ListWorkersRequest.
  * Use `create(ListWorkersRequestSchema)` to create a new message.
  */
-export const ListWorkersRequestSchema: GenMessage<ListWorkersRequest> =
-  /*@__PURE__*/
+export const ListWorkersRequestSchema: GenMessage<ListWorkersRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 8);
 
 /**
@@ -396,8 +370,7 @@ export type ListWorkersResponse = Message<"sandmesh.v1.ListWorkersResponse"> & {
  * Describes the message sandmesh.v1.ListWorkersResponse.
  * Use `create(ListWorkersResponseSchema)` to create a new message.
  */
-export const ListWorkersResponseSchema: GenMessage<ListWorkersResponse> =
-  /*@__PURE__*/
+export const ListWorkersResponseSchema: GenMessage<ListWorkersResponse> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 9);
 
 /**
@@ -421,8 +394,7 @@ export type CordonWorkerRequest = Message<"sandmesh.v1.CordonWorkerRequest"> & {
  * Describes the message sandmesh.v1.CordonWorkerRequest.
  * Use `create(CordonWorkerRequestSchema)` to create a new message.
  */
-export const CordonWorkerRequestSchema: GenMessage<CordonWorkerRequest> =
-  /*@__PURE__*/
+export const CordonWorkerRequestSchema: GenMessage<CordonWorkerRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 10);
 
 /**
@@ -446,8 +418,7 @@ export type UncordonWorkerRequest = Message<"sandmesh.v1.UncordonWorkerRequest">
  * Describes the message sandmesh.v1.UncordonWorkerRequest.
  * Use `create(UncordonWorkerRequestSchema)` to create a new message.
  */
-export const UncordonWorkerRequestSchema: GenMessage<UncordonWorkerRequest> =
-  /*@__PURE__*/
+export const UncordonWorkerRequestSchema: GenMessage<UncordonWorkerRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 11);
 
 /**
@@ -485,8 +456,7 @@ export type DrainWorkerRequest = Message<"sandmesh.v1.DrainWorkerRequest"> & {
  * Describes the message sandmesh.v1.DrainWorkerRequest.
  * Use `create(DrainWorkerRequestSchema)` to create a new message.
  */
-export const DrainWorkerRequestSchema: GenMessage<DrainWorkerRequest> =
-  /*@__PURE__*/
+export const DrainWorkerRequestSchema: GenMessage<DrainWorkerRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 12);
 
 /**
@@ -510,8 +480,7 @@ export type DeleteWorkerRequest = Message<"sandmesh.v1.DeleteWorkerRequest"> & {
  * Describes the message sandmesh.v1.DeleteWorkerRequest.
  * Use `create(DeleteWorkerRequestSchema)` to create a new message.
  */
-export const DeleteWorkerRequestSchema: GenMessage<DeleteWorkerRequest> =
-  /*@__PURE__*/
+export const DeleteWorkerRequestSchema: GenMessage<DeleteWorkerRequest> = /*@__PURE__*/
   messageDesc(file_sandmesh_v1_workers, 13);
 
 /**
@@ -529,7 +498,7 @@ export const WorkerService: GenService<{
     methodKind: "unary";
     input: typeof ListWorkersRequestSchema;
     output: typeof ListWorkersResponseSchema;
-  };
+  },
   /**
    * Gives a worker no new sandboxes. Those that it has go on.
    *
@@ -539,7 +508,7 @@ export const WorkerService: GenService<{
     methodKind: "unary";
     input: typeof CordonWorkerRequestSchema;
     output: typeof WorkerSchema;
-  };
+  },
   /**
    * Lets a worker take sandboxes again, and ends its drain.
    *
@@ -549,7 +518,7 @@ export const WorkerService: GenService<{
     methodKind: "unary";
     input: typeof UncordonWorkerRequestSchema;
     output: typeof WorkerSchema;
-  };
+  },
   /**
    * Cordons a worker and moves its sandboxes to others. The operation succeeds once the worker
    * holds nothing that would be lost with it. If it fails, it says what is left and why.
@@ -560,7 +529,7 @@ export const WorkerService: GenService<{
     methodKind: "unary";
     input: typeof DrainWorkerRequestSchema;
     output: typeof OperationSchema;
-  };
+  },
   /**
    * Declares that a worker which has stopped reporting is gone for good. Its failed sandboxes may
    * then restart elsewhere, from their last snapshots.
@@ -571,7 +540,7 @@ export const WorkerService: GenService<{
     methodKind: "unary";
     input: typeof DeleteWorkerRequestSchema;
     output: typeof EmptySchema;
-  };
+  },
   /**
    * Measures a worker's disk: what is free, and what uses the rest.
    *
@@ -581,7 +550,7 @@ export const WorkerService: GenService<{
     methodKind: "unary";
     input: typeof GetWorkerDiskRequestSchema;
     output: typeof WorkerDiskSchema;
-  };
+  },
   /**
    * Drops a worker's caches. It removes only what can be made or fetched again.
    *
@@ -591,5 +560,7 @@ export const WorkerService: GenService<{
     methodKind: "unary";
     input: typeof PruneWorkerRequestSchema;
     output: typeof PruneWorkerResponseSchema;
-  };
-}> = /*@__PURE__*/ serviceDesc(file_sandmesh_v1_workers, 0);
+  },
+}> = /*@__PURE__*/
+  serviceDesc(file_sandmesh_v1_workers, 0);
+
