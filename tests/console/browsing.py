@@ -4,8 +4,9 @@ import contextlib
 import shutil
 from urllib.parse import urlsplit
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Browser, Page, expect, sync_playwright
 
+from sandmesh import Client
 from sandmesh_checks.harness.waiting import DEFAULT_TIMEOUT_SECONDS
 from sandmesh_gateway.console.pages import BUILT
 from tests.ports.browser import _FLAGS as FLAGS
@@ -45,7 +46,7 @@ def chromium():
 class Profile:
     """One person's browser, with its own storage and connections."""
 
-    def __init__(self, browser, url, data_url):
+    def __init__(self, browser: Browser, url: str, data_url: str) -> None:
         self.url = url
         # The hosts, with their ports, that a page may ask.
         self.hosts = {urlsplit(each).netloc for each in (url, data_url)}
@@ -64,7 +65,7 @@ class Profile:
         page.goto(f"{self.url}/console{path}")
         return page
 
-    def enter(self, client, path="/sandboxes"):
+    def enter(self, client: Client, path: str = "/sandboxes") -> Page:
         """Opens a view by a link that logs in as the client."""
         page = self.open(f"{path}#{urlsplit(client.console_link()).fragment}")
         expect(page.get_by_role("main").get_by_role("heading", level=1)).to_be_visible()

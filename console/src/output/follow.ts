@@ -32,6 +32,8 @@ export interface Following {
 }
 
 const RETRY_MS = 1000;
+// Chunks that have arrived already come with no break, in which the page could answer a click.
+const BUSY_MS = 30;
 const [FASTEST_POLL_MS, SLOWEST_POLL_MS] = [200, 2000];
 
 /**
@@ -61,10 +63,15 @@ export async function follow(log: Log, following: Following): Promise<void> {
   let empty = 0;
 
   const read = async (streams: boolean, until: AbortSignal) => {
+    let rested = performance.now();
     for await (const chunk of log.read(offset, streams, until)) {
       await following.onChunk(chunk, old);
       offset = chunk.offset + chunk.data.length;
       empty = 0;
+      if (performance.now() - rested > BUSY_MS) {
+        await pause(0, signal);
+        rested = performance.now();
+      }
     }
   };
 
