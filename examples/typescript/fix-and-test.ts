@@ -1,6 +1,6 @@
 // What a coding agent does: runs a failing test, fixes the code, and shows what it changed.
 //
-// In a project that has the package `sandmesh`: npx tsx fix-and-test.ts
+// In a project with the package `sandmesh` and "type": "module": npx tsx fix-and-test.ts
 
 import { Client } from "sandmesh";
 

@@ -1,47 +1,15 @@
 """The packed SDK, bundled for a browser, in real Chromium on another origin than the stack's."""
 
-import functools
-import http.server
-import re
-import shutil
-import threading
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from sandmesh.v1 import sessions_pb2
-from tests.ports.browser import _FLAGS as FLAGS
-from tests.support.programs import ROOT
-from tests.typescript import packed
-
-# Not localhost, so the page lacks what browsers keep for secure ones, such as `crypto.subtle`.
-HOST = "app.test"
+from tests.typescript.pages import call, open_page
 
 
 @pytest.fixture(scope="module")
 def page(project, tmp_path_factory):
-    site = tmp_path_factory.mktemp("site")
-    manual = (ROOT / "docs/typescript.md").read_text().partition("## In a browser")[2]
-    [example] = re.findall(r"^```ts\n(.*?)^```", manual, re.M | re.S)
-    (project / "manual-page.ts").write_text(example)
-    options = ("--bundle", "--format=esm", "--target=es2022", f"--outdir={site}")
-    packed.run(packed.TOOLS / "esbuild", "in-page.js", "manual-page.ts", *options, cwd=project)
-    assert not re.search(r"""["']node:""", (site / "in-page.js").read_text())
-    (site / "index.html").write_text("<!doctype html><title>An application</title>")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=site)
-    flags = [*FLAGS, f"--host-resolver-rules=MAP {HOST} 127.0.0.1"]
-    with (
-        http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags) as browser,
-    ):
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            opened = browser.new_page()
-            opened.goto(f"http://{HOST}:{server.server_port}/")
-            yield opened
-        finally:
-            server.shutdown()
+    with open_page(project, tmp_path_factory.mktemp("site")) as opened:
+        yield opened
 
 
 @pytest.fixture
@@ -50,11 +18,6 @@ def session(client, box):
     request = sessions_pb2.CreateSessionRequest(sandbox_id=box.id, sandbox=True)
     made = client._connection.call(request, sessions_pb2.Session)
     return {"id": made.id, "url": made.url, "token": made.token}
-
-
-def call(page, name, *arguments):
-    script = "async ([name, given]) => (await import('/in-page.js'))[name](...given)"
-    return page.evaluate(script, [name, arguments])
 
 
 def test_a_page_with_only_a_session_runs_commands(page, session):

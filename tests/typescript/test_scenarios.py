@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.programs import ROOT, program
+from tests.templates.images import busybox_image
 from tests.typescript import packed
 from tests.typescript.archives import write_archives
 
@@ -19,7 +20,7 @@ from tests.typescript.archives import write_archives
         "killed-gateway",
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("lifecycle", "cells", "ports", "accounts")
+            for name in ("lifecycle", "cells", "rich-results", "ports", "accounts")
         ),
     ],
 )
@@ -39,9 +40,14 @@ def test_a_download_writes_nowhere_else(play, on_stack, tmp_path):
 
 
 @pytest.mark.slow
-def test_templates_are_built_from_each_source(play, on_stack, registry):
+def test_templates_are_built_from_each_source(play, on_stack, registry, tmp_path):
     login = dict(zip(("TEST_REGISTRY_USER", "TEST_REGISTRY_PASSWORD"), registry.login, strict=True))
-    play("templates", on_stack | login | {"TEST_IMAGE": registry.busybox})
+    images = {
+        "TEST_IMAGE": registry.busybox,
+        "TEST_IMAGE_LAYOUT": str(busybox_image().write_layout(tmp_path / "layout")),
+        "TEST_SAVED_IMAGE": str(busybox_image().write_docker_archive(tmp_path / "saved.tar")),
+    }
+    play("templates", on_stack | login | images)
 
 
 @pytest.mark.slow

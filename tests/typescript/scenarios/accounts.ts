@@ -26,7 +26,7 @@ test("a user is made, logs in as a viewer, and is changed and deleted", async ()
 
 test("a key is made, hands its authority to a ticket once, is audited and is revoked", async () => {
   const key = await admin.keys.create("job", { scopes: ["read"], ttlMs: 600_000 });
-  assert.doesNotMatch(JSON.stringify(key), /smk_/);
+  assert.match(JSON.stringify(key), /smk_/);
   const ticket =
     (await new Client({ apiKey: key.secret }).consoleLink()).split("#ticket=")[1] ?? "";
   const { accessToken } = await client.loginWithTicket(ticket);
@@ -46,6 +46,8 @@ test("a sandbox follows a named policy, and gets a secret's placeholder", async 
   await client.secrets.create(name, "value", { hosts: ["a.example"] });
   await box.setPolicy({ policy: name });
   await box.setPolicy({ policy: box.info.networkPolicy });
+  const edited = { ...box.info.networkPolicy, deny: ["a.example"] };
+  await assert.rejects(box.setPolicy({ policy: edited }), { message: /together with rules/ });
   await box.setSecrets([{ secret: name, placeholderEnv: "TOKEN" }]);
   assert.match((await box.run("echo $TOKEN")).text, /^(?!value)\S+\n$/);
   assert.equal((await client.secrets.rotate(name, "another")).version, 2);

@@ -181,8 +181,24 @@ test("a key that a prototype has stays data", async () => {
   assert.equal((await box.run(["printenv", "__proto__"], { env })).text, "data\n");
 });
 
-test("no key or token shows in a log, in JSON or in an error", async () => {
-  const session = await box.createSession();
+test("a result shows its text in a log and in JSON", async () => {
+  const result = await box.run("echo out; echo err >&2");
+  assert.match(inspect(result), /text: 'out\\n',\s+stderrText: 'err\\n'/);
+  const sent = JSON.parse(JSON.stringify(result)) as Partial<typeof result>;
+  assert.deepEqual([sent.text, sent.exitCode, sent.stdout], ["out\n", 0, undefined]);
+});
+
+test("a record keeps its credential in JSON, in a copy and in a log", async () => {
+  const [session, preview] = await Promise.all([box.createSession(), box.preview(8000)]);
+  await box.revokePreview(preview);
+  const given = JSON.parse(JSON.stringify(session)) as typeof session;
+  assert.equal(await client.attach(given).files.exists("/"), true);
+  assert.match({ ...preview }.url, /ticket=/);
+  assert.ok(inspect(preview).includes(preview.url));
+  assert.equal(structuredClone(await box.refresh()).env.GREETING, "hello");
+});
+
+test("no key, token or variable shows in the log of a handle or an error", async () => {
   const wrong = `${setting("API_KEY").slice(0, -4)}0000`;
   const errors = await Promise.all(
     [{ apiKey: wrong }, { accessToken: `${wrong}\nx` }].map((options) =>
@@ -190,9 +206,8 @@ test("no key or token shows in a log, in JSON or in an error", async () => {
     ),
   );
   assert.ok(errors.every((error) => error instanceof SandmeshError));
-  const shown = [client, box, await box.refresh(), await box.start("true"), session, errors];
-  const log = inspect(shown, { depth: null, getters: true }) + JSON.stringify(shown);
-  assert.doesNotMatch(log, /smk_|eyJ|GREETING/);
-  assert.match(session.token, /^eyJ/);
-  assert.equal(box.info.env.GREETING, "hello");
+  const shown = [client, box, await box.refresh(), await box.start("true"), errors];
+  assert.doesNotMatch(inspect(shown, { depth: null, getters: true }), /smk_|eyJ|hello/);
+  assert.doesNotMatch(JSON.stringify(shown), /smk_|eyJ/);
+  assert.match(inspect(box.info.env), /hello/);
 });

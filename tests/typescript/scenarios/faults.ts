@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { test } from "node:test";
-import { Client } from "sandmesh";
+import { Client, type SandmeshError } from "sandmesh";
 import * as faults from "./faulty-proxy.js";
 import { FaultyProxy, message } from "./faulty-proxy.js";
 import { all, box as direct, numbers, readUntil, text, unique, waitUntil } from "./stack.js";
@@ -37,6 +37,14 @@ test("an aborted create leaves no sandbox, though its reply never came", async (
   await assert.rejects(client.create({ labels, signal: stop.signal }), { name: "AbortError" });
   assert.deepEqual(await client.list({ labels }), []);
   assert.equal((await client.reports.list({ labels })).length, 1);
+});
+
+test("a create says that it may have left a sandbox when its client is closed", async (t) => {
+  const { proxy, client } = await FaultyProxy.start(t);
+  proxy.inject("CreateSandbox", () => client.close());
+  await assert.rejects(client.create(), (error: SandmeshError) =>
+    /may be left behind/.test(String(error.notes)),
+  );
 });
 
 test("an aborted run leaves no command, and one that was aborted before sends nothing", async (t) => {

@@ -61,6 +61,29 @@ test("a watch reports changes from the moment that it resolves", async () => {
   assert.deepEqual([first?.kind, first?.path], ["created", `${folder}/a`]);
 });
 
+test("a watch can be looped over without being awaited", async () => {
+  const folder = (await files.mkdir(`/tmp/${unique()}`)).path;
+  const watch = files.watch(folder);
+  const changes = all(watch);
+  await watch;
+  await files.remove(folder);
+  assert.equal((await changes)[0]?.kind, "removed");
+  await assert.rejects(all(files.watch(folder)), { reason: "FILE_NOT_FOUND" });
+});
+
+test("an aborted write cancels a stream that has gone quiet, and leaves no file", async () => {
+  const [path, stop] = [`/tmp/${unique()}`, new AbortController()];
+  let wasCancelled = false;
+  const source = {
+    start: (queue: ReadableStreamDefaultController<Uint8Array>) => queue.enqueue(Buffer.of(1)),
+    pull: () => stop.abort(),
+    cancel: () => void (wasCancelled = true),
+  };
+  const quiet = new ReadableStream(source, { highWaterMark: 0 });
+  await assert.rejects(files.write(path, quiet, { signal: stop.signal }), { name: "AbortError" });
+  assert.deepEqual([await files.exists(path), wasCancelled], [false, true]);
+});
+
 test("a file is copied both ways with its mode and time", async (t) => {
   const [local, path, data] = [scratch(t), `/tmp/${unique()}`, randomBytes(1_300_000)];
   fs.writeFileSync(`${local}/a`, data, { mode: 0o750 });

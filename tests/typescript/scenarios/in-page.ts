@@ -59,6 +59,19 @@ export async function manage(url: string) {
   return (await failure(new Client({ url, accessToken: "any", retryTimeoutMs: 0 }).list())).message;
 }
 
+export async function logInAndManage(url: string, login: [string, string], sandboxId: string) {
+  const { accessToken } = await new Client({ url }).login(...login);
+  const client = new Client({ url, accessToken });
+  await using events = client.events({ sandboxId, afterSequence: 0 });
+  const [box] = await client.list();
+  return {
+    labels: (await box?.update({ labels: { by: "page" } }))?.labels,
+    text: (await box?.run("echo hi"))?.text,
+    firstEvent: (await events.next()).value?.state,
+    field: (await failure(client.create({ vcpus: 0 }))).field,
+  };
+}
+
 export async function readAcrossKill(session: SessionSource) {
   const process = await attach(session).start("seq 1000; read; seq 1001 2000");
   let seen = "";

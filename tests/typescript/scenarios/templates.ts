@@ -1,4 +1,4 @@
-/** Templates from an image, a Dockerfile and a sandbox. */
+/** Templates from an image, an archive, a Dockerfile and a sandbox. */
 
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
@@ -53,6 +53,15 @@ test("an image is built on first use, and templates are built on it", async (t) 
   const buildId = await templates.startBuild(name, { dockerfile });
   await templates.cancel(buildId);
   assert.equal((await templates.getBuild(buildId)).failure?.reason, "OPERATION_ABORTED");
+});
+
+test("an archive is built from a folder, a file or a Blob", async (t) => {
+  const saved = setting("SAVED_IMAGE");
+  for (const archive of [setting("IMAGE_LAYOUT"), saved, new Blob([fs.readFileSync(saved)])]) {
+    const { name, cwd, provenance } = await templates.build(unique(), { archive });
+    t.after(() => templates.delete(name));
+    assert.deepEqual([provenance?.kind, cwd], ["archive", "/srv/app"]);
+  }
 });
 
 test("a Dockerfile's mistakes are found before anything is uploaded", async (t) => {

@@ -2,6 +2,7 @@
 
 import { join } from "../files/content.js";
 import { Stream, type OutputEvent } from "../gen/sandmesh/v1/processes_pb.js";
+import { showAs } from "../messages/showing.js";
 import type { Bytes, Chunk, Outcome, Result } from "../records/index.js";
 
 const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
@@ -107,7 +108,7 @@ export class Collector {
     const [stdout, stderr] = [tails.stdout.bytes(), tails.stderr.bytes()];
     // Decoded on first use, since the output may be large and need not be text.
     let text: string | undefined, stderrText: string | undefined;
-    return {
+    const result: Result = {
       outcome: kind,
       ...outcome,
       stdout,
@@ -120,5 +121,12 @@ export class Collector {
         return (stderrText ??= decoder.decode(stderr));
       },
     };
+    return showAs(result, withoutBytes);
   }
+}
+
+/** JSON would make a property of each byte, and a log would print numbers and no text. */
+function withoutBytes(result: Result): object {
+  const fields = Object.entries(result).filter(([, value]) => !ArrayBuffer.isView(value));
+  return Object.fromEntries(fields);
 }

@@ -66,23 +66,40 @@ export async function* regroup(
 }
 
 export function contentOf(field: string, data: Data): Content {
-  const of = (source: () => Iterable<unknown> | AsyncIterable<unknown>) =>
-    async function* () {
-      for await (const piece of source()) yield* split(toBytes(field, piece), CHUNK_BYTES);
-    };
   if (data instanceof Blob) {
     return { pieces: () => slices(data), canRepeat: true, size: data.size, blob: data };
   }
   if (typeof data === "object" && data !== null && !ArrayBuffer.isView(data)) {
-    if ("getReader" in data) return { pieces: of(() => read(data)), canRepeat: false };
+    if ("getReader" in data) return readOnce(field, () => iterate(data));
     // A Node stream that fails before its first read would end the program. That read throws it.
     (data as { on?: (event: string, listener: () => void) => void }).on?.("error", () => undefined);
-    if (Symbol.asyncIterator in data || Symbol.iterator in data) {
-      return { pieces: of(() => data), canRepeat: Array.isArray(data) };
+    if (Symbol.asyncIterator in data) return readOnce(field, () => data[Symbol.asyncIterator]());
+    if (Symbol.iterator in data) {
+      return { pieces: () => piecesOf(field, data), canRepeat: Array.isArray(data) };
     }
   }
   const bytes = toBytes(field, data);
-  return { pieces: of(() => [bytes]), canRepeat: true, size: bytes.length };
+  return { pieces: () => piecesOf(field, [bytes]), canRepeat: true, size: bytes.length };
+}
+
+async function* piecesOf(
+  field: string,
+  source: Iterable<unknown> | AsyncIterable<unknown>,
+): AsyncGenerator<Bytes, void> {
+  for await (const piece of source) yield* split(toBytes(field, piece), CHUNK_BYTES);
+}
+
+/** Returns content whose source is told at once when its reader stops, even during a read. */
+function readOnce(field: string, open: () => AsyncIterator<unknown>): Content {
+  let source: AsyncIterator<unknown> | undefined;
+  const pieces = piecesOf(field, { [Symbol.asyncIterator]: () => (source = open()) });
+  const end = pieces.return.bind(pieces);
+  // A generator's own would first wait for the read, which on a quiet source is for ever.
+  pieces.return = async () => {
+    await source?.return?.();
+    return end();
+  };
+  return { pieces: () => pieces, canRepeat: false };
 }
 
 /** Returns the same content, which calls `report` with how much of it has been taken. */
@@ -105,11 +122,10 @@ async function* slices(blob: Blob): AsyncGenerator<Bytes, void> {
 }
 
 /** Safari cannot iterate a `ReadableStream`. */
-async function* read(stream: ReadableStream<Uint8Array>): AsyncGenerator<Uint8Array, void> {
+function iterate(stream: ReadableStream<Uint8Array>): AsyncIterator<unknown> {
   const reader = stream.getReader();
-  try {
-    for (let step = await reader.read(); !step.done; step = await reader.read()) yield step.value;
-  } finally {
-    await reader.cancel();
-  }
+  return {
+    next: () => reader.read(),
+    return: async () => ({ done: true, value: await reader.cancel() }),
+  };
 }

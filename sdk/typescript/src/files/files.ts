@@ -188,12 +188,22 @@ export class Files {
   /**
    * Watches `path`, and with `recursive` every directory below it, until that path is removed.
    *
-   * Resolves once the watch is in place. It does not keep the sandbox from suspending.
+   * Use it in `for await`, or first await it, which resolves once the watch is in place. It does
+   * not keep the sandbox from suspending.
    */
-  async watch(
+  watch(
     path = "",
-    options: opts.FileOptions & { recursive?: boolean } = {},
-  ): Promise<Stream<FileChange>> {
+    options: opts.WatchOptions = {},
+  ): Promise<Stream<FileChange>> & AsyncIterable<FileChange> {
+    const opening = this.#watch(path, options);
+    return Object.assign(opening, {
+      async *[Symbol.asyncIterator]() {
+        yield* await opening;
+      },
+    });
+  }
+
+  async #watch(path: string, options: opts.WatchOptions): Promise<Stream<FileChange>> {
     const { signal, ...rest } = checked(options, { ...USER, recursive: "boolean" });
     const [session, call] = [this.#session, Call.to(method.watchFiles, { path, ...rest })];
     const changes = new Stream<FileChange>(signal, async function* (open) {

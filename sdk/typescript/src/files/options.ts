@@ -38,6 +38,10 @@ export interface StatOptions extends FileOptions {
   checksum?: boolean;
 }
 
+export interface WatchOptions extends FileOptions {
+  recursive?: boolean;
+}
+
 export interface CopyOptions extends FileOptions {
   /** What to leave out of a directory: patterns as in `.gitignore`, or the text of such a file. */
   exclude?: string | readonly string[];

@@ -42,10 +42,8 @@ export function networkPolicy(options: PolicyOptions): NetworkPolicy | undefined
   const given = pick(options, POLICY);
   if (!given) return undefined;
   const { policy, ...rules } = given;
-  const { effectiveRules, ...own } = typeof policy === "object" ? policy : { name: policy };
-  // As read from a sandbox, a named policy also lists its rules, which a request must not.
-  const whole = own.name && effectiveRules ? { name: own.name } : own;
-  const message = toMessage(NetworkPolicySchema, whole, "policy.");
+  const own = typeof policy === "object" ? policy : { name: policy };
+  const message = toMessage(NetworkPolicySchema, { ...own, effectiveRules: undefined }, "policy.");
   merge(NetworkPolicySchema, message, toMessage(NetworkPolicySchema, rules));
   return message;
 }

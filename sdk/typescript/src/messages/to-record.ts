@@ -7,6 +7,7 @@ import { field_behavior, FieldBehavior } from "../gen/google/api/field_behavior_
 import { StatusSchema, type Status } from "../gen/google/rpc/status_pb.js";
 import type * as records from "../records/index.js";
 import { DURATION, nameOf, TIMESTAMP, wordsOf } from "./fields.js";
+import { logAs } from "./showing.js";
 import { errorFromStatus } from "./status.js";
 
 /** The record of each message that a call returns. */
@@ -54,14 +55,6 @@ export type RecordOf<M> = M extends { $typeName: infer Name extends keyof Record
   ? Records[Name]
   : unknown;
 
-/** Fields that may hold a credential. They are not enumerable, so no log or JSON has them. */
-const HIDDEN = new Set([
-  "AccessToken.access_token",
-  "ApiKey.secret",
-  "Preview.url",
-  "Sandbox.env",
-  "Session.token",
-]);
 /** Fields that are the client's own business, or that it never sets. */
 const LEFT_OUT = new Set([
   "Process.output_grace",
@@ -107,11 +100,15 @@ export function toRecord<D extends DescMessage>(
       value = fromValue(field, value);
     }
     record[nameOf(field)] = value;
-    if (HIDDEN.has(fullName(field))) {
-      Object.defineProperty(record, nameOf(field), { enumerable: false });
-    }
   }
+  if (schema.typeName === "sandmesh.v1.Sandbox") logAs(record, maskEnv);
   return record as RecordOf<MessageShape<D>>;
+}
+
+/** Variables may hold keys, and whoever logs a sandbox has not asked for those. */
+function maskEnv(info: { env?: object }): object {
+  const masked = Object.keys(info.env ?? {}).map((name) => [name, "***"] as const);
+  return { ...info, env: Object.fromEntries(masked) };
 }
 
 export function toFailure(status: Status): records.Failure {

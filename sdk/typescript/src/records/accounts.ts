@@ -73,7 +73,7 @@ export interface ApiKey {
   scopes: Scope[];
   sandboxLabels: Record<string, string>;
   expireTime?: Date;
-  /** The key itself, which only `keys.create` returns. Not enumerable: logs and JSON lack it. */
+  /** The key itself, which only `keys.create` returns. */
   secret: string;
   creatorId: string;
   createTime: Date;
@@ -91,7 +91,6 @@ export interface Identity {
 
 /** A login's token, for `new Client({ accessToken })`. */
 export interface AccessToken {
-  /** Not enumerable: logs and JSON lack it. */
   accessToken: string;
   expireTime: Date;
   dataUrl: string;
@@ -102,7 +101,6 @@ export interface SandboxSession {
   id: string;
   sandboxId: string;
   url: string;
-  /** Not enumerable: logs and JSON lack it. Send `{ ...session, token: session.token }`. */
   token: string;
   expireTime: Date;
 }

@@ -81,10 +81,7 @@ export interface Preview {
   sessionId: string;
   sandboxId: string;
   port: number;
-  /**
-   * What to open. A private preview's has its ticket only when it is made. Not enumerable: logs
-   * and JSON lack it.
-   */
+  /** What to open. A private preview's has its ticket only when it is made. */
   url: string;
   origin: string;
   public: boolean;

@@ -32,7 +32,7 @@ export interface Outcome {
   denialsIncomplete?: boolean;
 }
 
-/** How a command ended, and what it printed. */
+/** How a command ended, and what it printed. In a log or as JSON, it has its text and no bytes. */
 export interface Result extends Omit<Outcome, "kind"> {
   outcome: OutcomeKind;
   stdout: Bytes;

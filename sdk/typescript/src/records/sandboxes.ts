@@ -55,7 +55,7 @@ export interface SandboxInfo {
   snapshot: string;
   resources: Resources;
   isolation?: Isolation;
-  /** Not enumerable, since it may hold keys: logs and JSON lack it. */
+  /** It may hold keys. In Node, `console.log` of the whole record masks them; JSON does not. */
   env: Record<string, string>;
   labels: Record<string, string>;
   annotations: Record<string, string>;

@@ -10,7 +10,7 @@ import { SandboxSchema, SandboxService } from "../gen/sandmesh/v1/sandboxes_pb.j
 import { CLEAN_UP_MS, OPERATION_WAIT_MS } from "../limits.js";
 import { checked, checkText, type Shape } from "../messages/checks.js";
 import * as parts from "../messages/parts.js";
-import { addNote, ignoring } from "../messages/status.js";
+import { addNote, hasReason, ignoring } from "../messages/status.js";
 import { toMessage } from "../messages/to-message.js";
 import type { FirstUseOptions } from "../options.js";
 import type { RateLimits, Snapshot } from "../records/index.js";
@@ -95,7 +95,8 @@ export async function creating<T>(
     return await finish(operation);
   } catch (error) {
     const wasLost = error instanceof UnavailableError && connection.management.wasReached;
-    if (operation || (call.sent && (wasLost || signal?.aborted))) {
+    const wasStopped = signal?.aborted || hasReason(error, "CLIENT_CLOSED");
+    if (operation || (call.sent && (wasLost || wasStopped))) {
       const ms = Math.min(CLEAN_UP_MS, Math.max(connection.retryTimeoutMs, 1000));
       await within(ms, (soon) => deleteCreated(connection, call, operation, soon)).catch(
         (failure: unknown) => {
