@@ -30,12 +30,12 @@ _SET_VISIBILITY = """(state) => {
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(*more_flags):
     program = shutil.which("chromium")
     assert program, "chromium is missing; run scripts/setup --tests"
     assert (BUILT / "index.html").exists(), "the console is not built; run scripts/build-console"
     expect.set_options(timeout=_TIMEOUT_MS)
-    flags = [*FLAGS, f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1"]
+    flags = [*FLAGS, f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1", *more_flags]
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=program, args=flags) as browser,
