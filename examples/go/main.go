@@ -1,6 +1,8 @@
 // Runs a command in a new sandbox over gRPC, with stubs that are made from protos/ alone.
 //
 //	cd examples/go && GOOGLEAPIS=DIR ./generate && eval "$(sandmesh env)" && go run . uname -a
+//
+// For a stack with a private CA, set SSL_CERT_FILE to its certificate.
 package main
 
 import (
@@ -11,6 +13,7 @@ import (
 	"net/url"
 	"os"
 	"os/signal"
+	"syscall"
 	"time"
 
 	"cloud.google.com/go/longrunning/autogen/longrunningpb"
@@ -27,7 +30,8 @@ import (
 const ownFailure = 125
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	// By default each of these would end the program before it deletes its sandbox.
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGPIPE)
 	code, err := run(ctx, os.Args[1:])
 	stop()
 	if err != nil {
@@ -55,7 +59,12 @@ func run(ctx context.Context, argv []string) (code int, err error) {
 	manage := bearer(context.WithoutCancel(ctx), token.AccessToken)
 	sandboxes := pb.NewSandboxServiceClient(api)
 
-	sandbox := &pb.Sandbox{Template: "base", Labels: map[string]string{"example": "go"}}
+	sandbox := &pb.Sandbox{
+		Template: "base",
+		Labels:   map[string]string{"example": "go"},
+		// In case this program is killed outright.
+		Lifecycle: &pb.Lifecycle{IdleAction: pb.Lifecycle_IDLE_ACTION_DELETE},
+	}
 	creation, err := sandboxes.CreateSandbox(manage, &pb.CreateSandboxRequest{Sandbox: sandbox})
 	if err != nil {
 		return 0, err

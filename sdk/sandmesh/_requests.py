@@ -42,9 +42,6 @@ def network_policy(
     kind = network_pb2.NetworkPolicy
     if not isinstance(policy, NetworkPolicy):
         message = to_message(kind, name=policy)
-    elif policy.name:
-        # As read from a sandbox, it also lists the named policy's rules.
-        message = to_message(kind, name=policy.name)
     else:
         message = to_message(kind, **vars(policy) | {"effective_rules": None})
     message.MergeFrom(

@@ -76,14 +76,17 @@ def test_a_go_program_runs_a_command_with_only_the_protos(stack, client, tmp_pat
     build = './generate && go vet . && test -z "$(gofmt -l main.go)" && go build -o run .'
     subprocess.run(build, shell=True, cwd=source, env=os.environ | tools, check=True)
 
+    direct = {"SANDMESH_URL": stack.url, "SANDMESH_API_KEY": stack.api_key}
+
     def go_run(*command, key=stack.api_key):
-        variables = {"SANDMESH_URL": stack.url, "SANDMESH_API_KEY": key}
+        variables = direct | {"SANDMESH_API_KEY": key}
         done = subprocess.run([source / "run", *command], env=variables, capture_output=True)
         return done.returncode, done.stdout, done.stderr
 
     assert go_run("sh", "-c", "uname; echo other >&2; exit 3") == (3, b"Linux\n", b"other\n")
     for failed, cause in ((go_run("missing"), b"missing"), (go_run("true", key="x"), b"API key")):
         assert (failed[0], failed[1], cause in failed[2]) == (125, b"", True)
+    subprocess.run("./run yes | head -c 1", shell=True, cwd=source, env=stack.env | direct)
     assert list(client.list(labels={"example": "go"})) == []
 
 

@@ -281,6 +281,7 @@ def test_a_client_cannot_say_who_it_is(api, controller, tenant):
             scopes=["SCOPE_READ"],
             sandbox_labels={"team": "a"},
             expire_time=claims_of(token)["exp"],
+            signing_key_id=jwt.get_unverified_header(token)["kid"],
         )
 
 

@@ -59,6 +59,7 @@ def test_clients_here_and_on_the_lan_need_no_data_url_with_or_without_tls(laptop
         assert stack.cli("logout").returncode == 0
         works(stack.cli)
         works(stack.cli, env=old_shell)
+        assert stack.cli("console", "--admin").stdout.startswith("https://")
         assert stack.cli("preview", "box", "80").stdout.startswith("https://80-")
         assert "use https" in from_the_laptop("ls").stderr
         remote["SANDMESH_URL"] = f"https://{SERVER}:17000"

@@ -1,6 +1,7 @@
 """Both clients, against a real stack and real VMs."""
 
 import asyncio
+import dataclasses
 import hashlib
 import itertools
 import os
@@ -159,3 +160,15 @@ def test_a_reader_loses_nothing_when_the_gateway_is_killed(stack, shared_box):
         b"%d" % number for number in range(1, 2001)
     ]
     stack.wait_healthy()
+
+
+def test_a_rule_that_is_added_to_a_named_policy_is_refused_and_not_dropped(client):
+    client.policies.create("open-web", allow_public=True, deny=["a.example"])
+    try:
+        with client.create(policy="open-web") as box:
+            named = box.info.network_policy
+            box.set_policy(policy=named)
+            with pytest.raises(sandmesh.InvalidArgumentError):
+                box.set_policy(policy=dataclasses.replace(named, deny=["b.example"]))
+    finally:
+        client.policies.delete("open-web")

@@ -78,3 +78,15 @@ def test_tickets_and_their_tokens_end_with_the_login_or_key(api, tenant):
 
     assert [redeem(api, ticket).status for ticket in unused] == [401, 401]
     assert [api.get("/v1/identity", token).reason for token in tokens] == ["TOKEN_REVOKED"] * 2
+
+
+def test_a_ticket_outlasts_a_rotation_unless_that_revokes_the_old_key(deployment, api, tenant):
+    before, leaked = (ticket_of(api, tenant.admin) for _ in range(2))
+    rotate = "/v1/signingKeys:rotate"
+
+    assert api.post(rotate, deployment.operator).reason == "OK"
+    assert redeem(api, before).reason == "OK"
+    assert api.post(rotate, deployment.operator, {"revokePrevious": True}).reason == "OK"
+    deployment.operator = deployment.login_operator()
+
+    assert redeem(api, leaked).reason == "UNAUTHENTICATED"

@@ -98,7 +98,7 @@ def verify(token: str, key_id: str, key: Ed25519PublicKey) -> Caller:
         kind = Kind(claims["kind"])
         if claims["aud"] != _AUDIENCES[kind]:
             raise invalid_token()
-        identity = _identity(kind, claims)
+        identity = _identity(kind, claims, key_id)
         expire_time = float(claims["exp"])
     except (jwt.PyJWTError, KeyError, TypeError, ValueError):
         raise invalid_token() from None
@@ -111,7 +111,7 @@ def verify(token: str, key_id: str, key: Ed25519PublicKey) -> Caller:
     return Caller(kind, identity, metadata, key_id, expire_time, frozenset(depends_on))
 
 
-def _identity(kind: Kind, claims: Mapping[str, Any]) -> Principal | Attachment:
+def _identity(kind: Kind, claims: Mapping[str, Any], key_id: str) -> Principal | Attachment:
     common = {
         "project_id": claims["project_id"],
         "subject": claims["sub"],
@@ -130,7 +130,7 @@ def _identity(kind: Kind, claims: Mapping[str, Any]) -> Principal | Attachment:
         )
     # A newer token service may grant a scope that no method here asks for.
     scopes = [name for name in claims["scopes"] if name in Scope.DESCRIPTOR.values_by_name]
-    common["expire_time"] = claims["exp"]
+    common |= {"expire_time": claims["exp"], "signing_key_id": key_id}
     if kind is Kind.SERVICE:
         return Principal(**common, scopes=scopes, sandbox_labels=claims["sandbox_labels"])
     return Principal(**common, scopes=scopes, admin=claims["admin"], operator=claims["operator"])

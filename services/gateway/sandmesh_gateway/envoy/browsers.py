@@ -53,7 +53,10 @@ def console_routes() -> list[Config]:
     reading = parts.header_matches(":method", "GET|HEAD")
     wants_a_page = {"name": "accept", "string_match": {"prefix": "text/html"}}
     # Relative, since behind a proxy the scheme and port are not ours.
-    location = {"header": {"key": "location", "value": f"{PREFIX}/"}}
+    location = {
+        "header": {"key": "location", "value": f"{PREFIX}/"},
+        "append_action": "OVERWRITE_IF_EXISTS_OR_ADD",
+    }
     return [
         parts.route(
             {"path_separated_prefix": PREFIX, "headers": [reading]}, f"{Plane.MANAGEMENT}-web"

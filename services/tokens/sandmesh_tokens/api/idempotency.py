@@ -56,9 +56,14 @@ class IdempotencyKey(Generic[M]):
             ) from None
         return None if response is None else self._response_type.FromString(response)
 
-    def save(self, sql: sa.Connection, project_id: str, response: M) -> M:
+    def save(
+        self,
+        sql: sa.Connection,
+        project_id: str,
+        response: M,
+        seconds: float = limits.REQUEST_RETENTION_SECONDS,
+    ) -> M:
         """Encrypts and saves the response, and returns it."""
         if self._row:
-            content, seconds = response.SerializeToString(), limits.REQUEST_RETENTION_SECONDS
-            self._row.save(sql, project_id, content, self._request, seconds)
+            self._row.save(sql, project_id, response.SerializeToString(), self._request, seconds)
         return response

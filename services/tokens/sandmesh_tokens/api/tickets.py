@@ -20,12 +20,14 @@ from sandmesh.v1.tokens_pb2 import (
 from sandmesh_common.errors import Reason, ServiceError
 from sandmesh_common.ids import is_id
 from sandmesh_common.internal.v1.authority_pb2 import Principal
+from sandmesh_common.settings.tokens import MAX_TOKEN_SECONDS
 from sandmesh_tokens import limits
 from sandmesh_tokens.accounts import api_keys, logins
 from sandmesh_tokens.api.base import Components
 from sandmesh_tokens.api.idempotency import IdempotencyKey
 from sandmesh_tokens.db.schema import timestamp
 from sandmesh_tokens.db.sealed_rows import SealedRow
+from sandmesh_tokens.signing import signing_keys
 
 _CONTEXT = b"login ticket"
 
@@ -56,21 +58,24 @@ class Tickets:
         seconds = min(limits.TICKET_SECONDS, holder.expire_time - time.time())
         self._row(ticket).save(sql, maker.project_id, holder.SerializeToString(), _CONTEXT, seconds)
         made = LoginTicket(ticket=ticket, expire_time=timestamp(time.time() + seconds))
-        return idempotency.save(sql, maker.project_id, made)
+        # Not for the usual day, in which any key could fill the project's limit with these.
+        return idempotency.save(sql, maker.project_id, made, limits.TICKET_SECONDS)
 
     def redeem(self, sql: sa.Connection, request: LoginWithTicketRequest) -> AccessToken:
         secret = self.components.idempotency_secret
         idempotency = IdempotencyKey.of(secret, f"ticket {request.ticket}", request, AccessToken)
         if (first := idempotency.find(sql)) is not None:
             return first
-        if (content := self._row(request.ticket).take(sql, _CONTEXT)) is None:
+        content = self._row(request.ticket).take(sql, _CONTEXT)
+        holder, issuer = Principal.FromString(content or b""), self.components.issuer
+        # Revoking a leaked signing key must also end the tickets that its tokens made.
+        if content is None or not signing_keys.is_trusted(sql, holder.signing_key_id):
             raise ServiceError(
                 Reason.UNAUTHENTICATED,
                 "this link has been used or has expired; `sandmesh console` prints a new one",
                 field="ticket",
             )
-        holder, issuer = Principal.FromString(content), self.components.issuer
-        seconds = holder.expire_time - time.time()
+        seconds = min(holder.expire_time - time.time(), MAX_TOKEN_SECONDS)
         if is_id(holder.subject, "key"):
             scopes = [Scope.Name(scope) for scope in holder.scopes]
             key = api_keys.get_valid(sql, holder.credential_id)
@@ -78,7 +83,7 @@ class Tickets:
         else:
             user = logins.user_of(sql, holder.credential_id)
             token = issuer.user_token(user, holder.credential_id, seconds=seconds)
-        return idempotency.save(sql, holder.project_id, token)
+        return idempotency.save(sql, holder.project_id, token, limits.TICKET_SECONDS)
 
     def _row(self, ticket: str) -> SealedRow:
         # A request id's name has a subject where this has nothing.

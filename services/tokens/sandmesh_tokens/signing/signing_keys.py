@@ -21,6 +21,11 @@ def current(sql: sa.Connection) -> Row:
     return sql.execute(signing_keys.select().where(_IS_CURRENT)).one()
 
 
+def is_trusted(sql: sa.Connection, key_id: str) -> bool:
+    """Whether what a key signed still counts."""
+    return bool(count(sql, signing_keys, signing_keys.c.id == key_id))
+
+
 def ensure(sql: sa.Connection, keyring: Keyring) -> Row:
     """Returns the current signing key, and makes one if there is none."""
     if not count(sql, signing_keys, _IS_CURRENT):

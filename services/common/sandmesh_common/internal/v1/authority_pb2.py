@@ -28,7 +28,7 @@ from sandmesh.v1 import permissions_pb2 as sandmesh_dot_v1_dot_permissions__pb2
 from sandmesh.v1 import tokens_pb2 as sandmesh_dot_v1_dot_tokens__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+sandmesh_common/internal/v1/authority.proto\x12\x14sandmesh.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x18sandmesh/v1/tokens.proto\"\xa3\x02\n\tPrincipal\x12\x12\n\nproject_id\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x15\n\rcredential_id\x18\x03 \x01(\t\x12\"\n\x06scopes\x18\x04 \x03(\x0e\x32\x12.sandmesh.v1.Scope\x12J\n\x0esandbox_labels\x18\x05 \x03(\x0b\x32\x32.sandmesh.internal.v1.Principal.SandboxLabelsEntry\x12\r\n\x05\x61\x64min\x18\x06 \x01(\x08\x12\x10\n\x08operator\x18\x07 \x01(\x08\x12\x13\n\x0b\x65xpire_time\x18\x08 \x01(\x01\x1a\x34\n\x12SandboxLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe6\x01\n\nAttachment\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.sandmesh.v1.SessionKind\x12\x12\n\nproject_id\x18\x03 \x01(\t\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\x12\x12\n\nprocess_id\x18\x05 \x01(\t\x12\x0f\n\x07subject\x18\x06 \x01(\t\x12\x15\n\rcredential_id\x18\x07 \x01(\t\x12\x0c\n\x04port\x18\x08 \x01(\x05\x12\x16\n\x0eworker_address\x18\t \x01(\t\x12\x12\n\nroute_time\x18\n \x01(\x01\"R\n\x1aMintAttachmentTokenRequest\x12\x34\n\nattachment\x18\x01 \x01(\x0b\x32 .sandmesh.internal.v1.Attachment\"]\n\x1bMintAttachmentTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"=\n\x13MintKeyTokenRequest\x12\x12\n\napi_key_id\x18\x01 \x01(\t\x12\x12\n\nfor_upload\x18K \x01(\x08\"?\n\x14RevokeSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x13\n\x0bsession_ids\x18\x02 \x03(\t\"(\n\x12\x46indProjectRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\")\n\x13\x46indProjectResponse\x12\x12\n\nproject_id\x18\x01 \x01(\t\"-\n\x10\x42ootstrapRequest\x12\x19\n\x11stored_project_id\x18\x01 \x01(\t\"m\n\x11\x42ootstrapResponse\x12\x12\n\nproject_id\x18\x01 \x01(\t\x12\x0f\n\x07project\x18\x02 \x01(\t\x12\x10\n\x08username\x18\x03 \x01(\t\x12\x10\n\x08password\x18\x04 \x01(\t\x12\x0f\n\x07\x61pi_key\x18\x05 \x01(\t\"(\n\x15WatchAuthorityRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\"\xa6\x01\n\x16WatchAuthorityResponse\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12+\n\x07key_set\x18\x02 \x01(\x0b\x32\x1a.sandmesh.v1.JsonWebKeySet\x12\x35\n\x0brevocations\x18\x03 \x03(\x0b\x32 .sandmesh.internal.v1.Revocation\x12\x17\n\x0fsole_project_id\x18\x04 \x01(\t\"M\n\nRevocation\x12\x0e\n\x06target\x18\x01 \x01(\t\x12/\n\x0b\x66orget_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xbe\x02\n\x16\x41ttachmentTokenService\x12z\n\x13MintAttachmentToken\x12\x30.sandmesh.internal.v1.MintAttachmentTokenRequest\x1a\x31.sandmesh.internal.v1.MintAttachmentTokenResponse\x12S\n\rRevokeSession\x12*.sandmesh.internal.v1.RevokeSessionRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0cMintKeyToken\x12).sandmesh.internal.v1.MintKeyTokenRequest\x1a\x18.sandmesh.v1.AccessToken2v\n\x10\x44irectoryService\x12\x62\n\x0b\x46indProject\x12(.sandmesh.internal.v1.FindProjectRequest\x1a).sandmesh.internal.v1.FindProjectResponse2p\n\x10\x42ootstrapService\x12\\\n\tBootstrap\x12&.sandmesh.internal.v1.BootstrapRequest\x1a\'.sandmesh.internal.v1.BootstrapResponse2\x82\x01\n\x0fVerifierService\x12o\n\x0eWatchAuthority\x12+.sandmesh.internal.v1.WatchAuthorityRequest\x1a,.sandmesh.internal.v1.WatchAuthorityResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+sandmesh_common/internal/v1/authority.proto\x12\x14sandmesh.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dsandmesh/v1/permissions.proto\x1a\x18sandmesh/v1/tokens.proto\"\xbb\x02\n\tPrincipal\x12\x12\n\nproject_id\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x15\n\rcredential_id\x18\x03 \x01(\t\x12\"\n\x06scopes\x18\x04 \x03(\x0e\x32\x12.sandmesh.v1.Scope\x12J\n\x0esandbox_labels\x18\x05 \x03(\x0b\x32\x32.sandmesh.internal.v1.Principal.SandboxLabelsEntry\x12\r\n\x05\x61\x64min\x18\x06 \x01(\x08\x12\x10\n\x08operator\x18\x07 \x01(\x08\x12\x13\n\x0b\x65xpire_time\x18\x08 \x01(\x01\x12\x16\n\x0esigning_key_id\x18\t \x01(\t\x1a\x34\n\x12SandboxLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe6\x01\n\nAttachment\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.sandmesh.v1.SessionKind\x12\x12\n\nproject_id\x18\x03 \x01(\t\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\x12\x12\n\nprocess_id\x18\x05 \x01(\t\x12\x0f\n\x07subject\x18\x06 \x01(\t\x12\x15\n\rcredential_id\x18\x07 \x01(\t\x12\x0c\n\x04port\x18\x08 \x01(\x05\x12\x16\n\x0eworker_address\x18\t \x01(\t\x12\x12\n\nroute_time\x18\n \x01(\x01\"R\n\x1aMintAttachmentTokenRequest\x12\x34\n\nattachment\x18\x01 \x01(\x0b\x32 .sandmesh.internal.v1.Attachment\"]\n\x1bMintAttachmentTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"=\n\x13MintKeyTokenRequest\x12\x12\n\napi_key_id\x18\x01 \x01(\t\x12\x12\n\nfor_upload\x18K \x01(\x08\"?\n\x14RevokeSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x13\n\x0bsession_ids\x18\x02 \x03(\t\"(\n\x12\x46indProjectRequest\x12\x12\n\nproject_id\x18\x01 \x01(\t\")\n\x13\x46indProjectResponse\x12\x12\n\nproject_id\x18\x01 \x01(\t\"-\n\x10\x42ootstrapRequest\x12\x19\n\x11stored_project_id\x18\x01 \x01(\t\"m\n\x11\x42ootstrapResponse\x12\x12\n\nproject_id\x18\x01 \x01(\t\x12\x0f\n\x07project\x18\x02 \x01(\t\x12\x10\n\x08username\x18\x03 \x01(\t\x12\x10\n\x08password\x18\x04 \x01(\t\x12\x0f\n\x07\x61pi_key\x18\x05 \x01(\t\"(\n\x15WatchAuthorityRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\"\xa6\x01\n\x16WatchAuthorityResponse\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12+\n\x07key_set\x18\x02 \x01(\x0b\x32\x1a.sandmesh.v1.JsonWebKeySet\x12\x35\n\x0brevocations\x18\x03 \x03(\x0b\x32 .sandmesh.internal.v1.Revocation\x12\x17\n\x0fsole_project_id\x18\x04 \x01(\t\"M\n\nRevocation\x12\x0e\n\x06target\x18\x01 \x01(\t\x12/\n\x0b\x66orget_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xbe\x02\n\x16\x41ttachmentTokenService\x12z\n\x13MintAttachmentToken\x12\x30.sandmesh.internal.v1.MintAttachmentTokenRequest\x1a\x31.sandmesh.internal.v1.MintAttachmentTokenResponse\x12S\n\rRevokeSession\x12*.sandmesh.internal.v1.RevokeSessionRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0cMintKeyToken\x12).sandmesh.internal.v1.MintKeyTokenRequest\x1a\x18.sandmesh.v1.AccessToken2v\n\x10\x44irectoryService\x12\x62\n\x0b\x46indProject\x12(.sandmesh.internal.v1.FindProjectRequest\x1a).sandmesh.internal.v1.FindProjectResponse2p\n\x10\x42ootstrapService\x12\\\n\tBootstrap\x12&.sandmesh.internal.v1.BootstrapRequest\x1a\'.sandmesh.internal.v1.BootstrapResponse2\x82\x01\n\x0fVerifierService\x12o\n\x0eWatchAuthority\x12+.sandmesh.internal.v1.WatchAuthorityRequest\x1a,.sandmesh.internal.v1.WatchAuthorityResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,39 +38,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PRINCIPAL_SANDBOXLABELSENTRY']._loaded_options = None
   _globals['_PRINCIPAL_SANDBOXLABELSENTRY']._serialized_options = b'8\001'
   _globals['_PRINCIPAL']._serialized_start=189
-  _globals['_PRINCIPAL']._serialized_end=480
-  _globals['_PRINCIPAL_SANDBOXLABELSENTRY']._serialized_start=428
-  _globals['_PRINCIPAL_SANDBOXLABELSENTRY']._serialized_end=480
-  _globals['_ATTACHMENT']._serialized_start=483
-  _globals['_ATTACHMENT']._serialized_end=713
-  _globals['_MINTATTACHMENTTOKENREQUEST']._serialized_start=715
-  _globals['_MINTATTACHMENTTOKENREQUEST']._serialized_end=797
-  _globals['_MINTATTACHMENTTOKENRESPONSE']._serialized_start=799
-  _globals['_MINTATTACHMENTTOKENRESPONSE']._serialized_end=892
-  _globals['_MINTKEYTOKENREQUEST']._serialized_start=894
-  _globals['_MINTKEYTOKENREQUEST']._serialized_end=955
-  _globals['_REVOKESESSIONREQUEST']._serialized_start=957
-  _globals['_REVOKESESSIONREQUEST']._serialized_end=1020
-  _globals['_FINDPROJECTREQUEST']._serialized_start=1022
-  _globals['_FINDPROJECTREQUEST']._serialized_end=1062
-  _globals['_FINDPROJECTRESPONSE']._serialized_start=1064
-  _globals['_FINDPROJECTRESPONSE']._serialized_end=1105
-  _globals['_BOOTSTRAPREQUEST']._serialized_start=1107
-  _globals['_BOOTSTRAPREQUEST']._serialized_end=1152
-  _globals['_BOOTSTRAPRESPONSE']._serialized_start=1154
-  _globals['_BOOTSTRAPRESPONSE']._serialized_end=1263
-  _globals['_WATCHAUTHORITYREQUEST']._serialized_start=1265
-  _globals['_WATCHAUTHORITYREQUEST']._serialized_end=1305
-  _globals['_WATCHAUTHORITYRESPONSE']._serialized_start=1308
-  _globals['_WATCHAUTHORITYRESPONSE']._serialized_end=1474
-  _globals['_REVOCATION']._serialized_start=1476
-  _globals['_REVOCATION']._serialized_end=1553
-  _globals['_ATTACHMENTTOKENSERVICE']._serialized_start=1556
-  _globals['_ATTACHMENTTOKENSERVICE']._serialized_end=1874
-  _globals['_DIRECTORYSERVICE']._serialized_start=1876
-  _globals['_DIRECTORYSERVICE']._serialized_end=1994
-  _globals['_BOOTSTRAPSERVICE']._serialized_start=1996
-  _globals['_BOOTSTRAPSERVICE']._serialized_end=2108
-  _globals['_VERIFIERSERVICE']._serialized_start=2111
-  _globals['_VERIFIERSERVICE']._serialized_end=2241
+  _globals['_PRINCIPAL']._serialized_end=504
+  _globals['_PRINCIPAL_SANDBOXLABELSENTRY']._serialized_start=452
+  _globals['_PRINCIPAL_SANDBOXLABELSENTRY']._serialized_end=504
+  _globals['_ATTACHMENT']._serialized_start=507
+  _globals['_ATTACHMENT']._serialized_end=737
+  _globals['_MINTATTACHMENTTOKENREQUEST']._serialized_start=739
+  _globals['_MINTATTACHMENTTOKENREQUEST']._serialized_end=821
+  _globals['_MINTATTACHMENTTOKENRESPONSE']._serialized_start=823
+  _globals['_MINTATTACHMENTTOKENRESPONSE']._serialized_end=916
+  _globals['_MINTKEYTOKENREQUEST']._serialized_start=918
+  _globals['_MINTKEYTOKENREQUEST']._serialized_end=979
+  _globals['_REVOKESESSIONREQUEST']._serialized_start=981
+  _globals['_REVOKESESSIONREQUEST']._serialized_end=1044
+  _globals['_FINDPROJECTREQUEST']._serialized_start=1046
+  _globals['_FINDPROJECTREQUEST']._serialized_end=1086
+  _globals['_FINDPROJECTRESPONSE']._serialized_start=1088
+  _globals['_FINDPROJECTRESPONSE']._serialized_end=1129
+  _globals['_BOOTSTRAPREQUEST']._serialized_start=1131
+  _globals['_BOOTSTRAPREQUEST']._serialized_end=1176
+  _globals['_BOOTSTRAPRESPONSE']._serialized_start=1178
+  _globals['_BOOTSTRAPRESPONSE']._serialized_end=1287
+  _globals['_WATCHAUTHORITYREQUEST']._serialized_start=1289
+  _globals['_WATCHAUTHORITYREQUEST']._serialized_end=1329
+  _globals['_WATCHAUTHORITYRESPONSE']._serialized_start=1332
+  _globals['_WATCHAUTHORITYRESPONSE']._serialized_end=1498
+  _globals['_REVOCATION']._serialized_start=1500
+  _globals['_REVOCATION']._serialized_end=1577
+  _globals['_ATTACHMENTTOKENSERVICE']._serialized_start=1580
+  _globals['_ATTACHMENTTOKENSERVICE']._serialized_end=1898
+  _globals['_DIRECTORYSERVICE']._serialized_start=1900
+  _globals['_DIRECTORYSERVICE']._serialized_end=2018
+  _globals['_BOOTSTRAPSERVICE']._serialized_start=2020
+  _globals['_BOOTSTRAPSERVICE']._serialized_end=2132
+  _globals['_VERIFIERSERVICE']._serialized_start=2135
+  _globals['_VERIFIERSERVICE']._serialized_end=2265
 # @@protoc_insertion_point(module_scope)

@@ -55,6 +55,7 @@ class Principal(_message.Message):
     ADMIN_FIELD_NUMBER: _builtins.int
     OPERATOR_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    SIGNING_KEY_ID_FIELD_NUMBER: _builtins.int
     project_id: _builtins.str
     subject: _builtins.str
     """A user's id or an API key's."""
@@ -64,7 +65,8 @@ class Principal(_message.Message):
     operator: _builtins.bool
     """An admin who also manages projects and signing keys."""
     expire_time: _builtins.float
-    """When the caller's token expires (Unix time)."""
+    """When the caller's token expires (Unix time), and the key that signed it."""
+    signing_key_id: _builtins.str
     @_builtins.property
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_permissions_pb2.Scope.ValueType]: ...
     @_builtins.property
@@ -82,10 +84,11 @@ class Principal(_message.Message):
         admin: _builtins.bool = ...,
         operator: _builtins.bool = ...,
         expire_time: _builtins.float = ...,
+        signing_key_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin", b"admin", "credential_id", b"credential_id", "expire_time", b"expire_time", "operator", b"operator", "project_id", b"project_id", "sandbox_labels", b"sandbox_labels", "scopes", b"scopes", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin", b"admin", "credential_id", b"credential_id", "expire_time", b"expire_time", "operator", b"operator", "project_id", b"project_id", "sandbox_labels", b"sandbox_labels", "scopes", b"scopes", "signing_key_id", b"signing_key_id", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
