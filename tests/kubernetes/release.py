@@ -28,6 +28,10 @@ class Release:
     url: str = "http://127.0.0.1:7070"
     ca_file: Path | None = None
 
+    @property
+    def data_url(self) -> str:
+        return self.url.replace(HOSTS["api"], HOSTS["data"]).replace(":7070", ":7071")
+
     def write(self, name: str, values: dict) -> str:
         """Writes values to a file, and returns Helm's option for it."""
         (self.home / name).write_text(json.dumps(values))

@@ -14,7 +14,7 @@ from tests.kubernetes.cluster import addons
 from tests.kubernetes.load import unbroken_output, under_load
 from tests.kubernetes.manual import commands
 from tests.kubernetes.release import HOSTS, URL, VERSION, empty_cluster, wait
-from tests.kubernetes.uses import check_https, check_preview
+from tests.kubernetes.uses import check_console, check_https, check_preview
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.usefixtures("diagnosed")]
 
@@ -75,10 +75,12 @@ def test_the_manuals_steps_lead_to_a_command_a_preview_and_https(release):
     with release.client() as client, client.create(allow=["allowed.test"]) as box:
         check_preview(release, box)
         check_https(release, box)
+        check_console(release, box)
 
 
-def test_an_ingress_carries_previews_and_long_streams(exposed, counter):
+def test_an_ingress_carries_previews_the_console_and_long_streams(exposed, counter):
     check_preview(exposed, counter.box)
+    check_console(exposed, counter.box)
     # Past Traefik's limit on a request.
     assert counter.box.run("sleep 65; echo over", timeout=200).text == "over\n"
 
