@@ -63,7 +63,8 @@ const { outputFiles, metafile } = await build({
   entryPoints: ["src/main.tsx"],
   conditions: ["sandmesh-source"],
   bundle: true,
-  splitting: true,
+  // One script: an open page must need no more files, which an upgrade may have replaced.
+  splitting: false,
   format: "esm",
   target: ["chrome123", "firefox128", "safari17.5"],
   minify: true,

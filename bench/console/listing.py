@@ -1,19 +1,17 @@
 """Times the list's first page, with few sandboxes in the database and with many."""
 
-import contextlib
-import sqlite3
 from typing import Any
 
 from sandmesh import Client
 from sandmesh_bench.figures import Row, Series, Target
 from sandmesh_checks.harness.failure import expect
 from sandmesh_checks.harness.stack import Stack
+from tests.console.copies import set_copies
 
 FEW, MANY = 50, 5_000
 PAGE = 50
 # The sizes take turns, so that a change in the machine's load reaches both.
 TURNS = 3
-_COPIES = "sbx_0000%"
 # Notes when the frame after the page's last row has been drawn, from the start of the navigation.
 _WATCH = f"""
 window.drawn = new Promise((resolve) => {{
@@ -34,7 +32,7 @@ def measure(stack: Stack, client: Client, page: Any, rounds: int) -> Row:
         original.suspend()
         try:
             for size in (FEW, MANY) * TURNS:
-                _set_copies(stack, original.id, size - 1)
+                set_copies(stack, original.id, size - 1)
                 # The first load after the change is not counted.
                 loads = [_load(stack, page) for _ in range(rounds + 1)]
                 for milliseconds in loads[1:]:
@@ -42,7 +40,7 @@ def measure(stack: Stack, client: Client, page: Any, rounds: int) -> Row:
                 listed = len(client.list(state="suspended"))
                 expect(listed == size, f"{listed} sandboxes are listed, and not {size}")
         finally:
-            _set_copies(stack, original.id, 0)
+            set_copies(stack, original.id, 0)
     ratio = series[MANY].median / series[FEW].median
     return Row("list", series[MANY], [series[FEW]], targets=[Target("the ratio", ratio, 1.5)])
 
@@ -52,17 +50,3 @@ def _load(stack: Stack, page: Any) -> float:
     page.goto(f"{stack.url}/console/sandboxes")
     page.locator("tbody tr").nth(PAGE - 1).wait_for()
     return float(page.evaluate("drawn"))
-
-
-def _set_copies(stack: Stack, original_id: str, count: int) -> None:
-    """Leaves `count` copies of a suspended sandbox's rows in the controller's database."""
-    path = stack.home / "controller/controller.db"
-    ids = [(f"sbx_{number:026}", original_id) for number in range(count)]
-    with contextlib.closing(sqlite3.connect(path, timeout=60)) as sql, sql:
-        for table, key in (("sandboxes", "id"), ("sandbox_labels", "sandbox_id")):
-            sql.execute(f"DELETE FROM {table} WHERE {key} LIKE ?", [_COPIES])
-            names = [column[1] for column in sql.execute(f"PRAGMA table_info({table})")]
-            values = ", ".join("?" if name == key else f'"{name}"' for name in names)
-            sql.executemany(
-                f"INSERT INTO {table} SELECT {values} FROM {table} WHERE {key} = ?", ids
-            )

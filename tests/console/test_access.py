@@ -75,6 +75,8 @@ def test_every_screen_fits_and_passes_an_accessibility_check(
     page = profile.enter(operator)
     page.set_viewport_size(size)
     page.emulate_media(color_scheme=scheme)
+    # After a reload, Files and Changes do not wait for a click.
+    page.reload()
     page.evaluate((ROOT / "node_modules/axe-core/axe.min.js").read_text())
     found = {}
     for path in screens:

@@ -20,6 +20,7 @@ def upload(page, name, content):
 def test_files_are_uploaded_replaced_only_on_request_downloaded_and_deleted(profile, client, box):
     box.files.mkdir("work")
     page = profile.enter(client, f"/sandboxes/{box.id}/files")
+    press(page, "Open")
     follow(page, "work")
     expect(page.get_by_role("heading", name="This folder is empty")).to_be_visible()
     content = bytes(range(256)) * 4096
@@ -28,7 +29,7 @@ def test_files_are_uploaded_replaced_only_on_request_downloaded_and_deleted(prof
     assert downloaded(page, page, "Download data.bin").path().read_bytes() == content
 
     upload(page, "data.bin", b"new")
-    expect(page.get_by_role("dialog")).to_contain_text("data.bin")
+    expect(page.get_by_role("dialog")).to_contain_text("/home/user/work/data.bin")
     assert box.files.read("work/data.bin") == content
     submit(page, "Replace")
     assert box.files.read("work/data.bin") == b"new"
@@ -37,6 +38,22 @@ def test_files_are_uploaded_replaced_only_on_request_downloaded_and_deleted(prof
     submit(page, "Delete")
     expect(row(page, "data.bin")).to_have_count(0)
     assert not box.files.exists("work/data.bin")
+
+
+@pytest.mark.slow
+def test_an_upload_that_is_refused_after_its_screen_was_left_says_so(profile, client, box):
+    box.files.write("taken", "old")
+    page, held = profile.enter(client, f"/sandboxes/{box.id}/files"), []
+    press(page, "Open")
+    expect(row(page, "taken")).to_be_visible()
+    page.route("**/files/content?*", lambda route: held.append(route))
+    with page.expect_request("**/files/content?*"):
+        upload(page, "taken", b"new")
+    follow(page, "Workers")
+    expect(page.get_by_role("heading", name="Workers")).to_be_visible()
+    held[0].continue_()
+    expect(page.get_by_role("alert")).to_contain_text("already has them: taken")
+    assert box.files.read_text("taken") == "old"
 
 
 def test_hostile_names_and_content_stay_text(profile, client, box):
@@ -49,6 +66,7 @@ def test_hostile_names_and_content_stay_text(profile, client, box):
     for number, name in enumerate(names):
         box.files.write(f"odd/{name}", f"<script>alert({number})</script>", parents=True)
     page = profile.enter(client, f"/sandboxes/{box.id}/files?path=/home/user/odd")
+    press(page, "Open")
     for number, shown in enumerate(names.values()):
         follow(page, shown)
         expect(page.locator(".file-text")).to_have_text(f"<script>alert({number})</script>")
@@ -74,6 +92,7 @@ def test_hostile_labels_and_commands_stay_text(profile, client, box):
 def test_a_large_folder_comes_a_page_at_a_time(profile, client, box):
     box.run("mkdir /tmp/many; cd /tmp/many; seq -f 'file-%04g' 1 3000 | xargs touch")
     page = profile.enter(client, f"/sandboxes/{box.id}/files?path=/tmp/many")
+    press(page, "Open")
     expect(page.locator("tbody tr")).to_have_count(100)
     press(page, "Next")
     expect(page.locator("tbody tr").first).to_contain_text("file-0101")
@@ -90,6 +109,7 @@ def test_changes_are_a_bounded_diff_with_hidden_characters_shown(profile, client
     box.run("seq 100000 >app/b.txt; cd app; seq -f 'z%g' 300 | xargs touch")
 
     page = profile.enter(client, f"/sandboxes/{box.id}/changes?since={point.id}&path=app")
+    press(page, "Compare")
     expect(page.locator(".diff-line.deleted code")).to_have_text("-old")
     expect(page.locator(".diff-line.added code").first).to_have_text(f"+{MARKUP}⟨U+202E⟩")
     expect(page.get_by_role("main")).to_contain_text("50 of 302")

@@ -34,7 +34,8 @@ def test_a_password_opens_the_view_that_was_asked_for_and_logging_out_revokes_it
     assert profile.context.cookies() == []
 
     token = asked.value.headers["authorization"].removeprefix("Bearer ")
-    press(page, "Log out")
+    with page.expect_response("**/Logout"):
+        press(page, "Log out")
     expect(page.get_by_label("Password")).to_be_visible()
     assert token not in page.evaluate("JSON.stringify(localStorage)")
     with Client(url=stack.url, access_token=token) as old, pytest.raises(AuthenticationError):
@@ -114,10 +115,14 @@ def test_a_revoked_login_is_renewed_over_the_same_view_and_keeps_what_was_typed(
     expect(ended(page)).to_have_count(0)
     expect(page.get_by_label("Alias", exact=True)).to_have_value("half-typed")
 
-    # Someone else, by a link in another tab, gets nothing of this.
+    # Someone else, by a link in another tab, must ask first, and gets nothing of this.
     operator.users.update(name, role="viewer")
     expect(ended(page)).to_be_visible()
-    profile.enter(operator)
+    other = profile.open(f"/#{urlsplit(operator.console_link()).fragment}")
+    question = other.get_by_role("dialog", name="Switch to another login?")
+    expect(question).to_be_visible()
+    expect(page.get_by_label("Alias", exact=True)).to_have_value("half-typed")
+    press(question, "Switch")
     expect(account(page)).not_to_contain_text(name)
     expect(page.get_by_role("dialog")).to_have_count(0)
 

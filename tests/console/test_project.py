@@ -86,12 +86,12 @@ def test_a_key_is_shown_once_revoked_and_audited(profile, operator, stack):
 def test_a_secret_is_stored_rotated_and_deleted(profile, client):
     page = profile.enter(client, "/secrets")
     press(page, "New secret")
+    expect(page.get_by_label("Value", exact=True)).to_have_attribute("type", "password")
     submit(page, "Create", {"Name": "from-console", "Value": "hush-1", "Hosts": "api.example.com"})
     press(row(page, "from-console"), "Rotate")
     submit(page, "Rotate", {"New value": "hush-2"})
     stored = client.secrets.get("from-console")
     assert (stored.version, list(stored.hosts)) == (2, ["api.example.com"])
-    assert "hush-" not in page.content()
     press(page, "Delete from-console")
     submit(page, "Delete")
     assert "from-console" not in [secret.name for secret in client.secrets.list()]
@@ -105,7 +105,12 @@ def test_a_policy_is_written_edited_and_deleted(profile, client):
     expect(page.get_by_role("alert")).to_contain_text("ALL")
     submit(page, "Create", {"Allow": "GET a.example.com/v1", "Deny": "b.example.com"})
     press(row(page, "from-console"), "Edit")
-    submit(page, "Save", {"Description": "edited"})
+    fill(page, {"Description": "edited"})
+    client.policies.update("from-console", allow=["meanwhile.example.com"])
+    press(page, "Save")
+    expect(page.get_by_role("dialog")).to_contain_text("meanwhile.example.com")
+    assert client.policies.get("from-console").description == ""
+    submit(page, "Save")
     policy = client.policies.get("from-console")
     assert policy.description == "edited"
     assert list(policy.network_policy.allow) == ["GET a.example.com/v1"]

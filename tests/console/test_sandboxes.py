@@ -134,6 +134,8 @@ def test_charts_show_what_a_sandbox_uses(profile, client, labels):
         page.get_by_role("img", name=re.compile(r"CPU over time.*peak [1-9]\d+%"))
     ).to_be_visible()
     expect(page.get_by_role("img", name=re.compile(r"Memory over time.*MiB"))).to_be_visible()
+    box.pause()
+    expect(page.get_by_role("region", name="CPU")).to_contain_text(re.compile(r"% at \d+:\d+"))
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import { Loaded } from "../components/Loaded";
 import { Notice } from "../components/Notice";
 import { Paged } from "../components/paging";
 import { Badge, Code } from "../components/values";
+import { OnRequest } from "../sandboxes/OnRequest";
 import { type SandboxProps, nameOf } from "../sandboxes/parts";
 import { useRead } from "../server/context";
 import { count, sentence } from "../text/format";
@@ -75,8 +76,7 @@ function ChangedFiles({ changes }: { changes: Change[] }) {
   );
 }
 
-/** What differs on the disk. Each comparison starts a VM, so it is repeated only on request. */
-export function Changes({ box }: SandboxProps) {
+function Comparison({ box }: SandboxProps) {
   const address = useAddress();
   const [since, path, exclude] = [
     address.get("since"),
@@ -173,5 +173,15 @@ export function Changes({ box }: SandboxProps) {
         </Loaded>
       </Card>
     </>
+  );
+}
+
+/** What differs on the disk. Each comparison starts a VM, so it is made only on request. */
+export function Changes(props: SandboxProps) {
+  const effect = "A comparison starts another VM, and pauses a running sandbox for a moment.";
+  return (
+    <OnRequest action="Compare" effect={effect}>
+      <Comparison {...props} />
+    </OnRequest>
   );
 }

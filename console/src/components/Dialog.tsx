@@ -53,10 +53,14 @@ const CloseDialog = createContext<() => void>(() => undefined);
 /** Holds the open dialog above the screens, so that it outlasts the row that opened it. */
 export function DialogHost({ children }: { children: ReactNode }) {
   const [path] = useLocation();
-  const [open, setOpen] = useState<{ dialog: ReactNode; path: string; key: number }>();
-  if (open && open.path !== path) setOpen(undefined);
+  const [open, setOpen] = useState<{ dialog: ReactNode; key: number }>();
+  const [shownPath, setShownPath] = useState(path);
+  if (shownPath !== path) {
+    setShownPath(path);
+    setOpen(undefined);
+  }
   const show = (dialog: ReactNode) => {
-    setOpen({ dialog, path, key: performance.now() });
+    setOpen({ dialog, key: performance.now() });
   };
   // Work that ends late must close only its own dialog.
   const close = () => {

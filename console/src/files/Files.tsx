@@ -10,8 +10,10 @@ import { Card, Empty } from "../components/layout";
 import { Loaded } from "../components/Loaded";
 import { usePage } from "../components/paging";
 import { Code } from "../components/values";
+import { OnRequest, noteRequest } from "../sandboxes/OnRequest";
 import { type SandboxProps, WakeButton } from "../sandboxes/parts";
 import { useRead } from "../server/context";
+import { shorten, visible } from "../text/visible";
 import { FileContent, PREVIEW_BYTES } from "./FileContent";
 import { Folder } from "./Folder";
 import { type Place, linkTo } from "./place";
@@ -19,11 +21,12 @@ import { DownloadFile, Upload } from "./transfers";
 
 const FILES_A_PAGE = 100;
 const USERS = [
-  { value: "", name: "Default user" },
+  { value: "", name: "User" },
   { value: "root", name: "Root" },
 ];
 // A path may have 2,000 parts.
 const MAX_CRUMBS = 12;
+const MAX_QUOTED_PATH = 200;
 
 type Opened = { file: FileInfo; listing?: Page<FileInfo>; content?: Uint8Array };
 
@@ -51,6 +54,12 @@ function Crumbs({ place, path }: { place: Place; path: string }) {
       <Link href={linkTo(place, "/")} aria-label="The root folder">
         <Code>/</Code>
       </Link>
+      {names.length > MAX_CRUMBS && (
+        <>
+          <ChevronRight />
+          <span title={visible(path)}>…</span>
+        </>
+      )}
       {crumbs.map(({ name, upTo }) => (
         <Fragment key={upTo}>
           <ChevronRight />
@@ -106,7 +115,16 @@ function Browser({ box }: { box: Sandbox }) {
 }
 
 export function Files({ box, info: { state } }: SandboxProps) {
-  if (state === "running") return <Browser box={box} />;
+  const address = useAddress();
+  if (state === "running") {
+    const path = visible(shorten(address.get("path"), MAX_QUOTED_PATH)) || "its working folder";
+    const who = address.get("user") === "root" ? " as root" : "";
+    return (
+      <OnRequest action="Open" effect={`Opening ${path} starts a process in the sandbox${who}.`}>
+        <Browser box={box} />
+      </OnRequest>
+    );
+  }
   const isParked = state === "paused" || state === "suspended";
   return (
     <Card>
@@ -116,7 +134,10 @@ export function Files({ box, info: { state } }: SandboxProps) {
         action={isParked && <WakeButton box={box} />}
       >
         Its files can be read only while it runs.{" "}
-        <Link href={`/sandboxes/${box.id}/changes`}>Its changes</Link> can be read as it is.
+        <Link href={`/sandboxes/${box.id}/changes`} onClick={noteRequest}>
+          Its changes
+        </Link>{" "}
+        can be read as it is.
       </Empty>
     </Card>
   );

@@ -63,8 +63,9 @@ export function Upload({ place: { box, user, reload }, folder }: { place: Place;
   const chooser = useRef<HTMLInputElement>(null);
   const openDialog = useOpenDialog();
   const [busy, setBusy] = useState(false);
+  const pathOf = (file: File) => `${folder.replace(/\/$/, "")}/${file.name}`;
   const write = (file: File, exclusive: boolean) =>
-    box.files.write(`${folder}/${file.name}`, file, { user, exclusive });
+    box.files.write(pathOf(file), file, { user, exclusive });
 
   async function replace(files: File[]) {
     for (const file of files) await write(file, false);
@@ -86,7 +87,11 @@ export function Upload({ place: { box, user, reload }, folder }: { place: Place;
     }
     setBusy(false);
     if (written) toast(`Uploaded ${count(written, "file")}.`);
-    if (existing.length) {
+    if (existing.length && !chooser.current) {
+      // A question now would seem to be about the screen that has taken this one's place.
+      const names = existing.map(({ name }) => visible(name)).join(", ");
+      toast(`Not uploaded, since the sandbox already has them: ${names}`, "bad");
+    } else if (existing.length) {
       openDialog(
         <FormDialog
           title={`Replace ${count(existing.length, "file")}?`}
@@ -94,7 +99,7 @@ export function Upload({ place: { box, user, reload }, folder }: { place: Place;
           destroys
           onSubmit={() => replace(existing)}
         >
-          <pre className="exact">{existing.map(({ name }) => visible(name)).join("\n")}</pre>
+          <pre className="exact">{existing.map((file) => visible(pathOf(file))).join("\n")}</pre>
           <p>
             What the sandbox has under {existing.length > 1 ? "these names" : "this name"} is lost.
           </p>

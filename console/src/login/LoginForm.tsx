@@ -1,5 +1,5 @@
 import { useEffect, useRef, useState } from "react";
-import type { OidcProvider } from "sandmesh";
+import { type OidcProvider, UnavailableError } from "sandmesh";
 
 import { Button } from "../components/Button";
 import { TextField } from "../components/fields";
@@ -11,13 +11,23 @@ import { arrival } from "./arrival";
 import { type Account, identify, setLogin } from "./current";
 import { beginOidc } from "./oidc";
 
+const RETRY_MS = 2000;
+
 function useProvider() {
   const [provider, setProvider] = useState<OidcProvider>();
   useEffect(() => {
     const client = connect();
-    // A deployment without a provider answers with an error.
-    client.oidcProvider().then(setProvider, () => undefined);
-    return () => client.close();
+    let retry: ReturnType<typeof setTimeout> | undefined;
+    const ask = () =>
+      void client.oidcProvider().then(setProvider, (error: unknown) => {
+        // Any other error is the answer of a deployment without a provider.
+        if (error instanceof UnavailableError) retry = setTimeout(ask, RETRY_MS);
+      });
+    ask();
+    return () => {
+      clearTimeout(retry);
+      client.close();
+    };
   }, []);
   return provider;
 }

@@ -26,8 +26,7 @@ async function arrive(
   try {
     const { token, inNewTab } = await exchange();
     const [next, present] = [await identify(token), login.get()];
-    if (present?.token && present.account.id !== next.account.id)
-      return arrival.set({ offer: next });
+    if (present && present.account.id !== next.account.id) return arrival.set({ offer: next });
     setLogin(next);
     arrival.set({});
     if (inNewTab) close();

@@ -44,7 +44,7 @@ export function LoginEnded({ account }: { account: Account }) {
         </p>
         <LoginForm previous={account} />
         <Button look="quiet" onClick={() => setLogin(undefined)}>
-          Leave this page
+          Log out instead
         </Button>
       </div>
     </Dialog>
@@ -67,8 +67,8 @@ export function SwitchAccount({ present, offer }: { present: Account; offer: Log
     <Dialog title="Switch to another login?" onClose={stay}>
       <div className="dialog-body stack">
         <p>
-          You are <Who account={present} />. This would log all your tabs in as{" "}
-          <Who account={offer.account} />.
+          Your tabs belong to <Who account={present} />. This would log them all in as{" "}
+          <Who account={offer.account} />, and drop what you typed in them.
         </p>
         <p className="muted">Switch only if you asked for this yourself.</p>
       </div>

@@ -15,6 +15,7 @@ import { useRefusal } from "../server/permissions";
 import { count } from "../text/format";
 import { visible } from "../text/visible";
 import { Decisions, LeavesPolicy } from "./Decisions";
+import { PolicyRules, RULE_HINT } from "./rules";
 
 const POLL_MS = 2000;
 // As in the server's log. Denials have their own bound, so allowed traffic cannot push them out.
@@ -24,9 +25,6 @@ const VIEWS = [
   { value: "", name: "All" },
   { value: "denied", name: "Denied" },
 ];
-
-export const RULE_HINT =
-  "Such as example.com, *.example.com, db.example.com:5432 or GET api.example.com/v1.";
 
 function AddRule({ box, info }: SandboxProps) {
   const change = useChange("sandbox", box.id);
@@ -61,6 +59,8 @@ function RemoveRule({ box, info, rule }: SandboxProps & { rule: string }) {
 function ChoosePolicy({ box }: SandboxProps) {
   const change = useChange("sandbox", box.id);
   const query = useRead(["policies"], (client, signal) => client.policies.list({ signal }));
+  const [choice, setChoice] = useState("");
+  const chosen = query.data?.find(({ name }) => name === choice);
   return (
     <FormDialog
       title="Follow a named policy"
@@ -72,16 +72,20 @@ function ChoosePolicy({ box }: SandboxProps) {
         label="Policy"
         name="name"
         required
+        value={chosen?.name ?? ""}
+        onChange={({ target }) => setChoice(target.value)}
         hint={
           query.data?.length === 0
             ? "The project has none yet. Make one under Policies."
-            : "It replaces all of the sandbox’s present rules."
+            : "Its rules replace all of the sandbox’s present ones."
         }
       >
+        <option value="">Choose one</option>
         {query.data?.map(({ name }) => (
           <option key={name}>{name}</option>
         ))}
       </SelectField>
+      <Loaded query={query}>{() => chosen && <PolicyRules policy={chosen} />}</Loaded>
     </FormDialog>
   );
 }

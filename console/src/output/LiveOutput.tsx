@@ -20,7 +20,12 @@ interface Props {
 }
 
 /** Shows the end of a log as it grows. It reads one log for as long as it is mounted. */
-export function LiveOutput({ label, onEnd, ...given }: Props) {
+export function LiveOutput(props: Props) {
+  const [retries, setRetries] = useState(0);
+  return <Reading key={retries} {...props} onRetry={() => setRetries(retries + 1)} />;
+}
+
+function Reading({ label, onEnd, onRetry, ...given }: Props & { onRetry: () => void }) {
   const [{ log, offset = 0, lease }] = useState(given);
   const [tail] = useState(() => new Tail(offset > 0));
   const [end, setEnd] = useState<{ error?: string }>();
@@ -49,7 +54,11 @@ export function LiveOutput({ label, onEnd, ...given }: Props) {
   return (
     <>
       {end?.error && (
-        <Notice tone="bad" title="The rest could not be read">
+        <Notice
+          tone="bad"
+          title="The rest could not be read"
+          action={<Button onClick={onRetry}>Try again</Button>}
+        >
           {end.error}
         </Notice>
       )}

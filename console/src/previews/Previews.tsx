@@ -140,8 +140,8 @@ export function Previews({ box, info }: SandboxProps) {
             </Paged>
             {previews.some((preview) => !preview.public) && (
               <p className="card-foot muted small">
-                A private preview belongs to the first browser that opens its link. If that was not
-                this one, make another.
+                A private preview belongs to the first browser that opens its link. Opened again
+                from here, it asks for one more click. For another browser, make another.
               </p>
             )}
           </>

@@ -124,7 +124,7 @@ function Entries() {
           value={filter.subject}
           onSearch={(text) => address.set({ who: text })}
         />
-        <CheckField label="Show reads" {...toggle("reads")} />
+        <CheckField label="Show Get and List" {...toggle("reads")} />
         {isOperator && <CheckField label="All projects" {...toggle("all")} />}
         <Button icon={RefreshCw} label="Refresh" onClick={() => query.refetch()} />
       </div>
@@ -140,7 +140,7 @@ function Entries() {
                 empty={
                   <Empty icon={ScrollText} title="No entry matches">
                     {nextPageToken &&
-                      "This stretch of the log has only reads. Older entries are on the next page."}
+                      "This stretch of the log has only Get and List calls. Older entries are on the next page."}
                   </Empty>
                 }
               />

@@ -1,14 +1,16 @@
 import { Plus, Shield, Trash2 } from "lucide-react";
-import type { Policy } from "sandmesh";
+import { useState } from "react";
+import { type Policy, SandmeshError } from "sandmesh";
 
 import { DialogButton, FormDialog } from "../components/Dialog";
 import { CheckField, LinesField, TextField } from "../components/fields";
 import { Card, Empty, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
+import { Notice } from "../components/Notice";
 import { Paged } from "../components/paging";
 import { type Column, Table } from "../components/Table";
-import { Ago, Chips } from "../components/values";
-import { RULE_HINT } from "../network/Network";
+import { Ago } from "../components/values";
+import { PolicyRules, RULE_HINT } from "../network/rules";
 import { useChange, useRead, useServer } from "../server/context";
 import { useRefusal } from "../server/permissions";
 import { count } from "../text/format";
@@ -20,8 +22,11 @@ const RULES_IN_A_ROW = 8;
 function PolicyForm({ policy }: { policy?: Policy }) {
   const { client } = useServer();
   const change = useChange("policies");
-  const { allow = [], deny = [], rules = [], allowPublic } = policy?.networkPolicy ?? {};
-  function save(values: FormValues) {
+  // What someone else saved while this form was open.
+  const [newer, setNewer] = useState<Policy>();
+  const { allow = [], deny = [], allowPublic } = policy?.networkPolicy ?? {};
+  const rules = (newer ?? policy)?.networkPolicy.rules ?? [];
+  async function save(values: FormValues) {
     const options = {
       description: values.text("description"),
       allow: values.lines("allow"),
@@ -29,11 +34,17 @@ function PolicyForm({ policy }: { policy?: Policy }) {
       allowPublic: values.checked("public"),
       rules,
     };
-    return change(
-      policy
-        ? client.policies.update(policy.name, { ...options, etag: policy.etag })
-        : client.policies.create(values.text("name"), options),
-    );
+    if (!policy) return change(client.policies.create(values.text("name"), options));
+    try {
+      const { etag } = newer ?? policy;
+      return await change(client.policies.update(policy.name, { ...options, etag }));
+    } catch (error) {
+      if (!(error instanceof SandmeshError && error.reason === "ETAG_MISMATCH")) throw error;
+      setNewer(await client.policies.get(policy.name));
+      throw new Error("Someone has changed it meanwhile. Save again to replace their version.", {
+        cause: error,
+      });
+    }
   }
   return (
     <FormDialog
@@ -72,6 +83,11 @@ function PolicyForm({ policy }: { policy?: Policy }) {
         name="public"
         defaultChecked={allowPublic}
       />
+      {newer && (
+        <Notice tone="warn" title="Its rules are now">
+          <PolicyRules policy={newer} />
+        </Notice>
+      )}
       {rules.length > 0 && (
         <p className="muted">It also keeps its {count(rules.length, "rule")} in full form.</p>
       )}
@@ -110,18 +126,6 @@ function Actions({ policy }: { policy: Policy }) {
   );
 }
 
-function Rules({ policy: { networkPolicy } }: { policy: Policy }) {
-  const texts = networkPolicy.effectiveRules.map(({ action, text = "" }) =>
-    action === "deny" ? `deny ${text}` : text,
-  );
-  if (networkPolicy.allowPublic) texts.unshift("any public destination");
-  return texts.length ? (
-    <Chips texts={texts} most={RULES_IN_A_ROW} />
-  ) : (
-    <span className="muted">Denies everything</span>
-  );
-}
-
 const COLUMNS: Column<Policy>[] = [
   {
     name: "Policy",
@@ -133,7 +137,12 @@ const COLUMNS: Column<Policy>[] = [
       </>
     ),
   },
-  { name: "Rules", kind: "wrap", plain: true, cell: (policy) => <Rules policy={policy} /> },
+  {
+    name: "Rules",
+    kind: "wrap",
+    plain: true,
+    cell: (policy) => <PolicyRules policy={policy} most={RULES_IN_A_ROW} />,
+  },
   { name: "Changed", cell: ({ updateTime }) => <Ago time={updateTime} /> },
   { name: "Actions", kind: "actions", cell: (policy) => <Actions policy={policy} /> },
 ];

@@ -32,7 +32,7 @@ function Meters({ used, limits }: { used: QuotaAmounts | Capacity; limits: Quota
     <div className="meters">
       {(Object.keys(AMOUNTS) as (keyof QuotaAmounts)[]).map((amount) => {
         const limit = limits[amount];
-        const format = amount.endsWith("Mib") ? mebibytes : String;
+        const format = amount.endsWith("Mib") ? mebibytes : (n: number) => n.toLocaleString("en");
         return (
           limit !== undefined && (
             <Meter
@@ -90,7 +90,9 @@ export function Workers() {
     (client, signal) => client.workers.page({ ...page, signal }),
     { pollMs: POLL_MS },
   );
-  const quota = useRead(["quota"], (client, signal) => client.quota.get({ signal }));
+  const quota = useRead(["quota"], (client, signal) => client.quota.get({ signal }), {
+    pollMs: POLL_MS,
+  });
   return (
     <Page title="Workers" about="The machines that run sandboxes, and how much of each is taken.">
       <Loaded query={workers}>

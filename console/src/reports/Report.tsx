@@ -118,7 +118,7 @@ export function Report({ id }: { id: string }) {
       {report.expireTime && (
         <>
           {" "}
-          · this report goes <Ago time={report.expireTime} />
+          · this report expires <Ago time={report.expireTime} />
         </>
       )}
     </>

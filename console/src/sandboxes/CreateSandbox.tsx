@@ -58,7 +58,7 @@ export function NetworkFields() {
             ? "The project’s default"
             : hasDefault
               ? "The policy “default”"
-              : "Deny everything"}
+              : "The default, now deny all"}
         </option>
         {policies?.map(
           ({ name }) =>

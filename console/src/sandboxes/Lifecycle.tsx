@@ -73,6 +73,7 @@ function Delete({ box, info }: SandboxProps) {
   }
   return (
     <FormDialog title={`Delete ${nameOf(info)}?`} action="Delete" destroys onSubmit={remove}>
+      {info.alias && <p className="identifier">{info.id}</p>}
       <p>Its files, memory and output are lost for good. Its snapshots and its report are kept.</p>
     </FormDialog>
   );
@@ -80,14 +81,26 @@ function Delete({ box, info }: SandboxProps) {
 
 export function Rename({ box, info }: SandboxProps) {
   const change = useChange("sandbox", box.id);
-  const save = (values: FormValues) =>
-    change(
+  /** Applies only what was edited, to the sandbox as it is now: its agent may change it too. */
+  async function save(values: FormValues) {
+    const shown = new Map(Object.entries(info.labels));
+    const typed = new Map(Object.entries(values.pairs("labels")));
+    // A field's lines are trimmed, and a label need not be.
+    const isUnedited = (key: string) => typed.get(key) === shown.get(key)?.trim();
+    const { labels, etag } = await box.refresh();
+    const merged = [
+      ...Object.entries(labels).filter(([key]) => isUnedited(key)),
+      ...[...typed].filter(([key]) => !isUnedited(key)),
+    ];
+    const alias = values.text("alias");
+    await change(
       box.update({
-        alias: values.optional("alias") ?? null,
-        labels: values.pairs("labels"),
-        etag: info.etag,
+        alias: alias === info.alias ? undefined : alias || null,
+        labels: Object.fromEntries(merged),
+        etag,
       }),
     );
+  }
   return (
     <FormDialog title="Alias and labels" action="Save" onSubmit={save}>
       <TextField label="Alias" name="alias" defaultValue={info.alias} />

@@ -20,6 +20,7 @@ import { Terminals } from "../terminal/Terminals";
 import { sentence } from "../text/format";
 import { visible } from "../text/visible";
 import { Lifecycle } from "./Lifecycle";
+import { noteRequest } from "./OnRequest";
 import { Overview } from "./Overview";
 import { type SandboxProps, StateBadge, nameOf, sizeOf } from "./parts";
 
@@ -86,6 +87,7 @@ function Found({ id, tab = "overview", item, info }: Props & { info: SandboxInfo
             ref={name === tab ? bringIntoView : undefined}
             href={`/sandboxes/${id}${name === "overview" ? "" : `/${name}`}`}
             aria-current={name === tab ? "page" : undefined}
+            onClick={noteRequest}
           >
             {sentence(name)}
           </Link>
@@ -104,7 +106,13 @@ function Found({ id, tab = "overview", item, info }: Props & { info: SandboxInfo
 
 /** On a phone the tabs scroll sideways. */
 function bringIntoView(link: HTMLAnchorElement | null) {
-  link?.parentElement?.scrollTo({ left: link.offsetLeft - innerWidth / 2 + link.offsetWidth / 2 });
+  const tabs = link?.parentElement;
+  if (!tabs) return;
+  const observer = new ResizeObserver(() =>
+    tabs.scrollTo({ left: link.offsetLeft - innerWidth / 2 + link.offsetWidth / 2 }),
+  );
+  observer.observe(tabs);
+  return () => observer.disconnect();
 }
 
 export function SandboxPage(props: Props) {

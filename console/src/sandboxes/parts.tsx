@@ -13,6 +13,7 @@ import { useChange } from "../server/context";
 import { useRefusal } from "../server/permissions";
 import { count, mebibytes, sentence } from "../text/format";
 import { visible } from "../text/visible";
+import { noteRequest } from "./OnRequest";
 
 /** What each of a sandbox's tabs is given: a handle, and the latest record. */
 export interface SandboxProps {
@@ -58,8 +59,12 @@ export function sizeOf({ vcpus, memoryMib }: Resources): string {
 
 export function WakeButton({ box }: { box: Sandbox }) {
   const change = useChange("sandbox", box.id);
+  const wake = () => {
+    noteRequest();
+    return change(box.wake());
+  };
   return (
-    <Button icon={Play} refusal={useRefusal("write")} onClick={() => change(box.wake())}>
+    <Button icon={Play} refusal={useRefusal("write")} onClick={wake}>
       Wake it
     </Button>
   );

@@ -7,9 +7,17 @@ document.addEventListener("visibilitychange", () =>
   shown.set(document.visibilityState === "visible"),
 );
 
+/** Counts the times that someone came back to a page that had slowed down. */
+export const returns = new Store(0);
+
 let lastInput = Date.now();
+function noteInput() {
+  const hadSlowed = pace(0) > 0;
+  lastInput = Date.now();
+  if (hadSlowed) returns.set(returns.get() + 1);
+}
 for (const type of ["pointermove", "pointerdown", "keydown", "wheel", "focus"]) {
-  addEventListener(type, () => (lastInput = Date.now()), { capture: true, passive: true });
+  addEventListener(type, noteInput, { capture: true, passive: true });
 }
 
 /** The time between two polls. Each is an audit entry, so a page that is left alone slows down. */

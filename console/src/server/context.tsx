@@ -4,7 +4,7 @@ import { type Client, UnavailableError } from "sandmesh";
 
 import { clearToasts } from "../components/Toasts";
 import { type Account, tokenOf } from "../login/current";
-import { pace } from "./attention";
+import { pace, returns } from "./attention";
 import { followEvents } from "./events";
 import { connect, outage } from "./outage";
 
@@ -45,6 +45,7 @@ export function ServerProvider({ account, children }: { account: Account; childr
     if (mayRead) void followEvents(client, cache, stop.signal);
     return () => stop.abort();
   }, [client, cache, mayRead]);
+  useEffect(() => returns.subscribe(() => void cache.invalidateQueries()), [cache]);
   useEffect(
     () => () => {
       client.close();

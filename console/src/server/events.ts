@@ -1,7 +1,7 @@
 import type { Query, QueryClient } from "@tanstack/react-query";
 import type { Client } from "sandmesh";
 
-import { pace, pause, shown } from "./attention";
+import { pace, pause, returns, shown } from "./attention";
 import { Lease } from "./lease";
 
 // A busy project has many events a second. They share one refresh.
@@ -11,6 +11,9 @@ const SLOW_READ_MS = 5000;
 const RETRY_MS = 2000;
 // In place of a sandbox's id: events may have been missed.
 const ANY = "";
+// The first words of the keys that any event makes stale, and of those that one sandbox's do.
+const LISTS: unknown[] = ["sandboxes", "reports"];
+const SINGLES: unknown[] = ["sandbox", "report", "snapshots"];
 
 /** Refreshes what is shown of sandboxes as their states change. One tab listens for them all. */
 export async function followEvents(client: Client, queries: QueryClient, signal: AbortSignal) {
@@ -27,7 +30,7 @@ export async function followEvents(client: Client, queries: QueryClient, signal:
       const ids = new Set(changed);
       changed.clear();
       const predicate = ({ queryKey: [kind, id] }: Query) =>
-        kind === "sandboxes" || (kind === "sandbox" && (ids.has(ANY) || ids.has(id as string)));
+        LISTS.includes(kind) || (SINGLES.includes(kind) && (ids.has(ANY) || ids.has(id as string)));
       // A first read that is under way is not begun again, and may be from before the event.
       if (queries.isFetching({ predicate: (query) => predicate(query) && !query.state.data })) {
         for (const id of ids) changed.add(id);
@@ -35,7 +38,7 @@ export async function followEvents(client: Client, queries: QueryClient, signal:
       const refetchType = shown.get() ? "active" : "none";
       const reading = queries.invalidateQueries({ predicate, refetchType });
       await Promise.race([reading, pause(SLOW_READ_MS, signal)]);
-      await pause(pace(REFRESH_MS), signal);
+      await pause(pace(REFRESH_MS), signal, returns);
     }
     isResting = false;
   }

@@ -11,6 +11,7 @@ import { type Column, Table } from "../components/Table";
 import { toast } from "../components/Toasts";
 import { Ago } from "../components/values";
 import { CreateSandbox } from "../sandboxes/CreateSandbox";
+import { noteRequest } from "../sandboxes/OnRequest";
 import { NameCell, type SandboxProps, nameOf } from "../sandboxes/parts";
 import { useChange, useRead, useServer } from "../server/context";
 import { useRefusal } from "../server/permissions";
@@ -51,7 +52,11 @@ function Actions({ box, info, snapshot }: SandboxProps & { snapshot: Snapshot })
       <DialogButton icon={Undo2} refusal={refusal ?? noRollback} dialog={rollback}>
         Roll back
       </DialogButton>
-      <Link className="button" href={`/sandboxes/${box.id}/changes?since=${snapshot.id}`}>
+      <Link
+        className="button"
+        href={`/sandboxes/${box.id}/changes?since=${snapshot.id}`}
+        onClick={noteRequest}
+      >
         Changes since
       </Link>
       <DialogButton refusal={refusal} dialog={<CreateSandbox snapshot={snapshot} />}>

@@ -2,7 +2,8 @@ import { useQueryClient } from "@tanstack/react-query";
 import { Plus, CircleStop } from "lucide-react";
 import type { Build, Client } from "sandmesh";
 
-import { DialogButton, FormDialog } from "../components/Dialog";
+import { Button } from "../components/Button";
+import { DialogButton, FormDialog, useOpenDialog } from "../components/Dialog";
 import { Card, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
 import { Notice, messageOf } from "../components/Notice";
@@ -74,6 +75,13 @@ export function BuildPage({ id }: { id: string }) {
     </FormDialog>
   );
   const refusal = useRefusal("write");
+  const openDialog = useOpenDialog();
+  async function create({ names, digest }: Build) {
+    // A later build may have taken the name.
+    const templates = await client.templates.list();
+    const named = templates.find((each) => each.digest === digest && names.includes(each.name));
+    openDialog(<CreateSandbox template={named?.name ?? digest} />);
+  }
   const actions =
     build?.state === "running" ? (
       <DialogButton look="danger" icon={CircleStop} dialog={cancellation}>
@@ -81,14 +89,9 @@ export function BuildPage({ id }: { id: string }) {
       </DialogButton>
     ) : (
       build?.state === "succeeded" && (
-        <DialogButton
-          look="primary"
-          icon={Plus}
-          refusal={refusal}
-          dialog={<CreateSandbox template={build.names[0] ?? build.digest} />}
-        >
+        <Button look="primary" icon={Plus} refusal={refusal} onClick={() => create(build)}>
           New sandbox
-        </DialogButton>
+        </Button>
       )
     );
   return (
@@ -111,7 +114,7 @@ export function BuildPage({ id }: { id: string }) {
           {({ failure }) => (
             <>
               {failure && (
-                <Notice tone="bad" title={`The build failed: ${failure.reason}`}>
+                <Notice tone="bad" title="The build failed">
                   {messageOf(failure)}
                 </Notice>
               )}

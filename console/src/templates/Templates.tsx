@@ -1,4 +1,6 @@
+import { useQueryClient } from "@tanstack/react-query";
 import { Hammer, Trash2 } from "lucide-react";
+import { useEffect } from "react";
 import type { Build, Template } from "sandmesh";
 import { Link } from "wouter";
 
@@ -106,6 +108,13 @@ function Builds() {
       pollMs: (builds) => !!builds?.items.some(({ state }) => state === "running") && POLL_MS,
     },
   );
+  const cache = useQueryClient();
+  const succeeded = query.data?.items
+    .flatMap(({ id, state }) => (state === "succeeded" ? id : []))
+    .join();
+  useEffect(() => {
+    if (succeeded) void cache.invalidateQueries({ queryKey: ["templates"] });
+  }, [cache, succeeded]);
   const empty = (
     <Empty icon={Hammer} title="No builds in the last 7 days">
       Build a template from a Dockerfile, an image or a sandbox that you have prepared.

@@ -1,6 +1,7 @@
 import { useEffect, useEffectEvent, useRef, useState } from "react";
 import type { Process } from "sandmesh";
 
+import { Button } from "../components/Button";
 import { Notice, messageOf } from "../components/Notice";
 import { attach } from "./attach";
 
@@ -12,18 +13,23 @@ interface Props {
   onEnd: () => void;
 }
 
-/** One process's terminal. It is loaded on first use, since xterm.js is large. */
+/** One process's terminal. */
 export default function Screen(props: Props) {
   const parent = useRef<HTMLDivElement>(null);
   const [{ process, isNew }] = useState(props);
   const [error, setError] = useState<string>();
+  const [retries, setRetries] = useState(0);
+  const retry = () => {
+    setError(undefined);
+    setRetries(retries + 1);
+  };
   const latest = useEffectEvent(() => props);
   useEffect(() => {
     const stop = new AbortController();
     attach({
       parent: parent.current as HTMLElement,
       process,
-      isNew,
+      isNew: isNew && !retries,
       isRunning: () => latest().isRunning,
       onLeave: () => latest().onLeave(),
       signal: stop.signal,
@@ -32,11 +38,15 @@ export default function Screen(props: Props) {
       (cause: unknown) => setError(messageOf(cause)),
     );
     return () => stop.abort();
-  }, [process, isNew]);
+  }, [process, isNew, retries]);
   return (
     <>
       {error && (
-        <Notice tone="bad" title="The terminal is cut off">
+        <Notice
+          tone="bad"
+          title="The terminal is cut off"
+          action={<Button onClick={retry}>Try again</Button>}
+        >
           {error}
         </Notice>
       )}

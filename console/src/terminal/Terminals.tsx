@@ -1,6 +1,6 @@
 import { Plus, CircleStop, SquareTerminal } from "lucide-react";
 import { type ReactNode, Suspense, lazy, useRef, useState } from "react";
-import { Link } from "wouter";
+import { Link, Redirect } from "wouter";
 
 import { Kill, useProcess } from "../commands/CommandPage";
 import { CommandSummary, OutcomeBadge, TERMINAL_TAG } from "../commands/parts";
@@ -14,6 +14,7 @@ import { Moment } from "../components/values";
 import { type SandboxProps, WakeButton } from "../sandboxes/parts";
 import { useChange, useRead } from "../server/context";
 
+// In the same file as the rest, which an upgrade cannot take away, but run only on first use.
 const Screen = lazy(() => import("./Screen"));
 const SHELL = ["/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash; exec /bin/sh"];
 const ENV = { TERM: "xterm-256color", COLORTERM: "truecolor" };
@@ -32,7 +33,9 @@ function Open({ processId, isNew, another, ...props }: OpenProps) {
   return (
     <Loaded query={query}>
       {(process) => {
-        const { outcome, startTime } = process.info;
+        const { outcome, startTime, terminal } = process.info;
+        if (!terminal)
+          return <Redirect to={`/sandboxes/${box.id}/commands/${process.id}`} replace />;
         const heading = (
           <div className="row muted">
             <OutcomeBadge outcome={outcome} />
@@ -64,6 +67,11 @@ function Open({ processId, isNew, another, ...props }: OpenProps) {
               </Notice>
             )}
             <Card heading={heading} actions={actions}>
+              {process.info.argv.join("\0") !== SHELL.join("\0") && (
+                <div className="command-line">
+                  <CommandSummary command={process.info} />
+                </div>
+              )}
               <Suspense fallback={<Loading />}>
                 <Screen
                   process={process}

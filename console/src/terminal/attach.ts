@@ -35,7 +35,8 @@ export async function attach({ parent, process, isNew, isRunning, onLeave, signa
   const input = new InputQueue(process, report);
   const stream = new Lease("terminal", signal, { eager: false });
   // Of several tabs on one terminal, only one may answer the guest's questions and set its size.
-  const voice = new Lease(process.id, signal, { eager: true });
+  // An answer is input, which may wake the sandbox, so a tab that only watches gives none.
+  const voice = new Lease(process.id, signal, { eager: false });
   const isLive = () => isRunning() && !process.info.outcome;
   let quiet: ReturnType<typeof setTimeout> | undefined;
   let resizing: ReturnType<typeof setTimeout> | undefined;
@@ -85,6 +86,8 @@ export async function attach({ parent, process, isNew, isRunning, onLeave, signa
     unsubscribe();
     emulator.dispose();
   });
+  // For programs that read the mouse.
+  parent.addEventListener("pointerdown", () => voice.take(), { capture: true, signal });
   emulator.focus();
   if (isNew) engage();
 

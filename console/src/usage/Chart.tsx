@@ -17,6 +17,8 @@ interface Props {
   /** The value at the top of the chart. */
   top: number;
   format: (value: number) => string;
+  /** Whether the latest value is the present one. Otherwise its time is shown. */
+  isCurrent: boolean;
 }
 
 // The drawing's own units. It is stretched to its box.
@@ -36,7 +38,7 @@ function runsOf(points: readonly Point[]): Point[][] {
 }
 
 /** An area chart over time. Its heading has the latest value, or the one under the pointer. */
-export function Chart({ title, tone, points, top, format }: Props) {
+export function Chart({ title, tone, points, top, format, isCurrent }: Props) {
   const [pointed, setPointed] = useState<Point>();
   const [first, last] = [points[0], points.at(-1)];
   if (!first || !last) return null;
@@ -65,7 +67,9 @@ export function Chart({ title, tone, points, top, format }: Props) {
         <span>
           <strong>{format((pointed ?? last).value)}</strong>{" "}
           <span className="muted">
-            {pointed ? `at ${CLOCK.format(pointed.start)}` : `· peak ${peak}`}
+            {pointed
+              ? `at ${CLOCK.format(pointed.start)}`
+              : `${isCurrent ? "" : `at ${CLOCK.format(last.start)} `}· peak ${peak}`}
           </span>
         </span>
       }

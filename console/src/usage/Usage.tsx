@@ -21,7 +21,13 @@ const POLL_MS = 5000;
 const MAX_SAMPLES = 2160;
 const LEAST_MEMORY_SCALE = 16 << 20;
 
-function Charts({ samples, minutes }: { samples: UsageSample[]; minutes: number }) {
+interface ChartsProps {
+  samples: UsageSample[];
+  minutes: number;
+  isCurrent: boolean;
+}
+
+function Charts({ samples, minutes, isCurrent }: ChartsProps) {
   // Up to its last sample, so that a parked sandbox still shows what it last did.
   const from = (samples.at(-1)?.startTime.getTime() ?? 0) - minutes * 60_000;
   const shown = samples.filter(({ startTime }) => startTime.getTime() > from);
@@ -37,6 +43,7 @@ function Charts({ samples, minutes }: { samples: UsageSample[]; minutes: number 
         title="CPU"
         tone="info"
         points={points("cpuPercent")}
+        isCurrent={isCurrent}
         top={100}
         format={(value) => `${Math.round(value)}%`}
       />
@@ -44,6 +51,7 @@ function Charts({ samples, minutes }: { samples: UsageSample[]; minutes: number 
         title="Memory"
         tone="good"
         points={points("memoryBytes")}
+        isCurrent={isCurrent}
         top={2 ** Math.ceil(Math.log2(peak))}
         format={bytes}
       />
@@ -87,7 +95,11 @@ export function Usage({ box, info }: SandboxProps) {
                 onChange={(value) => address.set({ range: value }, { replace: true })}
               />
             </div>
-            <Charts samples={samples} minutes={range?.minutes ?? 15} />
+            <Charts
+              samples={samples}
+              minutes={range?.minutes ?? 15}
+              isCurrent={info.state === "running"}
+            />
           </>
         ) : (
           <Card>
