@@ -13,6 +13,7 @@ const REPLAY_BYTES = 512 << 10;
 const STREAM_MS = 60_000;
 // A window that is being dragged changes its size many times a second.
 const RESIZE_MS = 100;
+const CTRL_C = 3;
 
 export interface Attachment {
   parent: HTMLElement;
@@ -41,6 +42,13 @@ export async function attach({ parent, process, isNew, isRunning, onLeave, signa
   let quiet: ReturnType<typeof setTimeout> | undefined;
   let resizing: ReturnType<typeof setTimeout> | undefined;
   let sentSize = "";
+  let drawFrom = 0;
+
+  /** Leaves undrawn the backlog of a flood that the user has stopped, all but its end. */
+  async function skipBacklog() {
+    await process.refresh({ signal });
+    drawFrom = process.info.outputSize - REPLAY_BYTES;
+  }
 
   function resize() {
     const { rows, columns } = emulator.size;
@@ -64,6 +72,8 @@ export async function attach({ parent, process, isNew, isRunning, onLeave, signa
       if (process.info.outcome) return;
       if (!isRunning()) return toast("Wake the sandbox before you type.", "info");
       engage();
+      // After a failure, all of it is drawn.
+      if (data[0] === CTRL_C) skipBacklog().catch(() => undefined);
       if (!input.add(data))
         toast("The terminal has too much input waiting, and did not take this.", "bad");
     },
@@ -96,6 +106,7 @@ export async function attach({ parent, process, isNew, isRunning, onLeave, signa
     signal,
     lease: stream,
     isNew,
-    onChunk: ({ data }, old) => emulator.show(data, old),
+    onChunk: ({ data, offset }, old) =>
+      offset + data.length > drawFrom ? emulator.show(data, old) : undefined,
   });
 }
