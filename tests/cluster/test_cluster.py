@@ -87,6 +87,7 @@ def http(cluster, url, token, body=None, **headers):
         return response.headers, response.read()
 
 
+@pytest.mark.slow
 def test_any_gateway_reaches_a_session_and_one_id_follows_the_request(cluster, client, collector):
     token = client.login("admin", PASSWORD).access_token
     first, second = (f"https://{gateway.host}" for gateway in cluster.replicas("gateway"))
@@ -118,6 +119,7 @@ def test_any_gateway_reaches_a_session_and_one_id_follows_the_request(cluster, c
     assert spans["sandmesh-worker"].parent_span_id == spans["sandmesh-controller"].span_id
 
 
+@pytest.mark.slow
 def test_telemetry_shows_capacity_and_history_and_no_secret(cluster, client, operator, collector):
     value, variable = secrets.token_hex(), secrets.token_hex()
     client.secrets.create("shown", value, hosts=["allowed.test"])

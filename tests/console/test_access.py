@@ -15,6 +15,7 @@ _VIOLATIONS = """async () => (await axe.run({ exclude: [".xterm"] }, { preload: 
   .flatMap((each) => each.nodes.map((node) => `${each.id}: ${node.html.slice(0, 160)}`))"""
 
 
+@pytest.mark.slow
 def test_the_keyboard_reaches_the_content_and_a_dialog_gives_the_focus_back(profile, client):
     page = profile.enter(client, "/secrets")
     page.keyboard.press("Tab")

@@ -38,6 +38,7 @@ def output(page):
     return page.get_by_role("region", name="Output")
 
 
+@pytest.mark.slow
 def test_a_terminal_has_colours_a_size_a_way_out_and_outlasts_a_reload(profile, client, box):
     page = profile.enter(client, f"/sandboxes/{box.id}/terminal")
     screen = start_terminal(page)

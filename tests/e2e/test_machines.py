@@ -36,6 +36,7 @@ def test_an_offline_sandbox_has_no_way_to_the_hosts_network_and_otherwise_works(
         assert connection.read().startswith(b"HTTP/1.0 200")
 
 
+@pytest.mark.slow
 def test_a_cold_start_has_the_snapshots_disk_and_none_of_its_memory(create):
     counter = Counter.start(create())
     assert counter.next() == 1

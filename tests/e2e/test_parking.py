@@ -14,6 +14,7 @@ from sandmesh_local.stack.users import uid_of
 from tests.e2e.holdings import vmm_pids
 
 
+@pytest.mark.slow
 def test_every_write_and_process_survives_ten_suspends(create, stack):
     counter = Counter.start(create())
     others = len(vmm_pids(stack)) - 1
@@ -76,6 +77,7 @@ def test_five_forks_count_on_separately_and_outlive_their_parent(create):
     assert len(set(facts)) == 10
 
 
+@pytest.mark.slow
 def test_forks_share_their_unchanged_pages(create):
     size = 120_000_000
     box = create()

@@ -111,6 +111,7 @@ async def test_a_boot_does_what_init_would_and_keeps_what_a_build_put_in_run(tem
         )
 
 
+@pytest.mark.slow
 async def test_an_image_of_one_program_gets_modules_roots_and_its_own_docker_folder(
     template, tmp_path
 ):

@@ -170,6 +170,7 @@ def test_a_service_cannot_pass_for_another_by_its_command_line(running):
             assert bool(processes.find(running.settings, "worker", "--x")) == is_found
 
 
+@pytest.mark.slow
 def test_up_replaces_services_that_run_as_root_and_spares_their_vms(unstarted, fakes, monkeypatch):
     for name, value in unstarted.env.items():
         monkeypatch.setenv(name, value)
@@ -189,6 +190,7 @@ def test_up_works_after_the_first_key_is_revoked(running, shared_fakes):
         shared_fakes.set_fault("revoked", "")
 
 
+@pytest.mark.slow
 def test_concurrent_ups_from_a_hostile_folder_start_one_of_each(unstarted, fakes, tmp_path):
     hostile = tmp_path / "hostile"
     hostile.mkdir()
@@ -239,6 +241,7 @@ def test_an_interrupted_up_undoes_itself(unstarted, fakes):
     assert leaks.everything(unstarted.settings) == []
 
 
+@pytest.mark.slow
 def test_a_failed_up_spares_the_vms_of_an_earlier_one_and_down_removes_them(unstarted, fakes):
     unstarted.up()
     unstarted.kill("supervisor")
@@ -254,6 +257,7 @@ def test_a_failed_up_spares_the_vms_of_an_earlier_one_and_down_removes_them(unst
     assert leaks.everything(unstarted.settings) == []
 
 
+@pytest.mark.slow
 def test_down_keeps_the_stack_when_a_sandbox_cannot_be_suspended_unless_forced(unstarted, fakes):
     unstarted.up()
     fakes.set_fault("park", "sbx_1: the disk is full")
@@ -285,6 +289,7 @@ def test_up_never_passes_off_another_releases_services_as_its_own(unstarted):
     assert not any(map(is_alive, before.values()))
 
 
+@pytest.mark.slow
 def test_down_says_when_its_clean_up_failed(unstarted, fakes):
     unstarted.up()
     fakes.set_fault("teardown", "a cgroup is busy")
@@ -294,6 +299,7 @@ def test_down_says_when_its_clean_up_failed(unstarted, fakes):
     assert leaks.processes(unstarted.settings) == {}
 
 
+@pytest.mark.slow
 def test_sigterm_in_the_foreground_does_what_a_forced_down_does(unstarted, fakes):
     fakes.set_fault("park", "sbx_1: the disk is full")
     with background(unstarted, "up", "--foreground") as up:

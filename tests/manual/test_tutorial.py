@@ -1,10 +1,13 @@
 """The tutorial, from `scripts/demo` in a new home to `down`. Only `scripts/setup` is left out."""
 
+import pytest
+
 from sandmesh_checks.harness.stack import start_stack
 from tests.manual.pages import DOCS
 from tests.manual.reader import open_reader
 
 
+@pytest.mark.slow
 def test_the_tutorial_prints_what_it_says(internet, tmp_path):
     with start_stack(internet.environment, up=False) as stack:
         stand_ins = {

@@ -112,6 +112,7 @@ def test_a_detached_command_can_be_listed_read_signalled_and_killed(cli, box):
     assert cli.json("ps", "-a", box)[-1]["outcome"]["signal"] == 9
 
 
+@pytest.mark.slow
 def test_a_sandboxs_whole_life(cli, job):
     label = f"job={job}"
     created = cli.json("create", "base", "--name", "life", "-l", label, "-l", "a=1", "--ttl", "1h")
