@@ -111,14 +111,12 @@ def read_page(
     key: InstrumentedAttribute[str],
     conditions: Iterable[sa.ColumnElement[bool]],
     view: Callable[[Row], M],
-    *,
-    descending: bool = False,
 ) -> tuple[list[M], str]:
     """Reads one page in the order of `key`, and gives it with the next page's token."""
     query = sa.select(table).where(*conditions).limit(page.fetch)
     if page.after:
-        query = query.where(key < page.after if descending else key > page.after)
-    query = query.order_by(key.desc() if descending else key)
+        query = query.where(page.follows(key))
+    query = query.order_by(page.order(key))
     items: list[M] = []
     size, last_key = 0, ""
     for row in tx.sql.scalars(query).all():

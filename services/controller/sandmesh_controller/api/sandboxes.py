@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Collection
+from dataclasses import replace
 
 import sqlalchemy as sa
 from google.longrunning.operations_pb2 import Operation as OperationView
@@ -92,6 +93,8 @@ class SandboxApi(Api, SandboxServiceServicer):
         states = sorted({views.STATES[state] for state in request.state} or set(State))
         query = ("sandboxes", caller.project_id, filters, states, request.newest_first)
         page = Page.of(request.page_size, request.page_token, *query)
+        # Not through `of`, which would change the tokens that older replicas give and take.
+        page = replace(page, descending=request.newest_first)
         conditions = (
             Sandbox.project_id == caller.project_id,
             Sandbox.state.in_([state for state in states if state is not State.DELETED]),
@@ -100,18 +103,12 @@ class SandboxApi(Api, SandboxServiceServicer):
                 caller.sandbox_labels,
                 *filters,
                 after=page.after,
-                descending=request.newest_first,
+                descending=page.descending,
             ),
         )
         found, token = await self._db.read(
             lambda tx: read_page(
-                tx,
-                page,
-                Sandbox,
-                Sandbox.id,
-                conditions,
-                lambda row: _view(tx, caller, row),
-                descending=request.newest_first,
+                tx, page, Sandbox, Sandbox.id, conditions, lambda row: _view(tx, caller, row)
             )
         )
         return pb.ListSandboxesResponse(sandboxes=found, next_page_token=token)
