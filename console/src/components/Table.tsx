@@ -9,7 +9,7 @@ export interface Column<T> {
   plain?: boolean;
 }
 
-interface Props<T> {
+export interface TableProps<T> {
   label: string;
   rows: readonly T[];
   columns: readonly Column<T>[];
@@ -18,7 +18,7 @@ interface Props<T> {
   empty: ReactNode;
 }
 
-export function Table<T>({ label, rows, columns, keyOf, empty }: Props<T>) {
+export function Table<T>({ label, rows, columns, keyOf, empty }: TableProps<T>) {
   if (!rows.length) return empty;
   return (
     <div className="table">

@@ -4,8 +4,8 @@ import type { EgressLogEntry, SandboxInfo } from "sandmesh";
 
 import { DialogButton, FormDialog } from "../components/Dialog";
 import { Notice } from "../components/Notice";
-import { Paged } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import type { Column } from "../components/Table";
+import { PagedTable } from "../components/pagedTables";
 import { toast } from "../components/Toasts";
 import { Badge, Code, Moment } from "../components/values";
 import { type SandboxProps, nameOf } from "../sandboxes/parts";
@@ -160,16 +160,12 @@ export function Decisions({ entries, sandbox, empty }: Props) {
       cell: (entry) => <Remedy entry={entry} {...sandbox} />,
     });
   return (
-    <Paged rows={entries.toReversed()}>
-      {(page) => (
-        <Table
-          label="Network decisions"
-          rows={page}
-          columns={columns}
-          keyOf={(entry, index) => `${entry.sequence || index} ${entry.time.getTime()}`}
-          empty={empty}
-        />
-      )}
-    </Paged>
+    <PagedTable
+      label="Network decisions"
+      rows={entries.toReversed()}
+      columns={columns}
+      keyOf={(entry, index) => `${entry.sequence || index} ${entry.time.getTime()}`}
+      empty={empty}
+    />
   );
 }

@@ -6,8 +6,8 @@ import { DialogButton, FormDialog } from "../components/Dialog";
 import { CheckField, TextField } from "../components/fields";
 import { Card, Empty } from "../components/layout";
 import { Loaded } from "../components/Loaded";
-import { Paged } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import type { Column } from "../components/Table";
+import { PagedTable } from "../components/pagedTables";
 import { Ago, Badge } from "../components/values";
 import type { SandboxProps } from "../sandboxes/parts";
 import { useChange, useRead } from "../server/context";
@@ -127,17 +127,13 @@ export function Previews({ box, info }: SandboxProps) {
       <Loaded query={query}>
         {(previews) => (
           <>
-            <Paged rows={previews.toReversed()}>
-              {(page) => (
-                <Table
-                  label="Previews"
-                  rows={page}
-                  columns={columns}
-                  keyOf={({ sessionId }) => sessionId}
-                  empty={empty}
-                />
-              )}
-            </Paged>
+            <PagedTable
+              label="Previews"
+              rows={previews.toReversed()}
+              columns={columns}
+              keyOf={({ sessionId }) => sessionId}
+              empty={empty}
+            />
             {previews.some((preview) => !preview.public) && (
               <p className="card-foot muted small">
                 A private preview belongs to the first browser that opens its link. Opened again

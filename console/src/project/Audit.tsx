@@ -7,8 +7,9 @@ import { Button } from "../components/Button";
 import { CheckField, SearchBox } from "../components/fields";
 import { Card, Empty, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
-import { PAGE_SIZE, Pager, usePage } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import { PAGE_SIZE, usePage } from "../components/paging";
+import type { Column } from "../components/Table";
+import { TablePage } from "../components/pagedTables";
 import { Badge, Moment } from "../components/values";
 import { useRead } from "../server/context";
 import { Needs, useRefusal } from "../server/permissions";
@@ -130,22 +131,19 @@ function Entries() {
       </div>
       <Card>
         <Loaded query={query}>
-          {({ items, nextPageToken }) => (
-            <>
-              <Table
-                label="Audit entries"
-                rows={items}
-                columns={columns}
-                keyOf={({ id }) => id}
-                empty={
-                  <Empty icon={ScrollText} title="No entry matches">
-                    {nextPageToken &&
-                      "This stretch of the log has only Get and List calls. Older entries are on the next page."}
-                  </Empty>
-                }
-              />
-              <Pager next={nextPageToken} />
-            </>
+          {(page) => (
+            <TablePage
+              label="Audit entries"
+              page={page}
+              columns={columns}
+              keyOf={({ id }) => id}
+              empty={
+                <Empty icon={ScrollText} title="No entry matches">
+                  {page.nextPageToken &&
+                    "This stretch of the log has only Get and List calls. Older entries are on the next page."}
+                </Empty>
+              }
+            />
           )}
         </Loaded>
       </Card>

@@ -7,8 +7,9 @@ import { DialogButton, FormDialog, useOpenDialog } from "../components/Dialog";
 import { CheckField, LinesField, TextField } from "../components/fields";
 import { Card, Empty, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
-import { Pager, usePage } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import { usePage } from "../components/paging";
+import type { Column } from "../components/Table";
+import { TablePage } from "../components/pagedTables";
 import { Ago, Badge, Chips, labelTexts } from "../components/values";
 import { NameCell, nameOf } from "../sandboxes/parts";
 import { useChange, useRead, useServer } from "../server/context";
@@ -155,17 +156,14 @@ function KeyList() {
       />
       <Card>
         <Loaded query={query}>
-          {({ items, nextPageToken }) => (
-            <>
-              <Table
-                label="API keys"
-                rows={items}
-                columns={COLUMNS}
-                keyOf={({ id }) => id}
-                empty={empty}
-              />
-              <Pager next={nextPageToken} />
-            </>
+          {(page) => (
+            <TablePage
+              label="API keys"
+              page={page}
+              columns={COLUMNS}
+              keyOf={({ id }) => id}
+              empty={empty}
+            />
           )}
         </Loaded>
       </Card>

@@ -7,8 +7,8 @@ import { CheckField, LinesField, TextField } from "../components/fields";
 import { Card, Empty, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
 import { Notice } from "../components/Notice";
-import { Paged } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import type { Column } from "../components/Table";
+import { PagedTable } from "../components/pagedTables";
 import { Ago } from "../components/values";
 import { PolicyRules, RULE_HINT } from "../network/rules";
 import { useChange, useRead, useServer } from "../server/context";
@@ -168,17 +168,13 @@ export function Policies() {
       <Card>
         <Loaded query={query}>
           {(policies) => (
-            <Paged rows={policies}>
-              {(page) => (
-                <Table
-                  label="Policies"
-                  rows={page}
-                  columns={COLUMNS}
-                  keyOf={({ name }) => name}
-                  empty={empty}
-                />
-              )}
-            </Paged>
+            <PagedTable
+              label="Policies"
+              rows={policies}
+              columns={COLUMNS}
+              keyOf={({ name }) => name}
+              empty={empty}
+            />
           )}
         </Loaded>
       </Card>

@@ -6,8 +6,8 @@ import { DialogButton, FormDialog } from "../components/Dialog";
 import { LinesField, SelectField, TextField } from "../components/fields";
 import { Card, Empty, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
-import { Paged } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import type { Column } from "../components/Table";
+import { PagedTable } from "../components/pagedTables";
 import { Ago, Chips, Code } from "../components/values";
 import { useChange, useRead, useServer } from "../server/context";
 import { useRefusal } from "../server/permissions";
@@ -143,17 +143,13 @@ export function Secrets() {
       <Card>
         <Loaded query={query}>
           {(secrets) => (
-            <Paged rows={secrets}>
-              {(page) => (
-                <Table
-                  label="Secrets"
-                  rows={page}
-                  columns={COLUMNS}
-                  keyOf={({ name }) => name}
-                  empty={empty}
-                />
-              )}
-            </Paged>
+            <PagedTable
+              label="Secrets"
+              rows={secrets}
+              columns={COLUMNS}
+              keyOf={({ name }) => name}
+              empty={empty}
+            />
           )}
         </Loaded>
       </Card>

@@ -9,8 +9,8 @@ import { download } from "../components/download";
 import { Card, Figures, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
 import { Notice } from "../components/Notice";
-import { Paged } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import type { Column } from "../components/Table";
+import { PagedTable } from "../components/pagedTables";
 import { Ago, Chips, Code, Moment, labelTexts } from "../components/values";
 import { Decisions } from "../network/Decisions";
 import { StateBadge, nameOf } from "../sandboxes/parts";
@@ -84,17 +84,13 @@ function Content({ report }: { report: SandboxReport }) {
       )}
       <Figures of={usageFigures(report.usage)} />
       <Card title="Commands">
-        <Paged rows={report.commands.toReversed()}>
-          {(page) => (
-            <Table
-              label="Commands"
-              rows={page}
-              columns={COLUMNS}
-              keyOf={({ id }) => id}
-              empty={<p className="card-body muted">It has no commands.</p>}
-            />
-          )}
-        </Paged>
+        <PagedTable
+          label="Commands"
+          rows={report.commands.toReversed()}
+          columns={COLUMNS}
+          keyOf={({ id }) => id}
+          empty={<p className="card-body muted">It has no commands.</p>}
+        />
         <Dropped amount={report.commandsDropped} noun="earlier command" />
       </Card>
       <Card title="Network">

@@ -5,8 +5,9 @@ import { useAddress, withQuery } from "../components/address";
 import { Segments } from "../components/fields";
 import { Card, Empty, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
-import { Pager, usePage } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import { usePage } from "../components/paging";
+import type { Column } from "../components/Table";
+import { TablePage } from "../components/pagedTables";
 import { Ago, Chips, labelTexts } from "../components/values";
 import { LabelSearch, NameCell, StateBadge, useLabelFilter } from "../sandboxes/parts";
 import { useRead } from "../server/context";
@@ -89,17 +90,14 @@ export function Reports() {
       </div>
       <Card>
         <Loaded query={query}>
-          {({ items, nextPageToken }) => (
-            <>
-              <Table
-                label="Reports"
-                rows={items}
-                columns={COLUMNS}
-                keyOf={({ sandboxId }) => sandboxId}
-                empty={empty}
-              />
-              <Pager next={nextPageToken} />
-            </>
+          {(page) => (
+            <TablePage
+              label="Reports"
+              page={page}
+              columns={COLUMNS}
+              keyOf={({ sandboxId }) => sandboxId}
+              empty={empty}
+            />
           )}
         </Loaded>
       </Card>

@@ -6,8 +6,9 @@ import { DialogButton, FormDialog } from "../components/Dialog";
 import { CheckField, TextField } from "../components/fields";
 import { Card, Empty } from "../components/layout";
 import { Loaded } from "../components/Loaded";
-import { Pager, usePage } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import { usePage } from "../components/paging";
+import type { Column } from "../components/Table";
+import { TablePage } from "../components/pagedTables";
 import { toast } from "../components/Toasts";
 import { Ago } from "../components/values";
 import { CreateSandbox } from "../sandboxes/CreateSandbox";
@@ -118,17 +119,14 @@ export function Snapshots(props: SandboxProps) {
       }
     >
       <Loaded query={query}>
-        {({ items, nextPageToken }) => (
-          <>
-            <Table
-              label="Snapshots"
-              rows={items}
-              columns={columns}
-              keyOf={({ id }) => id}
-              empty={empty}
-            />
-            <Pager next={nextPageToken} />
-          </>
+        {(page) => (
+          <TablePage
+            label="Snapshots"
+            page={page}
+            columns={columns}
+            keyOf={({ id }) => id}
+            empty={empty}
+          />
         )}
       </Loaded>
     </Card>

@@ -7,8 +7,9 @@ import { Link } from "wouter";
 import { DialogButton, FormDialog } from "../components/Dialog";
 import { Card, Empty, Page } from "../components/layout";
 import { Loaded } from "../components/Loaded";
-import { Paged, Pager, usePage } from "../components/paging";
-import { type Column, Table } from "../components/Table";
+import { usePage } from "../components/paging";
+import type { Column } from "../components/Table";
+import { PagedTable, TablePage } from "../components/pagedTables";
 import { Ago } from "../components/values";
 import { CreateSandbox } from "../sandboxes/CreateSandbox";
 import { NameCell, sizeOf } from "../sandboxes/parts";
@@ -123,17 +124,14 @@ function Builds() {
   return (
     <Card title="Builds">
       <Loaded query={query}>
-        {({ items, nextPageToken }) => (
-          <>
-            <Table
-              label="Builds"
-              rows={items}
-              columns={BUILD_COLUMNS}
-              keyOf={({ id }) => id}
-              empty={empty}
-            />
-            <Pager next={nextPageToken} />
-          </>
+        {(page) => (
+          <TablePage
+            label="Builds"
+            page={page}
+            columns={BUILD_COLUMNS}
+            keyOf={({ id }) => id}
+            empty={empty}
+          />
         )}
       </Loaded>
     </Card>
@@ -161,17 +159,13 @@ export function Templates() {
       <Card>
         <Loaded query={query}>
           {(templates) => (
-            <Paged rows={templates.filter(({ name, provenance }) => name || provenance)}>
-              {(page) => (
-                <Table
-                  label="Templates"
-                  rows={page}
-                  columns={TEMPLATE_COLUMNS}
-                  keyOf={({ name, digest }) => name + digest}
-                  empty={<Empty icon={Hammer} title="No templates" />}
-                />
-              )}
-            </Paged>
+            <PagedTable
+              label="Templates"
+              rows={templates.filter(({ name, provenance }) => name || provenance)}
+              columns={TEMPLATE_COLUMNS}
+              keyOf={({ name, digest }) => name + digest}
+              empty={<Empty icon={Hammer} title="No templates" />}
+            />
           )}
         </Loaded>
       </Card>
